@@ -1,0 +1,168 @@
+//! Options of the calls on chunks.
+
+pub use zone_alloc::Lifetime;
+
+use super::{Attributes, Version, limits};
+
+/// What must hold of a key for a write to take effect.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Condition {
+    /// Nothing.
+    #[default]
+    Always,
+    /// The key must not exist.
+    IfAbsent,
+    /// The key must be at this version.
+    IfVersion(Version),
+}
+
+/// Options of a put or an append. The default is durable and unconditional.
+#[derive(Clone, Debug, Default)]
+pub struct PutOptions {
+    pub(crate) condition: Condition,
+    pub(crate) buffered: bool,
+    pub(crate) lifetime: Lifetime,
+    pub(crate) attributes: Attributes,
+    pub(crate) length_hint: Option<u64>,
+}
+
+impl PutOptions {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Writes only if `condition` holds at the commit.
+    pub fn condition(mut self, condition: Condition) -> Self {
+        self.condition = condition;
+        self
+    }
+
+    /// Acknowledges from memory, with a token for `flush`.
+    pub fn buffered(mut self, buffered: bool) -> Self {
+        self.buffered = buffered;
+        self
+    }
+
+    /// Keeps the chunk among others that will be deleted at about the same time.
+    pub fn lifetime(mut self, lifetime: Lifetime) -> Self {
+        self.lifetime = lifetime;
+        self
+    }
+
+    /// Stores a name and value with the chunk. An append adds to those that the chunk has.
+    pub fn attribute(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
+        self.attributes.insert(name.into(), value.into());
+        self
+    }
+
+    /// Says how many bytes a stream will bring, so that a write that cannot fit is refused at once.
+    pub fn length_hint(mut self, length: u64) -> Self {
+        self.length_hint = Some(length);
+        self
+    }
+}
+
+/// Options of a get. The default reads all of the current version.
+#[derive(Clone, Debug, Default)]
+pub struct GetOptions {
+    pub(crate) offset: u64,
+    pub(crate) length: Option<u64>,
+    pub(crate) if_version: Option<Version>,
+}
+
+impl GetOptions {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Starts at this byte. The chunk's length is a valid offset, and gives no bytes.
+    pub fn offset(mut self, offset: u64) -> Self {
+        self.offset = offset;
+        self
+    }
+
+    /// Stops after this many bytes, or at the end of the chunk.
+    pub fn length(mut self, length: u64) -> Self {
+        self.length = Some(length);
+        self
+    }
+
+    /// Reads only if the chunk is at this version.
+    pub fn if_version(mut self, version: Version) -> Self {
+        self.if_version = Some(version);
+        self
+    }
+}
+
+/// Options of a delete. The default is unconditional.
+#[derive(Clone, Debug, Default)]
+pub struct DeleteOptions {
+    pub(crate) if_version: Option<Version>,
+}
+
+impl DeleteOptions {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Deletes only if the chunk is at this version.
+    pub fn if_version(mut self, version: Version) -> Self {
+        self.if_version = Some(version);
+        self
+    }
+}
+
+/// Options of a listing. The default is the first full page of all chunks.
+#[derive(Clone, Debug)]
+pub struct ListOptions {
+    pub(crate) prefix: String,
+    pub(crate) start_after: Option<String>,
+    pub(crate) limit: usize,
+    pub(crate) lost_only: bool,
+}
+
+impl Default for ListOptions {
+    fn default() -> Self {
+        Self {
+            prefix: String::new(),
+            start_after: None,
+            limit: limits::PAGE_CHUNKS_MAX,
+            lost_only: false,
+        }
+    }
+}
+
+impl ListOptions {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Lists only keys that start with `prefix`.
+    pub fn prefix(mut self, prefix: impl Into<String>) -> Self {
+        self.prefix = prefix.into();
+        self
+    }
+
+    /// Lists only keys after this one: pass the last key of a page to get the next.
+    pub fn start_after(mut self, key: impl Into<String>) -> Self {
+        self.start_after = Some(key.into());
+        self
+    }
+
+    /// Returns at most this many chunks, from 1 to [`limits::PAGE_CHUNKS_MAX`].
+    pub fn limit(mut self, limit: usize) -> Self {
+        self.limit = limit.clamp(1, limits::PAGE_CHUNKS_MAX);
+        self
+    }
+
+    /// Lists only chunks that are known to be beyond repair.
+    pub fn lost_only(mut self, lost_only: bool) -> Self {
+        self.lost_only = lost_only;
+        self
+    }
+}

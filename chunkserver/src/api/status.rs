@@ -1,0 +1,230 @@
+//! What a pool reports about itself. Counters start at zero when the store opens.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use serde::{Serialize, Serializer};
+
+/// A drive's number in its pool. It is stored on the drive, and never given to another.
+pub type DriveId = u32;
+
+/// The random identity that `format` gives a pool. Shown as 32 hexadecimal digits.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct PoolId(pub(crate) u128);
+
+impl fmt::Display for PoolId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:032x}", self.0)
+    }
+}
+
+impl Serialize for PoolId {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+/// What a writer needs to know about a pool.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct PoolInfo {
+    /// The pool's identity.
+    pub pool_id: PoolId,
+    /// k: the data shards in a stripe.
+    pub data_shards: usize,
+    /// m: the parity shards in a stripe.
+    pub parity_shards: usize,
+    /// How much more the pool will take.
+    pub writable_bytes: u64,
+}
+
+/// The state of the pool as a whole.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Health {
+    /// All data survives the loss of any m drives.
+    #[default]
+    Ok,
+    /// A drive is away, or some data is short of shards.
+    Degraded,
+    /// Too few drives are left for puts and appends.
+    ReadOnly,
+    /// Some chunks are beyond repair.
+    DataLoss,
+}
+
+/// The state of one drive.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum DriveState {
+    /// In full use.
+    #[default]
+    Online,
+    /// Far behind its peers: reads and writes go around it where they can.
+    Slow,
+    /// Absent or not answering. The store takes it back when it returns.
+    Missing,
+    /// Still read, while its data moves to other drives.
+    Draining,
+    /// Given up, by the operator or after repeated errors.
+    Failed,
+}
+
+/// A snapshot of a pool.
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Status {
+    /// The pool's identity.
+    pub pool_id: PoolId,
+    /// k: the data shards in a stripe.
+    pub data_shards: usize,
+    /// m: the parity shards in a stripe.
+    pub parity_shards: usize,
+    /// The allocator's name.
+    pub allocator: String,
+    /// Time since the store opened.
+    pub uptime_seconds: f64,
+    /// The state of the pool as a whole.
+    pub health: Health,
+    /// How many more drives the worst-off data can lose.
+    pub failures_tolerated: usize,
+    /// How many chunks there are.
+    pub chunks: u64,
+    /// How many of them are known to be beyond repair.
+    pub lost_chunks: u64,
+    /// The sum of their lengths.
+    pub live_bytes: u64,
+    /// What they count against `capacity_bytes`: their lengths plus the charge per chunk.
+    pub used_bytes: u64,
+    /// What users can store, and overwrite for ever.
+    pub capacity_bytes: u64,
+    /// The memory that the index takes.
+    pub index_bytes: u64,
+    /// The size of the index past which puts are refused.
+    pub index_bytes_max: u64,
+    /// The budget for buffers.
+    pub memory_budget_bytes: u64,
+    /// How much of it is in use.
+    pub memory_used_bytes: u64,
+    /// Chunk bytes that clients have written.
+    pub written_bytes: u64,
+    /// Chunk bytes that the cleaner has copied.
+    pub cleaned_bytes: u64,
+    /// Where the time of gets went.
+    pub reads: RequestStats,
+    /// Where the time of puts and appends went.
+    pub writes: RequestStats,
+    /// The rebuild or drain that is running or waiting for a drive.
+    pub rebuild: Option<Progress>,
+    /// The scrub that is running.
+    pub scrub: Option<Progress>,
+    /// Every drive of the pool, by id.
+    pub drives: Vec<DriveStatus>,
+    /// How often each notable thing has happened. The names are for people, and may change.
+    pub events: BTreeMap<String, u64>,
+}
+
+/// The time that the store spent on requests of one kind, without waits for the client.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct RequestStats {
+    /// Requests that have ended.
+    pub count: u64,
+    /// Waiting for memory, space or a turn at a drive.
+    pub queue_seconds: f64,
+    /// Waiting for a drive that was working on the request.
+    pub device_seconds: f64,
+    /// The rest: copying, CRCs, parity, page faults and waiting for a core.
+    pub process_seconds: f64,
+}
+
+/// How far a background job has come.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Progress {
+    /// Bytes done.
+    pub done_bytes: u64,
+    /// Bytes done and to do.
+    pub total_bytes: u64,
+    /// The time left at the rate so far, once there is one.
+    pub remaining_seconds: Option<f64>,
+}
+
+/// A snapshot of one drive.
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct DriveStatus {
+    /// Its number in the pool.
+    pub id: DriveId,
+    /// Where it was last opened, or empty if it has not been seen since the store opened.
+    pub path: String,
+    /// Its serial number, or empty.
+    pub serial: String,
+    /// Its failure domain, or empty.
+    pub domain: String,
+    /// Its state.
+    pub state: DriveState,
+    /// Writes completed.
+    pub write_ops: u64,
+    /// Bytes written.
+    pub write_bytes: u64,
+    /// Reads completed.
+    pub read_ops: u64,
+    /// Bytes read.
+    pub read_bytes: u64,
+    /// Cache flushes completed.
+    pub flush_ops: u64,
+    /// Reads and writes that did not continue the previous one.
+    pub seeks: u64,
+    /// Requests that failed or timed out, and reads that returned wrong bytes.
+    pub errors: u64,
+    /// Time with at least one request at the drive.
+    pub busy_seconds: f64,
+    /// Time that reads and writes waited in the store's queue, summed.
+    pub queue_seconds: f64,
+    /// Time that reads and writes took at the drive, summed.
+    pub device_seconds: f64,
+    /// Zones that can hold stripes.
+    pub zones: u32,
+    /// Those of them that hold none.
+    pub free_zones: u32,
+    /// Zones that have gone offline or read-only.
+    pub bad_zones: u32,
+}
+
+/// The outcome of a scrub or an offline check.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct ScrubReport {
+    /// Bytes read from the drives and verified, parity included.
+    pub checked_bytes: u64,
+    /// Shards that were absent, unreadable or wrong.
+    pub damaged_shards: u64,
+    /// Those of them that were rewritten.
+    pub repaired_shards: u64,
+    /// The keys of chunks beyond repair.
+    pub lost_chunks: Vec<String>,
+}
+
+/// What a zone is used for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ZoneUse {
+    /// Ready for a new segment.
+    Free,
+    /// Holds the drive's roots.
+    Root,
+    /// Holds a checkpoint.
+    Checkpoint,
+    /// Being written.
+    Open,
+    /// Holds chunk data.
+    Data {
+        /// The share of its segment that is still referenced, from 0 to 100.
+        live_percent: u8,
+    },
+    /// Conventional, read-only or offline.
+    Unusable,
+}

@@ -1,0 +1,190 @@
+//! Options of formatting and opening a pool.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use zone_alloc::{Allocator, Fill};
+
+/// Options of [`Store::format`](crate::Store::format). The default is 6+2.
+#[derive(Clone, Debug)]
+pub struct FormatOptions {
+    pub(super) data_shards: usize,
+    pub(super) parity_shards: usize,
+    pub(super) force: bool,
+    pub(super) domains: BTreeMap<String, String>,
+    pub(super) seed: Option<u64>,
+}
+
+impl Default for FormatOptions {
+    fn default() -> Self {
+        Self {
+            data_shards: 6,
+            parity_shards: 2,
+            force: false,
+            domains: BTreeMap::new(),
+            seed: None,
+        }
+    }
+}
+
+impl FormatOptions {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Sets k and m: any k > m >= 1 with k+m <= 32.
+    pub fn shards(mut self, data: usize, parity: usize) -> Self {
+        (self.data_shards, self.parity_shards) = (data, parity);
+        self
+    }
+
+    /// Overwrites drives that hold a pool or other data.
+    pub fn force(mut self, force: bool) -> Self {
+        self.force = force;
+        self
+    }
+
+    /// Puts the drive called `drive` in a failure domain. Segments spread over domains.
+    pub fn domain(mut self, drive: impl Into<String>, label: impl Into<String>) -> Self {
+        self.domains.insert(drive.into(), label.into());
+        self
+    }
+
+    /// Derives the pool's identity from a seed, for tests that must replay exactly.
+    pub fn seed(mut self, seed: u64) -> Self {
+        self.seed = Some(seed);
+        self
+    }
+}
+
+/// Options of [`Store::open`](crate::Store::open). None is stored: all may change at a restart.
+pub struct StoreOptions {
+    pub(super) allocator: Box<dyn Allocator>,
+    pub(super) settings: Settings,
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Settings {
+    pub memory_budget: Option<u64>,
+    pub index_limit: Option<u64>,
+    pub commit_interval: Duration,
+    pub min_write_shards: Option<usize>,
+    pub shard_bytes: usize,
+    pub checkpoint_interval: u64,
+    pub io_timeout: Duration,
+    pub stall_timeout: Duration,
+    pub rebuild_grace: Duration,
+    pub scrub_interval: Option<Duration>,
+    pub background_share: f64,
+    pub seed: Option<u64>,
+}
+
+impl Default for StoreOptions {
+    fn default() -> Self {
+        let settings = Settings {
+            memory_budget: None,
+            index_limit: None,
+            commit_interval: Duration::from_millis(500),
+            min_write_shards: None,
+            shard_bytes: crate::limits::SHARD_BYTES_MAX,
+            checkpoint_interval: 10_000_000_000,
+            io_timeout: Duration::from_secs(30),
+            stall_timeout: Duration::from_secs(30),
+            rebuild_grace: Duration::from_secs(600),
+            scrub_interval: Some(Duration::from_secs(30 * 24 * 3600)),
+            background_share: 0.2,
+            seed: None,
+        };
+        Self {
+            allocator: Box::new(Fill::default()),
+            settings,
+        }
+    }
+}
+
+impl StoreOptions {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The placement policy. Default: [`Fill`].
+    pub fn allocator(mut self, allocator: impl Allocator) -> Self {
+        self.allocator = Box::new(allocator);
+        self
+    }
+
+    /// The most memory for buffers. Default: 1 GiB per 8 drives, at most 4 GiB or a quarter of RAM.
+    pub fn memory_budget(mut self, bytes: u64) -> Self {
+        self.settings.memory_budget = Some(bytes);
+        self
+    }
+
+    /// The size of the index past which puts are refused. Default: a quarter of RAM.
+    pub fn index_limit(mut self, bytes: u64) -> Self {
+        self.settings.index_limit = Some(bytes);
+        self
+    }
+
+    /// The longest that a commit waits for others to share its cache flush. Default: 500 ms.
+    pub fn commit_interval(mut self, interval: Duration) -> Self {
+        self.settings.commit_interval = interval;
+        self
+    }
+
+    /// The fewest drives that must hold a stripe of new data, from k to k+m. Default: k+1.
+    pub fn min_write_shards(mut self, shards: usize) -> Self {
+        self.settings.min_write_shards = Some(shards);
+        self
+    }
+
+    /// The largest shard to write: a multiple of 4 KiB. Default, and at most: 1 MiB.
+    pub fn shard_bytes(mut self, bytes: usize) -> Self {
+        self.settings.shard_bytes = bytes;
+        self
+    }
+
+    /// The least to write between checkpoints while free zones last. Default: 10 GB.
+    pub fn checkpoint_interval(mut self, bytes: u64) -> Self {
+        self.settings.checkpoint_interval = bytes;
+        self
+    }
+
+    /// How long a drive may take over one request before it counts as missing. Default: 30 s.
+    pub fn io_timeout(mut self, timeout: Duration) -> Self {
+        self.settings.io_timeout = timeout;
+        self
+    }
+
+    /// How long an idle upload or download may hold up cleaning before it is aborted. Default: 30 s.
+    pub fn stall_timeout(mut self, timeout: Duration) -> Self {
+        self.settings.stall_timeout = timeout;
+        self
+    }
+
+    /// How long to wait for a missing drive before rebuilding onto the others. Default: 10 minutes.
+    pub fn rebuild_grace(mut self, grace: Duration) -> Self {
+        self.settings.rebuild_grace = grace;
+        self
+    }
+
+    /// The time over which all data is scrubbed once, or `None` for never. Default: 30 days.
+    pub fn scrub_interval(mut self, interval: Option<Duration>) -> Self {
+        self.settings.scrub_interval = interval;
+        self
+    }
+
+    /// The share of a drive's time, above 0 and at most 1, that rebuilds and scrubs may take
+    /// while clients want it. Default: 0.2.
+    pub fn background_share(mut self, share: f64) -> Self {
+        self.settings.background_share = share;
+        self
+    }
+
+    /// Derives all randomness from a seed, for tests that must replay exactly.
+    pub fn seed(mut self, seed: u64) -> Self {
+        self.settings.seed = Some(seed);
+        self
+    }
+}

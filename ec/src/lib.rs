@@ -1,0 +1,1 @@
+//! Reed-Solomon and CRC32C over shards.

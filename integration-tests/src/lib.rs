@@ -1,0 +1,1 @@
+//! Simulation, process-level, real-kernel and compatibility tests.
