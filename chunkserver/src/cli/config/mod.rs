@@ -1,0 +1,220 @@
+//! The settings of `serve`. Every key of the file is also a flag, and the flag wins.
+
+pub(crate) mod value;
+
+use std::fs;
+use std::num::NonZeroUsize;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use clap::ValueEnum;
+use serde::Deserialize;
+use value::{Address, Delay, Period, Schedule, ShardSize, Share, Size, parsed};
+
+/// Declares the settings, and how one set of them is laid over another.
+macro_rules! settings {
+    ($($(#[$meta:meta])* $name:ident: $type:ty,)*) => {
+        /// What the operator has set. The rest keeps the library's defaults.
+        #[derive(Clone, Debug, Default, PartialEq, Deserialize, clap::Args)]
+        #[serde(default, deny_unknown_fields)]
+        pub(crate) struct Config {
+            /// The pool's drives: paths or glob patterns, in any order
+            #[arg(value_name = "DRIVE")]
+            pub drives: Vec<String>,
+            $($(#[$meta])* #[arg(long)] pub $name: Option<$type>,)*
+        }
+
+        impl Config {
+            /// Takes from `base` whatever `self` leaves unset.
+            pub(crate) fn over(self, base: Self) -> Self {
+                Self {
+                    drives: if self.drives.is_empty() { base.drives } else { self.drives },
+                    $($name: self.$name.or(base.$name),)*
+                }
+            }
+
+            /// The keys whose values differ.
+            pub(crate) fn differences(&self, other: &Self) -> Vec<&'static str> {
+                [
+                    ("drives", self.drives != other.drives),
+                    $((stringify!($name), self.$name != other.$name),)*
+                ]
+                .into_iter()
+                .filter_map(|(key, differs)| differs.then_some(key))
+                .collect()
+            }
+        }
+    };
+}
+
+settings! {
+    /// Where to serve gRPC; port 0 picks one [default: 127.0.0.1:7420]
+    #[arg(value_name = "ADDR")]
+    #[serde(deserialize_with = "parsed")]
+    listen: Address,
+    /// Where to serve Prometheus metrics and the status page [default: nowhere]
+    #[arg(value_name = "ADDR")]
+    #[serde(deserialize_with = "parsed")]
+    metrics_listen: Address,
+
+    /// How stripes are placed in zones [default: fill]
+    #[arg(help_heading = "Store")]
+    allocator: AllocatorName,
+    /// The most memory for buffers [default: 1 GiB per 8 drives, at most 4 GiB or 1/4 of RAM]
+    #[arg(help_heading = "Store", value_name = "SIZE")]
+    #[serde(deserialize_with = "parsed")]
+    memory_budget: Size,
+    /// The size of the index past which puts are refused [default: 1/4 of RAM]
+    #[arg(help_heading = "Store", value_name = "SIZE")]
+    #[serde(deserialize_with = "parsed")]
+    index_limit: Size,
+    /// Keep the server's pages out of swap
+    #[arg(help_heading = "Store", value_name = "BOOL", hide_possible_values = true)]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    lock_memory: bool,
+    /// The longest that a commit waits to share a cache flush [default: 500ms]
+    #[arg(help_heading = "Store", value_name = "DURATION")]
+    #[serde(deserialize_with = "parsed")]
+    commit_interval: Delay,
+    /// The fewest drives that must hold a stripe of new data [default: k+1]
+    #[arg(help_heading = "Store", value_name = "N")]
+    min_write_shards: NonZeroUsize,
+    /// The largest shard to write [default: 1MiB]
+    #[arg(help_heading = "Store", value_name = "SIZE")]
+    #[serde(deserialize_with = "parsed")]
+    shard_size: ShardSize,
+    /// The least to write between checkpoints while free zones last [default: 10GB]
+    #[arg(help_heading = "Store", value_name = "SIZE")]
+    #[serde(deserialize_with = "parsed")]
+    checkpoint_interval: Size,
+    /// How long a drive may take over a request before it counts as missing [default: 30s]
+    #[arg(help_heading = "Store", value_name = "DURATION")]
+    #[serde(deserialize_with = "parsed")]
+    io_timeout: Period,
+    /// How long an idle upload or download may hold up cleaning [default: 30s]
+    #[arg(help_heading = "Store", value_name = "DURATION")]
+    #[serde(deserialize_with = "parsed")]
+    stall_timeout: Period,
+    /// How long to wait for a missing drive before rebuilding onto the others [default: 10m]
+    #[arg(help_heading = "Store", value_name = "DURATION")]
+    #[serde(deserialize_with = "parsed")]
+    rebuild_grace: Delay,
+    /// The time over which all data is scrubbed once, or "never" [default: 30d]
+    #[arg(help_heading = "Store", value_name = "DURATION")]
+    #[serde(deserialize_with = "parsed")]
+    scrub_interval: Schedule,
+    /// The share of drive time that rebuilds and scrubs may take from clients [default: 20%]
+    #[arg(help_heading = "Store", value_name = "SHARE")]
+    #[serde(deserialize_with = "parsed")]
+    background_share: Share,
+
+    /// The server's certificate chain (PEM)
+    #[arg(help_heading = "Access", value_name = "FILE")]
+    tls_cert: PathBuf,
+    /// Its private key (PEM)
+    #[arg(help_heading = "Access", value_name = "FILE")]
+    tls_key: PathBuf,
+    /// Demand client certificates from this authority (PEM)
+    #[arg(help_heading = "Access", value_name = "FILE")]
+    tls_client_ca: PathBuf,
+    /// What a client certificate allows when there are no token files [default: admin]
+    #[arg(help_heading = "Access", value_name = "ROLE")]
+    tls_client_role: RoleName,
+    /// Tokens that may read, one a line
+    #[arg(help_heading = "Access", value_name = "FILE")]
+    read_token_file: PathBuf,
+    /// Tokens that may also write and delete
+    #[arg(help_heading = "Access", value_name = "FILE")]
+    write_token_file: PathBuf,
+    /// Tokens that may also scrub and manage drives
+    #[arg(help_heading = "Access", value_name = "FILE")]
+    admin_token_file: PathBuf,
+    /// Listen beyond loopback even without TLS and authentication
+    #[arg(help_heading = "Access", value_name = "BOOL", hide_possible_values = true)]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    insecure: bool,
+    /// The most connections at once
+    #[arg(help_heading = "Access", value_name = "N")]
+    connections_max: NonZeroUsize,
+    /// The most calls at once
+    #[arg(help_heading = "Access", value_name = "N")]
+    streams_max: NonZeroUsize,
+    /// How long a silent client is kept
+    #[arg(help_heading = "Access", value_name = "DURATION")]
+    #[serde(deserialize_with = "parsed")]
+    idle_timeout: Period,
+    /// How long calls may go on after SIGTERM [default: 5s]
+    #[arg(help_heading = "Access", value_name = "DURATION")]
+    #[serde(deserialize_with = "parsed")]
+    shutdown_timeout: Delay,
+
+    /// The least severe messages to log [default: info]
+    #[arg(help_heading = "Logs", value_name = "LEVEL")]
+    log_level: LogLevel,
+    /// The form of log lines [default: text]
+    #[arg(help_heading = "Logs", value_name = "FORMAT")]
+    log_format: LogFormat,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum AllocatorName {
+    Fill,
+    Spread,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum RoleName {
+    Read,
+    Write,
+    Admin,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum LogLevel {
+    Error,
+    Warn,
+    #[default]
+    Info,
+    Debug,
+    Trace,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum LogFormat {
+    #[default]
+    Text,
+    Json,
+}
+
+impl Config {
+    /// Reads a file. Relative paths in it count from its directory.
+    pub(crate) fn load(path: &Path) -> Result<Self> {
+        let text = fs::read_to_string(path)
+            .with_context(|| format!("cannot read the configuration {}", path.display()))?;
+        let mut config: Self = toml::from_str(&text).with_context(|| path.display().to_string())?;
+        config.anchor(path.parent().unwrap_or(Path::new("")));
+        Ok(config)
+    }
+
+    fn anchor(&mut self, directory: &Path) {
+        let pattern = glob::Pattern::escape(&directory.to_string_lossy());
+        for drive in &mut self.drives {
+            *drive = Path::new(&pattern).join(&*drive).display().to_string();
+        }
+        let files = [
+            &mut self.tls_cert,
+            &mut self.tls_key,
+            &mut self.tls_client_ca,
+            &mut self.read_token_file,
+            &mut self.write_token_file,
+            &mut self.admin_token_file,
+        ];
+        for file in files.into_iter().flatten() {
+            *file = directory.join(&*file);
+        }
+    }
+}

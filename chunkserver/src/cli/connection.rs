@@ -1,0 +1,32 @@
+//! The flags that lead to a running server.
+
+use std::path::PathBuf;
+
+/// Where the server is, and what to show it.
+#[derive(Clone, Debug, clap::Args)]
+#[command(next_help_heading = "Connection")]
+pub(crate) struct Connection {
+    /// The server's address
+    #[arg(long, global = true, env = "CHUNKSERVER_URL", value_name = "URL")]
+    #[arg(default_value = "http://127.0.0.1:7420")]
+    pub server: String,
+    /// A file that holds a bearer token
+    #[arg(
+        long,
+        global = true,
+        env = "CHUNKSERVER_TOKEN_FILE",
+        value_name = "FILE"
+    )]
+    pub token_file: Option<PathBuf>,
+    /// The certificates to trust for an https:// server (PEM)
+    #[arg(long, global = true, env = "CHUNKSERVER_TLS_CA", value_name = "FILE")]
+    pub tls_ca: Option<PathBuf>,
+    /// This client's certificate, for mutual TLS (PEM)
+    #[arg(long, global = true, env = "CHUNKSERVER_TLS_CERT", value_name = "FILE")]
+    #[arg(requires = "tls_key")]
+    pub tls_cert: Option<PathBuf>,
+    /// The private key of --tls-cert (PEM)
+    #[arg(long, global = true, env = "CHUNKSERVER_TLS_KEY", value_name = "FILE")]
+    #[arg(requires = "tls_cert")]
+    pub tls_key: Option<PathBuf>,
+}
