@@ -1,29 +1,19 @@
-//! Policies that place stripes in zones.
+//! Policies that place stripes in zones, and the accounting of free zones.
+//!
+//! An [`Allocator`] does no I/O. The store asks it three questions and checks each answer: one
+//! that breaks a rule is replaced with [`Fill`]'s, so a policy can cost speed but never data.
 
-/// How long a chunk is expected to live. Chunks with different hints do not share a segment.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-#[non_exhaustive]
-pub enum Lifetime {
-    /// Soon deleted or overwritten.
-    Short,
-    /// Not known.
-    #[default]
-    Medium,
-    /// Kept.
-    Long,
-}
+mod fill;
+mod free;
+mod members;
+mod policy;
+mod spread;
 
-/// A placement policy.
-pub trait Allocator: Send + 'static {}
-
-/// Keeps about one zone open per drive.
-#[derive(Debug, Default)]
-#[non_exhaustive]
-pub struct Fill {}
-impl Allocator for Fill {}
-
-/// Gives each new chunk a different open segment.
-#[derive(Debug, Default)]
-#[non_exhaustive]
-pub struct Spread {}
-impl Allocator for Spread {}
+pub use fill::Fill;
+pub use free::{FreeZones, placeable_segments};
+pub use members::pick_zones;
+pub use policy::{
+    Allocator, Buffer, Candidate, Lifetime, OpenSegment, Placement, SegmentRequest, ZoneAddress,
+    ZoneRequest,
+};
+pub use spread::Spread;
