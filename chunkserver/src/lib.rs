@@ -1,8 +1,14 @@
 //! Reed-Solomon chunk storage on zoned drives.
 
 mod api;
+#[cfg(feature = "grpc")]
+pub mod client;
 pub mod device;
+#[cfg(feature = "grpc")]
+pub mod server;
 mod store;
+#[cfg(feature = "grpc")]
+mod wire;
 
 pub use api::{
     Attributes, ChunkInfo, Condition, DeleteOptions, DriveId, DriveState, DriveStatus, Error,
@@ -10,5 +16,7 @@ pub use api::{
     Progress, PutOptions, Receipt, RequestStats, Result, ScrubReport, Status, Version, ZoneUse,
     limits,
 };
+#[cfg(feature = "grpc")]
+pub use client::{Client, ClientOptions};
 pub use store::{Download, FormatOptions, Store, StoreOptions, Upload, offline};
 pub use zone_alloc::{self as alloc, Fill, Spread};

@@ -1,0 +1,87 @@
+//! The calls of the admin service.
+
+use chunkserver_proto::v1 as pb;
+
+use super::Client;
+use crate::wire::admin;
+use crate::{DriveId, Result, ScrubReport, Status, ZoneUse};
+
+impl Client {
+    /// A snapshot of the pool and its drives.
+    pub async fn status(&self) -> Result<Status> {
+        let reply = self.link.admin().status(pb::StatusRequest {}).await;
+        admin::decode_status(self.message(reply)?)
+    }
+
+    /// One entry per zone of the drive; empty if the server has not seen it.
+    pub async fn zone_map(&self, drive: DriveId) -> Result<Vec<ZoneUse>> {
+        let reply = self.link.admin().zone_map(naming(drive)).await;
+        Ok(admin::decode_zones(&self.message(reply)?.zones))
+    }
+
+    /// Starts a full-speed scrub, unless one is running.
+    pub async fn start_scrub(&self) -> Result<()> {
+        let reply = self.link.admin().start_scrub(pb::ScrubRequest {}).await;
+        self.message(reply).map(drop)
+    }
+
+    /// [`start_scrub`](Self::start_scrub), then waits for the pass and its repairs. Dropping the
+    /// future does not stop the pass.
+    pub async fn scrub(&self) -> Result<ScrubReport> {
+        let reply = self.link.admin().scrub(pb::ScrubRequest {}).await;
+        let mut parts = self.message(reply)?;
+        let mut report = ScrubReport::default();
+        while let Some(part) = (parts.message().await).map_err(|status| self.link.error(status))? {
+            admin::merge_scrub(&mut report, part);
+        }
+        Ok(report)
+    }
+
+    /// Adds the spare at `path` on the server.
+    pub async fn add_drive(&self, path: &str) -> Result<DriveId> {
+        let request = pb::AddDriveRequest { path: path.into() };
+        let reply = self.link.admin().add_drive(request).await;
+        Ok(self.message(reply)?.drive)
+    }
+
+    /// Adds the spare at `path` on the server, and moves the data off `drive` in the background.
+    pub async fn replace_drive(&self, drive: DriveId, path: &str) -> Result<DriveId> {
+        let request = pb::ReplaceDriveRequest {
+            drive: Some(drive),
+            path: path.into(),
+        };
+        let reply = self.link.admin().replace_drive(request).await;
+        Ok(self.message(reply)?.drive)
+    }
+
+    /// Moves a drive's data to the others in the background, then takes it out of the pool.
+    pub async fn drain_drive(&self, drive: DriveId) -> Result<()> {
+        let reply = self.link.admin().drain_drive(naming(drive)).await;
+        self.message(reply).map(drop)
+    }
+
+    /// Gives a drive up, and rebuilds its data from parity in the background.
+    pub async fn fail_drive(&self, drive: DriveId) -> Result<()> {
+        let reply = self.link.admin().fail_drive(naming(drive)).await;
+        self.message(reply).map(drop)
+    }
+
+    /// Waits until nothing is left to rebuild or drain.
+    /// [`ConditionFailed`](crate::ErrorKind::ConditionFailed) if the rest cannot be done until a
+    /// drive is added or returns.
+    pub async fn wait_for_rebuild(&self) -> Result<()> {
+        let request = pb::WaitForRebuildRequest {};
+        let reply = self.link.admin().wait_for_rebuild(request).await;
+        self.message(reply).map(drop)
+    }
+
+    /// Writes a checkpoint now, which shortens the server's next start.
+    pub async fn checkpoint(&self) -> Result<()> {
+        let reply = self.link.admin().checkpoint(pb::CheckpointRequest {}).await;
+        self.message(reply).map(drop)
+    }
+}
+
+fn naming(drive: DriveId) -> pb::DriveRequest {
+    pb::DriveRequest { drive: Some(drive) }
+}

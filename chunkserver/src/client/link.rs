@@ -1,0 +1,176 @@
+//! The connections to a server, and the errors of the way there.
+
+use std::error::Error as _;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use chunkserver_proto::v1::admin_client::AdminClient;
+use chunkserver_proto::v1::chunks_client::ChunksClient;
+use http::Uri;
+use tokio_rustls::rustls::RootCertStore;
+use tonic::metadata::AsciiMetadataValue;
+use tonic::service::Interceptor;
+use tonic::service::interceptor::InterceptedService;
+use tonic::transport::{Channel, ClientTlsConfig, Endpoint, Identity};
+use tonic::{Code, Request, Status};
+
+use super::options::{ClientOptions, TokenSource};
+use crate::wire::{self, credentials, invalid};
+use crate::{Error, ErrorKind, Result};
+
+/// The most that a download which nobody reads holds.
+const STREAM_WINDOW_BYTES: u32 = 1 << 20;
+/// The most that HTTP/2 allows, so that such downloads leave room for the others.
+const CONNECTION_WINDOW_BYTES: u32 = i32::MAX as u32;
+/// A server that is silent for this long during a call is pinged, and has as long to answer.
+const KEEPALIVE: Duration = Duration::from_secs(30);
+const CONNECTIONS_MAX: usize = 1024;
+
+type Transport = InterceptedService<Channel, Bearer>;
+
+/// Each connection is made when it is first used, and made again after it breaks.
+#[derive(Debug)]
+pub(super) struct Link {
+    pub url: String,
+    channels: Vec<Channel>,
+    calls: AtomicUsize,
+    bearer: Bearer,
+}
+
+impl Link {
+    pub fn new(url: &str, options: &ClientOptions) -> Result<Self> {
+        let connections = options.connections;
+        if !(1..=CONNECTIONS_MAX).contains(&connections) {
+            return Err(invalid(format!(
+                "cannot make {connections} connections; the limit is 1 to {CONNECTIONS_MAX}"
+            )));
+        }
+        let uri = super::url::complete(url, options.has_tls_files())?;
+        let url = uri.to_string().trim_end_matches('/').to_owned();
+        let endpoint = endpoint(uri, &url, options)?;
+        Ok(Self {
+            url,
+            channels: (0..connections).map(|_| endpoint.connect_lazy()).collect(),
+            calls: AtomicUsize::new(0),
+            bearer: Bearer::new(options.token.as_ref())?,
+        })
+    }
+
+    pub fn chunks(&self) -> ChunksClient<Transport> {
+        ChunksClient::new(self.next_transport())
+    }
+
+    pub fn admin(&self) -> AdminClient<Transport> {
+        AdminClient::new(self.next_transport())
+    }
+
+    fn next_transport(&self) -> Transport {
+        let index = self.calls.fetch_add(1, Ordering::Relaxed) % self.channels.len();
+        InterceptedService::new(self.channels[index].clone(), self.bearer.clone())
+    }
+
+    /// The server's own error, or else one that says what happened on the way.
+    pub fn error(&self, status: Status) -> Error {
+        if let Some(error) = wire::error::from_status(&status) {
+            return error;
+        }
+        let cause = status
+            .source()
+            .map_or_else(|| status.message().to_owned(), root_cause);
+        let kind = match status.code() {
+            Code::InvalidArgument | Code::Unimplemented => ErrorKind::InvalidArgument,
+            Code::Unauthenticated => ErrorKind::Unauthenticated,
+            Code::PermissionDenied => ErrorKind::PermissionDenied,
+            _ => ErrorKind::Unavailable,
+        };
+        Error::new(kind, format!("no answer from {}: {cause}", self.url))
+    }
+}
+
+fn root_cause(error: &dyn std::error::Error) -> String {
+    error.source().map_or_else(|| error.to_string(), root_cause)
+}
+
+fn endpoint(uri: Uri, url: &str, options: &ClientOptions) -> Result<Endpoint> {
+    let tls = match uri.scheme_str() {
+        Some("https") => Some(tls(&uri, options)?),
+        _ if options.has_tls_files() => {
+            return Err(invalid(format!(
+                "certificates were given, but {url} does not use TLS; write https://"
+            )));
+        }
+        _ => None,
+    };
+    let endpoint = Endpoint::from(uri)
+        .connect_timeout(options.connect_timeout)
+        .tcp_nodelay(true)
+        .initial_stream_window_size(STREAM_WINDOW_BYTES)
+        .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
+        .max_frame_size(wire::HTTP2_FRAME_BYTES_MAX)
+        .http2_keep_alive_interval(KEEPALIVE)
+        .keep_alive_timeout(KEEPALIVE);
+    let Some(tls) = tls else { return Ok(endpoint) };
+    endpoint.tls_config(tls).map_err(|error| {
+        let cause = root_cause(&error);
+        invalid(format!("cannot set up TLS for {url}: {cause}"))
+    })
+}
+
+fn tls(uri: &Uri, options: &ClientOptions) -> Result<ClientTlsConfig> {
+    let authorities = match &options.ca_file {
+        Some(path) => credentials::read_authorities(path)?,
+        None => {
+            let mut system = RootCertStore::empty();
+            system.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+            system
+        }
+    };
+    let tls = ClientTlsConfig::new()
+        .domain_name(uri.host().unwrap_or_default().trim_matches(['[', ']']))
+        .trust_anchors(authorities.roots)
+        .timeout(options.connect_timeout);
+    let Some((certificate, key)) = &options.identity_files else {
+        return Ok(tls);
+    };
+    // Parsed here first, because tonic's errors do not name the file.
+    credentials::read_certificates(certificate)?;
+    credentials::read_key(key)?;
+    Ok(tls.identity(Identity::from_pem(
+        credentials::read_text(certificate)?,
+        credentials::read_text(key)?,
+    )))
+}
+
+/// Adds the token to each call. The value is marked sensitive, which keeps it out of `Debug`.
+#[derive(Clone, Debug)]
+pub(super) struct Bearer(Option<AsciiMetadataValue>);
+
+impl Bearer {
+    fn new(source: Option<&TokenSource>) -> Result<Self> {
+        let token = match source {
+            None => return Ok(Self(None)),
+            Some(TokenSource::Given(token)) => token.clone(),
+            Some(TokenSource::File(path)) => {
+                (credentials::read_tokens(path)?.into_iter().next())
+                    .ok_or_else(|| invalid(format!("{} holds no token", path.display())))?
+            }
+        };
+        match token.authorization().parse::<AsciiMetadataValue>() {
+            Ok(mut value) if token.is_well_formed() => {
+                value.set_sensitive(true);
+                Ok(Self(Some(value)))
+            }
+            _ => Err(invalid(credentials::TOKEN_RULE)),
+        }
+    }
+}
+
+impl Interceptor for Bearer {
+    fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, Status> {
+        if let Some(value) = &self.0 {
+            let metadata = request.metadata_mut();
+            metadata.insert("authorization", value.clone());
+        }
+        Ok(request)
+    }
+}

@@ -1,0 +1,191 @@
+//! Who may call what: TLS, tokens and roles, and their reloading.
+
+use std::fmt;
+use std::path::Path;
+use std::sync::Arc;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use http::HeaderMap;
+use subtle::ConditionallySelectable;
+use tokio::sync::watch;
+use tokio_rustls::rustls::ServerConfig;
+use tokio_rustls::rustls::crypto::{CryptoProvider, ring};
+use tokio_rustls::rustls::server::WebPkiClientVerifier;
+
+use super::ServerOptions;
+use crate::wire::credentials::{self, Token};
+use crate::wire::invalid;
+use crate::{Error, ErrorKind, Result};
+
+/// What a caller may do. Each role includes those before it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
+pub enum Role {
+    /// Get, stat and list chunks; see status, metrics, health and reflection.
+    Read = 1,
+    /// Put, append, delete and flush.
+    Write,
+    /// Scrub, checkpoint and change drives.
+    Admin,
+}
+
+impl fmt::Display for Role {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Read => "read",
+            Self::Write => "write",
+            Self::Admin => "admin",
+        })
+    }
+}
+
+/// The contents of the access files at one time.
+pub(super) struct Access {
+    pub tls: Option<ServerConfig>,
+    grants: Grants,
+}
+
+enum Grants {
+    /// To whoever gets a connection.
+    Everyone(Role),
+    Tokens(Vec<(Token, Role)>),
+}
+
+impl Access {
+    fn read(options: &ServerOptions) -> Result<Self> {
+        let mut tokens = Vec::new();
+        for (role, path) in &options.token_files {
+            let in_file = credentials::read_tokens(path)?;
+            tokens.extend(in_file.into_iter().map(|token| (token, *role)));
+        }
+        let grants = match (options.token_files.is_empty(), &options.client_ca) {
+            (false, _) => Grants::Tokens(tokens),
+            (true, Some(_)) => Grants::Everyone(options.client_role),
+            (true, None) => Grants::Everyone(Role::Admin),
+        };
+        let tls = (options.tls.as_ref())
+            .map(|(certificate, key)| tls(certificate, key, options.client_ca.as_deref()))
+            .transpose()?;
+        Ok(Self { tls, grants })
+    }
+
+    pub fn authorize(&self, headers: &HeaderMap, action: &str, needed: Role) -> Result<()> {
+        let role = match &self.grants {
+            Grants::Everyone(role) => *role,
+            Grants::Tokens(tokens) => authenticate(tokens, headers)?,
+        };
+        if role < needed {
+            let message = format!("{action} needs the {needed} role, but the caller has {role}");
+            return Err(Error::new(ErrorKind::PermissionDenied, message));
+        }
+        Ok(())
+    }
+}
+
+/// Compares with every token, so that the time taken does not say which one is near.
+fn authenticate(tokens: &[(Token, Role)], headers: &HeaderMap) -> Result<Role> {
+    let refuse = |message| Error::new(ErrorKind::Unauthenticated, message);
+    let presented = presented_token(headers).ok_or_else(|| {
+        refuse("this server needs a token; send it as \"authorization: Bearer TOKEN\"")
+    })?;
+    let granted = |(token, role): &(Token, Role)| {
+        u8::conditional_select(&0, &(*role as u8), token.matches(&presented))
+    };
+    let highest = tokens.iter().map(granted).max();
+    [Role::Read, Role::Write, Role::Admin]
+        .into_iter()
+        .find(|role| Some(*role as u8) == highest)
+        .ok_or_else(|| refuse("the token is not in any of this server's token files"))
+}
+
+/// A bearer token, or the password of basic authentication, which is all that a browser can send.
+fn presented_token(headers: &HeaderMap) -> Option<Vec<u8>> {
+    let value = headers.get(http::header::AUTHORIZATION)?.to_str().ok()?;
+    let (scheme, credential) = value.trim().split_once(' ')?;
+    if scheme.eq_ignore_ascii_case("bearer") {
+        return Some(credential.trim().into());
+    }
+    if !scheme.eq_ignore_ascii_case("basic") {
+        return None;
+    }
+    let pair = BASE64_STANDARD.decode(credential.trim()).ok()?;
+    Some(pair.splitn(2, |&byte| byte == b':').nth(1)?.into())
+}
+
+/// The one that an embedder has installed, or else ring, as on the client.
+#[allow(
+    deprecated,
+    reason = "ring lacks post-quantum key exchange, but builds far faster"
+)]
+fn provider() -> Arc<CryptoProvider> {
+    let installed = CryptoProvider::get_default().cloned();
+    installed.unwrap_or_else(|| Arc::new(ring::default_provider()))
+}
+
+fn tls(certificate: &Path, key: &Path, client_ca: Option<&Path>) -> Result<ServerConfig> {
+    let provider = provider();
+    let verifier = match client_ca {
+        None => WebPkiClientVerifier::no_client_auth(),
+        Some(path) => {
+            let authorities = Arc::new(credentials::read_authorities(path)?);
+            WebPkiClientVerifier::builder_with_provider(authorities, provider.clone())
+                .build()
+                .map_err(|error| invalid(format!("cannot use {}: {error}", path.display())))?
+        }
+    };
+    ServerConfig::builder_with_provider(provider)
+        .with_safe_default_protocol_versions()
+        .expect("the provider supports TLS 1.2 or 1.3")
+        .with_client_cert_verifier(verifier)
+        .with_single_cert(
+            credentials::read_certificates(certificate)?,
+            credentials::read_key(key)?,
+        )
+        .map_err(|error| {
+            let (certificate, key) = (certificate.display(), key.display());
+            invalid(format!(
+                "cannot use the certificate {certificate} with the key {key}: {error}"
+            ))
+        })
+}
+
+/// Makes a running server read its certificates and tokens again.
+#[derive(Clone)]
+pub struct Reloader {
+    options: Arc<ServerOptions>,
+    access: watch::Sender<Access>,
+}
+
+impl Reloader {
+    pub(super) fn new(options: Arc<ServerOptions>) -> Result<Self> {
+        let access = Access::read(&options)?;
+        // A reload may revoke every token, but to start with none is a mistake.
+        if matches!(&access.grants, Grants::Tokens(tokens) if tokens.is_empty()) {
+            let path = options.token_files[0].1.display();
+            return Err(invalid(format!(
+                "{path} holds no token, so no client could connect; write one a line"
+            )));
+        }
+        let access = watch::Sender::new(access);
+        Ok(Self { options, access })
+    }
+
+    /// Reads all the files again. If any is unusable, nothing changes.
+    ///
+    /// New tokens count from the next call. Under mutual TLS, clients are asked to connect again,
+    /// so that their certificates are checked anew. Calls in progress go on.
+    pub fn reload(&self) -> Result<()> {
+        self.access.send_replace(Access::read(&self.options)?);
+        Ok(())
+    }
+
+    pub(super) fn subscribe(&self) -> watch::Receiver<Access> {
+        self.access.subscribe()
+    }
+}
+
+impl fmt::Debug for Reloader {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Reloader").finish_non_exhaustive()
+    }
+}

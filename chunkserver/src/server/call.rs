@@ -1,0 +1,75 @@
+//! One call: admission, its handler, and its final status.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use h2::RecvStream;
+use h2::server::SendResponse;
+use http::request::Parts;
+use http::{HeaderMap, Request};
+use tonic::{Code, Status};
+
+use super::inbound::Inbound;
+use super::memory::Seat;
+use super::method::{Handling, Method};
+use super::outbound::{Outbound, Outgoing};
+use super::{Context, read, relay, write};
+use crate::wire::error::to_status;
+use crate::{Error, ErrorKind, Result};
+
+pub(super) async fn serve(
+    context: Arc<Context>,
+    peer: SocketAddr,
+    seat: Seat,
+    request: Request<RecvStream>,
+    respond: SendResponse<Outgoing>,
+) {
+    let (head, body) = request.into_parts();
+    let method = Method::at(head.uri.path());
+    let mut record = context.metrics.count_call(method.name);
+    let idle_timeout = context.options.idle_timeout;
+    let inbound = Inbound::new(body, idle_timeout);
+    let mut outbound = Outbound::new(respond, seat, idle_timeout);
+
+    let outcome = handle(&context, method, head, inbound, &mut outbound).await;
+    let status = outcome.unwrap_or_else(to_status);
+    record.code = status.code();
+    let (method, code, reason) = (method.name, status.code(), status.message());
+    match code {
+        Code::Ok => {}
+        Code::DataLoss | Code::Internal => {
+            tracing::warn!(%peer, method, ?code, reason, "a call failed");
+        }
+        _ => tracing::debug!(%peer, method, ?code, reason, "a call failed"),
+    }
+
+    let mut trailers = HeaderMap::new();
+    (status.add_header(&mut trailers)).expect("messages and details are encoded as ASCII");
+    outbound.finish(trailers);
+}
+
+async fn handle(
+    context: &Context,
+    method: &Method,
+    head: Parts,
+    inbound: Inbound,
+    outbound: &mut Outbound,
+) -> Result<Status> {
+    (context.access.borrow()).authorize(&head.headers, method.name, method.role)?;
+    let _admitted = context.streams.try_acquire().map_err(|_| {
+        let limit = context.options.streams_max;
+        let message = format!("the server is at its limit of {limit} streams; try again later");
+        Error::new(ErrorKind::Unavailable, message)
+    })?;
+    // Each handler is boxed, so that a call pays only for its own state.
+    match method.handling {
+        Handling::Put => Box::pin(write::serve(context, false, inbound, outbound)).await?,
+        Handling::Append => Box::pin(write::serve(context, true, inbound, outbound)).await?,
+        Handling::Get => Box::pin(read::serve(context, inbound, outbound)).await?,
+        Handling::Unknown => return Ok(Status::unimplemented("this server has no such method")),
+        handling => {
+            return Box::pin(relay::serve(context, handling, head.uri, inbound, outbound)).await;
+        }
+    }
+    Ok(Status::ok(""))
+}

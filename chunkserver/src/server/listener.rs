@@ -1,0 +1,140 @@
+//! A listening socket with a bounded number of connections, and their TLS handshakes.
+
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use socket2::{SockRef, TcpKeepalive};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+use tokio_rustls::TlsAcceptor;
+
+use super::{Context, ServerOptions};
+use crate::wire::invalid;
+use crate::{Error, ErrorKind, Result};
+
+pub(super) const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+const BACKLOG: u32 = 4096;
+/// The pause after a failed accept, which is most often a lack of file descriptors.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(500);
+/// Finds peers that vanished during a call that has no idle timeout, such as a scrub.
+const KEEPALIVE: TcpKeepalive = TcpKeepalive::new().with_time(Duration::from_secs(60));
+
+pub(super) trait Io: AsyncRead + AsyncWrite + Send + Unpin {}
+
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
+
+#[derive(Debug)]
+pub(super) struct Listener {
+    socket: TcpListener,
+    pub address: SocketAddr,
+}
+
+impl Listener {
+    pub async fn bind(text: &str, options: &ServerOptions) -> Result<Self> {
+        let address = resolve(text).await?;
+        if !address.ip().to_canonical().is_loopback() && !options.may_leave_host() {
+            return Err(invalid(format!(
+                "refusing to listen on {address}, which other hosts can reach, without both TLS \
+                 and authentication (tokens or client certificates); set them up, listen on \
+                 127.0.0.1, or allow it with --insecure"
+            )));
+        }
+        Self::listen(address).map_err(|error| {
+            Error::new(
+                ErrorKind::Io,
+                format!("cannot listen on {address}: {error}"),
+            )
+        })
+    }
+
+    fn listen(address: SocketAddr) -> io::Result<Self> {
+        let socket = match address {
+            SocketAddr::V4(_) => TcpSocket::new_v4()?,
+            SocketAddr::V6(_) => TcpSocket::new_v6()?,
+        };
+        socket.set_reuseaddr(true)?;
+        socket.bind(address)?;
+        let socket = socket.listen(BACKLOG)?;
+        let address = socket.local_addr()?;
+        Ok(Self { socket, address })
+    }
+
+    /// Runs `serve` on each connection until the server stops, then gives them the shutdown
+    /// timeout to end.
+    pub async fn run<F>(
+        self,
+        context: &Arc<Context>,
+        connections_max: usize,
+        serve: impl Fn(Arc<Context>, TcpStream, SocketAddr) -> F,
+    ) where
+        F: Future<Output = io::Result<()>> + Send + 'static,
+    {
+        let mut connections = JoinSet::new();
+        loop {
+            let accepted = tokio::select! {
+                biased;
+                () = context.stopping.cancelled() => break,
+                Some(_) = connections.join_next() => continue,
+                accepted = self.socket.accept() => accepted,
+            };
+            match accepted {
+                Ok(_) if connections.len() >= connections_max => {
+                    context.metrics.refused_connections.inc();
+                }
+                Ok((socket, peer)) => {
+                    let connection = serve(context.clone(), socket, peer);
+                    connections.spawn(async move {
+                        if let Err(error) = connection.await {
+                            tracing::debug!(%peer, %error, "a connection broke");
+                        }
+                    });
+                }
+                Err(error) => {
+                    tracing::warn!(address = %self.address, %error, "cannot accept a connection");
+                    sleep(ACCEPT_PAUSE).await;
+                }
+            }
+        }
+        drop(self);
+        let all_ended = async { while connections.join_next().await.is_some() {} };
+        let _ = timeout(context.options.shutdown_timeout, all_ended).await;
+        connections.shutdown().await;
+    }
+}
+
+/// A name that has both kinds of address means its IPv4 one, as the client's default does.
+async fn resolve(text: &str) -> Result<SocketAddr> {
+    let refuse = |cause: &dyn std::fmt::Display| {
+        invalid(format!(
+            "cannot listen on {text:?}: {cause}; write HOST:PORT, such as 127.0.0.1:7420"
+        ))
+    };
+    let bare = text.trim().trim_end_matches('/');
+    let bare = bare.split_once("://").map_or(bare, |(_, rest)| rest);
+    let addresses = tokio::net::lookup_host(bare).await;
+    (addresses.map_err(|error| refuse(&error))?)
+        .min_by_key(SocketAddr::is_ipv6)
+        .ok_or_else(|| refuse(&"the host has no address"))
+}
+
+/// Sets a new connection up, with TLS for the application protocol `alpn` if the server has TLS.
+pub(super) async fn secure(
+    context: &Context,
+    socket: TcpStream,
+    alpn: &str,
+) -> io::Result<Box<dyn Io>> {
+    socket.set_nodelay(true)?;
+    SockRef::from(&socket).set_tcp_keepalive(&KEEPALIVE)?;
+    let Some(mut tls) = context.access.borrow().tls.clone() else {
+        return Ok(Box::new(socket));
+    };
+    tls.alpn_protocols = vec![alpn.into()];
+    let handshake = TlsAcceptor::from(Arc::new(tls)).accept(socket);
+    let stream = timeout(HANDSHAKE_TIMEOUT, handshake).await?;
+    let stream = stream.inspect_err(|_| context.metrics.failed_handshakes.inc())?;
+    Ok(Box::new(stream))
+}

@@ -1,0 +1,168 @@
+//! Serves a [`Store`] over gRPC, with metrics and a status page beside it.
+//!
+//! ```no_run
+//! use chunkserver::server::{Server, ServerOptions};
+//!
+//! # async fn example(store: chunkserver::Store) -> chunkserver::Result<()> {
+//! let server = Server::bind(ServerOptions::new().listen("127.0.0.1:0")).await?;
+//! println!("listening on {}", server.url());
+//! let shutdown = async { tokio::signal::ctrl_c().await.unwrap() };
+//! server.serve(store.clone(), shutdown).await?;
+//! store.close().await
+//! # }
+//! ```
+
+mod access;
+mod call;
+mod connection;
+mod inbound;
+mod listener;
+mod memory;
+mod method;
+mod monitor;
+mod options;
+mod outbound;
+mod read;
+mod relay;
+mod services;
+mod write;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use access::Access;
+pub use access::{Reloader, Role};
+use chunkserver_ec::Codec;
+use listener::Listener;
+use memory::Memory;
+use monitor::Metrics;
+pub use options::ServerOptions;
+use tokio::sync::{Semaphore, watch};
+use tokio_util::sync::CancellationToken;
+use tonic::service::Routes;
+use tonic_health::ServingStatus;
+use tonic_health::server::HealthReporter;
+
+use crate::wire::stripe;
+use crate::{Result, Store};
+
+/// Where a server listens unless told otherwise.
+pub const DEFAULT_ADDRESS: &str = "127.0.0.1:7420";
+
+/// Bound sockets and loaded credentials, ready to [`serve`](Self::serve) a store.
+#[derive(Debug)]
+pub struct Server {
+    options: Arc<ServerOptions>,
+    reloader: Reloader,
+    grpc: Listener,
+    monitor: Option<Listener>,
+}
+
+/// What all connections and calls of a running server share.
+struct Context {
+    store: Store,
+    options: Arc<ServerOptions>,
+    access: watch::Receiver<Access>,
+    routes: Routes,
+    codec: Codec,
+    message_bytes_max: usize,
+    memory: Memory,
+    /// A permit for each call that may be in progress.
+    streams: Semaphore,
+    metrics: Metrics,
+    stopping: CancellationToken,
+}
+
+impl Server {
+    /// Reads the certificates and tokens, and binds the addresses. It needs no store, so that a
+    /// mistake shows before a pool is opened.
+    ///
+    /// An address beyond loopback is refused unless there is both TLS and authentication, or
+    /// [`ServerOptions::insecure`] is set.
+    pub async fn bind(options: ServerOptions) -> Result<Self> {
+        options.check()?;
+        let options = Arc::new(options);
+        let reloader = Reloader::new(options.clone())?;
+        let grpc = Listener::bind(&options.listen, &options).await?;
+        let monitor = match &options.metrics_listen {
+            Some(address) => Some(Listener::bind(address, &options).await?),
+            None => None,
+        };
+        Ok(Self {
+            options,
+            reloader,
+            grpc,
+            monitor,
+        })
+    }
+
+    /// The address that gRPC is served on.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.grpc.address
+    }
+
+    /// That address as `http://HOST:PORT`, or `https://` with TLS.
+    pub fn url(&self) -> String {
+        self.url_of(&self.grpc)
+    }
+
+    /// The URL of the status page, if there is one. The metrics are at `/metrics` under it.
+    pub fn metrics_url(&self) -> Option<String> {
+        self.monitor.as_ref().map(|monitor| self.url_of(monitor))
+    }
+
+    fn url_of(&self, listener: &Listener) -> String {
+        let scheme = self.options.tls.as_ref().map_or("http", |_| "https");
+        format!("{scheme}://{}", listener.address)
+    }
+
+    /// A handle that reloads the certificates and tokens, also while the server runs.
+    pub fn reloader(&self) -> Reloader {
+        self.reloader.clone()
+    }
+
+    /// Serves until `shutdown` resolves. Calls in progress then have
+    /// [`ServerOptions::shutdown_timeout`] to end, and are cut off after it.
+    ///
+    /// The store stays open: [`close`](Store::close) it afterwards.
+    pub async fn serve(self, store: Store, shutdown: impl Future<Output = ()>) -> Result<()> {
+        let health = HealthReporter::new();
+        services::report_health(&health, ServingStatus::Serving).await;
+        let context = Arc::new(self.context(store, &health).await?);
+
+        let stop = async {
+            tokio::select! {
+                () = shutdown => {}
+                () = context.memory.windows.regrow() => {}
+            }
+            services::report_health(&health, ServingStatus::NotServing).await;
+            context.stopping.cancel();
+        };
+        let grpc = (self.grpc).run(&context, self.options.connections_max, connection::serve);
+        let monitor = async {
+            if let Some(listener) = self.monitor {
+                (listener.run(&context, monitor::CONNECTIONS_MAX, monitor::serve)).await;
+            }
+        };
+        tokio::join!(stop, grpc, monitor);
+        Ok(())
+    }
+
+    async fn context(&self, store: Store, health: &HealthReporter) -> Result<Context> {
+        let pool = store.info().await?;
+        let budget_bytes = store.status().await?.memory_budget_bytes;
+        let message_bytes_max = stripe::message_bytes_max(pool.data_shards + pool.parity_shards);
+        Ok(Context {
+            options: self.options.clone(),
+            access: self.reloader.subscribe(),
+            routes: services::routes(&store, health),
+            codec: stripe::codec(&pool)?,
+            message_bytes_max,
+            memory: Memory::new(budget_bytes, message_bytes_max),
+            streams: Semaphore::new(self.options.streams_max),
+            metrics: Metrics::new(),
+            stopping: CancellationToken::new(),
+            store,
+        })
+    }
+}

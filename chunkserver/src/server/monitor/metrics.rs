@@ -1,0 +1,113 @@
+//! The server's own counters, and the Prometheus text of these and the pool's.
+
+use prometheus::core::Collector;
+use prometheus::{
+    HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, Opts, Registry, TextEncoder,
+};
+use tokio::time::Instant;
+use tonic::Code;
+
+use crate::Status;
+
+const DURATION_BUCKETS_SECONDS: [f64; 15] = [
+    0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 15.0, 60.0,
+];
+
+pub(in crate::server) struct Metrics {
+    registry: Registry,
+    requests: IntCounterVec,
+    durations: HistogramVec,
+    streams: IntGauge,
+    connections: IntGauge,
+    pub refused_connections: IntCounter,
+    pub failed_handshakes: IntCounter,
+}
+
+/// Counts a call when dropped, also if its connection took it down.
+pub(in crate::server) struct CallRecord<'a> {
+    metrics: &'a Metrics,
+    method: &'static str,
+    started: Instant,
+    pub code: Code,
+}
+
+pub(in crate::server) struct ConnectionRecord(IntGauge);
+
+pub(super) fn registry() -> Registry {
+    Registry::new_custom(Some("chunkserver".into()), None).expect("the prefix is valid")
+}
+
+pub(super) fn register<M>(registry: &Registry, metric: prometheus::Result<M>) -> M
+where
+    M: Collector + Clone + 'static,
+{
+    let metric = metric.expect("the names are valid");
+    (registry.register(Box::new(metric.clone()))).expect("the names are distinct");
+    metric
+}
+
+impl Metrics {
+    pub fn new() -> Self {
+        let registry = registry();
+        let gauge = |name, help| register(&registry, IntGauge::new(name, help));
+        let counter = |name, help| register(&registry, IntCounter::new(name, help));
+        let requests = Opts::new("grpc_requests_total", "Calls that have ended.");
+        let durations = HistogramOpts::new(
+            "grpc_request_duration_seconds",
+            "The time of calls, waits for the client included.",
+        );
+        let durations = durations.buckets(DURATION_BUCKETS_SECONDS.into());
+        Self {
+            requests: register(&registry, IntCounterVec::new(requests, &["method", "code"])),
+            durations: register(&registry, HistogramVec::new(durations, &["method"])),
+            streams: gauge("grpc_streams", "Calls in progress."),
+            connections: gauge("grpc_connections", "Open gRPC connections."),
+            refused_connections: counter(
+                "refused_connections_total",
+                "Connections that were closed because there were too many.",
+            ),
+            failed_handshakes: counter(
+                "failed_handshakes_total",
+                "TLS handshakes that failed, such as for an unknown certificate.",
+            ),
+            registry,
+        }
+    }
+
+    pub fn count_call(&self, method: &'static str) -> CallRecord<'_> {
+        self.streams.inc();
+        CallRecord {
+            metrics: self,
+            method,
+            started: Instant::now(),
+            code: Code::Cancelled,
+        }
+    }
+
+    pub fn count_connection(&self) -> ConnectionRecord {
+        self.connections.inc();
+        ConnectionRecord(self.connections.clone())
+    }
+
+    pub(super) fn render(&self, status: &Status) -> String {
+        let mut families = super::pool_metrics::collect(status).gather();
+        families.extend(self.registry.gather());
+        (TextEncoder::new().encode_to_string(&families)).expect("no gathered family is empty")
+    }
+}
+
+impl Drop for CallRecord<'_> {
+    fn drop(&mut self) {
+        let (metrics, code) = (self.metrics, format!("{:?}", self.code));
+        metrics.streams.dec();
+        (metrics.requests.with_label_values(&[self.method, &code])).inc();
+        let seconds = self.started.elapsed().as_secs_f64();
+        (metrics.durations.with_label_values(&[self.method])).observe(seconds);
+    }
+}
+
+impl Drop for ConnectionRecord {
+    fn drop(&mut self) {
+        self.0.dec();
+    }
+}

@@ -1,0 +1,148 @@
+//! Where a server listens, whom it lets in, and its bounds.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use super::{DEFAULT_ADDRESS, Role};
+use crate::Result;
+use crate::wire::invalid;
+
+/// Options of [`Server::bind`](super::Server::bind). The default serves anyone on loopback.
+#[derive(Clone, Debug)]
+pub struct ServerOptions {
+    pub(super) listen: String,
+    pub(super) metrics_listen: Option<String>,
+    pub(super) tls: Option<(PathBuf, PathBuf)>,
+    pub(super) client_ca: Option<PathBuf>,
+    pub(super) client_role: Role,
+    pub(super) token_files: Vec<(Role, PathBuf)>,
+    pub(super) insecure: bool,
+    pub(super) connections_max: usize,
+    pub(super) streams_max: usize,
+    pub(super) idle_timeout: Duration,
+    pub(super) shutdown_timeout: Duration,
+}
+
+impl Default for ServerOptions {
+    fn default() -> Self {
+        Self {
+            listen: DEFAULT_ADDRESS.into(),
+            metrics_listen: None,
+            tls: None,
+            client_ca: None,
+            client_role: Role::Admin,
+            token_files: Vec::new(),
+            insecure: false,
+            connections_max: 2048,
+            streams_max: 2048,
+            idle_timeout: Duration::from_secs(300),
+            shutdown_timeout: Duration::from_secs(5),
+        }
+    }
+}
+
+impl ServerOptions {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Serves gRPC on `HOST:PORT`. Port 0 picks a free one. Default: [`DEFAULT_ADDRESS`].
+    pub fn listen(mut self, address: impl Into<String>) -> Self {
+        self.listen = address.into();
+        self
+    }
+
+    /// Serves `/metrics` and the status page on `HOST:PORT`, under the same TLS and tokens as
+    /// gRPC. Default: off.
+    pub fn metrics_listen(mut self, address: impl Into<String>) -> Self {
+        self.metrics_listen = Some(address.into());
+        self
+    }
+
+    /// Serves TLS with this certificate chain and key, both PEM files.
+    pub fn tls(mut self, certificate: impl Into<PathBuf>, key: impl Into<PathBuf>) -> Self {
+        self.tls = Some((certificate.into(), key.into()));
+        self
+    }
+
+    /// Requires of each client a certificate signed by an authority in this PEM file.
+    pub fn client_ca(mut self, path: impl Into<PathBuf>) -> Self {
+        self.client_ca = Some(path.into());
+        self
+    }
+
+    /// The role that a client certificate grants when there are no token files. Default: admin.
+    pub fn client_role(mut self, role: Role) -> Self {
+        self.client_role = role;
+        self
+    }
+
+    /// Grants `role` to each token in a file: one a line, with `#` starting a comment line. With
+    /// any such file, every call needs a token.
+    pub fn token_file(mut self, role: Role, path: impl Into<PathBuf>) -> Self {
+        self.token_files.push((role, path.into()));
+        self
+    }
+
+    /// Allows addresses beyond loopback without TLS and authentication.
+    pub fn insecure(mut self, insecure: bool) -> Self {
+        self.insecure = insecure;
+        self
+    }
+
+    /// The most gRPC connections; further ones are closed at once. Default: 2,048.
+    pub fn connections_max(mut self, connections: usize) -> Self {
+        self.connections_max = connections;
+        self
+    }
+
+    /// The most calls in progress, over all connections; further ones are `UNAVAILABLE`.
+    /// Default: 2,048.
+    pub fn streams_max(mut self, streams: usize) -> Self {
+        self.streams_max = streams;
+        self
+    }
+
+    /// How long a connection may have no call, and a call may wait for its client.
+    /// Default: 5 minutes.
+    pub fn idle_timeout(mut self, timeout: Duration) -> Self {
+        self.idle_timeout = timeout;
+        self
+    }
+
+    /// How long calls in progress may take to end at shutdown. Default: 5 s.
+    pub fn shutdown_timeout(mut self, timeout: Duration) -> Self {
+        self.shutdown_timeout = timeout;
+        self
+    }
+
+    pub(super) fn check(&self) -> Result<()> {
+        const COUNT_MAX: usize = 1 << 20;
+        for (name, count) in [
+            ("connections", self.connections_max),
+            ("streams", self.streams_max),
+        ] {
+            if !(1..=COUNT_MAX).contains(&count) {
+                return Err(invalid(format!(
+                    "the limit on {name} is {count}; it must be 1 to {COUNT_MAX}"
+                )));
+            }
+        }
+        if self.idle_timeout.is_zero() {
+            return Err(invalid("the idle timeout must be above zero"));
+        }
+        if self.client_ca.is_some() && self.tls.is_none() {
+            return Err(invalid(
+                "mutual TLS needs the server's own certificate and key too",
+            ));
+        }
+        Ok(())
+    }
+
+    /// Whether an address beyond loopback may be served.
+    pub(super) fn may_leave_host(&self) -> bool {
+        let authenticates = self.client_ca.is_some() || !self.token_files.is_empty();
+        self.insecure || (self.tls.is_some() && authenticates)
+    }
+}

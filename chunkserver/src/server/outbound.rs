@@ -1,0 +1,165 @@
+//! The reply to a call. It is queued only as fast as the client takes it.
+
+use std::future::poll_fn;
+use std::io::IoSlice;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::buf::Chain;
+use bytes::{Buf, BufMut, Bytes};
+use h2::SendStream;
+use h2::server::SendResponse;
+use http::header::CONTENT_TYPE;
+use http::{HeaderMap, HeaderValue, Response};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::time::timeout;
+
+use super::inbound::{self, PREFIX_BYTES};
+use super::memory::Seat;
+use crate::{Error, Result};
+
+/// Enough that the socket has one to write while the next is made. An open window alone is no
+/// bound, because a client may announce gigabytes and then stop reading its socket.
+const QUEUED_MAX: usize = 2;
+
+pub(super) struct Outbound {
+    respond: SendResponse<Outgoing>,
+    /// Present once the headers are sent.
+    stream: Option<SendStream<Outgoing>>,
+    queue: Arc<Semaphore>,
+    seat: Arc<Seat>,
+    idle_timeout: Duration,
+}
+
+/// Leave to queue one more piece of the reply.
+pub(super) struct Room {
+    /// How much of it the client's window would take at once.
+    pub bytes: usize,
+    place: OwnedSemaphorePermit,
+}
+
+/// A piece of a reply, which counts against its stream until the socket has taken it.
+pub(super) struct Outgoing {
+    bytes: Chain<Bytes, Bytes>,
+    _place: OwnedSemaphorePermit,
+    _seat: Arc<Seat>,
+}
+
+impl Outbound {
+    pub fn new(respond: SendResponse<Outgoing>, seat: Seat, idle_timeout: Duration) -> Self {
+        Self {
+            respond,
+            stream: None,
+            queue: Arc::new(Semaphore::new(QUEUED_MAX)),
+            seat: Arc::new(seat),
+            idle_timeout,
+        }
+    }
+
+    /// Runs `work`, unless the client cancels the call first.
+    pub async fn unless_cancelled<T>(&mut self, work: impl Future<Output = T>) -> Result<T> {
+        tokio::select! {
+            biased;
+            outcome = work => Ok(outcome),
+            error = self.cancelled() => Err(error),
+        }
+    }
+
+    pub async fn cancelled(&mut self) -> Error {
+        let reset = poll_fn(|cx| match &mut self.stream {
+            Some(stream) => stream.poll_reset(cx),
+            None => self.respond.poll_reset(cx),
+        });
+        reset.await.map_or_else(inbound::broken, inbound::broken)
+    }
+
+    /// Waits until the client can take some of `wanted_bytes`.
+    pub async fn room(&mut self, wanted_bytes: usize) -> Result<Room> {
+        let idle_timeout = self.idle_timeout;
+        let room = async {
+            let place = self.queue.clone().acquire_owned();
+            let place = self.unless_cancelled(place).await?;
+            let place = place.expect("the semaphore is never closed");
+            let stream = self.stream()?;
+            stream.reserve_capacity(wanted_bytes);
+            while stream.capacity() == 0 {
+                let capacity = poll_fn(|cx| stream.poll_capacity(cx)).await;
+                (capacity.ok_or_else(|| inbound::broken("the client closed it"))?)
+                    .map_err(inbound::broken)?;
+            }
+            let bytes = stream.capacity();
+            Ok(Room { bytes, place })
+        };
+        (timeout(idle_timeout, room).await).map_err(|_| inbound::idle(idle_timeout))?
+    }
+
+    /// Queues `head` and `data` as they are, without joining them.
+    pub fn send(&mut self, room: Room, head: Bytes, data: Bytes) -> Result<()> {
+        let outgoing = Outgoing {
+            bytes: head.chain(data),
+            _place: room.place,
+            _seat: self.seat.clone(),
+        };
+        (self.stream()?.send_data(outgoing, false)).map_err(inbound::broken)?;
+        self.yield_room();
+        Ok(())
+    }
+
+    /// Leaves unused room in the connection's window to its other streams.
+    pub fn yield_room(&mut self) {
+        if let Some(stream) = &mut self.stream {
+            stream.reserve_capacity(0);
+        }
+    }
+
+    /// Ends the call with `trailers`. A client that has gone is no error.
+    pub fn finish(mut self, trailers: HeaderMap) {
+        let _ = match &mut self.stream {
+            Some(stream) => stream.send_trailers(trailers),
+            None => (self.respond.send_response(response(trailers), true)).map(drop),
+        };
+    }
+
+    fn stream(&mut self) -> Result<&mut SendStream<Outgoing>> {
+        let stream = match self.stream.take() {
+            Some(stream) => stream,
+            None => (self.respond)
+                .send_response(response(HeaderMap::new()), false)
+                .map_err(inbound::broken)?,
+        };
+        Ok(self.stream.insert(stream))
+    }
+}
+
+fn response(mut headers: HeaderMap) -> Response<()> {
+    headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/grpc"));
+    let mut response = Response::new(());
+    *response.headers_mut() = headers;
+    response
+}
+
+/// A buffer that starts with the prefix of a message of `length`, with room for `room_bytes` more.
+pub(super) fn prefix(length: usize, room_bytes: usize) -> Vec<u8> {
+    let mut bytes = Vec::with_capacity(PREFIX_BYTES + room_bytes);
+    bytes.put_u8(0);
+    bytes.put_u32(length as u32);
+    bytes
+}
+
+impl Buf for Outgoing {
+    fn remaining(&self) -> usize {
+        self.bytes.remaining()
+    }
+
+    fn chunk(&self) -> &[u8] {
+        self.bytes.chunk()
+    }
+
+    fn chunks_vectored<'a>(&'a self, slices: &mut [IoSlice<'a>]) -> usize {
+        self.bytes.chunks_vectored(slices)
+    }
+
+    fn advance(&mut self, count: usize) {
+        self.bytes.advance(count);
+    }
+}

@@ -1,0 +1,114 @@
+//! Carries the calls that move no chunk bytes to tonic's services, and their replies back.
+
+use bytes::Bytes;
+use futures::{StreamExt, TryStreamExt, stream};
+use http::{HeaderMap, Request, Uri};
+use http_body_util::{BodyExt, StreamBody};
+use hyper::body::Frame;
+use tonic::body::Body;
+use tonic::{Code, Status};
+use tower::ServiceExt;
+
+use super::Context;
+use super::inbound::{self, Inbound};
+use super::memory::Lease;
+use super::method::Handling;
+use super::outbound::{self, Outbound};
+use crate::wire::chunk::LISTING_BYTES_MAX;
+use crate::wire::error::to_status;
+use crate::{Error, ErrorKind, Result};
+
+pub(super) async fn serve(
+    context: &Context,
+    handling: Handling,
+    uri: Uri,
+    mut inbound: Inbound,
+    outbound: &mut Outbound,
+) -> Result<Status> {
+    let exchange = async {
+        let first = inbound.next_small().await?;
+        let lease = match handling {
+            Handling::Listing => {
+                let lease = context.memory.listings.lease(LISTING_BYTES_MAX);
+                Some(outbound.unless_cancelled(lease).await?)
+            }
+            _ => None,
+        };
+        let rest = (handling == Handling::Dialogue).then_some(inbound);
+        let mut request = Request::new(body(first, rest));
+        *request.uri_mut() = uri;
+        *request.method_mut() = http::Method::POST;
+        let response = context.routes.clone().oneshot(request);
+        let Ok(response) = outbound.unless_cancelled(response).await?;
+        if response.headers().contains_key(Status::GRPC_STATUS) {
+            return status(response.headers());
+        }
+        reply(context, response.into_body(), lease, outbound).await
+    };
+    let open_ended = matches!(handling, Handling::OpenEnded | Handling::Dialogue);
+    tokio::select! {
+        biased;
+        outcome = exchange => outcome,
+        () = context.stopping.cancelled(), if open_ended => {
+            Err(Error::new(ErrorKind::Unavailable, "the server is shutting down"))
+        }
+    }
+}
+
+fn body(first: Option<Bytes>, rest: Option<Inbound>) -> Body {
+    let rest = stream::iter(rest).flat_map(|inbound| {
+        stream::try_unfold(inbound, |mut inbound| async move {
+            Ok((inbound.next_small().await?).map(|message| (message, inbound)))
+        })
+    });
+    let frame = |message: Bytes| {
+        let mut bytes = outbound::prefix(message.len(), message.len());
+        bytes.extend_from_slice(&message);
+        Frame::data(Bytes::from(bytes))
+    };
+    let messages = stream::iter(first.map(Ok)).chain(rest);
+    Body::new(StreamBody::new(messages.map_ok(frame).map_err(to_status)))
+}
+
+async fn reply(
+    context: &Context,
+    mut body: Body,
+    lease: Option<Lease<'_>>,
+    outbound: &mut Outbound,
+) -> Result<Status> {
+    let mut sent_bytes = 0;
+    while let Some(frame) = outbound.unless_cancelled(body.frame()).await? {
+        let mut data = match frame.map(Frame::into_data) {
+            Ok(Ok(data)) => data,
+            Ok(Err(frame)) => return status(&frame.into_trailers().unwrap_or_default()),
+            Err(status) => return Ok(status),
+        };
+        while !data.is_empty() {
+            let wanted_bytes = data.len().min(context.memory.windows.current() as usize);
+            let room = match &lease {
+                None => outbound.room(wanted_bytes).await?,
+                Some(lease) => tokio::select! {
+                    biased;
+                    room = outbound.room(wanted_bytes) => room?,
+                    error = lease.forfeited(sent_bytes) => return Err(error),
+                },
+            };
+            // A slice would keep the whole reply alive after its lease has ended.
+            let piece = Bytes::copy_from_slice(&data.split_to(room.bytes.min(wanted_bytes)));
+            sent_bytes += piece.len();
+            outbound.send(room, Bytes::new(), piece)?;
+        }
+    }
+    status(&HeaderMap::new())
+}
+
+fn status(trailers: &HeaderMap) -> Result<Status> {
+    let status = Status::from_header_map(trailers)
+        .unwrap_or_else(|| Status::internal("the service gave no status"));
+    // The services give every error of theirs a reason. This one is tonic's, about a request that
+    // is absent or cannot be decoded, such as one whose key is not UTF-8.
+    if status.code() == Code::Internal && status.details().is_empty() {
+        return Err(inbound::malformed(status.message()));
+    }
+    Ok(status)
+}

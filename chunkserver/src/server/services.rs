@@ -1,0 +1,139 @@
+//! The tonic services: everything but Put, Append and Get, which `write` and `read` serve.
+
+use chunkserver_proto::v1 as pb;
+use futures::{StreamExt, stream};
+use pb::admin_server::{Admin, AdminServer};
+use pb::chunks_server::{Chunks, ChunksServer};
+use tonic::codegen::BoxStream;
+use tonic::service::Routes;
+use tonic::{Request, Response};
+use tonic_health::ServingStatus;
+use tonic_health::pb::health_server::HealthServer;
+use tonic_health::server::{HealthReporter, HealthService};
+
+use crate::wire::error::to_status;
+use crate::wire::{admin, chunk, invalid};
+use crate::{DeleteOptions, DriveId, Result, Store};
+
+type Reply<T> = tonic::Result<Response<T>>;
+
+pub(super) fn routes(store: &Store, health: &HealthReporter) -> Routes {
+    const VALID: &str = "the descriptors were made by a protobuf compiler";
+    let reflection = || {
+        tonic_reflection::server::Builder::configure()
+            .register_encoded_file_descriptor_set(pb::FILE_DESCRIPTOR_SET)
+            .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+            .register_encoded_file_descriptor_set(tonic_types::pb::FILE_DESCRIPTOR_SET)
+    };
+    let health = HealthService::from_health_reporter(health.clone());
+    Routes::new(ChunksServer::new(Service(store.clone())))
+        .add_service(AdminServer::new(Service(store.clone())))
+        .add_service(HealthServer::new(health))
+        .add_service(reflection().build_v1().expect(VALID))
+        .add_service(reflection().build_v1alpha().expect(VALID))
+        .prepare()
+}
+
+pub(super) async fn report_health(health: &HealthReporter, status: ServingStatus) {
+    let chunks = pb::chunks_server::SERVICE_NAME;
+    for service in ["", chunks, pb::admin_server::SERVICE_NAME] {
+        health.set_service_status(service, status).await;
+    }
+}
+
+struct Service(Store);
+
+fn reply<T, M>(outcome: Result<T>, encode: impl FnOnce(T) -> M) -> Reply<M> {
+    outcome.map(encode).map(Response::new).map_err(to_status)
+}
+
+fn done(outcome: Result<()>) -> Reply<pb::Done> {
+    reply(outcome, |()| pb::Done {})
+}
+
+fn required(drive: Option<DriveId>) -> tonic::Result<DriveId> {
+    drive.ok_or_else(|| to_status(invalid("the request names no drive")))
+}
+
+#[tonic::async_trait]
+impl Chunks for Service {
+    async fn stat(&self, request: Request<pb::StatRequest>) -> Reply<pb::Chunk> {
+        let chunk = self.0.stat(&request.get_ref().key).await;
+        reply(chunk, chunk::encode_chunk)
+    }
+
+    async fn list(&self, request: Request<pb::ListRequest>) -> Reply<pb::ListResponse> {
+        let page = self.0.list(chunk::decode_list(request.into_inner())).await;
+        reply(page, chunk::encode_page)
+    }
+
+    async fn delete(&self, request: Request<pb::DeleteRequest>) -> Reply<pb::DeleteResponse> {
+        let request = request.into_inner();
+        let if_version = request.if_version.map(Into::into);
+        let outcome = self.0.delete(&request.key, DeleteOptions { if_version });
+        reply(outcome.await, |()| pb::DeleteResponse {})
+    }
+
+    async fn flush(&self, request: Request<pb::FlushRequest>) -> Reply<pb::FlushResponse> {
+        let token = request.get_ref().flush_token.map(Into::into);
+        reply(self.0.flush(token).await, |()| pb::FlushResponse {})
+    }
+
+    async fn info(&self, _: Request<pb::InfoRequest>) -> Reply<pb::InfoResponse> {
+        reply(self.0.info().await, chunk::encode_info)
+    }
+}
+
+#[tonic::async_trait]
+impl Admin for Service {
+    async fn status(&self, _: Request<pb::StatusRequest>) -> Reply<pb::StatusResponse> {
+        reply(self.0.status().await, admin::encode_status)
+    }
+
+    async fn zone_map(&self, request: Request<pb::DriveRequest>) -> Reply<pb::ZoneMapResponse> {
+        let zones = self.0.zone_map(required(request.get_ref().drive)?).await;
+        reply(zones, |zones| pb::ZoneMapResponse {
+            zones: admin::encode_zones(&zones),
+        })
+    }
+
+    async fn start_scrub(&self, _: Request<pb::ScrubRequest>) -> Reply<pb::Done> {
+        done(self.0.start_scrub().await)
+    }
+
+    async fn scrub(&self, _: Request<pb::ScrubRequest>) -> Reply<BoxStream<pb::ScrubResponse>> {
+        reply(self.0.scrub().await, |report| {
+            stream::iter(admin::encode_scrub(report)).map(Ok).boxed()
+        })
+    }
+
+    async fn add_drive(&self, request: Request<pb::AddDriveRequest>) -> Reply<pb::NewDrive> {
+        let added = self.0.add_drive(&request.get_ref().path).await;
+        reply(added, |drive| pb::NewDrive { drive })
+    }
+
+    async fn replace_drive(
+        &self,
+        request: Request<pb::ReplaceDriveRequest>,
+    ) -> Reply<pb::NewDrive> {
+        let pb::ReplaceDriveRequest { drive, path } = request.into_inner();
+        let added = self.0.replace_drive(required(drive)?, &path).await;
+        reply(added, |drive| pb::NewDrive { drive })
+    }
+
+    async fn drain_drive(&self, request: Request<pb::DriveRequest>) -> Reply<pb::Done> {
+        done(self.0.drain_drive(required(request.get_ref().drive)?).await)
+    }
+
+    async fn fail_drive(&self, request: Request<pb::DriveRequest>) -> Reply<pb::Done> {
+        done(self.0.fail_drive(required(request.get_ref().drive)?).await)
+    }
+
+    async fn wait_for_rebuild(&self, _: Request<pb::WaitForRebuildRequest>) -> Reply<pb::Done> {
+        done(self.0.wait_for_rebuild().await)
+    }
+
+    async fn checkpoint(&self, _: Request<pb::CheckpointRequest>) -> Reply<pb::Done> {
+        done(self.0.checkpoint().await)
+    }
+}

@@ -1,0 +1,215 @@
+//! Put and Append.
+//!
+//! A frame's bytes go to the store as they arrive, and its CRC is checked after them. That is safe
+//! because nothing is committed before the end, and it means that a frame is never held whole.
+
+use bytes::{Bytes, BytesMut};
+use chunkserver_ec::{crc32c, crc32c_append, crc32c_combine};
+use chunkserver_proto::v1 as pb;
+use pb::append_request::Part;
+use prost::Message;
+
+use super::Context;
+use super::inbound::{Inbound, SMALL_BYTES_MAX, malformed, not_small};
+use super::outbound::{self, Outbound};
+use crate::wire::{check_crc, chunk, invalid, stripe};
+use crate::{Receipt, Result, Upload};
+
+/// The first bytes of protobuf fields that have a length: the field's number, then wire type 2.
+const REQUEST_FRAME_TAG: u8 = 2 << 3 | 2;
+const REQUEST_STRIPE_TAG: u8 = 3 << 3 | 2;
+const FRAME_DATA_TAG: u8 = 1 << 3 | 2;
+/// Enough for a tag and a length of up to 2^35.
+const FIELD_START_BYTES_MAX: usize = 6;
+
+pub(super) async fn serve(
+    context: &Context,
+    appending: bool,
+    inbound: Inbound,
+    outbound: &mut Outbound,
+) -> Result<()> {
+    let receipt = outbound.unless_cancelled(receive(context, appending, inbound));
+    let receipt = chunk::encode_receipt(receipt.await??).encode_to_vec();
+    let head = outbound::prefix(receipt.len(), 0);
+    let room = outbound.room(head.len() + receipt.len()).await?;
+    outbound.send(room, head.into(), receipt.into())
+}
+
+async fn receive(context: &Context, appending: bool, mut inbound: Inbound) -> Result<Receipt> {
+    let Some(Part::Header(header)) = inbound.next_small().await?.map(decode).transpose()? else {
+        return Err(invalid("the stream must start with a header"));
+    };
+    let options = chunk::decode_write_options(header.options.unwrap_or_default());
+    let (store, key) = (&context.store, &header.key);
+    let upload = match appending {
+        true => store.append_stream(key, header.at, options).await?,
+        false => store.put_stream(key, options).await?,
+    };
+    let mut writer = Writer {
+        context,
+        inbound,
+        upload,
+        crc: 0,
+    };
+    loop {
+        let Some(length) = writer.inbound.next_length().await? else {
+            return Err(invalid(
+                "the stream stopped without an end message, so nothing was stored",
+            ));
+        };
+        if length > SMALL_BYTES_MAX {
+            writer.take_large(length).await?;
+            continue;
+        }
+        match decode(writer.inbound.exactly(length).await?)? {
+            Part::End(end) => return writer.finish(end).await,
+            part => writer.take(part).await?,
+        }
+    }
+}
+
+/// On the wire, a `PutRequest` is an `AppendRequest` whose header lacks `at`.
+fn decode(message: Bytes) -> Result<Part> {
+    let request = pb::AppendRequest::decode(message).map_err(malformed)?;
+    (request.part).ok_or_else(|| invalid("a message has no part that this server knows"))
+}
+
+struct Writer<'a> {
+    context: &'a Context,
+    inbound: Inbound,
+    upload: Upload,
+    /// Of all chunk bytes so far.
+    crc: u32,
+}
+
+impl Writer<'_> {
+    async fn take(&mut self, part: Part) -> Result<()> {
+        match part {
+            Part::Frame(frame) => {
+                let crc = crc32c(&frame.data);
+                self.end_frame(frame.crc32c, crc, frame.data.len())?;
+                self.upload.write(frame.data).await
+            }
+            Part::Stripe(stripe) => {
+                stripe::verify(&self.context.codec, &stripe)?;
+                for (piece, crc) in stripe::pieces(&stripe) {
+                    self.crc = crc32c_combine(self.crc, crc, piece.len() as u64);
+                    self.upload.write(piece).await?;
+                }
+                Ok(())
+            }
+            Part::FlushHint(_) => self.upload.flush_hint().await,
+            Part::Header(_) | Part::End(_) => Err(invalid("the stream has a second header")),
+        }
+    }
+
+    fn end_frame(&mut self, claimed: Option<u32>, crc: u32, length: usize) -> Result<()> {
+        self.crc = crc32c_combine(self.crc, crc, length as u64);
+        check_crc("a frame", claimed.unwrap_or(crc), crc)
+    }
+
+    async fn finish(mut self, end: pb::End) -> Result<Receipt> {
+        if self.inbound.next_length().await?.is_some() {
+            return Err(invalid("a message follows the end, so nothing was stored"));
+        }
+        check_crc(
+            "the stream's data",
+            end.crc32c.unwrap_or(self.crc),
+            self.crc,
+        )?;
+        for (name, value) in end.attributes {
+            self.upload.set_attribute(name, value);
+        }
+        self.upload.finish().await
+    }
+
+    /// Passes a frame through if its data comes first, as every protobuf library writes it.
+    /// Anything else is assembled.
+    async fn take_large(&mut self, length: usize) -> Result<()> {
+        let mut start = BytesMut::new();
+        let (tag, part_bytes) = self.field_start(&mut start).await?;
+        if tag != REQUEST_FRAME_TAG && tag != REQUEST_STRIPE_TAG {
+            return Err(not_small(length));
+        }
+        let limit = self.context.message_bytes_max;
+        if length > limit {
+            return Err(invalid(format!(
+                "a message has {length} bytes; the limit is {limit} bytes, and 1 MiB a shard"
+            )));
+        }
+        if tag == REQUEST_FRAME_TAG && start.len() + part_bytes == length {
+            let (tag, data_bytes) = self.field_start(&mut start).await?;
+            let tail_bytes = length.checked_sub(start.len() + data_bytes);
+            if let (FRAME_DATA_TAG, Some(tail_bytes @ ..=SMALL_BYTES_MAX)) = (tag, tail_bytes) {
+                return self.pass_frame(data_bytes, tail_bytes).await;
+            }
+        }
+        self.assemble(start, length).await
+    }
+
+    /// Reads a field's tag and what would be its length, and adds their bytes to `seen`.
+    async fn field_start(&mut self, seen: &mut BytesMut) -> Result<(u8, usize)> {
+        let at = seen.len();
+        seen.extend_from_slice(&self.inbound.exactly(2).await?);
+        while seen[seen.len() - 1] >= 0x80 && seen.len() - at < FIELD_START_BYTES_MAX {
+            seen.extend_from_slice(&self.inbound.exactly(1).await?);
+        }
+        let length = prost::decode_length_delimiter(&seen[at + 1..]);
+        Ok((seen[at], length.unwrap_or(u32::MAX as usize)))
+    }
+
+    async fn pass_frame(&mut self, data_bytes: usize, tail_bytes: usize) -> Result<()> {
+        let (mut remaining, mut crc) = (data_bytes, 0);
+        while remaining > 0 {
+            let piece = self.inbound.some(remaining).await?;
+            remaining -= piece.len();
+            crc = crc32c_append(crc, &piece);
+            self.upload.write(piece).await?;
+        }
+        let tail = self.inbound.exactly(tail_bytes).await?;
+        let tail = pb::Frame::decode(tail).map_err(malformed)?;
+        if !tail.data.is_empty() {
+            return Err(malformed("a frame has its data twice"));
+        }
+        self.end_frame(tail.crc32c, crc, data_bytes)
+    }
+
+    async fn assemble(&mut self, mut message: BytesMut, length: usize) -> Result<()> {
+        let lease = self.context.memory.stripes.lease(length).await;
+        message.reserve(length - message.len());
+        while message.len() < length {
+            tokio::select! {
+                biased;
+                piece = self.inbound.some(length - message.len()) => message.extend_from_slice(&piece?),
+                error = lease.forfeited(message.len()) => return Err(error),
+            }
+        }
+        let message = message.freeze();
+        let outline = Outline::decode(message.clone()).map_err(malformed)?;
+        if outline.header.is_some() || outline.end.is_some() {
+            return Err(not_small(length));
+        }
+        if let Some(stripe) = outline.stripe {
+            stripe::check_shard_count(&self.context.codec, stripe.shards.len())?;
+        }
+        self.take(decode(message)?).await
+    }
+}
+
+/// The parts of a request that allocate when decoded, counted without allocating. Millions of empty
+/// shards or attributes would take twenty times the size of their message.
+#[derive(Message)]
+struct Outline {
+    #[prost(message, optional, tag = "1")]
+    header: Option<()>,
+    #[prost(message, optional, tag = "3")]
+    stripe: Option<StripeOutline>,
+    #[prost(message, optional, tag = "5")]
+    end: Option<()>,
+}
+
+#[derive(Message)]
+struct StripeOutline {
+    #[prost(message, repeated, tag = "2")]
+    shards: Vec<()>,
+}

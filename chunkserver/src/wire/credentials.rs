@@ -1,0 +1,93 @@
+//! Reads tokens, certificates and keys. No error here quotes a file's contents.
+
+use std::fmt;
+use std::path::Path;
+
+use subtle::{Choice, ConstantTimeEq};
+use tokio_rustls::rustls::RootCertStore;
+use tokio_rustls::rustls::pki_types::pem::PemObject;
+use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
+
+use super::invalid;
+use crate::{Error, Result};
+
+/// A bearer token. It has no `Display`, and its `Debug` hides it.
+#[derive(Clone)]
+pub(crate) struct Token(String);
+
+impl Token {
+    pub fn new(text: &str) -> Self {
+        Self(text.trim().into())
+    }
+
+    /// Whether it can travel in an HTTP header as it is.
+    pub fn is_well_formed(&self) -> bool {
+        (1..=4096).contains(&self.0.len()) && self.0.bytes().all(|byte| byte.is_ascii_graphic())
+    }
+
+    /// Compares in a time that depends only on the lengths.
+    pub fn matches(&self, candidate: &[u8]) -> Choice {
+        self.0.as_bytes().ct_eq(candidate)
+    }
+
+    pub fn authorization(&self) -> String {
+        format!("Bearer {}", self.0)
+    }
+}
+
+impl fmt::Debug for Token {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Token(..)")
+    }
+}
+
+pub(crate) const TOKEN_RULE: &str =
+    "a token is 1 to 4,096 visible ASCII characters, without spaces";
+
+fn unusable(path: &Path, cause: impl fmt::Display) -> Error {
+    invalid(format!("cannot use {}: {cause}", path.display()))
+}
+
+pub(crate) fn read_text(path: &Path) -> Result<String> {
+    let text = std::fs::read_to_string(path).map_err(|error| unusable(path, error))?;
+    Ok(text.trim_start_matches('\u{feff}').into())
+}
+
+/// One token a line. Blank lines, and those that start with `#`, are skipped.
+pub(crate) fn read_tokens(path: &Path) -> Result<Vec<Token>> {
+    let mut tokens = Vec::new();
+    for (number, line) in (1..).zip(read_text(path)?.lines().map(str::trim)) {
+        if line.is_empty() || line.starts_with('#') {
+            continue;
+        }
+        let token = Token::new(line);
+        if !token.is_well_formed() {
+            return Err(unusable(path, format_args!("line {number}: {TOKEN_RULE}")));
+        }
+        tokens.push(token);
+    }
+    Ok(tokens)
+}
+
+pub(crate) fn read_certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
+    let text = read_text(path)?;
+    match CertificateDer::pem_slice_iter(text.as_bytes()).collect::<Result<Vec<_>, _>>() {
+        Ok(certificates) if !certificates.is_empty() => Ok(certificates),
+        _ => Err(unusable(path, "it holds no whole certificate in PEM form")),
+    }
+}
+
+pub(crate) fn read_key(path: &Path) -> Result<PrivateKeyDer<'static>> {
+    PrivateKeyDer::from_pem_slice(read_text(path)?.as_bytes())
+        .map_err(|_| unusable(path, "it holds no unencrypted private key in PEM form"))
+}
+
+pub(crate) fn read_authorities(path: &Path) -> Result<RootCertStore> {
+    let mut authorities = RootCertStore::empty();
+    for certificate in read_certificates(path)? {
+        authorities
+            .add(certificate)
+            .map_err(|error| unusable(path, error))?;
+    }
+    Ok(authorities)
+}

@@ -1,0 +1,47 @@
+//! What the server and the client share: how the API's values, errors and stripes travel, and how
+//! credentials are read.
+
+pub(crate) mod admin;
+pub(crate) mod chunk;
+pub(crate) mod credentials;
+pub(crate) mod error;
+pub(crate) mod stripe;
+
+use crate::{Error, ErrorKind};
+
+/// The size of the data frames that this crate sends: large enough to hide the cost of a message,
+/// small enough to stay in a core's cache from its CRC to its copy.
+pub(crate) const FRAME_BYTES: usize = 256 << 10;
+
+/// The largest HTTP/2 frame that either end accepts. It holds a whole data frame.
+pub(crate) const HTTP2_FRAME_BYTES_MAX: u32 = 512 << 10;
+
+pub(crate) fn invalid(message: impl Into<String>) -> Error {
+    Error::new(ErrorKind::InvalidArgument, message)
+}
+
+/// Compares the CRC that came with `what` to that of the bytes that came.
+pub(crate) fn check_crc(
+    what: impl std::fmt::Display,
+    claimed: u32,
+    actual: u32,
+) -> crate::Result<()> {
+    if claimed == actual {
+        return Ok(());
+    }
+    let message = format!(
+        "{what} arrived with CRC32C {actual:#010x}, but was sent as {claimed:#010x}; try again"
+    );
+    Err(Error::new(ErrorKind::CorruptInTransit, message))
+}
+
+/// Shortens `text` to `bytes_max` by leaving out its middle.
+fn abridge(text: String, bytes_max: usize) -> String {
+    if text.len() <= bytes_max {
+        return text;
+    }
+    let half = (bytes_max - '…'.len_utf8()) / 2;
+    let head = &text[..text.floor_char_boundary(half)];
+    let tail = &text[text.ceil_char_boundary(text.len() - half)..];
+    format!("{head}…{tail}")
+}
