@@ -9,6 +9,7 @@ use std::ptr::NonNull;
 use bytes::Bytes;
 use parking_lot::Mutex;
 use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
+use tokio_uring::buf::{IoBuf, IoBufMut};
 
 /// Idle mappings by size. A miss unmaps as much as it maps, so the process never holds much
 /// more than it once had in use, and the store's budget bounds that.
@@ -113,6 +114,30 @@ impl AsRef<[u8]> for AlignedBuf {
     fn as_ref(&self) -> &[u8] {
         self
     }
+}
+
+// SAFETY: the mapping stays where it is when the buffer moves, and all of it is initialised.
+unsafe impl IoBuf for AlignedBuf {
+    fn stable_ptr(&self) -> *const u8 {
+        self.start()
+    }
+
+    fn bytes_init(&self) -> usize {
+        self.length
+    }
+
+    fn bytes_total(&self) -> usize {
+        self.length
+    }
+}
+
+// SAFETY: as for `IoBuf`.
+unsafe impl IoBufMut for AlignedBuf {
+    fn stable_mut_ptr(&mut self) -> *mut u8 {
+        self.start()
+    }
+
+    unsafe fn set_init(&mut self, _: usize) {}
 }
 
 impl Drop for AlignedBuf {

@@ -1,9 +1,11 @@
 //! Zoned drives: the trait that the store runs on, and its implementations.
 
 mod buffer;
+mod host;
 mod interface;
 
 pub(crate) use buffer::AlignedBuf;
+pub use host::{Emulation, Engine, Paths, Prepared};
 pub use interface::{
     Access, BLOCK_BYTES, DeviceError, DeviceFuture, DeviceInfo, DriveSource, Zone, ZoneState,
     ZonedDevice,

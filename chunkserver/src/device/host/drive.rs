@@ -1,0 +1,328 @@
+//! An open drive of this host.
+
+use std::io;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+use rustix::io::Errno;
+
+use super::emulated::Emulated;
+use super::engine::{Append, Engine, Ring, Workers};
+use super::kernel::Kernel;
+use super::zones::{Claim, Zones, rejected};
+use super::{ioctl, medium::Medium};
+use crate::device::{
+    Access, AlignedBuf, BLOCK_BYTES, DeviceError, DeviceFuture, DeviceInfo, Zone, ZoneState,
+    ZonedDevice,
+};
+
+/// Copying this much from tmpfs takes about as long as a round trip to another thread.
+const INLINE_READ_BYTES_MAX: usize = 256 << 10;
+
+enum Kind {
+    Kernel(Kernel),
+    Emulated(Emulated),
+}
+
+pub(super) struct Drive {
+    info: DeviceInfo,
+    access: Access,
+    medium: Arc<Medium>,
+    kind: Arc<Kind>,
+    zones: Arc<Zones>,
+    /// The report that opening needed. It spares the first caller another, until a zone changes.
+    first_report: Mutex<Option<Vec<Zone>>>,
+    /// Reads and writes go here, if it is set. All other calls go to the workers.
+    ring: Option<Ring>,
+    workers: Arc<Workers>,
+}
+
+impl Drive {
+    pub(super) async fn open(
+        path: PathBuf,
+        access: Access,
+        engine: Engine,
+    ) -> Result<Self, DeviceError> {
+        let workers = Arc::new(Workers::new()?);
+        let own = workers.clone();
+        let open = move || Self::new(Medium::open(&path, access)?, access, engine, own);
+        workers.run(open).await
+    }
+
+    fn new(
+        medium: Medium,
+        access: Access,
+        engine: Engine,
+        workers: Arc<Workers>,
+    ) -> Result<Self, DeviceError> {
+        let (kind, report, serial, active_zones_max) =
+            if let Some(kernel) = Kernel::detect(&medium)? {
+                let report = kernel.report(&medium).map_err(|e| medium.explain(e))?;
+                let limit = kernel.active_zones_max;
+                (Kind::Kernel(kernel), report, medium.disk.serial(), limit)
+            } else if let Some(emulated) = Emulated::load(&medium)? {
+                let (report, serial) = (emulated.report(), emulated.serial());
+                (Kind::Emulated(emulated), report, serial, None)
+            } else {
+                return Err(unlabelled(&medium));
+            };
+        Ok(Self {
+            info: DeviceInfo {
+                serial,
+                rotational: medium.disk.is_rotational(),
+                active_zones_max,
+            },
+            access,
+            ring: engine.ring_for(&medium)?,
+            medium: Arc::new(medium),
+            kind: Arc::new(kind),
+            zones: Zones::new(&report),
+            first_report: Mutex::new(Some(report)),
+            workers,
+        })
+    }
+
+    fn check_present(&self) -> Result<(), DeviceError> {
+        match self.medium.is_gone() {
+            true => Err(DeviceError::Absent),
+            false => Ok(()),
+        }
+    }
+
+    fn begin_change(&self, zone: u32) -> Result<(), DeviceError> {
+        self.check_present()?;
+        if self.access == Access::ReadOnly {
+            return Err(rejected(zone, "the drive is open for reading only"));
+        }
+        self.first_report.lock().take();
+        Ok(())
+    }
+
+    fn position(&self, zone: u32, offset: u64) -> u64 {
+        match &*self.kind {
+            Kind::Kernel(kernel) => kernel.zone(zone).start + offset,
+            Kind::Emulated(emulated) => emulated.label.geometry.zone(zone).start + offset,
+        }
+    }
+
+    async fn blocking<T: Send + 'static>(
+        &self,
+        call: impl FnOnce(&Medium, &Kind) -> T + Send + 'static,
+    ) -> T {
+        let (medium, kind) = (self.medium.clone(), self.kind.clone());
+        self.workers.run(move || call(&medium, &kind)).await
+    }
+
+    async fn explained<T>(&self, result: io::Result<T>) -> Result<T, DeviceError> {
+        match result {
+            Ok(value) => Ok(value),
+            Err(error) => Err(self.blocking(|medium, _| medium.explain(error)).await),
+        }
+    }
+
+    async fn read_at(&self, position: u64, length: usize) -> io::Result<AlignedBuf> {
+        match &self.ring {
+            Some(ring) => ring.read(self.medium.clone(), position, length).await,
+            None if self.medium.is_memory && length <= INLINE_READ_BYTES_MAX => {
+                self.medium.read(position, length)
+            }
+            None => {
+                let read = move |medium: &Medium, _: &Kind| medium.read(position, length);
+                self.blocking(read).await
+            }
+        }
+    }
+
+    async fn append(
+        &self,
+        zone: u32,
+        offset: u64,
+        parts: Vec<Bytes>,
+        mut claim: Claim,
+    ) -> (io::Result<()>, Claim) {
+        let call_bytes_max = match &*self.kind {
+            Kind::Kernel(kernel) => kernel.write_bytes_max,
+            Kind::Emulated(_) if offset > 0 => usize::MAX,
+            Kind::Emulated(_) => {
+                let begin = move |medium: &Medium, kind: &Kind| (kind.begin(medium, zone), claim);
+                match self.blocking(begin).await {
+                    (Ok(()), held) => claim = held,
+                    failed => return failed,
+                }
+                usize::MAX
+            }
+        };
+        let position = self.position(zone, offset);
+        let append = Append::new(position, parts, self.medium.is_direct, call_bytes_max);
+        match &self.ring {
+            Some(ring) => ring.write(self.medium.clone(), append, claim).await,
+            None => {
+                let write = |medium: &Medium, _: &Kind| (append.write_to(&medium.file), claim);
+                self.blocking(write).await
+            }
+        }
+    }
+
+    /// Takes a zone to `target`, which is empty or full.
+    async fn manage(&self, zone: u32, target: ZoneState) -> Result<(), DeviceError> {
+        self.begin_change(zone)?;
+        let claim = self.zones.claim_to_manage(zone)?;
+        self.blocking(move |medium, kind| {
+            let result = match target {
+                ZoneState::Empty => kind.reset(medium, zone),
+                _ => kind.finish(medium, zone, claim.before.state),
+            };
+            match result {
+                Ok(()) => {
+                    claim.settle(target);
+                    Ok(())
+                }
+                Err(error) => Err(kind.change_failed(medium, zone, claim, error)),
+            }
+        })
+        .await
+    }
+}
+
+impl ZonedDevice for Drive {
+    fn info(&self) -> &DeviceInfo {
+        &self.info
+    }
+
+    fn report_zones(&self) -> DeviceFuture<'_, Vec<Zone>> {
+        Box::pin(async move {
+            self.check_present()?;
+            if let Some(report) = self.first_report.lock().take() {
+                return Ok(report);
+            }
+            let zones = self.zones.clone();
+            let report = move |medium: &Medium, kind: &Kind| match kind {
+                Kind::Kernel(kernel) => kernel.report(medium),
+                Kind::Emulated(_) => medium.probe().map(|()| zones.report()),
+            };
+            self.explained(self.blocking(report).await).await
+        })
+    }
+
+    fn read(&self, zone: u32, offset: u64, length: usize) -> DeviceFuture<'_, Bytes> {
+        Box::pin(async move {
+            self.check_present()?;
+            let state = self.zones.check_read(zone, offset, length as u64)?;
+            let emulated = matches!(*self.kind, Kind::Emulated(_));
+            if length == 0 || (emulated && state == ZoneState::Empty) {
+                let mut zeros = AlignedBuf::new(length);
+                zeros.fill(0);
+                return Ok(zeros.freeze());
+            }
+            let result = self.read_at(self.position(zone, offset), length).await;
+            Ok(self.explained(result).await?.freeze())
+        })
+    }
+
+    fn write(&self, zone: u32, offset: u64, parts: Vec<Bytes>) -> DeviceFuture<'_, ()> {
+        Box::pin(async move {
+            self.begin_change(zone)?;
+            let length: u64 = parts.iter().map(|part| part.len() as u64).sum();
+            let is_whole = |part: &Bytes| part.len().is_multiple_of(BLOCK_BYTES);
+            if length == 0 || !parts.iter().all(is_whole) {
+                return Err(rejected(zone, "the write is not made of whole blocks"));
+            }
+            let claim = self.zones.claim_to_write(zone, offset, length)?;
+            match self.append(zone, offset, parts, claim).await {
+                (Ok(()), claim) => {
+                    claim.settle_at(offset + length);
+                    Ok(())
+                }
+                (Err(error), claim) => Err(self
+                    .blocking(move |medium, kind| kind.change_failed(medium, zone, claim, error))
+                    .await),
+            }
+        })
+    }
+
+    fn flush(&self) -> DeviceFuture<'_, ()> {
+        Box::pin(async move {
+            self.check_present()?;
+            let result = match self.access {
+                Access::ReadOnly => return Ok(()),
+                _ if self.medium.is_memory => self.medium.probe(),
+                _ => self.blocking(|medium, _| medium.flush()).await,
+            };
+            self.explained(result).await
+        })
+    }
+
+    fn reset(&self, zone: u32) -> DeviceFuture<'_, ()> {
+        Box::pin(self.manage(zone, ZoneState::Empty))
+    }
+
+    fn finish(&self, zone: u32) -> DeviceFuture<'_, ()> {
+        Box::pin(self.manage(zone, ZoneState::Full))
+    }
+}
+
+impl Kind {
+    fn begin(&self, medium: &Medium, zone: u32) -> io::Result<()> {
+        match self {
+            Self::Kernel(_) => Ok(()),
+            Self::Emulated(emulated) => emulated.begin(medium, zone),
+        }
+    }
+
+    fn reset(&self, medium: &Medium, zone: u32) -> io::Result<()> {
+        match self {
+            Self::Kernel(kernel) => ioctl::reset(&medium.file, kernel.zone(zone)),
+            Self::Emulated(emulated) => emulated.reset(medium, zone),
+        }
+    }
+
+    fn finish(&self, medium: &Medium, zone: u32, state: ZoneState) -> io::Result<()> {
+        match self {
+            Self::Kernel(kernel) => ioctl::finish(&medium.file, kernel.zone(zone)),
+            Self::Emulated(_) if state == ZoneState::Empty => self.begin(medium, zone),
+            Self::Emulated(_) => Ok(()),
+        }
+    }
+
+    /// Finds out what a failed write, reset or finish means for the drive and the zone.
+    fn change_failed(
+        &self,
+        medium: &Medium,
+        zone: u32,
+        claim: Claim,
+        error: io::Error,
+    ) -> DeviceError {
+        let errno = Errno::from_io_error(&error);
+        let error = medium.explain(error);
+        let Self::Kernel(kernel) = self else {
+            return error;
+        };
+        // The report also ends the kernel's own refusal of a zone whose write has failed.
+        let found = kernel.report_one(medium, zone).map(|zone| zone.state);
+        match (errno, found) {
+            (Some(Errno::NOSPC), _) => return DeviceError::Absent,
+            (Some(Errno::OVERFLOW | Errno::TOOMANYREFS), Some(state))
+                if state == claim.before.state =>
+            {
+                claim.settle(state);
+                return rejected(zone, "too many zones are active; finish or reset one");
+            }
+            (_, Some(state @ (ZoneState::ReadOnly | ZoneState::Offline))) => claim.settle(state),
+            _ => {}
+        }
+        error
+    }
+}
+
+/// The error for a medium that is neither zoned nor labelled.
+pub(super) fn unlabelled(medium: &Medium) -> DeviceError {
+    let what = match medium.is_block_device {
+        true => "it is an ordinary block device without zones",
+        false => "it is a file that holds no emulated drive, or was overwritten",
+    };
+    DeviceError::Unsuitable(format!(
+        "{what}; format it with --emulate to make it a drive"
+    ))
+}

@@ -1,0 +1,142 @@
+//! tokio-uring runtimes on threads of their own, shared by all drives.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
+use std::{io, thread};
+
+use futures::future::LocalBoxFuture;
+use tokio::sync::{mpsc, oneshot};
+use tokio::task::JoinSet;
+use tokio_uring::buf::BoundedBuf;
+use tokio_uring::fs::File;
+
+use super::Append;
+use crate::device::AlignedBuf;
+use crate::device::host::{medium::Medium, zones::Claim};
+
+const CORES_PER_RING: usize = 4;
+const RINGS_MAX: usize = 8;
+/// The kernel's default of four workers a core would let one hung drive take them all.
+const KERNEL_WORKERS_MAX: u32 = 4096;
+/// tokio-uring submits only when its thread goes to sleep, and ignores a failure to.
+const RESUBMIT_INTERVAL: Duration = Duration::from_millis(100);
+
+type Job = Box<dyn FnOnce() -> LocalBoxFuture<'static, ()> + Send>;
+
+/// The threads are never joined: a runtime's drop waits for every request in flight.
+static RINGS: LazyLock<io::Result<Vec<Ring>>> = LazyLock::new(|| {
+    let cores = thread::available_parallelism().map_or(1, usize::from);
+    let count = (cores / CORES_PER_RING).clamp(1, RINGS_MAX);
+    let rings: io::Result<_> = (0..count).map(|_| Ring::start()).collect();
+    rings.inspect_err(|cause| tracing::info!(%cause, "io_uring is not available"))
+});
+
+/// A `Send` handle to one ring. Its queue is as long as the drives' own queues let it get.
+#[derive(Clone)]
+pub(in crate::device::host) struct Ring(mpsc::UnboundedSender<Job>);
+
+impl Ring {
+    /// Each of the process's rings in turn.
+    pub(super) fn shared() -> io::Result<Self> {
+        static TURN: AtomicUsize = AtomicUsize::new(0);
+        match &*RINGS {
+            Ok(rings) => Ok(rings[TURN.fetch_add(1, Ordering::Relaxed) % rings.len()].clone()),
+            Err(error) => Err(io::Error::new(error.kind(), error.to_string())),
+        }
+    }
+
+    fn start() -> io::Result<Self> {
+        let (jobs, queue) = mpsc::unbounded_channel();
+        let (report, started) = std::sync::mpsc::channel();
+        let thread = thread::Builder::new().name("drive-uring".into());
+        thread.spawn(move || match runtime() {
+            Ok(runtime) => {
+                let _ = report.send(Ok(()));
+                runtime.block_on(serve(queue));
+            }
+            Err(error) => drop(report.send(Err(error))),
+        })?;
+        started.recv().map_err(io::Error::other)??;
+        Ok(Self(jobs))
+    }
+
+    pub async fn read(
+        &self,
+        medium: Arc<Medium>,
+        position: u64,
+        length: usize,
+    ) -> io::Result<AlignedBuf> {
+        let buffer = AlignedBuf::new(length);
+        let read = async move || {
+            let file = borrow(&medium)?;
+            let (result, buffer) = file.read_exact_at(buffer.slice_full(), position).await;
+            result.map(|()| buffer.into_inner())
+        };
+        self.run(read).await
+    }
+
+    /// Holds `claim` until the kernel is done with the write.
+    pub async fn write(
+        &self,
+        medium: Arc<Medium>,
+        append: Append,
+        claim: Claim,
+    ) -> (io::Result<()>, Claim) {
+        let write = async move || (write_all(&medium, append).await, claim);
+        self.run(write).await
+    }
+
+    /// Whatever `job` captured has been dropped by the time that this returns.
+    async fn run<T: Send + 'static>(&self, job: impl AsyncFnOnce() -> T + Send + 'static) -> T {
+        let (reply, outcome) = oneshot::channel();
+        let _ = self.0.send(Box::new(|| {
+            Box::pin(async move { drop(reply.send(job().await)) })
+        }));
+        outcome.await.expect("a ring runs every job to its end")
+    }
+}
+
+/// `writev_at_all` would panic at a short write that ends between two parts.
+async fn write_all(medium: &Medium, mut append: Append) -> io::Result<()> {
+    let file = borrow(medium)?;
+    while let Some((position, parts)) = append.next_call() {
+        append.advance(file.writev_at(parts, position).await.0?)?;
+    }
+    Ok(())
+}
+
+/// tokio-uring's files own their descriptors. One kept on this thread between requests would
+/// keep the drive locked after it has been dropped, so each request has a duplicate.
+fn borrow(medium: &Medium) -> io::Result<File> {
+    medium.file.try_clone().map(File::from_std)
+}
+
+/// Unlike `tokio_uring::start`, this does not panic where io_uring is forbidden.
+fn runtime() -> io::Result<tokio_uring::Runtime> {
+    let runtime = tokio_uring::Runtime::new(&tokio_uring::builder())?;
+    // The runtime hides its ring, but the worker limit belongs to the thread, so any ring can
+    // set it. That takes Linux 5.15, which has every operation used here.
+    let ring = tokio_uring::uring_builder().build(1)?;
+    let limits = &mut [KERNEL_WORKERS_MAX, 0];
+    ring.submitter().register_iowq_max_workers(limits)?;
+    ring.submit()?;
+    Ok(runtime)
+}
+
+async fn serve(mut queue: mpsc::UnboundedReceiver<Job>) {
+    let mut running = JoinSet::new();
+    let mut resubmit = tokio::time::interval(RESUBMIT_INTERVAL);
+    resubmit.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+    loop {
+        tokio::select! {
+            biased;
+            Some(_) = running.join_next() => {}
+            job = queue.recv() => match job {
+                Some(job) => drop(running.spawn_local(job())),
+                None => return,
+            },
+            _ = resubmit.tick(), if !running.is_empty() => {}
+        }
+    }
+}

@@ -1,0 +1,17 @@
+//! The drives of this host: kernel zoned devices, and files or block devices that emulate them.
+
+mod drive;
+mod emulated;
+mod engine;
+mod ioctl;
+mod kernel;
+mod label;
+mod medium;
+mod paths;
+mod prepare;
+mod sysfs;
+mod zones;
+
+pub use engine::Engine;
+pub use paths::Paths;
+pub use prepare::{Emulation, Prepared};

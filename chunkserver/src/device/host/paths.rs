@@ -1,0 +1,114 @@
+//! Drives named by paths and glob patterns.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use super::drive::Drive;
+use super::engine::{Engine, Workers};
+use super::prepare::{self, Emulation, Prepared};
+use crate::device::{Access, DeviceFuture, DriveSource, ZonedDevice};
+use crate::{Error, ErrorKind, Result};
+
+/// The drives of this host: zoned block devices, and emulated drives in files or on ordinary
+/// block devices.
+///
+/// ```
+/// use chunkserver::device::{DriveSource, Emulation, Paths};
+///
+/// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// let directory = tempfile::tempdir()?;
+/// let paths = Paths::new((0..8).map(|n| directory.path().join(format!("drive{n}"))));
+/// let emulation = Emulation::new().zones(64).zone_bytes(16 << 20);
+/// paths.prepare(Some(emulation), false).await?;
+///
+/// assert_eq!(Paths::new([directory.path().join("drive*")]).names(), paths.names());
+/// # Ok(()) }
+/// ```
+#[derive(Clone, Debug)]
+pub struct Paths {
+    entries: Vec<PathBuf>,
+    engine: Engine,
+}
+
+impl Paths {
+    /// Takes paths and glob patterns.
+    ///
+    /// A pattern is expanded anew each time that the store looks for drives, so it finds one that
+    /// returns under another name. A plain path counts as a drive even while it is absent. What
+    /// exists is never taken for a pattern.
+    pub fn new(paths: impl IntoIterator<Item = impl AsRef<Path>>) -> Self {
+        Self {
+            entries: paths.into_iter().map(|path| path.as_ref().into()).collect(),
+            engine: Engine::default(),
+        }
+    }
+
+    /// Chooses how reads and writes reach the kernel. Default: [`Engine::Auto`].
+    pub fn engine(mut self, engine: Engine) -> Self {
+        self.engine = engine;
+        self
+    }
+
+    /// Readies the drives for [`Store::format`](crate::Store::format) or
+    /// [`Store::format_spare`](crate::Store::format_spare).
+    ///
+    /// Refuses a drive that is named twice, mounted, in use or too small, or that holds a pool or
+    /// other data; `force` overrides only the last two. Nothing is touched until every drive has
+    /// passed. With an `emulation`, missing paths become sparse files, and they and ordinary block
+    /// devices become emulated drives. Zoned block devices keep their own zones.
+    pub async fn prepare(&self, emulation: Option<Emulation>, force: bool) -> Result<Prepared> {
+        let workers = Workers::new().map_err(|e| Error::new(ErrorKind::Io, e.to_string()))?;
+        let entries = self.entries.clone();
+        let prepare = move || {
+            let mut paths = Vec::new();
+            for entry in &entries {
+                let found = expand(entry);
+                if found.is_empty() {
+                    let message = format!("the pattern {} matches no drive", entry.display());
+                    return Err(Error::new(ErrorKind::NotFound, message));
+                }
+                paths.extend(found);
+            }
+            prepare::prepare(&paths, emulation, force)
+        };
+        workers.run(prepare).await
+    }
+}
+
+impl DriveSource for Paths {
+    fn names(&self) -> Vec<String> {
+        let paths = self.entries.iter().flat_map(|entry| expand(entry));
+        let names = paths.map(|path| path.to_string_lossy().into_owned());
+        let mut seen = BTreeSet::new();
+        names.filter(|name| seen.insert(name.clone())).collect()
+    }
+
+    fn open<'a>(&'a self, name: &'a str, access: Access) -> DeviceFuture<'a, Arc<dyn ZonedDevice>> {
+        // A path that is not UTF-8 has a name that only resembles it.
+        let mut entries = self.entries.iter();
+        let entry = entries.find(|entry| entry.to_string_lossy() == name);
+        let path = entry.cloned().unwrap_or_else(|| name.into());
+        Box::pin(async move { Ok(Arc::new(Drive::open(path, access, self.engine).await?) as _) })
+    }
+}
+
+fn expand(entry: &Path) -> Vec<PathBuf> {
+    match pattern(entry).map(|pattern| glob::glob(&pattern)) {
+        Some(Ok(matches)) => matches.flatten().collect(),
+        _ => vec![entry.into()],
+    }
+}
+
+/// The entry as a pattern, with the part of it that exists taken literally.
+fn pattern(entry: &Path) -> Option<String> {
+    let has_wildcard = |text: &&str| text.contains(['*', '?', '[']);
+    entry.to_str().filter(has_wildcard)?;
+    let mut ancestors = entry.ancestors();
+    let existing = ancestors.find(|path| path.symlink_metadata().is_ok());
+    let existing = existing.unwrap_or(Path::new(""));
+    let rest = entry.strip_prefix(existing).ok()?;
+    let rest = rest.to_str().filter(has_wildcard)?;
+    let escaped = PathBuf::from(glob::Pattern::escape(existing.to_str()?));
+    Some(escaped.join(rest).to_str()?.into())
+}

@@ -1,0 +1,100 @@
+//! What comes before formatting: checking every drive, then laying out the emulated ones.
+
+mod check;
+mod emulation;
+mod foreign;
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+pub use emulation::Emulation;
+
+use super::{emulated::Emulated, label::Geometry, medium::Medium};
+use crate::device::AlignedBuf;
+use crate::{Error, ErrorKind, Result};
+
+/// What [`Paths::prepare`](super::Paths::prepare) made. Dropping it keeps everything.
+#[derive(Debug)]
+pub struct Prepared {
+    created: Vec<PathBuf>,
+}
+
+impl Prepared {
+    /// Removes the files that were created, for when formatting them has failed.
+    pub fn undo(self) {
+        for path in self.created {
+            if let Err(cause) = fs::remove_file(&path) {
+                tracing::warn!(?path, %cause, "cannot remove an unformatted drive file");
+            }
+        }
+    }
+}
+
+/// What a drive that has passed its checks needs. One that exists stays locked.
+enum Plan {
+    Create(Geometry),
+    Reuse {
+        medium: Medium,
+        /// Where to erase other data's signatures, so that nothing mounts or assembles it again.
+        wipe: Vec<std::ops::Range<u64>>,
+        lay_out: Option<Geometry>,
+    },
+}
+
+pub(super) fn prepare(
+    paths: &[PathBuf],
+    emulation: Option<Emulation>,
+    force: bool,
+) -> Result<Prepared> {
+    emulation.map(Emulation::validate).transpose()?;
+    check::named_once(paths)?;
+    let plan = |path| Ok((path, check::plan(path, emulation, force)?));
+    let paths = paths.iter().map(PathBuf::as_path);
+    let mut plans = paths.map(plan).collect::<Result<Vec<_>>>()?;
+    // What can be undone goes first.
+    plans.sort_by_key(|(_, plan)| !matches!(plan, Plan::Create(_)));
+    let mut prepared = Prepared {
+        created: Vec::new(),
+    };
+    for (path, plan) in &plans {
+        if let Err(cause) = apply(path, plan, &mut prepared) {
+            prepared.undo();
+            let message = format!("cannot prepare {}: {cause}", path.display());
+            return Err(Error::new(ErrorKind::Io, message));
+        }
+    }
+    Ok(prepared)
+}
+
+fn apply(path: &Path, plan: &Plan, prepared: &mut Prepared) -> io::Result<()> {
+    match plan {
+        Plan::Create(geometry) => {
+            let medium = Medium::create(path)?;
+            prepared.created.push(path.into());
+            Emulated::lay_out(&medium, *geometry)?;
+            File::open(directory(path))?.sync_all()
+        }
+        Plan::Reuse {
+            medium,
+            wipe,
+            lay_out,
+        } => {
+            for range in wipe {
+                let mut zeros = AlignedBuf::new((range.end - range.start) as usize);
+                zeros.fill(0);
+                medium.file.write_all_at(&zeros, range.start)?;
+            }
+            match lay_out {
+                Some(geometry) => Emulated::lay_out(medium, *geometry),
+                None => medium.file.sync_data(),
+            }
+        }
+    }
+}
+
+fn directory(path: &Path) -> &Path {
+    let parent = path.parent().filter(|path| !path.as_os_str().is_empty());
+    parent.unwrap_or(Path::new("."))
+}
