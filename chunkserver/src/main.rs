@@ -1,5 +1,4 @@
 //! The `chunkserver` command: the daemon, its client and its tools.
-#![allow(dead_code)]
 
 mod cli;
 

@@ -2,13 +2,17 @@
 
 use std::path::PathBuf;
 
+use anyhow::Result;
+use chunkserver::client::DEFAULT_URL;
+use chunkserver::{Client, ClientOptions};
+
 /// Where the server is, and what to show it.
 #[derive(Clone, Debug, clap::Args)]
 #[command(next_help_heading = "Connection")]
 pub(crate) struct Connection {
     /// The server's address
     #[arg(long, global = true, env = "CHUNKSERVER_URL", value_name = "URL")]
-    #[arg(default_value = "http://127.0.0.1:7420")]
+    #[arg(default_value = DEFAULT_URL)]
     pub server: String,
     /// A file that holds a bearer token
     #[arg(
@@ -29,4 +33,29 @@ pub(crate) struct Connection {
     #[arg(long, global = true, env = "CHUNKSERVER_TLS_KEY", value_name = "FILE")]
     #[arg(requires = "tls_cert")]
     pub tls_key: Option<PathBuf>,
+}
+
+impl Connection {
+    pub(crate) fn options(&self) -> ClientOptions {
+        let mut options = ClientOptions::new();
+        if let Some(path) = &self.token_file {
+            options = options.token_file(path);
+        }
+        if let Some(path) = &self.tls_ca {
+            options = options.ca_file(path);
+        }
+        if let (Some(cert), Some(key)) = (&self.tls_cert, &self.tls_key) {
+            options = options.identity_files(cert, key);
+        }
+        options
+    }
+
+    pub(crate) async fn connect(&self) -> Result<Client> {
+        self.connect_with(self.options()).await
+    }
+
+    /// Connects with additions to [`Self::options`].
+    pub(crate) async fn connect_with(&self, options: ClientOptions) -> Result<Client> {
+        Ok(Client::connect(&self.server, options).await?)
+    }
 }

@@ -1,16 +1,31 @@
 //! The command line: the list of commands, and how each one starts and ends.
 
+mod admin;
 pub(crate) mod config;
 pub(crate) mod connection;
+mod demo;
+mod format;
+mod get;
+mod keys;
+mod logs;
 mod manual;
+mod offline;
 pub(crate) mod output;
+pub(crate) mod process;
 pub(crate) mod progress;
+mod put;
+mod record;
+mod salvage;
+mod serve;
+mod status;
 pub(crate) mod units;
 
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use clap::{Parser, Subcommand};
+use config::{LogFormat, LogLevel};
+use rustix::process::Resource;
 
 /// Reed-Solomon chunk storage on zoned drives
 #[derive(Parser)]
@@ -22,6 +37,38 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Make a temporary pool, serve and load it, lose 2 drives, and read everything back
+    Demo(demo::Args),
+    /// Make a pool of blank drives, or label spares
+    Format(format::Args),
+    /// Serve a pool over gRPC
+    Serve(Box<serve::Args>),
+    /// Store a file or stdin as a chunk
+    Put(put::PutArgs),
+    /// Add a file or stdin to the end of a chunk
+    Append(put::AppendArgs),
+    /// Read a chunk, or a range of it
+    Get(get::Args),
+    /// Describe a chunk
+    Stat(keys::StatArgs),
+    /// List keys, in byte order
+    Ls(keys::ListArgs),
+    /// Delete chunks
+    Rm(keys::RemoveArgs),
+    /// Make buffered writes durable
+    Flush(keys::FlushArgs),
+    /// Show the pool's health, space and drives
+    Status(status::Args),
+    /// Verify all data and parity now, and repair what is damaged
+    Scrub(admin::ScrubArgs),
+    /// Add, replace, drain or fail a drive
+    Drive(admin::DriveArgs),
+    /// Verify a stopped pool, changing nothing; exit 1 if anything is damaged
+    Check(offline::CheckArgs),
+    /// Copy every readable chunk out of a stopped pool, changing nothing
+    Salvage(salvage::Args),
+    /// List what a stopped pool has lost, and let it open without that
+    Recover(offline::RecoverArgs),
     /// Print a completion script for a shell
     Completions(manual::CompletionsArgs),
     /// Print the manual page, as roff
@@ -30,7 +77,31 @@ enum Command {
 
 /// Runs outside any runtime, so that a command may build its own.
 fn run(command: Command) -> Result<ExitCode> {
+    // A pool may have more drives than the usual soft limit allows files.
+    process::raise_limit(Resource::Nofile);
+    if matches!(
+        command,
+        Command::Format(_) | Command::Check(_) | Command::Salvage(_) | Command::Recover(_)
+    ) {
+        logs::Logs::start(LogLevel::Warn, LogFormat::Text);
+    }
     match command {
+        Command::Demo(args) => block_on(demo::run(args))?,
+        Command::Format(args) => block_on(format::run(args))?,
+        Command::Serve(args) => block_on(serve::run(*args))?,
+        Command::Put(args) => block_on(put::put(args))?,
+        Command::Append(args) => block_on(put::append(args))?,
+        Command::Get(args) => block_on(get::run(args))?,
+        Command::Stat(args) => block_on(keys::stat(args))?,
+        Command::Ls(args) => block_on(keys::list(args))?,
+        Command::Rm(args) => block_on(keys::remove(args))?,
+        Command::Flush(args) => block_on(keys::flush(args))?,
+        Command::Status(args) => block_on(status::run(args))?,
+        Command::Scrub(args) => block_on(admin::scrub(args))?,
+        Command::Drive(args) => block_on(admin::drive(args))?,
+        Command::Check(args) => block_on(offline::check(args))?,
+        Command::Salvage(args) => block_on(salvage::run(args))?,
+        Command::Recover(args) => block_on(offline::recover(args))?,
         Command::Completions(args) => manual::completions(args)?,
         Command::Man => manual::man()?,
     }
@@ -41,6 +112,7 @@ pub(crate) fn main() -> ExitCode {
     match run(Cli::parse().command) {
         Ok(status) => status,
         Err(error) if error.is::<output::ReaderLeft>() => ExitCode::SUCCESS,
+        Err(error) if error.is::<Reported>() => ExitCode::FAILURE,
         Err(error) => {
             output::note(format_args!("error: {error:#}"));
             ExitCode::from(if error.is::<Usage>() { 2 } else { 1 })
@@ -53,6 +125,11 @@ pub(crate) fn main() -> ExitCode {
 #[error("{0}")]
 pub(crate) struct Usage(pub String);
 
+/// A failure that is already on stderr.
+#[derive(Debug, thiserror::Error)]
+#[error("failed")]
+struct Reported;
+
 /// Runs a command on a runtime of its own.
 pub(crate) fn block_on<T>(command: impl Future<Output = Result<T>>) -> Result<T> {
     let runtime = tokio::runtime::Runtime::new().context("cannot start worker threads")?;
@@ -60,4 +137,14 @@ pub(crate) fn block_on<T>(command: impl Future<Output = Result<T>>) -> Result<T>
     // Dropping the runtime would wait for a read of stdin, or of a hung drive.
     runtime.shutdown_background();
     result
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    #[test]
+    fn argument_definitions_agree_with_each_other() {
+        super::Cli::command().debug_assert();
+    }
 }

@@ -11,7 +11,7 @@ use serde::Serialize;
 #[derive(Clone, Copy, Debug, clap::Args)]
 pub(crate) struct Format {
     /// Print the result as JSON
-    #[arg(long)]
+    #[arg(long, global = true)]
     pub json: bool,
 }
 
@@ -19,6 +19,11 @@ impl Format {
     /// Prints `value` as JSON, or else `text`.
     pub(crate) fn print(self, value: &impl Serialize, text: impl Display) -> Result<()> {
         if self.json { json(value) } else { line(text) }
+    }
+
+    /// Prints `value` as JSON, for a command that is otherwise silent.
+    pub(crate) fn print_json(self, value: &impl Serialize) -> Result<()> {
+        if self.json { json(value) } else { Ok(()) }
     }
 }
 

@@ -1,5 +1,8 @@
 //! The settings of `serve`. Every key of the file is also a flag, and the flag wins.
 
+mod options;
+#[cfg(test)]
+mod tests;
 pub(crate) mod value;
 
 use std::fs;
@@ -7,6 +10,7 @@ use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use chunkserver::device::Engine;
 use clap::ValueEnum;
 use serde::Deserialize;
 use value::{Address, Delay, Period, Schedule, ShardSize, Share, Size, parsed};
@@ -26,7 +30,7 @@ macro_rules! settings {
 
         impl Config {
             /// Takes from `base` whatever `self` leaves unset.
-            pub(crate) fn over(self, base: Self) -> Self {
+            fn over(self, base: Self) -> Self {
                 Self {
                     drives: if self.drives.is_empty() { base.drives } else { self.drives },
                     $($name: self.$name.or(base.$name),)*
@@ -60,6 +64,9 @@ settings! {
     /// How stripes are placed in zones [default: fill]
     #[arg(help_heading = "Store")]
     allocator: AllocatorName,
+    /// How requests reach the drives: auto, uring or threads [default: auto]
+    #[arg(help_heading = "Store")]
+    engine: Engine,
     /// The most memory for buffers [default: 1 GiB per 8 drives, at most 4 GiB or 1/4 of RAM]
     #[arg(help_heading = "Store", value_name = "SIZE")]
     #[serde(deserialize_with = "parsed")]
@@ -133,13 +140,13 @@ settings! {
     #[arg(help_heading = "Access", value_name = "BOOL", hide_possible_values = true)]
     #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     insecure: bool,
-    /// The most connections at once
+    /// The most connections at once [default: 2048]
     #[arg(help_heading = "Access", value_name = "N")]
     connections_max: NonZeroUsize,
-    /// The most calls at once
+    /// The most calls at once [default: 2048]
     #[arg(help_heading = "Access", value_name = "N")]
     streams_max: NonZeroUsize,
-    /// How long a silent client is kept
+    /// How long a silent client is kept [default: 5m]
     #[arg(help_heading = "Access", value_name = "DURATION")]
     #[serde(deserialize_with = "parsed")]
     idle_timeout: Period,
@@ -200,10 +207,15 @@ impl Config {
         Ok(config)
     }
 
+    /// Takes what `self` leaves unset from a file, if there is one.
+    pub(crate) fn over_file(self, file: Option<&Path>) -> Result<Self> {
+        let base = file.map(Self::load).transpose()?;
+        Ok(self.over(base.unwrap_or_default()))
+    }
+
     fn anchor(&mut self, directory: &Path) {
-        let pattern = glob::Pattern::escape(&directory.to_string_lossy());
         for drive in &mut self.drives {
-            *drive = Path::new(&pattern).join(&*drive).display().to_string();
+            *drive = directory.join(&*drive).display().to_string();
         }
         let files = [
             &mut self.tls_cert,

@@ -1,0 +1,54 @@
+//! Logs on stderr, as text or as one JSON object a line.
+
+use std::io::{self, IsTerminal};
+
+use tracing::Level;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+use tracing_subscriber::{Registry, fmt, reload};
+
+use super::config::{LogFormat, LogLevel};
+
+/// The running logger.
+pub(super) struct Logs(reload::Handle<Targets, Registry>);
+
+impl Logs {
+    /// Call it once in a process.
+    pub(super) fn start(level: LogLevel, format: LogFormat) -> Self {
+        let (filter, handle) = reload::Layer::new(filter(level));
+        // Reporting a failed write to stderr on stderr would panic.
+        let lines = fmt::layer()
+            .with_writer(io::stderr)
+            .log_internal_errors(false);
+        let lines = match format {
+            LogFormat::Json => lines.json().flatten_event(true).boxed(),
+            LogFormat::Text if io::stderr().is_terminal() => lines.with_target(false).boxed(),
+            LogFormat::Text => lines.with_target(false).with_ansi(false).boxed(),
+        };
+        tracing_subscriber::registry()
+            .with(filter)
+            .with(lines)
+            .init();
+        Self(handle)
+    }
+
+    pub(super) fn set_level(&self, level: LogLevel) {
+        self.0
+            .reload(filter(level))
+            .expect("the logger lives as long as the process");
+    }
+}
+
+/// Other crates stay at warnings: their debug output may hold request headers, and so tokens.
+fn filter(level: LogLevel) -> Targets {
+    let level = match level {
+        LogLevel::Error => Level::ERROR,
+        LogLevel::Warn => Level::WARN,
+        LogLevel::Info => Level::INFO,
+        LogLevel::Debug => Level::DEBUG,
+        LogLevel::Trace => Level::TRACE,
+    };
+    Targets::new()
+        .with_target("chunkserver", level)
+        .with_default(level.min(Level::WARN))
+}

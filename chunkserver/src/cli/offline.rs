@@ -1,0 +1,75 @@
+//! `check` and `recover`, which work on the drives of a stopped server.
+
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use chunkserver::device::Paths;
+use chunkserver::offline;
+
+use super::config::Config;
+use super::output::Format;
+use super::{Usage, admin, progress};
+
+/// The drives of a pool, named or taken from the server's configuration.
+#[derive(clap::Args)]
+pub(super) struct Drives {
+    /// The pool's drives: paths or glob patterns, in any order
+    #[arg(required_unless_present = "config", value_name = "DRIVE")]
+    drives: Vec<String>,
+    /// Take the drives from this configuration file
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+}
+
+impl Drives {
+    pub(super) fn paths(&self) -> Result<Paths> {
+        let flags = Config {
+            drives: self.drives.clone(),
+            ..Config::default()
+        };
+        flags.over_file(self.config.as_deref())?.paths()
+    }
+}
+
+#[derive(clap::Args)]
+pub(super) struct CheckArgs {
+    #[command(flatten)]
+    drives: Drives,
+    #[command(flatten)]
+    format: Format,
+}
+
+pub(super) async fn check(args: CheckArgs) -> Result<()> {
+    let spinner = progress::spinner("checking");
+    let report = offline::check(args.drives.paths()?).await?;
+    drop(spinner);
+    let advice = "start the server, and run `chunkserver scrub --wait` to repair them";
+    admin::conclude(&report, args.format, advice)
+}
+
+#[derive(clap::Args)]
+pub(super) struct RecoverArgs {
+    /// Give up, for good, whatever the named drives cannot supply
+    #[arg(long)]
+    accept_loss: bool,
+    #[command(flatten)]
+    drives: Drives,
+    #[command(flatten)]
+    format: Format,
+}
+
+pub(super) async fn recover(args: RecoverArgs) -> Result<()> {
+    let warning = "recover gives up data for good, so it needs --accept-loss; first reattach \
+                   every drive that still works, and copy out what you can with `salvage`";
+    ensure!(args.accept_loss, Usage(warning.into()));
+    let spinner = progress::spinner("recovering");
+    let report = offline::accept_loss(args.drives.paths()?).await?;
+    drop(spinner);
+    let text = format!(
+        "lost drives      {:?}\nlost entries     {}\n{}\nthe pool can be served again",
+        report.lost_drives,
+        report.lost_entries,
+        admin::lost_chunks(&report.lost_chunks),
+    );
+    args.format.print(&report, text)
+}

@@ -1,0 +1,61 @@
+//! What commands ask of the operating system for their own process.
+
+use anyhow::{Context, Result, bail, ensure};
+use rustix::mm::{MlockAllFlags, mlockall};
+use rustix::process::{Resource, getrlimit, setrlimit};
+use rustix::thread::{CapabilitySet, capabilities};
+use tokio::signal::unix::{Signal, SignalKind, signal};
+
+/// SIGTERM and SIGINT. From its creation on, neither kills the process.
+pub(super) struct Stop([Signal; 2]);
+
+impl Stop {
+    pub(super) fn listen() -> Result<Self> {
+        Ok(Self([
+            signal(SignalKind::terminate())?,
+            signal(SignalKind::interrupt())?,
+        ]))
+    }
+
+    pub(super) async fn requested(&mut self) {
+        let [terminate, interrupt] = &mut self.0;
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    }
+}
+
+/// Drops `work` at SIGTERM or SIGINT, so that its temporary files are removed.
+pub(crate) async fn interruptible<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+    let mut stop = Stop::listen()?;
+    tokio::select! {
+        result = work => result,
+        () = stop.requested() => bail!("interrupted"),
+    }
+}
+
+/// Raises a soft limit to the hard one, and returns the limit in force, if there is one.
+pub(super) fn raise_limit(resource: Resource) -> Option<u64> {
+    let mut limit = getrlimit(resource);
+    limit.current = limit.maximum;
+    // If this is forbidden, the soft limit stays, and is what gets returned.
+    let _ = setrlimit(resource, limit);
+    getrlimit(resource).current
+}
+
+/// Keeps pages out of swap from their first use, without committing any that are unused.
+pub(super) fn lock_memory() -> Result<()> {
+    const ADVICE: &str = "set LimitMEMLOCK=infinity or `ulimit -l unlimited`, or unset lock_memory";
+    // Under a limit the call may succeed now, and make an allocation fail under load.
+    if let Some(limit) = raise_limit(Resource::Memlock) {
+        ensure!(
+            capabilities(None)?
+                .effective
+                .contains(CapabilitySet::IPC_LOCK),
+            "cannot lock memory: this process may lock only {limit} bytes; {ADVICE}"
+        );
+    }
+    mlockall(MlockAllFlags::CURRENT | MlockAllFlags::FUTURE | MlockAllFlags::ONFAULT)
+        .with_context(|| format!("cannot lock memory; {ADVICE}"))
+}

@@ -1,0 +1,174 @@
+//! `salvage`: copy every readable chunk into a directory, with a manifest.
+
+mod names;
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use chunkserver::ChunkInfo;
+use chunkserver::offline::Salvage;
+use futures::TryStreamExt;
+use indicatif::ProgressBar;
+use names::Names;
+use serde::Serialize;
+use tempfile::NamedTempFile;
+
+use super::offline::Drives;
+use super::output::{self, Format};
+use super::record::Record;
+use super::{admin, get, process, progress, units};
+
+const MANIFEST: &str = "manifest.jsonl";
+
+#[derive(clap::Args)]
+pub(super) struct Args {
+    /// The directory to fill; it is created, and nothing in it is overwritten
+    #[arg(long, value_name = "DIR")]
+    to: PathBuf,
+    #[command(flatten)]
+    drives: Drives,
+    #[command(flatten)]
+    format: Format,
+}
+
+#[derive(Default, Serialize)]
+struct Report {
+    salvaged_chunks: u64,
+    salvaged_bytes: u64,
+    lost_chunks: Vec<String>,
+    /// False if deleted chunks may have come back.
+    exact: bool,
+    manifest: String,
+}
+
+/// A line of the manifest.
+#[derive(Serialize)]
+struct Entry<'a> {
+    #[serde(flatten)]
+    chunk: Record<'a>,
+    #[serde(flatten)]
+    outcome: &'a Outcome,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Outcome {
+    /// The name of the copy.
+    File(String),
+    /// Why the drives could not supply the chunk.
+    Error(String),
+}
+
+pub(super) async fn run(args: Args) -> Result<()> {
+    let manifest = args.to.join(MANIFEST);
+    ensure!(
+        !manifest.exists(),
+        "{} already exists; choose another directory for --to",
+        manifest.display()
+    );
+    let spinner = progress::spinner("looking for chunks");
+    let salvage = Salvage::open(args.drives.paths()?).await?;
+    drop(spinner);
+    if !salvage.is_exact() {
+        output::note(
+            "warning: no checkpoint could be read, so deleted chunks may have come back, \
+             and a chunk may be at an earlier version",
+        );
+    }
+    let report = process::interruptible(copy_all(&salvage, &args.to, &manifest))
+        .await
+        .with_context(|| format!("salvage to {} stopped", args.to.display()))?;
+    let text = format!(
+        "salvaged chunks  {}, holding {}\nmanifest         {}\n{}",
+        report.salvaged_chunks,
+        units::size(report.salvaged_bytes),
+        report.manifest,
+        admin::lost_chunks(&report.lost_chunks),
+    );
+    let printed = args.format.print(&report, text);
+    let lost = report.lost_chunks.len();
+    ensure!(
+        lost == 0,
+        "chunks that could not be read: {lost}; the manifest says why"
+    );
+    printed
+}
+
+async fn copy_all(salvage: &Salvage, directory: &Path, manifest: &Path) -> Result<Report> {
+    let mut report = Report {
+        exact: salvage.is_exact(),
+        manifest: manifest.display().to_string(),
+        ..Report::default()
+    };
+    fs::create_dir_all(directory)?;
+    let mut manifest = File::create_new(manifest)?;
+    let chunks = salvage.chunks();
+    let bar = progress::bytes(
+        "salvage",
+        Some(chunks.iter().map(|chunk| chunk.length).sum()),
+    );
+    let mut names = Names::default();
+    for chunk in &chunks {
+        let draft = get::draft_in(directory)?;
+        let outcome = match copy(salvage, chunk, draft.as_file(), &bar).await? {
+            Ok(()) => {
+                report.salvaged_chunks += 1;
+                report.salvaged_bytes += chunk.length;
+                Outcome::File(keep(draft, directory, || names.next(&chunk.key))?)
+            }
+            Err(error) => {
+                report.lost_chunks.push(chunk.key.clone());
+                Outcome::Error(error.to_string())
+            }
+        };
+        let entry = Entry {
+            chunk: chunk.into(),
+            outcome: &outcome,
+        };
+        manifest.write_all((serde_json::to_string(&entry)? + "\n").as_bytes())?;
+    }
+    // The drives may be wiped next.
+    rustix::fs::syncfs(&manifest)?;
+    Ok(report)
+}
+
+/// The outer error is the destination's and ends the run. The inner one costs only this chunk.
+async fn copy(
+    salvage: &Salvage,
+    chunk: &ChunkInfo,
+    mut file: &File,
+    bar: &ProgressBar,
+) -> io::Result<chunkserver::Result<()>> {
+    let mut download = match salvage.read(&chunk.key) {
+        Ok(download) => download,
+        Err(error) => return Ok(Err(error)),
+    };
+    loop {
+        match download.try_next().await {
+            Ok(Some(piece)) => {
+                file.write_all(&piece)?;
+                bar.inc(piece.len() as u64);
+            }
+            Ok(None) => return file.set_modified(chunk.modified).map(Ok),
+            Err(error) => return Ok(Err(error)),
+        }
+    }
+}
+
+/// Gives the draft the first name that no file has.
+fn keep(
+    mut draft: NamedTempFile,
+    directory: &Path,
+    mut next_name: impl FnMut() -> String,
+) -> io::Result<String> {
+    loop {
+        let name = next_name();
+        match draft.persist_noclobber(directory.join(&name)) {
+            Ok(_) => return Ok(name),
+            Err(taken) if taken.error.kind() == io::ErrorKind::AlreadyExists => draft = taken.file,
+            Err(failed) => return Err(failed.error),
+        }
+    }
+}

@@ -1,0 +1,155 @@
+//! `serve`: the daemon's life, from its configuration to its last flush.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use chunkserver::Store;
+use chunkserver::server::{Reloader, Server};
+use sd_notify::NotifyState;
+use tokio::signal::unix::{SignalKind, signal};
+use tracing::{error, info, warn};
+
+use super::config::{Config, LogFormat};
+use super::logs::Logs;
+use super::process::{self, Stop};
+use super::{Reported, output};
+
+/// How long to wait for the last checkpoint, which only shortens the next start.
+const CHECKPOINT_WAIT_MAX: Duration = Duration::from_secs(20);
+
+#[derive(clap::Args)]
+pub(super) struct Args {
+    /// A TOML file of settings; its keys are the flags below, with _ for -
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    #[command(flatten)]
+    flags: Config,
+}
+
+impl Args {
+    fn settings(&self) -> Result<Config> {
+        self.flags.clone().over_file(self.config.as_deref())
+    }
+}
+
+pub(super) async fn run(args: Args) -> Result<()> {
+    let config = args.settings()?;
+    let format = config.log_format.unwrap_or_default();
+    let logs = Logs::start(config.log_level.unwrap_or_default(), format);
+    // A restart recovers from a broken invariant. Serving on with one task dead may not.
+    std::panic::set_hook(Box::new(|panic| {
+        error!(backtrace = %std::backtrace::Backtrace::capture(), "{panic}");
+        std::process::abort();
+    }));
+    match serve(&args, &config, &logs).await {
+        Err(error) if format == LogFormat::Json && !error.is::<super::Usage>() => {
+            error!("{error:#}");
+            Err(Reported.into())
+        }
+        result => result,
+    }
+}
+
+async fn serve(args: &Args, config: &Config, logs: &Logs) -> Result<()> {
+    let mut stop = Stop::listen()?;
+    let mut hangup = signal(SignalKind::hangup())?;
+    let paths = config.paths()?;
+    let server = Server::bind(config.server_options()?).await?;
+    if config.lock_memory == Some(true) {
+        process::lock_memory()?;
+    }
+    info!(version = env!("CARGO_PKG_VERSION"), "opening the pool");
+    let store = tokio::select! {
+        store = Store::open(paths, config.store_options()) => store?,
+        // An open may be cut short at any point, and nothing has been acknowledged yet.
+        () = stop.requested() => return Ok(()),
+    };
+    announce(&server, &store).await?;
+
+    let reloader = server.reloader();
+    let until_stopped = async move {
+        stop.requested().await;
+        info!("stopping");
+        notify(&[NotifyState::Stopping]);
+    };
+    let mut serving = std::pin::pin!(server.serve(store.clone(), until_stopped));
+    let served = loop {
+        tokio::select! {
+            served = &mut serving => break served,
+            _ = hangup.recv() => reload(args, config, &reloader, logs),
+        }
+    };
+    close(&store).await?;
+    Ok(served?)
+}
+
+async fn announce(server: &Server, store: &Store) -> Result<()> {
+    let status = store.status().await?;
+    info!(
+        pool = %status.pool_id,
+        health = ?status.health,
+        drives = status.drives.len(),
+        chunks = status.chunks,
+        url = server.url(),
+        metrics_url = server.metrics_url(),
+        "serving"
+    );
+    let mut text = format!("listening on {}", server.url());
+    text.extend(
+        server
+            .metrics_url()
+            .map(|url| format!("\nmetrics on {url}")),
+    );
+    if let Err(error) = output::line(text) {
+        warn!("cannot print the address: {error:#}");
+    }
+    notify(&[NotifyState::Ready]);
+    Ok(())
+}
+
+fn reload(args: &Args, running: &Config, reloader: &Reloader, logs: &Logs) {
+    if let Ok(now) = NotifyState::monotonic_usec_now() {
+        notify(&[NotifyState::Reloading, now]);
+    }
+    match args.settings() {
+        Ok(config) => {
+            logs.set_level(config.log_level.unwrap_or_default());
+            let mut keys = config.differences(running);
+            keys.retain(|&key| key != "log_level");
+            if !keys.is_empty() {
+                warn!(
+                    keys = keys.join(", "),
+                    "changed settings wait for a restart"
+                );
+            }
+        }
+        Err(error) => error!(cause = format!("{error:#}"), "the next start will fail"),
+    }
+    match reloader.reload() {
+        Ok(()) => info!("reloaded certificates and tokens"),
+        Err(error) => error!(
+            cause = error.to_string(),
+            "kept the old certificates and tokens"
+        ),
+    }
+    notify(&[NotifyState::Ready]);
+}
+
+/// Fails only if an acknowledged write could not be made durable.
+async fn close(store: &Store) -> Result<()> {
+    let flushed = store.flush(None).await;
+    match tokio::time::timeout(CHECKPOINT_WAIT_MAX, store.close()).await {
+        Ok(Ok(())) => info!("stopped"),
+        Ok(Err(error)) => warn!(cause = error.to_string(), "stopped without a checkpoint"),
+        Err(_) => warn!("stopped without waiting any longer for a checkpoint"),
+    }
+    flushed.context("buffered writes may be lost")
+}
+
+/// Tells systemd, if it started this process.
+fn notify(states: &[NotifyState]) {
+    if let Err(error) = sd_notify::notify(states) {
+        warn!(%error, "cannot notify the service manager");
+    }
+}
