@@ -1,0 +1,168 @@
+//! Drives die and are replaced through the command line, while clients write.
+
+use std::fs::{self, File};
+use std::time::Duration;
+
+use serde_json::{Value, json};
+
+use crate::harness::{Daemon, EMULATE, MARK, MIB, Pool, noise, run, wait_until};
+use crate::load::Load;
+
+const PAUSE: Duration = Duration::from_millis(50);
+
+fn drive_at(daemon: &Daemon, name: &str) -> Option<Value> {
+    let status = daemon.status();
+    let mut drives = status["drives"].as_array().unwrap().iter();
+    drives
+        .find(|drive| drive["path"].as_str().unwrap().ends_with(name))
+        .cloned()
+}
+
+fn id_of(daemon: &Daemon, name: &str) -> String {
+    drive_at(daemon, name).expect(name)["id"].to_string()
+}
+
+fn make_spare(pool: &Pool, name: &str) {
+    run(
+        pool.command(&["format", "--spare", name]).args(EMULATE),
+        b"",
+    )
+    .ok();
+}
+
+/// Takes the bytes from a server that has the file open, too.
+fn destroy(pool: &Pool, index: usize) {
+    File::create(pool.path(&pool.drives[index])).unwrap();
+    pool.delete_drive(index);
+}
+
+#[test]
+fn ten_drives_lose_two_heal_and_lose_two_others() {
+    let pool = Pool::new(10);
+    let daemon = pool.serve(&["--rebuild-grace", "1s"]);
+    let old = noise(0, 30 * MIB);
+    daemon.put("old", &old);
+    let mut load = Load::new();
+    load.start(&daemon, PAUSE);
+    load.advance(20);
+    destroy(&pool, 2);
+    destroy(&pool, 7);
+    load.advance(20);
+    wait_until("the pool has healed", || {
+        let status = daemon.status();
+        status["drives"].as_array().unwrap().len() == 8 && status["health"] == "ok"
+    });
+    load.advance(20);
+    assert!(load.stop().is_empty());
+
+    // Six drives are too few for new data, so the writers may be refused from here on.
+    load.start(&daemon, PAUSE);
+    destroy(&pool, 0);
+    destroy(&pool, 9);
+    daemon.assert_holds("old", &old);
+    load.stop();
+    daemon.kill();
+    let daemon = pool.serve(&[]);
+    daemon.assert_holds("old", &old);
+    load.verify(&daemon);
+}
+
+#[test]
+fn all_eight_drives_are_replaced_one_after_another() {
+    let mut pool = Pool::new(8);
+    let daemon = pool.serve(&[]);
+    let old = noise(0, 14 * MIB);
+    daemon.put("old", &old);
+    let mut load = Load::new();
+    load.start(&daemon, PAUSE);
+    for index in 0..8 {
+        let (id, spare) = (id_of(&daemon, &pool.drives[index]), format!("new{index}"));
+        make_spare(&pool, &spare);
+        // Every other drive dies before it is replaced.
+        if index % 2 == 0 {
+            destroy(&pool, index);
+        }
+        load.advance(4);
+        let replaced = daemon
+            .run(&["drive", "replace", &id, &spare, "--wait", "--json"])
+            .ok();
+        assert_eq!(replaced.json()["id"].to_string(), id_of(&daemon, &spare));
+        if index % 2 == 1 {
+            destroy(&pool, index);
+        }
+        pool.drives[index] = spare;
+    }
+    load.advance(4);
+    assert!(load.stop().is_empty());
+    let status = daemon.status();
+    assert_eq!(status["health"], "ok");
+    assert_eq!(status["drives"].as_array().unwrap().len(), 8);
+    daemon.kill();
+
+    pool.delete_drive(1);
+    pool.delete_drive(6);
+    let daemon = pool.serve(&[]);
+    daemon.assert_holds("old", &old);
+    load.verify(&daemon);
+}
+
+#[test]
+fn only_spares_are_added_and_emptied_drives_leave() {
+    let pool = Pool::new(8);
+    let daemon = pool.serve(&[]);
+    let data = noise(0, 8 * MIB);
+    daemon.put("k", &data);
+    let foreign = Pool::new(8);
+    let before = foreign.fingerprint();
+    fs::write(pool.path("notes"), "my notes").unwrap();
+    for path in [
+        "absent",
+        "notes",
+        "drive0",
+        foreign.path("drive0").to_str().unwrap(),
+    ] {
+        daemon.run(&["drive", "add", path]).exits(1, path);
+    }
+    assert_eq!(fs::read(pool.path("notes")).unwrap(), b"my notes");
+    assert_eq!(foreign.fingerprint(), before);
+    daemon.run(&["drive", "fail", "99"]).exits(1, "99");
+    daemon
+        .run(&["drive", "drain", &id_of(&daemon, "drive0")])
+        .exits(1, "drive");
+
+    for (spare, verb, old) in [("new0", "drain", "drive0"), ("new1", "fail", "drive1")] {
+        make_spare(&pool, spare);
+        daemon.run(&["drive", "add", spare]).ok();
+        daemon
+            .run(&["drive", "--wait", verb, &id_of(&daemon, old)])
+            .ok();
+        assert_eq!(drive_at(&daemon, old), None);
+    }
+    (0..4).for_each(|index| destroy(&pool, index));
+    daemon.assert_holds("k", &data);
+}
+
+#[test]
+fn scrub_repairs_rot_once() {
+    let pool = Pool::new(8);
+    let daemon = pool.serve(&[]);
+    let data = vec![MARK; 8 * MIB];
+    daemon.put("k", &data);
+    daemon.stop();
+    pool.rot(2);
+
+    let daemon = pool.serve(&["--scrub-interval", "never"]);
+    let first = daemon.run(&["scrub", "--wait", "--json"]).ok().json();
+    assert!(first["checked_bytes"].as_u64().unwrap() > data.len() as u64);
+    assert!(first["damaged_shards"].as_u64().unwrap() > 0);
+    assert_eq!(first["repaired_shards"], first["damaged_shards"]);
+    let second = daemon.run(&["scrub", "--wait", "--json"]).ok().json();
+    let clean = json!({
+        "checked_bytes": second["checked_bytes"],
+        "damaged_shards": 0,
+        "repaired_shards": 0,
+        "lost_chunks": [],
+    });
+    assert_eq!(second, clean);
+    daemon.assert_holds("k", &data);
+}

@@ -1,0 +1,11 @@
+//! Tests of the `chunkserver` binary, on emulated drives in temporary directories.
+
+mod chunks;
+mod commands;
+mod crashes;
+mod daemon;
+mod drives;
+mod format;
+mod harness;
+mod load;
+mod offline;
