@@ -1,6 +1,7 @@
 //! The `chunkserver` command: the daemon, its client and its tools.
 
 mod cli;
+mod doctor;
 
 fn main() -> std::process::ExitCode {
     cli::main()

@@ -69,6 +69,8 @@ enum Command {
     Salvage(salvage::Args),
     /// List what a stopped pool has lost, and let it open without that
     Recover(offline::RecoverArgs),
+    /// Find what in the host slows a pool down; exit 1 on a failed check
+    Doctor(crate::doctor::Args),
     /// Print a completion script for a shell
     Completions(manual::CompletionsArgs),
     /// Print the manual page, as roff
@@ -102,6 +104,7 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Check(args) => block_on(offline::check(args))?,
         Command::Salvage(args) => block_on(salvage::run(args))?,
         Command::Recover(args) => block_on(offline::recover(args))?,
+        Command::Doctor(args) => return block_on(crate::doctor::run(args)),
         Command::Completions(args) => manual::completions(args)?,
         Command::Man => manual::man()?,
     }

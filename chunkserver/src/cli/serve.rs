@@ -65,7 +65,7 @@ async fn serve(args: &Args, config: &Config, logs: &Logs) -> Result<()> {
         // An open may be cut short at any point, and nothing has been acknowledged yet.
         () = stop.requested() => return Ok(()),
     };
-    announce(&server, &store).await?;
+    announce(&server, &store, config).await?;
 
     let reloader = server.reloader();
     let until_stopped = async move {
@@ -84,8 +84,9 @@ async fn serve(args: &Args, config: &Config, logs: &Logs) -> Result<()> {
     Ok(served?)
 }
 
-async fn announce(server: &Server, store: &Store) -> Result<()> {
+async fn announce(server: &Server, store: &Store, config: &Config) -> Result<()> {
     let status = store.status().await?;
+    crate::doctor::log_static_findings(&status, config.engine.unwrap_or_default());
     info!(
         pool = %status.pool_id,
         health = ?status.health,

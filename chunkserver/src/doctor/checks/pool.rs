@@ -1,0 +1,97 @@
+//! `drives` and `server`: what was examined, and the server's own view.
+
+use chunkserver::{DriveState, Health, RequestStats, Status};
+
+use super::count;
+use crate::doctor::finding::{Finding, Severity};
+use crate::doctor::survey::{Drive, Survey};
+
+const ABSENT_ADVICE: &str = "Check the path. If the drive should be there, check its cable, the \
+    kernel log and its udev rule.";
+const HEALTH_ADVICE: &str = "chunkserver status shows each drive. Bring back or replace those \
+    that are away; chunkserver ls --lost names the chunks beyond repair.";
+
+pub fn drives(survey: &Survey) -> Vec<Finding> {
+    let disks: Vec<_> = survey.disks.iter().map(|disk| disk.name.as_str()).collect();
+    let on = match disks.len() {
+        0 => "no disk that sysfs shows".to_owned(),
+        number => format!("{}: {}", count(number, "disk"), disks.join(", ")),
+    };
+    let evidence = match survey.drives.len() {
+        0 => format!("the pool's drives are not known, so all were examined; the host has {on}"),
+        number => format!("{} on {on}", count(number, "drive")),
+    };
+    let absent = survey
+        .drives
+        .iter()
+        .filter(|drive| is_absent(survey, drive));
+    let absent = absent.map(|drive| {
+        let (subject, evidence) = (drive.path.to_string_lossy(), "no such drive was found");
+        Finding::new("drives", Severity::Warn, subject, evidence, ABSENT_ADVICE)
+    });
+    absent
+        .chain([Finding::ok("drives", "pool", evidence)])
+        .collect()
+}
+
+/// A snapshot holds no drive files, and a user may have no right to look for them.
+fn is_absent(survey: &Survey, drive: &Drive) -> bool {
+    if survey.root.is_live() {
+        matches!(survey.root.locate(&drive.path).try_exists(), Ok(false))
+    } else {
+        drive.path.starts_with("/dev")
+            && !drive.path.starts_with("/dev/shm")
+            && drive.disks.is_empty()
+    }
+}
+
+pub fn server(survey: &Survey) -> Vec<Finding> {
+    let url = &survey.server.url;
+    let status = match &survey.server.status {
+        Ok(status) => status,
+        Err(reason) => return vec![Finding::ok("server", url, reason)],
+    };
+    let (severity, mut evidence) = health(status);
+    if survey.server_is_remote {
+        evidence += "; it seems to run on another host, so run doctor there too";
+    }
+    let splits = [split("gets", &status.reads), split("puts", &status.writes)];
+    let splits = (splits.into_iter().flatten()).map(|split| Finding::ok("server", url, split));
+    let health = Finding::new("server", severity, url, evidence, HEALTH_ADVICE);
+    [health].into_iter().chain(splits).collect()
+}
+
+fn health(status: &Status) -> (Severity, String) {
+    let (severity, state) = match status.health {
+        Health::Ok => (Severity::Ok, "is healthy"),
+        Health::ReadOnly => (Severity::Fail, "is read-only"),
+        Health::DataLoss => (Severity::Fail, "has lost data"),
+        _ => (Severity::Warn, "is degraded"),
+    };
+    let margin = count(status.failures_tolerated, "more drive");
+    let mut evidence = format!("the pool {state}, and can lose {margin}");
+    for drive in &status.drives {
+        match drive.state {
+            DriveState::Missing => evidence += &format!("; drive {} is missing", drive.id),
+            DriveState::Failed => evidence += &format!("; drive {} has failed", drive.id),
+            _ => {}
+        }
+    }
+    (severity, evidence)
+}
+
+/// Where the time of one kind of request went. Page faults count as time in the process.
+pub fn split(kind: &str, stats: &RequestStats) -> Option<String> {
+    let [queue, device, process] = [
+        stats.queue_seconds,
+        stats.device_seconds,
+        stats.process_seconds,
+    ]
+    .map(|seconds| 1e3 * seconds / stats.count as f64);
+    (stats.count > 0).then(|| {
+        format!(
+            "{kind} spend {queue:.1} ms in queues, {device:.1} ms at the drives and \
+            {process:.1} ms in the process"
+        )
+    })
+}
