@@ -3,6 +3,7 @@
 mod buffer;
 mod host;
 mod interface;
+pub mod sim;
 
 pub(crate) use buffer::AlignedBuf;
 pub use host::{Emulation, Engine, Paths, Prepared};

@@ -1,0 +1,123 @@
+//! The fixed properties of a simulated drive.
+
+use super::Timing;
+use crate::device::BLOCK_BYTES;
+
+/// Describes a simulated drive. Zones cost memory only once they are written.
+#[derive(Clone, Debug)]
+pub struct SimSpec {
+    pub(super) zones: u32,
+    pub(super) zone_bytes: u64,
+    pub(super) last_zone_bytes: u64,
+    pub(super) conventional_zones: u32,
+    pub(super) active_zones_max: Option<u32>,
+    pub(super) rotational: bool,
+    pub(super) forgets_pointers: bool,
+    pub(super) deduplicate: bool,
+    pub(super) timing: Timing,
+    pub(super) media_rate_divisor: u32,
+}
+
+impl SimSpec {
+    /// A drive of equal sequential zones with no zone limit, whose requests take no time.
+    ///
+    /// # Panics
+    /// Unless there is a zone, and `zone_bytes` is a positive multiple of [`BLOCK_BYTES`].
+    pub fn new(zones: u32, zone_bytes: u64) -> Self {
+        assert!(zones > 0, "a drive needs a zone");
+        assert_whole_blocks(zone_bytes);
+        Self {
+            zones,
+            zone_bytes,
+            last_zone_bytes: zone_bytes,
+            conventional_zones: 0,
+            active_zones_max: None,
+            rotational: false,
+            forgets_pointers: false,
+            deduplicate: false,
+            timing: Timing::Instant,
+            media_rate_divisor: 1,
+        }
+    }
+
+    /// The layout of a 30 TB SMR drive: 111,760 zones of 256 MiB, of which the first 1,118 are
+    /// conventional and 128 may be open.
+    pub fn smr_30tb() -> Self {
+        Self::new(111_760, 256 << 20)
+            .conventional_zones(1118)
+            .active_zones_max(128)
+            .rotational(true)
+    }
+
+    /// Limits how many zones may be partly written at once.
+    pub fn active_zones_max(mut self, zones: u32) -> Self {
+        self.active_zones_max = Some(zones);
+        self
+    }
+
+    /// Makes the first `zones` zones conventional. They can only be read.
+    pub fn conventional_zones(mut self, zones: u32) -> Self {
+        self.conventional_zones = zones;
+        self
+    }
+
+    /// Makes the last zone smaller than the others.
+    ///
+    /// # Panics
+    /// Unless `bytes` is a positive multiple of [`BLOCK_BYTES`], and at most the others' size.
+    pub fn last_zone_bytes(mut self, bytes: u64) -> Self {
+        assert_whole_blocks(bytes);
+        assert!(bytes <= self.zone_bytes, "the last zone cannot be larger");
+        self.last_zone_bytes = bytes;
+        self
+    }
+
+    /// Sets what the drive says about itself. Only [`timing`](Self::timing) makes seeks cost time.
+    pub fn rotational(mut self, rotational: bool) -> Self {
+        self.rotational = rotational;
+        self
+    }
+
+    /// Reports each zone that was used before the drive was opened as full, as emulated drives do.
+    pub fn forgets_pointers(mut self, forgets: bool) -> Self {
+        self.forgets_pointers = forgets;
+        self
+    }
+
+    /// Stores equal 4 KiB blocks once for the whole rack, so that a repetitive load takes 8 bytes
+    /// of memory a block. Reads still return exactly what was written.
+    pub fn deduplicate(mut self, deduplicate: bool) -> Self {
+        self.deduplicate = deduplicate;
+        self
+    }
+
+    /// Sets how long requests take. The hard-drive models also make the drive rotational.
+    pub fn timing(mut self, timing: Timing) -> Self {
+        self.rotational |= timing.model().is_some();
+        self.timing = timing;
+        self
+    }
+
+    /// Divides a model's media rates, and leaves its other times alone. With zones, shards and
+    /// chunks as many times smaller, a run takes the same virtual time and moves fewer bytes.
+    pub fn media_rate_divisor(mut self, divisor: u32) -> Self {
+        assert!(divisor > 0, "cannot divide a rate by 0");
+        self.media_rate_divisor = divisor;
+        self
+    }
+
+    pub(super) fn capacity(&self, zone: u32) -> u64 {
+        if zone + 1 == self.zones {
+            self.last_zone_bytes
+        } else {
+            self.zone_bytes
+        }
+    }
+}
+
+fn assert_whole_blocks(bytes: u64) {
+    assert!(
+        bytes > 0 && bytes.is_multiple_of(BLOCK_BYTES as u64),
+        "a zone of {bytes} bytes is not a whole number of {BLOCK_BYTES}-byte blocks"
+    );
+}
