@@ -36,7 +36,7 @@ pub(super) struct Listener {
 impl Listener {
     pub async fn bind(text: &str, options: &ServerOptions) -> Result<Self> {
         let address = resolve(text).await?;
-        if !address.ip().to_canonical().is_loopback() && !options.may_leave_host() {
+        if !options.may_listen_on(address.ip()) {
             return Err(invalid(format!(
                 "refusing to listen on {address}, which other hosts can reach, without both TLS \
                  and authentication (tokens or client certificates); set them up, listen on \

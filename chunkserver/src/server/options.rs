@@ -1,5 +1,6 @@
 //! Where a server listens, whom it lets in, and its bounds.
 
+use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -140,9 +141,34 @@ impl ServerOptions {
         Ok(())
     }
 
-    /// Whether an address beyond loopback may be served.
-    pub(super) fn may_leave_host(&self) -> bool {
+    pub(super) fn may_listen_on(&self, address: IpAddr) -> bool {
         let authenticates = self.client_ca.is_some() || !self.token_files.is_empty();
-        self.insecure || (self.tls.is_some() && authenticates)
+        let protected = self.tls.is_some() && authenticates;
+        address.to_canonical().is_loopback() || protected || self.insecure
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_loopback_may_lack_tls_or_authentication() {
+        let tls = ServerOptions::new().tls("certificate", "key");
+        for (options, allowed) in [
+            (ServerOptions::new(), false),
+            (ServerOptions::new().token_file(Role::Read, "tokens"), false),
+            (tls.clone(), false),
+            (tls.clone().token_file(Role::Read, "tokens"), true),
+            (tls.client_ca("authority"), true),
+            (ServerOptions::new().insecure(true), true),
+        ] {
+            for address in ["0.0.0.0", "::"] {
+                assert_eq!(options.may_listen_on(address.parse().unwrap()), allowed);
+            }
+            for address in ["127.0.0.1", "::1", "::ffff:127.0.0.1"] {
+                assert!(options.may_listen_on(address.parse().unwrap()));
+            }
+        }
     }
 }

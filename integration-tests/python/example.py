@@ -1,0 +1,37 @@
+"""Puts a file as a chunk and reads it back, with the generated stubs and default settings.
+
+usage: example.py HOST:PORT KEY FILE COPY
+"""
+
+import sys
+from collections.abc import Iterator
+from typing import BinaryIO
+
+import google_crc32c
+import grpc
+from chunkserver.v1 import chunks_pb2 as pb
+from chunkserver.v1.chunks_pb2_grpc import ChunksStub
+
+
+def put_requests(key: str, source: BinaryIO) -> Iterator[pb.PutRequest]:
+    yield pb.PutRequest(header=pb.PutHeader(key=key))
+    while data := source.read(1 << 20):
+        yield pb.PutRequest(frame=pb.Frame(data=data, crc32c=google_crc32c.value(data)))
+    yield pb.PutRequest(end=pb.End())
+
+
+def main(address: str, key: str, source_path: str, copy_path: str) -> None:
+    chunks = ChunksStub(grpc.insecure_channel(address))
+    with open(source_path, "rb") as source:
+        chunk = chunks.Put(put_requests(key, source)).chunk
+    print(f"stored {chunk.length} bytes as version {chunk.version}")
+
+    with open(copy_path, "wb") as copy:
+        for reply in chunks.Get(pb.GetRequest(key=key, if_version=chunk.version)):
+            if google_crc32c.value(reply.data) != reply.crc32c:
+                raise OSError("a frame was damaged on its way")
+            copy.write(reply.data)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,13 @@
+//! The gRPC server and client, on loopback.
+#![cfg(feature = "daemon")]
+
+mod access;
+mod admin;
+mod bounds;
+mod chunks;
+mod crowd;
+mod damage;
+mod harness;
+mod monitor;
+mod refusals;
+mod tls;

@@ -1,0 +1,86 @@
+# Example Prometheus alert rules. They assume that the scrape job is called "chunkserver".
+groups:
+  - name: chunkserver
+    rules:
+      - alert: ChunkserverDown
+        expr: up{job="chunkserver"} == 0
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.instance }} does not answer."
+      - alert: ChunkserverDataLoss
+        expr: chunkserver_health{health="data_loss"} == 1
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.instance }} has chunks beyond repair."
+          description: List them with `chunkserver ls --lost`, then put them again or remove them.
+      - alert: ChunkserverReadOnly
+        expr: chunkserver_health{health="read_only"} == 1
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.instance }} has too few drives to take writes."
+      - alert: ChunkserverNoRedundancy
+        expr: chunkserver_failures_tolerated == 0
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "One more drive failure on {{ $labels.instance }} loses data."
+      - alert: ChunkserverDegraded
+        expr: chunkserver_health{health="degraded"} == 1
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} lacks a drive, or has data that is short of shards."
+      - alert: ChunkserverRebuildStuck
+        expr: >-
+          chunkserver_background_running{work="rebuild"} == 1
+          and changes(chunkserver_background_done_bytes[30m]) == 0
+        for: 30m
+        labels: { severity: warning }
+        annotations:
+          summary: "The rebuild on {{ $labels.instance }} makes no progress; it may need a spare."
+      - alert: ChunkserverDriveUnwell
+        expr: >-
+          chunkserver_drive_state{state=~"slow|missing|failed"}
+          * on (instance, job, drive) group_left (serial) chunkserver_drive_info == 1
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: >-
+            Drive {{ $labels.drive }} ({{ $labels.serial }}) of {{ $labels.instance }}
+            is {{ $labels.state }}.
+      - alert: ChunkserverDriveErrors
+        expr: increase(chunkserver_drive_errors_total[1h]) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: "Drive {{ $labels.drive }} of {{ $labels.instance }} fails requests."
+      - alert: ChunkserverNearlyFull
+        expr: chunkserver_used_bytes / chunkserver_capacity_bytes > 0.9
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} is {{ $value | humanizePercentage }} full."
+      - alert: ChunkserverIndexNearlyFull
+        expr: chunkserver_index_bytes / chunkserver_index_limit_bytes > 0.9
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: "The index of {{ $labels.instance }} is near the size at which puts are refused."
+      - alert: ChunkserverSlowProcess
+        expr: >-
+          rate(chunkserver_request_seconds_total{stage="process"}[10m])
+          / ignoring (stage) rate(chunkserver_requests_total[10m]) > 0.5
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: "Each {{ $labels.kind }} on {{ $labels.instance }} is slow away from the drives."
+          description: Look for swapping or a lack of CPU with `chunkserver doctor`.
+      - alert: ChunkserverCallsFail
+        expr: >-
+          sum by (instance, job, code)
+          (rate(chunkserver_grpc_requests_total{code=~"Unavailable|DataLoss|Internal|ResourceExhausted"}[5m])) > 0
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "Calls to {{ $labels.instance }} keep failing with {{ $labels.code }}."
