@@ -35,7 +35,10 @@ async fn use_client(url: &str) -> Result<()> {
     let range = GetOptions::new().offset(4).length(3);
     println!("second line: {:?}", client.get("log", range).await?);
     for chunk in client.list(ListOptions::new()).await?.chunks {
-        println!("{}: {} bytes, {:?}", chunk.key, chunk.length, chunk.attributes);
+        println!(
+            "{}: {} bytes, {:?}",
+            chunk.key, chunk.length, chunk.attributes
+        );
     }
     Ok(())
 }

@@ -22,7 +22,9 @@ async fn main() -> Result<(), Box<dyn Error>> {
     let store = Store::open(drives.clone(), StoreOptions::new()).await?;
     let if_absent = PutOptions::new().condition(Condition::IfAbsent);
     store.put("greeting", "hello", if_absent).await?;
-    store.append("greeting", 5, ", world", PutOptions::new()).await?;
+    store
+        .append("greeting", 5, ", world", PutOptions::new())
+        .await?;
 
     let mut upload = store.put_stream("large", PutOptions::new()).await?;
     for byte in 0..16 {
@@ -35,7 +37,10 @@ async fn main() -> Result<(), Box<dyn Error>> {
     std::fs::remove_file(&files[5])?;
     let store = Store::open(drives, StoreOptions::new()).await?;
     println!("health: {:?}", store.status().await?.health);
-    println!("greeting: {:?}", store.get("greeting", GetOptions::new()).await?);
+    println!(
+        "greeting: {:?}",
+        store.get("greeting", GetOptions::new()).await?
+    );
 
     let mut download = store.get_stream("large", GetOptions::new()).await?;
     let mut length = 0;

@@ -62,11 +62,24 @@ async fn every_method_refuses_a_missing_or_wrong_token_and_a_low_role() {
         let outcome = call(channel.clone(), path, authorization, ()).await;
         outcome.map_or_else(|status| status.code(), |()| Code::Ok)
     };
-    let wrong = ["Bearer ", "Bearer admin-secre", "Bearer admin-secrets", "admin-secret"];
-    let refusals = [Code::Unauthenticated, Code::PermissionDenied, Code::Unimplemented];
+    let wrong = [
+        "Bearer ",
+        "Bearer admin-secre",
+        "Bearer admin-secrets",
+        "admin-secret",
+    ];
+    let refusals = [
+        Code::Unauthenticated,
+        Code::PermissionDenied,
+        Code::Unimplemented,
+    ];
     for path in all_methods() {
         for authorization in wrong.map(Some).into_iter().chain([None]) {
-            assert_eq!(code(&path, authorization).await, Code::Unauthenticated, "{path}");
+            assert_eq!(
+                code(&path, authorization).await,
+                Code::Unauthenticated,
+                "{path}"
+            );
         }
         for role in ROLES {
             let code = code(&path, Some(&format!("bearer {role}-secret"))).await;
@@ -102,12 +115,20 @@ async fn metrics_and_page_need_a_token_too() {
 async fn token_file_may_be_saved_by_any_editor() {
     let directory = TempDir::new().unwrap();
     let path = directory.path().join("tokens");
-    fs::write(&path, "\u{feff}first\r\n\r\n#comment\r\n  second \t\r\nlast").unwrap();
+    fs::write(
+        &path,
+        "\u{feff}first\r\n\r\n#comment\r\n  second \t\r\nlast",
+    )
+    .unwrap();
     let node = Node::with(ServerOptions::new().token_file(Role::Read, &path)).await;
     for token in ["first", "second", "last\n"] {
-        node.connect(ClientOptions::new().token(token)).await.unwrap();
+        node.connect(ClientOptions::new().token(token))
+            .await
+            .unwrap();
     }
-    node.connect(ClientOptions::new().token_file(&path)).await.unwrap();
+    node.connect(ClientOptions::new().token_file(&path))
+        .await
+        .unwrap();
     let comment = node.connect(ClientOptions::new().token("#comment")).await;
     assert_eq!(kind(comment), ErrorKind::Unauthenticated);
 }
@@ -122,14 +143,25 @@ async fn reload_changes_tokens_on_open_connections_unless_a_file_is_bad() {
     fs::write(directory.path().join("write"), "").unwrap();
     fs::write(directory.path().join("admin"), "new-secret\nbad secret\n").unwrap();
     let error = node.reloader.reload().unwrap_err().to_string();
-    assert!(error.contains("admin: line 2") && !error.contains("secret"), "{error}");
+    assert!(
+        error.contains("admin: line 2") && !error.contains("secret"),
+        "{error}"
+    );
     writer.put("k", "v", PutOptions::new()).await.unwrap();
-    assert_eq!(kind(connect("new-secret").await), ErrorKind::Unauthenticated);
+    assert_eq!(
+        kind(connect("new-secret").await),
+        ErrorKind::Unauthenticated
+    );
 
     fs::write(directory.path().join("admin"), "new-secret\n").unwrap();
     node.reloader.reload().unwrap();
     assert_eq!(kind(writer.stat("k").await), ErrorKind::Unauthenticated);
-    connect("new-secret").await.unwrap().checkpoint().await.unwrap();
+    connect("new-secret")
+        .await
+        .unwrap()
+        .checkpoint()
+        .await
+        .unwrap();
 }
 
 #[tokio::test]
@@ -148,7 +180,10 @@ async fn debug_output_holds_no_token() {
 #[tokio::test]
 async fn neither_listener_leaves_loopback_unprotected() {
     let options = || ServerOptions::new().listen("127.0.0.1:0");
-    for options in [options().listen("0.0.0.0:0"), options().metrics_listen("0.0.0.0:0")] {
+    for options in [
+        options().listen("0.0.0.0:0"),
+        options().metrics_listen("0.0.0.0:0"),
+    ] {
         let error = Server::bind(options).await.unwrap_err();
         assert!(error.to_string().contains("--insecure"), "{error}");
     }

@@ -1,8 +1,6 @@
 //! The admin service does what the store does.
 
-use chunkserver::{
-    DriveState, ErrorKind, FormatOptions, GetOptions, Health, Store, ZoneUse,
-};
+use chunkserver::{DriveState, ErrorKind, FormatOptions, GetOptions, Health, Store, ZoneUse};
 
 use crate::harness::{MIB, Node, drive_spec, eventually, kind, noise};
 
@@ -22,14 +20,20 @@ async fn status_and_zone_map_match_the_stores() {
             remote.uptime_seconds = local.uptime_seconds;
             let zones = client.zone_map(3).await.unwrap();
             if remote == local && zones == node.store.zone_map(3).await.unwrap() {
-                assert_eq!((remote.chunks, remote.drives.len(), zones.len()), (1, 8, 48));
+                assert_eq!(
+                    (remote.chunks, remote.drives.len(), zones.len()),
+                    (1, 8, 48)
+                );
                 assert!(zones.contains(&ZoneUse::Root));
                 break;
             }
         }
     })
     .await;
-    assert_eq!(client.info().await.unwrap(), node.store.info().await.unwrap());
+    assert_eq!(
+        client.info().await.unwrap(),
+        node.store.info().await.unwrap()
+    );
     assert_eq!(kind(client.zone_map(99).await), ErrorKind::NotFound);
 }
 
@@ -44,7 +48,9 @@ async fn drives_are_added_replaced_drained_and_failed() {
         labelled.await.unwrap();
     }
     let ids = async || {
-        eventually("the rebuild", client.wait_for_rebuild()).await.unwrap();
+        eventually("the rebuild", client.wait_for_rebuild())
+            .await
+            .unwrap();
         let drives = client.status().await.unwrap().drives;
         let online = drives.iter().filter(|d| d.state == DriveState::Online);
         online.map(|drive| drive.id).collect::<Vec<_>>()

@@ -96,5 +96,7 @@ async fn shutdown_does_not_wait_for_stalled_clients() {
     eventually("shutdown", node.stop()).await.unwrap().unwrap();
     assert_eq!(kind(upload.finish().await), ErrorKind::Unavailable);
     assert_eq!(kind(store.stat("k").await), ErrorKind::NotFound);
-    eventually("the store to close", store.close()).await.unwrap();
+    eventually("the store to close", store.close())
+        .await
+        .unwrap();
 }

@@ -84,9 +84,17 @@ async fn conditions_hold_for_every_call_that_takes_one() {
         kind(client.put("k", "x", when(Condition::IfAbsent)).await),
         kind(client.put("k", "x", when(Condition::IfVersion(old))).await),
         kind(client.append("k", 1, "x", PutOptions::new()).await),
-        kind(client.append("k", 2, "x", when(Condition::IfVersion(old))).await),
+        kind(
+            client
+                .append("k", 2, "x", when(Condition::IfVersion(old)))
+                .await,
+        ),
         kind(client.get("k", GetOptions::new().if_version(old)).await),
-        kind(client.delete("k", DeleteOptions::new().if_version(old)).await),
+        kind(
+            client
+                .delete("k", DeleteOptions::new().if_version(old))
+                .await,
+        ),
     ];
     assert_eq!(failures, [ErrorKind::ConditionFailed; 6]);
     let current = GetOptions::new().if_version(new);
@@ -101,7 +109,10 @@ async fn refusal_of_a_long_upload_reaches_its_writer_and_stays() {
     let node = Node::start().await;
     let client = node.client().await;
     node.seed("k", "old").await;
-    let mut upload = client.append_stream("k", 99, PutOptions::new()).await.unwrap();
+    let mut upload = client
+        .append_stream("k", 99, PutOptions::new())
+        .await
+        .unwrap();
     let data = noise(3, MIB);
     for _ in 0..32 {
         if let Err(error) = upload.write(data.clone()).await {
@@ -162,7 +173,10 @@ async fn full_stripe_of_the_widest_code_is_accepted() {
     let client = node.connect(ClientOptions::new().stripes(true));
     let (client, data) = (client.await.unwrap(), noise(4, 29 * MIB));
     assert_eq!(client.info().await.unwrap().data_shards, 29);
-    client.put("k", data.clone(), PutOptions::new()).await.unwrap();
+    client
+        .put("k", data.clone(), PutOptions::new())
+        .await
+        .unwrap();
     assert!(client.get("k", GetOptions::new()).await.unwrap() == data);
 }
 
@@ -170,7 +184,12 @@ async fn full_stripe_of_the_widest_code_is_accepted() {
 async fn generated_stubs_need_no_crcs_and_no_settings() {
     let node = Node::start().await;
     let (mut stubs, data) = (node.stubs().await, noise(5, 5 * MIB));
-    let parts = [header("k"), frame("", None), frame(data.clone(), None), end()];
+    let parts = [
+        header("k"),
+        frame("", None),
+        frame(data.clone(), None),
+        end(),
+    ];
     stubs.put(stream::iter(parts.map(request))).await.unwrap();
 
     let get = pb::GetRequest {

@@ -35,7 +35,9 @@ async fn child() {
     let paths = Paths::new((0..8).map(|drive| format!("{directory}/{drive}")));
     let emulation = Emulation::new().zones(64).zone_bytes(32 << 20);
     paths.prepare(Some(emulation), false).await.unwrap();
-    Store::format(paths.clone(), FormatOptions::new()).await.unwrap();
+    Store::format(paths.clone(), FormatOptions::new())
+        .await
+        .unwrap();
     let options = StoreOptions::new().memory_budget(BUDGET_BYTES as u64);
     let store = Store::open(paths, options).await.unwrap();
     let server = Server::bind(ServerOptions::new().listen("127.0.0.1:0"));
@@ -86,10 +88,15 @@ async fn crowd(connections: usize, stripes: bool) {
     let directory = TempDir::new().unwrap();
     let (child, url) = spawn_server(&directory).await;
     let options = ClientOptions::new().connections(connections);
-    let client = &Client::connect(&url, options.stripes(stripes)).await.unwrap();
+    let client = &Client::connect(&url, options.stripes(stripes))
+        .await
+        .unwrap();
     let idle_bytes = peak_resident_bytes(&child);
     let data = &noise(1, 3 * MIB);
-    client.put("seed", data.clone(), PutOptions::new()).await.unwrap();
+    client
+        .put("seed", data.clone(), PutOptions::new())
+        .await
+        .unwrap();
 
     let started = Instant::now();
     let start_writing = |key: String, length| async move {
@@ -108,14 +115,24 @@ async fn crowd(connections: usize, stripes: bool) {
             let upload = start_writing(format!("moving-{n}"), 2 * MIB).await;
             assert_eq!(upload.finish().await.unwrap().chunk.length, 2 * MIB as u64);
         })),
-        join_all((0..STREAMS).map(|_| async { read_all(start_reading().await, data.clone()).await })),
+        join_all(
+            (0..STREAMS).map(|_| async { read_all(start_reading().await, data.clone()).await }),
+        ),
     );
     eventually("the other streams", moving).await;
     let moved = started.elapsed();
 
     let resumed = join(
-        join_all(uploads.into_iter().map(async |upload| upload.finish().await.unwrap())),
-        join_all(downloads.into_iter().map(|download| read_all(download, data.clone()))),
+        join_all(
+            uploads
+                .into_iter()
+                .map(async |upload| upload.finish().await.unwrap()),
+        ),
+        join_all(
+            downloads
+                .into_iter()
+                .map(|download| read_all(download, data.clone())),
+        ),
     );
     eventually("the stalled streams", resumed).await;
     let grown_bytes = peak_resident_bytes(&child) - idle_bytes;

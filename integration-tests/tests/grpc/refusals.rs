@@ -136,8 +136,14 @@ async fn parts_out_of_order_are_invalid() {
         (vec![frame("x", None), end()], "header"),
         (vec![header("k"), header("k"), end()], "second header"),
         (vec![header("k")], "without an end"),
-        (vec![header("k"), frame(noise(1, MIB), None)], "without an end"),
-        (vec![header("k"), end(), frame("x", None)], "follows the end"),
+        (
+            vec![header("k"), frame(noise(1, MIB), None)],
+            "without an end",
+        ),
+        (
+            vec![header("k"), end(), frame("x", None)],
+            "follows the end",
+        ),
     ] {
         target.refuses(parts, INVALID, words).await;
     }
@@ -152,7 +158,9 @@ async fn each_limit_is_named() {
         ("k".repeat(MIB), "1024"),
         ("a\nb".into(), "control"),
     ] {
-        target.refuses(vec![header(&key), end()], INVALID, words).await;
+        target
+            .refuses(vec![header(&key), end()], INVALID, words)
+            .await;
         let stat = pb::StatRequest { key };
         let status = target.node.stubs().await.stat(stat).await.unwrap_err();
         assert_eq!(status.code(), Code::InvalidArgument, "{status}");
@@ -169,7 +177,9 @@ async fn each_limit_is_named() {
             attributes: attributes(bytes),
             crc32c: None,
         });
-        target.refuses(vec![header("k"), late], INVALID, "2048").await;
+        target
+            .refuses(vec![header("k"), late], INVALID, "2048")
+            .await;
     }
     let options = pb::WriteOptions {
         length_hint: Some((16 << 30) + 1),
@@ -212,9 +222,15 @@ async fn dropped_upload_stores_nothing() {
         let mut upload = client.put_stream(key, PutOptions::new()).await.unwrap();
         upload.write(noise(1, 8 * MIB)).await.unwrap();
         upload.flush_hint().await.unwrap();
-        target.node.metric_reaches("chunkserver_grpc_streams 1").await;
+        target
+            .node
+            .metric_reaches("chunkserver_grpc_streams 1")
+            .await;
         drop(upload);
-        target.node.metric_reaches("chunkserver_grpc_streams 0").await;
+        target
+            .node
+            .metric_reaches("chunkserver_grpc_streams 0")
+            .await;
     }
     target.is_intact().await;
     assert_eq!(kind(client.stat("new").await), ErrorKind::NotFound);

@@ -70,12 +70,17 @@ async fn tls_carries_chunks_and_refuses_strangers_and_plain_text() {
     let bare = node.address.to_string();
     let client = Client::connect(&bare, ours.trusting()).await.unwrap();
     let data = noise(1, 3 * MIB);
-    client.put("k", data.clone(), PutOptions::new()).await.unwrap();
+    client
+        .put("k", data.clone(), PutOptions::new())
+        .await
+        .unwrap();
     assert!(client.get("k", GetOptions::new()).await.unwrap() == data);
 
     let error = node.connect(other.trusting()).await.unwrap_err();
     assert!(error.to_string().contains("certificate"), "{error}");
-    let error = Client::connect(&bare, ClientOptions::new()).await.unwrap_err();
+    let error = Client::connect(&bare, ClientOptions::new())
+        .await
+        .unwrap_err();
     assert!(error.to_string().contains("TLS"), "{error}");
     assert!(!node.http("GET /metrics", "").await.contains("chunkserver"));
 }
@@ -148,11 +153,20 @@ async fn unusable_files_are_named() {
     fs::write(&empty, "").unwrap();
     let options = || ServerOptions::new().listen("127.0.0.1:0");
     for (options, words) in [
-        (options().tls(&key, &key), "server.key: it holds no whole certificate"),
-        (options().tls(&certificate, &empty), "empty: it holds no unencrypted"),
+        (
+            options().tls(&key, &key),
+            "server.key: it holds no whole certificate",
+        ),
+        (
+            options().tls(&certificate, &empty),
+            "empty: it holds no unencrypted",
+        ),
         (options().tls("absent.pem", &key), "absent.pem"),
         (options().client_ca(&ours.path), "own certificate"),
-        (options().token_file(Role::Read, &empty), "empty holds no token"),
+        (
+            options().token_file(Role::Read, &empty),
+            "empty holds no token",
+        ),
     ] {
         let error = Server::bind(options).await.unwrap_err();
         assert!(error.to_string().contains(words), "{error}");

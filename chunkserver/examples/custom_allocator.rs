@@ -1,6 +1,6 @@
 //! Plugs in an allocator that fills drives from their last zone, and shows where the data went.
 //!
-//! `cargo run --example allocator`
+//! `cargo run --example custom_allocator`
 
 use chunkserver::alloc::{
     Allocator, Buffer, Placement, SegmentRequest, ZoneAddress, ZoneRequest, pick_zones,
@@ -23,7 +23,10 @@ impl Allocator for LastZoneFirst {
             let zone = *candidate.offered_zones.last()?;
             Some(ZoneAddress { drive, zone })
         };
-        pick_zones(request).into_iter().filter_map(last_zone).collect()
+        pick_zones(request)
+            .into_iter()
+            .filter_map(last_zone)
+            .collect()
     }
 
     fn choose_segment(&mut self, request: &SegmentRequest<'_>) -> Placement {
@@ -42,7 +45,9 @@ async fn show(options: StoreOptions) -> Result<()> {
     }
     Store::format(rack.clone(), FormatOptions::new()).await?;
     let store = Store::open(rack, options).await?;
-    store.put("chunk", vec![7; 40 << 20], PutOptions::new()).await?;
+    store
+        .put("chunk", vec![7; 40 << 20], PutOptions::new())
+        .await?;
 
     let status = store.status().await?;
     let zones = store.zone_map(status.drives[0].id).await?;
