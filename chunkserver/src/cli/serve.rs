@@ -8,7 +8,7 @@ use chunkserver::Store;
 use chunkserver::server::{Reloader, Server};
 use sd_notify::NotifyState;
 use tokio::signal::unix::{SignalKind, signal};
-use tracing::{error, info, warn};
+use tracing::{debug, error, info, warn};
 
 use super::config::{Config, LogFormat};
 use super::logs::Logs;
@@ -54,6 +54,7 @@ pub(super) async fn run(args: Args) -> Result<()> {
 async fn serve(args: &Args, config: &Config, logs: &Logs) -> Result<()> {
     let mut stop = Stop::listen()?;
     let mut hangup = signal(SignalKind::hangup())?;
+    debug!(?config, "settings");
     let paths = config.paths()?;
     let server = Server::bind(config.server_options()?).await?;
     if config.lock_memory == Some(true) {

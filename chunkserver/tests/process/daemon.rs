@@ -8,7 +8,7 @@ use std::time::Duration;
 use rustix::process::Signal;
 use serde_json::Value;
 
-use crate::harness::{MIB, Pool, Process, noise, run, wait_until};
+use crate::harness::{MIB, Pool, Process, chunkserver, noise, run, wait_until};
 
 #[test]
 fn a_second_open_is_refused_and_the_first_serves_on() {
@@ -68,6 +68,35 @@ fn a_file_configures_the_server_and_sighup_reloads_tokens() {
         assert!(serde_json::from_str::<Value>(line).expect(line)["level"].is_string());
         assert!(!line.contains("secret-0123"), "{line}");
     }
+}
+
+#[test]
+fn tls_settings_and_flags_give_mutual_tls_with_a_role() {
+    let pool = Pool::new(8);
+    for name in ["server", "client"] {
+        let identity = rcgen::generate_simple_self_signed(["127.0.0.1".into()]).unwrap();
+        fs::write(pool.path(&format!("{name}.pem")), identity.cert.pem()).unwrap();
+        fs::write(
+            pool.path(&format!("{name}.key")),
+            identity.signing_key.serialize_pem(),
+        )
+        .unwrap();
+    }
+    let daemon = pool.serve(&[
+        "--tls-cert=server.pem",
+        "--tls-key=server.key",
+        "--tls-client-ca=client.pem",
+        "--tls-client-role=write",
+    ]);
+    assert!(daemon.url.starts_with("https://"));
+    let identity = [
+        "--tls-ca=server.pem",
+        "--tls-cert=client.pem",
+        "--tls-key=client.key",
+    ];
+    daemon.run(&["ls", identity[0]]).exits(1, "error");
+    run(daemon.command(&["put", "k", "-"]).args(identity), b"data").ok();
+    run(daemon.command(&["scrub"]).args(identity), b"").exits(1, "admin");
 }
 
 #[test]
@@ -144,10 +173,9 @@ fn the_service_manager_hears_of_readiness_reloads_and_the_stop() {
 
 #[test]
 fn a_client_names_the_server_that_it_cannot_reach() {
-    let pool = Pool::new(8);
-    let daemon = pool.serve(&[]);
-    let mut list = daemon.command(&["ls"]);
-    let address = daemon.url.replace("http://", "");
-    daemon.stop();
-    run(&mut list, b"").exits(1, &address);
+    // Holds a port without listening on it.
+    let socket = tokio::net::TcpSocket::new_v4().unwrap();
+    socket.bind("127.0.0.1:0".parse().unwrap()).unwrap();
+    let address = socket.local_addr().unwrap().to_string();
+    run(chunkserver().args(["ls", "--server", &address]), b"").exits(1, &address);
 }

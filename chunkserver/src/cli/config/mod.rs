@@ -13,7 +13,7 @@ use anyhow::{Context, Result};
 use chunkserver::device::Engine;
 use clap::ValueEnum;
 use serde::Deserialize;
-use value::{Address, Delay, Period, Schedule, ShardSize, Share, Size, parsed};
+use value::{Address, Delay, Period, Schedule, ShardSize, Share, Size, named, parsed};
 
 /// Declares the settings, and how one set of them is laid over another.
 macro_rules! settings {
@@ -62,10 +62,12 @@ settings! {
     metrics_listen: Address,
 
     /// How stripes are placed in zones [default: fill]
-    #[arg(help_heading = "Store")]
+    #[arg(help_heading = "Store", ignore_case = true)]
+    #[serde(deserialize_with = "named")]
     allocator: AllocatorName,
     /// How requests reach the drives: auto, uring or threads [default: auto]
     #[arg(help_heading = "Store")]
+    #[serde(deserialize_with = "parsed")]
     engine: Engine,
     /// The most memory for buffers [default: 1 GiB per 8 drives, at most 4 GiB or 1/4 of RAM]
     #[arg(help_heading = "Store", value_name = "SIZE")]
@@ -85,6 +87,7 @@ settings! {
     commit_interval: Delay,
     /// The fewest drives that must hold a stripe of new data [default: k+1]
     #[arg(help_heading = "Store", value_name = "N")]
+    #[serde(deserialize_with = "parsed")]
     min_write_shards: NonZeroUsize,
     /// The largest shard to write [default: 1MiB]
     #[arg(help_heading = "Store", value_name = "SIZE")]
@@ -125,7 +128,8 @@ settings! {
     #[arg(help_heading = "Access", value_name = "FILE")]
     tls_client_ca: PathBuf,
     /// What a client certificate allows when there are no token files [default: admin]
-    #[arg(help_heading = "Access", value_name = "ROLE")]
+    #[arg(help_heading = "Access", value_name = "ROLE", ignore_case = true)]
+    #[serde(deserialize_with = "named")]
     tls_client_role: RoleName,
     /// Tokens that may read, one a line
     #[arg(help_heading = "Access", value_name = "FILE")]
@@ -142,9 +146,11 @@ settings! {
     insecure: bool,
     /// The most connections at once [default: 2048]
     #[arg(help_heading = "Access", value_name = "N")]
+    #[serde(deserialize_with = "parsed")]
     connections_max: NonZeroUsize,
     /// The most calls at once [default: 2048]
     #[arg(help_heading = "Access", value_name = "N")]
+    #[serde(deserialize_with = "parsed")]
     streams_max: NonZeroUsize,
     /// How long a silent client is kept [default: 5m]
     #[arg(help_heading = "Access", value_name = "DURATION")]
@@ -156,30 +162,29 @@ settings! {
     shutdown_timeout: Delay,
 
     /// The least severe messages to log [default: info]
-    #[arg(help_heading = "Logs", value_name = "LEVEL")]
+    #[arg(help_heading = "Logs", value_name = "LEVEL", ignore_case = true)]
+    #[serde(deserialize_with = "named")]
     log_level: LogLevel,
     /// The form of log lines [default: text]
-    #[arg(help_heading = "Logs", value_name = "FORMAT")]
+    #[arg(help_heading = "Logs", value_name = "FORMAT", ignore_case = true)]
+    #[serde(deserialize_with = "named")]
     log_format: LogFormat,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize, ValueEnum)]
-#[serde(rename_all = "lowercase")]
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
 pub(crate) enum AllocatorName {
     Fill,
     Spread,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize, ValueEnum)]
-#[serde(rename_all = "lowercase")]
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
 pub(crate) enum RoleName {
     Read,
     Write,
     Admin,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, ValueEnum)]
-#[serde(rename_all = "lowercase")]
+#[derive(Clone, Copy, Debug, Default, PartialEq, ValueEnum)]
 pub(crate) enum LogLevel {
     Error,
     Warn,
@@ -189,8 +194,7 @@ pub(crate) enum LogLevel {
     Trace,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, ValueEnum)]
-#[serde(rename_all = "lowercase")]
+#[derive(Clone, Copy, Debug, Default, PartialEq, ValueEnum)]
 pub(crate) enum LogFormat {
     #[default]
     Text,

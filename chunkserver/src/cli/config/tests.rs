@@ -66,12 +66,19 @@ fn crlf_and_a_byte_order_mark_change_nothing() {
 }
 
 #[test]
+fn case_and_quotes_around_numbers_change_nothing() {
+    let typed = load("allocator = 'Spread'\nlog_format = 'JSON'\nstreams_max = '64'");
+    let clean = load("allocator = 'spread'\nlog_format = 'json'\nstreams_max = 64");
+    assert_eq!(typed.unwrap(), clean.unwrap());
+}
+
+#[test]
 fn an_unknown_key_or_a_bad_value_is_named_with_its_line() {
     for (line, cause) in [
         ("memory_bugdet = 5", "unknown field `memory_bugdet`"),
         ("memory_budget = \"lots\"", "write a size"),
         ("memory_budget = -1", "write a size"),
-        ("allocator = \"full\"", "expected `fill` or `spread`"),
+        ("allocator = \"full\"", "one of: fill, spread"),
         ("io_timeout = 30", "write a duration"),
         ("io_timeout = \"0s\"", "above zero"),
         ("rebuild_grace = \"500 years\"", "the limit is 10 years"),
@@ -79,7 +86,7 @@ fn an_unknown_key_or_a_bad_value_is_named_with_its_line() {
         ("background_share = nan", "at most 1"),
         ("shard_size = \"1 MB\"", "multiple of 4 KiB"),
         ("listen = 7420", "HOST:PORT"),
-        ("connections_max = 0", "nonzero"),
+        ("connections_max = 0", "zero"),
     ] {
         let error = load(&format!("# comment\ninsecure = true\n{line}\n")).unwrap_err();
         for part in ["chunkserver.toml", "line 3", line, cause] {

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use chunkserver::device::BLOCK_BYTES;
 use chunkserver::limits::SHARD_BYTES_MAX;
+use clap::ValueEnum;
 use serde::de::{self, Deserializer, Visitor};
 
 use crate::cli::units::{parse_duration, parse_size};
@@ -139,6 +140,30 @@ where
     T: FromStr<Err: Display>,
 {
     deserializer.deserialize_any(Text(PhantomData)).map(Some)
+}
+
+/// Reads one of the words that the flag takes.
+pub(super) fn named<'de, D, T>(deserializer: D) -> Result<Option<T>, D::Error>
+where
+    D: Deserializer<'de>,
+    T: ValueEnum,
+{
+    let word: Option<Word<T>> = parsed(deserializer)?;
+    Ok(word.map(|word| word.0))
+}
+
+struct Word<T>(T);
+
+impl<T: ValueEnum> FromStr for Word<T> {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        T::from_str(text.trim(), true).map(Self).map_err(|_| {
+            let words = T::value_variants().iter().filter_map(T::to_possible_value);
+            let words: Vec<String> = words.map(|word| word.get_name().into()).collect();
+            format!("write one of: {}", words.join(", "))
+        })
+    }
 }
 
 struct Text<T>(PhantomData<T>);
