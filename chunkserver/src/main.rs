@@ -1,5 +1,6 @@
 //! The `chunkserver` command: the daemon, its client and its tools.
 
+mod bench;
 mod cli;
 mod doctor;
 

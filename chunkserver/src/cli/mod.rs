@@ -71,6 +71,8 @@ enum Command {
     Recover(offline::RecoverArgs),
     /// Find what in the host slows a pool down; exit 1 on a failed check
     Doctor(crate::doctor::Args),
+    /// Measure a server, blank drives, or the store on modelled drives
+    Bench(crate::bench::Args),
     /// Print a completion script for a shell
     Completions(manual::CompletionsArgs),
     /// Print the manual page, as roff
@@ -105,6 +107,7 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Salvage(args) => block_on(salvage::run(args))?,
         Command::Recover(args) => block_on(offline::recover(args))?,
         Command::Doctor(args) => return block_on(crate::doctor::run(args)),
+        Command::Bench(args) => crate::bench::run(args)?,
         Command::Completions(args) => manual::completions(args)?,
         Command::Man => manual::man()?,
     }

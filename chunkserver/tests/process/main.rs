@@ -1,5 +1,6 @@
 //! Tests of the `chunkserver` binary, on emulated drives in temporary directories.
 
+mod bench;
 mod chunks;
 mod commands;
 mod crashes;

@@ -1,0 +1,5 @@
+//! Tests of the benchmarks themselves.
+
+mod generator;
+mod output;
+mod raw;
