@@ -3,8 +3,11 @@
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
+use std::process::Command;
+use std::time::Duration;
 
 use chunkserver::device::{Access, DeviceError, Engine, ZoneState};
+use futures::future::try_join_all;
 
 use crate::beds::{Bed, assert_rejected, noise, state};
 
@@ -68,7 +71,7 @@ async fn a_pulled_drive_is_absent_to_every_request_and_returns_with_its_data() {
         let scan = host.join("scsi_host").join(host.file_name().unwrap());
         fs::write(scan.join("scan"), "- - -").unwrap();
         while let Err(DeviceError::Absent) = bed.try_open(Access::ReadOnly).await {
-            tokio::time::sleep(std::time::Duration::from_millis(50)).await;
+            tokio::time::sleep(Duration::from_millis(50)).await;
         }
         assert!(bed.open().await.read(zone, 0, 4096).await.unwrap() == data);
     }
@@ -98,5 +101,38 @@ async fn a_full_host_is_named_and_a_reset_makes_room() {
         assert!(drive.read(0, 0, capacity).await.unwrap() == data);
         drive.reset(0).await.unwrap();
         drive.write(0, 0, vec![data]).await.unwrap();
+    }
+}
+
+#[tokio::test]
+#[ignore = "freezes the filesystem at SMALL_FILESYSTEM"]
+async fn a_hung_drive_holds_up_no_other_and_stays_locked_until_its_writes_end() {
+    let mount = std::env::var("SMALL_FILESYSTEM").unwrap();
+    let fsfreeze = |action| {
+        let status = Command::new("fsfreeze").args([action, &*mount]).status();
+        assert!(status.unwrap().success());
+    };
+    for engine in ENGINES {
+        let hung_bed = Bed::file_in(&mount, engine).await;
+        let (hung, zones, _) = hung_bed.blank().await;
+        let write_all = |offset| {
+            let write = |&zone| hung.write(zone, offset, vec![noise(1, 4096)]);
+            try_join_all(zones.iter().map(write))
+        };
+        write_all(0).await.unwrap();
+        fsfreeze("--freeze");
+        let stuck = tokio::time::timeout(Duration::from_millis(300), write_all(4096)).await;
+        assert!(stuck.is_err());
+        drop(hung);
+
+        let healthy_bed = Bed::file_in("/tmp", engine).await;
+        let (healthy, data) = (healthy_bed.open().await, noise(2, 1 << 20));
+        healthy.write(0, 0, vec![data.clone()]).await.unwrap();
+        assert!(healthy.read(0, 0, data.len()).await.unwrap() == data);
+
+        let error = hung_bed.try_open(Access::ReadOnly).await.err();
+        assert!(matches!(error, Some(DeviceError::InUse(_))), "{error:?}");
+        fsfreeze("--unfreeze");
+        hung_bed.open().await;
     }
 }

@@ -39,9 +39,9 @@ impl Engine {
     pub(super) fn ring_for(self, medium: &Medium) -> io::Result<Option<Ring>> {
         match self {
             // Without direct I/O a ring only adds a stop on the way to a kernel thread.
-            Self::Auto if medium.is_direct => Ok(Ring::shared().ok()),
+            Self::Auto if medium.is_direct => Ok(Ring::serving(medium).ok()),
             Self::Auto | Self::Threads => Ok(None),
-            Self::Uring => Ring::shared().map(Some).map_err(|cause| {
+            Self::Uring => Ring::serving(medium).map(Some).map_err(|cause| {
                 let way_out = "choose the engine `auto` or `threads`";
                 io::Error::other(format!("io_uring is not available: {cause}; {way_out}"))
             }),

@@ -1,11 +1,14 @@
-//! tokio-uring runtimes on threads of their own, shared by all drives.
+//! tokio-uring runtimes on threads of their own, shared between drives.
 
+use std::collections::btree_map::{BTreeMap, Entry};
+use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 use std::{io, thread};
 
 use futures::future::LocalBoxFuture;
+use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinSet;
 use tokio_uring::buf::BoundedBuf;
@@ -24,7 +27,7 @@ const RESUBMIT_INTERVAL: Duration = Duration::from_millis(100);
 
 type Job = Box<dyn FnOnce() -> LocalBoxFuture<'static, ()> + Send>;
 
-/// The threads are never joined: a runtime's drop waits for every request in flight.
+/// The rings of block devices. No ring's thread is ever joined: that would wait for hung drives.
 static RINGS: LazyLock<io::Result<Vec<Ring>>> = LazyLock::new(|| {
     let cores = thread::available_parallelism().map_or(1, usize::from);
     let count = (cores / CORES_PER_RING).clamp(1, RINGS_MAX);
@@ -37,7 +40,22 @@ static RINGS: LazyLock<io::Result<Vec<Ring>>> = LazyLock::new(|| {
 pub(in crate::device::host) struct Ring(mpsc::UnboundedSender<Job>);
 
 impl Ring {
-    /// Each of the process's rings in turn.
+    /// A ring that no hung drive can block unless `medium` hangs with it. Submitting to a block
+    /// device never waits, but a filesystem may wait for its journal, so each has its own ring.
+    pub(super) fn serving(medium: &Medium) -> io::Result<Self> {
+        static BY_FILESYSTEM: Mutex<BTreeMap<u64, Ring>> = Mutex::new(BTreeMap::new());
+        let shared = Self::shared()?;
+        if medium.is_block_device {
+            return Ok(shared);
+        }
+        let filesystem = medium.file.metadata()?.dev();
+        match BY_FILESYSTEM.lock().entry(filesystem) {
+            Entry::Occupied(ring) => Ok(ring.get().clone()),
+            Entry::Vacant(place) => Ok(place.insert(Self::start()?).clone()),
+        }
+    }
+
+    /// Each of the block devices' rings in turn.
     pub(super) fn shared() -> io::Result<Self> {
         static TURN: AtomicUsize = AtomicUsize::new(0);
         match &*RINGS {
