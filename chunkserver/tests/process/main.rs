@@ -5,6 +5,7 @@ mod chunks;
 mod commands;
 mod crashes;
 mod daemon;
+mod doctor;
 mod drives;
 mod format;
 mod harness;
