@@ -136,3 +136,15 @@ async fn a_hung_drive_holds_up_no_other_and_stays_locked_until_its_writes_end() 
         hung_bed.open().await;
     }
 }
+
+#[tokio::test]
+#[ignore = "uses up the process's descriptors, so it must run alone"]
+async fn a_process_without_a_free_descriptor_still_reads_and_writes() {
+    let bed = Bed::file_in("/tmp", Engine::Uring).await;
+    let (drive, data) = (bed.open().await, noise(1, 8192));
+    let file = File::open(bed.path()).unwrap();
+    let hoard: Vec<_> = std::iter::from_fn(|| file.try_clone().ok()).collect();
+    drive.write(0, 0, vec![data.clone()]).await.unwrap();
+    assert!(drive.read(0, 0, data.len()).await.unwrap() == data);
+    drop(hoard);
+}

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use rustix::io::Errno;
 
 use super::emulated::Emulated;
-use super::engine::{Append, Engine, Ring, Workers};
+use super::engine::{Append, Engine, Request, Ring, Workers};
 use super::kernel::Kernel;
 use super::zones::{Claim, Zones, rejected};
 use super::{ioctl, medium::Medium};
@@ -122,9 +122,13 @@ impl Drive {
         }
     }
 
+    fn ring_request(&self) -> Option<Request<'_>> {
+        self.ring.as_ref()?.request(&self.medium)
+    }
+
     async fn read_at(&self, position: u64, length: usize) -> io::Result<AlignedBuf> {
-        match &self.ring {
-            Some(ring) => ring.read(self.medium.clone(), position, length).await,
+        match self.ring_request() {
+            Some(request) => request.read(position, length).await,
             None if self.medium.is_memory && length <= INLINE_READ_BYTES_MAX => {
                 self.medium.read(position, length)
             }
@@ -156,8 +160,8 @@ impl Drive {
         };
         let position = self.position(zone, offset);
         let append = Append::new(position, parts, self.medium.is_direct, call_bytes_max);
-        match &self.ring {
-            Some(ring) => ring.write(self.medium.clone(), append, claim).await,
+        match self.ring_request() {
+            Some(request) => request.write(append, claim).await,
             None => {
                 let write = |medium: &Medium, _: &Kind| (append.write_to(&medium.file), claim);
                 self.blocking(write).await

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 pub(super) use append::Append;
 pub(super) use threads::Workers;
-pub(super) use uring::Ring;
+pub(super) use uring::{Request, Ring};
 
 use super::medium::Medium;
 

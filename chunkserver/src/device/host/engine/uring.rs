@@ -79,30 +79,14 @@ impl Ring {
         Ok(Self(jobs))
     }
 
-    pub async fn read(
-        &self,
-        medium: Arc<Medium>,
-        position: u64,
-        length: usize,
-    ) -> io::Result<AlignedBuf> {
-        let buffer = AlignedBuf::new(length);
-        let read = async move || {
-            let file = borrow(&medium)?;
-            let (result, buffer) = file.read_exact_at(buffer.slice_full(), position).await;
-            result.map(|()| buffer.into_inner())
-        };
-        self.run(read).await
-    }
-
-    /// Holds `claim` until the kernel is done with the write.
-    pub async fn write(
-        &self,
-        medium: Arc<Medium>,
-        append: Append,
-        claim: Claim,
-    ) -> (io::Result<()>, Claim) {
-        let write = async move || (write_all(&medium, append).await, claim);
-        self.run(write).await
+    /// Readies one request. `None` if the process has no descriptor to spare, which is no fault
+    /// of the drive's.
+    pub fn request(&self, medium: &Arc<Medium>) -> Option<Request<'_>> {
+        Some(Request {
+            ring: self,
+            file: medium.file.try_clone().ok()?,
+            medium: medium.clone(),
+        })
     }
 
     /// Whatever `job` captured has been dropped by the time that this returns.
@@ -115,19 +99,43 @@ impl Ring {
     }
 }
 
+/// tokio-uring's files own their descriptors. One kept on the ring's thread between requests
+/// would keep the drive locked after it has been dropped, so each request has a duplicate.
+pub(in crate::device::host) struct Request<'a> {
+    ring: &'a Ring,
+    file: std::fs::File,
+    medium: Arc<Medium>,
+}
+
+impl Request<'_> {
+    pub async fn read(self, position: u64, length: usize) -> io::Result<AlignedBuf> {
+        let Self { ring, file, medium } = self;
+        let buffer = AlignedBuf::new(length);
+        let read = async move || {
+            let (_locked, file) = (medium, File::from_std(file));
+            let (result, buffer) = file.read_exact_at(buffer.slice_full(), position).await;
+            result.map(|()| buffer.into_inner())
+        };
+        ring.run(read).await
+    }
+
+    /// Holds `claim` until the kernel is done with the write.
+    pub async fn write(self, append: Append, claim: Claim) -> (io::Result<()>, Claim) {
+        let Self { ring, file, medium } = self;
+        let write = async move || {
+            let _locked = medium;
+            (write_all(File::from_std(file), append).await, claim)
+        };
+        ring.run(write).await
+    }
+}
+
 /// `writev_at_all` would panic at a short write that ends between two parts.
-async fn write_all(medium: &Medium, mut append: Append) -> io::Result<()> {
-    let file = borrow(medium)?;
+async fn write_all(file: File, mut append: Append) -> io::Result<()> {
     while let Some((position, parts)) = append.next_call() {
         append.advance(file.writev_at(parts, position).await.0?)?;
     }
     Ok(())
-}
-
-/// tokio-uring's files own their descriptors. One kept on this thread between requests would
-/// keep the drive locked after it has been dropped, so each request has a duplicate.
-fn borrow(medium: &Medium) -> io::Result<File> {
-    medium.file.try_clone().map(File::from_std)
 }
 
 /// Unlike `tokio_uring::start`, this does not panic where io_uring is forbidden.
