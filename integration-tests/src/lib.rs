@@ -1,1 +1,4 @@
 //! Simulation, process-level, real-kernel and compatibility tests.
+
+pub mod payload;
+pub mod simulator;

@@ -1,0 +1,129 @@
+//! What a seed decides before the run starts.
+
+use std::time::Duration;
+
+use chunkserver::device::sim::{SimSpec, Timing};
+use chunkserver::{Fill, Spread, StoreOptions};
+
+use super::world::Dice;
+
+const KIB: usize = 1024;
+pub(super) const IO_TIMEOUT: Duration = Duration::from_secs(2);
+pub(super) const STALL_TIMEOUT: Duration = Duration::from_secs(3);
+
+#[derive(Debug)]
+pub(super) struct Config {
+    pub data_shards: usize,
+    pub parity_shards: usize,
+    pub drives: usize,
+    pub min_write_shards: usize,
+    pub zones: u32,
+    pub zone_bytes: usize,
+    pub shard_bytes_max: usize,
+    pub active_zones_max: Option<u32>,
+    pub timing: Timing,
+    pub clients: usize,
+    /// How much of the pool's capacity the clients would like to hold.
+    pub fill: f64,
+    pub lives: usize,
+    /// Whether the later lives have more faults than the store promises to survive.
+    pub reckless: bool,
+}
+
+impl Config {
+    pub fn draw(dice: &Dice) -> Self {
+        let (zone_kib, shard_kib) = match dice.below(20) {
+            0 => (512, 128),
+            1 => (256, 32),
+            2..7 => (128, 16),
+            _ => (64, dice.pick(&[8, 16])),
+        };
+        let codes = [
+            (2, 1),
+            (3, 2),
+            (3, 2),
+            (3, 1),
+            (4, 2),
+            (4, 3),
+            (6, 2),
+            (6, 2),
+        ];
+        let (k, m) = dice.pick(if zone_kib > 128 { &codes[..3] } else { &codes });
+        let random = |max_ms| Timing::Random {
+            min: Duration::ZERO,
+            max: Duration::from_millis(max_ms),
+        };
+        Self {
+            data_shards: k,
+            parity_shards: m,
+            drives: k + m + dice.pick(&[0, 0, 0, 1, 2, 4]),
+            min_write_shards: k + dice.pick(&[0, 1, 1, 1, 1, m]),
+            zones: dice.pick(&[26, 28, 32, 40]),
+            zone_bytes: zone_kib * KIB,
+            shard_bytes_max: shard_kib * KIB,
+            active_zones_max: dice.pick(&[None, Some(6), Some(7), Some(14)]),
+            timing: dice.pick(&[Timing::Instant, random(3), random(20), Timing::Epmr]),
+            clients: dice.pick(&[1, 2, 4, 4, 8, 16]),
+            fill: dice.pick(&[0.2, 0.5, 0.8, 0.8, 1.0, 1.5]),
+            lives: 2 + dice.below(4),
+            reckless: dice.chance(0.08),
+        }
+    }
+
+    /// The drives of one pool differ a little.
+    pub fn spec(&self, dice: &Dice) -> SimSpec {
+        let conventional = dice.pick(&[0, 0, 0, 2]);
+        let zones = self.zones + conventional + dice.pick(&[0, 0, 0, 5]);
+        let mut spec = SimSpec::new(zones, self.zone_bytes as u64)
+            .conventional_zones(conventional)
+            .rotational(dice.chance(0.5))
+            .forgets_pointers(dice.chance(0.25))
+            .timing(self.timing);
+        if dice.chance(0.15) {
+            spec = spec.last_zone_bytes(self.zone_bytes as u64 / 2);
+        }
+        match self.active_zones_max {
+            Some(zones) => spec.active_zones_max(zones),
+            None => spec,
+        }
+    }
+
+    /// Every life has its own options.
+    pub fn options(&self, dice: &Dice) -> StoreOptions {
+        let shard_bytes = self.shard_bytes_max / dice.pick(&[1, 1, 1, 2]);
+        let shards = self.data_shards + self.parity_shards;
+        let stripe_bytes = shards * (shard_bytes + 4096);
+        let budget = stripe_bytes * dice.pick(&[32, 48, 256]);
+        let checkpoint_interval = shards * self.zone_bytes * dice.pick(&[1, 4, 1000]);
+        let commit_ms = dice.pick(&[1, 20, 500]);
+        let grace_seconds = dice.pick(&[1, 600]);
+        let scrub_seconds = dice.pick(&[None, None, None, Some(120)]);
+        let spread = dice.chance(0.4);
+        tracing::info!(
+            shard_bytes,
+            budget,
+            checkpoint_interval,
+            commit_ms,
+            grace_seconds,
+            scrub_seconds,
+            spread
+        );
+        let options = StoreOptions::new()
+            .seed(dice.seed())
+            .shard_bytes(shard_bytes)
+            .min_write_shards(self.min_write_shards)
+            .memory_budget(budget as u64)
+            .index_limit(1 << 30)
+            .checkpoint_interval(checkpoint_interval as u64)
+            .commit_interval(Duration::from_millis(commit_ms))
+            .io_timeout(IO_TIMEOUT)
+            .stall_timeout(STALL_TIMEOUT)
+            .rebuild_grace(Duration::from_secs(grace_seconds))
+            .scrub_interval(scrub_seconds.map(Duration::from_secs));
+        if spread {
+            options.allocator(Spread::default())
+        } else {
+            options.allocator(Fill::default())
+        }
+    }
+}

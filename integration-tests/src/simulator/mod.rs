@@ -1,0 +1,17 @@
+//! A seeded fault simulator over the real store.
+//!
+//! A seed fixes a pool, a few lives of a store on it, what its clients do and what goes wrong.
+//! Every answer is checked against a model. `docs/testing.md` lists the faults and the checks.
+
+mod client;
+mod config;
+mod faults;
+mod heal;
+mod life;
+mod model;
+mod reader;
+mod runner;
+mod world;
+mod writer;
+
+pub use runner::{Counters, Run, Summary, run_seed, run_seeds};

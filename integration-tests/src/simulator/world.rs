@@ -1,0 +1,191 @@
+//! Everything that outlives a store: the drives, the model and the account of faults.
+
+use std::cell::{Cell, RefCell, RefMut};
+use std::collections::BTreeMap;
+use std::fmt::Arguments;
+use std::hash::{DefaultHasher, Hash};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use chunkserver::device::sim::SimRack;
+use chunkserver::{DriveStatus, Status, Store, Version};
+use rand::{RngExt, SeedableRng};
+use rand_xoshiro::Xoshiro256PlusPlus;
+
+use super::Counters;
+use super::config::Config;
+use super::model::{Buffered, Floor, History};
+
+/// A call that takes this long in virtual time has hung.
+const PATIENCE: Duration = Duration::from_secs(1800);
+
+/// The one source of the simulator's choices.
+pub(super) struct Dice(RefCell<Xoshiro256PlusPlus>);
+
+impl Dice {
+    pub fn seed(&self) -> u64 {
+        self.0.borrow_mut().random()
+    }
+
+    pub fn below(&self, bound: usize) -> usize {
+        self.0.borrow_mut().random_range(0..bound)
+    }
+
+    pub fn chance(&self, probability: f64) -> bool {
+        self.0.borrow_mut().random_bool(probability)
+    }
+
+    pub fn pick<T: Clone>(&self, choices: &[T]) -> T {
+        choices[self.below(choices.len())].clone()
+    }
+
+    pub fn millis(&self, bound: usize) -> Duration {
+        Duration::from_millis(self.below(bound) as u64)
+    }
+}
+
+/// The worst that has been done to a drive since the pool was last healed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Harm {
+    /// Pulled, with its data intact: the store must take it back.
+    Pulled,
+    /// The store may give it up.
+    Faulty,
+    Destroyed,
+}
+
+pub(super) struct World {
+    pub dice: Dice,
+    pub config: Config,
+    pub rack: SimRack,
+    pub keys: RefCell<Vec<History>>,
+    pub length_max: Cell<usize>,
+    pub buffered: RefCell<Vec<Buffered>>,
+    pub newest_version: Cell<Version>,
+    pub harmed: RefCell<BTreeMap<String, Harm>>,
+    /// Drives have been added or taken away since the pool was last healed.
+    pub reshaped: Cell<bool>,
+    /// Every drive has hung at once since then.
+    pub stalled: Cell<bool>,
+    /// The faults have gone beyond the promises. Only right bytes or an error are owed.
+    pub reckless: Cell<bool>,
+    /// In this life, faults have at some time been enough to fail writes and lose buffered ones.
+    pub writes_were_at_risk: Cell<bool>,
+    /// Counts completed heals, so that a call can tell that the faults it met are gone.
+    pub heals: Cell<u64>,
+    pub counters: RefCell<Counters>,
+    /// The store's own counters, as last seen in this life.
+    pub store_events: RefCell<Counters>,
+    pub trace: RefCell<DefaultHasher>,
+    drives_added: Cell<usize>,
+}
+
+impl World {
+    pub fn new(seed: u64) -> Self {
+        let dice = Dice(RefCell::new(Xoshiro256PlusPlus::seed_from_u64(seed)));
+        Self {
+            config: Config::draw(&dice),
+            rack: SimRack::new(dice.seed()),
+            dice,
+            keys: RefCell::default(),
+            length_max: Cell::default(),
+            buffered: RefCell::default(),
+            newest_version: Cell::default(),
+            harmed: RefCell::default(),
+            reshaped: Cell::default(),
+            stalled: Cell::default(),
+            reckless: Cell::default(),
+            writes_were_at_risk: Cell::default(),
+            heals: Cell::default(),
+            counters: RefCell::default(),
+            store_events: RefCell::default(),
+            trace: RefCell::default(),
+            drives_added: Cell::default(),
+        }
+    }
+
+    pub fn add_blank_drive(&self) -> String {
+        let number = self.drives_added.replace(self.drives_added.get() + 1);
+        let name = format!("d{number}");
+        self.rack.add(&name, self.config.spec(&self.dice));
+        name
+    }
+
+    pub fn history(&self, key: usize) -> RefMut<'_, History> {
+        RefMut::map(self.keys.borrow_mut(), |keys| &mut keys[key])
+    }
+
+    pub fn key_name(&self, key: usize) -> String {
+        self.history(key).key.clone()
+    }
+
+    pub fn key_count(&self) -> usize {
+        self.keys.borrow().len()
+    }
+
+    /// Logs a step, and makes it part of what a replay must repeat.
+    pub fn log(&self, step: Arguments<'_>) {
+        let step = step.to_string();
+        step.hash(&mut *self.trace.borrow_mut());
+        tracing::info!("{step}");
+    }
+
+    pub fn count(&self, name: &str) {
+        let mut counters = self.counters.borrow_mut();
+        *counters.entry(format!("run.{name}")).or_default() += 1;
+    }
+
+    /// Whether any call may fail.
+    pub fn anything_goes(&self) -> bool {
+        self.reckless.get() || !self.rack.is_powered()
+    }
+
+    /// Whether a stripe might now reach fewer than `min_write_shards` drives.
+    pub fn writes_at_risk(&self) -> bool {
+        let config = &self.config;
+        let spare = config.data_shards + config.parity_shards - config.min_write_shards;
+        self.harmed.borrow().len() > spare || self.stalled.get() || self.anything_goes()
+    }
+
+    /// Whether a write that began after `heals` heals may fail.
+    pub fn excuses_write(&self, heals: u64) -> bool {
+        self.writes_at_risk() || (heals != self.heals.get() && self.writes_were_at_risk.get())
+    }
+
+    pub fn floor(&self) -> Floor {
+        if self.reckless.get() {
+            Floor::None
+        } else if self.writes_were_at_risk.get() || self.writes_at_risk() {
+            Floor::Durable
+        } else {
+            Floor::Visible
+        }
+    }
+
+    /// Never returns once the power is off: the life is about to be dropped.
+    pub async fn stop_if_unpowered(&self) {
+        if !self.rack.is_powered() {
+            std::future::pending().await
+        }
+    }
+
+    pub async fn status(&self, store: &Store) -> Result<Status> {
+        let status = in_time("status", store.status()).await?;
+        self.stop_if_unpowered().await;
+        let status = status.context("status")?;
+        self.store_events.replace(status.events.clone());
+        Ok(status)
+    }
+}
+
+/// The name in the rack of a drive of the pool.
+pub(super) fn name_of(drive: &DriveStatus) -> &str {
+    drive.serial.trim_start_matches("SIM-")
+}
+
+pub(super) async fn in_time<T>(what: &str, call: impl Future<Output = T>) -> Result<T> {
+    match tokio::time::timeout(PATIENCE, call).await {
+        Ok(value) => Ok(value),
+        Err(_) => bail!("{what} has hung for {PATIENCE:?}"),
+    }
+}
