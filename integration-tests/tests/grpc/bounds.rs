@@ -45,10 +45,22 @@ async fn idle_streams_and_connections_are_ended() {
     upload.write(Bytes::from("some")).await.unwrap();
     let download = client.get_stream("large", GetOptions::new()).await.unwrap();
 
+    let streams_end = async {
+        for method in ["Put", "Get"] {
+            let labels = format!(r#"code="Aborted",method="{method}""#);
+            let sample = format!("chunkserver_grpc_requests_total{{{labels}}} 1");
+            node.metric_reaches(&sample).await;
+        }
+        assert_eq!(kind(upload.finish().await), ErrorKind::Aborted);
+        let rest = download.try_for_each(async |_| Ok(())).await;
+        assert_eq!(kind(rest), ErrorKind::Aborted);
+    };
+    tokio::select! {
+        () = streams_end => {}
+        () = async { while client.info().await.is_ok() {} } => panic!("a busy connection broke"),
+    }
+
     node.metric_reaches("chunkserver_grpc_connections 0").await;
-    assert_eq!(kind(upload.finish().await), ErrorKind::Aborted);
-    let rest = download.try_for_each(async |_| Ok(())).await;
-    assert_eq!(kind(rest), ErrorKind::Aborted);
     assert_eq!(kind(client.stat("k").await), ErrorKind::NotFound);
 }
 
