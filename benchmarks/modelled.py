@@ -1,0 +1,46 @@
+#!/usr/bin/env python3
+"""Take the modelled figures of docs/performance.md, each with its command and CPU time."""
+
+import resource
+
+import common
+
+CASES = {
+    "buffered": "model --rw write --buffered --jobs 1,8,102 --chunks 200",
+    "durable": "model --rw write --jobs 16,102 --chunks 200",
+    "allocators": "model --allocator fill,spread --buffered --jobs 32 --chunks 1000",
+    "small-reads": "model --rw randread --chunks 100",
+    "102-buffered": "model --drives 102 --buffered --jobs 102 --chunks 1500",
+    "102-durable": "model --drives 102 --rw write --jobs 102 --chunks 1500",
+    "healthy": "model --rw write,read --jobs 32 --chunks 200",
+    "slow-writers": "model --rw read --jobs 32 --chunks 200 --writer-rate 10MB",
+    "two-gone": "model --rw read --jobs 32 --chunks 200 --drives-gone 2",
+    "slow-writes": "model --rw write --jobs 32 --chunks 200 --slow-drive 10",
+    "slow-reads": "model --rw read --jobs 32 --chunks 200 --slow-drive 10",
+    "slow-small-reads": "model --rw randread --chunks 100 --slow-drive 10",
+    "rebuild-8": "rebuild --zone-size 64MiB",
+    "rebuild-102": "rebuild --zone-size 64MiB --drives 102",
+    "restart": "restart",
+}
+
+
+def children_cpu_seconds() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
+def main() -> None:
+    parser = common.parser(__doc__)
+    parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--json", action="store_true", help="print every field")
+    args = parser.parse_args()
+    for name in args.only:
+        print(f"# {name}: chunkserver bench {CASES[name]}", flush=True)
+        before = children_cpu_seconds()
+        flags = CASES[name].split() + ["--json"] * args.json
+        print(common.output_of(args.binary, "bench", *flags), end="")
+        print(f"# {children_cpu_seconds() - before:.0f} s of CPU\n", flush=True)
+
+
+if __name__ == "__main__":
+    main()
