@@ -1,0 +1,11 @@
+//! The store on simulated drives, in virtual time: one test for each promise, and for each kind of
+//! fault that another store has shipped. A comment names the public report.
+
+mod chunks;
+mod corruption;
+mod crashes;
+mod drives;
+mod opening;
+mod rig;
+mod seeds;
+mod space;

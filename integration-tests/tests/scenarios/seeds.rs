@@ -1,0 +1,50 @@
+//! A few seeds of the fault simulator. The `simulate` binary runs thousands.
+
+use integration_tests::simulator::{run_seed, run_seeds};
+
+/// A run of the simulator that never takes one of these paths proves nothing about it.
+const RARE_PATHS: &[&str] = &[
+    "drive.BitRot",
+    "drive.FlushError",
+    "drive.GarbledTail",
+    "drive.Hang",
+    "drive.LandedWriteError",
+    "drive.LostWrite",
+    "drive.MisdirectedWrite",
+    "drive.OfflineZone",
+    "drive.ReadError",
+    "drive.TornTail",
+    "drive.TornWrite",
+    "drive.UndoneReset",
+    "drive.Vanish",
+    "run.add_drive",
+    "run.buffered_write_flushed",
+    "run.buffered_write_lost",
+    "run.controller_stall",
+    "run.drain_drive",
+    "run.fail_drive",
+    "run.power_loss_at_open",
+    "run.replace_drive",
+    "run.scrub_repaired",
+    "run.upload_dropped",
+    "run.write_failed.PoolFull",
+    "run.write_failed.Unavailable",
+];
+
+#[test]
+fn fixed_seeds_pass_and_take_every_rare_path() {
+    let summary = run_seeds(0..80, 2, |_, _| {});
+    assert!(summary.failures.is_empty(), "{:#?}", summary.failures);
+    let mut missed = RARE_PATHS.to_vec();
+    missed.retain(|path| summary.counters.get(*path).is_none_or(|count| *count == 0));
+    assert_eq!(missed, [""; 0], "of {:#?}", summary.counters);
+}
+
+#[test]
+fn a_seed_replays_exactly() {
+    let hashes = |seeds: std::ops::Range<u64>| seeds.map(|seed| run_seed(seed).trace_hash);
+    let first: Vec<_> = hashes(100..108).collect();
+    let again = std::thread::spawn(move || hashes(100..108).collect::<Vec<_>>());
+    assert_eq!(first, again.join().unwrap());
+    assert_ne!(first[0], first[1]);
+}
