@@ -5,10 +5,13 @@ use std::time::Duration;
 use bytes::Bytes;
 use chunkserver::server::ServerOptions;
 use chunkserver::{ClientOptions, ErrorKind, GetOptions, PutOptions};
+use chunkserver_proto::v1 as pb;
 use futures::TryStreamExt;
+use pb::put_request::Part;
+use prost::Message;
 use tokio::net::TcpStream;
 
-use crate::harness::{MIB, Node, eventually, kind, noise};
+use crate::harness::{MIB, Node, eventually, header, kind, noise, request};
 
 #[tokio::test]
 async fn streams_past_the_limit_are_refused_until_one_ends() {
@@ -62,6 +65,56 @@ async fn idle_streams_and_connections_are_ended() {
 
     node.metric_reaches("chunkserver_grpc_connections 0").await;
     assert_eq!(kind(client.stat("k").await), ErrorKind::NotFound);
+}
+
+fn on_the_wire(part: Part) -> Bytes {
+    let message = request(part).encode_to_vec();
+    [&[0][..], &(message.len() as u32).to_be_bytes(), &message]
+        .concat()
+        .into()
+}
+
+#[tokio::test]
+async fn writers_that_stall_within_a_stripe_give_way() {
+    let node = Node::start().await;
+    let socket = TcpStream::connect(node.address).await.unwrap();
+    let (mut sender, connection) = h2::client::handshake(socket).await.unwrap();
+    tokio::spawn(connection);
+    let shard = pb::Shard {
+        data: noise(1, MIB),
+        crc32c: 0,
+    };
+    let stripe = on_the_wire(Part::Stripe(pb::Stripe {
+        data_length: 1,
+        shards: vec![shard; 8],
+    }));
+
+    // One more than the memory for stripes holds.
+    let mut stalled = Vec::new();
+    for _ in 0..8 {
+        let put = http::Request::post(format!("{}/chunkserver.v1.Chunks/Put", node.url));
+        sender = sender.ready().await.unwrap();
+        let (reply, mut body) = sender.send_request(put.body(()).unwrap(), false).unwrap();
+        body.send_data(on_the_wire(header("stalled")), false)
+            .unwrap();
+        body.send_data(stripe.slice(..1000), false).unwrap();
+        stalled.push((reply, body));
+    }
+    let replies = futures::future::select_all(stalled.iter_mut().map(|(reply, _)| reply));
+    let first = eventually("a stalled writer to be ended", replies)
+        .await
+        .0
+        .unwrap();
+    let status = tonic::Status::from_header_map(first.headers()).unwrap();
+    assert_eq!(status.code(), tonic::Code::Aborted, "{status}");
+
+    let client = node
+        .connect(ClientOptions::new().stripes(true))
+        .await
+        .unwrap();
+    let put = client.put("k", noise(2, 6 * MIB), PutOptions::new());
+    eventually("the other writer", put).await.unwrap();
+    assert_eq!(kind(client.stat("stalled").await), ErrorKind::NotFound);
 }
 
 #[tokio::test]
