@@ -5,13 +5,14 @@ import resource
 
 import common
 
+# Each row of writes is long enough to hold a checkpoint: 10 GB for every 8 drives.
 CASES = {
     "buffered": "model --rw write --buffered --jobs 1,8,102 --chunks 200",
     "durable": "model --rw write --jobs 16,102 --chunks 200",
     "allocators": "model --allocator fill,spread --buffered --jobs 32 --chunks 1000",
     "small-reads": "model --rw randread --chunks 100",
-    "102-buffered": "model --drives 102 --buffered --jobs 102 --chunks 1500",
-    "102-durable": "model --drives 102 --rw write --jobs 102 --chunks 1500",
+    "102-buffered": "model --drives 102 --buffered --jobs 102 --chunks 2000",
+    "102-durable": "model --drives 102 --rw write --jobs 102 --chunks 2000",
     "healthy": "model --rw write,read --jobs 32 --chunks 200",
     "slow-writers": "model --rw read --jobs 32 --chunks 200 --writer-rate 10MB",
     "two-gone": "model --rw read --jobs 32 --chunks 200 --drives-gone 2",
