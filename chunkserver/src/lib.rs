@@ -4,6 +4,8 @@ mod api;
 #[cfg(feature = "grpc")]
 pub mod client;
 pub mod device;
+mod format;
+mod queue;
 #[cfg(feature = "grpc")]
 pub mod server;
 mod store;

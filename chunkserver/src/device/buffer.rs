@@ -80,6 +80,24 @@ impl AlignedBuf {
         length.max(1).next_multiple_of(step)
     }
 
+    /// The parts in one buffer of `length`, padded with zeros. A part that is all of it already
+    /// is not copied.
+    pub(crate) fn join(parts: Vec<Bytes>, length: usize) -> Bytes {
+        if let [whole] = &parts[..]
+            && whole.len() == length
+        {
+            return whole.clone();
+        }
+        let mut buffer = Self::new(length);
+        let mut filled = 0;
+        for part in parts {
+            buffer[filled..][..part.len()].copy_from_slice(&part);
+            filled += part.len();
+        }
+        buffer[filled..].fill(0);
+        buffer.freeze()
+    }
+
     /// Shares the buffer. It is recycled when the last slice of it goes.
     pub(crate) fn freeze(self) -> Bytes {
         Bytes::from_owner(self)

@@ -188,3 +188,28 @@ impl StoreOptions {
         self
     }
 }
+
+impl Settings {
+    pub(super) fn check_durations(&self) -> crate::Result<()> {
+        const LONGEST: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
+        let shortest = Duration::from_millis(1);
+        for (name, value, least) in [
+            ("commit_interval", self.commit_interval, Duration::ZERO),
+            ("io_timeout", self.io_timeout, shortest),
+            ("stall_timeout", self.stall_timeout, shortest),
+            ("rebuild_grace", self.rebuild_grace, Duration::ZERO),
+            (
+                "scrub_interval",
+                self.scrub_interval.unwrap_or(LONGEST),
+                shortest,
+            ),
+        ] {
+            if !(least..=LONGEST).contains(&value) {
+                let message =
+                    format!("{name} is {value:?}; it must be from {least:?} to 100 years");
+                return Err(super::shape::invalid(message));
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,140 @@
+//! Log entries and chunk records. They are protocol buffers, so every field is tagged and an
+//! unknown one is skipped.
+
+use prost::{Message, Oneof};
+
+use crate::Attributes;
+
+/// The entries of one stripe.
+#[derive(Clone, PartialEq, Message)]
+pub(crate) struct Log {
+    #[prost(message, repeated, tag = "1")]
+    pub entries: Vec<Entry>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub(crate) struct Entry {
+    /// Its place in the pool's commit order. A note has none.
+    #[prost(uint64, tag = "1")]
+    pub number: u64,
+    /// The version that a commit's extents are laid over, or 0 if they are the whole chunk.
+    #[prost(uint64, tag = "2")]
+    pub base: u64,
+    /// The entry takes effect only together with the next.
+    #[prost(bool, tag = "3")]
+    pub group_continues: bool,
+    /// `None` is a kind that this build does not know, and may skip.
+    #[prost(oneof = "Change", tags = "4, 5, 6")]
+    pub change: Option<Change>,
+}
+
+#[derive(Clone, PartialEq, Oneof)]
+pub(crate) enum Change {
+    #[prost(message, tag = "4")]
+    Commit(Chunk),
+    #[prost(string, tag = "5")]
+    Delete(String),
+    /// For salvage only: restates a chunk, and where some of its bytes lie.
+    #[prost(message, tag = "6")]
+    Note(Chunk),
+}
+
+impl Entry {
+    pub(crate) fn key(&self) -> &str {
+        match &self.change {
+            Some(Change::Commit(chunk) | Change::Note(chunk)) => &chunk.key,
+            Some(Change::Delete(key)) => key,
+            None => "",
+        }
+    }
+
+    pub(crate) fn chunk(&self) -> Option<&Chunk> {
+        match &self.change {
+            Some(Change::Commit(chunk) | Change::Note(chunk)) => Some(chunk),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn chunk_mut(&mut self) -> Option<&mut Chunk> {
+        match &mut self.change {
+            Some(Change::Commit(chunk) | Change::Note(chunk)) => Some(chunk),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn extents(&self) -> &[Extent] {
+        self.chunk().map_or(&[], |chunk| &chunk.extents)
+    }
+}
+
+/// One version of a chunk: in an entry, in a checkpoint, and as the index holds it.
+#[derive(Clone, PartialEq, Message)]
+pub(crate) struct Chunk {
+    #[prost(string, tag = "1")]
+    pub key: String,
+    #[prost(uint64, tag = "2")]
+    pub version: u64,
+    /// The version that appends have grown into this one, or 0 for this version itself.
+    /// All versions of one origin agree on every byte that they share.
+    #[prost(uint64, tag = "3")]
+    pub grown_from: u64,
+    #[prost(uint64, tag = "4")]
+    pub length: u64,
+    #[prost(fixed32, tag = "5")]
+    pub crc32c: u32,
+    #[prost(uint64, tag = "6")]
+    pub modified_micros: u64,
+    #[prost(btree_map = "string, string", tag = "7")]
+    pub attributes: Attributes,
+    #[prost(message, repeated, tag = "8")]
+    pub extents: Vec<Extent>,
+    /// The segment whose log states this version, or 0 for that of the last extent.
+    #[prost(uint64, tag = "9")]
+    pub noted_in: u64,
+    /// Some of its bytes are beyond repair.
+    #[prost(bool, tag = "10")]
+    pub lost: bool,
+}
+
+impl Chunk {
+    pub(crate) fn origin(&self) -> u64 {
+        if self.grown_from == 0 {
+            self.version
+        } else {
+            self.grown_from
+        }
+    }
+
+    /// The key of an encoded chunk, which is always its first field.
+    pub(crate) fn key_of(encoded: &[u8]) -> Option<&[u8]> {
+        let mut rest = encoded.strip_prefix(&[0x0a])?;
+        let length = prost::decode_length_delimiter(&mut rest).ok()?;
+        rest.get(..length)
+    }
+}
+
+/// A run of a chunk's bytes in consecutive stripes of one shard size and rotation.
+#[derive(Clone, Copy, PartialEq, Eq, Message)]
+pub(crate) struct Extent {
+    /// Where in the chunk the run starts.
+    #[prost(uint64, tag = "1")]
+    pub at: u64,
+    #[prost(uint64, tag = "2")]
+    pub length: u64,
+    #[prost(uint64, tag = "3")]
+    pub segment: u64,
+    /// Where the first stripe starts in the member zones, in 4 KiB blocks.
+    #[prost(uint32, tag = "4")]
+    pub stripe_block: u32,
+    /// The shard size, in 4 KiB blocks.
+    #[prost(uint32, tag = "5")]
+    pub shard_blocks: u32,
+    #[prost(uint32, tag = "6")]
+    pub rotation: u32,
+    /// How many bytes of those stripes' data shards come before the run.
+    #[prost(uint64, tag = "7")]
+    pub skip: u64,
+    /// The segment whose log states this extent, or 0 for its own.
+    #[prost(uint64, tag = "8")]
+    pub noted_in: u64,
+}

@@ -1,0 +1,286 @@
+//! The one queue in front of each drive: order, merging, flushes and zone limits.
+//!
+//! Failure has one shape. A write, reset, finish or flush that fails *breaks* the queue: every
+//! zone being written ends at its last flushed offset, and nothing more is written until
+//! [`Queue::prepare`] succeeds. Reads go on.
+
+mod geometry;
+mod schedule;
+mod state;
+mod task;
+mod writer;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+use tokio::sync::{Notify, oneshot};
+use tokio::time::Instant;
+
+pub(crate) use geometry::Geometry;
+use state::{Read, State};
+pub(crate) use writer::ZoneWriter;
+
+use crate::device::{DeviceError, DeviceInfo, ZonedDevice};
+
+/// Whose work a request is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Class {
+    /// Checkpoints and roots, which commits may be waiting for.
+    Urgent,
+    Client,
+    /// Cleaning, repair and scrub.
+    Background,
+}
+
+/// Why a request did not succeed.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub(crate) enum Fault {
+    #[error("{0}")]
+    Io(Arc<str>),
+    #[error("the filesystem under the emulated drive is out of space")]
+    HostFull,
+    #[error("the drive is absent")]
+    Gone,
+    #[error("the drive does not answer")]
+    TimedOut,
+    /// The drive is not at fault: the store gave the request up.
+    #[error("the request was abandoned")]
+    Abandoned,
+}
+
+impl From<DeviceError> for Fault {
+    fn from(error: DeviceError) -> Self {
+        match error {
+            DeviceError::Absent => Self::Gone,
+            DeviceError::HostFull => Self::HostFull,
+            other => Self::Io(other.to_string().into()),
+        }
+    }
+}
+
+/// When a request reached the drive, and when it came back.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Span {
+    pub started: Instant,
+    pub ended: Instant,
+}
+
+/// What a queue will take.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Condition {
+    /// Reads only: not prepared yet, or broken since.
+    Readable,
+    Writable,
+    /// Nothing, until the drive answers what it was given.
+    Hung,
+    /// Nothing, for good. The drive is released.
+    Gone,
+}
+
+/// Totals since the queue was made.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Counters {
+    pub write_ops: u64,
+    pub write_bytes: u64,
+    pub read_ops: u64,
+    pub read_bytes: u64,
+    pub flush_ops: u64,
+    pub seeks: u64,
+    pub errors: u64,
+    pub busy: Duration,
+    /// The part of `busy` up to the last completion, which the other totals account for.
+    pub at_work: Duration,
+    pub queued: Duration,
+    pub at_device: Duration,
+}
+
+/// What all of a store's queues share.
+pub(crate) struct QueueContext {
+    pub commit_interval: Duration,
+    pub background_share: f64,
+    /// Raised when a flush completes or a queue's condition changes.
+    pub progressed: Arc<Notify>,
+    /// Raised when an idle drive gets a request.
+    pub active: Notify,
+}
+
+impl QueueContext {
+    pub(crate) fn new(commit_interval: Duration, background_share: f64) -> Arc<Self> {
+        Arc::new(Self {
+            commit_interval,
+            background_share,
+            progressed: Arc::default(),
+            active: Notify::new(),
+        })
+    }
+}
+
+/// A handle on one drive's queue.
+#[derive(Clone)]
+pub(crate) struct Queue(Arc<Inner>);
+
+struct Inner {
+    name: String,
+    info: DeviceInfo,
+    state: Mutex<State>,
+    wake: Notify,
+    /// Bytes announced or asked for and not yet transferred, to be read without the lock.
+    backlog: Arc<AtomicU64>,
+}
+
+impl Queue {
+    /// Makes a queue, and the task that serves it. The task alone holds the drive.
+    pub(crate) fn new(
+        name: String,
+        device: Arc<dyn ZonedDevice>,
+        geometry: Geometry,
+        context: Arc<QueueContext>,
+    ) -> (Self, impl Future<Output = ()> + Send + 'static) {
+        let info = device.info().clone();
+        let backlog = Arc::new(AtomicU64::new(0));
+        let state = Mutex::new(State::new(&info, geometry, context, backlog.clone()));
+        let queue = Self(Arc::new(Inner {
+            name,
+            info,
+            state,
+            wake: Notify::new(),
+            backlog,
+        }));
+        (queue.clone(), task::serve(queue, device))
+    }
+
+    fn change<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+        let result = change(&mut self.0.state.lock());
+        self.0.wake.notify_one();
+        result
+    }
+
+    pub(crate) fn name(&self) -> &str {
+        &self.0.name
+    }
+
+    pub(crate) fn info(&self) -> &DeviceInfo {
+        &self.0.info
+    }
+
+    pub(crate) fn geometry(&self) -> Arc<Geometry> {
+        self.0.state.lock().geometry.clone()
+    }
+
+    pub(crate) fn condition(&self) -> Condition {
+        self.0.state.lock().condition
+    }
+
+    /// What last broke the queue, once.
+    pub(crate) fn take_fault(&self) -> Option<Fault> {
+        self.0.state.lock().fault.take()
+    }
+
+    pub(crate) fn backlog_bytes(&self) -> u64 {
+        self.0.backlog.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn counters(&self) -> Counters {
+        self.0.state.lock().counters_now()
+    }
+
+    /// The usual time of a client's read, waiting included.
+    pub(crate) fn read_latency(&self) -> Duration {
+        self.0.state.lock().read_latency
+    }
+
+    /// How long the drive has gone without answering, if it has a request.
+    pub(crate) fn silence(&self) -> Option<Duration> {
+        self.0
+            .state
+            .lock()
+            .in_flight
+            .values()
+            .next()
+            .map(|flight| flight.started.elapsed())
+    }
+
+    /// Queues a read at once. One of bytes that are still queued for writing waits for them.
+    pub(crate) fn read(
+        &self,
+        zone: u32,
+        offset: u64,
+        length: usize,
+        class: Class,
+    ) -> impl Future<Output = Result<(Bytes, Span), Fault>> + Send + Unpin + use<> {
+        let (reply, answer) = oneshot::channel();
+        let queued = Instant::now();
+        self.change(|state| {
+            state.add_read(Read {
+                zone,
+                offset,
+                length,
+                class,
+                queued,
+                reply,
+            })
+        });
+        answered(answer)
+    }
+
+    /// Starts a zone afresh: it is reset if need be, and waits its turn for an active slot.
+    pub(crate) fn open_zone(&self, zone: u32, class: Class) -> ZoneWriter {
+        ZoneWriter::open(self.clone(), zone, class)
+    }
+
+    /// Resets a zone when there is time.
+    pub(crate) fn discard(&self, zone: u32) {
+        self.change(|state| state.discards.insert(zone));
+    }
+
+    /// Makes the queue writable: reports the zones, finishes those left open, and flushes.
+    pub(crate) fn prepare(&self) -> impl Future<Output = Result<(), Fault>> + Send + use<> {
+        let (reply, answer) = oneshot::channel();
+        self.change(|state| state.add_prepare(reply));
+        answered(answer)
+    }
+
+    /// Ends every zone being written.
+    pub(crate) fn end_writes(&self) {
+        self.change(|state| state.fail(Fault::Abandoned));
+    }
+
+    /// Fails everything, including what the drive has not answered.
+    pub(crate) fn time_out(&self) {
+        self.change(|state| state.fail(Fault::TimedOut));
+    }
+
+    /// Fails everything and lets go of the drive.
+    pub(crate) fn release(&self) {
+        self.change(|state| state.fail(Fault::Gone));
+    }
+}
+
+fn answered<T>(
+    answer: oneshot::Receiver<Result<T, Fault>>,
+) -> impl Future<Output = Result<T, Fault>> + Unpin {
+    futures::FutureExt::map(answer, |answer| answer.unwrap_or(Err(Fault::Abandoned)))
+}
+
+impl std::ops::Add for Counters {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self {
+            write_ops: self.write_ops + other.write_ops,
+            write_bytes: self.write_bytes + other.write_bytes,
+            read_ops: self.read_ops + other.read_ops,
+            read_bytes: self.read_bytes + other.read_bytes,
+            flush_ops: self.flush_ops + other.flush_ops,
+            seeks: self.seeks + other.seeks,
+            errors: self.errors + other.errors,
+            busy: self.busy + other.busy,
+            at_work: self.at_work + other.at_work,
+            queued: self.queued + other.queued,
+            at_device: self.at_device + other.at_device,
+        }
+    }
+}

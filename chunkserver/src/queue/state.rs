@@ -1,0 +1,461 @@
+//! What waits at a drive, and what each completion changes.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use bytes::Bytes;
+use roaring::RoaringBitmap;
+use tokio::sync::{oneshot, watch};
+use tokio::time::Instant;
+
+use super::schedule::{ReadQueue, Turns};
+use super::{Class, Condition, Counters, Fault, Geometry, QueueContext, Span};
+use crate::device::DeviceInfo;
+
+pub(super) type Reply<T> = oneshot::Sender<Result<T, Fault>>;
+
+pub(super) struct Read {
+    pub zone: u32,
+    pub offset: u64,
+    pub length: usize,
+    pub class: Class,
+    pub queued: Instant,
+    pub reply: Reply<(Bytes, Span)>,
+}
+
+pub(super) struct Write {
+    pub parts: Vec<Bytes>,
+    pub length: u64,
+    pub queued: Instant,
+    pub reply: Reply<Span>,
+}
+
+/// What a zone's writer can see of it.
+#[derive(Clone, Default)]
+pub(super) struct Mark {
+    pub flushed: u64,
+    pub fault: Option<Fault>,
+}
+
+/// One zone, from its reset to its finish and last flush.
+pub(super) struct Stream {
+    pub zone: u32,
+    pub class: Class,
+    pub opened: Instant,
+    mark: watch::Sender<Mark>,
+    /// It holds an active slot, or did.
+    pub granted: bool,
+    /// A request of its own is at the drive.
+    pub busy: bool,
+    pub written: u64,
+    pub announced: u64,
+    pub ready: BTreeMap<u64, Write>,
+    /// Offsets at which someone waits for a flush.
+    pub wants: BTreeSet<u64>,
+    /// Reads of what is announced and not yet written.
+    parked: Vec<Read>,
+    pub closed: bool,
+    pub finished: bool,
+    abandoned: bool,
+}
+
+impl Stream {
+    pub(super) fn new(zone: u32, class: Class, mark: watch::Sender<Mark>) -> Self {
+        Self {
+            zone,
+            class,
+            opened: Instant::now(),
+            mark,
+            granted: false,
+            busy: false,
+            written: 0,
+            announced: 0,
+            ready: BTreeMap::new(),
+            wants: BTreeSet::new(),
+            parked: Vec::new(),
+            closed: false,
+            finished: false,
+            abandoned: false,
+        }
+    }
+}
+
+/// A request at the drive.
+pub(super) struct Flight {
+    pub started: Instant,
+    pub class: Class,
+    pub job: Job,
+}
+
+pub(super) enum Job {
+    Read(Read),
+    Write {
+        stream: u64,
+        length: u64,
+        replies: Vec<(Instant, Reply<Span>)>,
+    },
+    Reset {
+        stream: Option<u64>,
+        zone: u32,
+    },
+    Finish {
+        stream: u64,
+    },
+    /// Covers each stream up to what had been written when it started.
+    Flush(Vec<(u64, u64)>),
+    Prepare(Reply<()>),
+    /// Its waiters have been failed already.
+    Forsaken,
+}
+
+/// What a request brought back.
+pub(super) enum Answer {
+    Done,
+    Data(Bytes),
+    Zones(Geometry),
+}
+
+pub(super) struct State {
+    pub context: Arc<QueueContext>,
+    pub rotational: bool,
+    pub active_max: usize,
+    pub geometry: Arc<Geometry>,
+    pub condition: Condition,
+    pub fault: Option<Fault>,
+    /// Zones that need a reset before they are written.
+    pub dirty: RoaringBitmap,
+    pub discards: RoaringBitmap,
+    pub streams: BTreeMap<u64, Stream>,
+    /// Foreground, then background.
+    pub reads: [ReadQueue; 2],
+    pub prepare: Option<Reply<()>>,
+    pub in_flight: BTreeMap<u64, Flight>,
+    pub next_id: u64,
+    pub turns: Turns,
+    pub flush_wanted_since: Option<Instant>,
+    pub flush_time: Duration,
+    pub read_latency: Duration,
+    pub counters: Counters,
+    pub busy_since: Instant,
+    backlog: Arc<AtomicU64>,
+}
+
+impl State {
+    pub(super) fn new(
+        info: &DeviceInfo,
+        geometry: Geometry,
+        context: Arc<QueueContext>,
+        backlog: Arc<AtomicU64>,
+    ) -> Self {
+        Self {
+            rotational: info.rotational,
+            active_max: info
+                .active_zones_max
+                .map_or(usize::MAX, |limit| limit as usize),
+            dirty: geometry.written.clone(),
+            geometry: Arc::new(geometry),
+            condition: Condition::Readable,
+            fault: None,
+            discards: RoaringBitmap::new(),
+            streams: BTreeMap::new(),
+            reads: Default::default(),
+            prepare: None,
+            in_flight: BTreeMap::new(),
+            next_id: 0,
+            turns: Turns::default(),
+            flush_wanted_since: None,
+            flush_time: Duration::from_millis(if info.rotational { 10 } else { 1 }),
+            read_latency: Duration::from_millis(100),
+            counters: Counters::default(),
+            busy_since: Instant::now(),
+            context,
+            backlog,
+        }
+    }
+
+    pub(super) fn new_id(&mut self) -> u64 {
+        self.next_id += 1;
+        self.next_id
+    }
+
+    pub(super) fn counters_now(&self) -> Counters {
+        let running = if self.in_flight.is_empty() {
+            Duration::ZERO
+        } else {
+            self.busy_since.elapsed()
+        };
+        Counters {
+            busy: self.counters.at_work + running,
+            ..self.counters
+        }
+    }
+
+    fn refusal(&self) -> Option<Fault> {
+        match self.condition {
+            Condition::Hung => Some(Fault::TimedOut),
+            Condition::Gone => Some(Fault::Gone),
+            _ => None,
+        }
+    }
+
+    pub(super) fn add_read(&mut self, read: Read) {
+        if let Some(fault) = self.refusal() {
+            let _ = read.reply.send(Err(fault));
+            return;
+        }
+        let end = read.offset + read.length as u64;
+        let unwritten = (self.streams.values_mut())
+            .find(|stream| stream.zone == read.zone && stream.written < end.min(stream.announced));
+        match unwritten {
+            Some(stream) => stream.parked.push(read),
+            None => {
+                self.backlog
+                    .fetch_add(read.length as u64, Ordering::Relaxed);
+                let id = self.new_id();
+                self.reads[usize::from(read.class == Class::Background)].push(id, read);
+            }
+        }
+    }
+
+    pub(super) fn relieve(&self, bytes: u64) {
+        self.backlog.fetch_sub(bytes, Ordering::Relaxed);
+    }
+
+    pub(super) fn add_prepare(&mut self, reply: Reply<()>) {
+        match self.refusal() {
+            Some(fault) => drop(reply.send(Err(fault))),
+            None if self.condition == Condition::Writable => drop(reply.send(Ok(()))),
+            None => self.prepare = Some(reply),
+        }
+    }
+
+    pub(super) fn add_stream(&mut self, stream: Stream) -> u64 {
+        let id = self.new_id();
+        self.discards.remove(stream.zone);
+        if self.condition == Condition::Writable {
+            self.streams.insert(id, stream);
+        } else {
+            let fault = self.refusal().unwrap_or(Fault::Abandoned);
+            stream.mark.send_modify(|mark| mark.fault = Some(fault));
+            self.context.progressed.notify_one();
+        }
+        id
+    }
+
+    pub(super) fn announce(&mut self, id: u64, end: u64) {
+        if let Some(stream) = self
+            .streams
+            .get_mut(&id)
+            .filter(|stream| stream.announced < end)
+        {
+            self.backlog
+                .fetch_add(end - stream.announced, Ordering::Relaxed);
+            stream.announced = end;
+        }
+    }
+
+    pub(super) fn add_write(&mut self, id: u64, offset: u64, write: Write) {
+        self.announce(id, offset + write.length);
+        if let Some(stream) = self.streams.get_mut(&id) {
+            stream.ready.insert(offset, write);
+        }
+    }
+
+    pub(super) fn want_flushed(&mut self, id: u64, end: u64) {
+        if let Some(stream) = self
+            .streams
+            .get_mut(&id)
+            .filter(|stream| stream.mark.borrow().flushed < end)
+        {
+            stream.wants.insert(end);
+        }
+    }
+
+    pub(super) fn abandon_stream(&mut self, id: u64) {
+        let flying = self.in_flight.values().find_map(|flight| match flight.job {
+            Job::Write { stream, length, .. } if stream == id => Some(length),
+            _ => None,
+        });
+        let Some(stream) = self.streams.get_mut(&id) else {
+            return;
+        };
+        let end = stream.written + flying.unwrap_or(0);
+        self.backlog
+            .fetch_sub(stream.announced - end, Ordering::Relaxed);
+        (stream.announced, stream.closed, stream.abandoned) = (end, true, true);
+        stream.ready.clear();
+        stream.parked.clear();
+        stream.wants.retain(|&want| want <= end);
+        stream.finished |= !stream.granted;
+        self.forget_done_streams();
+    }
+
+    pub(super) fn forget_done_streams(&mut self) {
+        self.streams
+            .retain(|_, stream| !(stream.abandoned && stream.finished && stream.wants.is_empty()));
+    }
+
+    /// Breaks the queue.
+    pub(super) fn fail(&mut self, fault: Fault) {
+        if self.condition == Condition::Gone {
+            return;
+        }
+        self.condition = match fault {
+            Fault::Gone => Condition::Gone,
+            Fault::TimedOut if !self.in_flight.is_empty() => Condition::Hung,
+            _ if self.condition == Condition::Hung => Condition::Hung,
+            _ => Condition::Readable,
+        };
+        self.counters.errors += u64::from(fault == Fault::TimedOut);
+        self.flush_wanted_since = None;
+        for stream in std::mem::take(&mut self.streams).into_values() {
+            self.relieve(stream.announced - stream.written);
+            stream
+                .mark
+                .send_modify(|mark| mark.fault = Some(fault.clone()));
+        }
+        let reads_too = self.refusal().is_some();
+        let mut dropped_bytes = 0;
+        for flight in self.in_flight.values_mut() {
+            match &flight.job {
+                Job::Read(read) if reads_too => dropped_bytes += read.length as u64,
+                Job::Read(_) => continue,
+                _ => {}
+            }
+            flight.job = Job::Forsaken;
+        }
+        if reads_too {
+            dropped_bytes += self.reads.iter_mut().map(ReadQueue::clear).sum::<u64>();
+            self.prepare = None;
+        }
+        self.relieve(dropped_bytes);
+        self.fault = Some(fault);
+        self.context.progressed.notify_one();
+    }
+
+    pub(super) fn complete(&mut self, id: u64, result: Result<Answer, Fault>) {
+        let flight = self
+            .in_flight
+            .remove(&id)
+            .expect("a request completes once");
+        let span = Span {
+            started: flight.started,
+            ended: Instant::now(),
+        };
+        self.counters.at_work += span.ended - std::mem::replace(&mut self.busy_since, span.ended);
+        if self.in_flight.is_empty() && self.condition == Condition::Hung {
+            self.condition = Condition::Readable;
+            self.context.active.notify_one();
+        }
+        let is_read = matches!(flight.job, Job::Read(_));
+        self.turns.charge(
+            flight.class,
+            is_read,
+            span.ended - span.started,
+            self.context.background_share,
+        );
+        self.counters.errors += u64::from(result.is_err());
+        match (flight.job, result) {
+            (Job::Read(read), result) => self.complete_read(read, result, span),
+            (Job::Forsaken, Err(Fault::Gone)) => self.fail(Fault::Gone),
+            (Job::Forsaken, _) => {}
+            (job, Err(fault)) => {
+                self.fail(fault.clone());
+                if let Job::Prepare(reply) = job {
+                    let _ = reply.send(Err(fault));
+                }
+            }
+            (job, Ok(answer)) => self.complete_change(job, answer, span),
+        }
+    }
+
+    fn complete_read(&mut self, read: Read, result: Result<Answer, Fault>, span: Span) {
+        self.relieve(read.length as u64);
+        let result = match result {
+            Ok(Answer::Data(data)) if data.len() == read.length => Ok((data, span)),
+            Ok(_) => Err(Fault::Io("the drive returned a short read".into())),
+            Err(fault) => Err(fault),
+        };
+        match &result {
+            Ok(_) => {
+                self.counters.read_ops += 1;
+                self.counters.read_bytes += read.length as u64;
+                self.count_time(read.queued, span);
+                if read.class == Class::Client {
+                    self.read_latency = (self.read_latency * 7 + (span.ended - read.queued)) / 8;
+                }
+            }
+            Err(Fault::Gone) => self.fail(Fault::Gone),
+            Err(_) => {}
+        }
+        let _ = read.reply.send(result);
+    }
+
+    fn count_time(&mut self, queued: Instant, span: Span) {
+        self.counters.queued += span.started - queued;
+        self.counters.at_device += span.ended - span.started;
+    }
+
+    /// A job that `fail` did not forsake still has its stream.
+    fn stream_idle(&mut self, id: u64) -> &mut Stream {
+        let stream = self.streams.get_mut(&id).expect("a busy stream is kept");
+        stream.busy = false;
+        stream
+    }
+
+    fn complete_change(&mut self, job: Job, answer: Answer, span: Span) {
+        match job {
+            Job::Write {
+                stream,
+                length,
+                replies,
+            } => {
+                let stream = self.stream_idle(stream);
+                stream.written += length;
+                let parked = std::mem::take(&mut stream.parked);
+                parked.into_iter().for_each(|read| self.add_read(read));
+                self.relieve(length);
+                self.counters.write_ops += 1;
+                self.counters.write_bytes += length;
+                self.count_time(replies[0].0, span);
+                replies
+                    .into_iter()
+                    .for_each(|(_, reply)| drop(reply.send(Ok(span))));
+            }
+            Job::Reset { stream, zone } => {
+                self.dirty.remove(zone);
+                if let Some(stream) = stream {
+                    self.stream_idle(stream);
+                }
+            }
+            Job::Finish { stream } => self.stream_idle(stream).finished = true,
+            Job::Flush(covered) => {
+                self.counters.flush_ops += 1;
+                self.flush_time = (self.flush_time * 3 + (span.ended - span.started)) / 4;
+                for (id, written) in covered {
+                    if let Some(stream) = self.streams.get_mut(&id) {
+                        stream.wants.retain(|&want| want > written);
+                        stream.mark.send_if_modified(|mark| {
+                            std::mem::replace(&mut mark.flushed, written) != written
+                        });
+                    }
+                }
+                self.context.progressed.notify_one();
+            }
+            Job::Prepare(reply) => {
+                if let Answer::Zones(geometry) = answer {
+                    // A zone whose first write failed may look empty, and still needs its reset.
+                    self.dirty |= &geometry.written;
+                    self.discards &= &geometry.usable;
+                    self.geometry = Arc::new(geometry);
+                }
+                self.condition = Condition::Writable;
+                let _ = reply.send(Ok(()));
+            }
+            Job::Read(_) | Job::Forsaken => unreachable!("handled by `complete`"),
+        }
+        self.forget_done_streams();
+    }
+}

@@ -1,0 +1,239 @@
+//! The budget for buffers.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tokio::sync::{Notify, oneshot};
+
+/// What memory is for. Writes and reads share seven eighths of the budget. The cleaner has the
+/// rest to itself, since writers may be holding theirs while they wait for it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Use {
+    Write,
+    Read,
+    CleanerRead,
+    CleanerWrite,
+}
+
+#[derive(Clone)]
+pub(super) struct Memory(Arc<Inner>);
+
+struct Inner {
+    budget: u64,
+    books: Mutex<Books>,
+    /// Raised when someone has to wait.
+    short: Arc<Notify>,
+}
+
+#[derive(Default)]
+struct Books {
+    used: [u64; 4],
+    next_ticket: u64,
+    /// For each use, by ticket and then by arrival.
+    waiting: [BTreeMap<(u64, u64), Waiter>; 4],
+}
+
+struct Waiter {
+    bytes: u64,
+    reply: oneshot::Sender<Permit>,
+}
+
+/// A share of the budget, until it is dropped.
+pub(super) struct Permit {
+    memory: Memory,
+    purpose: Use,
+    bytes: u64,
+}
+
+impl Drop for Permit {
+    fn drop(&mut self) {
+        self.memory
+            .settle(|books| books.used[self.purpose as usize] -= self.bytes);
+    }
+}
+
+impl Permit {
+    pub(super) fn bytes(&self) -> u64 {
+        self.bytes
+    }
+
+    /// Moves some of it to a permit of its own.
+    pub(super) fn split(&mut self, bytes: u64) -> Self {
+        self.bytes -= bytes;
+        Self {
+            memory: self.memory.clone(),
+            purpose: self.purpose,
+            bytes,
+        }
+    }
+}
+
+impl Memory {
+    pub(super) fn new(budget: u64, short: Arc<Notify>) -> Self {
+        Self(Arc::new(Inner {
+            budget,
+            books: Mutex::default(),
+            short,
+        }))
+    }
+
+    /// The most that one use may hold. Reads can go on when writers hold all they may.
+    pub(super) fn cap(&self, purpose: Use) -> u64 {
+        let sixteenths = match purpose {
+            Use::Write => 12,
+            Use::Read => 14,
+            Use::CleanerRead | Use::CleanerWrite => 1,
+        };
+        self.0.budget / 16 * sixteenths
+    }
+
+    pub(super) fn used(&self, purpose: Use) -> u64 {
+        self.0.books.lock().used[purpose as usize]
+    }
+
+    pub(super) fn used_in_all(&self) -> u64 {
+        self.0.books.lock().used.iter().sum()
+    }
+
+    /// Whether a client's request is waiting.
+    pub(super) fn is_short(&self) -> bool {
+        self.0.books.lock().waiting[..2]
+            .iter()
+            .any(|waiting| !waiting.is_empty())
+    }
+
+    /// A place in line. A request that keeps its ticket goes ahead of all younger ones.
+    pub(super) fn ticket(&self) -> u64 {
+        self.0.books.lock().ticket()
+    }
+
+    pub(super) async fn take(&self, purpose: Use, bytes: u64, ticket: u64) -> Permit {
+        if let Some(permit) = self.try_take(purpose, bytes) {
+            return permit;
+        }
+        let (reply, answer) = oneshot::channel();
+        self.settle(|books| {
+            let arrival = books.ticket();
+            books.waiting[purpose as usize].insert((ticket, arrival), Waiter { bytes, reply });
+        });
+        self.0.short.notify_one();
+        answer.await.expect("a waiter is kept until it is served")
+    }
+
+    /// Takes memory if it is there and nobody is waiting for it.
+    pub(super) fn try_take(&self, purpose: Use, bytes: u64) -> Option<Permit> {
+        let mut books = self.0.books.lock();
+        let rivals = if purpose as usize <= Use::Read as usize {
+            0..2
+        } else {
+            purpose as usize..purpose as usize + 1
+        };
+        let free = books.waiting[rivals].iter().all(BTreeMap::is_empty)
+            && self.within_cap(&books, purpose, bytes)
+            && self.within_pool(&books, purpose, bytes);
+        free.then(|| self.grant(&mut books, purpose, bytes))
+    }
+
+    /// Takes memory even past the cap, for work that holds some already and must not wait for
+    /// more. Others then wait for it to be paid back.
+    pub(super) fn overdraw(&self, purpose: Use, bytes: u64) -> Permit {
+        self.grant(&mut self.0.books.lock(), purpose, bytes)
+    }
+
+    fn grant(&self, books: &mut Books, purpose: Use, bytes: u64) -> Permit {
+        books.used[purpose as usize] += bytes;
+        Permit {
+            memory: self.clone(),
+            purpose,
+            bytes,
+        }
+    }
+
+    fn within_cap(&self, books: &Books, purpose: Use, bytes: u64) -> bool {
+        let used = books.used[purpose as usize];
+        used == 0 || used + bytes <= self.cap(purpose)
+    }
+
+    fn within_pool(&self, books: &Books, purpose: Use, bytes: u64) -> bool {
+        let used = books.used[Use::Write as usize] + books.used[Use::Read as usize];
+        !matches!(purpose, Use::Write | Use::Read)
+            || used == 0
+            || used + bytes <= self.cap(Use::Read)
+    }
+
+    /// Changes the books, then serves whoever can be served.
+    fn settle(&self, change: impl FnOnce(&mut Books)) {
+        let mut served = Vec::new();
+        let mut books = self.0.books.lock();
+        change(&mut books);
+        for rivals in [
+            &[Use::Write, Use::Read][..],
+            &[Use::CleanerRead],
+            &[Use::CleanerWrite],
+        ] {
+            while let Some((purpose, waiter)) = self.next_served(&mut books, rivals) {
+                served.push((waiter.reply, self.grant(&mut books, purpose, waiter.bytes)));
+            }
+        }
+        drop(books);
+        for (reply, permit) in served {
+            let _ = reply.send(permit);
+        }
+    }
+
+    fn next_served(&self, books: &mut Books, rivals: &[Use]) -> Option<(Use, Waiter)> {
+        for &purpose in rivals {
+            while let Some(first) = books.waiting[purpose as usize].first_entry()
+                && first.get().reply.is_closed()
+            {
+                first.remove();
+            }
+        }
+        let heads = rivals.iter().filter_map(|&purpose| {
+            let (&order, waiter) = books.waiting[purpose as usize].first_key_value()?;
+            self.within_cap(books, purpose, waiter.bytes)
+                .then_some((order, purpose, waiter.bytes))
+        });
+        let (order, purpose, bytes) = heads.min_by_key(|&(order, ..)| order)?;
+        if !self.within_pool(books, purpose, bytes) {
+            return None;
+        }
+        Some((purpose, books.waiting[purpose as usize].remove(&order)?))
+    }
+}
+
+impl Books {
+    fn ticket(&mut self) -> u64 {
+        self.next_ticket += 1;
+        self.next_ticket
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures::FutureExt;
+
+    use super::*;
+
+    #[test]
+    fn the_oldest_writer_goes_first_and_readers_pass_writers_at_their_cap() {
+        let memory = Memory::new(1600, Arc::default());
+        let (old, young) = (memory.ticket(), memory.ticket());
+        let held = [600, 600].map(|bytes| memory.try_take(Use::Write, bytes).unwrap());
+        let mut second = memory.take(Use::Write, 600, young).boxed();
+        let mut first = memory.take(Use::Write, 600, old).boxed();
+        assert!((&mut second).now_or_never().is_none() && (&mut first).now_or_never().is_none());
+        assert!(
+            memory
+                .take(Use::Read, 200, memory.ticket())
+                .now_or_never()
+                .is_some()
+        );
+
+        let [released, _kept] = held;
+        drop(released);
+        let served = first.now_or_never();
+        assert!(served.is_some() && second.now_or_never().is_none());
+    }
+}

@@ -1,0 +1,238 @@
+//! Labelling drives. All are checked before any is written.
+
+use std::time::Duration;
+
+use futures::future::{join_all, try_join_all};
+use rand::{RngExt, SeedableRng};
+use rand_xoshiro::Xoshiro256PlusPlus;
+
+use super::{Found, probe, refusal};
+use crate::device::{Access, AlignedBuf, DeviceError, DeviceInfo, DriveSource};
+use crate::format::{DriveRecord, ROOT_AREA_BYTES, Root};
+use crate::limits::{DRIVES_MAX, ZONES_MAX};
+use crate::queue::Geometry;
+use crate::store::FormatOptions;
+use crate::store::shape::{check_code, invalid};
+use crate::{Error, ErrorKind, PoolId, Result};
+
+const ZONE_BYTES_MIN: u64 = 64 << 10;
+/// Two for roots, nine in reserve, and some to use.
+const ZONES_MIN: u64 = 16;
+const ACTIVE_ZONES_MIN: u32 = 6;
+const LABEL_BYTES_MAX: usize = 64;
+
+pub(in crate::store) fn check_geometry(
+    name: &str,
+    geometry: &Geometry,
+    info: &DeviceInfo,
+) -> Result<()> {
+    let zones = geometry.usable.len() + geometry.root_zones.len() as u64;
+    let cause = if geometry.zone_count as usize > ZONES_MAX {
+        format!(
+            "has {} zones; the limit is {ZONES_MAX}",
+            geometry.zone_count
+        )
+    } else if zones < ZONES_MIN {
+        format!("has {zones} usable zones; a drive needs {ZONES_MIN}")
+    } else if geometry.zone_bytes < ZONE_BYTES_MIN {
+        "has zones that are smaller than 64 KiB, or not whole 4 KiB blocks".into()
+    } else if let Some(limit) = info
+        .active_zones_max
+        .filter(|&limit| limit < ACTIVE_ZONES_MIN)
+    {
+        format!("allows {limit} open zones; a drive needs {ACTIVE_ZONES_MIN}")
+    } else if geometry
+        .root_zones
+        .iter()
+        .any(|&zone| geometry.bad.contains(zone))
+    {
+        "cannot write its first two sequential zones, which hold the roots".into()
+    } else {
+        return Ok(());
+    };
+    Err(Error::new(
+        ErrorKind::DriveRefused,
+        format!("{name} {cause}"),
+    ))
+}
+
+fn check_blank(found: &Found) -> Result<()> {
+    let holds = match found.label.newest.as_ref().map(Root::pool) {
+        Some(Some(pool)) => format!("holds pool {}", PoolId(pool)),
+        None if !(&found.geometry.written - &found.geometry.bad).is_empty() => {
+            "holds other data".into()
+        }
+        _ => return Ok(()),
+    };
+    Err(Error::new(
+        ErrorKind::DriveRefused,
+        format!("{} {holds}; --force overwrites it", found.name),
+    ))
+}
+
+async fn open_all(source: &dyn DriveSource, options: &FormatOptions) -> Result<Vec<Found>> {
+    let names = source.names();
+    if names.is_empty() || names.len() > DRIVES_MAX {
+        return Err(invalid(format!(
+            "{} drives were named; the limit is 1 to {DRIVES_MAX}",
+            names.len()
+        )));
+    }
+    if let Some((_, name)) = names
+        .iter()
+        .enumerate()
+        .find(|(index, name)| names[..*index].contains(name))
+    {
+        return Err(Error::new(
+            ErrorKind::DriveRefused,
+            format!("{name} is named twice"),
+        ));
+    }
+    for (drive, label) in &options.domains {
+        if !names.contains(drive) {
+            return Err(invalid(format!(
+                "the domain {label:?} names {drive}, which is not among the drives"
+            )));
+        } else if label.len() > LABEL_BYTES_MAX {
+            return Err(invalid(format!(
+                "the domain {label:?} has {} bytes; the limit is {LABEL_BYTES_MAX}",
+                label.len()
+            )));
+        }
+    }
+    let probes = names
+        .into_iter()
+        .map(|name| probe(source, name, Access::ReadWrite, Duration::from_secs(60)));
+    let drives = join_all(probes).await.into_iter().map(|outcome| {
+        let found = outcome.map_err(|(name, error)| refusal(&name, &error))?;
+        check_geometry(&found.name, &found.geometry, found.device.info())?;
+        if !options.force {
+            check_blank(&found)?;
+        }
+        Ok(found)
+    });
+    drives.collect()
+}
+
+fn rng(options: &FormatOptions) -> Xoshiro256PlusPlus {
+    Xoshiro256PlusPlus::seed_from_u64(options.seed.unwrap_or_else(rand::random))
+}
+
+fn record(
+    found: &Found,
+    id: u32,
+    options: &FormatOptions,
+    rng: &mut Xoshiro256PlusPlus,
+) -> DriveRecord {
+    let serial = &found.device.info().serial;
+    DriveRecord {
+        id,
+        // The name is mixed in so that drives labelled one by one from one seed still differ.
+        uid: rng.random::<u64>() ^ u64::from(chunkserver_ec::crc32c(found.name.as_bytes())),
+        serial: serial[..serial.floor_char_boundary(LABEL_BYTES_MAX)].into(),
+        domain: options
+            .domains
+            .get(&found.name)
+            .cloned()
+            .unwrap_or_default(),
+        zones: found.geometry.usable.len() as u32,
+        zone_bytes: found.geometry.zone_bytes,
+        ..DriveRecord::default()
+    }
+}
+
+/// Empties a drive, and puts a root in both of its root zones.
+async fn label(found: &Found, root: Root) -> Result<()> {
+    let (device, geometry) = (&found.device, &found.geometry);
+    // Some drives show old bytes past the write pointer. Zeros leave no older pool's roots to find.
+    let area = AlignedBuf::join(
+        vec![root.to_blocks().into()],
+        ROOT_AREA_BYTES.min(geometry.zone_bytes) as usize,
+    );
+    let write = async {
+        for zone in &geometry.written - &geometry.bad {
+            device.reset(zone).await?;
+        }
+        for &zone in &geometry.root_zones {
+            device.write(zone, 0, vec![area.clone()]).await?;
+            if (area.len() as u64) < geometry.zone_bytes {
+                device.finish(zone).await?;
+            }
+        }
+        device.flush().await
+    };
+    write
+        .await
+        .map_err(|error: DeviceError| refusal(&found.name, &error))
+}
+
+pub(in crate::store) async fn format(
+    source: &dyn DriveSource,
+    options: FormatOptions,
+) -> Result<PoolId> {
+    let (k, m) = (options.data_shards, options.parity_shards);
+    check_code(k, m)?;
+    let drives = open_all(source, &options).await?;
+    if drives.len() < k + m {
+        return Err(invalid(format!(
+            "a {k}+{m} pool needs {} drives, and {} were named",
+            k + m,
+            drives.len()
+        )));
+    }
+    let mut rng = rng(&options);
+    let pool: u128 = rng.random();
+    let root = Root {
+        pool: pool.to_le_bytes().to_vec(),
+        data_shards: k as u32,
+        parity_shards: m as u32,
+        drives: (0..)
+            .zip(&drives)
+            .map(|(id, found)| record(found, id, &options, &mut rng))
+            .collect(),
+        next_drive: drives.len() as u32,
+        ..Root::default()
+    };
+    let zone_bytes = drives
+        .iter()
+        .map(|found| found.geometry.zone_bytes)
+        .min()
+        .unwrap_or(0);
+    if root.to_blocks().len() as u64 > zone_bytes / 2 {
+        return Err(invalid(format!(
+            "zones of {zone_bytes} bytes are too small for the table of {} drives",
+            drives.len()
+        )));
+    }
+    try_join_all(drives.iter().zip(&root.drives).map(|(found, record)| {
+        label(
+            found,
+            Root {
+                drive_uid: record.uid,
+                ..root.clone()
+            },
+        )
+    }))
+    .await?;
+    Ok(PoolId(pool))
+}
+
+pub(in crate::store) async fn format_spare(
+    source: &dyn DriveSource,
+    options: FormatOptions,
+) -> Result<()> {
+    let drives = open_all(source, &options).await?;
+    let mut rng = rng(&options);
+    let labels = drives.iter().map(|found| {
+        let record = record(found, 0, &options, &mut rng);
+        label(
+            found,
+            Root {
+                drive_uid: record.uid,
+                drives: vec![record],
+                ..Root::default()
+            },
+        )
+    });
+    try_join_all(labels.collect::<Vec<_>>()).await.map(drop)
+}

@@ -1,0 +1,299 @@
+//! Reading part of one stripe, through parity if a shard is absent, wrong or late.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures::future::BoxFuture;
+use futures::stream::FuturesUnordered;
+use futures::{FutureExt, StreamExt};
+use tokio::time::{Instant, timeout_at};
+
+use super::Sources;
+use super::decode::{self, Blocks, Shard};
+use crate::format::{HEADER_BYTES, Header};
+use crate::queue::{Class, Fault, Span};
+use crate::store::extents::StripeRange;
+use crate::store::memory::{Permit, Use};
+use crate::store::shared::{Shared, Times};
+
+/// A read is raced against parity after this many times the usual wait at its segment's drives.
+const LATE_FACTOR: u32 = 3;
+const LATE_MIN: Duration = Duration::from_millis(50);
+
+type Answer = (usize, Blocks, Result<(Bytes, Span), Fault>);
+
+#[derive(Clone, Copy, Default)]
+struct Asked {
+    blocks: Blocks,
+    /// Those of them that are still expected in time.
+    expected: Blocks,
+    failed: bool,
+}
+
+/// Why a stripe could not be read.
+pub(super) struct Unreadable {
+    /// A drive that is away might have made the difference.
+    pub for_now: bool,
+}
+
+/// The reads of one stripe. They are queued as soon as it is made.
+pub(super) struct Fetch {
+    shared: Arc<Shared>,
+    pub sources: Arc<Sources>,
+    stripe: StripeRange,
+    class: Class,
+    wanted: Vec<(usize, Blocks)>,
+    /// Shard indexes, best first.
+    order: Vec<usize>,
+    header: Option<Header>,
+    shards: Vec<Shard>,
+    asked: Vec<Asked>,
+    reads: FuturesUnordered<BoxFuture<'static, Answer>>,
+    /// The reads that the caller's permit still covers, and permits for the others.
+    prepaid: usize,
+    overdrawn: (Use, Vec<Permit>),
+    damaged: Vec<usize>,
+    drive_away: bool,
+}
+
+/// The memory that a fetch takes if nothing goes wrong.
+pub(super) fn memory_bytes(stripe: &StripeRange) -> u64 {
+    let ranges = decode::shard_ranges(&stripe.payload, stripe.shard_bytes);
+    ranges
+        .iter()
+        .map(|(_, range)| {
+            (HEADER_BYTES + decode::prefix_bytes(decode::blocks_of(range), stripe.shard_bytes))
+                as u64
+        })
+        .sum()
+}
+
+impl Fetch {
+    /// With `loads`, by member, a read of a whole stripe goes to the least busy k drives.
+    pub(super) fn start(
+        shared: &Arc<Shared>,
+        sources: Arc<Sources>,
+        stripe: StripeRange,
+        loads: Option<&[u64]>,
+        class: Class,
+        purpose: Use,
+    ) -> Self {
+        let (k, width) = (sources.layout.data_shards, sources.width());
+        let ranges = decode::shard_ranges(&stripe.payload, stripe.shard_bytes);
+        let wanted: Vec<_> = ranges
+            .iter()
+            .map(|(index, range)| (*index, decode::blocks_of(range)))
+            .collect();
+        let loads = loads.filter(|_| wanted.len() == k);
+        let mut order: Vec<usize> = (0..width).collect();
+        order.sort_by_key(|&index| {
+            let member = (index + stripe.rotation) % width;
+            let is_extra = wanted.iter().all(|&(wanted, _)| wanted != index);
+            // Decoding costs processor time, so parity has to be ahead by a few shards.
+            let load = loads.map_or(0, |loads| loads[member])
+                + u64::from(is_extra) * 4 * stripe.shard_bytes as u64;
+            (sources.reluctance(member, stripe.end()), load)
+        });
+        let mut fetch = Self {
+            shared: shared.clone(),
+            drive_away: sources.awaits_drive,
+            sources,
+            stripe,
+            class,
+            prepaid: wanted.len(),
+            wanted,
+            order,
+            header: None,
+            shards: vec![Shard::default(); width],
+            asked: vec![Asked::default(); width],
+            reads: FuturesUnordered::new(),
+            overdrawn: (purpose, Vec::new()),
+            damaged: Vec::new(),
+        };
+        let is_first_choice = |&(index, _): &(usize, Blocks)| {
+            fetch.order[..k].contains(&index) && fetch.sources.zone(fetch.member(index)).is_some()
+        };
+        if fetch.wanted.iter().all(is_first_choice) {
+            fetch
+                .wanted
+                .clone()
+                .into_iter()
+                .for_each(|(index, blocks)| fetch.ask(index, blocks));
+        } else {
+            fetch.ask_enough();
+        }
+        fetch
+    }
+
+    fn member(&self, index: usize) -> usize {
+        (index + self.stripe.rotation) % self.sources.width()
+    }
+
+    /// One request brings the header and the shard up to the last of the blocks.
+    fn ask(&mut self, index: usize, blocks: Blocks) {
+        self.asked[index].blocks = blocks;
+        let Some((queue, zone)) = self.sources.zone(self.member(index)) else {
+            return;
+        };
+        let length = HEADER_BYTES + decode::prefix_bytes(blocks, self.stripe.shard_bytes);
+        self.asked[index].expected = blocks;
+        self.reads.push(
+            queue
+                .read(zone, self.stripe.offset, length, self.class)
+                .map(move |result| (index, blocks, result))
+                .boxed(),
+        );
+        match self.prepaid.checked_sub(1) {
+            Some(left) => self.prepaid = left,
+            None => self
+                .overdrawn
+                .1
+                .push(self.shared.memory.overdraw(self.overdrawn.0, length as u64)),
+        }
+    }
+
+    /// Asks further members until every wanted block is here, on its way, or will have k beside it.
+    fn ask_enough(&mut self) {
+        let all = self.wanted.iter().fold(0, |all, &(_, blocks)| all | blocks);
+        for index in self.order.clone() {
+            let hoped = self
+                .shards
+                .iter()
+                .zip(&self.asked)
+                .map(|(shard, asked)| Shard {
+                    data: Bytes::new(),
+                    good: shard.good | asked.expected,
+                });
+            if decode::is_decodable(
+                &hoped.collect::<Vec<_>>(),
+                self.sources.layout.data_shards,
+                &self.wanted,
+            ) {
+                return;
+            }
+            if self.asked[index].blocks != all && !self.asked[index].failed {
+                self.ask(index, all);
+            }
+        }
+    }
+
+    fn take(&mut self, (index, blocks, result): Answer) {
+        let member = self.member(index);
+        if self.asked[index].blocks == blocks {
+            self.asked[index].expected = 0;
+        }
+        let data = match result {
+            Ok((data, _)) => data,
+            Err(fault) => {
+                self.asked[index].failed = true;
+                match fault {
+                    Fault::Io(_) => self.damaged.push(member),
+                    _ => self.drive_away = true,
+                }
+                return;
+            }
+        };
+        let is_this_stripe = |header: &Header| {
+            (header.shard_bytes, header.rotation) == (self.stripe.shard_bytes, self.stripe.rotation)
+        };
+        let Some(header) = self
+            .sources
+            .header(&data, member, self.stripe.offset)
+            .filter(is_this_stripe)
+        else {
+            self.asked[index].failed = true;
+            return self.damaged.push(member);
+        };
+        let shard = Shard::verify(
+            self.header.get_or_insert(header),
+            index,
+            data.slice(HEADER_BYTES..),
+            blocks,
+        );
+        if !shard.has(blocks) {
+            self.damaged.push(member);
+        }
+        if shard.has(self.shards[index].good) {
+            self.shards[index] = shard;
+        }
+    }
+
+    fn patience(&self) -> Duration {
+        let mut usual: Vec<Duration> = self
+            .sources
+            .queues
+            .iter()
+            .flatten()
+            .map(|queue| queue.read_latency())
+            .collect();
+        usual.sort_unstable();
+        (usual.get(usual.len() / 2).copied().unwrap_or_default() * LATE_FACTOR).max(LATE_MIN)
+    }
+
+    fn is_complete(&self) -> bool {
+        decode::is_decodable(&self.shards, self.sources.layout.data_shards, &self.wanted)
+    }
+
+    async fn gather(&mut self, times: &mut Times) {
+        let (mut waiting_since, mut asked_twice) = (Instant::now(), false);
+        let mut late_at = (self.class == Class::Client).then(|| waiting_since + self.patience());
+        while !self.is_complete() {
+            let answer = match late_at {
+                Some(at) => timeout_at(at, self.reads.next()).await,
+                None => Ok(self.reads.next().await),
+            };
+            match answer {
+                Ok(Some(answer)) => {
+                    if let (.., Ok((_, span))) = &answer {
+                        times.queue += span.started - waiting_since;
+                        times.device += span.ended - span.started.max(waiting_since);
+                        waiting_since = waiting_since.max(span.ended);
+                    }
+                    self.take(answer);
+                }
+                // An error may have been a passing one.
+                Ok(None) if !std::mem::replace(&mut asked_twice, true) => {
+                    self.asked.fill(Asked::default())
+                }
+                Ok(None) => break,
+                Err(_) => {
+                    late_at = Some(Instant::now() + 2 * self.patience());
+                    self.shared.count("read_raced");
+                    for asked in self.asked.iter_mut().filter(|asked| asked.expected != 0) {
+                        (asked.expected, asked.failed) = (0, true);
+                    }
+                }
+            }
+            self.ask_enough();
+        }
+        times.process += waiting_since.elapsed();
+    }
+
+    /// The verified bytes, in order.
+    pub(super) async fn finish(mut self, times: &mut Times) -> Result<Vec<Bytes>, Unreadable> {
+        self.gather(times).await;
+        let started = Instant::now();
+        let needs_parity = self
+            .wanted
+            .iter()
+            .any(|&(index, blocks)| !self.shards[index].has(blocks));
+        let codec = self.shared.shape.codec(self.sources.layout.data_shards);
+        let pieces = self.header.as_ref().and_then(|header| {
+            decode::payload(codec, header, &mut self.shards, &self.stripe.payload)
+        });
+        times.process += started.elapsed();
+        let pieces = pieces.ok_or(Unreadable {
+            for_now: self.drive_away,
+        })?;
+        if needs_parity || !self.damaged.is_empty() {
+            self.shared.step(|state| {
+                state.count("read_through_parity");
+                self.damaged.iter().for_each(|&member| {
+                    state.note_damage(&self.sources.layout, member, self.stripe.offset)
+                });
+            });
+        }
+        Ok(pieces)
+    }
+}

@@ -1,0 +1,353 @@
+//! Reading a segment stripe by stripe, going by the headers: for recovery, scrub and repair.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures::FutureExt;
+use futures::future::{BoxFuture, MaybeDone};
+use prost::Message;
+
+use super::Sources;
+use super::decode::{self, Shard};
+use crate::device::AlignedBuf;
+use crate::format::{Entry, HEADER_BYTES, Header, Log};
+use crate::queue::{Class, Fault, Queue};
+use crate::store::shape::Shape;
+
+const REQUEST_BYTES: u64 = 1 << 20;
+
+type ReadAhead = MaybeDone<BoxFuture<'static, Option<Bytes>>>;
+
+/// What a member showed of a stripe.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(in crate::store) enum Seen {
+    NotAsked,
+    /// Its drive is away, or it has none.
+    Absent,
+    ReadError,
+    /// It was read, and the stripe is not there in full.
+    Lacking,
+    Whole,
+}
+
+/// One stripe, or one block in which no member has a header.
+pub(in crate::store) struct Scanned {
+    shape: Arc<Shape>,
+    pub range: Range<u64>,
+    pub header: Option<Header>,
+    /// By member.
+    pub seen: Vec<Seen>,
+    /// By shard index.
+    shards: Vec<Shard>,
+}
+
+impl Scanned {
+    fn wanted(
+        header: &Header,
+        members: impl Iterator<Item = usize>,
+    ) -> Vec<(usize, decode::Blocks)> {
+        members
+            .map(|member| {
+                (
+                    header.shard_on(member),
+                    decode::blocks_of(&(0..header.shard_bytes)),
+                )
+            })
+            .collect()
+    }
+
+    fn can_give(&self, members: impl Iterator<Item = usize>) -> bool {
+        self.header.as_ref().is_some_and(|header| {
+            decode::is_decodable(
+                &self.shards,
+                header.data_shards,
+                &Self::wanted(header, members),
+            )
+        })
+    }
+
+    pub(in crate::store) fn is_decodable(&self) -> bool {
+        self.can_give(0..self.seen.len())
+    }
+
+    /// What a member should hold, and whether that is all of it: unknown blocks are zeros.
+    pub(in crate::store) fn member_parts(&mut self, member: usize) -> (Vec<Bytes>, bool) {
+        let mut block = AlignedBuf::new(HEADER_BYTES);
+        let Some(header) = &self.header else {
+            block.fill(0);
+            return (vec![block.freeze()], false);
+        };
+        header.encode(member, &mut block);
+        let wanted = Self::wanted(header, [member].into_iter());
+        decode::rebuild(
+            self.shape.codec(header.data_shards),
+            header,
+            &mut self.shards,
+            &wanted,
+        );
+        let (shard, blocks) = (&self.shards[wanted[0].0], wanted[0].1);
+        (vec![block.freeze(), shard.data.clone()], shard.has(blocks))
+    }
+
+    /// The payload from `start` on.
+    pub(in crate::store) fn payload(&mut self, start: usize) -> Option<Vec<Bytes>> {
+        let header = self.header.as_ref()?;
+        decode::payload(
+            self.shape.codec(header.data_shards),
+            header,
+            &mut self.shards,
+            &(start..header.payload_bytes),
+        )
+    }
+
+    pub(in crate::store) fn entries(&mut self) -> Option<Vec<Entry>> {
+        let header = self.header.as_ref()?;
+        let log = self
+            .payload(header.payload_bytes - header.log_bytes)?
+            .concat();
+        Log::decode(&log[..]).ok().map(|log| log.entries)
+    }
+}
+
+/// Reads one member in order, and ahead in bursts, so that its drive seeks once for each.
+struct Cursor {
+    queue: Queue,
+    zone: u32,
+    class: Class,
+    /// Nothing is written from here on.
+    end: u64,
+    ahead: VecDeque<(Range<u64>, ReadAhead)>,
+    /// Zero for a member that is read only when the others are not enough.
+    burst_bytes: u64,
+}
+
+impl Cursor {
+    fn read_ahead(&mut self, range: &Range<u64>) {
+        while self
+            .ahead
+            .pop_front_if(|(request, _)| request.end <= range.start)
+            .is_some()
+        {}
+        let mut at = self
+            .ahead
+            .back()
+            .map_or(range.start, |(request, _)| request.end);
+        if self.burst_bytes == 0 || at >= range.end + self.burst_bytes / 2 {
+            return;
+        }
+        let until = self.end.min(range.end.max(at) + self.burst_bytes);
+        while at < until {
+            let end = until.min(at + REQUEST_BYTES);
+            let read = self
+                .queue
+                .read(self.zone, at, (end - at) as usize, self.class);
+            self.ahead.push_back((
+                at..end,
+                MaybeDone::Future(read.map(|result| result.ok().map(|(data, _)| data)).boxed()),
+            ));
+            at = end;
+        }
+    }
+
+    async fn bytes(&mut self, range: Range<u64>) -> Result<Bytes, Seen> {
+        if range.end > self.end {
+            return Err(Seen::Lacking);
+        }
+        self.read_ahead(&range);
+        let length = (range.end - range.start) as usize;
+        let mut parts = Vec::new();
+        for (request, read) in self
+            .ahead
+            .iter_mut()
+            .take_while(|(request, _)| request.start < range.end)
+        {
+            (&mut *read).await;
+            let within = |at: u64| (at.clamp(request.start, request.end) - request.start) as usize;
+            if let MaybeDone::Done(Some(data)) = read {
+                parts.push(data.slice(within(range.start)..within(range.end)));
+            }
+        }
+        if parts.iter().map(Bytes::len).sum::<usize>() == length {
+            return Ok(AlignedBuf::join(parts, length));
+        }
+        // A large read that failed says nothing about this part of it.
+        match self
+            .queue
+            .read(self.zone, range.start, length, self.class)
+            .await
+        {
+            Ok((data, _)) => Ok(data),
+            Err(Fault::Io(_)) => Err(Seen::ReadError),
+            Err(_) => Err(Seen::Absent),
+        }
+    }
+}
+
+pub(in crate::store) struct Walker {
+    shape: Arc<Shape>,
+    pub sources: Sources,
+    cursors: Vec<Option<Cursor>>,
+    /// The members that are read, best first.
+    order: Vec<usize>,
+    /// The members whose shards are needed.
+    wanted: Vec<usize>,
+    range: Range<u64>,
+}
+
+impl Walker {
+    /// How far ahead a member is read.
+    pub(in crate::store) fn burst_bytes(shape: &Shape) -> u64 {
+        (shape.memory_budget / 16 / shape.width() as u64)
+            .min(8 << 20)
+            .next_multiple_of(HEADER_BYTES as u64)
+    }
+
+    /// Reads every member.
+    pub(in crate::store) fn all(
+        shape: &Arc<Shape>,
+        sources: Sources,
+        range: Range<u64>,
+        class: Class,
+    ) -> Self {
+        let members: Vec<usize> = (0..sources.width()).collect();
+        Self::new(
+            shape,
+            sources,
+            range,
+            class,
+            members.clone(),
+            members.len(),
+            members,
+        )
+    }
+
+    /// Reads the first `eager` members of `order`, and the others only if `wanted` needs them.
+    pub(in crate::store) fn new(
+        shape: &Arc<Shape>,
+        sources: Sources,
+        range: Range<u64>,
+        class: Class,
+        order: Vec<usize>,
+        eager: usize,
+        wanted: Vec<usize>,
+    ) -> Self {
+        let cursor = |member| {
+            let (queue, zone) = sources.zone(member)?;
+            let burst_bytes = if order[..eager].contains(&member) {
+                Self::burst_bytes(shape)
+            } else {
+                0
+            };
+            Some(Cursor {
+                queue: queue.clone(),
+                zone,
+                class,
+                end: range.end.min(queue.geometry().zone_bytes),
+                ahead: VecDeque::new(),
+                burst_bytes,
+            })
+        };
+        let cursors = (0..sources.width()).map(cursor).collect();
+        Self {
+            shape: shape.clone(),
+            sources,
+            cursors,
+            order,
+            wanted,
+            range,
+        }
+    }
+
+    /// Takes what lies past a write pointer as lacking. Only for drives not written since their report.
+    pub(in crate::store) fn within_write_pointers(mut self) -> Self {
+        for cursor in self.cursors.iter_mut().flatten() {
+            cursor.end = cursor
+                .end
+                .min(cursor.queue.geometry().written_bytes(cursor.zone));
+        }
+        self
+    }
+
+    fn is_eager(&self, member: usize) -> bool {
+        self.cursors[member]
+            .as_ref()
+            .is_none_or(|cursor| cursor.burst_bytes > 0)
+    }
+
+    async fn bytes(&mut self, member: usize, range: Range<u64>) -> Result<Bytes, Seen> {
+        self.cursors[member]
+            .as_mut()
+            .ok_or(Seen::Absent)?
+            .bytes(range)
+            .await
+    }
+
+    pub(in crate::store) async fn next(&mut self) -> Option<Scanned> {
+        let offset = self.range.start;
+        let block = offset..offset + HEADER_BYTES as u64;
+        if block.end > self.range.end {
+            return None;
+        }
+        self.cursors
+            .iter_mut()
+            .flatten()
+            .for_each(|cursor| cursor.read_ahead(&block));
+        let width = self.sources.width();
+        let mut scanned = Scanned {
+            shape: self.shape.clone(),
+            range: block.clone(),
+            header: None,
+            seen: vec![Seen::NotAsked; width],
+            shards: vec![Shard::default(); width],
+        };
+        for member in self.order.clone() {
+            let read = self.bytes(member, block.clone()).await;
+            scanned.header = read
+                .as_ref()
+                .ok()
+                .and_then(|bytes| self.sources.header(bytes, member, offset));
+            if scanned.header.is_some() {
+                break;
+            }
+            scanned.seen[member] = read.err().unwrap_or(Seen::Lacking);
+        }
+        if let Some(header) = scanned.header.clone() {
+            scanned.range.end = header.end();
+            for member in self.order.clone() {
+                if self.is_eager(member) || !scanned.can_give(self.wanted.iter().copied()) {
+                    scanned.seen[member] = self
+                        .read_shard(&header, member, &mut scanned.shards)
+                        .await
+                        .unwrap_or_else(|seen| seen);
+                }
+            }
+        }
+        self.range.start = scanned.range.end;
+        tokio::task::consume_budget().await;
+        Some(scanned)
+    }
+
+    async fn read_shard(
+        &mut self,
+        header: &Header,
+        member: usize,
+        shards: &mut [Shard],
+    ) -> Result<Seen, Seen> {
+        let bytes = self.bytes(member, header.offset..header.end()).await?;
+        if self.sources.header(&bytes, member, header.offset).as_ref() != Some(header) {
+            return Ok(Seen::Lacking);
+        }
+        let (index, blocks) = (
+            header.shard_on(member),
+            decode::blocks_of(&(0..header.shard_bytes)),
+        );
+        shards[index] = Shard::verify(header, index, bytes.slice(HEADER_BYTES..), blocks);
+        Ok(if shards[index].has(blocks) {
+            Seen::Whole
+        } else {
+            Seen::Lacking
+        })
+    }
+}

@@ -1,0 +1,225 @@
+//! The operator's changes to the drive table. Each is durable before the next begins.
+
+use std::sync::Arc;
+
+use super::{checkpoint, monitor};
+use crate::device::Access;
+use crate::format::{DriveRecord, Role};
+use crate::limits::DRIVES_MAX;
+use crate::store::open::{check_geometry, probe, refusal};
+use crate::store::shape::invalid;
+use crate::store::shared::Shared;
+use crate::store::state::{Drive, State};
+use crate::{DriveId, Error, ErrorKind, Result};
+
+fn ruled_out(message: String) -> Error {
+    Error::new(ErrorKind::ConditionFailed, message)
+}
+
+impl State {
+    fn drive(&self, id: DriveId) -> Result<&Drive> {
+        self.drives
+            .get(&id)
+            .ok_or_else(|| crate::store::no_such_drive(id))
+    }
+
+    pub(super) fn set_role(&mut self, id: DriveId, role: Role) -> Result<()> {
+        let drive = self.drive(id)?;
+        let name = drive.describe();
+        if drive.is_failed() {
+            return Ok(());
+        }
+        if role == Role::Failed && drive.is_present() && self.failures_tolerated() == 0 {
+            return Err(ruled_out(format!(
+                "some data could not be read without {name}; drain or replace it instead"
+            )));
+        }
+        let drive = self.drives.get_mut(&id).expect("just found");
+        drive.record.set_role(role);
+        if role == Role::Failed {
+            drive.detach();
+            self.mark_missing(id);
+        }
+        for tail in self.tails_where(|tail| tail.accepting) {
+            if self
+                .segments
+                .get(tail)
+                .is_some_and(|segment| segment.layout.places().any(|place| place.drive == id))
+            {
+                self.close_and_flush(tail);
+            }
+        }
+        self.progress();
+        self.assess_all();
+        self.want_checkpoint();
+        Ok(())
+    }
+
+    fn check_spare(&self, path: &str, record: &DriveRecord) -> Result<()> {
+        if self.drives.len() >= DRIVES_MAX {
+            return Err(invalid(format!(
+                "the pool has {DRIVES_MAX} drives, which is the limit"
+            )));
+        }
+        let (own, pool) = (record.zone_bytes, self.zone_bytes());
+        if own < pool
+            || self
+                .drives
+                .values()
+                .any(|drive| drive.record.uid == record.uid)
+        {
+            let cause = if own < pool {
+                format!("has zones of {own} bytes, and the pool's have {pool}")
+            } else {
+                "is in the pool already".into()
+            };
+            return Err(Error::new(
+                ErrorKind::DriveRefused,
+                format!("{path} {cause}"),
+            ));
+        }
+        Ok(())
+    }
+}
+
+/// Adds a spare, in place of another drive if one is given.
+pub(in crate::store) async fn add_drive(
+    shared: &Arc<Shared>,
+    path: &str,
+    replaced: Option<DriveId>,
+) -> Result<DriveId> {
+    let _turn = shared.drive_changes.lock().await;
+    shared.step(|state| {
+        replaced.map(|id| state.drive(id)).transpose()?;
+        if state
+            .drives
+            .values()
+            .any(|drive| drive.queue.is_some() && drive.name == path)
+        {
+            return Err(Error::new(
+                ErrorKind::DriveRefused,
+                format!("{path} is in the pool already"),
+            ));
+        }
+        state.check_can_commit()
+    })?;
+    let found = probe(
+        &*shared.source,
+        path.into(),
+        Access::ReadWrite,
+        shared.shape.settings.io_timeout,
+    )
+    .await;
+    let found = found.map_err(|(name, error)| refusal(&name, &error))?;
+    let spare = found
+        .label
+        .newest
+        .as_ref()
+        .filter(|root| root.pool().is_none())
+        .map(|root| root.drives[0].clone());
+    let spare = spare.ok_or_else(|| {
+        Error::new(
+            ErrorKind::DriveRefused,
+            format!("{path} is not a spare; label it with format --spare"),
+        )
+    })?;
+    check_geometry(path, &found.geometry, found.device.info())?;
+
+    let mut found = Some(found);
+    let added = shared.until(|state| {
+        if let Err(error) = state
+            .check_spare(path, &spare)
+            .and(state.checkpoints.stuck.clone().map_or(Ok(()), Err))
+        {
+            return Some(Err(error));
+        }
+        if state.drive_table() != state.checkpoints.drive_table {
+            state.want_checkpoint();
+            return None;
+        }
+        let id = state.next_drive;
+        state.next_drive += 1;
+        let mut drive = Drive::new(DriveRecord {
+            id,
+            ..spare.clone()
+        });
+        found.take()?.attach(shared, &mut drive);
+        drive.missing_since = None;
+        state.drives.insert(id, drive);
+        state.count("drive_added");
+        state.changed = true;
+        Some(Ok(id))
+    });
+    let id = shared.while_open(added).await?;
+    shared
+        .while_open(shared.until(|state| {
+            state
+                .drives
+                .get(&id)
+                .is_none_or(|drive| drive.writable || !drive.is_present())
+                .then_some(Ok(()))
+        }))
+        .await?;
+    if let Some(old) = replaced {
+        shared.step(|state| {
+            let Ok(drive) = state.drive(old) else {
+                return Ok(());
+            };
+            let role = if drive.is_present() {
+                Role::Draining
+            } else {
+                Role::Failed
+            };
+            state.set_role(old, role)
+        })?;
+    }
+    checkpoint(shared).await.map(|()| id)
+}
+
+async fn change_role(shared: &Arc<Shared>, id: DriveId, role: Role) -> Result<()> {
+    let _turn = shared.drive_changes.lock().await;
+    shared.step(|state| {
+        let name = state.drive(id)?.describe();
+        state.check_can_commit()?;
+        let staying = state.drives.values().filter(|other| other.role() == Role::Active && other.record.id != id).count();
+        let width = state.shape.width();
+        if role == Role::Draining && staying < width {
+            return Err(ruled_out(format!("draining {name} would leave {staying} drives, and the pool needs {width}; use drive replace")));
+        }
+        state.set_role(id, role)
+    })?;
+    checkpoint(shared).await
+}
+
+pub(in crate::store) async fn drain_drive(shared: &Arc<Shared>, id: DriveId) -> Result<()> {
+    change_role(shared, id, Role::Draining).await
+}
+
+pub(in crate::store) async fn fail_drive(shared: &Arc<Shared>, id: DriveId) -> Result<()> {
+    change_role(shared, id, Role::Failed).await
+}
+
+pub(in crate::store) async fn wait_for_rebuild(shared: &Arc<Shared>) -> Result<()> {
+    shared.while_open(async {
+        monitor::search(shared).await;
+        shared.until(|state| {
+            state.progress();
+            if state.drives.values().any(|drive| drive.slow) {
+                // Segments that go around a slow drive are repaired onto it once they are closed.
+                let short = state.tails_where(|tail| tail.accepting && tail.live_writers().count() < tail.writers.len());
+                short.into_iter().for_each(|id| state.close_and_flush(id));
+            }
+            let present = state.drives.values().filter(|drive| drive.is_present() && drive.role() == Role::Active).count();
+            let is_in_grace = |drive: &Drive| !drive.is_present() && !drive.is_failed() && !drive.watch.was_given_up;
+            let is_coming_back = |drive: &Drive| drive.watch.is_returning;
+            if state.repair_is_active() || state.drives.values().any(|drive| is_coming_back(drive) || (is_in_grace(drive) && present >= state.shape.width() && state.has_quorum())) {
+                None
+            } else if state.segments.needy.is_empty() {
+                Some(Ok(()))
+            } else {
+                let what = "the rebuild cannot go on until a drive returns, one is added, or chunks are deleted";
+                Some(Err(state.drive_error(ErrorKind::ConditionFailed, what)))
+            }
+        }).await
+    }).await
+}

@@ -1,0 +1,159 @@
+//! Recomputing members of one segment, sequentially, into free zones.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use futures::future::join_all;
+use zone_alloc::ZoneAddress;
+
+use crate::queue::{Class, ZoneWriter};
+use crate::store::read::{Seen, Sources, Walker};
+use crate::store::shared::Shared;
+use crate::store::state::{Layout, State};
+
+pub(super) struct Job {
+    sources: Sources,
+    pub length: u64,
+    targets: Vec<(usize, ZoneAddress, ZoneWriter)>,
+}
+
+impl Job {
+    pub(super) fn new(
+        state: &State,
+        layout: Arc<Layout>,
+        length: u64,
+        targets: Vec<(usize, ZoneAddress)>,
+    ) -> Self {
+        let open = |(member, place): (usize, ZoneAddress)| {
+            Some((
+                member,
+                place,
+                state.drives[&place.drive]
+                    .queue
+                    .as_ref()?
+                    .open_zone(place.zone, Class::Background),
+            ))
+        };
+        Self {
+            sources: Sources::new(state, &layout),
+            length,
+            targets: targets.into_iter().filter_map(open).collect(),
+        }
+    }
+
+    pub(super) fn segment(&self) -> u64 {
+        self.sources.layout.id
+    }
+}
+
+/// Reads members that are only being moved as they are, and else the k least busy.
+fn walker(shared: &Shared, sources: Sources, length: u64, wanted: Vec<usize>) -> Walker {
+    let is_copy = wanted
+        .iter()
+        .all(|&member| sources.reluctance(member, length) == 0);
+    let mut order: Vec<usize> = (0..sources.width()).collect();
+    order.sort_by_cached_key(|&member| {
+        let load = sources.queues[member]
+            .as_ref()
+            .map_or(0, |queue| queue.backlog_bytes());
+        (
+            !(is_copy && wanted.contains(&member)),
+            sources.reluctance(member, length),
+            load,
+        )
+    });
+    let eager = if is_copy {
+        wanted.len()
+    } else {
+        sources.layout.data_shards
+    };
+    Walker::new(
+        &shared.shape,
+        sources,
+        0..length,
+        Class::Background,
+        order,
+        eager,
+        wanted,
+    )
+}
+
+/// Returns the members that are now durable in their new zones.
+///
+/// What is beyond repair is written as zeros, which fail their CRCs, so that it holds up nothing
+/// else. But if a drive that is away might still have it, nothing is rebuilt.
+pub(super) async fn rebuild(
+    shared: &Arc<Shared>,
+    Job {
+        sources,
+        length,
+        targets,
+    }: Job,
+) -> Vec<(usize, ZoneAddress)> {
+    let mut walker = walker(
+        shared,
+        sources,
+        length,
+        targets.iter().map(|&(member, ..)| member).collect(),
+    );
+    let (layout, burst_bytes) = (
+        walker.sources.layout.clone(),
+        Walker::burst_bytes(&shared.shape),
+    );
+    let mut writes = VecDeque::new();
+    let (mut damaged, mut has_holes) = (Vec::new(), false);
+    while let Some(mut stripe) = walker.next().await {
+        let offset = stripe.range.start;
+        for (member, _, writer) in &targets {
+            let (parts, is_whole) = stripe.member_parts(*member);
+            let drive_left = stripe
+                .seen
+                .iter()
+                .zip(&walker.sources.queues)
+                .any(|(&seen, queue)| seen == Seen::Absent && queue.is_some());
+            if !is_whole && (walker.sources.awaits_drive || drive_left) {
+                return Vec::new();
+            }
+            has_holes |= !is_whole;
+            writes.push_back((offset, writer.write(offset, parts)));
+        }
+        for (member, seen) in stripe
+            .seen
+            .iter()
+            .enumerate()
+            .filter(|_| stripe.is_decodable())
+        {
+            if matches!(seen, Seen::Lacking | Seen::ReadError)
+                && damaged.iter().all(|&(other, _)| other != member)
+            {
+                damaged.push((member, offset));
+            }
+        }
+        while let Some((_, write)) = writes.pop_front_if(|&mut (at, _)| at + burst_bytes < offset) {
+            let _ = write.await;
+        }
+        if targets.iter().all(|(.., writer)| writer.fault().is_some()) {
+            return Vec::new();
+        }
+    }
+    drop(walker);
+    let syncs = join_all(targets.iter().map(|(.., writer)| {
+        writer.close();
+        writer.sync(length)
+    }))
+    .await;
+    shared.step(|state| {
+        damaged
+            .into_iter()
+            .for_each(|(member, offset)| state.note_damage(&layout, member, offset));
+        if has_holes {
+            state.note_suspect(layout.id);
+        }
+    });
+    targets
+        .iter()
+        .zip(syncs)
+        .filter(|(_, sync)| sync.is_ok())
+        .map(|(&(member, place, _), _)| (member, place))
+        .collect()
+}

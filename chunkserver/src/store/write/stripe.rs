@@ -1,0 +1,133 @@
+//! Encoding a stripe that has its place, and handing it to the drives.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use bytes::Bytes;
+use chunkserver_ec::{Codec, crc32c};
+use futures::future::join_all;
+use tokio::time::Instant;
+
+use super::Piece;
+use crate::device::AlignedBuf;
+use crate::format::{CRC_BLOCK_BYTES, HEADER_BYTES, Header};
+use crate::queue::ZoneWriter;
+use crate::store::memory::{Permit, Use};
+use crate::store::shared::Shared;
+
+pub(in crate::store) struct SealedStripe {
+    /// Complete but for the CRCs.
+    pub header: Header,
+    pub pieces: Vec<Piece>,
+    pub log: Vec<u8>,
+    pub writers: Vec<Option<Arc<ZoneWriter>>>,
+    pub is_log: bool,
+    pub unwritten: Arc<AtomicU64>,
+    pub dispatched: Arc<OnceLock<Instant>>,
+}
+
+impl SealedStripe {
+    /// Encodes and writes the stripe in a task of its own. The outcome shows in its zones.
+    pub(in crate::store) fn dispatch(self, shared: &Arc<Shared>) {
+        let Self {
+            header,
+            pieces,
+            log,
+            writers,
+            is_log,
+            unwritten,
+            dispatched,
+        } = self;
+        let member_bytes = header.end() - header.offset;
+        let stripe_bytes = member_bytes * writers.len() as u64;
+        let (mut parts, mut permits): (Vec<Bytes>, Vec<_>) = pieces
+            .into_iter()
+            .map(|piece| (piece.data, piece.permit))
+            .unzip();
+        parts.extend((!log.is_empty()).then(|| log.into()));
+        if !is_log {
+            permits.push(Some(Arc::new(
+                shared.memory.overdraw(Use::CleanerWrite, stripe_bytes),
+            )));
+        }
+        let held: u64 = permits
+            .iter()
+            .flatten()
+            .filter(|_| is_log)
+            .map(|permit| Permit::bytes(permit))
+            .sum();
+        shared.writing_bytes.fetch_add(held, Ordering::Relaxed);
+        let shared = shared.clone();
+        shared.clone().tasks.spawn(async move {
+            let offset = header.offset;
+            let shards = encode(shared.shape.codec(header.data_shards), header, parts);
+            let writes = writers
+                .iter()
+                .zip(shards)
+                .filter_map(|(writer, parts)| Some(writer.as_ref()?.write(offset, parts)));
+            let spans = join_all(writes).await;
+            if let Some(started) = spans.iter().flatten().map(|span| span.started).max() {
+                let _ = dispatched.set(started);
+            }
+            unwritten.fetch_sub(member_bytes, Ordering::Relaxed);
+            shared.writing_bytes.fetch_sub(held, Ordering::Relaxed);
+            drop(permits);
+            shared.wake_pump();
+        });
+    }
+}
+
+/// Makes the header and shard of each member from the parts of a payload.
+pub(in crate::store) fn encode(
+    codec: &Codec,
+    mut header: Header,
+    parts: Vec<Bytes>,
+) -> Vec<Vec<Bytes>> {
+    let (k, width, shard_bytes) = (header.data_shards, header.members.len(), header.shard_bytes);
+    let data = AlignedBuf::join(parts, k * shard_bytes);
+    let mut parity = AlignedBuf::new((width - k) * shard_bytes);
+    let blocks = header.blocks_per_shard();
+    header.crcs = vec![0; width * blocks];
+    // Block by block, so that the CRCs find the bytes in the cache where parity left them.
+    for block in 0..blocks {
+        let range = block * CRC_BLOCK_BYTES..shard_bytes.min((block + 1) * CRC_BLOCK_BYTES);
+        let inputs: Vec<&[u8]> = data
+            .chunks(shard_bytes)
+            .map(|shard| &shard[range.clone()])
+            .collect();
+        let mut outputs: Vec<&mut [u8]> = parity
+            .chunks_mut(shard_bytes)
+            .map(|shard| &mut shard[range.clone()])
+            .collect();
+        codec
+            .encode(&inputs, &mut outputs)
+            .expect("the shards match the codec");
+        for (shard, bytes) in inputs
+            .iter()
+            .copied()
+            .chain(outputs.iter().map(|bytes| &**bytes))
+            .enumerate()
+        {
+            header.crcs[shard * blocks + block] = crc32c(bytes);
+        }
+    }
+    let mut headers = AlignedBuf::new(width * HEADER_BYTES);
+    headers
+        .chunks_mut(HEADER_BYTES)
+        .enumerate()
+        .for_each(|(member, block)| header.encode(member, block));
+
+    let (parity, headers) = (parity.freeze(), headers.freeze());
+    let nth =
+        |bytes: &Bytes, index: usize, size: usize| bytes.slice(index * size..(index + 1) * size);
+    let members = (0..width).map(|member| {
+        let shard = header.shard_on(member);
+        let shard = if shard < k {
+            nth(&data, shard, shard_bytes)
+        } else {
+            nth(&parity, shard - k, shard_bytes)
+        };
+        vec![nth(&headers, member, HEADER_BYTES), shard]
+    });
+    members.collect()
+}

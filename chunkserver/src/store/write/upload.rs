@@ -1,0 +1,490 @@
+//! A put or an append in progress.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use chunkserver_ec::{crc32c_append, crc32c_combine};
+use futures::TryStreamExt;
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use super::commit::{check_condition, check_latest, retry, wait};
+use super::staging::{Partial, Staging};
+use crate::device::AlignedBuf;
+use crate::format::{Change, Chunk, Entry, Extent};
+use crate::store::memory::Use;
+use crate::store::read::{Download, Purpose};
+use crate::store::shared::{Shared, Times};
+use crate::store::state::{Blocked, Run, State, Writer};
+use crate::{Error, ErrorKind, FlushToken, PutOptions, Receipt, Result, limits};
+
+/// The first buffer of a stream of unknown length.
+const FIRST_BUFFER_BYTES: usize = 64 << 10;
+/// A chunk may have this many extents, plus one for each [`EXTENT_BYTES`] of its length.
+const EXTENTS_FREE: usize = 32;
+const EXTENT_BYTES: u64 = 4 << 20;
+/// Past that, the shortest run of this many is written again as one.
+const COALESCED_EXTENTS: usize = 16;
+
+/// A put or an append that takes its bytes piece by piece. Dropping it stores nothing.
+pub struct Upload {
+    shared: Arc<Shared>,
+    /// Also its place in the line for memory.
+    id: u64,
+    staging: Arc<Mutex<Staging>>,
+    key: String,
+    options: PutOptions,
+    /// The length that an append expects.
+    append_at: Option<u64>,
+    /// The version from which bytes before `append_at` were copied.
+    coalesced_from: Option<u64>,
+    length: u64,
+    /// How far `length` may grow before capacity is checked again.
+    admitted_length: u64,
+    crc32c: u32,
+    /// A write failed or was cancelled part-way.
+    broken: bool,
+    times: Times,
+}
+
+impl Upload {
+    pub(in crate::store) async fn start(
+        shared: &Arc<Shared>,
+        key: &str,
+        append_at: Option<u64>,
+        options: PutOptions,
+    ) -> Result<Self> {
+        limits::check_key(key)?;
+        limits::check_attributes(&options.attributes)?;
+        let hint = options.length_hint.unwrap_or(0);
+        limits::check_length(append_at.unwrap_or(0).saturating_add(hint))?;
+        let mut upload = Self {
+            shared: shared.clone(),
+            id: shared.memory.ticket(),
+            staging: Arc::new(Mutex::new(Staging::new())),
+            key: key.into(),
+            options,
+            append_at,
+            coalesced_from: None,
+            length: 0,
+            admitted_length: hint,
+            crc32c: 0,
+            broken: false,
+            times: Times::default(),
+        };
+        retry(shared, || {
+            shared.step(|state| {
+                let staging = upload.staging.clone();
+                let writer = Writer {
+                    lifetime: upload.options.lifetime,
+                    staging,
+                    extents: Vec::new(),
+                    segment: None,
+                    reserved_bytes: 0,
+                    waits_for_space: false,
+                    failure: None,
+                };
+                state.writers.entry(upload.id).or_insert(writer);
+                upload.reserve(state, hint)
+            })
+        })
+        .await?;
+        if append_at.is_some() {
+            upload.coalesce_base().await?;
+        }
+        Ok(upload)
+    }
+
+    /// Adds bytes. Waits while the store is short of memory or space. After an error, or if the
+    /// future is dropped, the upload can only be dropped.
+    pub async fn write(&mut self, data: Bytes) -> Result<()> {
+        self.begin_call()?;
+        let length = self.length + data.len() as u64;
+        limits::check_length(self.start_at() + length)?;
+        if length > self.admitted_length {
+            retry(&self.shared, || {
+                self.shared.step(|state| self.reserve(state, length))
+            })
+            .await?;
+            self.admitted_length = length + self.shared.shape.stripe_bytes() as u64;
+        }
+        let mut data = &data[..];
+        while !data.is_empty() {
+            let coming = self
+                .options
+                .length_hint
+                .and_then(|hint| hint.checked_sub(self.length))
+                .filter(|&left| left >= data.len() as u64);
+            let staged = self
+                .stage(self.start_at() + self.length, data, coming)
+                .await?;
+            let started = Instant::now();
+            self.crc32c = crc32c_append(self.crc32c, &data[..staged]);
+            self.times.process += started.elapsed();
+            self.length += staged as u64;
+            data = &data[staged..];
+            self.offer(false).await?;
+        }
+        self.end_call();
+        Ok(())
+    }
+
+    /// Says that nothing more is coming soon, so what is buffered may as well be written.
+    /// It promises nothing.
+    pub async fn flush_hint(&mut self) -> Result<()> {
+        self.begin_call()?;
+        self.offer(true).await?;
+        self.shared.step(|state| state.offer_gathered_stripes(true));
+        self.end_call();
+        Ok(())
+    }
+
+    /// Adds an attribute, as [`PutOptions::attribute`] does.
+    pub fn set_attribute(&mut self, name: impl Into<String>, value: impl Into<String>) {
+        self.options.attributes.insert(name.into(), value.into());
+    }
+
+    /// Commits. Unless the write is buffered, it is durable when this returns.
+    pub async fn finish(mut self) -> Result<Receipt> {
+        self.begin_call()?;
+        self.coalesce_own().await?;
+        let started = Instant::now();
+        let buffered = self.options.buffered;
+        self.staging.lock().cut();
+        let commit = || {
+            self.with_run(|state, run| {
+                let chunk = self.commit(state, run)?;
+                let number = chunk.version;
+                let dispatched = state.log.dispatch_time(number);
+                let durable = (!buffered).then(|| state.durable(number));
+                state.offer_gathered_stripes(false);
+                Ok((chunk, durable, dispatched))
+            })
+        };
+        let (chunk, durable, dispatched) = retry(&self.shared, commit).await?;
+        if let Some(durable) = durable {
+            wait(&self.shared, durable).await?;
+        }
+        let dispatched = dispatched
+            .and_then(|time| time.get().copied())
+            .filter(|_| !buffered);
+        let (now, dispatched) = (Instant::now(), dispatched.unwrap_or_else(Instant::now));
+        self.times.queue += dispatched - started;
+        self.times.device += now - dispatched;
+        self.times.add_to(&self.shared.write_times);
+        Ok(Receipt {
+            token: buffered.then_some(FlushToken(chunk.version)),
+            chunk: chunk.into_info(),
+        })
+    }
+
+    fn begin_call(&mut self) -> Result<()> {
+        if std::mem::replace(&mut self.broken, true) {
+            return Err(Error::new(
+                ErrorKind::Aborted,
+                "an earlier write of this upload did not complete; start it again",
+            ));
+        }
+        self.staging.lock().idle_since = None;
+        Ok(())
+    }
+
+    fn end_call(&mut self) {
+        self.broken = false;
+        self.staging.lock().idle_since = Some(Instant::now());
+    }
+
+    fn start_at(&self) -> u64 {
+        self.append_at.unwrap_or(0)
+    }
+
+    fn check(&self, chunk: Option<&Chunk>) -> Result<()> {
+        check_condition(&self.key, chunk, self.options.condition)?;
+        let message = match (self.append_at, chunk) {
+            (Some(at), Some(chunk)) if chunk.length != at => {
+                format!("{:?} has {} bytes, not {at}", self.key, chunk.length)
+            }
+            (Some(at @ 1..), None) => format!(
+                "{:?} does not exist, so it does not have {at} bytes",
+                self.key
+            ),
+            _ => return Ok(()),
+        };
+        Err(Error::new(ErrorKind::ConditionFailed, message))
+    }
+
+    /// What `old` would become with `length` more bytes, without extents, CRC or version.
+    fn successor(&self, old: Option<&Chunk>, length: u64) -> Result<Chunk> {
+        let base = old.filter(|_| self.append_at.is_some());
+        let mut attributes = base.map(|base| base.attributes.clone()).unwrap_or_default();
+        attributes.extend(self.options.attributes.clone());
+        limits::check_attributes(&attributes)?;
+        let grown_from = base.map_or(0, Chunk::origin);
+        Ok(Chunk {
+            key: self.key.clone(),
+            length: self.start_at() + length,
+            attributes,
+            grown_from,
+            ..Chunk::default()
+        })
+    }
+
+    /// Checks the conditions, and sets capacity aside for `length` bytes.
+    fn reserve(&self, state: &mut State, length: u64) -> Result<(), Blocked> {
+        let old = check_latest(state, &self.key, |chunk| self.check(chunk))?;
+        state.check_takes_puts()?;
+        let reserved = state.writers[&self.id].reserved_bytes;
+        let growth = state.admit(
+            old.as_ref(),
+            &self.successor(old.as_ref(), length)?,
+            reserved,
+        )?;
+        self.set_reserved(state, growth.max(reserved));
+        Ok(())
+    }
+
+    fn set_reserved(&self, state: &mut State, bytes: u64) {
+        if let Some(writer) = state.writers.get_mut(&self.id) {
+            state.log.reserved_bytes = state.log.reserved_bytes + bytes
+                - std::mem::replace(&mut writer.reserved_bytes, bytes);
+        }
+    }
+
+    fn commit(&self, state: &mut State, run: &mut Run<'_>) -> Result<Chunk, Blocked> {
+        let old = check_latest(state, &self.key, |chunk| self.check(chunk))?;
+        let mut chunk = self.successor(old.as_ref(), self.length)?;
+        let growth = state.admit(old.as_ref(), &chunk, state.writers[&self.id].reserved_bytes)?;
+        let base = old.filter(|_| self.append_at.is_some());
+        if self.coalesced_from != base.as_ref().map(|base| base.version) {
+            *run.extents = run
+                .extents
+                .iter()
+                .filter_map(|extent| extent.clip(&(self.start_at()..u64::MAX)))
+                .collect();
+        }
+        chunk.crc32c = base.as_ref().map_or(self.crc32c, |base| {
+            crc32c_combine(base.crc32c, self.crc32c, self.length)
+        });
+        chunk.modified_micros = state.shape.now_micros();
+        let entry = Entry {
+            base: base.map_or(0, |base| base.version),
+            change: Some(Change::Commit(chunk.clone())),
+            ..Entry::default()
+        };
+        chunk.version = state.commit(run, entry, self.options.buffered, growth)?;
+        self.set_reserved(state, 0);
+        state.written_bytes += self.length;
+        Ok(chunk)
+    }
+
+    fn with_run<T>(
+        &self,
+        step: impl FnOnce(&mut State, &mut Run<'_>) -> Result<T, Blocked>,
+    ) -> Result<T, Blocked> {
+        let mut staging = self.staging.lock();
+        self.shared
+            .step(|state| staging.with_run(state, self.id, step))
+    }
+
+    /// Copies the start of `data`, which belongs at `at`, and says how much. If it is known,
+    /// `coming` is how many bytes there will be from `at` on.
+    async fn stage(&mut self, at: u64, data: &[u8], coming: Option<u64>) -> Result<usize> {
+        let shape = &self.shared.shape;
+        loop {
+            let wanted = {
+                let mut staging = self.staging.lock();
+                if let Some(partial) = staging
+                    .partial
+                    .as_mut()
+                    .filter(|partial| partial.filled < partial.buffer.len())
+                {
+                    let started = Instant::now();
+                    let count = data.len().min(partial.buffer.len() - partial.filled);
+                    partial.buffer[partial.filled..][..count].copy_from_slice(&data[..count]);
+                    partial.filled += count;
+                    if partial.filled == shape.stripe_bytes() {
+                        staging.cut();
+                    }
+                    self.times.process += started.elapsed();
+                    return Ok(count);
+                }
+                let filled = staging.partial.as_ref().map_or(0, |partial| partial.filled);
+                let guess = (4 * self.length as usize)
+                    .max(data.len())
+                    .max(FIRST_BUFFER_BYTES);
+                (filled + coming.map_or(guess, |coming| coming as usize)).min(shape.stripe_bytes())
+            };
+            let started = Instant::now();
+            let permit = self
+                .shared
+                .memory
+                .take(Use::Write, shape.encoded_bytes(wanted), self.id);
+            let permit = self.shared.while_open(async { Ok(permit.await) }).await?;
+            self.times.queue += started.elapsed();
+            let mut larger = Partial {
+                at,
+                buffer: AlignedBuf::new(wanted),
+                filled: 0,
+                permit,
+            };
+            let mut staging = self.staging.lock();
+            if let Some(old) = staging.partial.take() {
+                larger.buffer[..old.filled].copy_from_slice(&old.buffer[..old.filled]);
+                (larger.at, larger.filled) = (old.at, old.filled);
+            }
+            staging.partial = Some(larger);
+        }
+    }
+
+    /// Writes what is staged if the allocator says so.
+    async fn offer(&mut self, hinted: bool) -> Result<()> {
+        let is_due = {
+            let staging = self.staging.lock();
+            let is_news = hinted || (staging.partial.is_none() && !staging.pieces.is_empty());
+            is_news && self.shared.step(|state| staging.is_due(state, hinted))
+        };
+        if is_due {
+            self.place(hinted).await?;
+            self.coalesce_own().await?;
+        }
+        Ok(())
+    }
+
+    async fn place(&mut self, partial_too: bool) -> Result<()> {
+        let started = Instant::now();
+        if partial_too {
+            self.staging.lock().cut();
+        }
+        retry(&self.shared, || self.with_run(State::place)).await?;
+        self.times.queue += started.elapsed();
+        Ok(())
+    }
+
+    /// Keeps the extents that flush hints and spills leave within the limit.
+    async fn coalesce_own(&mut self) -> Result<()> {
+        let read = self.shared.step(|state| {
+            let extents = state.writers[&self.id].extents.clone();
+            let own = extents.partition_point(|extent| extent.at < self.start_at());
+            let range = crowded_range(state, &extents[own..])?;
+            Some((
+                Download::start(
+                    &self.shared,
+                    state,
+                    self.draft(extents),
+                    range.clone(),
+                    Purpose::Internal,
+                ),
+                range,
+            ))
+        });
+        match read {
+            Some((download, range)) => self.rewrite(download, range).await,
+            None => Ok(()),
+        }
+    }
+
+    /// Keeps the extents that appends leave within the limit.
+    async fn coalesce_base(&mut self) -> Result<()> {
+        let base = self.shared.step(|state| {
+            let latest = state.latest(&self.key);
+            let durable = state
+                .catalog
+                .index
+                .get(&self.key)
+                .map_or(0, |chunk| chunk.extents.len());
+            let may_be_crowded = durable + latest.pending > EXTENTS_FREE && latest.unseen.is_none();
+            // Resolving writes the key's buffered appends, so it is not done for each of them.
+            let is_time = latest.pending.is_multiple_of(COALESCED_EXTENTS / 2);
+            (may_be_crowded && is_time)
+                .then(|| state.resolve(&self.key))
+                .flatten()
+        });
+        let Some(base) = base.filter(|base| base.length == self.start_at() && !base.lost) else {
+            return Ok(());
+        };
+        self.coalesced_from = Some(base.version);
+        let mut left = base.extents.clone();
+        loop {
+            let read = self.shared.step(|state| {
+                let range = crowded_range(state, &left)?;
+                let current = state
+                    .resolve(&self.key)
+                    .filter(|chunk| chunk.version == base.version)?;
+                Some((
+                    Download::start(
+                        &self.shared,
+                        state,
+                        current,
+                        range.clone(),
+                        Purpose::Internal,
+                    ),
+                    range,
+                ))
+            });
+            let Some((download, range)) = read else {
+                return Ok(());
+            };
+            crate::store::extents::overlay(
+                &mut left,
+                Extent {
+                    at: range.start,
+                    length: range.end - range.start,
+                    ..Extent::default()
+                },
+            );
+            self.rewrite(download, range).await?;
+        }
+    }
+
+    fn draft(&self, extents: Vec<Extent>) -> Chunk {
+        Chunk {
+            key: self.key.clone(),
+            extents,
+            ..Chunk::default()
+        }
+    }
+
+    /// Writes a range of the chunk again, as one run.
+    async fn rewrite(&mut self, mut download: Download, range: Range<u64>) -> Result<()> {
+        self.shared.count("extents_coalesced");
+        self.place(true).await?;
+        let mut at = range.start;
+        while let Some(piece) = download.try_next().await? {
+            let mut data = &piece[..];
+            while !data.is_empty() {
+                let staged = self.stage(at, data, Some(range.end - at)).await?;
+                at += staged as u64;
+                data = &data[staged..];
+            }
+        }
+        drop(download);
+        self.place(true).await
+    }
+}
+
+/// If there are too many extents, the range of the neighbours that cost least to write again.
+fn crowded_range(state: &State, extents: &[Extent]) -> Option<Range<u64>> {
+    let length: u64 = extents.iter().map(|extent| extent.length).sum();
+    let extent_bytes = EXTENT_BYTES.min(state.segment_payload_bytes() / 8);
+    if extents.len() <= (EXTENTS_FREE + (length / extent_bytes) as usize).min(state.extents_max()) {
+        return None;
+    }
+    let ranges = extents
+        .windows(COALESCED_EXTENTS)
+        .map(|run| run[0].at..run[COALESCED_EXTENTS - 1].range().end);
+    ranges.min_by_key(|range| range.end - range.start)
+}
+
+impl Drop for Upload {
+    fn drop(&mut self) {
+        self.shared.step(|state| {
+            self.set_reserved(state, 0);
+            let held_space = state
+                .writers
+                .remove(&self.id)
+                .is_some_and(|writer| !writer.extents.is_empty());
+            state.changed |= held_space;
+        });
+    }
+}
