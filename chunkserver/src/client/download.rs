@@ -40,7 +40,8 @@ impl Download {
         let chunk = (first.as_mut().and_then(|first| first.chunk.take()))
             .map(chunk::decode_chunk)
             .ok_or_else(|| wrong_length(key))?;
-        let remaining = chunk::range_length(&chunk, options);
+        let available = chunk.length.saturating_sub(options.offset);
+        let remaining = available.min(options.length.unwrap_or(u64::MAX));
         Ok(Self {
             link,
             first,

@@ -5,9 +5,8 @@
 //! | 1/10 | bytes that are received and not yet taken, or queued and not yet sent | [`Windows`] |
 //! | 1/16 | stripes, which can be verified only whole | a [`Pool`] |
 //! | 1/64 | listings on their way out | a [`Pool`] |
-//! | 1/32 | the unsent rest of a piece, for readers that have stalled | a [`Pool`] |
 //!
-//! Data frames need none of the pools: they pass through in both directions without being assembled.
+//! Data frames need neither pool: they pass through in both directions without being assembled.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -33,7 +32,6 @@ pub(super) struct Memory {
     pub windows: Arc<Windows>,
     pub stripes: Pool,
     pub listings: Pool,
-    pub leftovers: Pool,
 }
 
 impl Memory {
@@ -43,7 +41,6 @@ impl Memory {
             windows: Arc::new(Windows::new(budget / 10)),
             stripes: Pool::new((budget / 16).max(message_bytes_max)),
             listings: Pool::new((budget / 64).max(2 * LISTING_BYTES_MAX)),
-            leftovers: Pool::new(budget / 32),
         }
     }
 }
@@ -138,18 +135,9 @@ impl Pool {
     pub async fn lease(&self, bytes: usize) -> Lease<'_> {
         let _waiting = self.waiters.subscribe();
         let permit = self.bytes.acquire_many(bytes as u32).await;
-        self.lend(permit.expect("the semaphore is never closed"))
-    }
-
-    pub fn try_lease(&self, bytes: usize) -> Option<Lease<'_>> {
-        let permit = self.bytes.try_acquire_many(bytes as u32).ok()?;
-        Some(self.lend(permit))
-    }
-
-    fn lend<'a>(&'a self, permit: SemaphorePermit<'a>) -> Lease<'a> {
         Lease {
             pool: self,
-            _bytes: permit,
+            _bytes: permit.expect("the semaphore is never closed"),
             since: Instant::now(),
         }
     }

@@ -65,7 +65,7 @@ impl Outbound {
         }
     }
 
-    pub async fn cancelled(&mut self) -> Error {
+    async fn cancelled(&mut self) -> Error {
         let reset = poll_fn(|cx| match &mut self.stream {
             Some(stream) => stream.poll_reset(cx),
             None => self.respond.poll_reset(cx),
@@ -100,16 +100,11 @@ impl Outbound {
             _place: room.place,
             _seat: self.seat.clone(),
         };
-        (self.stream()?.send_data(outgoing, false)).map_err(inbound::broken)?;
-        self.yield_room();
+        let stream = self.stream()?;
+        stream.send_data(outgoing, false).map_err(inbound::broken)?;
+        // Unused room goes back to the connection's other streams.
+        stream.reserve_capacity(0);
         Ok(())
-    }
-
-    /// Leaves unused room in the connection's window to its other streams.
-    pub fn yield_room(&mut self) {
-        if let Some(stream) = &mut self.stream {
-            stream.reserve_capacity(0);
-        }
     }
 
     /// Ends the call with `trailers`. A client that has gone is no error.

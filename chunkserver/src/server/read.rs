@@ -1,7 +1,7 @@
 //! Get.
 //!
-//! The store's buffers go to the socket without a copy. A reader that stalls gives them back: its
-//! unsent bytes are copied, or, when there is no memory for that, read again once it goes on.
+//! While there are few streams, the store's buffers go to the socket without a copy. A slice keeps
+//! its whole buffer from the store, so a reader that stalls, or is one of many, gets copies.
 
 use std::time::Duration;
 
@@ -14,13 +14,12 @@ use tokio::time::timeout;
 
 use super::Context;
 use super::inbound::{Inbound, malformed};
-use super::memory::Lease;
-use super::outbound::{self, Outbound, Room};
+use super::outbound::{self, Outbound};
+use crate::Result;
 use crate::wire::{FRAME_BYTES, chunk};
-use crate::{Download, Error, ErrorKind, GetOptions, Result};
 
 /// How long a reader may take nothing before it counts as stalled.
-const STALL: Duration = Duration::from_millis(500);
+const STALL: Duration = Duration::from_millis(100);
 /// A nearly closed window is overshot rather than filled with tiny messages.
 const FRAME_BYTES_MIN: usize = 8 << 10;
 /// More than a message's prefix, CRC, tags and lengths take.
@@ -38,121 +37,65 @@ pub(super) async fn serve(
     let request = pb::GetRequest::decode(request).map_err(malformed)?;
     drop(inbound);
 
-    let options = chunk::decode_get(&request);
-    let download = context.store.get_stream(&request.key, options.clone());
-    let download = outbound.unless_cancelled(download).await??;
-    let chunk = download.chunk().clone();
-    let reader = Reader {
-        context,
-        outbound,
-        key: request.key,
-        unsent: (options.clone())
-            .length(chunk::range_length(&chunk, &options))
-            .if_version(chunk.version),
-        chunk: Some(chunk::encode_chunk(chunk)),
-        download: Some(download),
-        piece: Bytes::new(),
-        piece_lease: None,
-    };
-    reader.run().await
+    let download = (context.store).get_stream(&request.key, chunk::decode_get(&request));
+    let mut download = outbound.unless_cancelled(download).await??;
+    let mut chunk = Some(chunk::encode_chunk(download.chunk().clone()));
+    loop {
+        let window = context.memory.windows.current() as usize;
+        download.limit_pieces(window.min(FRAME_BYTES));
+        let bytes = match outbound.unless_cancelled(download.try_next()).await?? {
+            Some(bytes) => bytes,
+            None if chunk.is_some() => Bytes::new(),
+            None => return Ok(()),
+        };
+        let mut piece = Piece { bytes, lent: true };
+        if window < FRAME_BYTES {
+            piece.give_back();
+        }
+        while chunk.is_some() || !piece.bytes.is_empty() {
+            send_some(outbound, chunk.take(), &mut piece).await?;
+        }
+    }
 }
 
-struct Reader<'a> {
-    context: &'a Context,
-    outbound: &'a mut Outbound,
-    key: String,
-    /// The get that would bring the bytes not yet sent.
-    unsent: GetOptions,
-    /// Until the first message is sent.
-    chunk: Option<pb::Chunk>,
-    /// `None` after a stall that left no memory for `piece`.
-    download: Option<Download>,
-    /// Taken from `download`, and not yet sent.
-    piece: Bytes,
-    /// Present if `piece` is a copy.
-    piece_lease: Option<Lease<'a>>,
+/// Bytes that are taken from the store and not yet sent.
+struct Piece {
+    bytes: Bytes,
+    /// Whether they are a slice of the store's buffer.
+    lent: bool,
 }
 
-impl Reader<'_> {
-    async fn run(mut self) -> Result<()> {
-        while self.fill().await? || self.chunk.is_some() {
-            let window = self.context.memory.windows.current() as usize;
-            let data_bytes = self.piece.len().min(window).min(FRAME_BYTES);
-            let wanted_bytes = self.head_bytes() + data_bytes;
-            let room = match timeout(STALL, self.outbound.room(wanted_bytes)).await {
-                Ok(room) => room?,
-                Err(_) => {
-                    self.give_back();
-                    self.outbound.room(wanted_bytes).await?
-                }
-            };
-            match self.download {
-                // A queued slice pins its whole buffer, which only a few streams can be allowed.
-                Some(_) => self.send(room, data_bytes, window >= FRAME_BYTES)?,
-                None => self.outbound.yield_room(),
-            }
-        }
-        Ok(())
-    }
-
-    /// Waits until `piece` has bytes. False at the end of the range.
-    async fn fill(&mut self) -> Result<bool> {
-        while self.piece.is_empty() {
-            (self.piece, self.piece_lease) = (Bytes::new(), None);
-            let download = match self.download.take() {
-                Some(download) => download,
-                None => self.resume().await?,
-            };
-            let next = self.download.insert(download).try_next();
-            match self.outbound.unless_cancelled(next).await?? {
-                Some(piece) => self.piece = piece,
-                None => return Ok(false),
-            }
-        }
-        Ok(true)
-    }
-
+impl Piece {
     fn give_back(&mut self) {
-        if self.piece_lease.is_some() {
-            return;
-        }
-        self.piece_lease = self.context.memory.leftovers.try_lease(self.piece.len());
-        match self.piece_lease {
-            Some(_) => self.piece = Bytes::copy_from_slice(&self.piece),
-            None => (self.piece, self.download) = (Bytes::new(), None),
+        if std::mem::take(&mut self.lent) {
+            self.bytes = Bytes::copy_from_slice(&self.bytes);
         }
     }
+}
 
-    async fn resume(&mut self) -> Result<Download> {
-        let download = (self.context.store).get_stream(&self.key, self.unsent.clone());
-        let download = self.outbound.unless_cancelled(download).await?;
-        download.map_err(|error| match error.kind() {
-            ErrorKind::NotFound | ErrorKind::ConditionFailed | ErrorKind::OutOfRange => {
-                let key = &self.key;
-                let message = format!("{key:?} changed while its reader stalled; start again");
-                Error::new(ErrorKind::Aborted, message)
-            }
-            _ => error,
-        })
-    }
-
-    fn head_bytes(&self) -> usize {
-        OVERHEAD_BYTES + self.chunk.as_ref().map_or(0, Message::encoded_len)
-    }
-
-    /// Sends up to `data_bytes` of `piece`. They are lent only if they can leave at once.
-    fn send(&mut self, room: Room, data_bytes: usize, may_lend: bool) -> Result<()> {
-        let fitting_bytes = room.bytes.saturating_sub(self.head_bytes());
-        let length = data_bytes.min(fitting_bytes.max(FRAME_BYTES_MIN));
-        let mut data = self.piece.split_to(length);
-        if !may_lend || length > fitting_bytes || self.piece_lease.is_some() {
-            data = Bytes::copy_from_slice(&data);
+/// Sends one message, with as much of `piece` as the client's window takes.
+async fn send_some(
+    outbound: &mut Outbound,
+    chunk: Option<pb::Chunk>,
+    piece: &mut Piece,
+) -> Result<()> {
+    let head_bytes = OVERHEAD_BYTES + chunk.as_ref().map_or(0, Message::encoded_len);
+    let wanted_bytes = head_bytes + piece.bytes.len();
+    let room = match timeout(STALL, outbound.room(wanted_bytes)).await {
+        Ok(room) => room?,
+        Err(_) => {
+            piece.give_back();
+            outbound.room(wanted_bytes).await?
         }
-        self.unsent.offset += length as u64;
-        self.unsent.length = (self.unsent.length).map(|unsent| unsent - length as u64);
-        let head = head(self.chunk.take(), &data);
-        self.outbound.send(room, head, data)
+    };
+    let fitting_bytes = room.bytes.saturating_sub(head_bytes);
+    let length = piece.bytes.len().min(fitting_bytes.max(FRAME_BYTES_MIN));
+    let mut data = piece.bytes.split_to(length);
+    if length > fitting_bytes {
+        // It may stay queued for as long as the client likes.
+        data = Bytes::copy_from_slice(&data);
     }
+    outbound.send(room, head(chunk, &data), data)
 }
 
 /// All of a `GetResponse` that precedes the bytes of `data`, its last field.

@@ -108,12 +108,6 @@ pub(crate) fn decode_get(request: &pb::GetRequest) -> GetOptions {
     }
 }
 
-/// How many bytes a get with `options` brings.
-pub(crate) fn range_length(chunk: &ChunkInfo, options: &GetOptions) -> u64 {
-    let available = chunk.length.saturating_sub(options.offset);
-    available.min(options.length.unwrap_or(u64::MAX))
-}
-
 pub(crate) fn encode_list(options: ListOptions) -> pb::ListRequest {
     pb::ListRequest {
         prefix: options.prefix,

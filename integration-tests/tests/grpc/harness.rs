@@ -54,7 +54,11 @@ impl Node {
         }
         let format = FormatOptions::new().shards(k, m);
         Store::format(rack.clone(), format).await.unwrap();
-        let store = Store::open(rack.clone(), StoreOptions::new().memory_budget(1 << 30));
+        let budget_bytes = ((k + m) * 128 * MIB) as u64;
+        let store = Store::open(
+            rack.clone(),
+            StoreOptions::new().memory_budget(budget_bytes),
+        );
         let store = store.await.unwrap();
 
         let options = options.listen("127.0.0.1:0").metrics_listen("127.0.0.1:0");
