@@ -13,6 +13,9 @@ use super::output::{Format, printable};
 use super::units::parse_size;
 use super::{Usage, progress};
 
+/// The store checks this too, but only after `--force` has wiped the drives.
+const LABEL_BYTES_MAX: usize = 64;
+
 #[derive(clap::Args)]
 pub(super) struct Args {
     /// The drives: paths or glob patterns
@@ -132,6 +135,9 @@ fn assign_domains<'a>(
             (label, pattern) = item.split_once('=').unwrap_or((label, item));
             if label.is_empty() || pattern.is_empty() {
                 return refuse("write LABEL=DRIVE,DRIVE,...".into());
+            }
+            if label.len() > LABEL_BYTES_MAX {
+                return refuse(format!("the limit on a label is {LABEL_BYTES_MAX} bytes"));
             }
             let drives = Paths::new([pattern]).names();
             if drives.is_empty() {

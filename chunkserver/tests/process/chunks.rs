@@ -141,12 +141,12 @@ fn three_absent_drives_are_named_and_nothing_is_changed() {
 fn two_gibibytes_pass_through_pipes_in_bounded_memory() {
     const PIECES: u64 = 2048;
     const CLIENT_BYTES_MAX: usize = 128 * MIB;
-    const SERVER_BYTES_MAX: usize = 256 * MIB + 128 * MIB;
+    const SERVER_BYTES_MAX: usize = 400 * MIB;
     for allocator in ["fill", "spread"] {
         let pool = Pool::unformatted(8);
         pool.offline(&["format", "--emulate", "--zone-size", "64MiB"])
             .ok();
-        let flags = ["--memory-budget", "256MiB", "--allocator", allocator];
+        let flags = ["--memory-budget", "320MiB", "--allocator", allocator];
         let daemon = pool.serve(&flags);
         let mut put = Process::start(&mut daemon.command(&["put", "big", "-", "--json"]));
         for piece in 0..PIECES {

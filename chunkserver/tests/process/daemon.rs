@@ -32,7 +32,7 @@ fn a_second_open_is_refused_and_the_first_serves_on() {
 fn a_file_configures_the_server_and_sighup_reloads_tokens() {
     let pool = Pool::new(8);
     let config = "\u{feff}drives = ['../drive*']\r\nlisten = '127.0.0.1:0'\r\n\
-        allocator = 'fill'\r\nmemory_budget = '200 MiB'\r\nwrite_token_file = 'tokens'\r\n\
+        allocator = 'fill'\r\nmemory_budget = '300 MiB'\r\nwrite_token_file = 'tokens'\r\n\
         log_format = 'json'\r\nlog_level = 'trace'\r\n";
     fs::create_dir(pool.path("etc")).unwrap();
     let write = |name, text: &str| fs::write(pool.path(name), text).unwrap();
@@ -49,9 +49,9 @@ fn a_file_configures_the_server_and_sighup_reloads_tokens() {
         .ok()
         .json();
     assert_eq!(status["allocator"], "spread");
-    assert_eq!(status["memory_budget_bytes"], 200 * MIB);
+    assert_eq!(status["memory_budget_bytes"], 300 * MIB);
 
-    write("etc/c.toml", &config.replace("200 MiB", "300 MiB"));
+    write("etc/c.toml", &config.replace("300 MiB", "400 MiB"));
     write("etc/tokens", "new-secret-0123456789\n");
     daemon.process.signal(Signal::HUP);
     wait_until("the server reloads", || daemon.log().contains("reloaded"));

@@ -73,6 +73,9 @@ fn force_overwrites_a_pool_but_no_drive_in_use_or_named_twice() {
     let before = pool.fingerprint();
     pool.format(&[]).exits(1, "--force");
     pool.format(&["--spare"]).exits(1, "--force");
+    let long_label = format!("{}=drive0", "x".repeat(65));
+    pool.format(&["--force", "--domain", &long_label])
+        .exits(2, "64 bytes");
     for again in ["drive3", "./drive3", "link", "hard"] {
         pool.format(&["--force", again]).exits(1, "drive3");
     }

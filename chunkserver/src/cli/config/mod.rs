@@ -92,7 +92,7 @@ settings! {
     /// The largest shard to write [default: 1MiB]
     #[arg(help_heading = "Store", value_name = "SIZE")]
     #[serde(deserialize_with = "parsed")]
-    shard_size: ShardSize,
+    shard_bytes: ShardSize,
     /// The least to write between checkpoints while free zones last [default: 10GB]
     #[arg(help_heading = "Store", value_name = "SIZE")]
     #[serde(deserialize_with = "parsed")]

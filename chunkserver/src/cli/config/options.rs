@@ -46,7 +46,7 @@ impl Config {
             .with(self.index_limit, |o, v| o.index_limit(v.0))
             .with(self.commit_interval, |o, v| o.commit_interval(v.0))
             .with(self.min_write_shards, |o, v| o.min_write_shards(v.get()))
-            .with(self.shard_size, |o, v| o.shard_bytes(v.0))
+            .with(self.shard_bytes, |o, v| o.shard_bytes(v.0))
             .with(self.checkpoint_interval, |o, v| o.checkpoint_interval(v.0))
             .with(self.io_timeout, |o, v| o.io_timeout(v.0))
             .with(self.stall_timeout, |o, v| o.stall_timeout(v.0))

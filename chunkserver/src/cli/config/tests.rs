@@ -84,7 +84,7 @@ fn an_unknown_key_or_a_bad_value_is_named_with_its_line() {
         ("rebuild_grace = \"500 years\"", "the limit is 10 years"),
         ("background_share = 20", "at most 1"),
         ("background_share = nan", "at most 1"),
-        ("shard_size = \"1 MB\"", "multiple of 4 KiB"),
+        ("shard_bytes = \"1 MB\"", "multiple of 4 KiB"),
         ("listen = 7420", "HOST:PORT"),
         ("connections_max = 0", "zero"),
     ] {
