@@ -7,7 +7,7 @@ use chunkserver::device::Paths;
 use chunkserver::offline;
 
 use super::config::Config;
-use super::output::Format;
+use super::output::{self, Format};
 use super::{Usage, admin, progress};
 
 /// The drives of a pool, named or taken from the server's configuration.
@@ -65,6 +65,18 @@ pub(super) async fn recover(args: RecoverArgs) -> Result<()> {
     let spinner = progress::spinner("recovering");
     let report = offline::accept_loss(args.drives.paths()?).await?;
     drop(spinner);
+    if report.index_rebuilt {
+        output::note(
+            "warning: no checkpoint could be read, so the index was rebuilt from the stripes; \
+             chunks may be missing from it, and deleted ones may have come back",
+        );
+    }
+    if report.lost_entries > 0 {
+        output::note(
+            "warning: the lost entries were acknowledged puts, appends or deletes of unknown keys; \
+             those keys are as they were before",
+        );
+    }
     let text = format!(
         "lost drives      {:?}\nlost entries     {}\n{}\nthe pool can be served again",
         report.lost_drives,
