@@ -22,7 +22,7 @@ use tokio::process::{Child, Command};
 use crate::harness::{MIB, eventually, noise};
 
 const DIRECTORY_VARIABLE: &str = "CHUNKSERVER_TEST_CROWD_DIRECTORY";
-const BUDGET_BYTES: usize = 256 * MIB;
+const BUDGET_BYTES: usize = 320 * MIB;
 /// Of each kind: stalled writers, stalled readers, writers and readers.
 const STREAMS: usize = 250;
 
@@ -59,7 +59,8 @@ async fn spawn_server(directory: &TempDir) -> (Child, String) {
         .kill_on_drop(true)
         .spawn()
         .unwrap();
-    let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
+    // Borrowed, because the child's test harness dies if the pipe closes.
+    let mut lines = BufReader::new(child.stdout.as_mut().unwrap()).lines();
     loop {
         let line = lines.next_line().await.unwrap().expect("the child's URL");
         if line.starts_with("http://") {
@@ -110,6 +111,7 @@ async fn crowd(connections: usize, stripes: bool) {
         join_all((0..STREAMS).map(|_| start_reading())),
     );
     let (uploads, downloads) = eventually("streams to stall", stalled).await;
+    println!("stalled after {:?}", started.elapsed());
     let moving = join(
         join_all((0..STREAMS).map(|n| async move {
             let upload = start_writing(format!("moving-{n}"), 2 * MIB).await;
@@ -126,7 +128,7 @@ async fn crowd(connections: usize, stripes: bool) {
         join_all(
             uploads
                 .into_iter()
-                .map(async |upload| upload.finish().await.unwrap()),
+                .map(|upload| async { upload.finish().await.unwrap() }),
         ),
         join_all(
             downloads
