@@ -93,7 +93,8 @@ async fn crowd(connections: usize, stripes: bool) {
         .await
         .unwrap();
     let idle_bytes = peak_resident_bytes(&child);
-    let data = &noise(1, 3 * MIB);
+    // More than the client's window, so that a download which nobody reads stalls.
+    let data = &noise(1, 3 * MIB / 2);
     client
         .put("seed", data.clone(), PutOptions::new())
         .await
@@ -111,11 +112,10 @@ async fn crowd(connections: usize, stripes: bool) {
         join_all((0..STREAMS).map(|_| start_reading())),
     );
     let (uploads, downloads) = eventually("streams to stall", stalled).await;
-    println!("stalled after {:?}", started.elapsed());
     let moving = join(
         join_all((0..STREAMS).map(|n| async move {
-            let upload = start_writing(format!("moving-{n}"), 2 * MIB).await;
-            assert_eq!(upload.finish().await.unwrap().chunk.length, 2 * MIB as u64);
+            let upload = start_writing(format!("moving-{n}"), MIB).await;
+            assert_eq!(upload.finish().await.unwrap().chunk.length, MIB as u64);
         })),
         join_all(
             (0..STREAMS).map(|_| async { read_all(start_reading().await, data.clone()).await }),

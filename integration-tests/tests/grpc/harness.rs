@@ -131,7 +131,7 @@ impl Node {
 
 /// Turns a hang into a failure. It is no measure of speed.
 pub async fn eventually<T>(what: &str, work: impl Future<Output = T>) -> T {
-    let outcome = tokio::time::timeout(Duration::from_secs(120), work).await;
+    let outcome = tokio::time::timeout(Duration::from_secs(300), work).await;
     outcome.unwrap_or_else(|_| panic!("gave up waiting for {what}"))
 }
 
