@@ -140,6 +140,7 @@ impl StoreOptions {
     }
 
     /// The largest shard to write: a multiple of 4 KiB. Default, and at most: 1 MiB.
+    /// It shrinks if the memory budget would hold fewer than 32 stripes.
     pub fn shard_bytes(mut self, bytes: usize) -> Self {
         self.settings.shard_bytes = bytes;
         self

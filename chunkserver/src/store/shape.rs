@@ -1,5 +1,6 @@
 //! The fixed facts of an open pool, and the limits that follow from them.
 
+use std::path::Path;
 use std::time::{Duration, SystemTime};
 
 use chunkserver_ec::Codec;
@@ -13,6 +14,8 @@ use crate::{Error, ErrorKind, Result};
 
 /// The budget must hold this many full stripes, so that each use of memory gets at least two.
 const BUDGET_STRIPES_MIN: u64 = 32;
+/// Shards shrink to fit a small budget, but no further than this.
+const SHRUNK_SHARD_BYTES_MIN: usize = 60 << 10;
 /// Where a seeded store's clock starts: 2026-01-01.
 const SEEDED_START: Duration = Duration::from_secs(1_767_225_600);
 
@@ -49,7 +52,7 @@ impl Shape {
         k: usize,
         m: usize,
         drives: usize,
-        settings: Settings,
+        mut settings: Settings,
     ) -> Result<Self> {
         let shard_bytes = settings.shard_bytes;
         if !(1..=SHARD_BYTES_MAX).contains(&shard_bytes) || !shard_bytes.is_multiple_of(BLOCK_BYTES)
@@ -73,19 +76,21 @@ impl Shape {
         }
         settings.check_durations()?;
 
-        let system = rustix::system::sysinfo();
-        let quarter_of_ram = system.totalram * u64::from(system.mem_unit) / 4;
-        let budget_min = BUDGET_STRIPES_MIN * ((k + m) * (shard_bytes + HEADER_BYTES)) as u64;
+        let quarter_of_ram = memory_limit() / 4;
         let by_drives = (drives.max(8) as u64 * (128 << 20)).min(4 << 30);
         let memory_budget = settings
             .memory_budget
-            .unwrap_or(by_drives.min(quarter_of_ram).max(budget_min));
+            .unwrap_or(by_drives.min(quarter_of_ram));
+        let shards = BUDGET_STRIPES_MIN * (k + m) as u64;
+        let budget_min = shards * (shard_bytes.min(SHRUNK_SHARD_BYTES_MIN) + HEADER_BYTES) as u64;
         if memory_budget < budget_min {
             return Err(invalid(format!(
-                "memory_budget is {memory_budget} bytes; this pool needs {budget_min} ({} MiB), or a smaller shard_bytes",
+                "memory_budget is {memory_budget} bytes; this pool needs at least {budget_min} ({} MiB)",
                 budget_min.div_ceil(1 << 20)
             )));
         }
+        settings.shard_bytes = shard_bytes
+            .min((memory_budget / shards) as usize / BLOCK_BYTES * BLOCK_BYTES - HEADER_BYTES);
         let codecs =
             (1..=k).map(|data| Codec::new(data, m).map_err(|error| invalid(error.to_string())));
         let now = SystemTime::now()
@@ -146,4 +151,22 @@ impl Shape {
 /// All but m. That is a majority, unless drives have been written off.
 pub(super) fn quorum(drives: usize, m: usize) -> usize {
     drives.saturating_sub(m).max(drives / 2 + 1)
+}
+
+/// The machine's RAM, or the limit of this process's cgroup or one above it if that is lower.
+fn memory_limit() -> u64 {
+    let system = rustix::system::sysinfo();
+    let cgroups = std::fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+    let own = Path::new(
+        cgroups
+            .lines()
+            .find_map(|line| line.strip_prefix("0::/"))
+            .unwrap_or(""),
+    );
+    let limits = own.ancestors().filter_map(|group| {
+        let limit =
+            std::fs::read_to_string(Path::new("/sys/fs/cgroup").join(group).join("memory.max"));
+        limit.ok()?.trim().parse().ok()
+    });
+    limits.fold(system.totalram * u64::from(system.mem_unit), u64::min)
 }

@@ -288,10 +288,25 @@ impl State {
         }
     }
 
-    /// Closes the segments that have fewer members than a new one would get.
+    /// Closes the segments that have fewer members on eligible drives than a new one would get.
     pub(in crate::store) fn close_short_tails(&mut self) {
-        let width = self.eligible_drives().len().min(self.shape.width());
-        for id in self.tails_where(|tail| tail.accepting && tail.live_writers().count() < width) {
+        let eligible: Vec<_> = self
+            .eligible_drives()
+            .iter()
+            .map(|drive| drive.record.id)
+            .collect();
+        let width = eligible.len().min(self.shape.width());
+        let members = |tail: &Tail| {
+            tail.header
+                .members
+                .iter()
+                .flatten()
+                .filter(|place| eligible.contains(&place.drive))
+                .count()
+        };
+        for id in
+            self.tails_where(|tail| tail.accepting && members(tail) < width.min(tail.writers.len()))
+        {
             self.close_and_flush(id);
         }
     }

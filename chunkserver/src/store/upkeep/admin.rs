@@ -217,7 +217,9 @@ pub(in crate::store) async fn wait_for_rebuild(shared: &Arc<Shared>) -> Result<(
             } else if state.segments.needy.is_empty() {
                 Some(Ok(()))
             } else {
-                let what = "the rebuild cannot go on until a drive returns, one is added, or chunks are deleted";
+                let worst = state.segments.needy.first().and_then(|&(_, id)| state.segments.get(id));
+tracing::debug!(segment = ?worst.map(|segment| segment.to_record()), free = state.free_segments(), floor = state.client_floor(), "the rebuild is held up");
+let what = "the rebuild cannot go on until a drive returns, one is added, or chunks are deleted";
                 Some(Err(state.drive_error(ErrorKind::ConditionFailed, what)))
             }
         }).await

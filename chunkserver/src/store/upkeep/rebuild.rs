@@ -117,13 +117,9 @@ pub(super) async fn rebuild(
             has_holes |= !is_whole;
             writes.push_back((offset, writer.write(offset, parts)));
         }
-        for (member, seen) in stripe
-            .seen
-            .iter()
-            .enumerate()
-            .filter(|_| stripe.is_decodable())
-        {
+        for (member, seen) in stripe.seen.iter().enumerate() {
             if matches!(seen, Seen::Lacking | Seen::ReadError)
+                && stripe.is_decodable()
                 && damaged.iter().all(|&(other, _)| other != member)
             {
                 damaged.push((member, offset));

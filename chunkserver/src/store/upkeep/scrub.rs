@@ -141,6 +141,13 @@ pub(in crate::store) async fn scrub_segment(shared: &Arc<Shared>, id: u64) -> Fi
                 findings.checked_bytes += stripe.range.end - stripe.range.start;
             }
             if seen != Seen::Whole {
+                tracing::debug!(
+                    segment = id,
+                    member,
+                    offset = stripe.range.start,
+                    ?seen,
+                    "a scrub found damage"
+                );
                 counts[member].0 += 1;
                 counts[member].1 += u64::from(is_decodable);
             }

@@ -114,9 +114,10 @@ impl State {
                 .for_each(crate::queue::Queue::time_out);
             self.count("drive_timed_out");
         }
-        self.silent_drives(SILENCE)
-            .into_iter()
-            .for_each(|id| self.mark_slow(id));
+        for id in self.silent_drives(SILENCE) {
+            // A pause says nothing of its speed, so it is trusted again soon after it answers.
+            self.mark_slow(id, 2 * WINDOW);
+        }
         for sample in &samples {
             let like = samples.iter().filter(|peer| {
                 peer.drive != sample.drive && (peer.write_share - sample.write_share).abs() < 0.3
@@ -133,20 +134,21 @@ impl State {
                 .watch;
             watch.slow_windows = if is_behind { watch.slow_windows + 1 } else { 0 };
             if watch.slow_windows >= SLOW_WINDOWS {
-                self.mark_slow(sample.drive);
+                let probation = PROBATION * (1 << watch.relapses.min(5));
+                watch.relapses += u32::from(watch.slow_until.is_none());
+                self.mark_slow(sample.drive, probation);
             }
         }
         self.end_probations();
     }
 
-    fn mark_slow(&mut self, id: DriveId) {
+    fn mark_slow(&mut self, id: DriveId, probation: Duration) {
         let slow_count = self.drives.values().filter(|drive| drive.slow).count();
         let drive = self.drives.get_mut(&id).expect("a watched drive");
         if !drive.slow && slow_count >= self.shape.m {
             return;
         }
-        drive.watch.slow_until =
-            Some(Instant::now() + PROBATION * (1 << drive.watch.relapses.min(5)));
+        drive.watch.slow_until = drive.watch.slow_until.max(Some(Instant::now() + probation));
         if std::mem::replace(&mut drive.slow, true) {
             return;
         }
@@ -185,7 +187,7 @@ impl State {
                 .take_if(|&mut until| until <= Instant::now())
                 .is_some()
             {
-                (drive.slow, drive.watch.relapses) = (false, drive.watch.relapses + 1);
+                drive.slow = false;
                 recovered = true;
             }
         }
