@@ -106,6 +106,13 @@ impl RootZones {
 /// the drive tables; the slower drives go on by themselves.
 pub(super) async fn publish(shared: &Arc<Shared>, root: &Root, tables: &[&[DriveRecord]]) -> bool {
     let mut writes: FuturesUnordered<_> = (shared.state().drives.values())
+        .filter(|drive| {
+            tables
+                .iter()
+                .copied()
+                .flatten()
+                .any(|record| record.uid == drive.record.uid)
+        })
         .filter_map(|drive| {
             let (queue, zones) = (
                 drive.queue.clone().filter(|_| drive.writable)?,

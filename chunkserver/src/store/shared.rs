@@ -41,10 +41,15 @@ impl Tasks {
         &self,
         task: impl Future<Output = T> + Send + 'static,
     ) -> JoinHandle<Option<T>> {
-        self.tracker.spawn_on(
-            self.stop.clone().run_until_cancelled_owned(task),
-            &self.runtime,
-        )
+        let stop = self.stop.clone();
+        let task = async move {
+            tokio::select! {
+                biased;
+                () = stop.cancelled() => None,
+                result = task => Some(result),
+            }
+        };
+        self.tracker.spawn_on(task, &self.runtime)
     }
 
     /// Stops every task, and waits until they have let go of the drives.

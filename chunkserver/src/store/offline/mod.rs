@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
-use super::open::{Running, Strictness, Survey, begin_epoch, load_checkpoint, replay};
+use super::open::{Losses, Running, Strictness, Survey, begin_epoch, load_checkpoint, replay};
 use super::read::Purpose;
 use super::shared::Shared;
 use super::upkeep::{judge, scrub_segment};
@@ -60,8 +60,8 @@ async fn lost_in(shared: &Arc<Shared>, segments: &BTreeSet<u64>) -> Vec<String> 
 }
 
 /// Recovers what can be: from the checkpoint if it can be read, and else from the stripes.
-/// Returns how many entries are known to be lost, or `None` without a checkpoint.
-async fn recover(shared: &Arc<Shared>, root: &Root) -> Result<Option<u64>> {
+/// Returns what the log has lost, or `None` without a checkpoint.
+async fn recover(shared: &Arc<Shared>, root: &Root) -> Result<Option<Losses>> {
     match load_checkpoint(shared, root).await {
         Ok(loaded) => replay(shared, loaded, Strictness::AcceptLoss)
             .await
@@ -84,6 +84,9 @@ impl Salvage {
     /// Finds every chunk that can be found. Without a checkpoint, that reads all used zones.
     pub async fn open(drives: impl DriveSource) -> Result<Salvage> {
         let mut survey = survey(&drives, Access::ReadOnly).await?;
+        let has_quorum = survey
+            .newest_root()
+            .is_ok_and(|root| survey.check_quorum(&root).is_ok());
         let root = trawl::table_of_all(&mut survey).await?;
         let running = survey.into_store(&root, Box::new(drives), StoreOptions::new())?;
         let outcome = if root.checkpoint.is_empty() {
@@ -92,10 +95,11 @@ impl Salvage {
         } else {
             recover(&running.0, &root).await
         };
-        let (running, lost_entries) = running.unless_failed(outcome).await?;
+        let (running, losses) = running.unless_failed(outcome).await?;
         Ok(Self {
             running,
-            is_exact: lost_entries == Some(0),
+            is_exact: has_quorum
+                && losses.is_some_and(|losses| losses.entries == 0 && !losses.is_undecided),
         })
     }
 
@@ -151,6 +155,8 @@ pub struct LossReport {
     /// The checkpoint could not be read, so the index was rebuilt from the stripes: chunks may be
     /// missing from it, and deleted ones may have come back.
     pub index_rebuilt: bool,
+    /// The last commits and deletes may have been acknowledged and lost without a trace.
+    pub last_writes_unknown: bool,
 }
 
 /// Lets a pool open without what is lost. It needs a majority of the drives. If more than m are
@@ -179,9 +185,11 @@ pub async fn accept_loss(drives: impl DriveSource) -> Result<LossReport> {
     let running = survey.into_store(&root, Box::new(drives), StoreOptions::new())?;
     let shared = &running.0;
     let outcome = async {
-        let lost_entries = recover(shared, &root).await?;
-        (report.lost_entries, report.index_rebuilt) =
-            (lost_entries.unwrap_or(0), lost_entries.is_none());
+        let losses = recover(shared, &root).await?;
+        report.index_rebuilt = losses.is_none();
+        report.last_writes_unknown = !report.lost_drives.is_empty()
+            || losses.as_ref().is_none_or(|losses| losses.is_undecided);
+        report.lost_entries = losses.map_or(0, |losses| losses.entries);
         let doubtful = shared.step(|state| {
             let too_short = state
                 .segments

@@ -274,6 +274,28 @@ impl Survey {
                 }
             }
         });
+        running
+            .0
+            .tasks
+            .spawn(time_out_silent_drives(running.0.clone()));
         Ok(running)
+    }
+}
+
+/// Keeps a drive that hangs from holding up recovery. Once the store writes, its monitor takes over.
+async fn time_out_silent_drives(shared: Arc<Shared>) {
+    let io_timeout = shared.shape.settings.io_timeout;
+    while shared.state().checkpoints.started == 0 {
+        for queue in shared
+            .state()
+            .drives
+            .values()
+            .filter_map(|drive| drive.queue.as_ref())
+        {
+            if queue.silence().is_some_and(|silence| silence >= io_timeout) {
+                queue.time_out();
+            }
+        }
+        tokio::time::sleep(io_timeout / 4).await;
     }
 }

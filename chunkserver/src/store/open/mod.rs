@@ -14,7 +14,7 @@ pub(super) use discover::{Found, Survey, probe, refusal};
 pub(super) use format::{check_geometry, format, format_spare};
 use futures::future::join_all;
 pub(super) use load::load_checkpoint;
-pub(super) use replay::{Strictness, is_well_formed, replay};
+pub(super) use replay::{Losses, Strictness, is_well_formed, replay};
 
 use super::shared::Shared;
 use super::{StoreOptions, roots, upkeep};

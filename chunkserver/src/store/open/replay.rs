@@ -36,12 +36,20 @@ pub(in crate::store) fn is_well_formed(chunk: &Chunk) -> bool {
 /// An entry, and the segment and end of its stripe.
 type Located = (Entry, u64, u64);
 
-/// Scans and replays. Returns how many acknowledged entries are gone.
+/// What a replay that accepts loss could not do.
+pub(in crate::store) struct Losses {
+    /// How many acknowledged entries are gone.
+    pub entries: u64,
+    /// The last writes could not be read, and may have been acknowledged.
+    pub is_undecided: bool,
+}
+
+/// Scans what follows the checkpoint, and replays it.
 pub(in crate::store) async fn replay(
     shared: &Arc<Shared>,
     loaded: Loaded,
     strictness: Strictness,
-) -> Result<u64> {
+) -> Result<Losses> {
     let (new, unsearched) = find_new_segments(shared, &loaded).await;
     let at_once = 2 * shared.state().drives.len() / shared.shape.width();
     let starts = loaded
@@ -77,7 +85,7 @@ pub(in crate::store) async fn replay(
         for tail in tails.values() {
             state.adopt_tail(tail);
         }
-        Ok(lost_entries)
+        Ok(Losses { entries: lost_entries, is_undecided })
     })
 }
 

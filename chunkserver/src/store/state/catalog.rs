@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use prost::Message;
 
+use super::placement::entry_allowance_bytes;
 use super::{Index, State};
 use crate::format::{Change, Chunk, Entry};
 use crate::store::extents::overlay;
@@ -95,7 +96,8 @@ impl State {
         change(&mut self.catalog.used_bytes, charge);
         change(&mut self.catalog.live_bytes, chunk.length);
         // Cleaning any of its segments writes the chunk's record again.
-        let record_bytes = chunk.encoded_len() as u64 + 8;
+        let record_bytes =
+            (chunk.encoded_len() + entry_allowance_bytes(chunk.extents.len().min(1))) as u64;
         for (id, bytes) in chunk.segments() {
             if let Some(segment) = self.segments.get_mut(id) {
                 change(&mut segment.live_bytes, bytes + record_bytes);

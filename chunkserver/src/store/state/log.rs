@@ -59,10 +59,6 @@ impl LogState {
         self.pending.is_empty()
     }
 
-    pub(in crate::store) fn len(&self) -> usize {
-        self.pending.len()
-    }
-
     pub(in crate::store) fn has_pending_up_to(&self, number: u64) -> bool {
         self.pending.range(..=number).next().is_some()
     }
@@ -142,6 +138,11 @@ impl LogState {
             .rposition(|number| self.pending[number].buffered)
             .map_or(0, |last| last + 1)]
     }
+}
+
+/// An entry that has its number may yet be replayed, whatever the cause of the error.
+fn in_doubt(error: &Error) -> Error {
+    Error::new(ErrorKind::Unavailable, error.to_string())
 }
 
 /// A key's newest state, durable or not.
@@ -293,7 +294,7 @@ impl State {
         ) {
             (None, _) => drop(reply.send(Ok(()))),
             (Some(_), Some(error)) if self.checkpoints.bars_commits() => {
-                drop(reply.send(Err(error.clone())))
+                drop(reply.send(Err(in_doubt(error))))
             }
             (Some((_, pending)), _) => pending.waiters.push(reply),
         }
@@ -317,7 +318,7 @@ impl State {
             let pending = self.log.remove(number);
             self.apply(&pending.entry, pending.stripe.0);
             self.log.watermark = number;
-            self.checkpoints.entries_since += 1;
+            self.checkpoints.entry_bytes_since += pending.entry_bytes;
             pending
                 .waiters
                 .into_iter()
@@ -329,6 +330,8 @@ impl State {
     /// Gives up the first entry that needs more of a segment than stands, and all after it.
     /// The caller bars commits until a checkpoint has recorded the gap.
     pub(super) fn void_from(&mut self, segment: u64, length: u64, error: &Error) {
+        // An entry that is still gathered elsewhere does not say yet what it needs.
+        self.seal_all();
         let needs_more = |pending: &Pending| {
             pending
                 .needs
@@ -343,7 +346,7 @@ impl State {
         else {
             return;
         };
-        self.seal_all();
+        let error = in_doubt(error);
         while let Some((&number, _)) = self
             .log
             .pending
@@ -363,6 +366,7 @@ impl State {
 
     /// Tells everyone who waits for an entry that it may or may not become durable.
     pub(super) fn release_waiters(&mut self, error: &Error) {
+        let error = in_doubt(error);
         let waiters = self
             .log
             .pending

@@ -2,13 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::time::Duration;
 
 use rand::RngExt;
 use zone_alloc::{Candidate, ZoneAddress, ZoneRequest, pick_zones};
 
 use super::tail::Gathered;
 use super::{Blocked, Drive, Lane, Layout, Member, Segment, State, Tail, WHOLE};
-use crate::format::{Header, Kind};
+use crate::format::{Header, Kind, Role};
 use crate::queue::{Class, ZoneWriter};
 use crate::{DriveId, ErrorKind, Lifetime};
 
@@ -16,6 +17,8 @@ use crate::{DriveId, ErrorKind, Lifetime};
 const ACTIVE_ZONES_DEFAULT: usize = 128;
 /// A root, a checkpoint and a repair each keep one of every drive's active slots.
 const SLOTS_WITHHELD: usize = 3;
+/// A drive that has failed writes within this time is likely to fail the next.
+const FLAKY_WINDOW: Duration = Duration::from_secs(10);
 /// How many zones of a drive an allocator chooses from.
 const OFFERED_ZONES: usize = 16;
 
@@ -111,7 +114,7 @@ impl State {
 
     /// Holds clients back if the index has grown into the reserves since their segments opened.
     pub(super) fn check_index_room(&self, open: &[u64]) -> Result<(), Blocked> {
-        let reserve = self.checkpoint_reserve();
+        let reserve = self.coming_reserve();
         if open.iter().any(|id| self.tails[id].reserve < reserve)
             && self.free_segments() < self.client_floor()
         {
@@ -120,9 +123,27 @@ impl State {
         Ok(())
     }
 
+    /// Leaves out draining drives and those that fail a test, while k stay. It is for segments
+    /// that narrow, and so lose nothing by it.
+    fn without_doubtful<'a>(
+        &self,
+        mut drives: Vec<&'a Drive>,
+        is_doubtful: impl Fn(&Drive) -> bool,
+    ) -> Vec<&'a Drive> {
+        let doubt = |drive: &Drive| (drive.role() == Role::Draining, is_doubtful(drive));
+        drives.sort_by_key(|drive| (doubt(drive), drive.watch.errors_within(FLAKY_WINDOW)));
+        let trusted = drives.partition_point(|drive| doubt(drive) == (false, false));
+        drives.truncate(trusted.max(self.shape.k));
+        drives
+    }
+
     /// The drives that a lane's next segment may use, and how many of them it takes.
     fn drives_for(&self, lane: Lane) -> Result<(Vec<&Drive>, usize), Blocked> {
         let mut drives = self.eligible_drives();
+        if lane == Lane::Deletes {
+            drives =
+                self.without_doubtful(drives, |drive| drive.watch.errors_within(FLAKY_WINDOW) >= 2);
+        }
         let fewest = if lane == Lane::Deletes {
             self.shape.m + 1
         } else {
@@ -181,7 +202,7 @@ impl State {
             self.count("segment_closed_for_slot");
             self.close_tail(self.tails_where(|tail| tail.accepting && rivals(tail.lane))[0]);
         };
-        let narrows = lane == Lane::Deletes && count < self.shape.min_write_shards;
+        let narrows = lane == Lane::Deletes && count < self.shape.width();
         let data_shards = if narrows {
             count - self.shape.m
         } else {
@@ -212,7 +233,7 @@ impl State {
             wanted: 0,
             unwritten: Arc::default(),
             last_writer: 0,
-            reserve: self.checkpoint_reserve(),
+            reserve: self.coming_reserve(),
             gathered: Gathered::default(),
         };
         self.tails.insert(id, tail);
@@ -230,7 +251,9 @@ impl State {
                 .filter_map(|drive| drive.candidate(false, 0))
                 .collect::<Vec<_>>()
         };
-        let mut drives = candidates(self.eligible_drives());
+        let mut drives = candidates(
+            self.without_doubtful(self.eligible_drives(), |drive| drive.fault.is_some()),
+        );
         if drives.len() < self.shape.k {
             drives = candidates(
                 self.drives

@@ -14,8 +14,10 @@ use crate::limits::SHARD_BYTES_MAX;
 use crate::store::extents::{EXTENT_ENCODED_BYTES_MAX, extend};
 use crate::store::write::Piece;
 
-/// What an entry's frame and numbers add to it, at most.
-const ENTRY_FRAME_BYTES: usize = 40;
+/// The room that a stripe keeps for an entry's frame, numbers and extents, one of them still to come.
+pub(super) fn entry_allowance_bytes(extents: usize) -> usize {
+    48 + (extents + 1) * EXTENT_ENCODED_BYTES_MAX
+}
 
 /// One writer's bytes on their way into segments. A call that is blocked keeps what it has done.
 pub(in crate::store) struct Run<'a> {
@@ -135,10 +137,10 @@ impl State {
 
     /// Places stripes until the rest of the run fits one stripe together with its entry.
     fn seat(&mut self, run: &mut Run<'_>, entry: &Entry, small: bool) -> Result<Seat, Blocked> {
-        let bare_bytes = entry.encoded_len() + ENTRY_FRAME_BYTES;
+        let bare_bytes = entry.encoded_len();
         loop {
             let id = self.segment_for(run, small)?;
-            let entry_bytes = bare_bytes + (run.extents.len() + 2) * EXTENT_ENCODED_BYTES_MAX;
+            let entry_bytes = bare_bytes + entry_allowance_bytes(run.extents.len());
             let (bytes, tail) = (run.bytes(), &self.tails[&id]);
             let is_alone = bytes == 0 && tail.gathered.bytes() == 0;
             // An entry on its own may have a larger shard than the setting allows.

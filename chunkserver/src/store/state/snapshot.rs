@@ -12,8 +12,6 @@ use crate::{DriveId, Error, Lifetime};
 
 /// A checkpoint is due after this many times its own size has been written.
 const SPACING: u64 = 100;
-/// Or after this many entries, since recovery holds them all in memory.
-const ENTRIES_MAX: u64 = 2_000_000;
 
 #[derive(Default)]
 pub(in crate::store) struct Checkpoints {
@@ -31,7 +29,7 @@ pub(in crate::store) struct Checkpoints {
     /// The least margin of what has been mended in memory only, and the checkpoint that saves it.
     pub unsaved_margin: Option<(i8, u64)>,
     pub bytes_since: u64,
-    pub entries_since: u64,
+    pub entry_bytes_since: u64,
     /// How many segments fitted the zones that the last one listed.
     listed_segments: u64,
 }
@@ -85,9 +83,11 @@ impl State {
         if self.checkpoints.is_pending() {
             return;
         }
+        // Recovery holds all the entries in memory.
+        let entry_bytes_max = (self.shape.memory_budget / 4).max(self.catalog.index.record_bytes());
         let checkpoints = &self.checkpoints;
         if checkpoints.bytes_since >= self.checkpoint_interval()
-            || checkpoints.entries_since >= ENTRIES_MAX.max(self.catalog.index.chunks())
+            || checkpoints.entry_bytes_since >= entry_bytes_max
         {
             self.want_checkpoint();
         }
@@ -126,7 +126,7 @@ impl State {
         (
             checkpoints.started,
             checkpoints.bytes_since,
-            checkpoints.entries_since,
+            checkpoints.entry_bytes_since,
         ) = (count, 0, 0);
         checkpoints.wanted = checkpoints.wanted.max(count);
 

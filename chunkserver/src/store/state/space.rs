@@ -130,7 +130,11 @@ impl State {
             + 8 * index.chunks()
             + self.log.entry_bytes
             + table as u64
-            + 1024 * self.drives.len() as u64
+            + self
+                .drives
+                .values()
+                .map(|drive| 16 + 3 * drive.zones().min(330))
+                .sum::<u64>()
     }
 
     /// What one segment of the narrowest checkpoint holds.
@@ -140,9 +144,18 @@ impl State {
 
     /// The free segments that let one checkpoint after another be written.
     pub(in crate::store) fn checkpoint_reserve(&self) -> u64 {
-        let each = self
-            .checkpoint_bytes()
-            .div_ceil(self.checkpoint_segment_bytes());
+        self.reserve_for(self.checkpoint_bytes())
+    }
+
+    /// What that reserve will be when the index has grown a little. Clients go by this, so that the
+    /// cleaner makes room before the reserve takes what it needs to do so.
+    pub(in crate::store) fn coming_reserve(&self) -> u64 {
+        let bytes = self.checkpoint_bytes();
+        self.reserve_for(bytes + (bytes + self.checkpoint_segment_bytes()) / 8)
+    }
+
+    fn reserve_for(&self, checkpoint_bytes: u64) -> u64 {
+        let each = checkpoint_bytes.div_ceil(self.checkpoint_segment_bytes());
         (2 * each)
             .saturating_sub(self.segments.checkpoint_count)
             .max(each)
@@ -150,7 +163,7 @@ impl State {
 
     /// Clients open a segment only if more than this many are free.
     pub(in crate::store) fn client_floor(&self) -> u64 {
-        self.checkpoint_reserve() + self.cleaner_reserve()
+        self.coming_reserve() + self.cleaner_reserve()
     }
 
     /// How many times a chunk's record is stored: by the cleaner, and in two narrow checkpoints.

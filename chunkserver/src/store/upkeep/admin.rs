@@ -8,7 +8,7 @@ use crate::format::{DriveRecord, Role};
 use crate::limits::DRIVES_MAX;
 use crate::store::open::{check_geometry, probe, refusal};
 use crate::store::shape::invalid;
-use crate::store::shared::Shared;
+use crate::store::shared::{Shared, closed};
 use crate::store::state::{Drive, State};
 use crate::{DriveId, Error, ErrorKind, Result};
 
@@ -82,12 +82,20 @@ impl State {
     }
 }
 
-/// Adds a spare, in place of another drive if one is given.
+/// Adds a spare, in place of another drive if one is given. It goes on if the caller gives up.
 pub(in crate::store) async fn add_drive(
     shared: &Arc<Shared>,
     path: &str,
     replaced: Option<DriveId>,
 ) -> Result<DriveId> {
+    let (own, path) = (shared.clone(), path.to_owned());
+    let task = shared
+        .tasks
+        .spawn(async move { add(&own, &path, replaced).await });
+    task.await.ok().flatten().unwrap_or_else(|| Err(closed()))
+}
+
+async fn add(shared: &Arc<Shared>, path: &str, replaced: Option<DriveId>) -> Result<DriveId> {
     let _turn = shared.drive_changes.lock().await;
     shared.step(|state| {
         replaced.map(|id| state.drive(id)).transpose()?;

@@ -93,6 +93,8 @@ impl State {
 
         // Each lifetime's copies may open a segment of their own, and must fit what is free.
         let room = free.saturating_sub(self.checkpoint_reserve()).max(1);
+        // One is kept in hand, in case a failing drive closes a segment early.
+        let room = if room > 2 { room - 1 } else { room };
         let mut wanted_bytes = (floor + reserve + 1).saturating_sub(free + dead) * payload;
         let mut copied = std::collections::BTreeMap::new();
         let mut victims = BTreeSet::new();

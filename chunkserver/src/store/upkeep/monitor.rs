@@ -91,6 +91,10 @@ impl State {
             !drive.is_failed() && (lost_root_zone || (count >= ERRORS_MAX && is_alone))
         });
         if let Some(&(_, id)) = hopeless
+            && self
+                .drives
+                .values()
+                .all(|drive| drive.is_present() || drive.record.id == id)
             && self.failures_tolerated() + 1 >= self.shape.m
             && self.set_role(id, Role::Failed).is_ok()
         {

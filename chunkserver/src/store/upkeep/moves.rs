@@ -83,6 +83,8 @@ pub(super) async fn empty(shared: &Arc<Shared>, victims: BTreeSet<u64>) -> bool 
         let outcome = batch.move_chunk(&key).await;
         is_whole &= outcome.is_ok();
         if matches!(outcome, Err(Halt::Stop)) {
+            // Half a batch would keep both the victims and the copies alive.
+            shared.step(|state| state.cleaner.failed = true);
             break;
         }
     }

@@ -11,9 +11,13 @@ use crate::store::read::{Seen, Sources, Walker};
 use crate::store::shared::Shared;
 use crate::store::state::{Layout, State};
 
+const TRIES_MAX: u32 = 3;
+
 pub(super) struct Job {
     sources: Sources,
     pub length: u64,
+    /// Read errors have held up earlier tries, and are now taken as final.
+    is_last_try: bool,
     targets: Vec<(usize, ZoneAddress, ZoneWriter)>,
 }
 
@@ -35,6 +39,11 @@ impl Job {
             ))
         };
         Self {
+            is_last_try: state
+                .repair
+                .failures
+                .get(&layout.id)
+                .is_some_and(|&failures| failures >= TRIES_MAX),
             sources: Sources::new(state, &layout),
             length,
             targets: targets.into_iter().filter_map(open).collect(),
@@ -87,6 +96,7 @@ pub(super) async fn rebuild(
     Job {
         sources,
         length,
+        is_last_try,
         targets,
     }: Job,
 ) -> Vec<(usize, ZoneAddress)> {
@@ -111,7 +121,8 @@ pub(super) async fn rebuild(
                 .iter()
                 .zip(&walker.sources.queues)
                 .any(|(&seen, queue)| seen == Seen::Absent && queue.is_some());
-            if !is_whole && (walker.sources.awaits_drive || drive_left) {
+            let may_pass = !is_last_try && stripe.seen.contains(&Seen::ReadError);
+            if !is_whole && (walker.sources.awaits_drive || drive_left || may_pass) {
                 return Vec::new();
             }
             has_holes |= !is_whole;

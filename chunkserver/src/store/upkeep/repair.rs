@@ -24,6 +24,8 @@ pub(in crate::store) struct RepairState {
     running: BTreeMap<u64, Vec<ZoneAddress>>,
     /// Segments whose rebuild has just failed.
     resting: usize,
+    /// How many times in a row each segment's rebuild has failed.
+    pub(super) failures: BTreeMap<u64, u32>,
     /// When the present rebuild began, and what it has written.
     effort: Option<(Instant, u64)>,
     /// Chunks are being judged.
@@ -180,7 +182,15 @@ impl State {
             }
             if segment.is_checkpoint || (segment.live_bytes == 0 && !held.contains(&id)) {
                 // A new checkpoint takes its place. One in progress sends it back here if need be.
-                if !self.checkpoints.is_pending() {
+                let staying = self
+                    .eligible_drives()
+                    .iter()
+                    .filter(|drive| drive.role() == Role::Active)
+                    .count();
+                let would_help = !segment.is_checkpoint
+                    || margin < self.shape.m as i8
+                    || staying >= self.shape.k;
+                if would_help && !self.checkpoints.is_pending() {
                     self.want_checkpoint();
                 }
                 continue;
@@ -209,7 +219,9 @@ impl State {
         if !is_calm || self.eligible_drives().len() <= self.shape.width() {
             return None;
         }
-        let free_share = |drive: &&Drive| drive.free.count() as f64 / drive.zones().max(1) as f64;
+        // Zones that wait for a checkpoint count as free, or a drive would be emptied too far.
+        let unused = |drive: &Drive| drive.zones().saturating_sub(drive.members);
+        let free_share = |drive: &&Drive| unused(drive) as f64 / drive.zones().max(1) as f64;
         let mut drives = self.eligible_drives();
         drives.sort_by(|a, b| free_share(a).total_cmp(&free_share(b)));
         let (from, to) = (drives.first()?, drives.last()?);
@@ -217,7 +229,7 @@ impl State {
         let is_stranded =
             is_short && to.free.count() > self.free_segments() + 2 * self.cleaner_reserve();
         let is_uneven = free_share(to) - free_share(from) > IMBALANCE_MAX && free_share(from) < 0.5;
-        if !(is_stranded || is_uneven) || to.free.count() < from.free.count() + 6 {
+        if !(is_stranded || is_uneven) || to.free.count() < unused(from) + 6 {
             return None;
         }
         let (from, to) = (from.record.id, to.record.id);
@@ -325,6 +337,10 @@ impl State {
     /// Ends a job. The members in `rebuilt` are durable in their new zones.
     fn end_job(&mut self, id: u64, rebuilt: &[(usize, ZoneAddress)], length: u64) {
         let exists = self.segments.get(id).is_some();
+        let failures = self.repair.failures.remove(&id).unwrap_or(0);
+        if exists && rebuilt.is_empty() {
+            self.repair.failures.insert(id, failures + 1);
+        }
         for place in self.repair.running.remove(&id).unwrap_or_default() {
             match rebuilt
                 .iter()

@@ -43,6 +43,14 @@ impl Watch {
         }
     }
 
+    pub(in crate::store) fn errors_within(&self, time: Duration) -> usize {
+        self.errors
+            .iter()
+            .rev()
+            .take_while(|at| at.elapsed() <= time)
+            .count()
+    }
+
     /// How often it has lately failed a write or timed out.
     pub(super) fn recent_errors(&mut self) -> usize {
         while self

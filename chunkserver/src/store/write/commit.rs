@@ -8,8 +8,8 @@ use crate::store::shared::{Shared, closed};
 use crate::store::state::{Blocked, Durable, Lane, Run, State};
 use crate::{Condition, DeleteOptions, Error, ErrorKind, FlushToken, Result, limits};
 
-/// Past this many entries that are not durable, new ones wait.
-const PENDING_MAX: usize = 32_768;
+/// New entries wait once those that are not durable take one part in this many of the budget.
+const PENDING_BUDGET_PARTS: u64 = 64;
 
 /// Tells the cleaner that a write waits for it.
 struct WaitsForSpace<'a>(&'a Arc<Shared>, u64);
@@ -97,7 +97,7 @@ pub(super) fn check_latest(
     check: impl Fn(Option<&Chunk>) -> Result<()>,
 ) -> Result<Option<Chunk>, Blocked> {
     state.check_can_commit()?;
-    if state.log.len() >= PENDING_MAX {
+    if state.log.entry_bytes >= state.shape.memory_budget / PENDING_BUDGET_PARTS {
         return Err(Blocked::Entry(state.durable(state.log.middle())));
     }
     let latest = state.latest(key);
