@@ -12,6 +12,8 @@ use crate::device::{Access, DeviceError, Zone, ZoneState};
 use crate::limits::DRIVES_MAX;
 use crate::{Error, ErrorKind, Result};
 
+const ACTIVE_ZONES_MIN: u32 = 6;
+
 /// What stays the same through symbolic links, hard links and device nodes.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 enum Identity {
@@ -164,6 +166,11 @@ fn plan_zoned(medium: Medium, kernel: &Kernel, force: bool) -> Result<Plan, Refu
     if usable < ZONES_MIN as usize {
         return Err(Refusal::new(format!(
             "it has {usable} usable zones of 64 KiB or more, and a drive needs {ZONES_MIN}"
+        )));
+    }
+    if let Some(limit) = kernel.active_zones_max.filter(|&n| n < ACTIVE_ZONES_MIN) {
+        return Err(Refusal::new(format!(
+            "it allows {limit} open zones, and a drive needs {ACTIVE_ZONES_MIN}"
         )));
     }
     check_empty(&zones, force)?;
