@@ -13,6 +13,9 @@ use super::reader::Found;
 use super::world::in_time;
 use crate::payload::payload;
 
+/// More than the store charges for the longest key and attributes that a client uses.
+const CHARGE_BYTES_MAX: usize = 32 << 10;
+
 /// What the model says of a write's condition.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Verdict {
@@ -386,7 +389,7 @@ impl Clients<'_> {
         }
         let status = world.status(self.store).await?;
         // Every client may have had a write admitted, and may since have deleted as much again.
-        let slack = (2 * world.config.clients + 1) * (world.length_max.get() + 8192);
+        let slack = (2 * world.config.clients + 1) * (world.length_max.get() + CHARGE_BYTES_MAX);
         let near = status.used_bytes + slack as u64 > status.capacity_bytes;
         Ok(near || start.heals != world.heals.get())
     }
