@@ -22,6 +22,7 @@ pub(super) struct Config {
     pub shard_bytes_max: usize,
     pub active_zones_max: Option<u32>,
     pub timing: Timing,
+    pub rotational: bool,
     pub clients: usize,
     /// How much of the pool's capacity the clients would like to hold.
     pub fill: f64,
@@ -32,10 +33,10 @@ pub(super) struct Config {
 
 impl Config {
     pub fn draw(dice: &Dice) -> Self {
-        let (zone_kib, shard_kib) = match dice.below(20) {
+        let (zone_kib, shard_kib) = match dice.below(60) {
             0 => (512, 128),
             1 => (256, 32),
-            2..7 => (128, 16),
+            2..10 => (128, 16),
             _ => (64, dice.pick(&[8, 16])),
         };
         let codes = [
@@ -56,13 +57,14 @@ impl Config {
         Self {
             data_shards: k,
             parity_shards: m,
-            drives: k + m + dice.pick(&[0, 0, 0, 1, 2, 4]),
+            drives: k + m + dice.pick(&[0, 0, 0, 0, 1, 1, 2, 4]),
             min_write_shards: k + dice.pick(&[0, 1, 1, 1, 1, m]),
-            zones: dice.pick(&[26, 28, 32, 40]),
+            zones: dice.pick(&[24, 24, 26, 32]),
             zone_bytes: zone_kib * KIB,
             shard_bytes_max: shard_kib * KIB,
             active_zones_max: dice.pick(&[None, Some(6), Some(7), Some(14)]),
             timing: dice.pick(&[Timing::Instant, random(3), random(20), Timing::Epmr]),
+            rotational: dice.chance(0.5),
             clients: dice.pick(&[1, 2, 4, 4, 8, 16]),
             fill: dice.pick(&[0.2, 0.5, 0.8, 0.8, 1.0, 1.5]),
             lives: 2 + dice.below(4),
@@ -76,7 +78,7 @@ impl Config {
         let zones = self.zones + conventional + dice.pick(&[0, 0, 0, 5]);
         let mut spec = SimSpec::new(zones, self.zone_bytes as u64)
             .conventional_zones(conventional)
-            .rotational(dice.chance(0.5))
+            .rotational(self.rotational)
             .forgets_pointers(dice.chance(0.25))
             .timing(self.timing);
         if dice.chance(0.15) {

@@ -30,7 +30,7 @@ const REQUEST_FAULTS: [Fault; 10] = [
 /// Makes trouble, and sometimes mends it, until the clients are done.
 pub(super) async fn make_trouble(clients: &Clients<'_>) -> Result<()> {
     let (world, store, dice) = (clients.world, clients.store, &clients.world.dice);
-    let calls_between = dice.pick(&[8, 25, 60]);
+    let calls_between = dice.pick(&[6, 16, 40]);
     while clients.wait_for_calls(1 + dice.below(calls_between)).await {
         sleep(dice.millis(10)).await;
         let status = world.status(store).await?;

@@ -78,12 +78,12 @@ pub(super) async fn heal(world: &World, store: &Store) -> Result<()> {
     // A scrub can find so much damage that the store gives a drive up, which takes another round.
     for _ in 0..4 {
         restore_drives(world, store).await?;
-        wait_for_rebuild(store).await?;
+        wait_for_rebuild(world, store).await?;
         scrub(world, store).await?;
         scrubs_needed = scrubs_needed.saturating_sub(1);
         let status = world.status(store).await?;
         if scrubs_needed == 0 && status.drives.iter().all(|drive| in_service(&drive)) {
-            wait_for_rebuild(store).await?;
+            wait_for_rebuild(world, store).await?;
             return declare_healed(world, store).await;
         }
     }
@@ -110,9 +110,25 @@ async fn declare_healed(world: &World, store: &Store) -> Result<()> {
     Ok(())
 }
 
-async fn wait_for_rebuild(store: &Store) -> Result<()> {
-    let result = in_time("the rebuild", store.wait_for_rebuild()).await?;
-    result.context("the rebuild cannot end, though the pool has all its drives")
+/// A pool whose drives have shrunk below its data gets more. Any other must manage as it is.
+pub(super) async fn wait_for_rebuild(world: &World, store: &Store) -> Result<()> {
+    while let Err(error) = in_time("the rebuild", store.wait_for_rebuild()).await? {
+        let status = world.status(store).await?;
+        let (used, capacity) = (status.used_bytes, status.capacity_bytes);
+        ensure!(
+            used > capacity,
+            "the rebuild cannot end, though only {used} of {capacity} bytes are used: {error:?}"
+        );
+        add_spare(world, store).await?;
+    }
+    Ok(())
+}
+
+async fn add_spare(world: &World, store: &Store) -> Result<()> {
+    let spare = new_spare(world).await?;
+    world.log(format_args!("adding {spare}"));
+    let added = in_time("add_drive", store.add_drive(&spare)).await?;
+    added.map(drop).context("add_drive")
 }
 
 pub(super) async fn scrub(world: &World, store: &Store) -> Result<ScrubReport> {
@@ -170,9 +186,7 @@ async fn restore_drives(world: &World, store: &Store) -> Result<()> {
         }
     }
     for _ in 0..lacking {
-        let spare = new_spare(world).await?;
-        let added = in_time("add_drive", store.add_drive(&spare)).await?;
-        added.context("add_drive")?;
+        add_spare(world, store).await?;
     }
     Ok(())
 }

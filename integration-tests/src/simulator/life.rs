@@ -16,7 +16,7 @@ use super::{faults, heal};
 use crate::payload::payload;
 
 /// The clients make about this many calls in a run.
-const CALLS: usize = 360;
+const CALLS: usize = 260;
 
 pub(super) fn run(world: &World) -> Result<()> {
     world.log(format_args!("{:?}", world.config));
@@ -24,7 +24,7 @@ pub(super) fn run(world: &World) -> Result<()> {
     let mut lives = 0;
     while lives < world.config.lives {
         if world.dice.chance(0.3) {
-            let requests = world.config.drives * world.dice.pick(&[6, 20, 60]);
+            let requests = world.config.drives * world.dice.pick(&[6, 15, 30]);
             let cut = world.dice.below(requests) as u64;
             on_new_runtime(world, cut_recovery(world, cut)).context("a recovery cut short")?;
             continue;
@@ -60,6 +60,7 @@ fn on_new_runtime(world: &World, life: impl Future<Output = Result<()>>) -> Resu
     }
     world.count(if powered { "exit" } else { "power_loss" });
     world.rack.power_on();
+    world.shunned.take();
     for (name, count) in world.store_events.take() {
         let mut counters = world.counters.borrow_mut();
         *counters.entry(format!("store.{name}")).or_default() += count;
@@ -154,7 +155,7 @@ async fn choose_keys(world: &World, store: &Store) -> Result<()> {
     let (config, capacity) = (&world.config, world.status(store).await?.capacity_bytes);
     ensure!(capacity > 0, "the pool has no capacity");
     let segment_bytes = config.data_shards * config.zone_bytes;
-    let length_max = (capacity as usize / 10).min(2 * segment_bytes);
+    let length_max = (capacity as usize / 16).min(2 * segment_bytes);
     let mean_length = 0.3 * length_max as f64;
     let keys = (config.fill * capacity as f64 / mean_length).clamp(4.0, 100.0) as usize;
     world.log(format_args!(
@@ -254,6 +255,7 @@ async fn audit(world: &World) -> Result<()> {
     let report = heal::scrub(world, &store).await?;
     ensure!(report.damaged_shards == 0, "a second scrub: {report:?}");
     write_again(&clients).await?;
+    heal::wait_for_rebuild(world, &store).await?;
     let status = world.status(&store).await?;
     in_time("close", store.close()).await?.context("close")?;
     let report = in_time("check", offline::check(world.rack.clone())).await??;

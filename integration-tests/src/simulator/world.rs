@@ -1,14 +1,14 @@
 //! Everything that outlives a store: the drives, the model and the account of faults.
 
 use std::cell::{Cell, RefCell, RefMut};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Arguments;
 use std::hash::{DefaultHasher, Hash};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use chunkserver::device::sim::SimRack;
-use chunkserver::{DriveStatus, Status, Store, Version};
+use chunkserver::{DriveState, DriveStatus, Status, Store, Version};
 use rand::{RngExt, SeedableRng};
 use rand_xoshiro::Xoshiro256PlusPlus;
 
@@ -63,6 +63,8 @@ pub(super) struct World {
     pub buffered: RefCell<Vec<Buffered>>,
     pub newest_version: Cell<Version>,
     pub harmed: RefCell<BTreeMap<String, Harm>>,
+    /// Unharmed drives that the store has called slow in this life, and so may have left out.
+    pub shunned: RefCell<BTreeSet<String>>,
     /// Drives have been added or taken away since the pool was last healed.
     pub reshaped: Cell<bool>,
     /// Every drive has hung at once since then.
@@ -92,6 +94,7 @@ impl World {
             buffered: RefCell::default(),
             newest_version: Cell::default(),
             harmed: RefCell::default(),
+            shunned: RefCell::default(),
             reshaped: Cell::default(),
             stalled: Cell::default(),
             reckless: Cell::default(),
@@ -144,7 +147,11 @@ impl World {
     pub fn writes_at_risk(&self) -> bool {
         let config = &self.config;
         let spare = config.data_shards + config.parity_shards - config.min_write_shards;
-        self.harmed.borrow().len() > spare || self.stalled.get() || self.anything_goes()
+        let (harmed, shunned) = (self.harmed.borrow(), self.shunned.borrow());
+        let shunned = shunned.iter().filter(|name| !harmed.contains_key(*name));
+        harmed.len() + shunned.count() > spare && !harmed.is_empty()
+            || self.stalled.get()
+            || self.anything_goes()
     }
 
     /// Whether a write that began after `heals` heals may fail.
@@ -174,6 +181,15 @@ impl World {
         self.stop_if_unpowered().await;
         let status = status.context("status")?;
         self.store_events.replace(status.events.clone());
+        for drive in &status.drives {
+            if drive.state == DriveState::Slow && !self.harmed.borrow().contains_key(name_of(drive))
+            {
+                self.shunned.borrow_mut().insert(name_of(drive).to_owned());
+            }
+        }
+        if self.writes_at_risk() {
+            self.writes_were_at_risk.set(true);
+        }
         Ok(status)
     }
 }

@@ -358,6 +358,9 @@ impl Clients<'_> {
         error: Error,
     ) -> Result<()> {
         let (world, name) = (self.world, self.world.key_name(write.key));
+        if error.kind() == ErrorKind::Unavailable {
+            world.status(self.store).await?;
+        }
         let at_risk = world.excuses_write(start.heals);
         let (excused, refused) = match error.kind() {
             ErrorKind::ConditionFailed | ErrorKind::NotFound => {

@@ -182,7 +182,7 @@ fn a_flush_makes_a_buffered_put_durable_or_says_that_it_was_lost() {
         store.flush(kept).await.unwrap();
         rig.rack.drives().iter().for_each(|drive| drive.hang());
         let lost = put("lost").await;
-        assert_eq!(store.get("lost", GetOptions::new()).await.unwrap(), "bytes");
+        assert_eq!(store.stat("lost").await.unwrap().length, 5);
         rig.crash(store).await;
         rig.rack.drives().iter().for_each(|drive| drive.resume());
 

@@ -26,7 +26,7 @@ fn with_three_drives_gone_the_error_names_them_and_nothing_changes() {
         let rig = crashed_pool().await;
         let (gone, before) = ([1, 4, 6], rig.changes());
         gone.iter().for_each(|&drive| rig.drive(drive).vanish());
-        let error = rig.try_open().await.err().expect("a refusal");
+        let error = rig.try_open().await.unwrap_err();
         for drive in gone {
             assert!(error.to_string().contains(&name(drive)), "{error}");
             rig.drive(drive).reappear();
@@ -116,7 +116,7 @@ fn drives_work_in_any_order_and_a_foreign_one_is_named_and_left_alone() {
         rig.rack.shuffle();
 
         let before = rig.changes();
-        let error = rig.try_open().await.err().expect("a refusal");
+        let error = rig.try_open().await.unwrap_err();
         assert_eq!(error.kind(), ErrorKind::DriveRefused);
         assert!(error.to_string().contains("stranger"), "{error}");
         assert_eq!(rig.changes(), before);
