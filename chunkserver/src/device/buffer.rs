@@ -15,6 +15,9 @@ use tokio_uring::buf::{IoBuf, IoBufMut};
 /// more than it once had in use, and the store's budget bounds that.
 static IDLE: Mutex<BTreeMap<usize, Vec<Mapping>>> = Mutex::new(BTreeMap::new());
 
+/// This much may lie idle whatever its sizes, or mixed sizes would keep evicting each other.
+const IDLE_BYTES_FREE: usize = 32 << 20;
+
 struct Mapping {
     start: NonNull<u8>,
     size: usize,
@@ -57,7 +60,12 @@ impl AlignedBuf {
         let mut evicted = Vec::new();
         let mut idle = IDLE.lock();
         let recycled = idle.get_mut(&size).and_then(Vec::pop);
-        if recycled.is_none() {
+        let idle_bytes = || {
+            idle.iter()
+                .map(|(size, mappings)| size * mappings.len())
+                .sum::<usize>()
+        };
+        if recycled.is_none() && idle_bytes() > IDLE_BYTES_FREE {
             let mut freed = 0;
             for mappings in idle.values_mut().rev() {
                 while freed < size

@@ -378,6 +378,15 @@ impl State {
         self.changed = true;
     }
 
+    /// The segments that the next checkpoint will free.
+    pub(in crate::store) fn dead_segments(&self) -> Vec<u64> {
+        let held = self.held_segments();
+        let dead = self.segments.iter().filter(|(id, segment)| {
+            segment.live_bytes == 0 && !segment.is_checkpoint && !held.contains(id)
+        });
+        dead.map(|(id, _)| id).collect()
+    }
+
     /// The segments that unfinished writes refer to, or may yet.
     pub(in crate::store) fn held_segments(&self) -> BTreeSet<u64> {
         let uploads = self.writers.values().flat_map(|writer| &writer.extents);

@@ -114,11 +114,7 @@ impl State {
     pub(in crate::store) fn snapshot(&mut self) -> Snapshot {
         self.progress();
         let count = self.checkpoints.started + 1;
-        let held = self.held_segments();
-        let dead = self.segments.iter().filter(|(id, segment)| {
-            segment.live_bytes == 0 && !segment.is_checkpoint && !held.contains(id)
-        });
-        for id in dead.map(|(id, _)| id).collect::<Vec<_>>() {
+        for id in self.dead_segments() {
             self.retire(id, count);
             self.count("segment_freed");
         }

@@ -9,7 +9,7 @@ use tokio::time::{sleep, timeout};
 use super::{checkpoint, moves};
 use crate::format::Entry;
 use crate::store::shared::Shared;
-use crate::store::state::{Blocked, State};
+use crate::store::state::{Blocked, State, Writer};
 use crate::{Error, ErrorKind};
 
 /// While nobody waits, only segments emptier than this are worth the drives' time.
@@ -69,10 +69,7 @@ impl State {
             .segments
             .iter()
             .filter(|(id, segment)| !segment.is_checkpoint && !held.contains(id));
-        let dead = settled
-            .clone()
-            .filter(|(_, segment)| segment.live_bytes == 0)
-            .count() as u64;
+        let dead = self.dead_segments().len() as u64;
         let payload = self.segment_payload_bytes();
         let live_max = if is_pressed {
             self.worth_cleaning_bytes()
@@ -142,25 +139,20 @@ impl State {
             .values_mut()
             .filter(|writer| !writer.extents.is_empty())
             .collect();
-        let is_stalled = |staging: &parking_lot::Mutex<crate::store::write::Staging>| {
-            staging.try_lock().is_some_and(|staging| {
-                staging
-                    .idle_since
-                    .is_some_and(|since| since.elapsed() >= stall_timeout)
-            })
+        // Staging that is locked belongs to an upload that is running.
+        let idle = |writer: &Writer| writer.staging.try_lock().map(|staging| staging.idle_since);
+        let is_stalled = |writer: &Writer| {
+            idle(writer)
+                .flatten()
+                .is_some_and(|since| since.elapsed() >= stall_timeout)
         };
-        let is_idle = |staging: &parking_lot::Mutex<crate::store::write::Staging>| {
-            staging
-                .try_lock()
-                .is_none_or(|staging| staging.idle_since.is_some())
-        };
+        let may_finish = |writer: &Writer| idle(writer) != Some(None);
         let is_quiet = log_tails.is_empty()
             && !self.segments.has_limbo()
             && !self.checkpoints.is_pending()
             && self.segments.suspect.is_empty();
-        let (victim, error) = if let Some(stalled) = holders
-            .iter()
-            .position(|writer| is_stalled(&writer.staging))
+        let (victim, error) = if let Some(stalled) =
+            holders.iter().position(|writer| is_stalled(writer))
         {
             let message =
                 "the upload stalled while others waited for the space that it held; start it again";
@@ -168,7 +160,7 @@ impl State {
                 holders.swap_remove(stalled),
                 Error::new(ErrorKind::Aborted, message),
             )
-        } else if !is_quiet || holders.iter().any(|writer| is_idle(&writer.staging)) {
+        } else if !is_quiet || holders.iter().any(|writer| may_finish(writer)) {
             return;
         } else if let Some(youngest) = holders.pop() {
             let message = "the pool is too full for this write: an old version keeps its space until the new one is whole; delete chunks, or add a drive";
@@ -207,7 +199,7 @@ pub(super) async fn run(shared: Arc<Shared>) {
         let is_fruitful = match plan.await {
             Plan::Clean(victims) => {
                 let emptied = victims.is_empty() || moves::empty(&shared, victims).await;
-                let frees = shared.step(|state| emptied || state.has_dead_segments());
+                let frees = shared.step(|state| emptied || !state.dead_segments().is_empty());
                 frees && checkpoint(&shared).await.is_ok() && emptied
             }
             Plan::Starved | Plan::Rest => false,
@@ -217,14 +209,5 @@ pub(super) async fn run(shared: Arc<Shared>) {
             sleep(Duration::from_millis(5)).await;
             let _ = timeout(Duration::from_millis(250), shared.changed.notified()).await;
         }
-    }
-}
-
-impl State {
-    fn has_dead_segments(&self) -> bool {
-        let held = self.held_segments();
-        self.segments.iter().any(|(id, segment)| {
-            segment.live_bytes == 0 && !segment.is_checkpoint && !held.contains(&id)
-        })
     }
 }

@@ -69,6 +69,7 @@ struct Sample {
     seconds_per_byte: f64,
     /// Writes cost some drives far more than reads, so only like is compared with like.
     write_share: f64,
+    rotational: bool,
 }
 
 impl State {
@@ -78,17 +79,15 @@ impl State {
             let before = std::mem::replace(&mut drive.watch.last, now);
             let delta = |count: fn(&Counters) -> u64| (count(&now) - count(&before)) as f64;
             let bytes = delta(|c| c.read_bytes + c.write_bytes);
-            let seek_bytes = if drive.queue.as_ref()?.info().rotational {
-                2e6
-            } else {
-                0.0
-            };
+            let rotational = drive.queue.as_ref()?.info().rotational;
+            let seek_bytes = if rotational { 2e6 } else { 0.0 };
             let work = bytes
                 + 65536.0 * delta(|c| c.read_ops + c.write_ops + c.flush_ops)
                 + seek_bytes * delta(|c| c.seeks + c.flush_ops);
             let spent = now.at_work - before.at_work;
             (bytes > 0.0).then(|| Sample {
                 drive: id,
+                rotational,
                 busy: now.busy - before.busy,
                 seconds_per_byte: spent.as_secs_f64() / work,
                 write_share: delta(|c| c.write_bytes) / bytes,
@@ -128,7 +127,9 @@ impl State {
         }
         for sample in &samples {
             let like = samples.iter().filter(|peer| {
-                peer.drive != sample.drive && (peer.write_share - sample.write_share).abs() < 0.3
+                peer.drive != sample.drive
+                    && peer.rotational == sample.rotational
+                    && (peer.write_share - sample.write_share).abs() < 0.3
             });
             let mut peers: Vec<f64> = like.map(|peer| peer.seconds_per_byte).collect();
             peers.sort_by(f64::total_cmp);
