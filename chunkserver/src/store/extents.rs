@@ -115,8 +115,8 @@ impl Chunk {
         self.noted_in = if implied { 0 } else { segment };
     }
 
-    /// Every segment that the chunk keeps alive, once, with the chunk's bytes in it.
-    pub(super) fn segments(&self) -> Vec<(u64, u64)> {
+    /// Every segment that the chunk keeps alive, once, with the chunk's bytes and extents in it.
+    pub(super) fn segments(&self) -> Vec<(u64, u64, usize)> {
         let noted = self
             .extents
             .iter()
@@ -125,13 +125,15 @@ impl Chunk {
         let mut segments: Vec<_> = (self
             .extents
             .iter()
-            .map(|extent| (extent.segment, extent.length)))
-        .chain(noted.map(|segment| (segment, 0)))
+            .map(|extent| (extent.segment, extent.length, 1)))
+        .chain(noted.map(|segment| (segment, 0, 0)))
         .collect();
         segments.sort_unstable();
         segments.dedup_by(|next, kept| {
             let same = next.0 == kept.0;
-            kept.1 += if same { next.1 } else { 0 };
+            if same {
+                *kept = (kept.0, kept.1 + next.1, kept.2 + next.2);
+            }
             same
         });
         segments

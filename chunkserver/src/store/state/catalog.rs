@@ -96,9 +96,9 @@ impl State {
         change(&mut self.catalog.used_bytes, charge);
         change(&mut self.catalog.live_bytes, chunk.length);
         // Cleaning any of its segments writes the chunk's record again.
-        let record_bytes =
-            (chunk.encoded_len() + entry_allowance_bytes(chunk.extents.len().min(1))) as u64;
-        for (id, bytes) in chunk.segments() {
+        let record_bytes = chunk.encoded_len();
+        for (id, bytes, extents) in chunk.segments() {
+            let record_bytes = (record_bytes + entry_allowance_bytes(extents)) as u64;
             if let Some(segment) = self.segments.get_mut(id) {
                 change(&mut segment.live_bytes, bytes + record_bytes);
                 change(&mut segment.lost_chunks, chunk.lost.into());

@@ -32,8 +32,8 @@ pub(in crate::store) struct Run<'a> {
 /// Room for an entry in a gathered stripe.
 struct Seat {
     segment: u64,
-    /// The writer's last bytes, if they are in that stripe.
-    draft: Option<Extent>,
+    /// The writer's bytes in that stripe.
+    drafts: Vec<Extent>,
     entry_bytes: usize,
 }
 
@@ -45,20 +45,18 @@ impl Run<'_> {
     /// How many of the next bytes may share a stripe. A client's pieces are stripe-sized
     /// buffers, which go to the drives without a copy if each is kept apart.
     fn joinable_bytes(&self) -> usize {
-        let mut bytes = 0;
-        let mut next_at = self.pieces.front().map_or(0, |piece| piece.at);
-        for piece in self
-            .pieces
-            .iter()
-            .take(if self.lane.is_log() { 1 } else { usize::MAX })
-        {
-            if piece.at != next_at {
-                break;
-            }
-            bytes += piece.data.len();
-            next_at += piece.data.len() as u64;
+        match self.pieces.front() {
+            Some(first) if self.lane.is_log() => first.data.len(),
+            _ => self.bytes(),
         }
-        bytes
+    }
+
+    /// How often a piece does not continue the one before.
+    fn gaps(&self) -> usize {
+        let pairs = self.pieces.iter().zip(self.pieces.iter().skip(1));
+        pairs
+            .filter(|(piece, next)| piece.at + piece.data.len() as u64 != next.at)
+            .count()
     }
 }
 
@@ -98,7 +96,7 @@ impl State {
         let tail = self.tails.get_mut(&seat.segment).expect("just seated");
         tail.gathered
             .entries
-            .push((Rider::Pending(number), seat.draft));
+            .push((Rider::Pending(number), seat.drafts));
         self.log.push(Pending {
             entry,
             buffered,
@@ -128,7 +126,7 @@ impl State {
         let tail = self.tails.get_mut(&seat.segment).expect("just seated");
         tail.gathered
             .entries
-            .push((Rider::Note(Box::new(note)), seat.draft));
+            .push((Rider::Note(Box::new(note)), seat.drafts));
         if self.room(seat.segment) == 0 {
             self.seal(seat.segment);
         }
@@ -140,7 +138,7 @@ impl State {
         let bare_bytes = entry.encoded_len();
         loop {
             let id = self.segment_for(run, small)?;
-            let entry_bytes = bare_bytes + entry_allowance_bytes(run.extents.len());
+            let entry_bytes = bare_bytes + entry_allowance_bytes(run.extents.len() + run.gaps());
             let (bytes, tail) = (run.bytes(), &self.tails[&id]);
             let is_alone = bytes == 0 && tail.gathered.bytes() == 0;
             // An entry on its own may have a larger shard than the setting allows.
@@ -150,12 +148,12 @@ impl State {
                 self.room(id)
             };
             if bytes + entry_bytes <= room && bytes == run.joinable_bytes() {
-                let draft = self.gather(run, id, bytes);
+                let drafts = self.gather(run, id, bytes);
                 let tail = self.tails.get_mut(&id).expect("just chosen");
                 tail.gathered.log_bytes += entry_bytes;
                 return Ok(Seat {
                     segment: id,
-                    draft,
+                    drafts,
                     entry_bytes,
                 });
             } else if is_alone && tail.end == 0 {
@@ -186,9 +184,9 @@ impl State {
         } else {
             0
         };
-        let draft = self.gather(run, id, bytes);
+        let drafts = self.gather(run, id, bytes);
         let shard_blocks = self.seal(id);
-        if let Some(draft) = draft {
+        for draft in drafts {
             extend(
                 run.extents,
                 Extent {
@@ -201,7 +199,7 @@ impl State {
     }
 
     /// Moves the run's next `bytes` into a segment's gathered stripe.
-    fn gather(&mut self, run: &mut Run<'_>, id: u64, mut bytes: usize) -> Option<Extent> {
+    fn gather(&mut self, run: &mut Run<'_>, id: u64, mut bytes: usize) -> Vec<Extent> {
         let tail = self.tails.get_mut(&id).expect("a chosen segment");
         if tail.gathered.bytes() == 0 && tail.last_writer != run.writer {
             let header = &mut tail.header;
@@ -210,22 +208,22 @@ impl State {
         if bytes > 0 {
             tail.last_writer = run.writer;
         }
-        let mut draft: Option<Extent> = None;
+        let mut drafts: Vec<Extent> = Vec::new();
         while bytes > 0 {
             let front = run.pieces.front_mut().expect("the bytes were counted");
             let piece = if front.data.len() > bytes {
                 front.split_to(bytes)
             } else {
-                run.pieces.pop_front()?
+                run.pieces.pop_front().expect("it is the front")
             };
             bytes -= piece.data.len();
             let extent = tail.gather(piece);
-            draft = Some(draft.map_or(extent, |draft| Extent {
-                length: draft.length + extent.length,
-                ..draft
-            }));
+            match drafts.last_mut() {
+                Some(last) if last.range().end == extent.at => last.length += extent.length,
+                _ => drafts.push(extent),
+            }
         }
-        draft
+        drafts
     }
 
     fn segment_for(&mut self, run: &mut Run<'_>, small: bool) -> Result<u64, Blocked> {

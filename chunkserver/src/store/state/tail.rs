@@ -73,8 +73,8 @@ pub(super) struct Gathered {
     pub data_bytes: usize,
     /// The entries' encoded size, at most.
     pub log_bytes: usize,
-    /// Each entry, with the extent in this stripe that it is yet to be given.
-    pub entries: Vec<(Rider, Option<Extent>)>,
+    /// Each entry, with the extents in this stripe that it is yet to be given.
+    pub entries: Vec<(Rider, Vec<Extent>)>,
     pub dispatched: Arc<OnceLock<Instant>>,
 }
 
@@ -145,16 +145,10 @@ impl State {
         let (is_log, is_full) = (tail.lane.is_log(), tail.payload_room(BLOCK_BYTES) == 0);
         self.segments.get_mut(id).expect("a tail's segment").length = end;
 
-        let entries = gathered.entries.into_iter().map(|(rider, draft)| {
-            self.complete_entry(
-                rider,
-                draft.map(|draft| Extent {
-                    shard_blocks,
-                    ..draft
-                }),
-                id,
-                end,
-            )
+        let entries = gathered.entries.into_iter().map(|(rider, mut last)| {
+            last.iter_mut()
+                .for_each(|extent| extent.shard_blocks = shard_blocks);
+            self.complete_entry(rider, &last, id, end)
         });
         let log = Log {
             entries: entries.collect(),
@@ -177,18 +171,13 @@ impl State {
         shard_blocks
     }
 
-    /// Gives an entry its last extent, now that its stripe in `segment` is known to end at `end`.
-    fn complete_entry(
-        &mut self,
-        rider: Rider,
-        last: Option<Extent>,
-        segment: u64,
-        end: u64,
-    ) -> Entry {
+    /// Gives an entry its last extents, now that its stripe in `segment` is known to end at `end`.
+    fn complete_entry(&mut self, rider: Rider, last: &[Extent], segment: u64, end: u64) -> Entry {
         let k = self.shape.k;
         let complete = |entry: &mut Entry| {
-            if let (Some(chunk), Some(last)) = (entry.chunk_mut(), last) {
-                extend(&mut chunk.extents, last, k);
+            if let Some(chunk) = entry.chunk_mut() {
+                last.iter()
+                    .for_each(|&extent| extend(&mut chunk.extents, extent, k));
             }
             entry.clone()
         };

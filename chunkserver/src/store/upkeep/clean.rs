@@ -28,6 +28,8 @@ pub(in crate::store) struct CleanerState {
     pub notes: Vec<(u64, Entry)>,
     /// A stripe of the batch fell.
     pub failed: bool,
+    /// The last batch did not empty these, so the next tries others, and fewer.
+    stubborn: BTreeSet<u64>,
     pub busy: bool,
     pub cleaned_bytes: u64,
 }
@@ -86,7 +88,13 @@ impl State {
         let mut candidates: Vec<_> = worth
             .map(|(id, segment)| (segment.live_bytes, id, segment.lifetime))
             .collect();
-        candidates.sort_unstable();
+        let stubborn = &self.cleaner.stubborn;
+        candidates.sort_unstable_by_key(|&(live, id, _)| (stubborn.contains(&id), live, id));
+        candidates.truncate(if stubborn.is_empty() {
+            usize::MAX
+        } else {
+            stubborn.len().div_ceil(2)
+        });
 
         // Each lifetime's copies may open a segment of their own, and must fit what is free.
         let room = free.saturating_sub(self.checkpoint_reserve()).max(1);
@@ -198,7 +206,10 @@ pub(super) async fn run(shared: Arc<Shared>) {
         });
         let is_fruitful = match plan.await {
             Plan::Clean(victims) => {
-                let emptied = victims.is_empty() || moves::empty(&shared, victims).await;
+                let emptied = victims.is_empty() || moves::empty(&shared, victims.clone()).await;
+                shared.step(|state| {
+                    state.cleaner.stubborn = if emptied { BTreeSet::new() } else { victims }
+                });
                 let frees = shared.step(|state| emptied || !state.dead_segments().is_empty());
                 frees && checkpoint(&shared).await.is_ok() && emptied
             }

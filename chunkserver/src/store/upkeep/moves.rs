@@ -10,6 +10,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use futures::TryStreamExt;
 
+use crate::Lifetime;
 use crate::format::{Change, Chunk, Entry, Extent};
 use crate::store::extents::overlay;
 use crate::store::memory::Use;
@@ -17,7 +18,6 @@ use crate::store::read::{Download, Purpose};
 use crate::store::shared::Shared;
 use crate::store::state::{Blocked, Lane, Run, State};
 use crate::store::write::Piece;
-use crate::{ErrorKind, Lifetime};
 
 /// Why a chunk was not moved.
 enum Halt {
@@ -42,7 +42,7 @@ struct Batch<'a> {
 pub(super) async fn empty(shared: &Arc<Shared>, victims: BTreeSet<u64>) -> bool {
     let index = shared.state().catalog.index.clone();
     let affected = index
-        .select(|chunk| chunk.segments().iter().any(|(id, _)| victims.contains(id)))
+        .select(|chunk| chunk.segments().iter().any(|(id, ..)| victims.contains(id)))
         .await;
     drop(index);
     let k = shared.shape.k;
@@ -136,17 +136,12 @@ impl Batch<'_> {
                     data,
                     permit: None,
                 });
+                self.place(|state| state.place(&mut run)).await?;
                 continue;
             }
             let mut download = self.download(chunk.clone(), range.clone());
             let mut at = range.start;
-            while let Some(data) = download.try_next().await.map_err(|error| {
-                if error.kind() == ErrorKind::DataLoss {
-                    Halt::Skip
-                } else {
-                    Halt::Stop
-                }
-            })? {
+            while let Some(data) = download.try_next().await.map_err(|_| Halt::Skip)? {
                 run.pieces.push_back(Piece {
                     at,
                     data: Bytes::copy_from_slice(&data),
@@ -173,10 +168,10 @@ impl Batch<'_> {
     /// The chunk, if it still needs moving, and the lane that it goes to.
     fn current(&self, state: &State, key: &str) -> Option<(Chunk, Lane)> {
         let chunk = state.catalog.index.get(key)?;
-        let (victim, _) = chunk
+        let (victim, ..) = chunk
             .segments()
             .into_iter()
-            .find(|(id, _)| self.victims.contains(id))?;
+            .find(|(id, ..)| self.victims.contains(id))?;
         let has_lanes = state.drives.values().all(|drive| drive.slots().1 > 1);
         let lifetime = if has_lanes {
             state.segments.get(victim)?.lifetime
