@@ -95,7 +95,7 @@ async fn try_open(world: &World) -> Result<chunkserver::Result<Store>> {
     world.rack.shuffle();
     let options = world.config.options(&world.dice);
     let result = in_time("open", Store::open(world.rack.clone(), options)).await?;
-    let outcome = result.as_ref().map(drop).map_err(chunkserver::Error::kind);
+    let outcome = result.as_ref().map(drop);
     world.log(format_args!("OPEN: {outcome:?}"));
     world.stop_if_unpowered().await;
     Ok(result)

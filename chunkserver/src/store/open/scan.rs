@@ -32,7 +32,12 @@ pub(super) struct ScannedTail {
 /// Adds to the table the segments that were opened in listed zones since the checkpoint.
 /// Returns their ids, and how many drives could not be searched.
 pub(super) async fn find_new_segments(shared: &Arc<Shared>, loaded: &Loaded) -> (Vec<u64>, usize) {
-    let searches = loaded.listed.iter().map(|listed| async move {
+    // The checkpoint that took a drive out of the table may still list its zones.
+    let lists = loaded
+        .listed
+        .iter()
+        .filter(|listed| shared.state().drives.contains_key(&listed.drive));
+    let searches = lists.map(|listed| async move {
         let Some(queue) = shared
             .state()
             .drives

@@ -204,6 +204,9 @@ pub(in crate::store) async fn drain_drive(shared: &Arc<Shared>, id: DriveId) -> 
 }
 
 pub(in crate::store) async fn fail_drive(shared: &Arc<Shared>, id: DriveId) -> Result<()> {
+    // What the drive has been given need not be cut short, if it can finish soon.
+    let durable = shared.step(|state| state.durable(state.log.last));
+    let _ = tokio::time::timeout(std::time::Duration::from_secs(2), durable).await;
     change_role(shared, id, Role::Failed).await
 }
 
