@@ -71,6 +71,12 @@ pub(super) async fn recover(args: RecoverArgs) -> Result<()> {
              chunks may be missing from it, and deleted ones may have come back",
         );
     }
+    if report.last_writes_unknown {
+        output::note(
+            "warning: the end of the log could not be read, so the last puts, appends and \
+             deletes may be undone, even if they were acknowledged",
+        );
+    }
     if report.lost_entries > 0 {
         output::note(
             "warning: the lost entries were acknowledged puts, appends or deletes of unknown keys; \

@@ -139,9 +139,12 @@ fn three_absent_drives_are_named_and_nothing_is_changed() {
 #[test]
 #[ignore = "writes 3 GB"]
 fn two_gibibytes_pass_through_pipes_in_bounded_memory() {
-    const PIECES: u64 = 2048;
+    const PIECES: usize = 2048;
     const CLIENT_BYTES_MAX: usize = 128 * MIB;
     const SERVER_BYTES_MAX: usize = 400 * MIB;
+    // Each MiB starts elsewhere in the noise, so no two are alike.
+    let source = noise(0, MIB + PIECES);
+    let mebibyte = |piece: usize| &source[piece..][..MIB];
     for allocator in ["fill", "spread"] {
         let pool = Pool::unformatted(8);
         pool.offline(&["format", "--emulate", "--zone-size", "64MiB"])
@@ -154,7 +157,7 @@ fn two_gibibytes_pass_through_pipes_in_bounded_memory() {
                 .stdin
                 .as_mut()
                 .unwrap()
-                .write_all(&noise(piece, MIB))
+                .write_all(mebibyte(piece))
                 .unwrap();
         }
         let mut clients = vec![put.memory_bytes("VmHWM")];
@@ -177,7 +180,7 @@ fn two_gibibytes_pass_through_pipes_in_bounded_memory() {
                 .unwrap()
                 .read_exact(&mut buffer)
                 .unwrap();
-            assert!(buffer == noise(piece, MIB), "MiB {piece} differs");
+            assert!(buffer == mebibyte(piece), "MiB {piece} differs");
         }
         assert_eq!(get.finish(b"").ok().stdout, b"");
         let tail = daemon.run(&["get", "big", "--offset", "2047MiB"]).ok();

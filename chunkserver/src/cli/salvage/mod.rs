@@ -73,7 +73,7 @@ pub(super) async fn run(args: Args) -> Result<()> {
     drop(spinner);
     if !salvage.is_exact() {
         output::note(
-            "warning: no checkpoint could be read, so deleted chunks may have come back, \
+            "warning: the checkpoint or part of the log could not be read, so deleted chunks may have come back, \
              and a chunk may be at an earlier version",
         );
     }
