@@ -266,7 +266,8 @@ impl Store {
 
     /// Makes a buffered write durable, or says that it was lost. That works after a restart too.
     ///
-    /// Without a token it does so for all writes since the store opened, and reports each loss once.
+    /// Without a token it does so for all writes since the store opened, so after a loss it
+    /// keeps failing: the caller who hears of one need not be the one whose write it was.
     pub async fn flush(&self, token: Option<FlushToken>) -> Result<()> {
         self.step(|_| Ok(()))?;
         write::flush(self.shared(), token).await

@@ -80,6 +80,16 @@ impl Drive {
         }
     }
 
+    /// Then it will fail to take a root, if not the next.
+    pub(in crate::store) fn has_bad_root_zone(&self) -> bool {
+        self.geometry.as_ref().is_some_and(|geometry| {
+            geometry
+                .root_zones
+                .iter()
+                .any(|&zone| geometry.bad.contains(zone))
+        })
+    }
+
     /// How many of its zones can hold stripes.
     pub(in crate::store) fn zones(&self) -> u64 {
         self.geometry

@@ -33,8 +33,8 @@ pub(in crate::store) struct LogState {
     by_key: BTreeMap<String, Vec<u64>>,
     /// The first and last of each range of numbers that never took effect.
     pub lost: BTreeMap<u64, u64>,
-    /// A buffered write was voided, and no flush without a token has said so.
-    pub unreported_loss: bool,
+    /// A buffered write of this epoch was voided.
+    pub has_lost_buffered: bool,
     /// The capacity set aside for pending entries and unfinished uploads.
     pub reserved_bytes: u64,
     /// The encoded size of the pending entries, at most.
@@ -354,7 +354,7 @@ impl State {
             .filter(|(number, _)| **number >= first)
         {
             let pending = self.log.remove(number);
-            self.log.unreported_loss |= pending.buffered;
+            self.log.has_lost_buffered |= pending.buffered;
             pending
                 .waiters
                 .into_iter()

@@ -231,6 +231,7 @@ impl State {
         self.checkpoints.drive_table = table;
         self.checkpoints.listed_segments = self.placeable_by(|drive| drive.free.listed_count());
         self.segments.unexamined = self.segments.needy.clone();
+        self.close_short_tails();
         self.count("checkpoint_written");
         self.changed = true;
         self.progress();

@@ -45,6 +45,16 @@ impl State {
             .clamp(0, self.shape.m as isize) as usize
     }
 
+    /// The same, not counting on drives that cannot keep their roots.
+    fn failures_surely_tolerated(&self) -> usize {
+        let doomed = self
+            .drives
+            .values()
+            .filter(|drive| drive.is_present() && drive.has_bad_root_zone());
+        self.failures_tolerated()
+            .min((self.quorum_margin() - doomed.count() as isize).max(0) as usize)
+    }
+
     pub(in crate::store) fn check_takes_puts(&self) -> Result<()> {
         self.check_can_commit()?;
         let (present, needed) = (
@@ -68,7 +78,7 @@ impl State {
             Health::DataLoss
         } else if self.check_takes_puts().is_err() {
             Health::ReadOnly
-        } else if self.failures_tolerated() < self.shape.m {
+        } else if self.failures_surely_tolerated() < self.shape.m {
             Health::Degraded
         } else {
             Health::Ok
@@ -98,7 +108,7 @@ impl State {
             allocator: self.allocator.name().into(),
             uptime_seconds: self.shape.opened.elapsed().as_secs_f64(),
             health: self.health(),
-            failures_tolerated: self.failures_tolerated(),
+            failures_tolerated: self.failures_surely_tolerated(),
             chunks,
             lost_chunks: self.catalog.lost.len() as u64,
             live_bytes,

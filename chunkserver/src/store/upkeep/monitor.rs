@@ -26,6 +26,7 @@ const ERRORS_MAX: usize = 10;
 pub(super) async fn run(shared: Arc<Shared>) {
     shared.tasks.spawn(search_for_missing(shared.clone()));
     shared.tasks.spawn(revive_broken(shared.clone()));
+    shared.step(State::fail_hopeless_drive);
     let mut requests = 0;
     loop {
         let is_idle = shared.step(|state| {
@@ -82,13 +83,8 @@ impl State {
             <= 1;
         let hopeless = errors.iter().find(|&&(count, id)| {
             let drive = &self.drives[&id];
-            let lost_root_zone = drive.geometry.as_ref().is_some_and(|geometry| {
-                geometry
-                    .root_zones
-                    .iter()
-                    .any(|&zone| geometry.bad.contains(zone))
-            });
-            !drive.is_failed() && (lost_root_zone || (count >= ERRORS_MAX && is_alone))
+
+            !drive.is_failed() && (drive.has_bad_root_zone() || (count >= ERRORS_MAX && is_alone))
         });
         if let Some(&(_, id)) = hopeless
             && self
@@ -140,6 +136,7 @@ async fn revive(shared: Arc<Shared>, id: DriveId, queue: Queue) {
     shared.step(|state| {
         state.progress();
         state.mark_writable(id);
+        state.fail_hopeless_drive();
         state
             .drives
             .entry(id)

@@ -171,7 +171,7 @@ pub(in crate::store) async fn flush(shared: &Arc<Shared>, token: Option<FlushTok
                 Err(error.into())
             } else if is_pending {
                 Err(Blocked::Entry(state.durable(number)))
-            } else if !(is_lost(state) || (token.is_none() && state.log.unreported_loss)) {
+            } else if !(is_lost(state) || (token.is_none() && state.log.has_lost_buffered)) {
                 Ok(())
             } else if state.checkpoints.bars_commits() {
                 // Until a checkpoint has recorded the loss, a crash could still undo it.
@@ -179,8 +179,10 @@ pub(in crate::store) async fn flush(shared: &Arc<Shared>, token: Option<FlushTok
             } else if token.is_some() {
                 Err(lost("the buffered write").into())
             } else {
-                state.log.unreported_loss = false;
-                Err(lost("at least one buffered write").into())
+                Err(
+                    lost("a buffered write since the store opened (flush its token to tell which)")
+                        .into(),
+                )
             }
         })
     })
