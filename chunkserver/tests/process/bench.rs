@@ -72,6 +72,16 @@ fn the_model_says_what_it_is_repeats_exactly_and_stays_below_raw() {
 }
 
 #[test]
+fn a_slow_drive_is_found_out_while_writers_that_wait_for_it_leave_its_peers_idle() {
+    let line = "model --rw write --zones 64 --jobs 32 --chunks 32 --slow-drive 10 --json";
+    let [row] = &rows(bench(line), 1)[..] else {
+        unreachable!()
+    };
+    // In virtual time: three windows to find it, and 1.4 s to write the chunks.
+    assert!(row["seconds"].as_f64().unwrap() < 3.5, "{row}");
+}
+
+#[test]
 fn a_modelled_rebuild_rewrites_the_zones_that_were_lost() {
     for drives in [8, 12] {
         let line = format!("rebuild --drives {drives} --zones 64 --zone-size 1MiB --lost-zones 4");

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use futures::future::join_all;
+use tokio::time::sleep;
 use zone_alloc::ZoneAddress;
 
 use crate::queue::{Class, ZoneWriter};
@@ -12,6 +13,8 @@ use crate::store::shared::Shared;
 use crate::store::state::{Layout, State};
 
 const TRIES_MAX: u32 = 3;
+/// While clients are at work, a slow drive is written for one part in this many of the time.
+const SLOW_TARGET_PACE: u32 = 4;
 
 pub(super) struct Job {
     sources: Sources,
@@ -87,6 +90,26 @@ fn walker(shared: &Shared, sources: Sources, length: u64, wanted: Vec<usize>) ->
     )
 }
 
+/// Whether to spare the clients: the one member that the segment lacks is going to a slow drive.
+/// That drive makes it a long job, and all the while k others seek to feed it.
+fn can_wait(
+    shared: &Shared,
+    sources: &Sources,
+    length: u64,
+    targets: &[(usize, ZoneAddress, ZoneWriter)],
+) -> bool {
+    let &[(wanted, place, _)] = targets else {
+        return false;
+    };
+    let state = shared.state();
+    if !state.repair.clients_active || !state.drives.get(&place.drive).is_some_and(|to| to.slow) {
+        return false;
+    }
+    let now = Sources::new(&state, &sources.layout);
+    let mut others = (0..now.width()).filter(|&member| member != wanted);
+    shared.shape.m > 1 && others.all(|member| now.reluctance(member, length) == 0)
+}
+
 /// Returns the members that are now durable in their new zones.
 ///
 /// What is beyond repair is written as zeros, which fail their CRCs, so that it holds up nothing
@@ -110,7 +133,7 @@ pub(super) async fn rebuild(
         walker.sources.layout.clone(),
         Walker::burst_bytes(&shared.shape),
     );
-    let mut writes = VecDeque::new();
+    let (mut writes, mut paced_until) = (VecDeque::new(), None);
     let (mut damaged, mut has_holes) = (Vec::new(), false);
     while let Some(mut stripe) = walker.next().await {
         let offset = stripe.range.start;
@@ -137,7 +160,13 @@ pub(super) async fn rebuild(
             }
         }
         while let Some((_, write)) = writes.pop_front_if(|&mut (at, _)| at + burst_bytes < offset) {
-            let _ = write.await;
+            // Writes that the queue merged share a span.
+            if let Ok(span) = write.await
+                && paced_until.replace(span.ended) != Some(span.ended)
+                && can_wait(shared, &walker.sources, length, &targets)
+            {
+                sleep((span.ended - span.started) * SLOW_TARGET_PACE).await;
+            }
         }
         if targets.iter().all(|(.., writer)| writer.fault().is_some()) {
             return Vec::new();

@@ -15,6 +15,9 @@ pub(super) const WINDOW: Duration = Duration::from_millis(500);
 const SLOW_FACTOR: f64 = 4.0;
 /// for this many windows in a row, in which it is busy at least half the time.
 const SLOW_WINDOWS: u32 = 2;
+/// A peer that has gone idle is compared by its last work for this long. Writers that wait for a
+/// slow drive leave all the others idle.
+const SAMPLE_MEMORY: Duration = Duration::from_secs(5);
 /// It is slow too if it leaves a request unanswered for this long while its peers answer.
 const SILENCE: Duration = Duration::from_secs(2);
 /// A slow drive is tried again after this long, doubled for each relapse.
@@ -26,6 +29,8 @@ const ERROR_MEMORY: Duration = Duration::from_secs(600);
 #[derive(Default)]
 pub(in crate::store) struct Watch {
     last: Counters,
+    /// Of the last window in which it moved any bytes.
+    sample: Option<Sample>,
     slow_windows: u32,
     slow_until: Option<Instant>,
     relapses: u32,
@@ -63,8 +68,10 @@ impl Watch {
 }
 
 /// One drive's work in one window.
+#[derive(Clone, Copy)]
 struct Sample {
     drive: DriveId,
+    taken: Instant,
     busy: Duration,
     seconds_per_byte: f64,
     /// Writes cost some drives far more than reads, so only like is compared with like.
@@ -85,13 +92,15 @@ impl State {
                 + 65536.0 * delta(|c| c.read_ops + c.write_ops + c.flush_ops)
                 + seek_bytes * delta(|c| c.seeks + c.flush_ops);
             let spent = now.at_work - before.at_work;
-            (bytes > 0.0).then(|| Sample {
+            let sample = (bytes > 0.0).then(|| Sample {
                 drive: id,
                 rotational,
+                taken: Instant::now(),
                 busy: now.busy - before.busy,
                 seconds_per_byte: spent.as_secs_f64() / work,
                 write_share: delta(|c| c.write_bytes) / bytes,
-            })
+            })?;
+            Some(*drive.watch.sample.insert(sample))
         });
         samples.collect()
     }
@@ -125,8 +134,12 @@ impl State {
             // A pause says nothing of its speed, so it is trusted again soon after it answers.
             self.mark_slow(id, 2 * WINDOW);
         }
+        let recent: Vec<Sample> = (self.drives.values())
+            .filter_map(|drive| drive.watch.sample)
+            .filter(|sample| sample.taken.elapsed() <= SAMPLE_MEMORY)
+            .collect();
         for sample in &samples {
-            let like = samples.iter().filter(|peer| {
+            let like = recent.iter().filter(|peer| {
                 peer.drive != sample.drive
                     && peer.rotational == sample.rotational
                     && (peer.write_share - sample.write_share).abs() < 0.3
