@@ -216,3 +216,47 @@ fn a_reader_keeps_its_version_while_the_chunk_is_deleted_and_its_space_reused() 
         rig.verify(&rig.restart(store).await).await;
     });
 }
+
+/// Small puts straddle the ends of segments, which on a wide pool lie on different drives.
+#[test]
+fn no_put_is_acknowledged_while_part_of_it_lies_in_a_stripe_that_too_few_drives_took() {
+    scenario(async {
+        let pool = Rig::with(16, small_drive()).await;
+        let mut refusals = 0;
+        for before in 0..24 {
+            let rig = pool.fork(before as u64);
+            let store = rig.open().await;
+            rig.put(&store, "filler", 400_000 + before * 11_000).await;
+            let mut members = Vec::new();
+            for drive in 0..16 {
+                if !rig
+                    .zones(&store, drive, |z| z == ZoneUse::Open)
+                    .await
+                    .is_empty()
+                {
+                    members.push(rig.drive(drive));
+                }
+            }
+            members
+                .iter()
+                .take(3)
+                .for_each(|drive| drive.inject(Fault::WriteError, 1));
+            let writes: Vec<_> = (0..8).map(|n| (n.to_string(), rig.data(23_000))).collect();
+            let puts = writes
+                .iter()
+                .map(|(key, data)| rig.try_put(&store, key, data.clone()));
+            refusals += join_all(puts)
+                .await
+                .iter()
+                .filter(|put| put.is_err())
+                .count();
+            members.iter().for_each(|drive| drive.clear_faults());
+            let store = rig.restart(store).await;
+            for (key, data) in writes {
+                rig.resolve(&store, &key, data).await;
+            }
+            rig.verify(&store).await;
+        }
+        assert!(refusals > 0, "no stripe fell");
+    });
+}

@@ -2,6 +2,8 @@
 //! fault that another store has shipped. A comment names the public report.
 
 mod chunks;
+mod cleaning;
+mod compatibility;
 mod corruption;
 mod crashes;
 mod drives;

@@ -155,3 +155,39 @@ fn an_open_of_full_size_drives_reads_only_the_checkpoint_and_what_followed_it() 
         rig.verify(&store).await;
     });
 }
+
+#[test]
+fn a_drive_that_hangs_at_any_point_of_an_open_or_a_check_is_left_out() {
+    scenario(async {
+        let pool = crashed_pool().await;
+        for delay_ms in (1..100).step_by(11) {
+            let hang_one = async |rig: &Rig| {
+                sleep(SECOND * delay_ms / 1000).await;
+                rig.drive(4).hang();
+            };
+            let (rig, start) = (pool.fork(1), Instant::now());
+            let (store, ()) = tokio::join!(biased; rig.open(), hang_one(&rig));
+            assert!(start.elapsed() < 100 * SECOND, "{:?}", start.elapsed());
+            rig.verify(&store).await;
+
+            let rig = pool.fork(2);
+            let check = offline::check(rig.rack.clone());
+            let (report, ()) = tokio::join!(biased; check, hang_one(&rig));
+            assert!(report.unwrap().lost_chunks.is_empty());
+        }
+    });
+}
+
+#[test]
+fn two_drives_that_fail_every_write_stop_neither_an_open_nor_deletes() {
+    scenario(async {
+        let rig = crashed_pool().await;
+        (0..2).for_each(|drive| rig.drive(drive).inject_at_rate(Fault::WriteError, 1.0));
+        let mut store = rig.open().await;
+        for number in 0..3 {
+            rig.delete(&store, &format!("late{number}")).await;
+            store = rig.restart(store).await;
+            rig.verify(&store).await;
+        }
+    });
+}

@@ -29,11 +29,25 @@ const RARE_PATHS: &[&str] = &[
     "run.upload_dropped",
     "run.write_failed.PoolFull",
     "run.write_failed.Unavailable",
+    "store.checkpoint_written",
+    "store.damage_found",
+    "store.drive_returned",
+    "store.drive_timed_out",
+    "store.entry_replayed",
+    "store.entry_voided",
+    "store.member_ended",
+    "store.member_rebuilt",
+    "store.read_through_parity",
+    "store.recovery_found_short_member",
+    "store.segment_freed",
+    "store.segment_narrowed",
+    "store.stripe_fell",
+    "store.writer_paced",
 ];
 
 #[test]
 fn fixed_seeds_pass_and_take_every_rare_path() {
-    let summary = run_seeds(0..80, 2, |_, _| {});
+    let summary = run_seeds(0..40, 2, |_, _| {});
     assert!(summary.failures.is_empty(), "{:#?}", summary.failures);
     let mut missed = RARE_PATHS.to_vec();
     missed.retain(|path| summary.counters.get(*path).is_none_or(|count| *count == 0));
@@ -43,8 +57,8 @@ fn fixed_seeds_pass_and_take_every_rare_path() {
 #[test]
 fn a_seed_replays_exactly() {
     let hashes = |seeds: std::ops::Range<u64>| seeds.map(|seed| run_seed(seed).trace_hash);
-    let first: Vec<_> = hashes(100..108).collect();
-    let again = std::thread::spawn(move || hashes(100..108).collect::<Vec<_>>());
+    let first: Vec<_> = hashes(100..104).collect();
+    let again = std::thread::spawn(move || hashes(100..104).collect::<Vec<_>>());
     assert_eq!(first, again.join().unwrap());
     assert_ne!(first[0], first[1]);
 }

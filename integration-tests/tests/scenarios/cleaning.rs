@@ -1,0 +1,95 @@
+//! Loads that could leave the cleaner without room, or copying for ever without gain.
+
+use chunkserver::device::sim::SimSpec;
+use chunkserver::{ErrorKind, PutOptions, Store};
+use futures::future::join_all;
+
+use crate::rig::{KIB, Rig, scenario};
+
+fn tiny_drive() -> SimSpec {
+    SimSpec::new(28, 64 * KIB as u64)
+}
+
+/// Overwrites chunks that take `share` of what is left, in an order that leaves every segment part
+/// live, until the whole pool has been written twice over.
+async fn churn(rig: &Rig, store: &Store, share: f64) {
+    let status = store.status().await.unwrap();
+    let keys = ((status.capacity_bytes - status.used_bytes) as f64 * share) as u64 / 50_000;
+    for round in 0..2 * status.capacity_bytes / 50_000 {
+        let draw = u64::from(chunkserver_ec::crc32c(&round.to_le_bytes()) >> 8);
+        let key = if round < keys { round } else { draw % keys };
+        rig.put(store, &format!("big{key}"), 50_000).await;
+    }
+    assert!(store.status().await.unwrap().cleaned_bytes > status.cleaned_bytes);
+}
+
+#[test]
+fn a_full_pool_goes_on_while_its_checkpoint_outgrows_one_segment_after_another() {
+    scenario(async {
+        let rig = Rig::with(8, tiny_drive()).await;
+        let store = rig.open().await;
+        churn(&rig, &store, 0.4).await;
+        for number in 0.. {
+            let key = format!("{number:x<999}");
+            if let Err(error) = rig.try_put(&store, &key, rig.data(10)).await {
+                assert_eq!(error.kind(), ErrorKind::PoolFull, "{error}");
+                break;
+            }
+            if number % 4 == 0 {
+                rig.put(&store, &format!("big{}", number * 7 % 20), 50_000)
+                    .await;
+            }
+        }
+        let status = store.status().await.unwrap();
+        assert!(
+            status.used_bytes > status.capacity_bytes / 100 * 99,
+            "{status:?}"
+        );
+        assert!(status.events["checkpoint_spanned_segments"] > 0);
+
+        let store = rig.restart(store).await;
+        let keys: Vec<_> = rig.expected.borrow().keys().step_by(2).cloned().collect();
+        join_all(keys.iter().map(|key| rig.delete(&store, key))).await;
+        assert!(rig.fill(&store, "new", 50_000).await > 20);
+        rig.verify(&store).await;
+    });
+}
+
+#[test]
+fn segments_packed_with_tiny_live_chunks_do_not_keep_the_cleaner_from_real_garbage() {
+    scenario(async {
+        let rig = Rig::with(8, tiny_drive()).await;
+        let store = rig.open().await;
+        for number in 0..2000 {
+            let (key, data) = (number.to_string(), rig.data(100));
+            let put = store.put(&key, data.clone(), PutOptions::new().buffered(true));
+            put.await.unwrap();
+            rig.expected.borrow_mut().insert(key, data);
+        }
+        churn(&rig, &store, 0.95).await;
+        rig.verify(&rig.restart(store).await).await;
+    });
+}
+
+#[test]
+fn chunks_made_of_small_scattered_appends_are_cleaned_with_gain() {
+    scenario(async {
+        let rig = Rig::with(8, tiny_drive()).await;
+        let store = rig.open().await;
+        let chunks: Vec<_> = (0..800).map(|n| (n.to_string(), rig.data(600))).collect();
+        for round in 0..3 {
+            for (key, data) in &chunks {
+                let (at, options) = (round * 200, PutOptions::new().buffered(true));
+                let append = store.append(key, at as u64, data.slice(at..at + 200), options);
+                append.await.unwrap();
+            }
+            // The middle pieces lie beside data that stays, so the outer ones move without them.
+            let filler = if round == 1 { "kept" } else { "gone" };
+            rig.put(&store, filler, 150_000).await;
+        }
+        rig.expected.borrow_mut().extend(chunks);
+        rig.delete(&store, "gone").await;
+        churn(&rig, &store, 0.9).await;
+        rig.verify(&rig.restart(store).await).await;
+    });
+}
