@@ -9,7 +9,7 @@ use tokio::sync::Notify;
 use tokio::time::sleep;
 
 use super::config::STALL_TIMEOUT;
-use super::model::Buffered;
+use super::model::{Buffered, Floor};
 use super::world::{World, in_time};
 
 /// What the clients of one life share.
@@ -18,9 +18,9 @@ pub(super) struct Clients<'a> {
     pub store: &'a Store,
     calls_left: Cell<usize>,
     progress: Notify,
-    /// Whether a flush without a token is in flight or has failed. A loss may be reported only
-    /// once, so the success of another would prove nothing.
-    blind_flush_taken: Cell<bool>,
+    /// Flushes without a token that are in flight or have failed. A loss is reported to only one
+    /// of them, so while there are any, the success of another proves nothing.
+    blind_flushes: Cell<usize>,
 }
 
 impl<'a> Clients<'a> {
@@ -30,7 +30,7 @@ impl<'a> Clients<'a> {
             store,
             calls_left: Cell::new(calls),
             progress: Notify::new(),
-            blind_flush_taken: Cell::new(false),
+            blind_flushes: Cell::new(0),
         }
     }
 
@@ -97,14 +97,16 @@ impl<'a> Clients<'a> {
         &self,
         call: impl Future<Output = chunkserver::Result<()>>,
     ) -> Result<()> {
-        let conclusive = !self.blind_flush_taken.replace(true);
-        let covered = match conclusive {
-            true => self.world.buffered.borrow().clone(),
-            false => Vec::new(),
-        };
+        let mut covered = self.world.buffered.borrow().clone();
+        self.blind_flushes.update(|count| count + 1);
         let result = in_time("flush or close", call).await?;
-        if conclusive && result.is_ok() {
-            self.blind_flush_taken.set(false);
+        if result.is_ok() {
+            self.blind_flushes.update(|count| count - 1);
+        }
+        if self.blind_flushes.get() > 0
+            && matches!(self.world.floor(), Floor::Durable | Floor::None)
+        {
+            covered.clear();
         }
         self.account_for_flush(&covered, result)
     }

@@ -33,17 +33,19 @@ pub(super) struct Config {
 
 impl Config {
     pub fn draw(dice: &Dice) -> Self {
-        let (zone_kib, shard_kib) = match dice.below(60) {
+        let (zone_kib, shard_kib) = match dice.below(150) {
             0 => (512, 128),
             1 => (256, 32),
-            2..10 => (128, 16),
-            _ => (64, dice.pick(&[8, 16])),
+            2..12 => (128, 16),
+            _ => (64, dice.pick(&[8, 16, 16])),
         };
         let codes = [
             (2, 1),
             (3, 2),
             (3, 2),
             (3, 1),
+            (2, 1),
+            (3, 2),
             (4, 2),
             (4, 3),
             (6, 2),

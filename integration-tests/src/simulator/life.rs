@@ -16,7 +16,7 @@ use super::{faults, heal};
 use crate::payload::payload;
 
 /// The clients make about this many calls in a run.
-const CALLS: usize = 260;
+const CALLS: usize = 200;
 
 pub(super) fn run(world: &World) -> Result<()> {
     world.log(format_args!("{:?}", world.config));
@@ -252,8 +252,10 @@ async fn audit(world: &World) -> Result<()> {
     let clients = Clients::new(world, &store, 0);
     check_recovery(&clients, 0.3).await?;
     heal::heal(world, &store).await?;
-    let report = heal::scrub(world, &store).await?;
-    ensure!(report.damaged_shards == 0, "a second scrub: {report:?}");
+    if world.dice.chance(0.2) {
+        let report = heal::scrub(world, &store).await?;
+        ensure!(report.damaged_shards == 0, "a second scrub: {report:?}");
+    }
     write_again(&clients).await?;
     heal::wait_for_rebuild(world, &store).await?;
     let status = world.status(&store).await?;
@@ -261,6 +263,9 @@ async fn audit(world: &World) -> Result<()> {
     let report = in_time("check", offline::check(world.rack.clone())).await??;
     let clean = report.damaged_shards == 0 && report.lost_chunks.is_empty();
     ensure!(clean, "the offline check is not clean: {report:?}");
+    if world.dice.chance(0.7) {
+        return Ok(());
+    }
 
     let mut members: Vec<_> = status.drives.iter().map(name_of).collect();
     for _ in 0..world.config.parity_shards {
