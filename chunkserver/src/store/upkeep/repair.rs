@@ -22,8 +22,8 @@ const IMBALANCE_MAX: f64 = 0.1;
 pub(in crate::store) struct RepairState {
     /// The segments being rebuilt, and the zones that their new members go to.
     running: BTreeMap<u64, Vec<ZoneAddress>>,
-    /// Segments whose rebuild has just failed.
-    resting: usize,
+    /// Segments whose rebuild has just failed, and is not tried again yet.
+    resting: BTreeSet<u64>,
     /// How many times in a row each segment's rebuild has failed.
     pub(super) failures: BTreeMap<u64, u32>,
     /// When the present rebuild began, and what it has written.
@@ -180,6 +180,10 @@ impl State {
             if self.tails.contains_key(&id) || self.repair.running.contains_key(&id) {
                 continue;
             }
+            if self.repair.resting.contains(&id) {
+                held_up.push((margin, id));
+                continue;
+            }
             if segment.is_checkpoint || (segment.live_bytes == 0 && !held.contains(&id)) {
                 // A new checkpoint takes its place. One in progress sends it back here if need be.
                 let staying = self
@@ -214,7 +218,7 @@ impl State {
     fn next_balancing_job(&mut self) -> Option<Job> {
         let is_calm = self.segments.needy.is_empty()
             && self.repair.running.is_empty()
-            && self.repair.resting == 0
+            && self.repair.resting.is_empty()
             && !self.closing;
         if !is_calm || self.eligible_drives().len() <= self.shape.width() {
             return None;
@@ -308,7 +312,7 @@ impl State {
             |&(_, id): &(i8, u64)| self.tails.get(&id).is_some_and(|tail| !tail.accepting);
         let repair = &self.repair;
         let is_working = !repair.running.is_empty()
-            || repair.resting > 0
+            || !repair.resting.is_empty()
             || repair.judging
             || !self.segments.unexamined.is_empty()
             || !self.segments.suspect.is_empty()
@@ -390,12 +394,14 @@ pub(super) async fn run(shared: Arc<Shared>) {
             drop(permit);
             shared.step(|state| {
                 state.end_job(id, &rebuilt, length);
-                state.repair.resting += usize::from(rebuilt.is_empty());
+                if rebuilt.is_empty() {
+                    state.repair.resting.insert(id);
+                }
             });
             if rebuilt.is_empty() {
                 sleep(Duration::from_secs(1)).await;
                 shared.step(|state| {
-                    state.repair.resting -= 1;
+                    state.repair.resting.remove(&id);
                     state.changed = true;
                     // If it waits for a drive, that drive's return brings it up again.
                     if state
