@@ -9,7 +9,7 @@ use tokio::sync::Notify;
 use tokio::time::sleep;
 
 use super::config::STALL_TIMEOUT;
-use super::model::{Buffered, Floor};
+use super::model::Buffered;
 use super::world::{World, in_time};
 
 /// What the clients of one life share.
@@ -18,9 +18,6 @@ pub(super) struct Clients<'a> {
     pub store: &'a Store,
     calls_left: Cell<usize>,
     progress: Notify,
-    /// Flushes without a token that are in flight or have failed. A loss is reported to only one
-    /// of them, so while there are any, the success of another proves nothing.
-    blind_flushes: Cell<usize>,
 }
 
 impl<'a> Clients<'a> {
@@ -30,7 +27,6 @@ impl<'a> Clients<'a> {
             store,
             calls_left: Cell::new(calls),
             progress: Notify::new(),
-            blind_flushes: Cell::new(0),
         }
     }
 
@@ -97,17 +93,8 @@ impl<'a> Clients<'a> {
         &self,
         call: impl Future<Output = chunkserver::Result<()>>,
     ) -> Result<()> {
-        let mut covered = self.world.buffered.borrow().clone();
-        self.blind_flushes.update(|count| count + 1);
+        let covered = self.world.buffered.borrow().clone();
         let result = in_time("flush or close", call).await?;
-        if result.is_ok() {
-            self.blind_flushes.update(|count| count - 1);
-        }
-        if self.blind_flushes.get() > 0
-            && matches!(self.world.floor(), Floor::Durable | Floor::None)
-        {
-            covered.clear();
-        }
         self.account_for_flush(&covered, result)
     }
 
