@@ -8,7 +8,7 @@ use std::ptr::NonNull;
 
 use bytes::Bytes;
 use parking_lot::Mutex;
-use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
+use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous, munmap};
 use tokio_uring::buf::{IoBuf, IoBufMut};
 
 /// Idle mappings by size. A miss unmaps as much as it maps, so the process never holds much
@@ -17,6 +17,9 @@ static IDLE: Mutex<BTreeMap<usize, Vec<Mapping>>> = Mutex::new(BTreeMap::new());
 
 /// This much may lie idle whatever its sizes, or mixed sizes would keep evicting each other.
 const IDLE_BYTES_FREE: usize = 32 << 20;
+
+/// Buffers of this size ask for huge pages, which fault less and make shorter scatter lists.
+const HUGE_PAGE_BYTES: usize = 2 << 20;
 
 struct Mapping {
     start: NonNull<u8>,
@@ -34,10 +37,17 @@ impl Mapping {
         // SAFETY: an anonymous mapping at an address of the kernel's choice aliases nothing.
         let mapped =
             unsafe { mmap_anonymous(std::ptr::null_mut(), size, access, MapFlags::PRIVATE) };
-        match mapped.ok().and_then(|start| NonNull::new(start.cast())) {
-            Some(start) => Self { start, size },
-            None => handle_alloc_error(Layout::array::<u8>(size).expect("a buffer's size")),
+        let Some(start) = mapped
+            .ok()
+            .and_then(|start| NonNull::new(start.cast::<u8>()))
+        else {
+            handle_alloc_error(Layout::array::<u8>(size).expect("a buffer's size"))
+        };
+        if size >= HUGE_PAGE_BYTES {
+            // SAFETY: the range is the new mapping, and this advice changes none of its bytes.
+            let _ = unsafe { madvise(start.as_ptr().cast(), size, Advice::LinuxHugepage) };
         }
+        Self { start, size }
     }
 }
 

@@ -48,7 +48,11 @@ pub(super) async fn serve(
             None if chunk.is_some() => Bytes::new(),
             None => return Ok(()),
         };
-        let mut piece = Piece { bytes, lent: true };
+        let mut piece = Piece {
+            bytes,
+            crc: download.piece_crc(),
+            lent: true,
+        };
         if window < FRAME_BYTES {
             piece.give_back();
         }
@@ -61,6 +65,8 @@ pub(super) async fn serve(
 /// Bytes that are taken from the store and not yet sent.
 struct Piece {
     bytes: Bytes,
+    /// Their CRC, if it is known.
+    crc: Option<u32>,
     /// Whether they are a slice of the store's buffer.
     lent: bool,
 }
@@ -95,14 +101,16 @@ async fn send_some(
         // It may stay queued for as long as the client likes.
         data = Bytes::copy_from_slice(&data);
     }
-    outbound.send(room, head(chunk, &data), data)
+    let known_crc = piece.crc.take().filter(|_| piece.bytes.is_empty());
+    let crc = known_crc.unwrap_or_else(|| crc32c(&data));
+    outbound.send(room, head(chunk, crc, &data), data)
 }
 
 /// All of a `GetResponse` that precedes the bytes of `data`, its last field.
-fn head(chunk: Option<pb::Chunk>, data: &[u8]) -> Bytes {
+fn head(chunk: Option<pb::Chunk>, crc32c: u32, data: &[u8]) -> Bytes {
     let fields = pb::GetResponse {
         chunk,
-        crc32c: crc32c(data),
+        crc32c,
         data: Bytes::new(),
     };
     let head_bytes = fields.encoded_len() + 1 + prost::length_delimiter_len(data.len());

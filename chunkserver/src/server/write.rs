@@ -4,7 +4,7 @@
 //! because nothing is committed before the end, and it means that a frame is never held whole.
 
 use bytes::{Bytes, BytesMut};
-use chunkserver_ec::{crc32c, crc32c_append, crc32c_combine};
+use chunkserver_ec::crc32c_combine;
 use chunkserver_proto::v1 as pb;
 use pb::append_request::Part;
 use prost::Message;
@@ -49,7 +49,6 @@ async fn receive(context: &Context, appending: bool, mut inbound: Inbound) -> Re
         context,
         inbound,
         upload,
-        crc: 0,
     };
     loop {
         let Some(length) = writer.inbound.next_length().await? else {
@@ -78,22 +77,19 @@ struct Writer<'a> {
     context: &'a Context,
     inbound: Inbound,
     upload: Upload,
-    /// Of all chunk bytes so far.
-    crc: u32,
 }
 
 impl Writer<'_> {
     async fn take(&mut self, part: Part) -> Result<()> {
         match part {
             Part::Frame(frame) => {
-                let crc = crc32c(&frame.data);
-                self.end_frame(frame.crc32c, crc, frame.data.len())?;
-                self.upload.write(frame.data).await
+                let (crc_before, length) = (self.upload.crc32c(), frame.data.len());
+                self.upload.write(frame.data).await?;
+                self.check_frame(frame.crc32c, crc_before, length)
             }
             Part::Stripe(stripe) => {
                 stripe::verify(&self.context.codec, &stripe)?;
-                for (piece, crc) in stripe::pieces(&stripe) {
-                    self.crc = crc32c_combine(self.crc, crc, piece.len() as u64);
+                for piece in stripe::pieces(&stripe) {
                     self.upload.write(piece).await?;
                 }
                 Ok(())
@@ -103,8 +99,9 @@ impl Writer<'_> {
         }
     }
 
-    fn end_frame(&mut self, claimed: Option<u32>, crc: u32, length: usize) -> Result<()> {
-        self.crc = crc32c_combine(self.crc, crc, length as u64);
+    /// The frame's CRC follows from the upload's before and after it, with no pass over its bytes.
+    fn check_frame(&self, claimed: Option<u32>, crc_before: u32, length: usize) -> Result<()> {
+        let crc = crc32c_combine(crc_before, self.upload.crc32c(), length as u64);
         check_crc("a frame", claimed.unwrap_or(crc), crc)
     }
 
@@ -112,11 +109,8 @@ impl Writer<'_> {
         if self.inbound.next_length().await?.is_some() {
             return Err(invalid("a message follows the end, so nothing was stored"));
         }
-        check_crc(
-            "the stream's data",
-            end.crc32c.unwrap_or(self.crc),
-            self.crc,
-        )?;
+        let crc = self.upload.crc32c();
+        check_crc("the stream's data", end.crc32c.unwrap_or(crc), crc)?;
         for (name, value) in end.attributes {
             self.upload.set_attribute(name, value);
         }
@@ -159,11 +153,10 @@ impl Writer<'_> {
     }
 
     async fn pass_frame(&mut self, data_bytes: usize, tail_bytes: usize) -> Result<()> {
-        let (mut remaining, mut crc) = (data_bytes, 0);
+        let (mut remaining, crc_before) = (data_bytes, self.upload.crc32c());
         while remaining > 0 {
             let piece = self.inbound.some(remaining).await?;
             remaining -= piece.len();
-            crc = crc32c_append(crc, &piece);
             self.upload.write(piece).await?;
         }
         let tail = self.inbound.exactly(tail_bytes).await?;
@@ -171,7 +164,7 @@ impl Writer<'_> {
         if !tail.data.is_empty() {
             return Err(malformed("a frame has its data twice"));
         }
-        self.end_frame(tail.crc32c, crc, data_bytes)
+        self.check_frame(tail.crc32c, crc_before, data_bytes)
     }
 
     async fn assemble(&mut self, mut message: BytesMut, length: usize) -> Result<()> {

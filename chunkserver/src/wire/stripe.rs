@@ -1,7 +1,7 @@
 //! Stripes that the client encodes and the server verifies.
 
 use bytes::{Bytes, BytesMut};
-use chunkserver_ec::{Codec, crc32c, crc32c_combine};
+use chunkserver_ec::{Codec, crc32c, crc32c_append, crc32c_combine};
 use chunkserver_proto::v1 as pb;
 
 use super::{check_crc, invalid};
@@ -50,24 +50,24 @@ pub(crate) fn encode(codec: &Codec, mut data: Bytes) -> pb::Stripe {
     }
 }
 
-/// The chunk bytes in a well-formed stripe, in order, each piece with its CRC.
-pub(crate) fn pieces(stripe: &pb::Stripe) -> impl Iterator<Item = (Bytes, u32)> {
+/// The chunk bytes in a well-formed stripe, one piece for each shard that has any.
+pub(crate) fn pieces(stripe: &pb::Stripe) -> impl Iterator<Item = Bytes> {
     let mut remaining = stripe.data_length as usize;
     stripe.shards.iter().map_while(move |shard| {
         let length = shard.data.len().min(remaining);
         remaining -= length;
-        match length {
-            0 => None,
-            _ if length == shard.data.len() => Some((shard.data.clone(), shard.crc32c)),
-            _ => Some((shard.data.slice(..length), crc32c(&shard.data[..length]))),
-        }
+        (length > 0).then(|| shard.data.slice(..length))
     })
 }
 
 /// Extends `crc` over the chunk bytes in a well-formed stripe.
 pub(crate) fn append_crc(crc: u32, stripe: &pb::Stripe) -> u32 {
-    pieces(stripe).fold(crc, |crc, (piece, piece_crc)| {
-        crc32c_combine(crc, piece_crc, piece.len() as u64)
+    let pieces = pieces(stripe).zip(&stripe.shards);
+    pieces.fold(crc, |crc, (piece, shard)| {
+        match piece.len() == shard.data.len() {
+            true => crc32c_combine(crc, shard.crc32c, piece.len() as u64),
+            false => crc32c_append(crc, &piece),
+        }
     })
 }
 

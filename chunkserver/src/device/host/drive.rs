@@ -18,8 +18,9 @@ use crate::device::{
     ZonedDevice,
 };
 
-/// Copying this much from tmpfs takes about as long as a round trip to another thread.
-const INLINE_READ_BYTES_MAX: usize = 256 << 10;
+/// A whole shard. Copying it from tmpfs is no longer a pause than checking its CRCs, and leaves
+/// it in the cache of the core that does so.
+const INLINE_READ_BYTES_MAX: usize = (1 << 20) + BLOCK_BYTES;
 
 enum Kind {
     Kernel(Kernel),

@@ -5,6 +5,7 @@ use std::ops::Range;
 use bytes::Bytes;
 use chunkserver_ec::{Codec, crc32c};
 
+use super::verified::Verified;
 use crate::device::AlignedBuf;
 use crate::format::{CRC_BLOCK_BYTES, Header};
 
@@ -138,7 +139,7 @@ pub(super) fn payload(
     header: &Header,
     shards: &mut [Shard],
     range: &Range<usize>,
-) -> Option<Vec<Bytes>> {
+) -> Option<Vec<Verified>> {
     let ranges = shard_ranges(range, header.shard_bytes);
     let wanted: Vec<_> = ranges
         .iter()
@@ -146,9 +147,14 @@ pub(super) fn payload(
         .collect();
     rebuild(codec, header, shards, &wanted);
     let piece = |(index, range): (usize, Range<usize>)| {
-        shards[index]
-            .has(blocks_of(&range))
-            .then(|| shards[index].data.slice(range))
+        shards[index].has(blocks_of(&range)).then(|| {
+            Verified::new(
+                header,
+                index,
+                &range,
+                shards[index].data.slice(range.clone()),
+            )
+        })
     };
     ranges.into_iter().map(piece).collect()
 }

@@ -20,6 +20,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::Sources;
 use super::fetch::{self, Fetch, Unreadable};
+use super::verified::Verified;
 use crate::format::Chunk;
 use crate::queue::Class;
 use crate::store::extents::StripeRange;
@@ -51,6 +52,7 @@ pub struct Download {
     chunk: ChunkInfo,
     remaining: u64,
     piece_bytes_max: usize,
+    piece_crc: Option<u32>,
     outlet: Arc<Outlet>,
     _task: Option<AbortOnDropHandle<Option<()>>>,
 }
@@ -63,7 +65,7 @@ struct Outlet {
 
 #[derive(Default)]
 struct Ready {
-    pieces: VecDeque<(Bytes, Arc<Permit>)>,
+    pieces: VecDeque<(Verified, Arc<Permit>)>,
     bytes: u64,
     error: Option<Error>,
     /// Present while the consumer waits.
@@ -128,6 +130,7 @@ impl Download {
             chunk: info,
             remaining,
             piece_bytes_max: PIECE_BYTES_MAX,
+            piece_crc: None,
             outlet,
             _task: task,
         }
@@ -143,6 +146,12 @@ impl Download {
     #[cfg(feature = "grpc")]
     pub(crate) fn limit_pieces(&mut self, bytes: usize) {
         self.piece_bytes_max = bytes.max(1);
+    }
+
+    /// The CRC of the last piece, if it follows from those on the drives.
+    #[cfg(feature = "grpc")]
+    pub(crate) fn piece_crc(&self) -> Option<u32> {
+        self.piece_crc
     }
 
     pub(in crate::store) async fn into_bytes(mut self) -> Result<Bytes> {
@@ -173,8 +182,9 @@ impl Stream for Download {
             }
             return Poll::Pending;
         };
-        let piece = front.split_to(front.len().min(this.piece_bytes_max));
-        if front.is_empty() {
+        let (piece, crc) = front.take(this.piece_bytes_max);
+        this.piece_crc = crc;
+        if front.bytes.is_empty() {
             let (_, permit) = ready.pieces.pop_front().expect("it was there");
             if ready
                 .pieces
@@ -240,7 +250,7 @@ impl Reader {
                 .await
                 .map_err(|why| self.explain(segment, &why))?;
             let (bytes, permit) = (
-                pieces.iter().map(|piece| piece.len() as u64).sum(),
+                pieces.iter().map(|piece| piece.bytes.len() as u64).sum(),
                 Arc::new(permit),
             );
             self.given += bytes;

@@ -11,6 +11,7 @@ use tokio::time::{Instant, timeout_at};
 
 use super::Sources;
 use super::decode::{self, Blocks, Shard};
+use super::verified::Verified;
 use crate::format::{HEADER_BYTES, Header};
 use crate::queue::{Class, Fault, Span};
 use crate::store::extents::StripeRange;
@@ -271,7 +272,7 @@ impl Fetch {
     }
 
     /// The verified bytes, in order.
-    pub(super) async fn finish(mut self, times: &mut Times) -> Result<Vec<Bytes>, Unreadable> {
+    pub(super) async fn finish(mut self, times: &mut Times) -> Result<Vec<Verified>, Unreadable> {
         self.gather(times).await;
         let started = Instant::now();
         let needs_parity = self

@@ -4,6 +4,7 @@ mod decode;
 mod download;
 mod fetch;
 mod sources;
+mod verified;
 mod walk;
 
 pub use download::Download;

@@ -94,12 +94,13 @@ impl Scanned {
     /// The payload from `start` on.
     pub(in crate::store) fn payload(&mut self, start: usize) -> Option<Vec<Bytes>> {
         let header = self.header.as_ref()?;
-        decode::payload(
+        let pieces = decode::payload(
             self.shape.codec(header.data_shards),
             header,
             &mut self.shards,
             &(start..header.payload_bytes),
-        )
+        )?;
+        Some(pieces.into_iter().map(|piece| piece.bytes).collect())
     }
 
     pub(in crate::store) fn entries(&mut self) -> Option<Vec<Entry>> {

@@ -139,6 +139,12 @@ impl Upload {
         self.options.attributes.insert(name.into(), value.into());
     }
 
+    /// The CRC of all that has been written.
+    #[cfg(feature = "grpc")]
+    pub(crate) fn crc32c(&self) -> u32 {
+        self.crc32c
+    }
+
     /// Commits. Unless the write is buffered, it is durable when this returns.
     pub async fn finish(mut self) -> Result<Receipt> {
         self.begin_call()?;
