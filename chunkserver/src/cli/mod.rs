@@ -115,6 +115,7 @@ fn run(command: Command) -> Result<ExitCode> {
 }
 
 pub(crate) fn main() -> ExitCode {
+    process::keep_freed_memory();
     match run(Cli::parse().command) {
         Ok(status) => status,
         Err(error) if error.is::<output::ReaderLeft>() => ExitCode::SUCCESS,

@@ -44,6 +44,18 @@ pub(super) fn raise_limit(resource: Resource) -> Option<u64> {
     getrlimit(resource).current
 }
 
+/// Lets `malloc` keep some of what is freed. By default it returns the buffers of a few network
+/// frames to the kernel, and the next frames fault them in again.
+#[allow(unsafe_code)]
+pub(super) fn keep_freed_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it is called before any other thread starts, with values in their documented ranges.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 4 << 20);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 16 << 20);
+    }
+}
+
 /// Keeps pages out of swap from their first use, without committing any that are unused.
 pub(super) fn lock_memory() -> Result<()> {
     const ADVICE: &str = "set LimitMEMLOCK=infinity or `ulimit -l unlimited`, or unset lock_memory";

@@ -4,6 +4,7 @@
 //! zone being written ends at its last flushed offset, and nothing more is written until
 //! [`Queue::prepare`] succeeds. Reads go on.
 
+mod flush;
 mod geometry;
 mod schedule;
 mod state;
@@ -101,6 +102,8 @@ pub(crate) struct Counters {
 pub(crate) struct QueueContext {
     pub commit_interval: Duration,
     pub background_share: f64,
+    /// The pool has the drives to write several segments side by side.
+    pub is_wide: bool,
     /// Raised when a flush completes or a queue's condition changes.
     pub progressed: Arc<Notify>,
     /// Raised when an idle drive gets a request.
@@ -108,10 +111,15 @@ pub(crate) struct QueueContext {
 }
 
 impl QueueContext {
-    pub(crate) fn new(commit_interval: Duration, background_share: f64) -> Arc<Self> {
+    pub(crate) fn new(
+        commit_interval: Duration,
+        background_share: f64,
+        is_wide: bool,
+    ) -> Arc<Self> {
         Arc::new(Self {
             commit_interval,
             background_share,
+            is_wide,
             progressed: Arc::default(),
             active: Notify::new(),
         })
@@ -240,6 +248,14 @@ impl Queue {
     pub(crate) fn prepare(&self) -> impl Future<Output = Result<(), Fault>> + Send + use<> {
         let (reply, answer) = oneshot::channel();
         self.change(|state| state.add_prepare(reply));
+        answered(answer)
+    }
+
+    /// Reports the zones, and changes nothing. It takes seconds on a large drive, so other requests
+    /// go on beside it.
+    pub(crate) fn report(&self) -> impl Future<Output = Result<Geometry, Fault>> + Send + use<> {
+        let (reply, answer) = oneshot::channel();
+        self.change(|state| state.add_report(reply));
         answered(answer)
     }
 

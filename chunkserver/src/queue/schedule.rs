@@ -19,8 +19,6 @@ const SWEEP_MIN: Duration = Duration::from_millis(200);
 const SWEEP_GAP_BYTES: u64 = 2 << 20;
 /// Requests at once to a drive without seeks.
 const SOLID_STATE_DEPTH: usize = 8;
-/// A busy drive is flushed no more often than this many times a flush's own duration.
-const FLUSH_SPACING: u32 = 60;
 
 /// A request as the drive takes it.
 pub(super) enum Request {
@@ -310,41 +308,6 @@ impl State {
                 .entry(id)
                 .and_modify(|stream| stream.granted = true);
         }
-    }
-
-    /// When the next flush is due: at once if no writes are coming that could share it.
-    pub(super) fn flush_deadline(&mut self, now: Instant) -> Option<Instant> {
-        if self
-            .in_flight
-            .values()
-            .any(|flight| matches!(flight.job, Job::Flush(_)))
-        {
-            return None;
-        }
-        let wanted = |stream: &&Stream| {
-            stream
-                .wants
-                .first()
-                .is_some_and(|&want| want <= stream.written)
-        };
-        self.streams.values().find(wanted)?;
-        let since = *self.flush_wanted_since.get_or_insert(now);
-        let urgent = self
-            .streams
-            .values()
-            .filter(wanted)
-            .any(|stream| stream.class == Class::Urgent);
-        let more_coming = (self.streams.values())
-            .any(|stream| stream.class != Class::Background && stream.written < stream.announced);
-        let patience = self
-            .context
-            .commit_interval
-            .min(self.flush_time * FLUSH_SPACING);
-        Some(if more_coming && !urgent {
-            since + patience
-        } else {
-            since
-        })
     }
 
     fn oldest_stream(&self, background: bool) -> Option<u64> {

@@ -131,6 +131,7 @@ pub(super) struct State {
     /// Foreground, then background.
     pub reads: [ReadQueue; 2],
     pub prepare: Option<Reply<()>>,
+    pub report: Option<Reply<Geometry>>,
     pub in_flight: BTreeMap<u64, Flight>,
     pub next_id: u64,
     pub turns: Turns,
@@ -162,6 +163,7 @@ impl State {
             streams: BTreeMap::new(),
             reads: Default::default(),
             prepare: None,
+            report: None,
             in_flight: BTreeMap::new(),
             next_id: 0,
             turns: Turns::default(),
@@ -229,6 +231,10 @@ impl State {
             None if self.condition == Condition::Writable => drop(reply.send(Ok(()))),
             None => self.prepare = Some(reply),
         }
+    }
+
+    pub(super) fn add_report(&mut self, reply: Reply<Geometry>) {
+        self.report = self.refusal().is_none().then_some(reply);
     }
 
     pub(super) fn add_stream(&mut self, stream: Stream) -> u64 {

@@ -7,7 +7,7 @@ use futures::stream::FuturesUnordered;
 use tokio::time::{Instant, sleep_until};
 
 use super::schedule::Request;
-use super::state::Answer;
+use super::state::{Answer, Reply};
 use super::{Condition, Fault, Geometry, Queue};
 use crate::device::{DeviceError, ZonedDevice};
 
@@ -25,7 +25,7 @@ pub(super) fn serve(queue: Queue, device: Arc<dyn ZonedDevice>) -> impl Future<O
     async move {
         let Serving(Queue(inner)) = &serving;
         let device = &*device;
-        let mut running = FuturesUnordered::new();
+        let (mut running, mut reports) = (FuturesUnordered::new(), FuturesUnordered::new());
         loop {
             let flush_at = {
                 let mut state = inner.state.lock();
@@ -35,6 +35,7 @@ pub(super) fn serve(queue: Queue, device: Arc<dyn ZonedDevice>) -> impl Future<O
                 while let Some((id, request)) = state.dispatch() {
                     running.push(async move { (id, perform(device, request).await) });
                 }
+                reports.extend(state.report.take().map(|reply| report(device, reply)));
                 let now = Instant::now();
                 state
                     .flush_deadline(now)
@@ -43,11 +44,17 @@ pub(super) fn serve(queue: Queue, device: Arc<dyn ZonedDevice>) -> impl Future<O
             tokio::select! {
                 biased;
                 Some((id, result)) = running.next() => inner.state.lock().complete(id, result.map_err(Fault::from)),
+                Some(()) = reports.next() => {}
                 () = inner.wake.notified() => {}
                 () = async { sleep_until(flush_at.unwrap_or_else(Instant::now)).await }, if flush_at.is_some() => {}
             }
         }
     }
+}
+
+async fn report(device: &dyn ZonedDevice, reply: Reply<Geometry>) {
+    let zones = device.report_zones().await.map_err(Fault::from);
+    let _ = reply.send(zones.map(|zones| Geometry::new(&zones)));
 }
 
 async fn perform(device: &dyn ZonedDevice, request: Request) -> Result<Answer, DeviceError> {

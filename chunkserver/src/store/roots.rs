@@ -69,6 +69,11 @@ pub(super) async fn read_label(
 }
 
 impl RootZones {
+    /// Sends the next root to the other zone, which is reset for it.
+    pub(super) fn switch(&mut self) {
+        self.open = None;
+    }
+
     async fn write(&mut self, queue: &Queue, root: &Root) -> Result<(), Fault> {
         let blocks = root.to_blocks();
         let length = blocks.len() as u64;
@@ -86,6 +91,10 @@ impl RootZones {
         } else {
             1 - self.keep
         };
+        if geometry.bad.contains(geometry.root_zones[index]) {
+            // Trying would break the queue, and the checkpoint that follows would try again.
+            return Err(Fault::Io("a root zone is read-only or offline".into()));
+        }
         let (writer, offset) = open.unwrap_or_else(|| {
             (
                 queue.open_zone(geometry.root_zones[index], Class::Urgent),

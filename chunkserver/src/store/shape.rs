@@ -25,6 +25,8 @@ pub(super) struct Shape {
     pub m: usize,
     pub settings: Settings,
     pub min_write_shards: usize,
+    /// It was opened with the drives for two segments or more.
+    pub is_wide: bool,
     pub memory_budget: u64,
     pub index_limit: u64,
     /// For 1 to k data shards: checkpoints and deletes narrow when drives are away.
@@ -101,6 +103,7 @@ impl Shape {
             k,
             m,
             min_write_shards,
+            is_wide: drives >= 2 * (k + m),
             memory_budget,
             index_limit: settings.index_limit.unwrap_or(quarter_of_ram),
             codecs: codecs.collect::<Result<_>>()?,

@@ -92,6 +92,7 @@ impl Shared {
         let queues = QueueContext::new(
             shape.settings.commit_interval,
             shape.settings.background_share,
+            shape.is_wide,
         );
         let memory = Memory::new(shape.memory_budget, queues.progressed.clone());
         Arc::new(Self {

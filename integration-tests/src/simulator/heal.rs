@@ -114,6 +114,15 @@ async fn declare_healed(world: &World, store: &Store) -> Result<()> {
 pub(super) async fn wait_for_rebuild(world: &World, store: &Store) -> Result<()> {
     while let Err(error) = in_time("the rebuild", store.wait_for_rebuild()).await? {
         let status = world.status(store).await?;
+        let is_given_up = |drive: &DriveStatus| {
+            !in_service(&drive) && world.harmed.borrow().contains_key(name_of(drive))
+        };
+        let serving = status.drives.iter().filter(in_service).count();
+        if serving < world.config.drives && status.drives.iter().any(is_given_up) {
+            // The store gives a failing drive up as soon as the rebuild lets it spare one.
+            restore_drives(world, store).await?;
+            continue;
+        }
         let (used, capacity) = (status.used_bytes, status.capacity_bytes);
         ensure!(
             used > capacity,

@@ -11,3 +11,4 @@ mod opening;
 mod rig;
 mod seeds;
 mod space;
+mod zones;

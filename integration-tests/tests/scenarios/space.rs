@@ -4,12 +4,12 @@ use std::cell::RefCell;
 
 use bytes::Bytes;
 use chunkserver::device::sim::{SimSpec, Timing};
-use chunkserver::{GetOptions, PutOptions, Store};
+use chunkserver::{GetOptions, PutOptions, Store, ZoneUse};
 use futures::future::join_all;
 use rand::{RngExt, SeedableRng};
 use rand_xoshiro::Xoshiro256PlusPlus;
 
-use crate::rig::{KIB, MIB, Rig, scenario};
+use crate::rig::{KIB, MIB, Rig, id_of, scenario};
 
 /// Chunks of one length. Each is one byte repeated, so deduplicating drives hold any number.
 struct Churn<'a> {
@@ -124,6 +124,29 @@ fn a_full_pool_reads_restarts_deletes_and_refills() {
         }
         assert_eq!(rig.fill(&store, "b", 100_000).await, count.div_ceil(2));
         rig.verify(&rig.restart(store).await).await;
+    });
+}
+
+#[test]
+fn a_full_pool_that_loses_the_zones_of_its_reserve_still_deletes() {
+    scenario(async {
+        let rig = Rig::new().await;
+        let store = rig.open().await;
+        let count = rig.fill(&store, "a", 100_000).await;
+        let store = rig.restart(store).await;
+        for drive in 0..8 {
+            let map = store.zone_map(id_of(&store, drive).await).await.unwrap();
+            let free = (0..).zip(map).filter(|&(_, zone)| zone == ZoneUse::Free);
+            (free.skip(1)).for_each(|(zone, _)| rig.drive(drive).take_zone_offline(zone));
+        }
+        store.scrub().await.unwrap();
+        for number in 0..count * 3 / 4 {
+            rig.delete(&store, &format!("a{number:04}")).await;
+        }
+        assert!(store.status().await.unwrap().events["delete_without_entry"] > 0);
+        let store = rig.restart(store).await;
+        rig.put_some(&store, "b", 4).await;
+        rig.verify(&store).await;
     });
 }
 

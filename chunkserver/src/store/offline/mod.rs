@@ -10,7 +10,7 @@ use serde::Serialize;
 use super::open::{Losses, Running, Strictness, Survey, begin_epoch, load_checkpoint, replay};
 use super::read::Purpose;
 use super::shared::Shared;
-use super::upkeep::{judge, scrub_segment};
+use super::upkeep::{Findings, judge, scrub_segment};
 use super::{Download, StoreOptions, no_such_key, roots};
 use crate::device::{Access, DriveSource};
 use crate::format::{Chunk, Role, Root};
@@ -35,19 +35,16 @@ pub async fn check(drives: impl DriveSource) -> Result<ScrubReport> {
         )
         .await?;
         let ids: Vec<u64> = shared.state().segments.iter().map(|(id, _)| id).collect();
-        let mut report = ScrubReport::default();
+        let mut findings = Findings::default();
         for id in ids {
-            let findings = scrub_segment(shared, id).await;
-            report.checked_bytes += findings.checked_bytes;
-            report.damaged_shards += findings
-                .damaged
-                .iter()
-                .map(|&(_, _, damaged, _)| damaged)
-                .sum::<u64>();
+            findings.add(scrub_segment(shared, id).await);
         }
         let suspects = shared.state().segments.suspect.clone();
-        report.lost_chunks = lost_in(shared, &suspects).await;
-        Ok(report)
+        judge(shared, &suspects, true).await;
+        Ok(ScrubReport {
+            repaired_shards: 0,
+            ..shared.state().scrub_report(&findings)
+        })
     };
     let outcome = outcome.await;
     shared.tasks.end().await;

@@ -473,6 +473,13 @@ impl Reader {
                     &format!("too few drives to read {:?}", self.chunk.key),
                 );
             }
+            if state.segments.get(segment).is_none() && !self.chunk.lost {
+                // Only this reader needed the segment, so repair has not kept it whole.
+                return Error::new(
+                    ErrorKind::Aborted,
+                    "the download outlasted the old copy that it was reading; start it again",
+                );
+            }
             if self.purpose != Purpose::Verdict && !self.chunk.lost {
                 state.note_suspect(segment);
             }

@@ -67,7 +67,7 @@ impl State {
     }
 
     /// Acknowledges nothing more until a checkpoint has recorded the present state.
-    pub(super) fn bar_commits(&mut self) {
+    pub(in crate::store) fn bar_commits(&mut self) {
         self.checkpoints.barrier = self.want_checkpoint();
     }
 
@@ -179,14 +179,16 @@ impl State {
         for (place, _) in self.segments.limbo().filter(|&(_, pinned)| !pinned) {
             freed.entry(place.drive).or_default().push(place.zone);
         }
+        // A listed zone that cannot be read leaves the next open in doubt, so none is known to be so.
         let lists = self.drives.iter_mut().map(|(&id, drive)| {
             let count = per_drive + drive.slots().0 as u64;
-            Listed {
-                drive: id,
-                zones: drive
-                    .free
-                    .propose_list(freed.remove(&id).unwrap_or_default(), count),
-            }
+            let geometry = drive.geometry.as_ref().filter(|_| !drive.is_failed());
+            let zones = geometry.map_or_else(Vec::new, |geometry| {
+                let freed = freed.remove(&id).unwrap_or_default().into_iter();
+                let freed = freed.filter(|&zone| geometry.usable.contains(zone));
+                drive.free.propose_list(freed, count)
+            });
+            Listed { drive: id, zones }
         });
         lists.collect()
     }

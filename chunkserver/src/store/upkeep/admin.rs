@@ -215,6 +215,7 @@ pub(in crate::store) async fn wait_for_rebuild(shared: &Arc<Shared>) -> Result<(
         monitor::search(shared).await;
         shared.until(|state| {
             state.progress();
+            state.fail_hopeless_drive();
             if state.drives.values().any(|drive| drive.slow) {
                 // Segments that go around a slow drive are repaired onto it once they are closed.
                 let short = state.tails_where(|tail| tail.accepting && tail.live_writers().count() < tail.writers.len());

@@ -14,6 +14,8 @@ use crate::{Error, ErrorKind};
 
 /// While nobody waits, only segments emptier than this are worth the drives' time.
 const IDLE_LIVE_SHARE_MAX: f64 = 0.9;
+/// After this many rounds without a gain, nobody counts on the next.
+const SETBACKS_MAX: u32 = 16;
 
 #[derive(Default)]
 pub(in crate::store) struct CleanerState {
@@ -31,10 +33,17 @@ pub(in crate::store) struct CleanerState {
     /// The last batch did not empty these, so the next tries others, and fewer.
     stubborn: BTreeSet<u64>,
     pub busy: bool,
+    /// How many rounds in a row have gained nothing.
+    setbacks: u32,
     pub cleaned_bytes: u64,
 }
 
 impl CleanerState {
+    /// Whether it is at work, and not just failing at the same segments again.
+    pub(super) fn may_gain(&self) -> bool {
+        self.busy && self.setbacks < SETBACKS_MAX
+    }
+
     pub(in crate::store) fn is_awaited(&self) -> bool {
         self.waiting_writers > 0 || self.spill_waits
     }
@@ -215,10 +224,21 @@ pub(super) async fn run(shared: Arc<Shared>) {
             }
             Plan::Starved | Plan::Rest => false,
         };
+        let is_hopeless = shared.step(|state| {
+            let cleaner = &mut state.cleaner;
+            cleaner.setbacks = if is_fruitful {
+                0
+            } else {
+                cleaner.setbacks.saturating_add(1)
+            };
+            state.changed |= cleaner.setbacks == SETBACKS_MAX;
+            !cleaner.may_gain() && !cleaner.is_awaited()
+        });
         if !is_fruitful {
             shared.step(State::relieve_starvation);
             sleep(Duration::from_millis(5)).await;
-            let _ = timeout(Duration::from_millis(250), shared.changed.notified()).await;
+            let pause = Duration::from_millis(if is_hopeless { 60_000 } else { 250 });
+            let _ = timeout(pause, shared.changed.notified()).await;
         }
     }
 }

@@ -3,6 +3,7 @@
 mod admin;
 mod checkpoint;
 mod clean;
+mod inspect;
 mod monitor;
 mod moves;
 mod rebuild;
@@ -17,7 +18,7 @@ pub(super) use admin::{add_drive, drain_drive, fail_drive, wait_for_rebuild};
 pub(super) use checkpoint::checkpoint;
 pub(super) use clean::CleanerState;
 pub(super) use repair::RepairState;
-pub(super) use scrub::{ScrubState, scrub, scrub_segment};
+pub(super) use scrub::{Findings, ScrubState, scrub, scrub_segment};
 pub(super) use slow::Watch;
 pub(super) use verdict::judge;
 

@@ -22,6 +22,9 @@ const SEARCH_PERIOD: Duration = Duration::from_secs(2);
 const HEARTBEAT: Duration = Duration::from_secs(60);
 /// A drive with this many recent errors is failed, if its peers have few.
 const ERRORS_MAX: usize = 10;
+/// If it cannot be spared, it sits out this long after each further error. Every segment that it
+/// joins ends at its first write, which wastes more space than the cleaner can win.
+const REST: Duration = Duration::from_secs(5);
 
 pub(super) async fn run(shared: Arc<Shared>) {
     shared.tasks.spawn(search_for_missing(shared.clone()));
@@ -70,7 +73,7 @@ pub(super) async fn run(shared: Arc<Shared>) {
 }
 
 impl State {
-    fn fail_hopeless_drive(&mut self) {
+    pub(super) fn fail_hopeless_drive(&mut self) {
         let errors: Vec<(usize, DriveId)> = self
             .drives
             .iter_mut()
@@ -81,20 +84,29 @@ impl State {
             .filter(|&&(count, _)| count >= ERRORS_MAX / 3)
             .count()
             <= 1;
-        let hopeless = errors.iter().find(|&&(count, id)| {
+        let hopeless = errors.iter().find_map(|&(count, id)| {
             let drive = &self.drives[&id];
-
-            !drive.is_failed() && (drive.has_bad_root_zone() || (count >= ERRORS_MAX && is_alone))
+            if count >= ERRORS_MAX && is_alone && !drive.is_failed() {
+                Some((id, Role::Failed))
+            } else {
+                // Its shards are sound, so they keep protecting their stripes until they have moved.
+                (drive.has_bad_root_zone() && drive.role() == Role::Active)
+                    .then_some((id, Role::Draining))
+            }
         });
-        if let Some(&(_, id)) = hopeless
+        if let Some((id, role)) = hopeless
             && self
                 .drives
                 .values()
                 .all(|drive| drive.is_present() || drive.record.id == id)
             && self.failures_tolerated() + 1 >= self.shape.m
-            && self.set_role(id, Role::Failed).is_ok()
+            && self.set_role(id, role).is_ok()
         {
-            tracing::error!(drive = id, "a drive keeps failing, and has been given up");
+            tracing::error!(
+                drive = id,
+                ?role,
+                "a drive keeps failing, and has been given up"
+            );
             self.count("drive_given_up");
         }
     }
@@ -120,6 +132,16 @@ async fn revive_broken(shared: Arc<Shared>) {
 }
 
 async fn revive(shared: Arc<Shared>, id: DriveId, queue: Queue) {
+    let keeps_failing = shared.step(|state| {
+        state.drives.get_mut(&id).is_some_and(|drive| {
+            drive.is_present()
+                && drive.watch.recent_errors() > ERRORS_MAX
+                && drive.watch.errors_within(2 * REST) > 1
+        })
+    });
+    if keeps_failing {
+        sleep(REST).await;
+    }
     let mut failures = 0;
     while queue.condition() != Condition::Gone && queue.prepare().await.is_err() {
         failures += 1;

@@ -22,7 +22,7 @@ const IMBALANCE_MAX: f64 = 0.1;
 pub(in crate::store) struct RepairState {
     /// The segments being rebuilt, and the zones that their new members go to.
     running: BTreeMap<u64, Vec<ZoneAddress>>,
-    /// Segments whose rebuild has just failed, and is not tried again yet.
+    /// Segments whose rebuild has just failed or left damage, and is not tried again yet.
     resting: BTreeSet<u64>,
     /// How many times in a row each segment's rebuild has failed.
     pub(super) failures: BTreeMap<u64, u32>,
@@ -63,14 +63,16 @@ impl State {
     /// The drives that a repair may take a zone from, without eating into the reserves.
     fn possible_destinations(&self) -> Vec<DriveId> {
         let (free, floor) = (self.free_segments(), self.client_floor());
+        let reserve = self.checkpoint_reserve();
         let spares = |id: DriveId| {
             free >= floor
-                || self.placeable_by(|drive| {
+                // Where no whole segment fits any more, a narrow checkpoint still must.
+|| (self.drives[&id].free.count() > reserve && self.placeable_by(|drive| {
                     drive
                         .free
                         .count()
                         .saturating_sub(u64::from(drive.record.id == id))
-                }) >= free
+                }) >= free)
         };
         let usable = self.drives.values().filter(|drive| {
             drive.writable
@@ -210,13 +212,15 @@ impl State {
             }
         }
         self.segments.unexamined.extend(held_up);
+        // Someone may be waiting for repair to run out of work.
+        self.changed |= self.segments.unexamined.is_empty();
         job
     }
 
     /// Moves one member from the fullest drive to the emptiest, if they are far apart. That is
     /// how a drive added to a full pool comes to take its share.
     fn next_balancing_job(&mut self) -> Option<Job> {
-        let is_calm = self.segments.needy.is_empty()
+        let is_calm = self.segments.unexamined.is_empty()
             && self.repair.running.is_empty()
             && self.repair.resting.is_empty()
             && !self.closing;
@@ -232,7 +236,10 @@ impl State {
         let is_short = self.free_segments() <= self.client_floor() + self.cleaner_reserve();
         let is_stranded =
             is_short && to.free.count() > self.free_segments() + 2 * self.cleaner_reserve();
-        let is_uneven = free_share(to) - free_share(from) > IMBALANCE_MAX && free_share(from) < 0.5;
+        // Repairs that are held up come before evenness, but may be waiting for the stranded space.
+        let is_uneven = free_share(to) - free_share(from) > IMBALANCE_MAX
+            && free_share(from) < 0.5
+            && self.segments.needy.is_empty();
         if !(is_stranded || is_uneven) || to.free.count() < unused(from) + 6 {
             return None;
         }
@@ -318,9 +325,12 @@ impl State {
             || !self.segments.suspect.is_empty()
             || self.checkpoints.is_pending()
             || self.checkpoints.unsaved_margin.is_some()
+            || self
+                .segments
+                .limbo_awaits_checkpoint(self.checkpoints.durable)
             || self.drive_is_recovering()
             || self.emptied_drive().is_some()
-            || (self.cleaner.busy && !self.segments.needy.is_empty())
+            || (self.cleaner.may_gain() && !self.segments.needy.is_empty())
             || self.segments.needy.iter().any(is_closing);
         is_working && self.has_quorum() && self.checkpoints.stuck.is_none()
     }
@@ -392,13 +402,15 @@ pub(super) async fn run(shared: Arc<Shared>) {
                 .await;
             let rebuilt = rebuild(&shared, job).await;
             drop(permit);
-            shared.step(|state| {
+            let rests = shared.step(|state| {
                 state.end_job(id, &rebuilt, length);
-                if rebuilt.is_empty() {
-                    state.repair.resting.insert(id);
-                }
+                // Drives that spoil what they are given would keep a segment going round.
+                let is_damaged = state.segments.get(id).is_some_and(|segment| {
+                    (segment.layout.members.iter()).any(|member| member.valid < length)
+                });
+                (rebuilt.is_empty() || is_damaged) && state.repair.resting.insert(id)
             });
-            if rebuilt.is_empty() {
+            if rests {
                 sleep(Duration::from_secs(1)).await;
                 shared.step(|state| {
                     state.repair.resting.remove(&id);

@@ -6,6 +6,7 @@ use std::time::Duration;
 use futures::StreamExt;
 use tokio::time::{Instant, timeout};
 
+use super::inspect::inspect_drives;
 use crate::queue::Class;
 use crate::store::memory::Use;
 use crate::store::read::{Seen, Sources, Walker};
@@ -33,6 +34,13 @@ pub(in crate::store) struct Findings {
     pub checked_bytes: u64,
     /// Segment, member, how many of its shards are damaged, and how many of those can be rebuilt.
     pub damaged: Vec<(u64, usize, u64, u64)>,
+}
+
+impl Findings {
+    pub(in crate::store) fn add(&mut self, other: Self) {
+        self.checked_bytes += other.checked_bytes;
+        self.damaged.extend(other.damaged);
+    }
 }
 
 impl State {
@@ -69,12 +77,27 @@ impl State {
                 self.is_sound(&segment.layout.members[member], segment.length)
             })
         };
+        // A crash can leave a torn stripe between whole ones. No chunk needs it, and none mends it.
+        let has_only_holes = |id| {
+            self.segments.get(id).is_some_and(|segment| {
+                let mut members = 0..segment.layout.members.len();
+                segment.lost_chunks == 0
+                    && !segment.is_checkpoint
+                    && members.all(|member| is_mended(id, member))
+            })
+        };
         ScrubReport {
             checked_bytes: findings.checked_bytes,
             damaged_shards: findings
                 .damaged
                 .iter()
-                .map(|&(_, _, damaged, _)| damaged)
+                .map(|&(id, _, damaged, mendable)| {
+                    if has_only_holes(id) {
+                        mendable
+                    } else {
+                        damaged
+                    }
+                })
                 .sum(),
             repaired_shards: findings
                 .damaged
@@ -196,10 +219,10 @@ pub(super) async fn run(shared: Arc<Shared>) {
     }
 }
 
-/// The schedule spreads the segments evenly over the interval.
+/// The schedule spreads the segments, and the drives' inspection, evenly over the interval.
 fn time_to_next(shared: &Shared) -> Option<Duration> {
     let state = shared.state();
-    let each = shared.shape.settings.scrub_interval? / state.segments.len().max(1) as u32;
+    let each = shared.shape.settings.scrub_interval? / (state.segments.len() + 1) as u32;
     Some(
         each.saturating_sub(Duration::from_micros(
             shared
@@ -213,15 +236,12 @@ fn time_to_next(shared: &Shared) -> Option<Duration> {
 async fn scheduled_step(shared: &Arc<Shared>) {
     let started = shared.shape.now_micros();
     let next = shared.step(|state| {
-        state
-            .segments
-            .from(state.scrub.next)
-            .chain(state.segments.iter())
-            .next()
-            .map(|(id, _)| id)
+        let mut left = state.segments.from(state.scrub.next);
+        left.next().map(|(id, _)| id)
     });
-    if let Some(id) = next {
-        scrub_segment(shared, id).await;
+    match next {
+        Some(id) => drop(scrub_segment(shared, id).await),
+        None => inspect_drives(shared).await,
     }
     shared.step(|state| {
         state.scrub.scrubbed_micros = started;
@@ -233,6 +253,11 @@ async fn scheduled_step(shared: &Arc<Shared>) {
 }
 
 async fn demanded_pass(shared: &Arc<Shared>) {
+    let begin = |state: &mut State| {
+        state.scrub.pass = Some((Instant::now(), 0, state.segments.last_id));
+    };
+    shared.step(begin);
+    inspect_drives(shared).await;
     shared
         .until(|state| {
             (!state.checkpoints.is_pending() || state.checkpoints.stuck.is_some()).then_some(())
@@ -240,7 +265,7 @@ async fn demanded_pass(shared: &Arc<Shared>) {
         .await;
     let (ids, at_once) = shared.step(|state| {
         state.seal_all();
-        state.scrub.pass = Some((Instant::now(), 0, state.segments.last_id));
+        begin(state);
         let ids: Vec<u64> = state
             .segments
             .from(state.scrub.next)
@@ -259,10 +284,9 @@ async fn demanded_pass(shared: &Arc<Shared>) {
                 .pass
                 .iter_mut()
                 .for_each(|(_, done, _)| *done += findings.checked_bytes);
-            scrub.findings.checked_bytes += findings.checked_bytes;
-            scrub.findings.damaged.extend(findings.damaged);
             // Checkpoints save the pass's progress, so reading brings the next one nearer too.
             state.checkpoints.bytes_since += findings.checked_bytes / 16;
+            state.scrub.findings.add(findings);
             state.checkpoint_if_due();
         });
     }

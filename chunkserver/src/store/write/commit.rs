@@ -6,6 +6,7 @@ use std::sync::Arc;
 use crate::format::{Change, Chunk, Entry};
 use crate::store::shared::{Shared, closed};
 use crate::store::state::{Blocked, Durable, Lane, Run, State};
+use crate::store::upkeep::checkpoint;
 use crate::{Condition, DeleteOptions, Error, ErrorKind, FlushToken, Result, limits};
 
 /// New entries wait once those that are not durable take one part in this many of the budget.
@@ -117,15 +118,17 @@ pub(in crate::store) async fn delete(
     let condition = options
         .if_version
         .map_or(Condition::Always, Condition::IfVersion);
-    let durable = retry(shared, || {
+    let check = |chunk: Option<&Chunk>| {
+        let chunk = chunk.ok_or_else(|| crate::store::no_such_key(key))?;
+        check_condition(key, Some(chunk), condition)
+    };
+    let entry = Entry {
+        change: Some(Change::Delete(key.into())),
+        ..Entry::default()
+    };
+    let logged = retry(shared, || {
         shared.step(|state| {
-            check_latest(state, key, |chunk| {
-                check_condition(
-                    key,
-                    Some(chunk.ok_or_else(|| crate::store::no_such_key(key))?),
-                    condition,
-                )
-            })?;
+            check_latest(state, key, check)?;
             let mut run = Run {
                 writer: 0,
                 lane: Lane::Deletes,
@@ -133,15 +136,32 @@ pub(in crate::store) async fn delete(
                 extents: &mut Vec::new(),
                 segment: &mut None,
             };
-            let entry = Entry {
-                change: Some(Change::Delete(key.into())),
-                ..Entry::default()
-            };
-            let number = state.commit(&mut run, entry, false, 0)?;
+            let number = state.commit(&mut run, entry.clone(), false, 0)?;
             Ok(state.durable(number))
         })
     });
-    wait(shared, durable.await?).await
+    match logged.await {
+        Err(error) if error.kind() == ErrorKind::PoolFull => {}
+        durable => return wait(shared, durable?).await,
+    }
+
+    // A full pool that loses drives can lose the cleaner's reserve with them, and have no zones
+    // for the entry. Checkpoints have their own, so one of them records the delete.
+    let applied = retry(shared, || {
+        shared.step(|state| {
+            check_latest(state, key, check)?;
+            if !state.log.is_empty() {
+                return Err(Blocked::Entry(state.durable(state.log.last)));
+            }
+            state.apply(&entry, 0);
+            state.bar_commits();
+            state.count("delete_without_entry");
+            Ok(())
+        })
+    });
+    applied.await?;
+    let saved = checkpoint(shared).await;
+    saved.map_err(|error| Error::new(ErrorKind::Unavailable, error.to_string()))
 }
 
 pub(in crate::store) async fn flush(shared: &Arc<Shared>, token: Option<FlushToken>) -> Result<()> {

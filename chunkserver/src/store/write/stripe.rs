@@ -77,6 +77,18 @@ impl SealedStripe {
     }
 }
 
+/// Fills the data shards up with the nonce. Zeros would let a block that never reached the medium
+/// pass its CRC, on a drive that reads zeros there.
+fn padded(mut parts: Vec<Bytes>, header: &Header) -> Vec<Bytes> {
+    let length = header.data_shards * header.shard_bytes - header.payload_bytes;
+    if length > 0 {
+        let mut padding = header.nonce.to_le_bytes().repeat(length.div_ceil(8));
+        padding.truncate(length);
+        parts.push(padding.into());
+    }
+    parts
+}
+
 /// Makes the header and shard of each member from the parts of a payload.
 pub(in crate::store) fn encode(
     codec: &Codec,
@@ -84,7 +96,7 @@ pub(in crate::store) fn encode(
     parts: Vec<Bytes>,
 ) -> Vec<Vec<Bytes>> {
     let (k, width, shard_bytes) = (header.data_shards, header.members.len(), header.shard_bytes);
-    let data = AlignedBuf::join(parts, k * shard_bytes);
+    let data = AlignedBuf::join(padded(parts, &header), k * shard_bytes);
     let mut parity = AlignedBuf::new((width - k) * shard_bytes);
     let blocks = header.blocks_per_shard();
     header.crcs = vec![0; width * blocks];
@@ -130,4 +142,35 @@ pub(in crate::store) fn encode(
         vec![nth(&headers, member, HEADER_BYTES), shard]
     });
     members.collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Lifetime;
+    use crate::format::Kind;
+
+    #[test]
+    fn no_shard_of_a_short_stripe_looks_like_an_unwritten_block() {
+        let header = Header {
+            pool: 1,
+            segment: 2,
+            nonce: 0x0123_4567_89ab_cdef,
+            offset: 0,
+            watermark: 0,
+            shard_bytes: 4096,
+            payload_bytes: 5,
+            log_bytes: 0,
+            kind: Kind::Log,
+            lifetime: Lifetime::Short,
+            data_shards: 6,
+            rotation: 0,
+            members: vec![None; 8],
+            crcs: Vec::new(),
+        };
+        let codec = Codec::new(6, 2).unwrap();
+        for member in encode(&codec, header, vec![Bytes::from_static(b"hello")]) {
+            assert!(member[1] != [0; 4096][..] && member[1] != [0xff; 4096][..]);
+        }
+    }
 }

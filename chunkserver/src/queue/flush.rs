@@ -1,0 +1,45 @@
+//! When a drive is flushed. A flush costs a rotating drive a revolution, so writes share them.
+
+use tokio::time::Instant;
+
+use super::Class;
+use super::state::{Job, State, Stream};
+
+/// A busy drive is flushed no more often than this many times a flush's own duration.
+const SPACING: u32 = 60;
+/// The same in a wide pool. Entries become durable in order, so the writers who would refill one
+/// segment's drives wait for the flushes of all the others.
+const WIDE_SPACING: u32 = 20;
+
+impl Stream {
+    fn awaits_flush(&self) -> bool {
+        self.wants.first().is_some_and(|&want| want <= self.written)
+    }
+}
+
+impl State {
+    /// When the next flush is due: at once if no writes are coming that could share it.
+    pub(super) fn flush_deadline(&mut self, now: Instant) -> Option<Instant> {
+        let mut flights = self.in_flight.values();
+        if flights.any(|flight| matches!(flight.job, Job::Flush(_))) {
+            return None;
+        }
+        let mut waiting = self.streams.values().filter(|stream| stream.awaits_flush());
+        waiting.clone().next()?;
+        let since = *self.flush_wanted_since.get_or_insert(now);
+        if waiting.any(|stream| stream.class == Class::Urgent) || !self.has_writes_coming() {
+            return Some(since);
+        }
+        let spacing = if self.context.is_wide {
+            WIDE_SPACING
+        } else {
+            SPACING
+        };
+        Some(since + (self.flush_time * spacing).min(self.context.commit_interval))
+    }
+
+    fn has_writes_coming(&self) -> bool {
+        (self.streams.values())
+            .any(|stream| stream.class != Class::Background && stream.written < stream.announced)
+    }
+}
