@@ -3,6 +3,7 @@
 use std::cell::Cell;
 
 use chunkserver::{DriveState, ErrorKind, GetOptions, Health, Store, ZoneUse};
+use futures::TryStreamExt;
 use tokio::time::{Instant, sleep};
 
 use crate::rig::{Rig, SECOND, holds_chunks, id_of, scenario, small_drive, wait_until_healthy};
@@ -213,6 +214,26 @@ fn one_slow_or_hung_drive_holds_up_neither_clients_nor_shutdown() {
             rig.verify(&rig.open().await).await;
         });
     }
+}
+
+#[test]
+fn drives_that_are_replaced_stay_until_a_read_of_a_deleted_chunk_is_over() {
+    scenario(async {
+        let rig = Rig::new().await;
+        let store = rig.open().await;
+        rig.put(&store, "old", 3_000_000).await;
+        let expected = rig.expected.borrow()["old"].clone();
+        let download = store.get_stream("old", GetOptions::new()).await.unwrap();
+        rig.delete(&store, "old").await;
+        for drive in 0..3 {
+            rig.replace(&store, drive).await;
+        }
+        sleep(5 * SECOND).await;
+        let pieces: Vec<_> = download.try_collect().await.unwrap();
+        assert!(pieces.concat() == expected);
+        wait_until_healthy(&store).await;
+        assert_eq!(store.status().await.unwrap().drives.len(), 8);
+    });
 }
 
 #[test]

@@ -410,7 +410,7 @@ impl Reader {
                 continue;
             }
             let is_in_the_way = progress.1.elapsed() >= self.shared.shape.settings.stall_timeout
-                && self.blocks_cleaning();
+                && self.holds_up_upkeep();
             if is_in_the_way || (!taken_back && self.shared.memory.is_short()) {
                 self.take_back();
                 taken_back = true;
@@ -422,7 +422,7 @@ impl Reader {
                 self.shared.count("reader_aborted");
                 return Err(Error::new(
                     ErrorKind::Aborted,
-                    "the download stalled while writers waited for the space that it held; start it again",
+                    "the download stalled while the pool needed the zones that it held; start it again",
                 ));
             }
         }
@@ -438,7 +438,7 @@ impl Reader {
         self.shared.count("read_taken_back");
     }
 
-    fn blocks_cleaning(&self) -> bool {
+    fn holds_up_upkeep(&self) -> bool {
         let state = self.shared.state();
         let is_outdated = |pin: &Arc<Layout>| {
             state
@@ -447,7 +447,7 @@ impl Reader {
                 .is_none_or(|segment| !Arc::ptr_eq(&segment.layout, pin))
         };
         self.purpose == Purpose::Client
-            && state.cleaner.is_awaited()
+            && (state.cleaner.is_awaited() || state.drive_awaits_readers())
             && self.pins.values().any(is_outdated)
     }
 

@@ -7,9 +7,10 @@ use std::sync::{Arc, Weak};
 use zone_alloc::ZoneAddress;
 
 use super::State;
-use crate::Lifetime;
+
 use crate::format::{self, MemberRecord, Role, SegmentRecord};
 use crate::store::shape::Shape;
+use crate::{DriveId, Lifetime};
 
 /// The valid length of a member that nothing is known against.
 pub(in crate::store) const WHOLE: u64 = u64::MAX;
@@ -189,6 +190,11 @@ impl SegmentTable {
     /// Whether a zone waits for a checkpoint later than `durable`.
     pub(in crate::store) fn limbo_awaits_checkpoint(&self, durable: u64) -> bool {
         self.limbo.iter().any(|limbo| limbo.checkpoint > durable)
+    }
+
+    pub(in crate::store) fn is_pinned_on(&self, drive: DriveId) -> bool {
+        self.limbo()
+            .any(|(place, pinned)| pinned && place.drive == drive)
     }
 
     /// The zones in limbo, each with whether a reader holds it.

@@ -290,7 +290,7 @@ impl State {
             || self.checkpoints.unsaved_margin.is_some()
         {
             self.want_checkpoint();
-        } else if let Some(id) = self.emptied_drive() {
+        } else if let Some(id) = self.emptied_drive().filter(|&id| !self.is_still_read(id)) {
             self.drives
                 .entry(id)
                 .and_modify(|drive| drive.leaving = true);
@@ -311,6 +311,17 @@ impl State {
             .filter(is_done)
             .min_by_key(|drive| drive.is_present())
             .map(|drive| drive.record.id)
+    }
+
+    /// Whether a read of an old copy may yet need a drive that holds no member.
+    fn is_still_read(&self, id: DriveId) -> bool {
+        self.drives[&id].is_present() && self.segments.is_pinned_on(id)
+    }
+
+    /// Whether only readers keep a drive from leaving.
+    pub(in crate::store) fn drive_awaits_readers(&self) -> bool {
+        self.emptied_drive()
+            .is_some_and(|id| self.is_still_read(id))
     }
 
     /// Whether repair is at work, or will be without anyone's help.
