@@ -163,7 +163,16 @@ impl State {
             return Err(Blocked::Space);
         } else if free <= reserve {
             // A drive that has lost zones must not stop the work that would win it some back.
-            drives.retain(|drive| drive.free.count() > reserve);
+            let has_room = |drive: &&Drive| drive.free.count() > reserve;
+            drives.retain(has_room);
+            if drives.len() < fewest {
+                // Then even a slow or draining drive is better than none.
+                let all = self
+                    .drives
+                    .values()
+                    .filter(|drive| drive.writable && !drive.leaving);
+                drives = all.filter(has_room).collect();
+            }
         }
         let count = drives.len().min(self.shape.width());
         if count < fewest {

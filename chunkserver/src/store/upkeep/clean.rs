@@ -44,6 +44,10 @@ impl CleanerState {
         self.busy && self.setbacks < SETBACKS_MAX
     }
 
+    pub(super) fn is_stuck(&self) -> bool {
+        self.busy && self.setbacks >= SETBACKS_MAX / 2
+    }
+
     pub(in crate::store) fn is_awaited(&self) -> bool {
         self.waiting_writers > 0 || self.spill_waits
     }
@@ -231,7 +235,7 @@ pub(super) async fn run(shared: Arc<Shared>) {
             } else {
                 cleaner.setbacks.saturating_add(1)
             };
-            state.changed |= cleaner.setbacks == SETBACKS_MAX;
+            state.changed |= [SETBACKS_MAX / 2, SETBACKS_MAX].contains(&cleaner.setbacks);
             !cleaner.may_gain() && !cleaner.is_awaited()
         });
         if !is_fruitful {

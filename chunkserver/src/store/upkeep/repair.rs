@@ -234,13 +234,16 @@ impl State {
         drives.sort_by(|a, b| free_share(a).total_cmp(&free_share(b)));
         let (from, to) = (drives.first()?, drives.last()?);
         let is_short = self.free_segments() <= self.client_floor() + self.cleaner_reserve();
-        let is_stranded =
-            is_short && to.free.count() > self.free_segments() + 2 * self.cleaner_reserve();
+        // With no room to work in, the cleaner needs every zone that can be evened out.
+        let is_stuck = self.cleaner.is_stuck();
+        let is_stranded = is_stuck
+            || (is_short && to.free.count() > self.free_segments() + 2 * self.cleaner_reserve());
+        let lead_min = if is_stuck { 2 } else { 6 };
         // Repairs that are held up come before evenness, but may be waiting for the stranded space.
         let is_uneven = free_share(to) - free_share(from) > IMBALANCE_MAX
             && free_share(from) < 0.5
             && self.segments.needy.is_empty();
-        if !(is_stranded || is_uneven) || to.free.count() < unused(from) + 6 {
+        if !(is_stranded || is_uneven) || to.free.count() < unused(from) + lead_min {
             return None;
         }
         let (from, to) = (from.record.id, to.record.id);
