@@ -238,7 +238,8 @@ impl State {
         let is_stuck = self.cleaner.is_stuck();
         let is_stranded = is_stuck
             || (is_short && to.free.count() > self.free_segments() + 2 * self.cleaner_reserve());
-        let lead_min = if is_stuck { 2 } else { 6 };
+        // Each checkpoint lands on other drives, which alone must not make a move look useful.
+        let lead_min = self.segments.checkpoint_count + if is_stuck { 2 } else { 5 };
         // Repairs that are held up come before evenness, but may be waiting for the stranded space.
         let is_uneven = free_share(to) - free_share(from) > IMBALANCE_MAX
             && free_share(from) < 0.5
