@@ -293,9 +293,14 @@ impl State {
                 .filter(|place| eligible.contains(&place.drive))
                 .count()
         };
-        for id in
-            self.tails_where(|tail| tail.accepting && members(tail) < width.min(tail.writers.len()))
-        {
+        // Without room for a better segment, the cleaner would copy the same bytes for ever.
+        let has_room = self.free_segments() > self.checkpoint_reserve();
+        let is_short = |tail: &Tail| {
+            tail.accepting
+                && (has_room || tail.lane.is_log())
+                && members(tail) < width.min(tail.writers.len())
+        };
+        for id in self.tails_where(is_short) {
             self.close_and_flush(id);
         }
     }
