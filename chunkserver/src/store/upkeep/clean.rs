@@ -145,8 +145,9 @@ impl State {
     }
 
     /// Does what is left when nothing can be cleaned: closes open segments so that they can be,
-    /// then aborts the uploads in the way, and at last fails the writers.
-    fn relieve_starvation(&mut self) {
+    /// then aborts the uploads in the way, and at last fails the writers. A batch that has failed is no
+    /// reason for that until smaller ones have too.
+    fn relieve_starvation(&mut self, batch_failed: bool) {
         if self.free_segments() > self.client_floor() || !self.cleaner.is_awaited() {
             return;
         }
@@ -171,7 +172,8 @@ impl State {
         let is_quiet = log_tails.is_empty()
             && !self.segments.has_limbo()
             && !self.checkpoints.is_pending()
-            && self.segments.suspect.is_empty();
+            && self.segments.suspect.is_empty()
+            && (!batch_failed || self.cleaner.is_stuck());
         let (victim, error) = if let Some(stalled) =
             holders.iter().position(|writer| is_stalled(writer))
         {
@@ -217,7 +219,9 @@ pub(super) async fn run(shared: Arc<Shared>) {
             state.changed |= std::mem::replace(&mut state.cleaner.busy, is_busy) != is_busy;
             is_busy.then_some(plan)
         });
-        let is_fruitful = match plan.await {
+        let plan = plan.await;
+        let is_batch = matches!(plan, Plan::Clean(_));
+        let is_fruitful = match plan {
             Plan::Clean(victims) => {
                 let emptied = victims.is_empty() || moves::empty(&shared, victims.clone()).await;
                 shared.step(|state| {
@@ -239,7 +243,7 @@ pub(super) async fn run(shared: Arc<Shared>) {
             !cleaner.may_gain() && !cleaner.is_awaited()
         });
         if !is_fruitful {
-            shared.step(State::relieve_starvation);
+            shared.step(|state| state.relieve_starvation(is_batch));
             sleep(Duration::from_millis(5)).await;
             let pause = Duration::from_millis(if is_hopeless { 60_000 } else { 250 });
             let _ = timeout(pause, shared.changed.notified()).await;
