@@ -97,6 +97,21 @@ fn all_of_capacity_bytes_can_be_stored_and_overwritten_again_and_again() {
 }
 
 #[test]
+fn small_chunks_leave_no_gaps_in_their_segments() {
+    scenario(async {
+        // A segment takes 24 shards. With their entries, only five such chunks fit a stripe whole.
+        let rig = Rig::with(8, SimSpec::new(32, 4 * (16 + 4) * KIB as u64)).await;
+        let store = rig.open().await;
+        let churn = Churn::new(&store, 16 * KIB, 230);
+        churn.write(churn.in_order(1), true).await;
+        let map = store.zone_map(id_of(&store, 0).await).await.unwrap();
+        let holds_chunks = |zone: &&ZoneUse| matches!(zone, ZoneUse::Open | ZoneUse::Data { .. });
+        assert_eq!(map.iter().filter(holds_chunks).count(), 10);
+        churn.verify().await;
+    });
+}
+
+#[test]
 fn chunks_of_64_mib_can_fill_95_percent_of_drives_of_1000_zones() {
     scenario(async {
         let spec = SimSpec::new(1000, 256 * MIB as u64).deduplicate(true);

@@ -68,7 +68,7 @@ impl State {
             if !run.lane.is_log() && run.bytes() < self.room(id) {
                 break;
             }
-            self.place_stripe(run, id);
+            self.place_stripe(run, id, false);
         }
         Ok(())
     }
@@ -164,7 +164,7 @@ impl State {
             } else if bytes == 0 {
                 self.seal(id);
             } else {
-                self.place_stripe(run, id);
+                self.place_stripe(run, id, small);
             }
         }
     }
@@ -176,9 +176,10 @@ impl State {
             .saturating_sub(tail.gathered.bytes())
     }
 
-    /// Seals one stripe: what a client finds gathered there, or else the run's next bytes.
-    fn place_stripe(&mut self, run: &mut Run<'_>, id: u64) {
-        let shares = !run.lane.is_log() || self.tails[&id].gathered.bytes() == 0;
+    /// Seals one stripe. The cleaner and small chunks top up what is gathered there, so that
+    /// segments are full. A large run leaves it alone, to keep its buffers whole.
+    fn place_stripe(&mut self, run: &mut Run<'_>, id: u64, small: bool) {
+        let shares = small || !run.lane.is_log() || self.tails[&id].gathered.bytes() == 0;
         let bytes = if shares {
             run.joinable_bytes().min(self.room(id))
         } else {
