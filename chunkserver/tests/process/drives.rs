@@ -3,6 +3,7 @@
 use std::fs::{self, File};
 use std::time::Duration;
 
+use chunkserver::ErrorKind;
 use serde_json::{Value, json};
 
 use crate::harness::{Daemon, EMULATE, MARK, MIB, Pool, noise, run, wait_until};
@@ -36,8 +37,44 @@ fn destroy(pool: &Pool, index: usize) {
     pool.delete_drive(index);
 }
 
+fn await_healing(daemon: &Daemon) {
+    wait_until("the pool has healed", || {
+        let status = daemon.status();
+        status["drives"].as_array().unwrap().len() == 8 && status["health"] == "ok"
+    });
+}
+
 #[test]
-fn ten_drives_lose_two_heal_and_lose_two_others() {
+fn ten_drives_lose_two_in_turn_without_a_client_error_heal_and_lose_two_others() {
+    lose_two_heal_and_lose_two_others(|pool, daemon, load| {
+        destroy(pool, 2);
+        wait_until("the loss is noticed", || {
+            drive_at(daemon, "drive2").is_none_or(|drive| drive["state"] == "missing")
+        });
+        load.advance(8);
+        destroy(pool, 7);
+        load.advance(20);
+        await_healing(daemon);
+    });
+}
+
+#[test]
+fn ten_drives_lose_two_at_once_heal_and_lose_two_others() {
+    lose_two_heal_and_lose_two_others(|pool, daemon, load| {
+        destroy(pool, 2);
+        destroy(pool, 7);
+        await_healing(daemon);
+        // A stripe that was bound for both drives misses `min_write_shards`, and its writes fail.
+        for error in load.stop() {
+            let kinds = [ErrorKind::Unavailable, ErrorKind::BufferedWriteLost];
+            assert!(kinds.contains(&error.kind()), "{error:?}");
+        }
+        load.verify(daemon);
+        load.start(daemon, PAUSE);
+    });
+}
+
+fn lose_two_heal_and_lose_two_others(lose_and_heal: fn(&Pool, &Daemon, &mut Load)) {
     let pool = Pool::new(10);
     let daemon = pool.serve(&["--rebuild-grace", "1s"]);
     let old = noise(0, 30 * MIB);
@@ -45,13 +82,7 @@ fn ten_drives_lose_two_heal_and_lose_two_others() {
     let mut load = Load::new();
     load.start(&daemon, PAUSE);
     load.advance(20);
-    destroy(&pool, 2);
-    destroy(&pool, 7);
-    load.advance(20);
-    wait_until("the pool has healed", || {
-        let status = daemon.status();
-        status["drives"].as_array().unwrap().len() == 8 && status["health"] == "ok"
-    });
+    lose_and_heal(&pool, &daemon, &mut load);
     load.advance(20);
     assert!(load.stop().is_empty());
 
