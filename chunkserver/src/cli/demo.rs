@@ -15,10 +15,12 @@ use futures::future::try_join_all;
 use rand::{Rng, SeedableRng};
 use rand_xoshiro::Xoshiro256PlusPlus;
 use serde::Serialize;
+use tempfile::TempDir;
 use tokio_util::sync::CancellationToken;
 
 use super::output::{self, Format};
-use super::{process, units};
+use super::process::Stop;
+use super::units;
 
 const DRIVES: usize = 8;
 const LOST_DRIVES: [usize; 2] = [1, 4];
@@ -48,25 +50,25 @@ struct Demo {
 }
 
 pub(super) async fn run(args: Args) -> Result<()> {
-    let report = process::interruptible(async {
-        let directory = tempfile::Builder::new()
-            .prefix("chunkserver-demo-")
-            .tempdir();
-        let directory = directory.context("cannot make a temporary directory; set TMPDIR")?;
-        let drive = |index| directory.path().join(format!("drive{index}"));
-        let demo = Demo {
-            format: args.format,
-            drives: (0..DRIVES).map(drive).collect(),
-            chunks: random_chunks(),
-        };
-        demo.say(format_args!("working in {}", directory.path().display()))?;
-        let report = demo.perform().await?;
-        directory
-            .close()
-            .context("cannot remove the temporary pool")?;
-        Ok(report)
-    })
-    .await?;
+    let stop = Stop::listen()?;
+    let directory = TempDir::with_prefix("chunkserver-demo-")
+        .context("cannot make a temporary directory; set TMPDIR")?;
+    let drive = |index| directory.path().join(format!("drive{index}"));
+    let demo = Demo {
+        format: args.format,
+        drives: (0..DRIVES).map(drive).collect(),
+        chunks: random_chunks(),
+    };
+    demo.say(format_args!("working in {}", directory.path().display()))?;
+    // Never interrupted: its thread would create drives in a directory that is being removed.
+    let emulation = Emulation::new().zones(64).zone_bytes(16 << 20);
+    Paths::new(&demo.drives)
+        .prepare(Some(emulation), false)
+        .await?;
+    let report = stop.interrupt(demo.perform()).await?;
+    directory
+        .close()
+        .context("cannot remove the temporary pool")?;
     let text = format!(
         "ok: all {} chunks came back identical with {} of {DRIVES} drives gone; the pool is removed",
         report.chunks, report.missing_drives
@@ -87,10 +89,7 @@ fn random_chunks() -> Vec<(String, Bytes)> {
 
 impl Demo {
     async fn perform(&self) -> Result<Report> {
-        let paths = Paths::new(&self.drives);
-        let emulation = Emulation::new().zones(64).zone_bytes(16 << 20);
-        paths.prepare(Some(emulation), false).await?;
-        Store::format(paths, FormatOptions::new()).await?;
+        Store::format(Paths::new(&self.drives), FormatOptions::new()).await?;
         self.say(format_args!(
             "formatted a 6+2 pool on {DRIVES} files that emulate zoned drives"
         ))?;

@@ -24,15 +24,21 @@ impl Stop {
             _ = interrupt.recv() => {}
         }
     }
+
+    /// Drops `work` at a signal, also at one that came before this call.
+    pub(super) async fn interrupt<T>(mut self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        tokio::select! {
+            biased;
+            () = self.requested() => bail!("interrupted"),
+            result = work => result,
+        }
+    }
 }
 
 /// Drops `work` at SIGTERM or SIGINT, so that its temporary files are removed.
+/// It must create them itself: another thread would go on creating them after the drop.
 pub(crate) async fn interruptible<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
-    let mut stop = Stop::listen()?;
-    tokio::select! {
-        result = work => result,
-        () = stop.requested() => bail!("interrupted"),
-    }
+    Stop::listen()?.interrupt(work).await
 }
 
 /// Raises a soft limit to the hard one, and returns the limit in force, if there is one.

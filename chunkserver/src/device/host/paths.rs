@@ -57,6 +57,8 @@ impl Paths {
     /// other data; `force` overrides only the last two. Nothing is touched until every drive has
     /// passed. With an `emulation`, missing paths become sparse files, and they and ordinary block
     /// devices become emulated drives. Zoned block devices keep their own zones.
+    ///
+    /// The work runs on a thread of its own, and goes on if the future is dropped.
     pub async fn prepare(&self, emulation: Option<Emulation>, force: bool) -> Result<Prepared> {
         let workers = Workers::new().map_err(|e| Error::new(ErrorKind::Io, e.to_string()))?;
         let entries = self.entries.clone();
