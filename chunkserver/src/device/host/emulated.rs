@@ -40,8 +40,8 @@ impl Emulated {
                 "it is truncated: it has {bytes} of its {total} bytes"
             )));
         }
-        let table = medium.read(TABLE_START, label.geometry.table_bytes())?;
-        let table = Mutex::new(table.to_vec());
+        let read = |position| medium.read(position, BLOCK_BYTES);
+        let table = Mutex::new(read_table(label.geometry.table_bytes(), read)?);
         Ok(Some(Self { label, table }))
     }
 
@@ -116,5 +116,55 @@ impl Emulated {
         medium.file.write_all_at(&block, position)?;
         stored.copy_from_slice(&block);
         Ok(())
+    }
+}
+
+/// Power loss can leave a block that was being overwritten unreadable, on many drives at once.
+/// Its zones count as used, and the next change to one of them mends it.
+fn read_table(
+    bytes: usize,
+    read_block: impl Fn(u64) -> io::Result<AlignedBuf>,
+) -> io::Result<Vec<u8>> {
+    let mut table = USED.repeat(bytes / TABLE_ENTRY_BYTES);
+    let positions = (TABLE_START..).step_by(BLOCK_BYTES);
+    for (position, block) in positions.zip(table.chunks_mut(BLOCK_BYTES)) {
+        match read_block(position) {
+            Ok(stored) => block.copy_from_slice(&stored),
+            // Direct I/O passes a medium error on as ENODATA, and a failed integrity check as EILSEQ.
+            Err(error) => match Errno::from_io_error(&error) {
+                Some(Errno::IO | Errno::NODATA | Errno::ILSEQ) => {}
+                _ => return Err(error),
+            },
+        }
+    }
+    Ok(table)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn table_with_a_bad_second_block(errno: Errno) -> io::Result<Vec<u8>> {
+        read_table(3 * BLOCK_BYTES, |position| {
+            if position == TABLE_START + BLOCK_BYTES as u64 {
+                return Err(errno.into());
+            }
+            let mut block = AlignedBuf::new(BLOCK_BYTES);
+            block.as_chunks_mut().0.fill(EMPTY);
+            Ok(block)
+        })
+    }
+
+    #[test]
+    fn an_unreadable_block_of_the_table_hides_no_zone_and_costs_no_drive() {
+        let blocks =
+            [EMPTY, USED, EMPTY].map(|entry| entry.repeat(BLOCK_BYTES / TABLE_ENTRY_BYTES));
+        for errno in [Errno::IO, Errno::NODATA] {
+            assert_eq!(
+                table_with_a_bad_second_block(errno).unwrap(),
+                blocks.concat()
+            );
+        }
+        assert!(table_with_a_bad_second_block(Errno::NODEV).is_err());
     }
 }
