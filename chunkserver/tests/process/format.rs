@@ -29,6 +29,15 @@ fn emulated_drives_are_one_sparse_file_each() {
 }
 
 #[test]
+fn drive_files_that_can_outgrow_their_filesystem_get_a_warning() {
+    assert_eq!(Pool::unformatted(8).format(&[]).ok().stderr, "");
+    // Sparse files of 8 TiB each.
+    let huge = ["format", "--emulate", "--zones=128", "--zone-size=64GiB"];
+    let warned = Pool::unformatted(8).offline(&huge).exits(0, "outgrow");
+    assert_eq!(warned.stderr.lines().count(), 1);
+}
+
+#[test]
 fn a_refused_format_creates_no_file() {
     let mut pool = Pool::unformatted(7);
     pool.format(&[]).exits(1, "at least 8 drives");

@@ -3,6 +3,7 @@
 mod check;
 mod emulation;
 mod foreign;
+mod room;
 
 use std::fs::{self, File};
 use std::io;
@@ -65,6 +66,8 @@ pub(super) fn prepare(
             return Err(Error::new(ErrorKind::Io, message));
         }
     }
+    let paths = plans.iter().map(|&(path, _)| path);
+    room::warn_if_outgrown(paths);
     Ok(prepared)
 }
 
