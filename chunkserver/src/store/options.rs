@@ -74,6 +74,7 @@ pub(super) struct Settings {
     pub checkpoint_interval: u64,
     pub io_timeout: Duration,
     pub stall_timeout: Duration,
+    pub avoid_slow_drives: bool,
     pub rebuild_grace: Duration,
     pub scrub_interval: Option<Duration>,
     pub background_share: f64,
@@ -91,6 +92,7 @@ impl Default for StoreOptions {
             checkpoint_interval: 10_000_000_000,
             io_timeout: Duration::from_secs(30),
             stall_timeout: Duration::from_secs(30),
+            avoid_slow_drives: true,
             rebuild_grace: Duration::from_secs(600),
             scrub_interval: Some(Duration::from_secs(30 * 24 * 3600)),
             background_share: 0.2,
@@ -161,6 +163,14 @@ impl StoreOptions {
     /// How long an idle upload or download may hold up cleaning before it is aborted. Default: 30 s.
     pub fn stall_timeout(mut self, timeout: Duration) -> Self {
         self.settings.stall_timeout = timeout;
+        self
+    }
+
+    /// Whether writes go around a drive that is far behind its peers, which leaves the pool degraded
+    /// until it has caught up. Turn it off where the drives share one disk, and so its pauses.
+    /// Default: on.
+    pub fn avoid_slow_drives(mut self, avoid: bool) -> Self {
+        self.settings.avoid_slow_drives = avoid;
         self
     }
 

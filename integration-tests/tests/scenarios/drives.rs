@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 
+use chunkserver::device::sim::Fault;
 use chunkserver::{DriveState, ErrorKind, GetOptions, Health, Store, ZoneUse};
 use futures::TryStreamExt;
 use tokio::time::{Instant, sleep};
@@ -214,6 +215,63 @@ fn one_slow_or_hung_drive_holds_up_neither_clients_nor_shutdown() {
             rig.verify(&rig.open().await).await;
         });
     }
+}
+
+#[test]
+fn writes_wait_for_a_slow_drive_and_keep_full_protection_if_told_not_to_avoid_it() {
+    scenario(async {
+        let rig = Rig::new().await;
+        let options = rig.options().avoid_slow_drives(false);
+        let store = Store::open(rig.rack.clone(), options).await.unwrap();
+        rig.drive(2).slow_down(1000.0);
+        rig.put_some(&store, "chunk", 20).await;
+        assert_eq!(store.status().await.unwrap().health, Health::Ok);
+        rig.drive(2).slow_down(1.0);
+        rig.crash(store).await;
+        (0..2).for_each(|drive| rig.drive(drive).vanish());
+        rig.verify(&rig.open().await).await;
+    });
+}
+
+#[test]
+fn a_drive_that_takes_seconds_to_prepare_is_not_taken_for_missing() {
+    scenario(async {
+        let rig = Rig::new().await;
+        let store = rig.open().await;
+        rig.put_some(&store, "before", 4).await;
+        rig.drive(2).inject(Fault::WriteError, 1);
+        let errors = rig.rack.events().len();
+        let slow_down = async {
+            while rig.rack.events().len() == errors {
+                sleep(SECOND / 1000).await;
+            }
+            rig.drive(2).slow_down(1500.0);
+        };
+        tokio::join!(biased; rig.put_some(&store, "after", 4), slow_down);
+        sleep(120 * SECOND).await;
+        let events = store.status().await.unwrap().events;
+        assert!(events.contains_key("drive_slow"), "{events:?}");
+        assert!(!events.contains_key("drive_missing"), "{events:?}");
+    });
+}
+
+#[test]
+fn a_missing_drive_that_answers_once_and_hangs_again_holds_up_no_scrub() {
+    scenario(async {
+        let rig = Rig::new().await;
+        let store = rig.open().await;
+        rig.put_some(&store, "before", 4).await;
+        rig.drive(2).hang();
+        rig.put_some(&store, "after", 4).await;
+        sleep(40 * SECOND).await;
+        rig.drive(2).slow_down(3000.0);
+        rig.drive(2).resume();
+        sleep(2 * SECOND).await;
+        rig.drive(2).hang();
+        assert!(store.scrub().await.unwrap().lost_chunks.is_empty());
+        let events = store.status().await.unwrap().events;
+        assert_eq!(events["drive_timed_out"], 2);
+    });
 }
 
 #[test]

@@ -105,6 +105,10 @@ settings! {
     #[arg(help_heading = "Store", value_name = "DURATION")]
     #[serde(deserialize_with = "parsed")]
     stall_timeout: Period,
+    /// Write around a drive that is far behind its peers [default: true]
+    #[arg(help_heading = "Store", value_name = "BOOL", hide_possible_values = true)]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    avoid_slow_drives: bool,
     /// How long to wait for a missing drive before rebuilding onto the others [default: 10m]
     #[arg(help_heading = "Store", value_name = "DURATION")]
     #[serde(deserialize_with = "parsed")]

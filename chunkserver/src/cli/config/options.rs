@@ -50,6 +50,7 @@ impl Config {
             .with(self.checkpoint_interval, |o, v| o.checkpoint_interval(v.0))
             .with(self.io_timeout, |o, v| o.io_timeout(v.0))
             .with(self.stall_timeout, |o, v| o.stall_timeout(v.0))
+            .with(self.avoid_slow_drives, StoreOptions::avoid_slow_drives)
             .with(self.rebuild_grace, |o, v| o.rebuild_grace(v.0))
             .with(self.scrub_interval, |o, v| o.scrub_interval(v.0))
             .with(self.background_share, |o, v| o.background_share(v.0))

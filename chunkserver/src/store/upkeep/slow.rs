@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use crate::DriveId;
-use crate::queue::{Counters, Fault};
+use crate::queue::{Condition, Counters, Fault, Queue};
 use crate::store::state::State;
 
 /// Drives are compared over windows of this length.
@@ -79,6 +79,10 @@ struct Sample {
     rotational: bool,
 }
 
+fn is_silent(queue: &Queue, silence: Duration) -> bool {
+    queue.silence().is_some_and(|so_far| so_far >= silence)
+}
+
 impl State {
     fn samples(&mut self) -> Vec<Sample> {
         let samples = self.drives.iter_mut().filter_map(|(&id, drive)| {
@@ -106,8 +110,7 @@ impl State {
     }
 
     fn silent_drives(&self, silence: Duration) -> Vec<DriveId> {
-        let is_silent =
-            |queue: &crate::queue::Queue| queue.silence().is_some_and(|so_far| so_far >= silence);
+        let is_silent = |queue| is_silent(queue, silence);
         self.drives
             .iter()
             .filter(|(_, drive)| drive.is_present() && drive.queue.as_ref().is_some_and(is_silent))
@@ -123,11 +126,13 @@ impl State {
             // So many do not fail at once. Their controller has stalled, and will come back.
             return self.count("controller_stalled");
         }
-        for id in self.silent_drives(io_timeout) {
-            self.drives[&id]
-                .queue
-                .iter()
-                .for_each(crate::queue::Queue::time_out);
+        // A missing drive too: one that answers again is read and prepared, and may hang anew.
+        let queues = self.drives.values().filter_map(|drive| drive.queue.clone());
+        let overdue: Vec<Queue> = queues
+            .filter(|queue| queue.condition() != Condition::Hung && is_silent(queue, io_timeout))
+            .collect();
+        for queue in overdue {
+            queue.time_out();
             self.count("drive_timed_out");
         }
         for id in self.silent_drives(SILENCE) {
@@ -167,7 +172,7 @@ impl State {
     fn mark_slow(&mut self, id: DriveId, probation: Duration) {
         let slow_count = self.drives.values().filter(|drive| drive.slow).count();
         let drive = self.drives.get_mut(&id).expect("a watched drive");
-        if !drive.slow && slow_count >= self.shape.m {
+        if !self.shape.settings.avoid_slow_drives || (!drive.slow && slow_count >= self.shape.m) {
             return;
         }
         drive.watch.slow_until = drive.watch.slow_until.max(Some(Instant::now() + probation));
@@ -177,7 +182,9 @@ impl State {
         tracing::warn!(drive = id, path = ?drive.name, "a drive is far behind its peers; going around it");
         self.count("drive_slow");
         self.changed = true;
-        let Some(queue) = self.drives[&id].queue.clone() else {
+        // One that is being prepared has no writes to end, and would have to start that again.
+        let drive = &self.drives[&id];
+        let Some(queue) = drive.queue.clone().filter(|_| drive.writable) else {
             return;
         };
         let others = |tail: &crate::store::state::Tail| {
