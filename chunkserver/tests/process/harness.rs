@@ -210,6 +210,8 @@ impl Pool {
 
     pub fn serve_command(&self, flags: &[&str]) -> Command {
         let mut command = self.command(&["serve", "--listen", "127.0.0.1:0"]);
+        // The files share a disk, whose pauses would degrade the pool at moments that no test chose.
+        command.arg("--avoid-slow-drives=false");
         command.args(flags).args(&self.drives);
         command
     }
@@ -220,6 +222,13 @@ impl Pool {
 
     /// Starts a `serve` command, and waits for its address.
     pub fn start(&self, command: &mut Command) -> Daemon {
+        // The kernel keeps a killed server's locks until its last write has ended.
+        let is_free = |drive: &String| match File::open(self.path(drive)) {
+            // Closing would not unlock it while another test's child is between fork and exec.
+            Ok(file) => file.try_lock().is_ok() && file.unlock().is_ok(),
+            Err(_) => true,
+        };
+        wait_until("the drives are free", || self.drives.iter().all(is_free));
         let log = self.path("serve.log");
         command
             .stdout(Stdio::piped())

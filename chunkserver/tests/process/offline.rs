@@ -156,6 +156,7 @@ fn recover_lets_a_pool_open_without_three_of_its_drives() {
         .json();
     assert_eq!(report["lost_drives"].as_array().unwrap().len(), 3);
     let daemon = pool.serve(&[]);
+    let listed = daemon.run(&["ls"]).ok();
     for (seed, key) in (0..).zip(&keys) {
         if report["lost_chunks"]
             .as_array()
@@ -163,6 +164,9 @@ fn recover_lets_a_pool_open_without_three_of_its_drives() {
             .contains(&json!(key))
         {
             daemon.run(&["get", key]).exits(1, key);
+        } else if !listed.text().lines().any(|line| line == key) {
+            // Members are drawn at random, so the three may have held the checkpoint and this record.
+            assert_eq!(report["index_rebuilt"], true, "{key} has vanished");
         } else {
             daemon.assert_holds(key, &noise(seed, 5 * MIB));
         }

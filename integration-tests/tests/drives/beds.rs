@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use chunkserver::device::sim::{SimRack, SimSpec};
@@ -60,6 +61,8 @@ impl Bed {
     }
 
     pub async fn simulated(spec: SimSpec) -> Self {
+        // Else a request would complete whenever the test's thread pauses.
+        tokio::time::pause();
         let rack = SimRack::new(1);
         rack.add("drive", spec);
         Self::new(rack, None)
@@ -73,8 +76,15 @@ impl Bed {
         self.source.open(&self.name, access).await
     }
 
+    /// Waits for the requests of a handle that was dropped, which keep the drive locked.
     pub async fn open(&self) -> Arc<dyn ZonedDevice> {
-        self.try_open(Access::ReadWrite).await.unwrap()
+        for _ in 0..30 {
+            match self.try_open(Access::ReadWrite).await {
+                Err(DeviceError::InUse(_)) => tokio::time::sleep(Duration::from_millis(100)).await,
+                opened => return opened.unwrap(),
+            }
+        }
+        panic!("the drive stays in use");
     }
 
     /// Opens the drive with every sequential zone empty. Returns those zones and their capacity.

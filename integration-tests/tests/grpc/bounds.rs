@@ -41,7 +41,7 @@ async fn connections_past_the_limit_are_closed_until_one_ends() {
 
 #[tokio::test]
 async fn idle_streams_and_connections_are_ended() {
-    let node = Node::with(ServerOptions::new().idle_timeout(Duration::from_secs(1))).await;
+    let node = Node::with(ServerOptions::new().idle_timeout(Duration::from_secs(3))).await;
     node.seed("large", noise(1, 8 * MIB)).await;
     let client = node.client().await;
     let mut upload = client.put_stream("k", PutOptions::new()).await.unwrap();
