@@ -83,6 +83,18 @@ pub(crate) struct SegmentRecord {
     /// If present, stripes from here on may hold entries after the checkpoint.
     #[prost(uint64, optional, tag = "7")]
     pub scan_from: Option<u64>,
+    /// If present, stripes within this cannot be decoded, and chunks may still lie in them.
+    #[prost(message, optional, tag = "8")]
+    pub holes: Option<Span>,
+}
+
+/// A range of offsets in a segment's zones.
+#[derive(Clone, Copy, PartialEq, Message)]
+pub(crate) struct Span {
+    #[prost(uint64, tag = "1")]
+    pub start: u64,
+    #[prost(uint64, tag = "2")]
+    pub end: u64,
 }
 
 #[derive(Clone, Copy, PartialEq, Message)]

@@ -8,7 +8,7 @@ mod root;
 mod tests;
 
 pub(crate) use checkpoint::{
-    Item, Listed, LostNumbers, MemberRecord, Record, RecordReader, SegmentRecord, Summary,
+    Item, Listed, LostNumbers, MemberRecord, Record, RecordReader, SegmentRecord, Span, Summary,
 };
 pub(crate) use entry::{Change, Chunk, Entry, Extent, Log};
 pub(crate) use header::{CRC_BLOCK_BYTES, HEADER_BYTES, Header, Kind};

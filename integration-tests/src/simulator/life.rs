@@ -8,6 +8,7 @@ use chunkserver::{DeleteOptions, FormatOptions, Store, offline};
 use futures::future::{try_join, try_join_all};
 use tokio::time::sleep;
 
+use super::aftermath::pick_up_pieces;
 use super::client::Clients;
 use super::config::IO_TIMEOUT;
 use super::model::History;
@@ -91,7 +92,7 @@ async fn format(world: &World) -> Result<()> {
     Ok(())
 }
 
-async fn try_open(world: &World) -> Result<chunkserver::Result<Store>> {
+pub(super) async fn try_open(world: &World) -> Result<chunkserver::Result<Store>> {
     world.rack.shuffle();
     let options = world.config.options(&world.dice);
     let result = in_time("open", Store::open(world.rack.clone(), options)).await?;
@@ -102,7 +103,7 @@ async fn try_open(world: &World) -> Result<chunkserver::Result<Store>> {
 }
 
 /// Opens the pool, which only faults in the opening itself, or reckless ones, may prevent.
-async fn open(world: &World) -> Result<Option<Store>> {
+pub(super) async fn open(world: &World) -> Result<Option<Store>> {
     let calm = || world.rack.drives().iter().for_each(faults::calm);
     if !world.harmed.borrow().is_empty() && world.dice.chance(0.4) {
         let attempt = try_open(world).await?;
@@ -175,7 +176,7 @@ async fn choose_keys(world: &World, store: &Store) -> Result<()> {
 }
 
 /// Checks every key after a restart, and holds the store to what it finds.
-async fn check_recovery(clients: &Clients<'_>, share_read: f64) -> Result<()> {
+pub(super) async fn check_recovery(clients: &Clients<'_>, share_read: f64) -> Result<()> {
     let world = clients.world;
     if world.key_count() == 0 {
         return choose_keys(world, clients.store).await;
@@ -298,24 +299,4 @@ async fn write_again(clients: &Clients<'_>) -> Result<()> {
         }
     }
     bail!("the healed pool takes no writes, even when emptied")
-}
-
-/// Beyond the promises, whatever still works must give right bytes, and nothing may hang.
-async fn pick_up_pieces(world: &World) -> Result<()> {
-    let mut store = open(world).await?;
-    if store.is_none() {
-        let report = in_time("accept_loss", offline::accept_loss(world.rack.clone())).await?;
-        store = open(world).await?;
-        let opens = report.is_err() || store.is_some();
-        ensure!(opens, "the pool stays shut after accepting {report:?}");
-    }
-    if let Some(store) = store {
-        let clients = Clients::new(world, &store, 0);
-        check_recovery(&clients, 1.0).await?;
-        let _ = in_time("scrub", store.scrub()).await?;
-        check_recovery(&clients, 1.0).await?;
-        let _ = in_time("close", store.close()).await?;
-    }
-    let _ = in_time("check", offline::check(world.rack.clone())).await?;
-    Ok(())
 }

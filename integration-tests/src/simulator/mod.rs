@@ -3,6 +3,7 @@
 //! A seed fixes a pool, a few lives of a store on it, what its clients do and what goes wrong.
 //! Every answer is checked against a model. `docs/testing.md` lists the faults and the checks.
 
+mod aftermath;
 mod client;
 mod config;
 mod faults;

@@ -7,6 +7,7 @@ mod compatibility;
 mod corruption;
 mod crashes;
 mod drives;
+mod holes;
 mod opening;
 mod rig;
 mod seeds;

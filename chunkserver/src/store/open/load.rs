@@ -95,6 +95,9 @@ fn take(state: &mut State, loaded: &mut Loaded, item: Item) -> Option<()> {
                 .unsettled
                 .extend(record.scan_from.map(|from| (record.id, from)));
             state.add_segment(Segment::from_record(&record, &state.shape)?);
+            if let Some(holes) = record.holes.filter(|holes| holes.start < holes.end) {
+                state.note_hole(record.id, holes.start..holes.end);
+            }
         }
         Item::Chunk(bytes) => state.set_chunk(&Chunk::decode(bytes).ok().filter(is_well_formed)?),
     }

@@ -216,6 +216,12 @@ impl State {
         if tail.valid.iter().any(|&valid| valid < length) {
             self.count("recovery_found_short_member");
         }
+        // Only an entry that is known to have been durable is replayed over a broken stripe.
+        if self.segments.suspect.contains(&tail.segment) {
+            for broken in &tail.broken {
+                self.note_hole(tail.segment, broken.clone());
+            }
+        }
         self.assess(tail.segment);
     }
 

@@ -481,7 +481,7 @@ impl Reader {
                 );
             }
             if self.purpose != Purpose::Verdict && !self.chunk.lost {
-                state.note_suspect(segment);
+                state.note_hole(segment, why.stripe.clone());
             }
             self.lost_error()
         })

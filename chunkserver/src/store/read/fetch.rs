@@ -1,5 +1,6 @@
 //! Reading part of one stripe, through parity if a shard is absent, wrong or late.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -36,6 +37,8 @@ struct Asked {
 pub(super) struct Unreadable {
     /// A drive that is away might have made the difference.
     pub for_now: bool,
+    /// Where the stripe lies in its zones.
+    pub stripe: Range<u64>,
 }
 
 /// The reads of one stripe. They are queued as soon as it is made.
@@ -286,6 +289,7 @@ impl Fetch {
         times.process += started.elapsed();
         let pieces = pieces.ok_or(Unreadable {
             for_now: self.drive_away,
+            stripe: self.stripe.offset..self.stripe.end(),
         })?;
         if needs_parity || !self.damaged.is_empty() {
             self.shared.step(|state| {

@@ -3,6 +3,7 @@
 
 mod catalog;
 mod drives;
+mod holes;
 mod index;
 mod log;
 mod opening;

@@ -7,6 +7,7 @@ use std::sync::{Arc, Weak};
 use zone_alloc::ZoneAddress;
 
 use super::State;
+use super::holes::Holes;
 
 use crate::format::{self, MemberRecord, Role, SegmentRecord};
 use crate::store::shape::Shape;
@@ -80,6 +81,7 @@ pub(in crate::store) struct SegmentTable {
     pub needy_bytes: u64,
     /// Segments in which a stripe could not be decoded, and whose chunks are yet to be judged.
     pub suspect: BTreeSet<u64>,
+    pub holes: Holes,
     /// How many are checkpoint segments.
     pub checkpoint_count: u64,
     limbo: Vec<Limbo>,
@@ -149,6 +151,7 @@ impl Layout {
             length,
             members: members.collect(),
             scan_from: None,
+            holes: None,
         }
     }
 
@@ -317,12 +320,17 @@ impl State {
     }
 
     /// A crash would undo what is about to be mended, so `status` must not count on it yet.
-    fn keep_margin_until_checkpoint(&mut self, id: u64) {
-        if let Some(need) = self.segments.get(id).and_then(|segment| segment.need) {
+    pub(in crate::store) fn keep_margin_until_checkpoint(&mut self, id: u64) {
+        let of_members = self
+            .segments
+            .get(id)
+            .and_then(|segment| Some(segment.need?.margin));
+        let of_holes = (!self.segments.holes.of(id).is_empty()).then_some(0);
+        if let Some(own) = of_members.into_iter().chain(of_holes).min() {
             let margin = self
                 .checkpoints
                 .unsaved_margin
-                .map_or(need.margin, |(margin, _)| margin.min(need.margin));
+                .map_or(own, |(margin, _)| margin.min(own));
             self.checkpoints.unsaved_margin = Some((margin, self.checkpoints.started + 1));
         }
     }
@@ -333,6 +341,7 @@ impl State {
             self.keep_margin_until_checkpoint(id);
         }
         self.segments.set_need(id, None);
+        self.segments.holes.forget(id);
         let Some(mut segment) = self.segments.segments.remove(&id) else {
             return;
         };

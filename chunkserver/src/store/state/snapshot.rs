@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::{Index, Layout, State};
-use crate::format::{DriveRecord, Listed, LostNumbers, Summary};
+use crate::format::{DriveRecord, Listed, LostNumbers, SegmentRecord, Span, Summary};
 use crate::{DriveId, Error, Lifetime};
 
 /// A checkpoint is due after this many times its own size has been written.
@@ -44,14 +44,32 @@ impl Checkpoints {
     }
 }
 
+/// A segment's record, before it is written out.
+pub(in crate::store) struct SegmentSnapshot {
+    layout: Arc<Layout>,
+    lifetime: Lifetime,
+    durable_length: u64,
+    scan_from: Option<u64>,
+    holes: Option<Span>,
+}
+
+impl SegmentSnapshot {
+    pub(in crate::store) fn to_record(&self) -> SegmentRecord {
+        SegmentRecord {
+            scan_from: self.scan_from,
+            holes: self.holes,
+            ..self.layout.to_record(self.lifetime, self.durable_length)
+        }
+    }
+}
+
 /// The state at one entry number.
 pub(in crate::store) struct Snapshot {
     pub count: u64,
     pub summary: Summary,
     pub lost: Vec<LostNumbers>,
     pub listed: Vec<Listed>,
-    /// Each segment, its durable length, and where recovery must scan it from.
-    pub segments: Vec<(Arc<Layout>, Lifetime, u64, Option<u64>)>,
+    pub segments: Vec<SegmentSnapshot>,
     pub index: Index,
     pub drive_table: Vec<DriveRecord>,
     pub next_drive: DriveId,
@@ -144,7 +162,13 @@ impl State {
                         .get(&id)
                         .map_or(length, |&first| first.min(length))
                 });
-                (segment.layout.clone(), segment.lifetime, length, scan_from)
+                SegmentSnapshot {
+                    layout: segment.layout.clone(),
+                    lifetime: segment.lifetime,
+                    durable_length: length,
+                    scan_from,
+                    holes: self.segments.holes.span(id),
+                }
             });
         Snapshot {
             count,

@@ -125,7 +125,9 @@ impl State {
     /// The next checkpoint's size, roughly and not less.
     pub(in crate::store) fn checkpoint_bytes(&self) -> u64 {
         let index = &self.catalog.index;
-        let table = self.segments.len() * (48 + 16 * self.shape.width()) + 24 * self.log.lost.len();
+        let table = self.segments.len() * (48 + 16 * self.shape.width())
+            + 16 * self.segments.holes.segments().len()
+            + 24 * self.log.lost.len();
         index.record_bytes()
             + 8 * index.chunks()
             + self.log.entry_bytes

@@ -45,8 +45,11 @@ impl State {
             .clamp(0, self.shape.m as isize) as usize
     }
 
-    /// The same, not counting on drives that cannot keep their roots.
+    /// The same, counting exposed chunks, and not counting on drives that cannot keep their roots.
     fn failures_surely_tolerated(&self) -> usize {
+        if !self.segments.holes.is_empty() {
+            return 0;
+        }
         let doomed = self
             .drives
             .values()

@@ -11,7 +11,7 @@ use prost::Message;
 use tokio::time::{sleep, timeout};
 
 use crate::device::BLOCK_BYTES;
-use crate::format::{HEADER_BYTES, Header, Item, Record, Root, SegmentRecord, epoch_of};
+use crate::format::{HEADER_BYTES, Header, Item, Record, Root, epoch_of};
 use crate::store::roots::publish;
 use crate::store::shared::Shared;
 use crate::store::state::{Opened, Snapshot, State};
@@ -166,12 +166,8 @@ impl<'a> StreamWriter<'a> {
         for listed in &snapshot.listed {
             self.push(Item::Listed(listed.clone())).await?;
         }
-        for &(ref layout, lifetime, length, scan_from) in &snapshot.segments {
-            self.push(Item::Segment(SegmentRecord {
-                scan_from,
-                ..layout.to_record(lifetime, length)
-            }))
-            .await?;
+        for segment in &snapshot.segments {
+            self.push(Item::Segment(segment.to_record())).await?;
         }
         let mut records = snapshot.index.records_from("");
         while let Some(record) = records.next().map(Bytes::copy_from_slice) {

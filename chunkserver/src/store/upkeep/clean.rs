@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use tokio::time::{sleep, timeout};
 
+use super::rescue::{Rescue, rescue};
 use super::{checkpoint, moves};
 use crate::format::Entry;
 use crate::store::shared::Shared;
@@ -36,6 +37,7 @@ pub(in crate::store) struct CleanerState {
     /// How many rounds in a row have gained nothing.
     setbacks: u32,
     pub cleaned_bytes: u64,
+    pub(super) rescue: Rescue,
 }
 
 impl CleanerState {
@@ -57,6 +59,8 @@ enum Plan {
     Rest,
     /// Empties these segments, of which there may be none, then frees the dead by a checkpoint.
     Clean(BTreeSet<u64>),
+    /// Copies the exposed chunks out of these segments.
+    Rescue(BTreeSet<u64>),
     /// Writers wait, and there is nothing to clean.
     Starved,
 }
@@ -76,6 +80,10 @@ impl State {
         );
         let is_pressed = free <= floor;
         self.cleaner.spill_waits &= is_pressed && !self.writers.is_empty();
+        if let Some(segments) = self.segments_to_rescue() {
+            self.cleaner.rescue = Rescue::Running;
+            return Plan::Rescue(segments);
+        }
         if free > floor + reserve / 2 || self.closing || !self.can_write_root() {
             return Plan::Rest;
         }
@@ -229,6 +237,10 @@ pub(super) async fn run(shared: Arc<Shared>) {
                 });
                 let frees = shared.step(|state| emptied || !state.dead_segments().is_empty());
                 frees && checkpoint(&shared).await.is_ok() && emptied
+            }
+            Plan::Rescue(segments) => {
+                rescue(&shared, segments).await;
+                continue;
             }
             Plan::Starved | Plan::Rest => false,
         };

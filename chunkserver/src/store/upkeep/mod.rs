@@ -8,6 +8,7 @@ mod monitor;
 mod moves;
 mod rebuild;
 mod repair;
+mod rescue;
 mod scrub;
 mod slow;
 mod verdict;

@@ -16,7 +16,7 @@ use crate::store::extents::overlay;
 use crate::store::memory::Use;
 use crate::store::read::{Download, Purpose};
 use crate::store::shared::Shared;
-use crate::store::state::{Blocked, Lane, Run, State};
+use crate::store::state::{Blocked, Index, Lane, Run, State};
 use crate::store::write::Piece;
 
 /// Why a chunk was not moved.
@@ -45,53 +45,74 @@ pub(super) async fn empty(shared: &Arc<Shared>, victims: BTreeSet<u64>) -> bool 
         .select(|chunk| chunk.segments().iter().any(|(id, ..)| victims.contains(id)))
         .await;
     drop(index);
+    let mut batch = Batch::new(shared, victims);
+    batch.find_small_ends(&affected);
+    batch.run(affected).await
+}
+
+/// Moves only the exposed chunks out of the victims. Returns false if one stayed.
+pub(super) async fn rescue(shared: &Arc<Shared>, victims: BTreeSet<u64>) -> bool {
+    let (index, holes) =
+        shared.step(|state| (state.catalog.index.clone(), state.segments.holes.clone()));
     let k = shared.shape.k;
-    let mut batch = Batch {
-        shared,
-        victims,
-        small_ends: BTreeMap::new(),
-        cached: None,
-        moved: BTreeMap::new(),
-    };
-    let mut order = Vec::new();
-    for chunk in affected.chunks_from("") {
-        let moving: Vec<_> = chunk
-            .extents
-            .iter()
-            .filter(|extent| batch.victims.contains(&extent.segment))
-            .collect();
-        for extent in &moving {
-            let stripe = extent.locate(extent.at, k);
+    let exposed = index
+        .select(|chunk| holes.exposing(chunk, k).any(|id| victims.contains(&id)))
+        .await;
+    drop(index);
+    // Each is read by itself: what lies between them may be gone.
+    Batch::new(shared, victims).run(exposed).await
+}
+
+impl<'a> Batch<'a> {
+    fn new(shared: &'a Arc<Shared>, victims: BTreeSet<u64>) -> Self {
+        Self {
+            shared,
+            victims,
+            small_ends: BTreeMap::new(),
+            cached: None,
+            moved: BTreeMap::new(),
+        }
+    }
+
+    fn find_small_ends(&mut self, chunks: &Index) {
+        let extents = chunks.chunks_from("").flat_map(|chunk| chunk.extents);
+        for extent in extents.filter(|extent| self.victims.contains(&extent.segment)) {
+            let stripe = extent.locate(extent.at, self.shared.shape.k);
             if stripe.payload.len() as u64 == extent.length {
-                let end = batch
+                let end = self
                     .small_ends
                     .entry((extent.segment, stripe.offset))
                     .or_default();
                 *end = stripe.payload.end.max(*end);
             }
         }
-        order.push((
-            moving
-                .first()
-                .map(|extent| (extent.segment, extent.stripe_block, extent.skip)),
-            chunk.key,
-        ));
     }
-    order.sort_unstable();
-    let mut is_whole = true;
-    for (_, key) in order {
-        let outcome = batch.move_chunk(&key).await;
-        is_whole &= outcome.is_ok();
-        if matches!(outcome, Err(Halt::Stop)) {
-            // Half a batch would keep both the victims and the copies alive.
-            shared.step(|state| state.cleaner.failed = true);
-            break;
-        }
-    }
-    batch.finish().await && is_whole
-}
 
-impl Batch<'_> {
+    /// Moves the chunks in the order in which they lie. Returns false if one stayed.
+    async fn run(mut self, chunks: Index) -> bool {
+        let place = |chunk: &Chunk| {
+            let mut extents = chunk.extents.iter();
+            let first = extents.find(|extent| self.victims.contains(&extent.segment))?;
+            Some((first.segment, first.stripe_block, first.skip))
+        };
+        let mut order: Vec<_> = chunks
+            .chunks_from("")
+            .map(|chunk| (place(&chunk), chunk.key))
+            .collect();
+        order.sort_unstable();
+        let mut is_whole = true;
+        for (_, key) in order {
+            let outcome = self.move_chunk(&key).await;
+            is_whole &= outcome.is_ok();
+            if matches!(outcome, Err(Halt::Stop)) {
+                // Half a batch would keep both the victims and the copies alive.
+                self.shared.step(|state| state.cleaner.failed = true);
+                break;
+            }
+        }
+        self.finish().await && is_whole
+    }
+
     async fn move_chunk(&mut self, key: &str) -> Result<(), Halt> {
         let Some((chunk, lane)) = self.shared.step(|state| self.current(state, key)) else {
             return Ok(());
@@ -269,6 +290,11 @@ impl Batch<'_> {
         });
         for notes in notes.chunks(256).filter(|_| !failed) {
             self.shared.step(|state| {
+                for &id in &self.victims {
+                    if !state.segments.holes.of(id).is_empty() {
+                        state.keep_margin_until_checkpoint(id);
+                    }
+                }
                 notes
                     .iter()
                     .for_each(|(segment, note)| self.apply(state, *segment, note))

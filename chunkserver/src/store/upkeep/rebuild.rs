@@ -134,7 +134,7 @@ pub(super) async fn rebuild(
         Walker::burst_bytes(&shared.shape),
     );
     let (mut writes, mut paced_until) = (VecDeque::new(), None);
-    let (mut damaged, mut has_holes) = (Vec::new(), false);
+    let (mut damaged, mut holes) = (Vec::new(), Vec::new());
     while let Some(mut stripe) = walker.next().await {
         let offset = stripe.range.start;
         for (member, _, writer) in &targets {
@@ -148,7 +148,9 @@ pub(super) async fn rebuild(
             if !is_whole && (walker.sources.awaits_drive || drive_left || may_pass) {
                 return Vec::new();
             }
-            has_holes |= !is_whole;
+            if !is_whole {
+                holes.push(stripe.range.clone());
+            }
             writes.push_back((offset, writer.write(offset, parts)));
         }
         for (member, seen) in stripe.seen.iter().enumerate() {
@@ -182,9 +184,9 @@ pub(super) async fn rebuild(
         damaged
             .into_iter()
             .for_each(|(member, offset)| state.note_damage(&layout, member, offset));
-        if has_holes {
-            state.note_suspect(layout.id);
-        }
+        holes
+            .into_iter()
+            .for_each(|hole| state.note_hole(layout.id, hole));
     });
     targets
         .iter()

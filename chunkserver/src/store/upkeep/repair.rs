@@ -273,6 +273,7 @@ impl State {
         let is_working = !repair.running.is_empty()
             || !repair.resting.is_empty()
             || repair.judging
+            || self.rescue_is_active()
             || !self.segments.unexamined.is_empty()
             || !self.segments.suspect.is_empty()
             || self.checkpoints.is_pending()

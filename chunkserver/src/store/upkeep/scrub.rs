@@ -82,6 +82,7 @@ impl State {
             self.segments.get(id).is_some_and(|segment| {
                 let mut members = 0..segment.layout.members.len();
                 segment.lost_chunks == 0
+                    && self.segments.holes.of(id).is_empty()
                     && !segment.is_checkpoint
                     && members.all(|member| is_mended(id, member))
             })
@@ -151,10 +152,19 @@ pub(in crate::store) async fn scrub_segment(shared: &Arc<Shared>, id: u64) -> Fi
     let mut counts = vec![(0, 0); sources.width()];
     let mut first_damage = vec![None; sources.width()];
     let mut walker = Walker::all(shape, sources, 0..length, Class::Background);
-    let mut in_gap = false;
+    let (mut in_gap, mut holes) = (false, Vec::new());
     while let Some(stripe) = walker.next().await {
         let is_decodable = stripe.is_decodable();
         is_suspect |= !is_decodable;
+        // With m drives away `status` claims nothing, and their return may make every stripe whole.
+        let absent = stripe
+            .seen
+            .iter()
+            .filter(|&&seen| seen == Seen::Absent)
+            .count();
+        if !is_decodable && (absent < shape.m || !walker.sources.awaits_drive) {
+            holes.push(stripe.range.clone());
+        }
         // Blocks without a header, one after another, are taken to be one stripe.
         if std::mem::replace(&mut in_gap, stripe.header.is_none()) && in_gap {
             continue;
@@ -192,6 +202,7 @@ pub(in crate::store) async fn scrub_segment(shared: &Arc<Shared>, id: u64) -> Fi
             state.want_checkpoint();
         } else if is_suspect {
             state.note_suspect(id);
+            holes.into_iter().for_each(|hole| state.note_hole(id, hole));
         }
         state.count("segment_scrubbed");
     });

@@ -1,4 +1,4 @@
-//! Finding out which chunks a stripe that cannot be decoded has taken with it.
+//! Finding out which chunks a stripe that cannot be decoded has taken with it, or exposed.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -64,4 +64,32 @@ pub(in crate::store) async fn judge(
             outcome => shared.step(|state| state.set_lost(&chunk, outcome.is_err())),
         }
     }
+    forget_empty_holes(shared, segments).await;
+}
+
+/// Keeps the holes that expose a chunk, and those that an unfinished write may yet put one in.
+async fn forget_empty_holes(shared: &Arc<Shared>, segments: &BTreeSet<u64>) {
+    let (index, holes, mut kept) = shared.step(|state| {
+        let holes = state.segments.holes.clone();
+        holes.segments().for_each(|id| state.close_and_flush(id));
+        (state.catalog.index.clone(), holes, state.held_segments())
+    });
+    if holes.is_empty() {
+        return;
+    }
+    for chunk in index.chunks_from("") {
+        kept.extend(holes.exposing(&chunk, shared.shape.k));
+        tokio::task::consume_budget().await;
+    }
+    shared.step(|state| {
+        for id in holes.segments().filter(|id| segments.contains(id)) {
+            // One that has grown meanwhile stays too.
+            if !kept.contains(&id) && state.segments.holes.of(id) == holes.of(id) {
+                state.segments.holes.forget(id);
+            } else {
+                state.want_checkpoint();
+            }
+        }
+        state.changed = true;
+    });
 }
