@@ -331,7 +331,7 @@ impl Store {
     }
 
     /// Waits until nothing is left to rebuild or drain, and emptied drives have left the pool.
-    /// `ConditionFailed` if the rest cannot be done until a drive is added or returns.
+    /// `ConditionFailed` if the rest must wait for something else, such as a drive or free space.
     pub async fn wait_for_rebuild(&self) -> Result<()> {
         upkeep::wait_for_rebuild(self.shared()).await
     }

@@ -81,6 +81,13 @@ pub(super) struct Settings {
     pub seed: Option<u64>,
 }
 
+impl Settings {
+    /// Preparing a drive takes a zone report, a finish for each open zone, and a flush.
+    pub(super) fn prepare_timeout(&self) -> Duration {
+        self.io_timeout.saturating_mul(4)
+    }
+}
+
 impl Default for StoreOptions {
     fn default() -> Self {
         let settings = Settings {

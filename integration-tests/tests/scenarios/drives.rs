@@ -2,8 +2,8 @@
 
 use std::cell::Cell;
 
-use chunkserver::device::sim::Fault;
-use chunkserver::{DriveState, ErrorKind, GetOptions, Health, Store, ZoneUse};
+use chunkserver::device::sim::{Fault, Timing};
+use chunkserver::{DriveState, DriveStatus, ErrorKind, GetOptions, Health, Store, ZoneUse};
 use futures::TryStreamExt;
 use tokio::time::{Instant, sleep};
 
@@ -252,6 +252,27 @@ fn a_drive_that_takes_seconds_to_prepare_is_not_taken_for_missing() {
         let events = store.status().await.unwrap().events;
         assert!(events.contains_key("drive_slow"), "{events:?}");
         assert!(!events.contains_key("drive_missing"), "{events:?}");
+    });
+}
+
+#[test]
+fn a_missing_drive_returns_though_preparing_it_outlasts_the_time_out() {
+    scenario(async {
+        let (min, max) = (SECOND / 1000, SECOND / 1000);
+        let rig = Rig::with(8, small_drive().timing(Timing::Random { min, max })).await;
+        let options = rig.options().io_timeout(SECOND);
+        let store = Store::open(rig.rack.clone(), options).await.unwrap();
+        rig.drive(2).hang();
+        rig.put_some(&store, "chunk", 4).await;
+        sleep(5 * SECOND).await;
+        rig.drive(2).slow_down(900.0);
+        rig.drive(2).resume();
+        sleep(60 * SECOND).await;
+        let status = store.status().await.unwrap();
+        assert_eq!(status.events["drive_missing"], 1);
+        let is_back =
+            |drive: &DriveStatus| matches!(drive.state, DriveState::Online | DriveState::Slow);
+        assert!(status.drives.iter().all(is_back), "{status:#?}");
     });
 }
 

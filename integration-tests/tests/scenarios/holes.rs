@@ -1,19 +1,24 @@
 //! Chunks that can still be read from a stripe that has lost more shards than parity covers.
 
-use chunkserver::{GetOptions, Health, ListOptions, Store, offline};
+use chunkserver::{ErrorKind, GetOptions, Health, ListOptions, PutOptions, Store, offline};
 use futures::future::join_all;
 use tokio::time::sleep;
 
-use crate::rig::{KIB, Rig, SECOND, holds_chunks, keys, scenario, wait_until_healthy};
+use crate::rig::{KIB, Rig, SECOND, holds_chunks, id_of, keys, scenario, wait_until_healthy};
 
 const RUINED: [usize; 3] = [0, 3, 7];
 
-/// A closed segment of shared stripes, in which the chunks are much smaller than a shard.
+/// Writes shared stripes, in which the chunks are much smaller than a shard.
+async fn put_small_chunks(rig: &Rig, store: &Store, prefix: &str) {
+    let keys: Vec<_> = (0..100).map(|number| format!("{prefix}{number}")).collect();
+    join_all(keys.iter().map(|key| rig.put(store, key, 2 * KIB))).await;
+}
+
+/// One closed segment of them.
 async fn pool_of_small_chunks() -> (Rig, Store) {
     let rig = Rig::new().await;
     let store = rig.open().await;
-    let keys: Vec<_> = (0..100).map(|number| format!("small{number}")).collect();
-    join_all(keys.iter().map(|key| rig.put(&store, key, 2 * KIB))).await;
+    put_small_chunks(&rig, &store, "small").await;
     let store = rig.restart(store).await;
     (rig, store)
 }
@@ -25,6 +30,36 @@ async fn ruin(rig: &Rig, store: &Store, drives: &[usize]) {
             rig.drive(drive).overwrite(zone, 0, &noise);
         }
     }
+}
+
+async fn get_until_one_is_lost(store: &Store) {
+    for key in keys(store, ListOptions::new()).await {
+        if let Err(error) = store.get(&key, GetOptions::new()).await {
+            return assert_eq!(error.kind(), ErrorKind::DataLoss, "{error}");
+        }
+    }
+    panic!("no chunk is lost");
+}
+
+async fn readable_keys(store: &Store) -> Vec<String> {
+    let mut readable = Vec::new();
+    for key in keys(store, ListOptions::new()).await {
+        if store.get(&key, GetOptions::new()).await.is_ok() {
+            readable.push(key);
+        }
+    }
+    readable
+}
+
+async fn wait_for(store: &Store, health: Health, failures_tolerated: usize) {
+    for _ in 0..60_000 {
+        let status = store.status().await.unwrap();
+        if (status.health, status.failures_tolerated) == (health, failures_tolerated) {
+            return;
+        }
+        sleep(SECOND / 1000).await;
+    }
+    panic!("never {health:?} with {failures_tolerated} failures tolerated");
 }
 
 async fn delete_lost(rig: &Rig, store: &Store) {
@@ -64,13 +99,11 @@ fn survivors_that_a_scrub_finds_get_parity_again() {
 }
 
 #[test]
-fn survivors_get_parity_again_while_their_lost_neighbours_stay() {
+fn one_failed_read_gets_parity_for_all_survivors_of_its_segment() {
     scenario(async {
         let (rig, store) = pool_of_small_chunks().await;
         ruin(&rig, &store, &RUINED).await;
-        for key in keys(&store, ListOptions::new()).await {
-            let _ = store.get(&key, GetOptions::new()).await;
-        }
+        get_until_one_is_lost(&store).await;
         store.wait_for_rebuild().await.unwrap();
         let lost = keys(&store, ListOptions::new().lost_only(true)).await;
         assert!(!lost.is_empty());
@@ -136,20 +169,52 @@ fn status_admits_to_survivors_until_their_copies_are_durable_though_no_chunk_is_
 
         let store = rig.open().await;
         store.start_scrub().await.unwrap();
-        for expected in [(Health::Degraded, 0), (Health::Ok, 2)] {
-            let state = async || {
-                let status = store.status().await.unwrap();
-                (status.health, status.failures_tolerated)
-            };
-            for waited in 0.. {
-                if state().await == expected {
-                    break;
-                }
-                assert!(waited < 60_000, "never {expected:?}");
-                sleep(SECOND / 1000).await;
-            }
-        }
+        wait_for(&store, Health::Degraded, 0).await;
+        assert_eq!(store.status().await.unwrap().cleaned_bytes, 0);
+        let refusal = store.fail_drive(id_of(&store, 1).await).await.unwrap_err();
+        assert_eq!(refusal.kind(), ErrorKind::ConditionFailed, "{refusal}");
+        wait_for(&store, Health::Ok, 2).await;
         rig.crash(store).await;
         assert_any_drive_may_go(&rig).await;
+    });
+}
+
+#[test]
+fn chunks_that_wait_for_a_drive_hold_up_no_survivor_of_another_segment() {
+    scenario(async {
+        let (rig, store) = pool_of_small_chunks().await;
+        put_small_chunks(&rig, &store, "later").await;
+        let store = rig.restart(store).await;
+        ruin(&rig, &store, &RUINED[..2]).await;
+        rig.drive(RUINED[2]).vanish();
+        store.scrub().await.unwrap();
+        sleep(300 * SECOND).await;
+        let survivors = readable_keys(&store).await;
+        assert!(survivors.iter().any(|key| key.starts_with("later")));
+        rig.crash(store).await;
+
+        rig.drive(1).vanish();
+        assert_eq!(readable_keys(&rig.open().await).await, survivors);
+    });
+}
+
+#[test]
+fn a_rebuild_is_not_over_while_an_upload_keeps_survivors_from_being_copied() {
+    scenario(async {
+        let rig = Rig::new().await;
+        let store = rig.open().await;
+        put_small_chunks(&rig, &store, "small").await;
+        let mut upload = store.put_stream("open", PutOptions::new()).await.unwrap();
+        upload.write(rig.data(96 * KIB)).await.unwrap();
+        upload.flush_hint().await.unwrap();
+        sleep(2 * SECOND).await;
+        ruin(&rig, &store, &RUINED).await;
+        get_until_one_is_lost(&store).await;
+        let refusal = store.wait_for_rebuild().await.unwrap_err();
+        assert_eq!(refusal.kind(), ErrorKind::ConditionFailed, "{refusal}");
+
+        drop(upload);
+        delete_lost(&rig, &store).await;
+        assert_protected(&rig, store).await;
     });
 }

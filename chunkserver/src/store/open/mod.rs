@@ -119,11 +119,11 @@ async fn prepare_drives(shared: &Arc<Shared>) -> bool {
             .filter_map(|(&id, drive)| Some((id, drive.queue.clone()?)))
             .collect()
     });
-    let io_timeout = shared.shape.settings.io_timeout;
+    let limit = shared.shape.settings.prepare_timeout();
     join_all(
         queues
             .iter()
-            .map(|(_, queue)| tokio::time::timeout(4 * io_timeout, queue.prepare())),
+            .map(|(_, queue)| tokio::time::timeout(limit, queue.prepare())),
     )
     .await;
     shared.step(|state| {

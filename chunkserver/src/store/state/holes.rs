@@ -69,10 +69,11 @@ impl Holes {
 }
 
 impl State {
-    /// Notes a stripe that cannot be decoded, and has the chunks of its segment judged.
+    /// Notes a stripe that cannot be decoded, and has its segment scrubbed and its chunks judged.
     pub(in crate::store) fn note_hole(&mut self, segment: u64, hole: Range<u64>) {
         if self.segments.get(segment).is_some() {
             self.segments.holes.add(segment, hole);
+            self.segments.unscrubbed.insert(segment);
             self.note_suspect(segment);
         }
     }

@@ -82,6 +82,8 @@ pub(in crate::store) struct SegmentTable {
     /// Segments in which a stripe could not be decoded, and whose chunks are yet to be judged.
     pub suspect: BTreeSet<u64>,
     pub holes: Holes,
+    /// Segments with a hole that no scrub has been through since. They may have more.
+    pub unscrubbed: BTreeSet<u64>,
     /// How many are checkpoint segments.
     pub checkpoint_count: u64,
     limbo: Vec<Limbo>,
@@ -342,6 +344,7 @@ impl State {
         }
         self.segments.set_need(id, None);
         self.segments.holes.forget(id);
+        self.segments.unscrubbed.remove(&id);
         let Some(mut segment) = self.segments.segments.remove(&id) else {
             return;
         };

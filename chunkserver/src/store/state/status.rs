@@ -36,6 +36,9 @@ impl Drive {
 impl State {
     /// How many more drives the worst-off data can lose.
     pub(in crate::store) fn failures_tolerated(&self) -> usize {
+        if !self.segments.holes.is_empty() {
+            return 0;
+        }
         let segments = self.segments.needy.first().map(|&(margin, _)| margin);
         let unsaved = self.checkpoints.unsaved_margin.map(|(margin, _)| margin);
         let data = segments.into_iter().chain(unsaved).map(isize::from);
@@ -45,11 +48,8 @@ impl State {
             .clamp(0, self.shape.m as isize) as usize
     }
 
-    /// The same, counting exposed chunks, and not counting on drives that cannot keep their roots.
+    /// The same, not counting on drives that cannot keep their roots.
     fn failures_surely_tolerated(&self) -> usize {
-        if !self.segments.holes.is_empty() {
-            return 0;
-        }
         let doomed = self
             .drives
             .values()

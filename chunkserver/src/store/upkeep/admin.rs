@@ -189,10 +189,14 @@ async fn change_role(shared: &Arc<Shared>, id: DriveId, role: Role) -> Result<()
     shared.step(|state| {
         let name = state.drive(id)?.describe();
         state.check_can_commit()?;
-        let staying = state.drives.values().filter(|other| other.role() == Role::Active && other.record.id != id).count();
+        let stays = |other: &&Drive| other.role() == Role::Active && other.record.id != id;
+        let staying = state.drives.values().filter(stays).count();
         let width = state.shape.width();
         if role == Role::Draining && staying < width {
-            return Err(ruled_out(format!("draining {name} would leave {staying} drives, and the pool needs {width}; use drive replace")));
+            return Err(ruled_out(format!(
+                "draining {name} would leave {staying} drives, and the pool needs {width}; \
+                 use drive replace"
+            )));
         }
         state.set_role(id, role)
     })?;
@@ -210,30 +214,52 @@ pub(in crate::store) async fn fail_drive(shared: &Arc<Shared>, id: DriveId) -> R
     change_role(shared, id, Role::Failed).await
 }
 
+impl State {
+    /// Whether a drive is about to be taken back, or may yet be before its data is rebuilt.
+    fn awaits_drive(&self) -> bool {
+        let serves = |drive: &&Drive| drive.is_present() && drive.role() == Role::Active;
+        let has_spare_room =
+            self.drives.values().filter(serves).count() >= self.shape.width() && self.has_quorum();
+        self.drives.values().any(|drive| {
+            let is_in_grace =
+                !drive.is_present() && !drive.is_failed() && !drive.watch.was_given_up;
+            drive.watch.is_returning || (is_in_grace && has_spare_room)
+        })
+    }
+
+    /// How the rebuild has ended, if it has.
+    fn rebuild_outcome(&mut self) -> Option<Result<()>> {
+        self.progress();
+        self.fail_hopeless_drive();
+        if self.drives.values().any(|drive| drive.slow) {
+            // Segments that go around a slow drive are repaired onto it once they are closed.
+            let short = self.tails_where(|tail| {
+                tail.accepting && tail.live_writers().count() < tail.writers.len()
+            });
+            short.into_iter().for_each(|id| self.close_and_flush(id));
+        }
+        if self.repair_is_active() || self.awaits_drive() {
+            return None;
+        }
+        let what = if let Some(&(_, worst)) = self.segments.needy.first() {
+            let segment = self.segments.get(worst).map(|segment| segment.to_record());
+            let (free, floor) = (self.free_segments(), self.client_floor());
+            tracing::debug!(?segment, free, floor, "the rebuild is held up");
+            "the rebuild cannot go on until a drive returns, one is added, or chunks are deleted"
+        } else if !self.segments.holes.is_empty() {
+            "chunks that survive in damaged stripes have no parity yet; \
+             copying them waits for free space, or for an upload beside them to end"
+        } else {
+            return Some(Ok(()));
+        };
+        Some(Err(self.drive_error(ErrorKind::ConditionFailed, what)))
+    }
+}
+
 pub(in crate::store) async fn wait_for_rebuild(shared: &Arc<Shared>) -> Result<()> {
-    shared.while_open(async {
+    let rebuilt = async {
         monitor::search(shared).await;
-        shared.until(|state| {
-            state.progress();
-            state.fail_hopeless_drive();
-            if state.drives.values().any(|drive| drive.slow) {
-                // Segments that go around a slow drive are repaired onto it once they are closed.
-                let short = state.tails_where(|tail| tail.accepting && tail.live_writers().count() < tail.writers.len());
-                short.into_iter().for_each(|id| state.close_and_flush(id));
-            }
-            let present = state.drives.values().filter(|drive| drive.is_present() && drive.role() == Role::Active).count();
-            let is_in_grace = |drive: &Drive| !drive.is_present() && !drive.is_failed() && !drive.watch.was_given_up;
-            let is_coming_back = |drive: &Drive| drive.watch.is_returning;
-            if state.repair_is_active() || state.drives.values().any(|drive| is_coming_back(drive) || (is_in_grace(drive) && present >= state.shape.width() && state.has_quorum())) {
-                None
-            } else if state.segments.needy.is_empty() {
-                Some(Ok(()))
-            } else {
-                let worst = state.segments.needy.first().and_then(|&(_, id)| state.segments.get(id));
-tracing::debug!(segment = ?worst.map(|segment| segment.to_record()), free = state.free_segments(), floor = state.client_floor(), "the rebuild is held up");
-let what = "the rebuild cannot go on until a drive returns, one is added, or chunks are deleted";
-                Some(Err(state.drive_error(ErrorKind::ConditionFailed, what)))
-            }
-        }).await
-    }).await
+        shared.until(State::rebuild_outcome).await
+    };
+    shared.while_open(rebuilt).await
 }

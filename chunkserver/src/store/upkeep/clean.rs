@@ -38,6 +38,8 @@ pub(in crate::store) struct CleanerState {
     setbacks: u32,
     pub cleaned_bytes: u64,
     pub(super) rescue: Rescue,
+    /// The last segment of the rescue that failed last. The next begins after it.
+    pub(super) rescue_after: Option<u64>,
 }
 
 impl CleanerState {

@@ -34,10 +34,11 @@ impl State {
         }
         let room = self.free_segments().saturating_sub(self.client_floor());
         let held = self.held_segments();
-        let settled = (self.segments.holes.segments())
-            .filter(|id| !held.contains(id) && !self.segments.suspect.contains(id));
+        let (earlier, later): (Vec<u64>, Vec<u64>) = (self.segments.holes.segments())
+            .filter(|id| !held.contains(id) && !self.segments.suspect.contains(id))
+            .partition(|&id| Some(id) <= self.cleaner.rescue_after);
         // Clients may take the room meanwhile, and the cleaner must keep half of its reserve.
-        let batch: BTreeSet<u64> = settled
+        let batch: BTreeSet<u64> = (later.into_iter().chain(earlier))
             .take(room.min(self.cleaner_reserve() / 2) as usize)
             .collect();
         (!batch.is_empty()).then_some(batch)
@@ -61,7 +62,14 @@ pub(super) async fn rescue(shared: &Arc<Shared>, segments: BTreeSet<u64>) {
             state.set_rescue(Rescue::Ready);
         });
     }
-    shared.step(|state| state.set_rescue(Rescue::Resting));
+    shared.step(|state| {
+        // A batch that wraps around ends among the segments that were tried before.
+        let wrapped = segments
+            .iter()
+            .rfind(|&&id| Some(id) <= state.cleaner.rescue_after);
+        state.cleaner.rescue_after = wrapped.or(segments.last()).copied();
+        state.set_rescue(Rescue::Resting);
+    });
     let resting = shared.clone();
     shared.tasks.spawn(async move {
         sleep(REST).await;

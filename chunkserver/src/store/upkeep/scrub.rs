@@ -204,6 +204,7 @@ pub(in crate::store) async fn scrub_segment(shared: &Arc<Shared>, id: u64) -> Fi
             state.note_suspect(id);
             holes.into_iter().for_each(|hole| state.note_hole(id, hole));
         }
+        state.segments.unscrubbed.remove(&id);
         state.count("segment_scrubbed");
     });
     let damaged = counts

@@ -127,10 +127,16 @@ impl State {
             return self.count("controller_stalled");
         }
         // A missing drive too: one that answers again is read and prepared, and may hang anew.
-        let queues = self.drives.values().filter_map(|drive| drive.queue.clone());
-        let overdue: Vec<Queue> = queues
-            .filter(|queue| queue.condition() != Condition::Hung && is_silent(queue, io_timeout))
-            .collect();
+        let overdue = self.drives.values().filter_map(|drive| {
+            let limit = match drive.is_present() {
+                true => io_timeout,
+                false => self.shape.settings.prepare_timeout(),
+            };
+            let is_overdue =
+                |queue: &Queue| queue.condition() != Condition::Hung && is_silent(queue, limit);
+            drive.queue.clone().filter(is_overdue)
+        });
+        let overdue: Vec<Queue> = overdue.collect();
         for queue in overdue {
             queue.time_out();
             self.count("drive_timed_out");

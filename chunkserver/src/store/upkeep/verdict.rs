@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use futures::TryStreamExt;
 
+use super::scrub_segment;
 use crate::store::read::{Download, Purpose};
 use crate::store::shared::Shared;
 use crate::{ErrorKind, Result};
@@ -19,6 +20,12 @@ pub(super) async fn run(shared: Arc<Shared>) {
                 is_judging.then(|| state.segments.suspect.clone())
             })
             .await;
+        for &id in &suspects {
+            // Reading chunks shows only the holes that have taken one.
+            if shared.step(|state| state.segments.unscrubbed.remove(&id)) {
+                scrub_segment(&shared, id).await;
+            }
+        }
         judge(&shared, &suspects, false).await;
         shared.step(|state| state.segments.suspect.retain(|id| !suspects.contains(id)));
     }
