@@ -42,7 +42,8 @@ pub(super) fn invalid(message: String) -> Error {
 pub(super) fn check_code(k: usize, m: usize) -> Result<()> {
     if m == 0 || k <= m || k.saturating_add(m) > SHARDS_MAX {
         return Err(invalid(format!(
-            "{k} data and {m} parity shards are not allowed: the limit is data > parity >= 1, and {SHARDS_MAX} in all"
+            "{k} data and {m} parity shards are not allowed: the limit is data > parity >= 1, \
+             and {SHARDS_MAX} in all"
         )));
     }
     Ok(())
@@ -87,7 +88,8 @@ impl Shape {
         let budget_min = shards * (shard_bytes.min(SHRUNK_SHARD_BYTES_MIN) + HEADER_BYTES) as u64;
         if memory_budget < budget_min {
             return Err(invalid(format!(
-                "memory_budget is {memory_budget} bytes; this pool needs at least {budget_min} ({} MiB)",
+                "memory_budget is {memory_budget} bytes; this pool needs at least {budget_min} \
+                 ({} MiB)",
                 budget_min.div_ceil(1 << 20)
             )));
         }

@@ -168,7 +168,8 @@ impl Survey {
         if let Some((found, _, other)) = self.members().find(|&(.., other)| other != pool) {
             let (name, other, pool) = (&found.name, PoolId(other), PoolId(pool));
             let message = format!(
-                "{name} belongs to pool {other}, not {pool}; remove it from the list, or wipe it with format --spare --force"
+                "{name} belongs to pool {other}, not {pool}; remove it from the list, or wipe it \
+                 with format --spare --force"
             );
             return Err(Error::new(ErrorKind::DriveRefused, message));
         }
@@ -231,7 +232,8 @@ impl Survey {
             .map(|&record| Drive::new(record.clone()).describe())
             .collect();
         let message = format!(
-            "{} of the pool's {voters} drives are absent, and it needs {needed} to open: {}{}. Nothing was changed; bring them back, or see recover --accept-loss",
+            "{} of the pool's {voters} drives are absent, and it needs {needed} to open: {}{}. \
+             Nothing was changed; bring them back, or see recover --accept-loss",
             absent.len(),
             names.join(", "),
             self.reasons(),
@@ -260,17 +262,34 @@ impl Survey {
             .sort_by_key(|found| std::cmp::Reverse(found.root().map(|root| root.number)));
         running.0.step(|state| {
             state.next_drive = root.next_drive;
-            state.drives = root.drives.iter().map(|record| (record.id, Drive::new(record.clone()))).collect();
+            state.drives = root
+                .drives
+                .iter()
+                .map(|record| (record.id, Drive::new(record.clone())))
+                .collect();
             for found in self.found {
-                let Some((uid, is_spare)) = found.root().map(|root| (root.drive_uid, root.pool().is_none())) else { continue };
-                match state.drives.values_mut().find(|drive| drive.record.uid == uid && drive.queue.is_none()) {
+                let Some((uid, is_spare)) = found
+                    .root()
+                    .map(|root| (root.drive_uid, root.pool().is_none()))
+                else {
+                    continue;
+                };
+                match state
+                    .drives
+                    .values_mut()
+                    .find(|drive| drive.record.uid == uid && drive.queue.is_none())
+                {
                     Some(drive) if drive.is_failed() => drive.name = found.name,
                     Some(drive) => {
                         found.attach(&running.0, drive);
                         drive.missing_since = None;
                     }
                     None if is_spare => tracing::info!(path = ?found.name, "a spare is left alone"),
-                    None => tracing::warn!(path = ?found.name, "a drive that has left the pool, or a copy of one, is left alone"),
+                    None => {
+                        let what =
+                            "a drive that has left the pool, or a copy of one, is left alone";
+                        tracing::warn!(path = ?found.name, "{what}");
+                    }
                 }
             }
         });

@@ -45,7 +45,8 @@ pub(in crate::store) async fn load_checkpoint(shared: &Arc<Shared>, root: &Root)
                     .seen
                     .iter()
                     .any(|seen| matches!(seen, Seen::Absent | Seen::ReadError));
-                let what = "the checkpoint cannot be read, and nothing was changed (if its drives are gone for good, see salvage and recover --accept-loss)";
+                let what = "the checkpoint cannot be read, and nothing was changed (if its \
+                            drives are gone for good, see salvage and recover --accept-loss)";
                 return Err(shared.state().drive_error(
                     if is_open {
                         ErrorKind::Unavailable

@@ -66,26 +66,38 @@ pub(in crate::store) async fn replay(
         .await;
 
     shared.step(|state| {
-        let is_undecided = unsearched >= state.shape.k.max(state.shape.m + 1) || tails.values().any(|tail| tail.is_undecided);
+        let is_undecided = unsearched >= state.shape.k.max(state.shape.m + 1)
+            || tails.values().any(|tail| tail.is_undecided);
         if is_undecided && strictness == Strictness::Refuse {
-            let what = "read errors or absent drives leave it open which of the last writes were acknowledged; nothing was changed. Try again, or see recover --accept-loss";
+            let what = "read errors or absent drives leave it open which of the last writes were \
+                        acknowledged; nothing was changed. Try again, or see recover \
+                        --accept-loss";
             return Err(state.drive_error(ErrorKind::Unavailable, what));
         }
         let mut entries = BTreeMap::new();
         for tail in tails.values_mut() {
-            let usable = tail.entries.drain(..).filter(|(entry, _)| entry.chunk().is_none_or(is_well_formed));
+            let usable = tail
+                .entries
+                .drain(..)
+                .filter(|(entry, _)| entry.chunk().is_none_or(is_well_formed));
             entries.extend(usable.map(|(entry, end)| (entry.number, (entry, tail.segment, end))));
         }
         let watermark = tails.values().map(|tail| tail.watermark).max().unwrap_or(0);
         let lost_entries = state.replay_entries(entries, &tails, watermark);
         if lost_entries > 0 && strictness == Strictness::Refuse {
-            let message = format!("{lost_entries} acknowledged commits or deletes cannot be read; nothing was changed. If no absent drive can be brought back, see recover --accept-loss");
+            let message = format!(
+                "{lost_entries} acknowledged commits or deletes cannot be read; nothing was \
+                 changed. If no absent drive can be brought back, see recover --accept-loss"
+            );
             return Err(Error::new(ErrorKind::DataLoss, message));
         }
         for tail in tails.values() {
             state.adopt_tail(tail);
         }
-        Ok(Losses { entries: lost_entries, is_undecided })
+        Ok(Losses {
+            entries: lost_entries,
+            is_undecided,
+        })
     })
 }
 

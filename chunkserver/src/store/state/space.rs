@@ -214,7 +214,8 @@ impl State {
         {
             let limit = self.index_bytes_max();
             let message = format!(
-                "the index has reached its limit of {limit} bytes; delete chunks, or raise index_limit"
+                "the index has reached its limit of {limit} bytes; delete chunks, or raise \
+                 index_limit"
             );
             return Err(Error::new(ErrorKind::PoolFull, message));
         }
@@ -226,7 +227,8 @@ impl State {
                 self.capacity_bytes(),
             );
             let message = format!(
-                "the pool is full: the write needs {growth} bytes, and {left} of {capacity} are left; delete chunks, or add a drive"
+                "the pool is full: the write needs {growth} bytes, and {left} of {capacity} are \
+                 left; delete chunks, or add a drive"
             );
             return Err(Error::new(ErrorKind::PoolFull, message));
         }

@@ -235,7 +235,10 @@ impl State {
             buffer.bytes_max = self.shape.stripe_bytes() as u64;
             buffer.shared = true;
             buffer.hinted = hinted;
-            buffer.awaited = matches!(tail.gathered.entries.first(), Some(&(Rider::Pending(first), _)) if first <= self.log.wanted);
+            buffer.awaited = match tail.gathered.entries.first() {
+                Some(&(Rider::Pending(first), _)) => first <= self.log.wanted,
+                _ => false,
+            };
             buffer.drives_busy =
                 tail.wanted > tail.durable || tail.unwritten.load(Ordering::Relaxed) > 0;
             if self.allocator.write_now(&buffer) {

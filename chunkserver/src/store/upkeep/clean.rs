@@ -196,7 +196,8 @@ impl State {
         } else if !is_quiet || holders.iter().any(|writer| may_finish(writer)) {
             return;
         } else if let Some(youngest) = holders.pop() {
-            let message = "the pool is too full for this write: an old version keeps its space until the new one is whole; delete chunks, or add a drive";
+            let message = "the pool is too full for this write: an old version keeps its space \
+                           until the new one is whole; delete chunks, or add a drive";
             (youngest, Error::new(ErrorKind::PoolFull, message))
         } else {
             let error = Error::new(

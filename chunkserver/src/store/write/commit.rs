@@ -38,7 +38,7 @@ pub(in crate::store) async fn retry<T>(
     mut attempt: impl FnMut() -> Result<T, Blocked>,
 ) -> Result<T> {
     let mut waiting: Option<WaitsForSpace<'_>> = None;
-    shared.while_open(async {
+    let attempts = async {
         loop {
             let changed = shared.changed.notified();
             let blocked = match attempt() {
@@ -54,14 +54,21 @@ pub(in crate::store) async fn retry<T>(
             if matches!(blocked, Blocked::Space) {
                 let since = waiting.get_or_insert_with(|| WaitsForSpace::new(shared)).1;
                 if shared.state().cleaner.surrenders > since {
-                    let message = "the pool is full: cleaning can free no more space for this write; delete chunks, or add a drive";
+                    let message = "the pool is full: cleaning can free no more space for this \
+                                   write; delete chunks, or add a drive";
                     return Err(Error::new(ErrorKind::PoolFull, message));
                 }
             }
-            shared.state().checkpoints.stuck.clone().map_or(Ok(()), Err)?;
+            shared
+                .state()
+                .checkpoints
+                .stuck
+                .clone()
+                .map_or(Ok(()), Err)?;
             changed.await;
         }
-    }).await
+    };
+    shared.while_open(attempts).await
 }
 
 pub(super) async fn wait(shared: &Shared, durable: Durable) -> Result<()> {
