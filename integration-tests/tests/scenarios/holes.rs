@@ -218,3 +218,25 @@ fn a_rebuild_is_not_over_while_an_upload_keeps_survivors_from_being_copied() {
         assert_protected(&rig, store).await;
     });
 }
+
+/// Until it is listed, the cleaner would try to move it for ever.
+#[test]
+fn a_chunk_whose_end_is_lost_is_listed_though_its_start_waits_for_a_drive() {
+    scenario(async {
+        let rig = Rig::new().await;
+        let store = rig.open().await;
+        rig.put(&store, "grown", 200 * KIB).await;
+        rig.crash(store).await;
+        rig.drive(RUINED[2]).vanish();
+        let store = rig.open().await;
+        let (at, end) = (200 * KIB as u64, rig.data(200 * KIB));
+        let append = store.append("grown", at, end, PutOptions::new());
+        append.await.unwrap();
+        let store = rig.restart(store).await;
+
+        ruin(&rig, &store, &RUINED[..2]).await;
+        let refusal = store.get("grown", GetOptions::new()).await.unwrap_err();
+        assert_eq!(refusal.kind(), ErrorKind::Unavailable, "{refusal}");
+        assert_eq!(store.scrub().await.unwrap().lost_chunks, ["grown"]);
+    });
+}

@@ -6,9 +6,10 @@ use std::sync::Arc;
 use futures::TryStreamExt;
 
 use super::scrub_segment;
+use crate::ErrorKind;
+use crate::format::Chunk;
 use crate::store::read::{Download, Purpose};
 use crate::store::shared::Shared;
-use crate::{ErrorKind, Result};
 
 pub(super) async fn run(shared: Arc<Shared>) {
     loop {
@@ -49,29 +50,43 @@ pub(in crate::store) async fn judge(
         .await;
     drop(index);
     for key in affected.chunks_from("").map(|chunk| chunk.key) {
-        let read = shared.step(|state| {
-            let chunk = state.catalog.index.get(&key)?;
-            Some((
-                Download::start(
-                    shared,
-                    state,
-                    chunk.clone(),
-                    0..chunk.length,
-                    Purpose::Verdict,
-                ),
-                chunk,
-            ))
-        });
-        let Some((download, chunk)) = read else {
-            continue;
-        };
-        let outcome: Result<()> = download.try_for_each(|_| async { Ok(()) }).await;
-        match outcome {
-            Err(error) if error.kind() != ErrorKind::DataLoss && !absent_is_lost => {}
-            outcome => shared.step(|state| state.set_lost(&chunk, outcome.is_err())),
-        }
+        judge_chunk(shared, &key, absent_is_lost).await;
     }
     forget_empty_holes(shared, segments).await;
+}
+
+/// Reads on past a segment that waits for a drive, since a later one may be beyond repair.
+async fn judge_chunk(shared: &Arc<Shared>, key: &str, absent_is_lost: bool) {
+    let mut from = Some(0);
+    while let Some(start) = from {
+        let read = shared.step(|state| {
+            let chunk = state.catalog.index.get(key)?;
+            let rest = start.min(chunk.length)..chunk.length;
+            let download = Download::start(shared, state, chunk.clone(), rest, Purpose::Verdict);
+            Some((download, chunk))
+        });
+        let Some((download, chunk)) = read else {
+            return;
+        };
+        let mut at = start;
+        let counted = download.map_ok(|piece| at += piece.len() as u64);
+        let is_lost = match counted.try_collect::<()>().await {
+            Ok(()) if start > 0 => return,
+            Err(error) if error.kind() != ErrorKind::DataLoss && !absent_is_lost => {
+                from = start_of_next_segment(&chunk, at);
+                continue;
+            }
+            outcome => outcome.is_err(),
+        };
+        return shared.step(|state| state.set_lost(&chunk, is_lost));
+    }
+}
+
+/// The first byte of the chunk after `at` that lies in another segment.
+fn start_of_next_segment(chunk: &Chunk, at: u64) -> Option<u64> {
+    let mut rest = (chunk.extents.iter()).skip_while(|extent| extent.range().end <= at);
+    let segment = rest.next()?.segment;
+    Some(rest.find(|extent| extent.segment != segment)?.at)
 }
 
 /// Keeps the holes that expose a chunk, and those that an unfinished write may yet put one in.
