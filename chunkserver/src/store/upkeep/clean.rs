@@ -7,6 +7,7 @@ use std::time::Duration;
 use tokio::time::{sleep, timeout};
 
 use super::rescue::{Rescue, rescue};
+use super::setbacks::Setbacks;
 use super::{checkpoint, moves};
 use crate::format::Entry;
 use crate::store::shared::Shared;
@@ -15,8 +16,6 @@ use crate::{Error, ErrorKind};
 
 /// While nobody waits, only segments emptier than this are worth the drives' time.
 const IDLE_LIVE_SHARE_MAX: f64 = 0.9;
-/// After this many rounds without a gain, nobody counts on the next.
-const SETBACKS_MAX: u32 = 16;
 
 #[derive(Default)]
 pub(in crate::store) struct CleanerState {
@@ -34,8 +33,7 @@ pub(in crate::store) struct CleanerState {
     /// The last batch did not empty these, so the next tries others, and fewer.
     stubborn: BTreeSet<u64>,
     pub busy: bool,
-    /// How many rounds in a row have gained nothing.
-    setbacks: u32,
+    pub(super) setbacks: Setbacks,
     pub cleaned_bytes: u64,
     pub(super) rescue: Rescue,
     /// The last segment of the rescue that failed last. The next begins after it.
@@ -45,11 +43,11 @@ pub(in crate::store) struct CleanerState {
 impl CleanerState {
     /// Whether it is at work, and not just failing at the same segments again.
     pub(super) fn may_gain(&self) -> bool {
-        self.busy && self.setbacks < SETBACKS_MAX
+        self.busy && !self.setbacks.is_hopeless()
     }
 
     pub(super) fn is_stuck(&self) -> bool {
-        self.busy && self.setbacks >= SETBACKS_MAX / 2
+        self.busy && self.setbacks.is_stuck()
     }
 
     pub(in crate::store) fn is_awaited(&self) -> bool {
@@ -222,6 +220,17 @@ impl State {
     }
 }
 
+/// Runs one round. Returns the segments that it has freed, unless a part of it failed.
+async fn clean(shared: &Arc<Shared>, victims: BTreeSet<u64>) -> Option<Vec<u64>> {
+    let emptied = victims.is_empty() || moves::empty(shared, victims.clone()).await;
+    let dead = shared.step(|state| {
+        state.cleaner.stubborn = if emptied { BTreeSet::new() } else { victims };
+        state.dead_segments()
+    });
+    let is_saved = (emptied || !dead.is_empty()) && checkpoint(shared).await.is_ok();
+    (is_saved && emptied).then_some(dead)
+}
+
 pub(super) async fn run(shared: Arc<Shared>) {
     loop {
         let plan = shared.until(|state| {
@@ -232,32 +241,23 @@ pub(super) async fn run(shared: Arc<Shared>) {
         });
         let plan = plan.await;
         let is_batch = matches!(plan, Plan::Clean(_));
-        let is_fruitful = match plan {
-            Plan::Clean(victims) => {
-                let emptied = victims.is_empty() || moves::empty(&shared, victims.clone()).await;
-                shared.step(|state| {
-                    state.cleaner.stubborn = if emptied { BTreeSet::new() } else { victims }
-                });
-                let frees = shared.step(|state| emptied || !state.dead_segments().is_empty());
-                frees && checkpoint(&shared).await.is_ok() && emptied
-            }
+        let freed = match plan {
+            Plan::Clean(victims) => clean(&shared, victims).await,
             Plan::Rescue(segments) => {
                 rescue(&shared, segments).await;
                 continue;
             }
-            Plan::Starved | Plan::Rest => false,
+            Plan::Starved | Plan::Rest => None,
         };
         let is_hopeless = shared.step(|state| {
             let cleaner = &mut state.cleaner;
-            cleaner.setbacks = if is_fruitful {
-                0
-            } else {
-                cleaner.setbacks.saturating_add(1)
-            };
-            state.changed |= [SETBACKS_MAX / 2, SETBACKS_MAX].contains(&cleaner.setbacks);
+            match &freed {
+                Some(freed) => cleaner.setbacks.note_success(freed),
+                None => state.changed |= cleaner.setbacks.note_failure(),
+            }
             !cleaner.may_gain() && !cleaner.is_awaited()
         });
-        if !is_fruitful {
+        if freed.is_none() {
             shared.step(|state| state.relieve_starvation(is_batch));
             sleep(Duration::from_millis(5)).await;
             let pause = Duration::from_millis(if is_hopeless { 60_000 } else { 250 });

@@ -10,6 +10,7 @@ mod rebuild;
 mod repair;
 mod rescue;
 mod scrub;
+mod setbacks;
 mod slow;
 mod verdict;
 

@@ -110,7 +110,7 @@ impl<'a> Batch<'a> {
                 break;
             }
         }
-        self.finish().await && is_whole
+        self.finish(is_whole).await && is_whole
     }
 
     async fn move_chunk(&mut self, key: &str) -> Result<(), Halt> {
@@ -261,7 +261,7 @@ impl<'a> Batch<'a> {
     }
 
     /// Waits for the copies to be durable, then points the index at them.
-    async fn finish(self) -> bool {
+    async fn finish(self, is_whole: bool) -> bool {
         let ends: Vec<(u64, u64)> = self.shared.step(|state| {
             let outputs = state.cleaner.outputs.clone().into_iter();
             outputs
@@ -302,7 +302,12 @@ impl<'a> Batch<'a> {
             tokio::task::consume_budget().await;
         }
         self.shared.step(|state| {
-            state.cleaner.outputs.clear();
+            let outputs = std::mem::take(&mut state.cleaner.outputs);
+            if failed || !is_whole {
+                let littered = &mut state.cleaner.setbacks.littered;
+                littered.retain(|&id| state.segments.get(id).is_some());
+                littered.extend(outputs);
+            }
             state.cleaner.failed = false;
             state.count(if failed {
                 "cleaning_failed"
