@@ -87,7 +87,7 @@ impl Clients<'_> {
         let state = world.history(key).identify(marks, floor, info)?;
         world.log(format_args!("stream {name}: state {state}"));
         let mut rest = world.history(key).content(state).unwrap_or_default();
-        let opened_at = Instant::now();
+        let (opened_at, heals) = (Instant::now(), world.heals.get());
         if world.dice.chance(0.5) {
             self.write(key).await?;
             sleep(world.dice.millis(1500)).await;
@@ -95,7 +95,11 @@ impl Clients<'_> {
         let mut stalled = opened_at.elapsed() >= STALL_TIMEOUT / 2;
         while !world.dice.chance(0.02) {
             stalled |= self.dawdle().await;
-            match in_time("a download", download.next()).await? {
+            let next = in_time("a download", download.next()).await?;
+            // A heal does not repair an old copy, and lets more drives be harmed.
+            let is_outlasted = heals != world.heals.get() && !world.harmed.borrow().is_empty();
+            let may_abort = stalled || is_outlasted;
+            match next {
                 Some(Ok(piece)) => {
                     let left = rest.len();
                     ensure!(
@@ -104,7 +108,7 @@ impl Clients<'_> {
                     );
                     rest = rest.slice(piece.len()..);
                 }
-                Some(Err(error)) if stalled && error.kind() == ErrorKind::Aborted => {
+                Some(Err(error)) if may_abort && error.kind() == ErrorKind::Aborted => {
                     world.count("download_aborted");
                     break;
                 }

@@ -316,6 +316,27 @@ fn drives_that_are_replaced_stay_until_a_read_of_a_deleted_chunk_is_over() {
 }
 
 #[test]
+fn a_read_of_a_deleted_chunk_that_outlasts_three_of_its_drives_is_aborted() {
+    scenario(async {
+        let rig = Rig::new().await;
+        let store = rig.open().await;
+        rig.put(&store, "old", 3_000_000).await;
+        let store = rig.restart(store).await;
+        let download = store.get_stream("old", GetOptions::new()).await.unwrap();
+        rig.delete(&store, "old").await;
+        for drive in 0..2 {
+            rig.drive(drive).vanish();
+            rig.replace(&store, drive).await;
+        }
+        wait_until_healthy(&store).await;
+        rig.drive(2).vanish();
+        sleep(5 * SECOND).await;
+        let error = download.try_collect::<Vec<_>>().await.unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Aborted, "{error}");
+    });
+}
+
+#[test]
 fn a_stalled_controller_is_waited_for_and_no_drive_is_evicted() {
     scenario(async {
         let rig = Rig::with(10, small_drive()).await;

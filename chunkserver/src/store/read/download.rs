@@ -467,13 +467,14 @@ impl Reader {
             // Its stripe may have fallen this very moment.
             state.progress();
             let is_voided = state.log.lost_until(self.chunk.version).is_some();
-            if (why.for_now && !self.chunk.lost) || is_voided {
+            let is_retired = state.segments.get(segment).is_none();
+            if (why.for_now && !self.chunk.lost && !is_retired) || is_voided {
                 return state.drive_error(
                     ErrorKind::Unavailable,
                     &format!("too few drives to read {:?}", self.chunk.key),
                 );
             }
-            if state.segments.get(segment).is_none() && !self.chunk.lost {
+            if is_retired && !self.chunk.lost {
                 // Only this reader needed the segment, so repair has not kept it whole.
                 return Error::new(
                     ErrorKind::Aborted,
