@@ -153,7 +153,7 @@ impl SimDrive {
         })
     }
 
-    /// Makes every read of the block at `offset` fail until its zone is reset.
+    /// Makes every read of the block at `offset` fail until it is written, or its zone is reset.
     pub fn make_unreadable(&self, zone: u32, offset: u64) {
         self.with(|drive| {
             let block = offset as usize / BLOCK_BYTES;

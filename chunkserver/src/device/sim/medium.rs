@@ -21,7 +21,7 @@ pub(super) struct ZoneData {
     pub finished: bool,
     /// `ReadOnly` or `Offline`.
     pub broken: Option<ZoneState>,
-    /// Blocks that fail every read until the zone is reset.
+    /// Blocks that fail every read until they are written, or the zone is reset.
     pub unreadable: BTreeSet<usize>,
 }
 
@@ -126,6 +126,8 @@ impl Medium {
         let data = self.zone(zone);
         let from_block = data.blocks.len();
         data.blocks.extend(blocks);
+        let written = from_block..data.blocks.len();
+        data.unreadable.retain(|block| !written.contains(block));
         self.record(zone, Change::Write { from_block });
     }
 

@@ -179,6 +179,16 @@ async fn damage_shows_in_reads() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn writing_a_bad_block_mends_it() {
+    let (_, drive, device) = one_drive(0, small()).await;
+    drive.make_unreadable(0, 0);
+    drive.make_unreadable(0, 4096);
+    device.write(0, 0, blocks(1, 1)).await.unwrap();
+    assert_eq!(device.read(0, 0, 4096).await.unwrap(), vec![1; 4096]);
+    assert!(device.read(0, 4096, 4096).await.is_err());
+}
+
+#[tokio::test(start_paused = true)]
 async fn reads_past_the_pointer_give_stale_or_arbitrary_bytes() {
     let (_, _, device) = one_drive(0, small()).await;
     device.write(0, 0, blocks(7, 1)).await.unwrap();
