@@ -95,10 +95,11 @@ impl Shared {
             shape.is_wide,
         );
         let memory = Memory::new(shape.memory_budget, queues.progressed.clone());
+        let tasks = Tasks::new();
         Arc::new(Self {
-            state: Mutex::new(State::new(shape.clone(), allocator)),
+            state: Mutex::new(State::new(shape.clone(), allocator, tasks.stop.clone())),
             changed: Notify::new(),
-            tasks: Tasks::new(),
+            tasks,
             writing_bytes: AtomicU64::new(0),
             downloads: AtomicU64::new(0),
             read_times: Mutex::default(),

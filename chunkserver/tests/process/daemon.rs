@@ -119,6 +119,17 @@ fn bad_settings_stop_the_start_before_any_drive_is_touched() {
     assert_eq!(pool.fingerprint(), before);
 }
 
+/// The drives' tasks race the others to their end, so one stop proves little.
+#[test]
+fn a_clean_stop_reports_no_drive_as_missing() {
+    let pool = Pool::new(8);
+    for _ in 0..60 {
+        pool.serve(&[]).stop();
+        let log = std::fs::read_to_string(pool.path("serve.log")).unwrap();
+        assert!(log.contains("stopped") && !log.contains("a drive"), "{log}");
+    }
+}
+
 #[test]
 fn sigterm_flushes_and_exits_0_despite_stalled_clients() {
     let pool = Pool::new(8);

@@ -141,7 +141,7 @@ impl State {
             }
             if let Some(fault) = queue
                 .take_fault()
-                .filter(|fault| *fault != Fault::Abandoned)
+                .filter(|fault| *fault != Fault::Abandoned && !self.stop.is_cancelled())
             {
                 tracing::warn!(drive = id, path = ?drive.name, %fault, "a drive has stopped taking writes");
                 drive.watch.note_fault(&fault);
@@ -163,7 +163,9 @@ impl State {
             return;
         };
         drive.missing_since = Some(Instant::now());
-        tracing::warn!(drive = id, path = ?drive.name, "a drive is missing");
+        if !self.stop.is_cancelled() {
+            tracing::warn!(drive = id, path = ?drive.name, "a drive is missing");
+        }
         self.count("drive_missing");
         self.assess_all();
     }

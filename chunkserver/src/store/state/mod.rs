@@ -20,6 +20,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use rand::SeedableRng;
 use rand_xoshiro::Xoshiro256PlusPlus;
+use tokio_util::sync::CancellationToken;
 use zone_alloc::Allocator;
 
 pub(super) use catalog::Catalog;
@@ -60,6 +61,8 @@ pub(super) struct State {
     pub events: BTreeMap<&'static str, u64>,
     /// No new request is taken.
     pub closing: bool,
+    /// Once cancelled, queues break because their tasks end, which says nothing of their drives.
+    stop: CancellationToken,
 
     /// Stripes that the current step has placed.
     pub sealed: Vec<SealedStripe>,
@@ -101,7 +104,11 @@ impl From<Error> for Blocked {
 }
 
 impl State {
-    pub(super) fn new(shape: Arc<Shape>, allocator: Box<dyn Allocator>) -> Self {
+    pub(super) fn new(
+        shape: Arc<Shape>,
+        allocator: Box<dyn Allocator>,
+        stop: CancellationToken,
+    ) -> Self {
         Self {
             allocator,
             rng: Xoshiro256PlusPlus::seed_from_u64(
@@ -121,6 +128,7 @@ impl State {
             written_bytes: 0,
             events: BTreeMap::new(),
             closing: false,
+            stop,
             sealed: Vec::new(),
             changed: false,
             ticking: false,
