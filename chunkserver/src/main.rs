@@ -2,6 +2,7 @@
 
 mod bench;
 mod cli;
+mod cli_common;
 mod doctor;
 
 fn main() -> std::process::ExitCode {

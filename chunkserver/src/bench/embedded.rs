@@ -16,7 +16,7 @@ use super::payload::Payload;
 use super::pool::{Allocator, Pool};
 use super::results::{Output, Results};
 use super::signals::Interrupts;
-use crate::cli;
+use crate::cli_common::process::block_on;
 
 #[derive(Debug, clap::Args)]
 #[group(skip)]
@@ -49,7 +49,7 @@ pub fn run(args: Args) -> Result<()> {
     ];
     let results = Results::new("Benchmark of the embedded store", notes);
     args.output.collect(results, |results| {
-        cli::block_on(async {
+        block_on(async {
             let stop = CancellationToken::new();
             let _interrupts = Interrupts::cancel(stop.clone())?;
             for &allocator in &args.allocator {

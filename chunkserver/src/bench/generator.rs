@@ -19,7 +19,7 @@ use super::chunks::{Chunk, Chunks, Writer};
 use super::load::{Load, Step, Work};
 use super::row::{DriveCost, Row, Tally};
 use super::target::Target;
-use crate::cli::progress;
+use crate::cli_common::progress;
 
 const SMALL_READS_DEFAULT: u64 = 2000;
 

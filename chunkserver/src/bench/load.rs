@@ -7,8 +7,8 @@ use chunkserver::limits::CHUNK_BYTES_MAX;
 use clap::{ValueEnum, value_parser};
 use serde::Serialize;
 
-use crate::cli::output::note;
-use crate::cli::units::parse_size;
+use crate::cli_common::output::note;
+use crate::cli_common::units::parse_size;
 
 const JOBS_MAX: u64 = 65_536;
 const COUNT_MAX: u64 = 100_000_000;

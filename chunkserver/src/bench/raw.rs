@@ -16,7 +16,8 @@ use super::payload::{PIECE_BYTES_MAX, Payload};
 use super::results::{Output, Results};
 use super::row::{Row, Tally};
 use super::signals::Interrupts;
-use crate::cli::{self, progress, units};
+use crate::cli_common::process::block_on;
+use crate::cli_common::{progress, units};
 
 #[derive(Debug, clap::Args)]
 #[group(skip)]
@@ -57,7 +58,7 @@ pub fn run(args: Args) -> Result<()> {
     )];
     let results = Results::new("Raw rate of blank drives", notes);
     args.output.collect(results, |results| {
-        cli::block_on(async {
+        block_on(async {
             let stop = CancellationToken::new();
             let _interrupts = Interrupts::cancel(stop.clone())?;
             let paths = Paths::new(&args.drives);

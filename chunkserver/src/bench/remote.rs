@@ -14,8 +14,9 @@ use super::payload::Payload;
 use super::results::{Output, Results};
 use super::signals::Interrupts;
 use super::stalled::Stalled;
-use crate::cli::connection::Connection;
-use crate::cli::{self, output};
+use crate::cli_common::connection::Connection;
+use crate::cli_common::output;
+use crate::cli_common::process::block_on;
 
 #[derive(Debug, clap::Args)]
 #[group(skip)]
@@ -68,7 +69,7 @@ pub fn run(args: Args) -> Result<()> {
     }
     let results = Results::new(format!("Benchmark of {}", args.connection.server), notes);
     args.output.collect(results, |results| {
-        cli::block_on(sweep_and_tidy(&args, &steps, results))
+        block_on(sweep_and_tidy(&args, &steps, results))
     })
 }
 

@@ -8,8 +8,8 @@ use serde::Serialize;
 
 use super::report;
 use super::row::Row;
-use crate::cli::output::{self, Format};
-use crate::cli::units::size;
+use crate::cli_common::output::{self, Format};
+use crate::cli_common::units::size;
 
 #[derive(Clone, Debug, clap::Args)]
 #[command(next_help_heading = "Output")]

@@ -4,8 +4,8 @@ use anyhow::Result;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::cli::output;
-use crate::cli::process::Stop;
+use crate::cli_common::output;
+use crate::cli_common::process::Stop;
 
 /// Watches for SIGINT and SIGTERM until it is dropped.
 pub struct Interrupts {

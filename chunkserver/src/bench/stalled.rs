@@ -7,7 +7,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 
 use super::chunks::{Chunks, Writer};
 use super::payload::Payload;
-use crate::cli::connection::Connection;
+use crate::cli_common::connection::Connection;
 
 /// Far more than fits the buffers between the server's store and a reader.
 const CHUNK_BYTES: u64 = 64 << 20;

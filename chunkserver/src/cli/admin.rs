@@ -7,9 +7,9 @@ use anyhow::{Context, Result, ensure};
 use chunkserver::{Client, DriveId, Progress, ScrubReport, Status};
 use serde_json::json;
 
-use super::connection::Connection;
-use super::output::{self, Format};
-use super::{progress, units};
+use crate::cli_common::connection::Connection;
+use crate::cli_common::output::{self, Format};
+use crate::cli_common::{progress, units};
 
 #[derive(clap::Args)]
 pub(super) struct ScrubArgs {

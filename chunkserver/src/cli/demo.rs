@@ -18,9 +18,9 @@ use serde::Serialize;
 use tempfile::TempDir;
 use tokio_util::sync::CancellationToken;
 
-use super::output::{self, Format};
-use super::process::Stop;
-use super::units;
+use crate::cli_common::output::{self, Format};
+use crate::cli_common::process::Stop;
+use crate::cli_common::units;
 
 const DRIVES: usize = 8;
 const LOST_DRIVES: [usize; 2] = [1, 4];

@@ -9,9 +9,10 @@ use chunkserver::limits::{DRIVES_MAX, SHARDS_MAX};
 use chunkserver::{FormatOptions, Store};
 use serde_json::json;
 
-use super::output::{Format, printable};
-use super::units::parse_size;
-use super::{Usage, progress};
+use crate::cli_common::output::{Format, printable};
+use crate::cli_common::progress;
+use crate::cli_common::units::parse_size;
+use crate::cli_common::usage::Usage;
 
 /// The store checks this too, but only after `--force` has wiped the drives.
 const LABEL_BYTES_MAX: usize = 64;

@@ -11,9 +11,9 @@ use chunkserver::{GetOptions, Version};
 use futures::TryStreamExt;
 use tempfile::NamedTempFile;
 
-use super::connection::Connection;
-use super::units::parse_size;
-use super::{output, process, progress};
+use crate::cli_common::connection::Connection;
+use crate::cli_common::units::parse_size;
+use crate::cli_common::{output, process, progress};
 
 #[derive(clap::Args)]
 pub(super) struct Args {

@@ -5,9 +5,9 @@ use chunkserver::{ChunkInfo, DeleteOptions, ErrorKind, FlushToken, ListOptions, 
 use futures::{StreamExt, stream};
 use serde_json::json;
 
-use super::connection::Connection;
-use super::output::{self, Format};
 use super::record::Record;
+use crate::cli_common::connection::Connection;
+use crate::cli_common::output::{self, Format};
 
 /// Deletes that are in flight together share a cache flush.
 const DELETES_AT_ONCE_MAX: usize = 32;

@@ -7,7 +7,7 @@ use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 use tracing_subscriber::{Registry, fmt, reload};
 
-use super::config::{LogFormat, LogLevel};
+use crate::cli_common::config::{LogFormat, LogLevel};
 
 /// The running logger.
 pub(super) struct Logs(reload::Handle<Targets, Registry>);

@@ -3,7 +3,8 @@
 use anyhow::Result;
 use clap::CommandFactory;
 
-use super::{Cli, output};
+use super::Cli;
+use crate::cli_common::output;
 
 #[derive(clap::Args)]
 pub(super) struct CompletionsArgs {

@@ -1,8 +1,6 @@
 //! The command line: the list of commands, and how each one starts and ends.
 
 mod admin;
-pub(crate) mod config;
-pub(crate) mod connection;
 mod demo;
 mod format;
 mod get;
@@ -10,22 +8,22 @@ mod keys;
 mod logs;
 mod manual;
 mod offline;
-pub(crate) mod output;
-pub(crate) mod process;
-pub(crate) mod progress;
 mod put;
 mod record;
 mod salvage;
 mod serve;
 mod status;
-pub(crate) mod units;
 
 use std::process::ExitCode;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use clap::{Parser, Subcommand};
-use config::{LogFormat, LogLevel};
 use rustix::process::Resource;
+
+use crate::cli_common::config::{LogFormat, LogLevel};
+use crate::cli_common::output;
+use crate::cli_common::process::{self, block_on};
+use crate::cli_common::usage::Usage;
 
 /// Reed-Solomon chunk storage on zoned drives
 #[derive(Parser)]
@@ -127,24 +125,10 @@ pub(crate) fn main() -> ExitCode {
     }
 }
 
-/// A mistake in the arguments that the parser could not see. It gives exit status 2.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub(crate) struct Usage(pub String);
-
 /// A failure that is already on stderr.
 #[derive(Debug, thiserror::Error)]
 #[error("failed")]
 struct Reported;
-
-/// Runs a command on a runtime of its own.
-pub(crate) fn block_on<T>(command: impl Future<Output = Result<T>>) -> Result<T> {
-    let runtime = tokio::runtime::Runtime::new().context("cannot start worker threads")?;
-    let result = runtime.block_on(command);
-    // Dropping the runtime would wait for a read of stdin, or of a hung drive.
-    runtime.shutdown_background();
-    result
-}
 
 #[cfg(test)]
 mod tests {

@@ -6,9 +6,11 @@ use anyhow::{Result, ensure};
 use chunkserver::device::Paths;
 use chunkserver::offline;
 
-use super::config::Config;
-use super::output::{self, Format};
-use super::{Usage, admin, progress};
+use super::admin;
+use crate::cli_common::config::Config;
+use crate::cli_common::output::{self, Format};
+use crate::cli_common::progress;
+use crate::cli_common::usage::Usage;
 
 /// The drives of a pool, named or taken from the server's configuration.
 #[derive(clap::Args)]

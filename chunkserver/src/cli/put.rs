@@ -11,11 +11,11 @@ use chunkserver::client::Upload;
 use chunkserver::{Condition, Lifetime, PutOptions, Version};
 use tokio::sync::mpsc;
 
-use super::connection::Connection;
-use super::output::Format;
-use super::progress;
 use super::record::Record;
-use super::units::parse_size;
+use crate::cli_common::connection::Connection;
+use crate::cli_common::output::Format;
+use crate::cli_common::progress;
+use crate::cli_common::units::parse_size;
 
 const PIECE_BYTES_MAX: usize = 1 << 20;
 const PIECES_AHEAD_MAX: usize = 8;

@@ -5,7 +5,7 @@ use std::fmt;
 use chunkserver::{Attributes, ChunkInfo, Receipt};
 use serde::Serialize;
 
-use super::output::printable;
+use crate::cli_common::output::printable;
 
 /// Versions and tokens are strings, because they exceed the 2^53 that JSON readers keep exact.
 #[derive(Serialize)]

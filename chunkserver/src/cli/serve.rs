@@ -10,10 +10,12 @@ use sd_notify::NotifyState;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::{debug, error, info, warn};
 
-use super::config::{Config, LogFormat};
+use super::Reported;
 use super::logs::Logs;
-use super::process::{self, Stop};
-use super::{Reported, output};
+use crate::cli_common::config::{Config, LogFormat};
+use crate::cli_common::output;
+use crate::cli_common::process::{self, Stop};
+use crate::cli_common::usage::Usage;
 
 /// How long to wait for the last checkpoint, which only shortens the next start.
 const CHECKPOINT_WAIT_MAX: Duration = Duration::from_secs(20);
@@ -43,7 +45,7 @@ pub(super) async fn run(args: Args) -> Result<()> {
         std::process::abort();
     }));
     match serve(&args, &config, &logs).await {
-        Err(error) if format == LogFormat::Json && !error.is::<super::Usage>() => {
+        Err(error) if format == LogFormat::Json && !error.is::<Usage>() => {
             error!("{error:#}");
             Err(Reported.into())
         }

@@ -8,10 +8,10 @@ use chunkserver::{Client, DriveStatus, ErrorKind, Progress, RequestStats, Status
 use serde::Serialize;
 use tokio::time::MissedTickBehavior;
 
-use super::config::value::Period;
-use super::connection::Connection;
-use super::output::{self, Format};
-use super::units::{duration, size};
+use crate::cli_common::config::value::Period;
+use crate::cli_common::connection::Connection;
+use crate::cli_common::output::{self, Format};
+use crate::cli_common::units::{duration, size};
 
 #[derive(clap::Args)]
 pub(super) struct Args {

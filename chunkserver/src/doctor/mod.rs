@@ -20,9 +20,9 @@ use anyhow::{Context, Result, ensure};
 use chunkserver::Status;
 use chunkserver::device::Engine;
 
-use crate::cli::config::Config;
-use crate::cli::output::{self, Format};
-use crate::cli::{progress, units};
+use crate::cli_common::config::Config;
+use crate::cli_common::output::{self, Format};
+use crate::cli_common::{progress, units};
 use finding::{Finding, Severity};
 use host::process::{self, Process};
 use host::sysroot::Sysroot;

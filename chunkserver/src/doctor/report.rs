@@ -1,7 +1,7 @@
 //! Findings as text for people.
 
 use super::finding::{Finding, Severity};
-use crate::cli::output::{printable, table};
+use crate::cli_common::output::{printable, table};
 
 /// Problems first, each piece of advice once; then what is in order.
 pub fn text(findings: &[Finding]) -> String {

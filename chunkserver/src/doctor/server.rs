@@ -9,8 +9,8 @@ use clap::parser::ValueSource;
 use clap::{ArgMatches, Command, FromArgMatches};
 use tokio::time::timeout;
 
-use crate::cli::config::Config;
-use crate::cli::connection::Connection;
+use crate::cli_common::config::Config;
+use crate::cli_common::connection::Connection;
 
 const PATIENCE: Duration = Duration::from_secs(5);
 

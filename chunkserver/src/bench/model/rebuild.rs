@@ -17,8 +17,8 @@ use crate::bench::payload::Payload;
 use crate::bench::pool::{Allocator, DATA_SHARDS, SHARDS};
 use crate::bench::results::print_figures;
 use crate::bench::row::ratio;
-use crate::cli::output::Format;
-use crate::cli::{progress, units};
+use crate::cli_common::output::Format;
+use crate::cli_common::{progress, units};
 
 const LOST: DriveId = 0;
 const SPARE: &str = "spare";

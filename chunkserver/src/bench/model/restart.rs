@@ -14,8 +14,8 @@ use crate::bench::payload::Payload;
 use crate::bench::pool::Allocator;
 use crate::bench::results::print_figures;
 use crate::bench::row::checkpoints_written;
-use crate::cli::output::Format;
-use crate::cli::{progress, units};
+use crate::cli_common::output::Format;
+use crate::cli_common::{progress, units};
 
 const CHUNK_BYTES: u64 = 64 << 20;
 const CHUNKS_VERIFIED: usize = 8;

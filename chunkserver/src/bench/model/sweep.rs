@@ -15,7 +15,7 @@ use crate::bench::payload::Payload;
 use crate::bench::pool::{Allocator, DATA_SHARDS, SHARDS};
 use crate::bench::results::{Output, Results};
 use crate::bench::row::{Modelled, Row, ratio};
-use crate::cli::Usage;
+use crate::cli_common::usage::Usage;
 
 #[derive(Debug, clap::Args)]
 #[group(skip)]

@@ -16,9 +16,10 @@ use serde::Serialize;
 use tempfile::NamedTempFile;
 
 use super::offline::Drives;
-use super::output::{self, Format};
 use super::record::Record;
-use super::{admin, get, process, progress, units};
+use super::{admin, get};
+use crate::cli_common::output::{self, Format};
+use crate::cli_common::{process, progress, units};
 
 const MANIFEST: &str = "manifest.jsonl";
 

@@ -5,7 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use super::or_ok;
-use crate::cli::units::size;
+use crate::cli_common::units::size;
 use crate::doctor::finding::{Finding, Severity};
 use crate::doctor::survey::Survey;
 

@@ -3,7 +3,7 @@
 use chunkserver::DriveState;
 
 use super::{count, or_ok, swap};
-use crate::cli::units;
+use crate::cli_common::units;
 use crate::doctor::activity::{Activity, History, Span};
 use crate::doctor::finding::{Finding, Severity};
 use crate::doctor::host::stack::Disks;

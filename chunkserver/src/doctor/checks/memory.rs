@@ -1,6 +1,6 @@
 //! `memory`: the budget and the index against RAM and the cgroup's limit.
 
-use crate::cli::units::size;
+use crate::cli_common::units::size;
 use crate::doctor::finding::{Finding, Severity};
 use crate::doctor::host::memory::{self, CgroupLimit};
 use crate::doctor::survey::Survey;

@@ -1,7 +1,7 @@
 //! `swap`: swap in use, the server's pages in it, and swap on a pool's disk.
 
 use super::pool;
-use crate::cli::units::size;
+use crate::cli_common::units::size;
 use crate::doctor::finding::{Finding, Severity};
 use crate::doctor::host::memory::SwapArea;
 use crate::doctor::host::process::Process;

@@ -8,6 +8,7 @@ use chunkserver::{DriveStatus, Status};
 use clap::Parser;
 use tempfile::TempDir;
 
+use crate::cli_common::process::block_on;
 use crate::doctor::finding::{Finding, Severity};
 use crate::doctor::host::process;
 use crate::doctor::host::sysroot::Sysroot;
@@ -265,7 +266,7 @@ impl Host {
 
     /// The findings of a command line.
     pub fn doctor(&self, words: &[&str]) -> Vec<Finding> {
-        crate::cli::block_on(diagnose(&self.args(words))).unwrap()
+        block_on(diagnose(&self.args(words))).unwrap()
     }
 }
 

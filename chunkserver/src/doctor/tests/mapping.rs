@@ -4,7 +4,7 @@ use std::net::TcpListener;
 use std::path::Path;
 
 use super::fixture::{CMR, Host, Load, assert_alarms, assert_says, status};
-use crate::cli::block_on;
+use crate::cli_common::process::block_on;
 use crate::doctor::server::Answer;
 use crate::doctor::{checks, diagnose, report};
 

@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use super::fixture::{CMR, GIB, Host, Load, POOL, UPTIME_SECONDS};
 use super::fixture::{alarms, assert_alarms, assert_says, each_disk, status};
-use crate::cli::block_on;
+use crate::cli_common::process::block_on;
 use crate::doctor::{checks, report, run};
 
 #[test]

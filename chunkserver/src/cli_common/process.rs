@@ -6,6 +6,15 @@ use rustix::process::{Resource, getrlimit, setrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
+/// Runs a command on a runtime of its own.
+pub(crate) fn block_on<T>(command: impl Future<Output = Result<T>>) -> Result<T> {
+    let runtime = tokio::runtime::Runtime::new().context("cannot start worker threads")?;
+    let result = runtime.block_on(command);
+    // Dropping the runtime would wait for a read of stdin, or of a hung drive.
+    runtime.shutdown_background();
+    result
+}
+
 /// SIGTERM and SIGINT. From its creation on, neither kills the process.
 pub(crate) struct Stop([Signal; 2]);
 
@@ -26,7 +35,7 @@ impl Stop {
     }
 
     /// Drops `work` at a signal, also at one that came before this call.
-    pub(super) async fn interrupt<T>(mut self, work: impl Future<Output = Result<T>>) -> Result<T> {
+    pub(crate) async fn interrupt<T>(mut self, work: impl Future<Output = Result<T>>) -> Result<T> {
         tokio::select! {
             biased;
             () = self.requested() => bail!("interrupted"),
@@ -42,7 +51,7 @@ pub(crate) async fn interruptible<T>(work: impl Future<Output = Result<T>>) -> R
 }
 
 /// Raises a soft limit to the hard one, and returns the limit in force, if there is one.
-pub(super) fn raise_limit(resource: Resource) -> Option<u64> {
+pub(crate) fn raise_limit(resource: Resource) -> Option<u64> {
     let mut limit = getrlimit(resource);
     limit.current = limit.maximum;
     // If this is forbidden, the soft limit stays, and is what gets returned.
@@ -53,7 +62,7 @@ pub(super) fn raise_limit(resource: Resource) -> Option<u64> {
 /// Lets `malloc` keep some of what is freed. By default it returns the buffers of a few network
 /// frames to the kernel, and the next frames fault them in again.
 #[allow(unsafe_code)]
-pub(super) fn keep_freed_memory() {
+pub(crate) fn keep_freed_memory() {
     #[cfg(target_env = "gnu")]
     // SAFETY: it is called before any other thread starts, with values in their documented ranges.
     unsafe {
@@ -63,7 +72,7 @@ pub(super) fn keep_freed_memory() {
 }
 
 /// Keeps pages out of swap from their first use, without committing any that are unused.
-pub(super) fn lock_memory() -> Result<()> {
+pub(crate) fn lock_memory() -> Result<()> {
     const ADVICE: &str = "set LimitMEMLOCK=infinity or `ulimit -l unlimited`, or unset lock_memory";
     // Under a limit the call may succeed now, and make an allocation fail under load.
     if let Some(limit) = raise_limit(Resource::Memlock) {

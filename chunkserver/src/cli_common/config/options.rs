@@ -6,7 +6,7 @@ use chunkserver::server::{Role, ServerOptions};
 use chunkserver::{Fill, Spread, StoreOptions};
 
 use super::{AllocatorName, Config, RoleName};
-use crate::cli::Usage;
+use crate::cli_common::usage::Usage;
 
 /// Calls a builder's method only for a setting that is present.
 trait Builder: Sized {

@@ -10,7 +10,7 @@ use chunkserver::limits::SHARD_BYTES_MAX;
 use clap::ValueEnum;
 use serde::de::{self, Deserializer, Visitor};
 
-use crate::cli::units::{parse_duration, parse_size};
+use crate::cli_common::units::{parse_duration, parse_size};
 
 /// Longer than any wait that makes sense, and short enough to add to any clock.
 const DURATION_MAX: Duration = Duration::from_secs(10 * 366 * 24 * 3600);
