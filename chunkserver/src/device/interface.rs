@@ -22,6 +22,14 @@ pub trait ZonedDevice: Send + Sync + 'static {
     /// Describes every zone, in order. Slow on SMR drives.
     fn report_zones(&self) -> DeviceFuture<'_, Vec<Zone>>;
 
+    /// Gives the zones of [`report_zones`](Self::report_zones) one at a time.
+    ///
+    /// The store asks all of its drives at once. A drive with many zones can override this to
+    /// yield them from a form that is smaller than a `Vec<Zone>`.
+    fn iter_zones(&self) -> DeviceFuture<'_, Box<dyn Iterator<Item = Zone> + Send>> {
+        Box::pin(async move { Ok(Box::new(self.report_zones().await?.into_iter()) as _) })
+    }
+
     /// Reads exactly `length` bytes. Past the write pointer this succeeds with arbitrary bytes.
     fn read(&self, zone: u32, offset: u64, length: usize) -> DeviceFuture<'_, Bytes>;
 

@@ -1,5 +1,6 @@
 //! A zone report, reduced to what the store needs.
 
+use std::borrow::Borrow;
 use std::collections::BTreeMap;
 
 use roaring::RoaringBitmap;
@@ -30,23 +31,24 @@ pub(crate) struct Geometry {
 }
 
 impl Geometry {
-    pub(crate) fn new(zones: &[Zone]) -> Self {
-        let mut geometry = Self {
-            zone_count: zones.len() as u32,
-            ..Self::default()
-        };
-        let sequential = || {
-            (0..)
-                .zip(zones)
-                .filter(|(_, zone)| zone.state != ZoneState::Conventional)
-        };
+    pub(crate) fn new(zones: impl IntoIterator<Item = impl Borrow<Zone>>) -> Self {
+        let mut geometry = Self::default();
         let healthy = |zone: &Zone| !matches!(zone.state, ZoneState::Offline | ZoneState::ReadOnly);
-        let first = sequential().find(|(_, zone)| healthy(zone));
-        let capacity = first.map_or(0, |(_, zone)| zone.capacity);
-        if capacity <= ZONE_BYTES_MAX && capacity.is_multiple_of(BLOCK_BYTES as u64) {
-            geometry.zone_bytes = capacity;
-        }
-        for (index, zone) in sequential() {
+        let mut is_sized = false;
+        for (index, zone) in (0..).zip(zones) {
+            let zone: &Zone = zone.borrow();
+            geometry.zone_count += 1;
+            if zone.state == ZoneState::Conventional {
+                continue;
+            }
+            // The first healthy sequential zone sets the size for all.
+            if !is_sized && healthy(zone) {
+                is_sized = true;
+                let capacity = zone.capacity;
+                if capacity <= ZONE_BYTES_MAX && capacity.is_multiple_of(BLOCK_BYTES as u64) {
+                    geometry.zone_bytes = capacity;
+                }
+            }
             if geometry.root_zones.len() < 2 {
                 geometry.root_zones.push(index);
             } else if healthy(zone) && zone.capacity == geometry.zone_bytes {

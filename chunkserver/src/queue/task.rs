@@ -53,8 +53,8 @@ pub(super) fn serve(queue: Queue, device: Arc<dyn ZonedDevice>) -> impl Future<O
 }
 
 async fn report(device: &dyn ZonedDevice, reply: Reply<Geometry>) {
-    let zones = device.report_zones().await.map_err(Fault::from);
-    let _ = reply.send(zones.map(|zones| Geometry::new(&zones)));
+    let zones = device.iter_zones().await.map_err(Fault::from);
+    let _ = reply.send(zones.map(Geometry::new));
 }
 
 async fn perform(device: &dyn ZonedDevice, request: Request) -> Result<Answer, DeviceError> {
@@ -73,7 +73,7 @@ async fn perform(device: &dyn ZonedDevice, request: Request) -> Result<Answer, D
         Request::Finish(zone) => device.finish(zone).await?,
         Request::Flush => device.flush().await?,
         Request::Prepare => {
-            let geometry = Geometry::new(&device.report_zones().await?);
+            let geometry = Geometry::new(device.iter_zones().await?);
             for &zone in geometry.active.keys() {
                 device.finish(zone).await?;
             }

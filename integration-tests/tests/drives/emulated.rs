@@ -3,9 +3,9 @@
 use std::fs::{self, File};
 use std::os::unix::fs::{FileExt, MetadataExt};
 
-use chunkserver::device::{Access, DeviceError, Engine, ZoneState};
+use chunkserver::device::{Access, DeviceError, DriveSource, Engine, Paths, ZoneState};
 
-use crate::beds::{Bed, ZONE_BYTES, assert_rejected, noise, state};
+use crate::beds::{Bed, ZONE_BYTES, assert_rejected, emulation, noise, state};
 
 const TABLE_START: u64 = 4096;
 const DATA_START: u64 = 1 << 20;
@@ -36,6 +36,36 @@ async fn a_used_zone_is_full_after_reopening() {
     let drive = bed.open().await;
     assert_eq!(state(&drive, 19).await, ZoneState::Full);
     assert_rejected(drive.write(19, 4096, vec![noise(1, 4096)]).await);
+}
+
+#[tokio::test]
+async fn a_change_to_one_entry_keeps_the_rest_of_a_table_of_several_blocks() {
+    let directory = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    let path = directory.path().join("drive");
+    let paths = Paths::new([&path]);
+    let emulation = emulation().zones(2100).zone_bytes(64 << 10);
+    paths.prepare(Some(emulation), false).await.unwrap();
+    let name = paths.names().remove(0);
+    let open = async || paths.open(&name, Access::ReadWrite).await.unwrap();
+    for zones in [[0, 1023, 1024, 1500], [1, 1025, 2047, 2099]] {
+        let drive = open().await;
+        for zone in zones {
+            drive.finish(zone).await.unwrap();
+        }
+        drive.reset(1500).await.unwrap();
+        drive.reset(1).await.unwrap();
+    }
+
+    let used = [0, 1023, 1024, 1025, 2047, 2099];
+    let mut expected = [*b"free"; 3072];
+    used.iter().for_each(|&zone| expected[zone] = *b"USED");
+    let mut table = [0; 3 * 4096];
+    let file = File::open(&path).unwrap();
+    file.read_exact_at(&mut table, TABLE_START).unwrap();
+    assert!(table == expected.as_flattened());
+    let report = open().await.report_zones().await.unwrap();
+    let full = (0..2100).filter(|&zone| report[zone].state == ZoneState::Full);
+    assert_eq!(full.collect::<Vec<_>>(), used);
 }
 
 #[tokio::test]

@@ -3,14 +3,15 @@
 use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use bytes::Bytes;
-use parking_lot::Mutex;
 use rustix::io::Errno;
 
 use super::emulated::Emulated;
 use super::engine::{Append, Engine, Request, Ring, Workers};
 use super::kernel::Kernel;
+use super::zone_list::ZoneList;
 use super::zones::{Claim, Zones, rejected};
 use super::{ioctl, medium::Medium};
 use crate::device::{
@@ -33,8 +34,9 @@ pub(super) struct Drive {
     medium: Arc<Medium>,
     kind: Arc<Kind>,
     zones: Arc<Zones>,
-    /// The report that opening needed. It spares the first caller another, until a zone changes.
-    first_report: Mutex<Option<Vec<Zone>>>,
+    /// Set while `zones` is still the report that opening needed. That spares the first caller
+    /// another, until a zone changes.
+    has_first_report: AtomicBool,
     /// Reads and writes go here, if it is set. All other calls go to the workers.
     ring: Option<Ring>,
     workers: Arc<Workers>,
@@ -79,8 +81,8 @@ impl Drive {
             ring: engine.ring_for(&medium)?,
             medium: Arc::new(medium),
             kind: Arc::new(kind),
-            zones: Zones::new(&report),
-            first_report: Mutex::new(Some(report)),
+            zones: Zones::new(report),
+            has_first_report: AtomicBool::new(true),
             workers,
         })
     }
@@ -97,7 +99,7 @@ impl Drive {
         if self.access == Access::ReadOnly {
             return Err(rejected(zone, "the drive is open for reading only"));
         }
-        self.first_report.lock().take();
+        self.has_first_report.store(false, Ordering::Relaxed);
         Ok(())
     }
 
@@ -121,6 +123,19 @@ impl Drive {
             Ok(value) => Ok(value),
             Err(error) => Err(self.blocking(|medium, _| medium.explain(error)).await),
         }
+    }
+
+    async fn report(&self) -> Result<ZoneList, DeviceError> {
+        self.check_present()?;
+        if self.has_first_report.swap(false, Ordering::Relaxed) {
+            return Ok(self.zones.report());
+        }
+        let zones = self.zones.clone();
+        let report = move |medium: &Medium, kind: &Kind| match kind {
+            Kind::Kernel(kernel) => kernel.report(medium),
+            Kind::Emulated(_) => medium.probe().map(|()| zones.report()),
+        };
+        self.explained(self.blocking(report).await).await
     }
 
     fn ring_request(&self) -> Option<Request<'_>> {
@@ -197,18 +212,11 @@ impl ZonedDevice for Drive {
     }
 
     fn report_zones(&self) -> DeviceFuture<'_, Vec<Zone>> {
-        Box::pin(async move {
-            self.check_present()?;
-            if let Some(report) = self.first_report.lock().take() {
-                return Ok(report);
-            }
-            let zones = self.zones.clone();
-            let report = move |medium: &Medium, kind: &Kind| match kind {
-                Kind::Kernel(kernel) => kernel.report(medium),
-                Kind::Emulated(_) => medium.probe().map(|()| zones.report()),
-            };
-            self.explained(self.blocking(report).await).await
-        })
+        Box::pin(async move { Ok(self.report().await?.into_zones().collect()) })
+    }
+
+    fn iter_zones(&self) -> DeviceFuture<'_, Box<dyn Iterator<Item = Zone> + Send>> {
+        Box::pin(async move { Ok(Box::new(self.report().await?.into_zones()) as _) })
     }
 
     fn read(&self, zone: u32, offset: u64, length: usize) -> DeviceFuture<'_, Bytes> {

@@ -7,10 +7,12 @@ use std::io;
 use std::os::unix::fs::FileExt;
 
 use parking_lot::Mutex;
+use roaring::RoaringBitmap;
 use rustix::io::Errno;
 
 use super::label::{Geometry, Label, TABLE_ENTRY_BYTES, TABLE_START};
 use super::medium::Medium;
+use super::zone_list::ZoneList;
 use crate::device::{AlignedBuf, BLOCK_BYTES, DeviceError, Zone, ZoneState};
 
 type Entry = [u8; TABLE_ENTRY_BYTES];
@@ -19,10 +21,13 @@ type Entry = [u8; TABLE_ENTRY_BYTES];
 const EMPTY: Entry = *b"free";
 const USED: Entry = *b"USED";
 
+const BLOCK_ENTRIES: u32 = (BLOCK_BYTES / TABLE_ENTRY_BYTES) as u32;
+
 pub(super) struct Emulated {
     pub label: Label,
-    /// The table as it is on the medium. Held while a block of it is written.
-    table: Mutex<Vec<u8>>,
+    /// The entries of the table on the medium that are not `EMPTY`. Held while a block of the
+    /// table is written.
+    used: Mutex<RoaringBitmap>,
 }
 
 impl Emulated {
@@ -41,8 +46,8 @@ impl Emulated {
             )));
         }
         let read = |position| medium.read(position, BLOCK_BYTES);
-        let table = Mutex::new(read_table(label.geometry.table_bytes(), read)?);
-        Ok(Some(Self { label, table }))
+        let used = Mutex::new(read_table(label.geometry.table_bytes(), read)?);
+        Ok(Some(Self { label, used }))
     }
 
     /// Makes the medium an emulated drive whose zones are all empty.
@@ -68,15 +73,14 @@ impl Emulated {
         format!("EMU-{:016X}", self.label.serial)
     }
 
-    pub(super) fn report(&self) -> Vec<Zone> {
+    pub(super) fn report(&self) -> ZoneList {
         let Geometry { zones, zone_bytes } = self.label.geometry;
-        let describe = |entry: &Entry| match *entry {
-            EMPTY => Zone::new(zone_bytes, ZoneState::Empty),
-            _ => Zone::new(zone_bytes, ZoneState::Full),
-        };
-        let table = self.table.lock();
-        let entries = table.as_chunks().0.iter().take(zones as usize);
-        entries.map(describe).collect()
+        let mut list = ZoneList::with_room_for(zones);
+        (0..zones).for_each(|_| list.push(Zone::new(zone_bytes, ZoneState::Empty)));
+        for zone in self.used.lock().range(..zones) {
+            list.set_state(zone, ZoneState::Full);
+        }
+        list
     }
 
     /// Takes an empty zone into use.
@@ -105,46 +109,60 @@ impl Emulated {
     }
 
     fn mark(&self, medium: &Medium, zone: u32, entry: Entry) -> io::Result<()> {
-        let position = zone as usize * TABLE_ENTRY_BYTES;
-        let start = position - position % BLOCK_BYTES;
-        let mut table = self.table.lock();
-        let stored = &mut table[start..][..BLOCK_BYTES];
+        let first = zone - zone % BLOCK_ENTRIES;
+        let mut used = self.used.lock();
         let mut block = AlignedBuf::new(BLOCK_BYTES);
-        block.copy_from_slice(stored);
-        block[position - start..][..TABLE_ENTRY_BYTES].copy_from_slice(&entry);
-        let position = TABLE_START + start as u64;
-        medium.file.write_all_at(&block, position)?;
-        stored.copy_from_slice(&block);
+        let entries = block.as_chunks_mut().0;
+        entries.fill(EMPTY);
+        for other in used.range(first..first + BLOCK_ENTRIES) {
+            entries[(other - first) as usize] = USED;
+        }
+        entries[(zone - first) as usize] = entry;
+        medium.file.write_all_at(&block, entry_position(first))?;
+        match entry {
+            EMPTY => used.remove(zone),
+            _ => used.insert(zone),
+        };
         Ok(())
     }
 }
 
+fn entry_position(zone: u32) -> u64 {
+    TABLE_START + u64::from(zone) * TABLE_ENTRY_BYTES as u64
+}
+
+/// Returns the entries that are not `EMPTY`.
+///
 /// Power loss can leave a block that was being overwritten unreadable, on many drives at once.
 /// Its zones count as used, and the next change to one of them mends it.
 fn read_table(
     bytes: usize,
     read_block: impl Fn(u64) -> io::Result<AlignedBuf>,
-) -> io::Result<Vec<u8>> {
-    let mut table = USED.repeat(bytes / TABLE_ENTRY_BYTES);
-    let positions = (TABLE_START..).step_by(BLOCK_BYTES);
-    for (position, block) in positions.zip(table.chunks_mut(BLOCK_BYTES)) {
-        match read_block(position) {
-            Ok(stored) => block.copy_from_slice(&stored),
+) -> io::Result<RoaringBitmap> {
+    let mut used = RoaringBitmap::new();
+    for first in (0..(bytes / TABLE_ENTRY_BYTES) as u32).step_by(BLOCK_ENTRIES as usize) {
+        match read_block(entry_position(first)) {
+            Ok(block) => {
+                let entries = (first..).zip(block.as_chunks().0);
+                used.extend(entries.filter_map(|(zone, &entry)| (entry != EMPTY).then_some(zone)));
+            }
             // Direct I/O passes a medium error on as ENODATA, and a failed integrity check as EILSEQ.
             Err(error) => match Errno::from_io_error(&error) {
-                Some(Errno::IO | Errno::NODATA | Errno::ILSEQ) => {}
+                Some(Errno::IO | Errno::NODATA | Errno::ILSEQ) => {
+                    used.insert_range(first..first + BLOCK_ENTRIES);
+                }
                 _ => return Err(error),
             },
         }
     }
-    Ok(table)
+    Ok(used)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn table_with_a_bad_second_block(errno: Errno) -> io::Result<Vec<u8>> {
+    fn table_with_a_bad_second_block(errno: Errno) -> io::Result<RoaringBitmap> {
         read_table(3 * BLOCK_BYTES, |position| {
             if position == TABLE_START + BLOCK_BYTES as u64 {
                 return Err(errno.into());
@@ -157,12 +175,10 @@ mod tests {
 
     #[test]
     fn an_unreadable_block_of_the_table_hides_no_zone_and_costs_no_drive() {
-        let blocks =
-            [EMPTY, USED, EMPTY].map(|entry| entry.repeat(BLOCK_BYTES / TABLE_ENTRY_BYTES));
         for errno in [Errno::IO, Errno::NODATA] {
             assert_eq!(
                 table_with_a_bad_second_block(errno).unwrap(),
-                blocks.concat()
+                (1024..2048).collect()
             );
         }
         assert!(table_with_a_bad_second_block(Errno::NODEV).is_err());

@@ -8,7 +8,7 @@ use std::ops::Range;
 use rustix::io::Errno;
 use rustix::ioctl::{Getter, Opcode, Setter, Updater, ioctl, opcode};
 
-use crate::device::{BLOCK_BYTES, Zone, ZoneState};
+use crate::device::{AlignedBuf, BLOCK_BYTES, Zone, ZoneState};
 
 /// The zone ioctls count in these, whatever the drive's block size.
 const SECTOR_BYTES: u64 = 512;
@@ -28,7 +28,6 @@ struct ReportHeader {
 }
 
 #[repr(C)]
-#[derive(Clone, Copy, Default)]
 struct RawZone {
     start: u64,
     length: u64,
@@ -46,6 +45,15 @@ const _: () = assert!(size_of::<RawZone>() == 64);
 struct Report<const ZONES: usize> {
     header: ReportHeader,
     zones: [RawZone; ZONES],
+}
+
+impl<const ZONES: usize> Report<ZONES> {
+    fn within(buffer: &mut AlignedBuf) -> &mut Self {
+        assert_eq!(buffer.len(), size_of::<Self>());
+        // SAFETY: the buffer is page-aligned, initialised and of the right size. A report is
+        // integers without padding, so any bytes make a valid one, and it leaves none undefined.
+        unsafe { &mut *buffer.as_mut_ptr().cast() }
+    }
 }
 
 impl RawZone {
@@ -81,20 +89,24 @@ pub(super) fn zone_bytes(file: &File) -> io::Result<u64> {
 }
 
 /// Describes up to `ZONES` zones, from the one that starts at byte `start`.
-pub(super) fn report<const ZONES: usize>(file: &File, start: u64) -> io::Result<Vec<Zone>> {
-    let mut report = Report {
-        header: ReportHeader {
-            sector: start / SECTOR_BYTES,
-            count: ZONES as u32,
-            flags: 0,
-        },
-        zones: [RawZone::default(); ZONES],
+pub(super) fn report<const ZONES: usize>(
+    file: &File,
+    start: u64,
+) -> io::Result<impl ExactSizeIterator<Item = Zone>> {
+    // On the stack, a large report would stay resident in every thread that has ever made one.
+    let mut buffer = AlignedBuf::new(size_of::<Report<ZONES>>());
+    let report = Report::<ZONES>::within(&mut buffer);
+    report.header = ReportHeader {
+        sector: start / SECTOR_BYTES,
+        count: ZONES as u32,
+        flags: 0,
     };
     // SAFETY: the kernel updates the header and fills at most `count` zones that follow it.
-    unsafe { ioctl(file, Updater::<BLKREPORTZONE, _>::new(&mut report)) }?;
+    unsafe { ioctl(file, Updater::<BLKREPORTZONE, _>::new(report)) }?;
     let ReportHeader { count, flags, .. } = report.header;
-    let zones = report.zones.iter().take(count as usize);
-    Ok(zones.map(|zone| zone.decode(flags)).collect())
+    let decode =
+        move |index: usize| Report::<ZONES>::within(&mut buffer).zones[index].decode(flags);
+    Ok((0..ZONES.min(count as usize)).map(decode))
 }
 
 pub(super) fn reset(file: &File, zone: Range<u64>) -> io::Result<()> {

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use rustix::io::Errno;
 
-use super::{ioctl, medium::Medium, sysfs::Disk};
+use super::{ioctl, medium::Medium, sysfs::Disk, zone_list::ZoneList};
 use crate::device::{BLOCK_BYTES, DeviceError, Zone};
 use crate::limits::ZONES_MAX;
 
@@ -61,23 +61,24 @@ impl Kernel {
         start..(start + self.zone_bytes).min(self.drive_bytes)
     }
 
-    pub(super) fn report(&self, medium: &Medium) -> io::Result<Vec<Zone>> {
-        let mut zones = Vec::new();
-        while let rest = self.zone(zones.len() as u32)
+    pub(super) fn report(&self, medium: &Medium) -> io::Result<ZoneList> {
+        let count = self.drive_bytes.div_ceil(self.zone_bytes);
+        let mut zones = ZoneList::with_room_for(count as u32);
+        while let rest = self.zone(zones.len())
             && !rest.is_empty()
         {
             let batch = ioctl::report::<REPORT_ZONES>(&medium.file, rest.start)?;
-            if batch.is_empty() {
+            if batch.len() == 0 {
                 return Err(Errno::NODEV.into());
             }
-            zones.extend(batch);
+            batch.for_each(|zone| zones.push(zone));
         }
         Ok(zones)
     }
 
     pub(super) fn report_one(&self, medium: &Medium, index: u32) -> Option<Zone> {
         let zones = ioctl::report::<1>(&medium.file, self.zone(index).start);
-        zones.ok()?.pop()
+        zones.ok()?.next()
     }
 }
 

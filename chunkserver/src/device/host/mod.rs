@@ -10,6 +10,7 @@ mod medium;
 mod paths;
 mod prepare;
 mod sysfs;
+mod zone_list;
 mod zones;
 
 pub use engine::Engine;

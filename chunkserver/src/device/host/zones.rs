@@ -1,17 +1,19 @@
 //! The zone rules, enforced before a request reaches the medium.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 
+use super::zone_list::ZoneList;
 use crate::device::{BLOCK_BYTES, DeviceError, Zone, ZoneState};
 
 /// A drive's zones, as its own requests have left them.
-pub(super) struct Zones(Mutex<Vec<Slot>>);
+pub(super) struct Zones(Mutex<State>);
 
-struct Slot {
-    zone: Zone,
-    claimed: bool,
+struct State {
+    list: ZoneList,
+    claimed: BTreeSet<u32>,
 }
 
 /// The sole right to change a zone. It travels with the request, so that it lasts until the
@@ -25,14 +27,13 @@ pub(super) struct Claim {
 }
 
 impl Zones {
-    pub(super) fn new(zones: &[Zone]) -> Arc<Self> {
-        let claimed = false;
-        let slots = zones.iter().map(|&zone| Slot { zone, claimed });
-        Arc::new(Self(Mutex::new(slots.collect())))
+    pub(super) fn new(list: ZoneList) -> Arc<Self> {
+        let claimed = BTreeSet::new();
+        Arc::new(Self(Mutex::new(State { list, claimed })))
     }
 
-    pub(super) fn report(&self) -> Vec<Zone> {
-        self.0.lock().iter().map(|slot| slot.zone).collect()
+    pub(super) fn report(&self) -> ZoneList {
+        self.0.lock().list.clone()
     }
 
     pub(super) fn check_read(
@@ -41,7 +42,7 @@ impl Zones {
         offset: u64,
         length: u64,
     ) -> Result<ZoneState, DeviceError> {
-        let zone = slot(&mut self.0.lock(), index)?.zone;
+        let zone = self.0.lock().zone(index)?;
         check_range(zone, offset, length).map_err(|cause| rejected(index, &cause))?;
         Ok(zone.state)
     }
@@ -76,21 +77,23 @@ impl Zones {
         index: u32,
         check: impl FnOnce(Zone) -> Result<(), String>,
     ) -> Result<Claim, DeviceError> {
-        let mut slots = self.0.lock();
-        let slot = slot(&mut slots, index)?;
-        match slot.zone.state {
-            _ if slot.claimed => Err("another request that changes it is in flight".into()),
+        let mut state = self.0.lock();
+        let zone = state.zone(index)?;
+        match zone.state {
+            _ if state.claimed.contains(&index) => {
+                Err("another request that changes it is in flight".into())
+            }
             ZoneState::Conventional => Err("it is conventional".into()),
             ZoneState::ReadOnly => Err("it is read-only".into()),
             ZoneState::Offline => Err("it is offline".into()),
-            _ => check(slot.zone),
+            _ => check(zone),
         }
         .map_err(|cause| rejected(index, &cause))?;
-        slot.claimed = true;
+        state.claimed.insert(index);
         Ok(Claim {
             zones: self.clone(),
             index,
-            before: slot.zone,
+            before: zone,
             after: ZoneState::Full,
         })
     }
@@ -111,16 +114,18 @@ impl Claim {
 
 impl Drop for Claim {
     fn drop(&mut self) {
-        let slot = &mut self.zones.0.lock()[self.index as usize];
-        slot.zone.state = self.after;
-        slot.claimed = false;
+        let mut state = self.zones.0.lock();
+        state.list.set_state(self.index, self.after);
+        state.claimed.remove(&self.index);
     }
 }
 
-fn slot(slots: &mut [Slot], index: u32) -> Result<&mut Slot, DeviceError> {
-    let count = slots.len();
-    let slot = slots.get_mut(index as usize);
-    slot.ok_or_else(|| rejected(index, &format!("the drive has {count} zones")))
+impl State {
+    fn zone(&self, index: u32) -> Result<Zone, DeviceError> {
+        let count = self.list.len();
+        let zone = self.list.get(index);
+        zone.ok_or_else(|| rejected(index, &format!("the drive has {count} zones")))
+    }
 }
 
 fn check_range(zone: Zone, offset: u64, length: u64) -> Result<(), String> {
@@ -145,7 +150,9 @@ mod tests {
     use super::*;
 
     fn one_empty_zone() -> Arc<Zones> {
-        Zones::new(&[Zone::new(1 << 20, ZoneState::Empty)])
+        let mut list = ZoneList::default();
+        list.push(Zone::new(1 << 20, ZoneState::Empty));
+        Zones::new(list)
     }
 
     #[test]

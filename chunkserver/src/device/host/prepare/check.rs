@@ -134,7 +134,7 @@ fn plan_existing(
         loaded => loaded?,
     };
     if let Some(old) = &old {
-        check_empty(&old.report(), force)?;
+        check_empty(old.report().into_zones(), force)?;
     }
     let old = old.map(|old| old.label.geometry);
     let geometry = match emulation {
@@ -158,7 +158,7 @@ fn plan_existing(
 }
 
 fn plan_zoned(medium: Medium, kernel: &Kernel, force: bool) -> Result<Plan, Refusal> {
-    let zones = kernel.report(&medium)?;
+    let zones: Vec<Zone> = kernel.report(&medium)?.into_zones().collect();
     let usable = zones.iter().filter(|zone| {
         zone.capacity >= ZONE_BYTES_MIN && (zone.state == ZoneState::Empty || is_used(zone))
     });
@@ -173,7 +173,7 @@ fn plan_zoned(medium: Medium, kernel: &Kernel, force: bool) -> Result<Plan, Refu
             "it allows {limit} open zones, and a drive needs {ACTIVE_ZONES_MIN}"
         )));
     }
-    check_empty(&zones, force)?;
+    check_empty(zones.iter().copied(), force)?;
     let (mut wipe, mut next) = (Vec::new(), 0);
     for run in zones.chunk_by(|a, b| a.state == b.state) {
         let first = next;
@@ -196,8 +196,8 @@ fn is_used(zone: &Zone) -> bool {
     matches!(zone.state, ZoneState::Active { .. } | ZoneState::Full)
 }
 
-fn check_empty(zones: &[Zone], force: bool) -> Result<(), Refusal> {
-    match zones.iter().filter(|zone| is_used(zone)).count() {
+fn check_empty(zones: impl Iterator<Item = Zone>, force: bool) -> Result<(), Refusal> {
+    match zones.filter(is_used).count() {
         0 => Ok(()),
         used => Refusal::unless(
             force,
