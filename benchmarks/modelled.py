@@ -5,8 +5,15 @@ import resource
 
 import common
 
+AGED = "--zones 120 --zone-size 32MiB --chunk-size 8MiB --fill-percent 80 --rw churn,churn"
+WIDE_REBUILD = "rebuild --drives 48 --zones 120 --zone-size 16MiB --fill-percent 80"
+
 # Each row of writes is long enough to hold a checkpoint: 10 GB for every 8 drives.
 CASES = {
+    "aged-8": f"model --drives 8 {AGED} --jobs 32 --ops 1500",
+    "aged-48": f"model --drives 48 {AGED} --jobs 192 --ops 9000",
+    "rebuild-48": WIDE_REBUILD,
+    "aged-rebuild-48": f"{WIDE_REBUILD} --overwrite-percent 100",
     "buffered": "model --rw write --buffered --jobs 1,8,102 --chunks 200",
     "durable": "model --rw write --jobs 16,102 --chunks 200",
     "allocators": "model --allocator fill,spread --buffered --jobs 32 --chunks 1000",

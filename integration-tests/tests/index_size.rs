@@ -38,7 +38,7 @@ async fn crash_and_weigh(rack: &SimRack, store: Store, chunks: usize, when: &str
     assert!(each > KEY_BYTES, "the store has not been freed");
     let each = each - KEY_BYTES;
     println!("{chunks} chunks, {when}: {each} bytes each besides the key");
-    assert!(each <= 128);
+    assert!(each <= 96);
 }
 
 async fn measure(chunks: usize) -> Cost {
@@ -77,7 +77,7 @@ async fn measure(chunks: usize) -> Cost {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_chunk_costs_at_most_128_bytes_and_restarts_grow_no_faster_than_the_index() {
+async fn a_chunk_costs_at_most_96_bytes_and_restarts_grow_no_faster_than_the_index() {
     let chunks = std::env::var("INDEX_CHUNKS").map_or(3000, |chunks| chunks.parse().unwrap());
     let (small, large) = (measure(chunks).await, measure(10 * chunks).await);
     assert!(large.drive_time <= 10 * small.drive_time);

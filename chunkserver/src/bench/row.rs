@@ -166,6 +166,17 @@ pub struct Modelled {
     pub raw_mb_per_s: f64,
     /// `mb_per_s` over `raw_mb_per_s`.
     pub efficiency: f64,
+    /// Only for a row during which the cleaner copied.
+    #[serde(flatten)]
+    pub cleaning: Option<Cleaning>,
+}
+
+/// How near a row that cleans comes to what the drives allow at its write amplification.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Cleaning {
+    pub ideal_mb_per_s: f64,
+    /// `mb_per_s` over `ideal_mb_per_s`.
+    pub share_of_ideal: f64,
 }
 
 /// A quotient that is 0 where there was nothing to divide by, since JSON has no infinity.

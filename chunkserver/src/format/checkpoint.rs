@@ -1,29 +1,95 @@
 //! A checkpoint: length-delimited records, run together over the payloads of its stripes.
 
-use bytes::{Buf, Bytes, BytesMut};
 use prost::{DecodeError, Message, Oneof};
 
-#[derive(Clone, PartialEq, Message)]
-pub(crate) struct Record {
-    /// `None` is a kind that this build does not know, and may skip.
-    #[prost(oneof = "Item", tags = "1, 2, 3, 4, 5")]
-    pub item: Option<Item>,
+/// One record of a checkpoint.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Record<'a> {
+    /// There are millions of these, so their bytes are passed on as they are.
+    Keyed(Keyed, &'a [u8]),
+    Item(Item),
+    /// A kind that this build does not know, and may skip.
+    Unknown,
 }
 
-/// Written in this order. Chunks are in byte order of their keys.
+/// The kinds of record that are about one key. Each value is the record's field number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Keyed {
+    /// An encoded [`ChunkRecord`](super::ChunkRecord) of a base, which has them in key order.
+    BaseChunk = 5,
+    /// An encoded [`ChunkRecord`](super::ChunkRecord) of an increment.
+    ChangedChunk = 6,
+    /// The key of a chunk that is gone.
+    RemovedChunk = 7,
+}
+
+#[derive(Clone, PartialEq, Message)]
+struct ItemRecord {
+    #[prost(oneof = "Item", tags = "1, 2, 3, 4, 8")]
+    item: Option<Item>,
+}
+
+/// The other kinds of record.
 #[derive(Clone, PartialEq, Oneof)]
 pub(crate) enum Item {
+    /// Replaces the previous summary, with the lost numbers and listed zones that followed it.
     #[prost(message, tag = "1")]
     Summary(Summary),
     #[prost(message, tag = "2")]
     Lost(LostNumbers),
     #[prost(message, tag = "3")]
     Listed(Listed),
+    /// Replaces any earlier record of the same segment.
     #[prost(message, tag = "4")]
     Segment(SegmentRecord),
-    /// An encoded [`Chunk`](super::Chunk).
-    #[prost(bytes = "bytes", tag = "5")]
-    Chunk(Bytes),
+    #[prost(uint64, tag = "8")]
+    RemovedSegment(u64),
+}
+
+impl Keyed {
+    const ALL: [Self; 3] = [Self::BaseChunk, Self::ChangedChunk, Self::RemovedChunk];
+
+    /// The byte that starts a length-delimited protobuf field of this number.
+    fn tag(self) -> u8 {
+        (self as u8) << 3 | 2
+    }
+
+    /// Appends a record of this kind to a checkpoint's bytes.
+    pub(crate) fn write(self, bytes: &[u8], out: &mut Vec<u8>) {
+        let delimit = |length, out: &mut Vec<u8>| {
+            prost::encode_length_delimiter(length, out).expect("a vector grows")
+        };
+        delimit(
+            1 + prost::length_delimiter_len(bytes.len()) + bytes.len(),
+            out,
+        );
+        out.push(self.tag());
+        delimit(bytes.len(), out);
+        out.extend_from_slice(bytes);
+    }
+}
+
+impl Item {
+    /// Appends the item's record to a checkpoint's bytes.
+    pub(crate) fn write(self, out: &mut Vec<u8>) {
+        let record = ItemRecord { item: Some(self) };
+        record.encode_length_delimited(out).expect("a vector grows");
+    }
+}
+
+impl<'a> Record<'a> {
+    fn decode(bytes: &'a [u8]) -> Result<Self, DecodeError> {
+        if let Some((&tag, mut rest)) = bytes.split_first()
+            && let Some(kind) = Keyed::ALL.into_iter().find(|kind| kind.tag() == tag)
+            && let length = prost::decode_length_delimiter(&mut rest)?
+            && let Some(bytes) = rest.get(..length)
+        {
+            return Ok(Self::Keyed(kind, bytes));
+        }
+        Ok(ItemRecord::decode(bytes)?
+            .item
+            .map_or(Self::Unknown, Self::Item))
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Message)]
@@ -112,27 +178,30 @@ pub(crate) struct MemberRecord {
 /// Cuts a checkpoint into records as its stripes arrive.
 #[derive(Default)]
 pub(crate) struct RecordReader {
-    unread: BytesMut,
+    bytes: Vec<u8>,
+    read: usize,
 }
 
 impl RecordReader {
     pub(crate) fn feed(&mut self, bytes: &[u8]) {
-        self.unread.extend_from_slice(bytes);
+        self.bytes.drain(..std::mem::take(&mut self.read));
+        self.bytes.extend_from_slice(bytes);
     }
 
     /// The next record, or `None` if it has not all arrived.
-    pub(crate) fn next(&mut self) -> Result<Option<Record>, DecodeError> {
-        let mut rest = &self.unread[..];
+    pub(crate) fn next(&mut self) -> Result<Option<Record<'_>>, DecodeError> {
+        let unread = &self.bytes[self.read..];
+        let mut rest = unread;
         let length = match prost::decode_length_delimiter(&mut rest) {
             Ok(length) if length <= rest.len() => length,
-            Err(error) if self.unread.len() >= 10 => return Err(error),
+            Err(error) if unread.len() >= 10 => return Err(error),
             _ => return Ok(None),
         };
-        self.unread.advance(self.unread.len() - rest.len());
-        Record::decode(self.unread.split_to(length).freeze()).map(Some)
+        self.read += unread.len() - rest.len() + length;
+        Record::decode(&rest[..length]).map(Some)
     }
 
     pub(crate) fn is_empty(&self) -> bool {
-        self.unread.is_empty()
+        self.read == self.bytes.len()
     }
 }

@@ -9,11 +9,11 @@ use crate::Attributes;
 #[derive(Clone, PartialEq, Message)]
 pub(crate) struct Log {
     #[prost(message, repeated, tag = "1")]
-    pub entries: Vec<Entry>,
+    pub entries: Vec<EntryRecord>,
 }
 
 #[derive(Clone, PartialEq, Message)]
-pub(crate) struct Entry {
+pub(crate) struct EntryRecord {
     /// Its place in the pool's commit order. A note has none.
     #[prost(uint64, tag = "1")]
     pub number: u64,
@@ -24,52 +24,24 @@ pub(crate) struct Entry {
     #[prost(bool, tag = "3")]
     pub group_continues: bool,
     /// `None` is a kind that this build does not know, and may skip.
-    #[prost(oneof = "Change", tags = "4, 5, 6")]
-    pub change: Option<Change>,
+    #[prost(oneof = "ChangeRecord", tags = "4, 5, 6")]
+    pub change: Option<ChangeRecord>,
 }
 
 #[derive(Clone, PartialEq, Oneof)]
-pub(crate) enum Change {
+pub(crate) enum ChangeRecord {
     #[prost(message, tag = "4")]
-    Commit(Chunk),
+    Commit(ChunkRecord),
     #[prost(string, tag = "5")]
     Delete(String),
     /// For salvage only: restates a chunk, and where some of its bytes lie.
     #[prost(message, tag = "6")]
-    Note(Chunk),
-}
-
-impl Entry {
-    pub(crate) fn key(&self) -> &str {
-        match &self.change {
-            Some(Change::Commit(chunk) | Change::Note(chunk)) => &chunk.key,
-            Some(Change::Delete(key)) => key,
-            None => "",
-        }
-    }
-
-    pub(crate) fn chunk(&self) -> Option<&Chunk> {
-        match &self.change {
-            Some(Change::Commit(chunk) | Change::Note(chunk)) => Some(chunk),
-            _ => None,
-        }
-    }
-
-    pub(crate) fn chunk_mut(&mut self) -> Option<&mut Chunk> {
-        match &mut self.change {
-            Some(Change::Commit(chunk) | Change::Note(chunk)) => Some(chunk),
-            _ => None,
-        }
-    }
-
-    pub(crate) fn extents(&self) -> &[Extent] {
-        self.chunk().map_or(&[], |chunk| &chunk.extents)
-    }
+    Note(ChunkRecord),
 }
 
 /// One version of a chunk: in an entry, in a checkpoint, and as the index holds it.
 #[derive(Clone, PartialEq, Message)]
-pub(crate) struct Chunk {
+pub(crate) struct ChunkRecord {
     #[prost(string, tag = "1")]
     pub key: String,
     #[prost(uint64, tag = "2")]
@@ -87,7 +59,7 @@ pub(crate) struct Chunk {
     #[prost(btree_map = "string, string", tag = "7")]
     pub attributes: Attributes,
     #[prost(message, repeated, tag = "8")]
-    pub extents: Vec<Extent>,
+    pub extents: Vec<ExtentRecord>,
     /// The segment whose log states this version, or 0 for that of the last extent.
     #[prost(uint64, tag = "9")]
     pub noted_in: u64,
@@ -96,13 +68,11 @@ pub(crate) struct Chunk {
     pub lost: bool,
 }
 
-impl Chunk {
-    pub(crate) fn origin(&self) -> u64 {
-        if self.grown_from == 0 {
-            self.version
-        } else {
-            self.grown_from
-        }
+impl ChunkRecord {
+    /// The segment whose log states this version, for a record from the index or a checkpoint.
+    pub(crate) fn note_segment(&self) -> Option<u64> {
+        let implied = self.extents.last().map(|last| last.segment);
+        (self.noted_in != 0).then_some(self.noted_in).or(implied)
     }
 
     /// The key of an encoded chunk, which is always its first field.
@@ -115,7 +85,7 @@ impl Chunk {
 
 /// A run of a chunk's bytes in consecutive stripes of one shard size and rotation.
 #[derive(Clone, Copy, PartialEq, Eq, Message)]
-pub(crate) struct Extent {
+pub(crate) struct ExtentRecord {
     /// Where in the chunk the run starts.
     #[prost(uint64, tag = "1")]
     pub at: u64,

@@ -4,7 +4,7 @@ use bytes::{Buf, BufMut};
 use chunkserver_ec::crc32c;
 use zone_alloc::ZoneAddress;
 
-use super::{VERSION, lifetime_code, lifetime_of};
+use super::{lifetime_code, lifetime_of};
 use crate::Lifetime;
 use crate::device::BLOCK_BYTES;
 use crate::limits::{SHARD_BYTES_MAX, SHARDS_MAX};
@@ -14,6 +14,8 @@ pub(crate) const HEADER_BYTES: usize = BLOCK_BYTES;
 pub(crate) const CRC_BLOCK_BYTES: usize = 64 << 10;
 
 const MAGIC: [u8; 8] = *b"CHNKSTRP";
+/// The version of the header's own layout, which formats 1 and 2 share.
+const VERSION: u32 = 1;
 const CHECKED_FROM: usize = 12;
 const NO_DRIVE: u32 = u32::MAX;
 

@@ -8,16 +8,17 @@ mod root;
 mod tests;
 
 pub(crate) use checkpoint::{
-    Item, Listed, LostNumbers, MemberRecord, Record, RecordReader, SegmentRecord, Span, Summary,
+    Item, Keyed, Listed, LostNumbers, MemberRecord, Record, RecordReader, SegmentRecord, Span,
+    Summary,
 };
-pub(crate) use entry::{Change, Chunk, Entry, Extent, Log};
+pub(crate) use entry::{ChangeRecord, ChunkRecord, EntryRecord, ExtentRecord, Log};
 pub(crate) use header::{CRC_BLOCK_BYTES, HEADER_BYTES, Header, Kind};
 pub(crate) use root::{DriveRecord, ROOT_AREA_BYTES, Role, Root, RootError};
 
 use crate::Lifetime;
 
-/// The format that this build writes, and the newest that it reads.
-pub(crate) const VERSION: u32 = 1;
+/// The format that this build writes, and the newest that it reads. Only roots state it.
+pub(crate) const VERSION: u32 = 2;
 
 const SEQUENCE_BITS: u32 = 40;
 

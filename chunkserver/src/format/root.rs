@@ -45,7 +45,8 @@ pub(crate) struct Root {
     pub drives: Vec<DriveRecord>,
     #[prost(uint32, tag = "10")]
     pub next_drive: u32,
-    /// The checkpoint's segments, in order. None until the pool is first opened.
+    /// The checkpoint's segments, in order, each with the length that counts. None until the pool
+    /// is first opened.
     #[prost(message, repeated, tag = "11")]
     pub checkpoint: Vec<SegmentRecord>,
 }

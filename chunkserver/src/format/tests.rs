@@ -45,22 +45,22 @@ fn root() -> Root {
     }
 }
 
-fn chunk() -> Chunk {
+fn chunk() -> ChunkRecord {
     let extents = vec![
-        Extent {
+        ExtentRecord {
             length: 5,
             segment: 9,
-            ..Extent::default()
+            ..ExtentRecord::default()
         };
         3
     ];
     let attributes = [("a".into(), "b".into())].into();
-    Chunk {
+    ChunkRecord {
         key: "k".repeat(200),
         version: 4,
         extents,
         attributes,
-        ..Chunk::default()
+        ..ChunkRecord::default()
     }
 }
 
@@ -94,7 +94,7 @@ fn the_widest_header_survives_a_round_trip_and_no_bit_flip() {
 fn a_root_of_a_later_format_or_with_unknown_features_is_told_from_a_torn_one() {
     let mut blocks = root().to_blocks();
     assert_eq!(Root::from_blocks(&blocks), Ok(root()));
-    blocks[16] = 2;
+    blocks[16] = VERSION as u8 + 1;
     assert_eq!(Root::from_blocks(&blocks), Err(RootError::Invalid));
     reseal(&mut blocks, 20 + root().encoded_len());
     assert!(matches!(
@@ -121,9 +121,9 @@ fn unknown_kinds_of_entry_are_skipped() {
     let log = Log::decode(&[0x0a, 5, 0x08, 7, 0x7a, 1, 0][..]).unwrap();
     assert_eq!(
         log.entries,
-        [Entry {
+        [EntryRecord {
             number: 7,
-            ..Entry::default()
+            ..EntryRecord::default()
         }]
     );
 }
@@ -157,32 +157,40 @@ proptest! {
 
     #[test]
     fn logs_and_chunks_hold_no_more_than_their_bytes_can(edits in vec(any::<(usize, u8)>(), 0..6), noise in vec(any::<u8>(), 0..64)) {
-        let entry = Entry { number: 3, change: Some(Change::Commit(chunk())), ..Entry::default() };
+        let entry = EntryRecord { number: 3, change: Some(ChangeRecord::Commit(chunk())), ..EntryRecord::default() };
         let log = edited(Log { entries: vec![entry; 2] }.encode_to_vec(), &edits);
         for bytes in [log, edited(chunk().encode_to_vec(), &edits), noise] {
             let entries = Log::decode(&bytes[..]).map_or(0, |log| log.entries.len());
-            let extents = Chunk::decode(&bytes[..]).map_or(0, |chunk| chunk.extents.len());
+            let extents = ChunkRecord::decode(&bytes[..]).map_or(0, |chunk| chunk.extents.len());
             prop_assert!(entries.max(extents) <= bytes.len() / 2);
-            prop_assert!(Chunk::key_of(&bytes).is_none_or(|key| key.len() < bytes.len()));
+            prop_assert!(ChunkRecord::key_of(&bytes).is_none_or(|key| key.len() < bytes.len()));
         }
     }
 
     #[test]
     fn checkpoint_records_do_not_depend_on_how_the_bytes_arrive(edits in vec(any::<(usize, u8)>(), 0..3), step in 1..300usize) {
-        let items = [Item::Summary(Summary::default()), Item::Chunk(chunk().encode_to_vec().into()), Item::Segment(SegmentRecord::default())];
-        let records = items.map(|item| Record { item: Some(item) });
-        let bytes = edited(records.iter().flat_map(Message::encode_length_delimited_to_vec).collect(), &edits);
+        let (chunk, mut bytes) = (chunk().encode_to_vec(), Vec::new());
+        let records = [Record::Item(Item::Summary(Summary::default())), Record::Keyed(Keyed::BaseChunk, &chunk), Record::Keyed(Keyed::RemovedChunk, b"key"), Record::Item(Item::RemovedSegment(7))];
+        for record in records.clone() {
+            match record {
+                Record::Item(item) => item.write(&mut bytes),
+                Record::Keyed(kind, record) => kind.write(record, &mut bytes),
+                Record::Unknown => unreachable!(),
+            }
+        }
+        let bytes = edited(bytes, &edits);
         let read = |step| {
             let (mut reader, mut found) = (RecordReader::default(), Vec::new());
             for piece in bytes.chunks(step) {
                 reader.feed(piece);
                 while let Some(record) = reader.next().ok()? {
-                    found.push(record);
+                    found.push(format!("{record:?}"));
                 }
             }
             reader.is_empty().then_some(found)
         };
         prop_assert_eq!(read(step), read(bytes.len()));
-        prop_assert!(!edits.is_empty() || read(step).unwrap() == records);
+        let expected = records.map(|record| format!("{record:?}"));
+        prop_assert!(!edits.is_empty() || read(step).unwrap() == expected);
     }
 }

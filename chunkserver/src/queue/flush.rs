@@ -1,5 +1,7 @@
 //! When a drive is flushed. A flush costs a rotating drive a revolution, so writes share them.
 
+use std::time::Duration;
+
 use tokio::time::Instant;
 
 use super::Class;
@@ -10,6 +12,8 @@ const SPACING: u32 = 60;
 /// The same in a wide pool. Entries become durable in order, so the writers who would refill one
 /// segment's drives wait for the flushes of all the others.
 const WIDE_SPACING: u32 = 20;
+/// A flush that only background work wants waits this long at most for other writes to share it.
+const BACKGROUND_DELAY: Duration = Duration::from_millis(300);
 
 impl Stream {
     fn awaits_flush(&self) -> bool {
@@ -27,6 +31,20 @@ impl State {
         let mut waiting = self.streams.values().filter(|stream| stream.awaits_flush());
         waiting.clone().next()?;
         let since = *self.flush_wanted_since.get_or_insert(now);
+        if waiting
+            .clone()
+            .all(|stream| stream.class == Class::Background)
+        {
+            let is_writing = self
+                .streams
+                .values()
+                .any(|stream| stream.written < stream.announced);
+            return Some(if is_writing {
+                since + BACKGROUND_DELAY
+            } else {
+                since
+            });
+        }
         if waiting.any(|stream| stream.class == Class::Urgent) || !self.has_writes_coming() {
             return Some(since);
         }

@@ -11,6 +11,8 @@ use super::{Class, Condition};
 
 /// How long one kind of work keeps a drive that another kind wants, so that both run sequentially.
 const SLICE_SECONDS: f64 = 0.05;
+/// The same between background reads and writes, which no client waits for.
+const BACKGROUND_RUN: Duration = Duration::from_millis(500);
 /// A read that has waited this long goes ahead of the elevator.
 const READ_DEADLINE: Duration = Duration::from_secs(1);
 /// A sweep through one zone is not broken for an overdue read before it has lasted this long.
@@ -129,13 +131,36 @@ impl Balance {
     }
 }
 
+/// Keeps background work to reads, or to writes, until there are no more or the run is long enough.
+#[derive(Default)]
+struct BackgroundRun {
+    is_reading: bool,
+    time: Duration,
+}
+
+impl BackgroundRun {
+    fn writes_go(&self, reads_wait: bool, writes_wait: bool) -> bool {
+        let is_over = self.time >= BACKGROUND_RUN;
+        let wants_writes = if self.is_reading { is_over } else { !is_over };
+        !reads_wait || (writes_wait && wants_writes)
+    }
+
+    fn charge(&mut self, is_read: bool, time: Duration) {
+        if std::mem::replace(&mut self.is_reading, is_read) != is_read {
+            self.time = Duration::ZERO;
+        }
+        self.time += time;
+    }
+}
+
 /// Whose turn it is.
 #[derive(Default)]
 pub(super) struct Turns {
     /// Foreground against background.
     classes: Balance,
     /// Reads against writes, within each of those.
-    kinds: [Balance; 2],
+    foreground: Balance,
+    background: BackgroundRun,
     /// Where the last read or write ended.
     head: (u32, u64),
 }
@@ -151,7 +176,11 @@ impl Turns {
         let background = class == Class::Background;
         self.classes
             .charge(background, time.as_secs_f64(), background_share);
-        self.kinds[usize::from(background)].charge(!is_read, time.as_secs_f64(), 0.5);
+        if background {
+            self.background.charge(is_read, time);
+        } else {
+            self.foreground.charge(!is_read, time.as_secs_f64(), 0.5);
+        }
     }
 }
 
@@ -244,7 +273,12 @@ impl State {
                 return None;
             }
             let class = usize::from(self.turns.classes.second_goes(waits[0], waits[1]));
-            if self.turns.kinds[class].second_goes(reads[class], writes[class]) {
+            let writes_go = if class == 0 {
+                self.turns.foreground.second_goes(reads[0], writes[0])
+            } else {
+                self.turns.background.writes_go(reads[1], writes[1])
+            };
+            if writes_go {
                 return Some(match (streams[class], discard) {
                     (Some(id), _) => self.advance_stream(id),
                     (None, zone) => {

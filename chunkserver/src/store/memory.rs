@@ -6,18 +6,26 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
 
-/// What memory is for. Writes and reads share seven eighths of the budget. The cleaner has the
-/// rest to itself, since writers may be holding theirs while they wait for it.
+/// What memory is for.
+///
+/// Each of the cleaner's two uses has a sixteenth of the budget to itself, since uploads may hold
+/// their memory while they wait for the cleaner. All uses compete for the rest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Use {
+pub enum Use {
     Write,
     Read,
     CleanerRead,
     CleanerWrite,
 }
 
+impl Use {
+    fn is_cleaners(self) -> bool {
+        matches!(self, Self::CleanerRead | Self::CleanerWrite)
+    }
+}
+
 #[derive(Clone)]
-pub(super) struct Memory(Arc<Inner>);
+pub struct Memory(Arc<Inner>);
 
 struct Inner {
     budget: u64,
@@ -40,7 +48,7 @@ struct Waiter {
 }
 
 /// A share of the budget, until it is dropped.
-pub(super) struct Permit {
+pub struct Permit {
     memory: Memory,
     purpose: Use,
     bytes: u64,
@@ -54,12 +62,12 @@ impl Drop for Permit {
 }
 
 impl Permit {
-    pub(super) fn bytes(&self) -> u64 {
+    pub fn bytes(&self) -> u64 {
         self.bytes
     }
 
-    /// Moves some of it to a permit of its own.
-    pub(super) fn split(&mut self, bytes: u64) -> Self {
+    /// Moves `bytes` of this permit to a new one.
+    pub fn split(&mut self, bytes: u64) -> Self {
         self.bytes -= bytes;
         Self {
             memory: self.memory.clone(),
@@ -70,7 +78,7 @@ impl Permit {
 }
 
 impl Memory {
-    pub(super) fn new(budget: u64, short: Arc<Notify>) -> Self {
+    pub fn new(budget: u64, short: Arc<Notify>) -> Self {
         Self(Arc::new(Inner {
             budget,
             books: Mutex::default(),
@@ -79,36 +87,36 @@ impl Memory {
     }
 
     /// The most that one use may hold. Reads can go on when writers hold all they may.
-    pub(super) fn cap(&self, purpose: Use) -> u64 {
+    pub fn cap(&self, purpose: Use) -> u64 {
         let sixteenths = match purpose {
             Use::Write => 12,
             Use::Read => 14,
-            Use::CleanerRead | Use::CleanerWrite => 1,
+            Use::CleanerRead | Use::CleanerWrite => 5,
         };
         self.0.budget / 16 * sixteenths
     }
 
-    pub(super) fn used(&self, purpose: Use) -> u64 {
+    pub fn used(&self, purpose: Use) -> u64 {
         self.0.books.lock().used[purpose as usize]
     }
 
-    pub(super) fn used_in_all(&self) -> u64 {
+    pub fn used_in_all(&self) -> u64 {
         self.0.books.lock().used.iter().sum()
     }
 
     /// Whether a client's request is waiting.
-    pub(super) fn is_short(&self) -> bool {
+    pub fn is_short(&self) -> bool {
         self.0.books.lock().waiting[..2]
             .iter()
             .any(|waiting| !waiting.is_empty())
     }
 
     /// A place in line. A request that keeps its ticket goes ahead of all younger ones.
-    pub(super) fn ticket(&self) -> u64 {
+    pub fn ticket(&self) -> u64 {
         self.0.books.lock().ticket()
     }
 
-    pub(super) async fn take(&self, purpose: Use, bytes: u64, ticket: u64) -> Permit {
+    pub async fn take(&self, purpose: Use, bytes: u64, ticket: u64) -> Permit {
         if let Some(permit) = self.try_take(purpose, bytes) {
             return permit;
         }
@@ -122,9 +130,9 @@ impl Memory {
     }
 
     /// Takes memory if it is there and nobody is waiting for it.
-    pub(super) fn try_take(&self, purpose: Use, bytes: u64) -> Option<Permit> {
+    pub fn try_take(&self, purpose: Use, bytes: u64) -> Option<Permit> {
         let mut books = self.0.books.lock();
-        let rivals = if purpose as usize <= Use::Read as usize {
+        let rivals = if !purpose.is_cleaners() {
             0..2
         } else {
             purpose as usize..purpose as usize + 1
@@ -137,7 +145,7 @@ impl Memory {
 
     /// Takes memory even past the cap, for work that holds some already and must not wait for
     /// more. Others then wait for it to be paid back.
-    pub(super) fn overdraw(&self, purpose: Use, bytes: u64) -> Permit {
+    pub fn overdraw(&self, purpose: Use, bytes: u64) -> Permit {
         self.grant(&mut self.0.books.lock(), purpose, bytes)
     }
 
@@ -155,11 +163,18 @@ impl Memory {
         used == 0 || used + bytes <= self.cap(purpose)
     }
 
+    /// Whether the budget as a whole has room. A request larger than that goes ahead alone.
     fn within_pool(&self, books: &Books, purpose: Use, bytes: u64) -> bool {
-        let used = books.used[Use::Write as usize] + books.used[Use::Read as usize];
-        !matches!(purpose, Use::Write | Use::Read)
-            || used == 0
-            || used + bytes <= self.cap(Use::Read)
+        let own_share = self.0.budget / 16;
+        let [write, read, cleaner_read, cleaner_write] = books.used;
+        let taken = write + read + cleaner_read.max(own_share) + cleaner_write.max(own_share);
+        let fits = taken + bytes <= self.0.budget;
+        if !purpose.is_cleaners() {
+            return fits || write + read == 0;
+        }
+        let used = books.used[purpose as usize];
+        let may_borrow = fits && books.waiting[Use::Read as usize].is_empty();
+        may_borrow || used == 0 || used + bytes <= own_share
     }
 
     /// Changes the books, then serves whoever can be served.
@@ -235,5 +250,19 @@ mod tests {
         drop(released);
         let served = first.now_or_never();
         assert!(served.is_some() && second.now_or_never().is_none());
+    }
+
+    #[test]
+    fn the_cleaner_borrows_only_what_clients_leave_and_always_has_its_own_share() {
+        let memory = Memory::new(1600, Arc::default());
+        let borrowed = [100, 400].map(|bytes| memory.try_take(Use::CleanerRead, bytes).unwrap());
+        assert!(memory.try_take(Use::CleanerRead, 1).is_none());
+        let _write = memory.try_take(Use::Write, 1000).unwrap();
+        assert!(memory.try_take(Use::Read, 1).is_none());
+
+        drop(borrowed);
+        let _read = memory.try_take(Use::Read, 400).unwrap();
+        let _own = [50, 50].map(|bytes| memory.try_take(Use::CleanerWrite, bytes).unwrap());
+        assert!(memory.try_take(Use::CleanerWrite, 1).is_none());
     }
 }

@@ -136,7 +136,8 @@ impl StoreOptions {
         self
     }
 
-    /// The longest that a commit waits for others to share its cache flush. Default: 500 ms.
+    /// Under load, a write waits up to this long so that many writes can share one drive flush.
+    /// Lower it for latency; raise it for throughput. Default: 500 ms.
     pub fn commit_interval(mut self, interval: Duration) -> Self {
         self.settings.commit_interval = interval;
         self
@@ -155,7 +156,8 @@ impl StoreOptions {
         self
     }
 
-    /// The least to write between checkpoints while free zones last. Default: 10 GB.
+    /// The most to write between checkpoints, for each k+m drives. A start after a crash reads
+    /// this much again. Default: 10 GB.
     pub fn checkpoint_interval(mut self, bytes: u64) -> Self {
         self.settings.checkpoint_interval = bytes;
         self
@@ -225,7 +227,7 @@ impl Settings {
             if !(least..=LONGEST).contains(&value) {
                 let message =
                     format!("{name} is {value:?}; it must be from {least:?} to 100 years");
-                return Err(super::shape::invalid(message));
+                return Err(super::errors::invalid(message));
             }
         }
         Ok(())

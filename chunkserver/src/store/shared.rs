@@ -1,72 +1,31 @@
-//! What a store's handles and tasks share.
+//! What a store's handles and tasks share: the engine behind its lock, and the ways to wait on it.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
-use std::time::Duration;
+use std::sync::atomic::{AtomicU64, Ordering};
 
-use parking_lot::{Mutex, MutexGuard};
-use tokio::runtime::Handle;
+use bytes::Bytes;
+use futures::future::join_all;
+use parking_lot::Mutex;
 use tokio::sync::Notify;
-use tokio::task::JoinHandle;
-use tokio_util::sync::CancellationToken;
-use tokio_util::task::TaskTracker;
-use zone_alloc::Allocator;
 
-use super::memory::Memory;
-use super::shape::Shape;
-use super::state::State;
+use super::config::PoolConfig;
+use super::engine::{Effects, Engine};
+use super::errors::closed;
+use super::events::Events;
+use super::memory::{Memory, Use};
+use super::pool::{Pool, SealedStripe};
+use super::stripe::encode;
+use super::task_set::TaskSet;
 use crate::device::DriveSource;
+use crate::format::Kind;
 use crate::queue::QueueContext;
-use crate::{Error, ErrorKind, RequestStats, Result};
+use crate::{RequestStats, Result};
 
-/// The tasks of one store, so that closing it ends them all.
-#[derive(Clone)]
-pub(super) struct Tasks {
-    runtime: Handle,
-    tracker: TaskTracker,
-    pub stop: CancellationToken,
-}
-
-impl Tasks {
-    pub(super) fn new() -> Self {
-        Self {
-            runtime: Handle::current(),
-            tracker: TaskTracker::new(),
-            stop: CancellationToken::new(),
-        }
-    }
-
-    /// The task yields `None` if it was stopped.
-    pub(super) fn spawn<T: Send + 'static>(
-        &self,
-        task: impl Future<Output = T> + Send + 'static,
-    ) -> JoinHandle<Option<T>> {
-        let stop = self.stop.clone();
-        let task = async move {
-            tokio::select! {
-                biased;
-                () = stop.cancelled() => None,
-                result = task => Some(result),
-            }
-        };
-        self.tracker.spawn_on(task, &self.runtime)
-    }
-
-    /// Stops every task, and waits until they have let go of the drives.
-    pub(super) async fn end(&self) {
-        self.stop.cancel();
-        self.tracker.close();
-        self.tracker.wait().await;
-    }
-}
-
-pub(super) struct Shared {
-    pub shape: Arc<Shape>,
-    state: Mutex<State>,
-    /// Raised for all waiters after a step that set `State::changed`.
-    pub changed: Notify,
+pub struct Shared {
+    pub config: Arc<PoolConfig>,
+    pub events: Events,
     pub memory: Memory,
-    pub tasks: Tasks,
+    pub tasks: TaskSet,
     pub source: Box<dyn DriveSource>,
     pub queues: Arc<QueueContext>,
     /// The memory of clients' stripes that are on their way to the drives.
@@ -76,88 +35,161 @@ pub(super) struct Shared {
     pub write_times: Mutex<RequestStats>,
     /// Held while drives are looked for, and while the drive table changes.
     pub drive_changes: tokio::sync::Mutex<()>,
+    /// Paced writers line up here, and the first of them waits for its allowance.
+    pub paced_writers: tokio::sync::Mutex<()>,
+    locked: Mutex<Locked>,
+    /// Raised for all waiters when the engine may have changed.
+    changed: Notify,
+    #[cfg(test)]
+    pub longest_hold: Mutex<Option<std::time::Duration>>,
 }
 
-pub(super) fn closed() -> Error {
-    Error::new(ErrorKind::Unavailable, "the store is shutting down")
+struct Locked {
+    engine: Engine,
+    /// The commit loop has been asked to keep its timer running.
+    is_ticking: bool,
 }
 
 impl Shared {
-    pub(super) fn new(
-        shape: Shape,
-        allocator: Box<dyn Allocator>,
+    pub fn new(
+        pool: Pool,
+        events: Events,
+        tasks: TaskSet,
+        queues: Arc<QueueContext>,
         source: Box<dyn DriveSource>,
     ) -> Arc<Self> {
-        let shape = Arc::new(shape);
-        let queues = QueueContext::new(
-            shape.settings.commit_interval,
-            shape.settings.background_share,
-            shape.is_wide,
-        );
-        let memory = Memory::new(shape.memory_budget, queues.progressed.clone());
-        let tasks = Tasks::new();
+        let config = pool.config().clone();
+        let engine = Engine::new(pool, events.clone(), tasks.stop.clone());
         Arc::new(Self {
-            state: Mutex::new(State::new(shape.clone(), allocator, tasks.stop.clone())),
-            changed: Notify::new(),
+            memory: Memory::new(config.memory_budget, queues.progressed.clone()),
+            config,
+            events,
             tasks,
+            source,
+            queues,
             writing_bytes: AtomicU64::new(0),
             downloads: AtomicU64::new(0),
             read_times: Mutex::default(),
             write_times: Mutex::default(),
             drive_changes: tokio::sync::Mutex::new(()),
-            shape,
-            memory,
-            source,
-            queues,
+            paced_writers: tokio::sync::Mutex::new(()),
+            locked: Mutex::new(Locked {
+                engine,
+                is_ticking: false,
+            }),
+            changed: Notify::new(),
+            #[cfg(test)]
+            longest_hold: Mutex::default(),
         })
     }
 
-    /// For looking. Changes go through [`step`](Self::step).
-    pub(super) fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock()
+    fn with_lock<T>(&self, work: impl FnOnce(&mut Locked) -> T) -> T {
+        let mut locked = self.locked.lock();
+        #[cfg(test)]
+        let _timer = super::hold_timer::HoldTimer::start(&self.longest_hold);
+        work(&mut locked)
     }
 
-    /// Changes the state in one synchronous step, then starts what the step left to do.
-    pub(super) fn step<T>(self: &Arc<Self>, step: impl FnOnce(&mut State) -> T) -> T {
-        let mut state = self.state.lock();
-        let result = step(&mut state);
-        let sealed = std::mem::take(&mut state.sealed);
-        let changed = std::mem::take(&mut state.changed);
-        let start_ticking = !state.ticking && state.needs_ticks();
-        state.ticking |= start_ticking;
-        drop(state);
-        for stripe in sealed {
-            stripe.dispatch(self);
+    /// Reads the engine under its lock.
+    pub fn look<T>(&self, look: impl FnOnce(&Engine) -> T) -> T {
+        self.with_lock(|locked| look(&locked.engine))
+    }
+
+    /// Changes the engine in one synchronous step, and wakes all waiters.
+    pub fn step<T>(self: &Arc<Self>, step: impl FnOnce(&mut Engine) -> T) -> T {
+        let result = self.quiet_step(step);
+        self.wake_waiters();
+        result
+    }
+
+    /// A step that wakes the waiters only if the engine's landmarks have changed. It is for steps
+    /// that clients take all the time, and for attempts that waiters repeat. Whatever else such a
+    /// step starts ends at the drives or in a timer, and the commit loop then wakes everyone.
+    pub fn quiet_step<T>(self: &Arc<Self>, step: impl FnOnce(&mut Engine) -> T) -> T {
+        let (result, effects, has_moved, needs_loop) =
+            self.with_lock(|Locked { engine, is_ticking }| {
+                let before = engine.landmarks();
+                let result = step(engine);
+                let starts_ticking = !*is_ticking && engine.needs_ticks();
+                *is_ticking |= starts_ticking;
+                let needs_loop = starts_ticking || engine.has_backlog();
+                (
+                    result,
+                    engine.take_effects(),
+                    engine.landmarks() != before,
+                    needs_loop,
+                )
+            });
+        let Effects { stripes, replies } = effects;
+        stripes.into_iter().for_each(|stripe| self.dispatch(stripe));
+        replies
+            .into_iter()
+            .for_each(|(waiter, reply)| drop(waiter.send(reply)));
+        if has_moved {
+            self.wake_waiters();
         }
-        if changed {
-            self.changed.notify_waiters();
-        }
-        if start_ticking {
-            self.wake_pump();
+        if needs_loop {
+            self.wake_commit_loop();
         }
         result
     }
 
-    pub(super) fn wake_pump(&self) {
+    /// Whether the commit loop has to keep its timer running. Only a tick can end that.
+    pub fn keeps_ticking(&self, is_tick: bool) -> bool {
+        self.with_lock(|locked| {
+            locked.is_ticking &= !is_tick || locked.engine.needs_ticks();
+            locked.is_ticking
+        })
+    }
+
+    pub fn wake_waiters(&self) {
+        self.changed.notify_waiters();
+    }
+
+    fn wake_commit_loop(&self) {
         self.queues.progressed.notify_one();
     }
 
-    /// Repeats a step after each change, until it gives an answer.
-    pub(super) async fn until<T>(
+    /// Resolves when waiters are next woken, counted from this call.
+    pub fn next_change(&self) -> impl Future<Output = ()> {
+        self.changed.notified()
+    }
+
+    /// Repeats an attempt after each change, until it gives an answer. Then it wakes the others.
+    pub async fn until<T>(
         self: &Arc<Self>,
-        mut step: impl FnMut(&mut State) -> Option<T>,
+        mut attempt: impl FnMut(&mut Engine) -> Option<T>,
     ) -> T {
         loop {
-            let changed = self.changed.notified();
-            if let Some(answer) = self.step(&mut step) {
+            let changed = self.next_change();
+            if let Some(answer) = self.quiet_step(&mut attempt) {
+                self.wake_waiters();
                 return answer;
             }
             changed.await;
         }
     }
 
+    /// Waits until the engine passes a test.
+    pub async fn wait_for(&self, mut test: impl FnMut(&Engine) -> bool) {
+        loop {
+            let changed = self.next_change();
+            if self.look(&mut test) {
+                return;
+            }
+            changed.await;
+        }
+    }
+
+    /// Repeats a step until it says that it is done, and lets others run in between.
+    pub async fn in_steps(self: &Arc<Self>, mut step: impl FnMut(&mut Engine) -> bool) {
+        while !self.quiet_step(&mut step) {
+            tokio::task::yield_now().await;
+        }
+    }
+
     /// Runs a caller's wait, which would never end once the store's tasks have.
-    pub(super) async fn while_open<T>(&self, wait: impl Future<Output = Result<T>>) -> Result<T> {
+    pub async fn while_open<T>(&self, wait: impl Future<Output = Result<T>>) -> Result<T> {
         self.tasks
             .stop
             .run_until_cancelled(wait)
@@ -165,25 +197,55 @@ impl Shared {
             .unwrap_or_else(|| Err(closed()))
     }
 
-    pub(super) fn count(&self, event: &'static str) {
-        self.state.lock().count(event);
+    /// Waits until the present state is in a durable checkpoint.
+    pub async fn checkpoint(self: &Arc<Self>) -> Result<()> {
+        let number = self.step(Engine::want_checkpoint);
+        let outcome = |engine: &mut Engine| match engine.checkpoints() {
+            checkpoints if checkpoints.durable() >= number => Some(Ok(())),
+            checkpoints => checkpoints.stuck().cloned().map(Err),
+        };
+        self.while_open(self.until(outcome)).await
     }
-}
 
-/// Where one request's time went.
-#[derive(Clone, Copy, Default)]
-pub(super) struct Times {
-    pub queue: Duration,
-    pub device: Duration,
-    pub process: Duration,
-}
-
-impl Times {
-    pub(super) fn add_to(&self, stats: &Mutex<RequestStats>) {
-        let mut stats = stats.lock();
-        stats.count += 1;
-        stats.queue_seconds += self.queue.as_secs_f64();
-        stats.device_seconds += self.device.as_secs_f64();
-        stats.process_seconds += self.process.as_secs_f64();
+    /// Encodes and writes a stripe in a task of its own. The outcome shows in its zones.
+    fn dispatch(self: &Arc<Self>, stripe: SealedStripe) {
+        let SealedStripe {
+            header,
+            pieces,
+            log,
+            zones,
+            unwritten,
+            dispatched,
+        } = stripe;
+        let member_bytes = header.end() - header.offset;
+        let (mut parts, permits): (Vec<Bytes>, Vec<_>) = pieces
+            .into_iter()
+            .map(|piece| (piece.data, piece.permit))
+            .unzip();
+        parts.extend((!log.is_empty()).then(|| log.into()));
+        // Clients' pieces bring their memory with them, and the cleaner's take it here.
+        let held: u64 = permits.iter().flatten().map(|permit| permit.bytes()).sum();
+        let own = (header.kind == Kind::Moved).then(|| {
+            self.memory
+                .overdraw(Use::CleanerWrite, member_bytes * zones.len() as u64)
+        });
+        self.writing_bytes.fetch_add(held, Ordering::Relaxed);
+        let shared = self.clone();
+        self.tasks.spawn(async move {
+            let offset = header.offset;
+            let shards = encode(shared.config.codec(header.data_shards), header, parts);
+            let writes = zones
+                .iter()
+                .zip(shards)
+                .filter_map(|(zone, parts)| Some(zone.as_ref()?.write(offset, parts)));
+            let spans = join_all(writes).await;
+            if let Some(started) = spans.iter().flatten().map(|span| span.started).max() {
+                let _ = dispatched.set(started);
+            }
+            unwritten.fetch_sub(member_bytes, Ordering::Relaxed);
+            shared.writing_bytes.fetch_sub(held, Ordering::Relaxed);
+            drop((permits, own));
+            shared.wake_commit_loop();
+        });
     }
 }

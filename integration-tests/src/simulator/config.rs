@@ -26,6 +26,10 @@ pub(super) struct Config {
     pub clients: usize,
     /// How much of the pool's capacity the clients would like to hold.
     pub fill: f64,
+    /// About how many calls they make in the run.
+    pub calls: usize,
+    /// One key in this many is 1 KiB long. Many such keys make a checkpoint of several stripes.
+    pub long_key_spacing: usize,
     pub lives: usize,
     /// Whether the later lives have more faults than the store promises to survive.
     pub reckless: bool,
@@ -51,7 +55,18 @@ impl Config {
             (6, 2),
             (6, 2),
         ];
-        let (k, m) = dice.pick(if zone_kib > 128 { &codes[..3] } else { &codes });
+        // A wide pool has the drives for several of the cleaner's lanes, and the calls to fill them.
+        let is_wide = zone_kib == 64 && dice.chance(0.06);
+        let (k, m) = dice.pick(if zone_kib > 128 || is_wide {
+            &codes[..3]
+        } else {
+            &codes
+        });
+        let more_drives = if is_wide {
+            dice.pick(&[k + m, k + m + 1, 2 * (k + m)])
+        } else {
+            dice.pick(&[0, 0, 0, 0, 1, 1, 2, 4])
+        };
         let random = |max_ms| Timing::Random {
             min: Duration::ZERO,
             max: Duration::from_millis(max_ms),
@@ -59,7 +74,7 @@ impl Config {
         Self {
             data_shards: k,
             parity_shards: m,
-            drives: k + m + dice.pick(&[0, 0, 0, 0, 1, 1, 2, 4]),
+            drives: k + m + more_drives,
             min_write_shards: k + dice.pick(&[0, 1, 1, 1, 1, m]),
             zones: dice.pick(&[24, 24, 26, 32]),
             zone_bytes: zone_kib * KIB,
@@ -69,6 +84,8 @@ impl Config {
             rotational: dice.chance(0.5),
             clients: dice.pick(&[1, 2, 4, 4, 8, 16]),
             fill: dice.pick(&[0.2, 0.5, 0.8, 0.8, 1.0, 1.5]),
+            calls: if is_wide { 600 } else { 200 },
+            long_key_spacing: dice.pick(&[16, 16, 16, 1]),
             lives: 2 + dice.below(4),
             reckless: dice.chance(0.08),
         }
@@ -97,7 +114,7 @@ impl Config {
         let shard_bytes = self.shard_bytes_max / dice.pick(&[1, 1, 1, 2]);
         let shards = self.data_shards + self.parity_shards;
         let stripe_bytes = shards * (shard_bytes + 4096);
-        let budget = stripe_bytes * dice.pick(&[32, 48, 256]);
+        let budget = stripe_bytes * dice.pick(&[32, 48, 256]) * (self.drives / shards);
         let checkpoint_interval = shards * self.zone_bytes * dice.pick(&[1, 4, 1000]);
         let commit_ms = dice.pick(&[1, 20, 500]);
         let grace_seconds = dice.pick(&[1, 600]);

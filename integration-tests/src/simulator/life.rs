@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, bail, ensure};
 use chunkserver::device::sim::SimRack;
+use chunkserver::device::{Access, DriveSource};
 use chunkserver::{DeleteOptions, FormatOptions, Store, offline};
 use futures::future::{try_join, try_join_all};
 use tokio::time::sleep;
@@ -15,9 +16,6 @@ use super::model::History;
 use super::world::{World, in_time, name_of};
 use super::{faults, heal};
 use crate::payload::payload;
-
-/// The clients make about this many calls in a run.
-const CALLS: usize = 200;
 
 pub(super) fn run(world: &World) -> Result<()> {
     world.log(format_args!("{:?}", world.config));
@@ -117,6 +115,10 @@ pub(super) async fn open(world: &World) -> Result<Option<Store>> {
         sleep(IO_TIMEOUT).await;
     }
     calm();
+    // Requests that a killed store left in flight land when their drives are next opened.
+    for name in world.rack.names() {
+        let _ = world.rack.open(&name, Access::ReadOnly).await;
+    }
     let before = world.rack.fork(0);
     match try_open(world).await? {
         Ok(store) => Ok(Some(store)),
@@ -166,7 +168,11 @@ async fn choose_keys(world: &World, store: &Store) -> Result<()> {
     let name = |key: usize| {
         format!(
             "k{key:03}{}",
-            "é".repeat(if key % 16 == 7 { 510 } else { 0 })
+            "é".repeat(if (key + 9).is_multiple_of(config.long_key_spacing) {
+                510
+            } else {
+                0
+            })
         )
     };
     world
@@ -202,7 +208,7 @@ async fn live(world: &World) -> Result<()> {
         }
         return Ok(());
     };
-    let calls = CALLS / world.config.lives;
+    let calls = world.config.calls / world.config.lives;
     let clients = Clients::new(world, &store, calls);
     check_recovery(&clients, 0.3)
         .await

@@ -7,12 +7,15 @@ use chunkserver::alloc::{
 use chunkserver::device::sim::SimRack;
 use chunkserver::{DriveId, Fill, FormatOptions, Health, Store, ZoneUse};
 use clap::value_parser;
+use futures::{TryStreamExt, stream};
+use rand::{RngExt, SeedableRng};
+use rand_xoshiro::Xoshiro256PlusPlus;
 use serde::Serialize;
 use tokio::time::Instant;
 
 use super::in_virtual_time;
 use super::rack::{Meter, Model, check_zone_rules};
-use crate::bench::chunks::Chunks;
+use crate::bench::chunks::{Chunk, Chunks, Writer};
 use crate::bench::payload::Payload;
 use crate::bench::pool::{Allocator, DATA_SHARDS, SHARDS};
 use crate::bench::results::print_figures;
@@ -32,6 +35,24 @@ pub struct Args {
     #[arg(long, default_value_t = 200, value_name = "N")]
     #[arg(value_parser = value_parser!(u64).range(1..=10_000))]
     lost_zones: u64,
+    /// Instead fill this share of the whole pool with chunks; keep --zones small
+    #[arg(
+        long,
+        value_name = "PERCENT",
+        requires = "zones",
+        conflicts_with = "lost_zones"
+    )]
+    #[arg(value_parser = value_parser!(u64).range(1..100))]
+    fill_percent: Option<u64>,
+    /// Then age the pool, with as many random overwrites as this share of its chunks
+    #[arg(
+        long,
+        default_value_t = 0,
+        value_name = "PERCENT",
+        requires = "fill_percent"
+    )]
+    #[arg(value_parser = value_parser!(u64).range(..=10_000))]
+    overwrite_percent: u64,
     /// Decides the members of segments
     #[arg(long, default_value_t = 1, value_name = "N")]
     seed: u64,
@@ -63,9 +84,17 @@ pub fn run(args: Args) -> Result<()> {
     notes.push(if args.model.pool.drives == SHARDS {
         "The idle pool rebuilds onto a replacement.".into()
     } else {
-        "The idle pool rebuilds onto its other drives. Only the segments that have a member on \
-         the lost drive were written; their other members were picked as usual."
-            .into()
+        "The idle pool rebuilds onto its other drives.".into()
+    });
+    notes.push(match args.fill_percent {
+        Some(percent) => format!(
+            "It was filled to {percent}% of its capacity, and then had random overwrites of {}% \
+             of that.",
+            args.overwrite_percent
+        ),
+        None => "Only the segments that have a member on the lost drive were written; their \
+                 other members were picked as usual."
+            .into(),
     });
     let text = format!(
         "{} lost zones ({}) protected again in {:.1} s: {:.1} MB/s, {:.2} times one drive's \
@@ -86,7 +115,10 @@ pub fn run(args: Args) -> Result<()> {
 
 async fn measure(args: &Args) -> Result<Figures> {
     let rack = args.model.format(args.seed).await?;
-    let written = load(args, &rack).await?;
+    let written = match args.fill_percent {
+        Some(percent) => fill_and_age(args, &rack, percent).await?,
+        None => load(args, &rack).await?,
+    };
     let options = args.model.options(Allocator::Fill, args.seed);
     let store = Store::open(rack.clone(), options).await?;
     let (name, lost_zones, lost_bytes) = data_on_lost_drive(&store, &rack).await?;
@@ -143,6 +175,24 @@ async fn load(args: &Args, rack: &SimRack) -> Result<u64> {
     }
     store.close().await?;
     Ok(chunks.named())
+}
+
+/// Fills a share of the pool with 24 chunks a segment, and overwrites some. Returns how many there are.
+async fn fill_and_age(args: &Args, rack: &SimRack, percent: u64) -> Result<u64> {
+    let _spinner = progress::spinner("filling the pool");
+    let store = Store::open(rack.clone(), args.model.options(Allocator::Fill, args.seed)).await?;
+    let chunks = Chunks::new(store.clone(), "bench/", Payload::repeating());
+    let (chunk_bytes, jobs) = (args.model.zone_bytes() / 4, args.model.pool.drives as usize);
+    let count = (store.status().await?.capacity_bytes / 100 * percent / chunk_bytes).max(1);
+    chunks.put_many(count, chunk_bytes, jobs).await?;
+    let mut random = Xoshiro256PlusPlus::seed_from_u64(args.seed);
+    let ids = (0..count * args.overwrite_percent / 100).map(|_| Ok(random.random_range(0..count)));
+    let overwrite = |id| chunks.write(Chunk { id, seed: id }, None, chunk_bytes, Writer::FASTEST);
+    stream::iter(ids)
+        .try_for_each_concurrent(jobs, overwrite)
+        .await?;
+    store.close().await?;
+    Ok(count)
 }
 
 /// The name of the drive that will be lost, its zones of chunk data, and their bytes.

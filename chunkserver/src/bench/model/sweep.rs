@@ -14,7 +14,7 @@ use crate::bench::load::{Load, Step};
 use crate::bench::payload::Payload;
 use crate::bench::pool::{Allocator, DATA_SHARDS, SHARDS};
 use crate::bench::results::{Output, Results};
-use crate::bench::row::{Modelled, Row, ratio};
+use crate::bench::row::{Cleaning, Modelled, Row, ratio};
 use crate::cli_common::usage::Usage;
 
 #[derive(Debug, clap::Args)]
@@ -82,6 +82,13 @@ impl Args {
             "Raw is the media rate of the zones in use, times the drives, times 6/8 for writes."
                 .into(),
         );
+        if self.fill_percent.is_some() {
+            notes.push(
+                "Ideal also counts what the cleaner reads and writes, at the row's write \
+                 amplification."
+                    .into(),
+            );
+        }
         if self.drives_gone > 0 {
             notes.push(format!(
                 "Drives gone: {}. Raw still counts them.",
@@ -129,6 +136,7 @@ impl Args {
                 memory_budget_bytes: status.memory_budget_bytes,
                 raw_mb_per_s,
                 efficiency: ratio(row.mb_per_s, raw_mb_per_s),
+                cleaning: cleaning(&row, &meter, self.model.pool.drives),
             });
             rows.push(row);
         }
@@ -147,8 +155,27 @@ impl Args {
 
 /// The row's rate if all drives had done nothing but move its bytes, and parity for those written.
 fn raw_mb_per_s(row: &Row, meter: &Meter, drives: u64) -> f64 {
-    let written = row.written_bytes as f64 * SHARDS as f64 / DATA_SHARDS as f64;
-    let read = (row.bytes - row.written_bytes) as f64;
+    mb_per_s_at_media_rate(row, meter, drives, 0.0)
+}
+
+fn cleaning(row: &Row, meter: &Meter, drives: u64) -> Option<Cleaning> {
+    let amplification = row
+        .cost
+        .as_ref()?
+        .write_amplification
+        .filter(|&times| times > 1.0)?;
+    let cleaned_bytes = row.written_bytes as f64 * (amplification - 1.0);
+    let ideal_mb_per_s = mb_per_s_at_media_rate(row, meter, drives, cleaned_bytes);
+    Some(Cleaning {
+        ideal_mb_per_s,
+        share_of_ideal: ratio(row.mb_per_s, ideal_mb_per_s),
+    })
+}
+
+/// The row's rate with no seeks, flushes or idle drives, if the cleaner copies `cleaned_bytes`.
+fn mb_per_s_at_media_rate(row: &Row, meter: &Meter, drives: u64, cleaned_bytes: f64) -> f64 {
+    let written = (row.written_bytes as f64 + cleaned_bytes) * SHARDS as f64 / DATA_SHARDS as f64;
+    let read = (row.bytes - row.written_bytes) as f64 + cleaned_bytes;
     let drive_seconds = ratio(written, meter.write_rate()) + ratio(read, meter.read_rate());
     ratio(row.bytes as f64 / 1e6, drive_seconds / drives as f64)
 }

@@ -1,107 +1,33 @@
 //! Finding a pool's drives among those that were named, in any order.
 
 use std::collections::BTreeMap;
-use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::join_all;
-use tokio::time::timeout;
 
-use super::Running;
-use crate::device::{Access, DeviceError, DriveSource, ZonedDevice};
+use super::running::Running;
+use crate::device::{Access, DeviceError, DriveSource};
 use crate::format::{Role, Root};
-use crate::queue::{Geometry, Queue};
-use crate::store::StoreOptions;
-use crate::store::roots::{Label, read_label};
-use crate::store::shape::{Shape, quorum};
+use crate::queue::QueueContext;
+use crate::store::config::{PoolConfig, quorum};
+use crate::store::events::Events;
+use crate::store::options::StoreOptions;
+use crate::store::pool::{Drive, Drives, Pool};
+use crate::store::probe::{Found, probe, refusal};
 use crate::store::shared::Shared;
-use crate::store::state::Drive;
+use crate::store::task_set::TaskSet;
 use crate::{Error, ErrorKind, PoolId, Result};
 
-/// A drive that has been opened and looked at.
-pub(in crate::store) struct Found {
-    pub name: String,
-    pub device: Arc<dyn ZonedDevice>,
-    pub geometry: Geometry,
-    pub label: Label,
-}
-
-impl Found {
-    fn root(&self) -> Option<&Root> {
-        self.label.newest.as_ref()
-    }
-
-    /// Gives the drive a queue.
-    pub(in crate::store) fn attach(self, shared: &Shared, drive: &mut Drive) {
-        let (queue, task) =
-            Queue::new(self.name, self.device, self.geometry, shared.queues.clone());
-        shared.tasks.spawn(task);
-        drive.attach(queue, self.label.zones);
-    }
-}
-
-/// Opens a drive and reads its roots. What it holds only in its cache is flushed first.
-pub(in crate::store) async fn probe(
-    source: &dyn DriveSource,
-    name: String,
-    access: Access,
-    io_timeout: Duration,
-) -> Result<Found, (String, DeviceError)> {
-    let look = async {
-        let device = source.open(&name, access).await?;
-        if access == Access::ReadWrite && device.flush().await.is_err() {
-            device.flush().await?;
-        }
-        let geometry = Geometry::new(&device.report_zones().await?);
-        let label = read_label(&*device, &geometry).await?;
-        Ok((device, geometry, label))
-    };
-    let timed_out = |_| {
-        DeviceError::Io(io::Error::new(
-            io::ErrorKind::TimedOut,
-            "the drive does not answer",
-        ))
-    };
-    match timeout(2 * io_timeout, look)
-        .await
-        .map_err(timed_out)
-        .flatten()
-    {
-        Ok((device, geometry, label)) => Ok(Found {
-            name,
-            device,
-            geometry,
-            label,
-        }),
-        Err(error) => Err((name, error)),
-    }
-}
-
-pub(in crate::store) fn refusal(name: &str, error: &DeviceError) -> Error {
-    let kind = match error {
-        DeviceError::NewerFormat(_) => {
-            return Error::new(
-                ErrorKind::NewerFormat,
-                format!("{name}: {error}; use a newer release"),
-            );
-        }
-        DeviceError::HostFull => ErrorKind::PoolFull,
-        DeviceError::Io(_) | DeviceError::Rejected(_) => ErrorKind::Io,
-        _ => ErrorKind::DriveRefused,
-    };
-    Error::new(kind, format!("{name}: {error}"))
-}
-
 /// What became of each name.
-pub(in crate::store) struct Survey {
+pub struct Survey {
     pub found: Vec<Found>,
     /// The names that are of no use, each with its reason.
     unusable: Vec<String>,
 }
 
 impl Survey {
-    pub(in crate::store) async fn take(
+    pub async fn take(
         source: &dyn DriveSource,
         access: Access,
         io_timeout: Duration,
@@ -154,7 +80,7 @@ impl Survey {
     }
 
     /// The newest root of the one pool that the drives belong to.
-    pub(in crate::store) fn newest_root(&self) -> Result<Root> {
+    pub fn newest_root(&self) -> Result<Root> {
         let mut counts: BTreeMap<u128, usize> = BTreeMap::new();
         self.members()
             .for_each(|(.., pool)| *counts.entry(pool).or_default() += 1);
@@ -180,7 +106,7 @@ impl Survey {
         Ok(newest.expect("the pool has a member").clone())
     }
 
-    pub(in crate::store) fn claimed_epoch(&self) -> u32 {
+    pub fn claimed_epoch(&self) -> u32 {
         self.members()
             .map(|(_, root, _)| root.claimed_epoch)
             .max()
@@ -188,10 +114,7 @@ impl Survey {
     }
 
     /// The drives of the table that are not here, or whose roots could not all be read.
-    pub(in crate::store) fn absent<'a>(
-        &self,
-        root: &'a Root,
-    ) -> Vec<&'a crate::format::DriveRecord> {
+    pub fn absent<'a>(&self, root: &'a Root) -> Vec<&'a crate::format::DriveRecord> {
         let is_here = |uid| {
             self.found.iter().any(|found| {
                 !found.label.is_partial && found.root().is_some_and(|root| root.drive_uid == uid)
@@ -207,7 +130,7 @@ impl Survey {
     }
 
     /// Refuses if so many drives are absent that they could hold a newer root.
-    pub(in crate::store) fn check_quorum(&self, root: &Root) -> Result<()> {
+    pub fn check_quorum(&self, root: &Root) -> Result<()> {
         let voters = root
             .drives
             .iter()
@@ -216,7 +139,7 @@ impl Survey {
         self.check_present(root, quorum(voters, root.parity_shards as usize))
     }
 
-    pub(in crate::store) fn check_present(&self, root: &Root, needed: usize) -> Result<()> {
+    pub fn check_present(&self, root: &Root, needed: usize) -> Result<()> {
         let voters = root
             .drives
             .iter()
@@ -242,75 +165,69 @@ impl Survey {
     }
 
     /// Makes a store with the root's drives, which only reads so far.
-    pub(in crate::store) fn into_store(
+    pub fn into_store(
         mut self,
         root: &Root,
         source: Box<dyn DriveSource>,
         options: StoreOptions,
     ) -> Result<Running> {
         let (k, m) = (root.data_shards as usize, root.parity_shards as usize);
-        let shape = Shape::new(
+        let config = PoolConfig::new(
             root.pool().unwrap_or(0),
             k,
             m,
             root.drives.len(),
             options.settings,
         )?;
-        let running = Running(Shared::new(shape, options.allocator, source));
+        let (config, events, tasks) = (Arc::new(config), Events::default(), TaskSet::new());
+        let settings = &config.settings;
+        let queues = QueueContext::new(
+            settings.commit_interval,
+            settings.background_share,
+            config.is_wide,
+        );
         // Of two copies of one drive, the one that was in use last is taken.
         self.found
             .sort_by_key(|found| std::cmp::Reverse(found.root().map(|root| root.number)));
-        running.0.step(|state| {
-            state.next_drive = root.next_drive;
-            state.drives = root
-                .drives
-                .iter()
-                .map(|record| (record.id, Drive::new(record.clone())))
-                .collect();
-            for found in self.found {
-                let Some((uid, is_spare)) = found
+        let drives = root.drives.iter().cloned().map(|record| {
+            let is_this = |found: &Found| {
+                found
                     .root()
-                    .map(|root| (root.drive_uid, root.pool().is_none()))
-                else {
-                    continue;
-                };
-                match state
-                    .drives
-                    .values_mut()
-                    .find(|drive| drive.record.uid == uid && drive.queue.is_none())
-                {
-                    Some(drive) if drive.is_failed() => drive.name = found.name,
-                    Some(drive) => {
-                        found.attach(&running.0, drive);
-                        drive.missing_since = None;
-                    }
-                    None if is_spare => tracing::info!(path = ?found.name, "a spare is left alone"),
-                    None => {
-                        let what =
-                            "a drive that has left the pool, or a copy of one, is left alone";
-                        tracing::warn!(path = ?found.name, "{what}");
-                    }
-                }
+                    .is_some_and(|root| root.drive_uid == record.uid)
+            };
+            let Some(index) = self.found.iter().position(is_this) else {
+                return Drive::new(record);
+            };
+            let found = self.found.remove(index);
+            if matches!(record.role(), Role::Failed | Role::WrittenOff) {
+                return Drive::seen_at(record, found.name);
             }
+            let (queue, roots) = found.start(&tasks, &queues);
+            Drive::present(record, queue, roots)
         });
-        running
-            .0
-            .tasks
-            .spawn(time_out_silent_drives(running.0.clone()));
-        Ok(running)
+        let drives = Drives::new(config.clone(), drives.collect(), root.next_drive);
+        for found in &self.found {
+            match found.root().map(Root::pool) {
+                Some(None) => tracing::info!(path = ?found.name, "a spare is left alone"),
+                Some(Some(_)) => {
+                    let what = "a drive that has left the pool, or a copy of one, is left alone";
+                    tracing::warn!(path = ?found.name, "{what}");
+                }
+                None => {}
+            }
+        }
+        let pool = Pool::new(config, events.clone(), options.allocator, drives);
+        let shared = Shared::new(pool, events, tasks, queues, source);
+        shared.tasks.spawn(time_out_silent_drives(shared.clone()));
+        Ok(Running::new(shared))
     }
 }
 
-/// Keeps a drive that hangs from holding up recovery. Once the store writes, its monitor takes over.
+/// Keeps a drive that hangs from holding up recovery. Once the store writes, its drive watch does.
 async fn time_out_silent_drives(shared: Arc<Shared>) {
-    let io_timeout = shared.shape.settings.io_timeout;
-    while shared.state().checkpoints.started == 0 {
-        for queue in shared
-            .state()
-            .drives
-            .values()
-            .filter_map(|drive| drive.queue.as_ref())
-        {
+    let io_timeout = shared.config.settings.io_timeout;
+    while !shared.look(|engine| engine.checkpoints().has_started()) {
+        for queue in shared.look(|engine| engine.pool().drives().queues()) {
             if queue.silence().is_some_and(|silence| silence >= io_timeout) {
                 queue.time_out();
             }

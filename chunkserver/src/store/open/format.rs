@@ -6,55 +6,16 @@ use futures::future::{join_all, try_join_all};
 use rand::{RngExt, SeedableRng};
 use rand_xoshiro::Xoshiro256PlusPlus;
 
-use super::{Found, probe, refusal};
-use crate::device::{Access, AlignedBuf, DeviceError, DeviceInfo, DriveSource};
+use crate::device::{Access, AlignedBuf, DeviceError, DriveSource};
 use crate::format::{DriveRecord, ROOT_AREA_BYTES, Root};
-use crate::limits::{DRIVES_MAX, ZONES_MAX};
-use crate::queue::Geometry;
-use crate::store::FormatOptions;
-use crate::store::shape::{check_code, invalid};
+use crate::limits::DRIVES_MAX;
+use crate::store::config::check_code;
+use crate::store::errors::invalid;
+use crate::store::options::FormatOptions;
+use crate::store::probe::{Found, check_geometry, probe, refusal};
 use crate::{Error, ErrorKind, PoolId, Result};
 
-const ZONE_BYTES_MIN: u64 = 64 << 10;
-/// Two for roots, nine in reserve, and some to use.
-const ZONES_MIN: u64 = 16;
-const ACTIVE_ZONES_MIN: u32 = 6;
 const LABEL_BYTES_MAX: usize = 64;
-
-pub(in crate::store) fn check_geometry(
-    name: &str,
-    geometry: &Geometry,
-    info: &DeviceInfo,
-) -> Result<()> {
-    let zones = geometry.usable.len() + geometry.root_zones.len() as u64;
-    let cause = if geometry.zone_count as usize > ZONES_MAX {
-        format!(
-            "has {} zones; the limit is {ZONES_MAX}",
-            geometry.zone_count
-        )
-    } else if zones < ZONES_MIN {
-        format!("has {zones} usable zones; a drive needs {ZONES_MIN}")
-    } else if geometry.zone_bytes < ZONE_BYTES_MIN {
-        "has zones that are smaller than 64 KiB, or not whole 4 KiB blocks".into()
-    } else if let Some(limit) = info
-        .active_zones_max
-        .filter(|&limit| limit < ACTIVE_ZONES_MIN)
-    {
-        format!("allows {limit} open zones; a drive needs {ACTIVE_ZONES_MIN}")
-    } else if geometry
-        .root_zones
-        .iter()
-        .any(|&zone| geometry.bad.contains(zone))
-    {
-        "cannot write its first two sequential zones, which hold the roots".into()
-    } else {
-        return Ok(());
-    };
-    Err(Error::new(
-        ErrorKind::DriveRefused,
-        format!("{name} {cause}"),
-    ))
-}
 
 fn check_blank(found: &Found) -> Result<()> {
     let holds = match found.label.newest.as_ref().map(Root::pool) {
@@ -166,10 +127,7 @@ async fn label(found: &Found, root: Root) -> Result<()> {
         .map_err(|error: DeviceError| refusal(&found.name, &error))
 }
 
-pub(in crate::store) async fn format(
-    source: &dyn DriveSource,
-    options: FormatOptions,
-) -> Result<PoolId> {
+pub async fn format(source: &dyn DriveSource, options: FormatOptions) -> Result<PoolId> {
     let (k, m) = (options.data_shards, options.parity_shards);
     check_code(k, m)?;
     let drives = open_all(source, &options).await?;
@@ -217,10 +175,7 @@ pub(in crate::store) async fn format(
     Ok(PoolId(pool))
 }
 
-pub(in crate::store) async fn format_spare(
-    source: &dyn DriveSource,
-    options: FormatOptions,
-) -> Result<()> {
+pub async fn format_spare(source: &dyn DriveSource, options: FormatOptions) -> Result<()> {
     let drives = open_all(source, &options).await?;
     let mut rng = rng(&options);
     let labels = drives.iter().map(|found| {

@@ -1,106 +1,201 @@
 //! Reading the checkpoint that a root names.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use prost::Message;
+use bytes::Bytes;
+use tokio::sync::mpsc;
+use tokio_util::task::AbortOnDropHandle;
 
-use super::is_well_formed;
-use crate::format::{Chunk, Item, Listed, RecordReader, Root, Summary};
+use crate::format::{Item, Listed, Record, RecordReader, Root, Span, Summary};
 use crate::queue::Class;
+use crate::store::catalog::CatalogLoader;
+use crate::store::config::PoolConfig;
+use crate::store::engine::{Engine, ScrubPosition};
+use crate::store::errors::closed;
+use crate::store::ids::{EntryNumber, SegmentId};
+use crate::store::journal::LostRanges;
+use crate::store::pool::Segment;
 use crate::store::read::{Seen, Sources, Walker};
 use crate::store::shared::Shared;
-use crate::store::state::{Segment, State};
 use crate::{Error, ErrorKind, Result};
 
-/// What a checkpoint tells recovery, besides the state.
+/// Where recovery goes on from the end of a checkpoint.
 #[derive(Default)]
-pub(in crate::store) struct Loaded {
+pub struct Head {
     pub summary: Summary,
+    pub lost: LostRanges,
     pub listed: Vec<Listed>,
     /// The segments that may have gained stripes, and from where.
-    pub unsettled: Vec<(u64, u64)>,
+    pub unsettled: BTreeMap<SegmentId, u64>,
 }
 
-fn malformed() -> Error {
-    Error::new(
-        ErrorKind::DataLoss,
-        "the checkpoint is malformed; nothing was changed. See salvage, and recover --accept-loss",
-    )
+/// What the records so far say, apart from the chunks.
+#[derive(Default)]
+struct Tables {
+    head: Head,
+    segments: BTreeMap<SegmentId, Segment>,
+    holes: BTreeMap<SegmentId, Span>,
 }
 
-pub(in crate::store) async fn load_checkpoint(shared: &Arc<Shared>, root: &Root) -> Result<Loaded> {
-    let (mut loaded, mut records) = (Loaded::default(), RecordReader::default());
-    for record in &root.checkpoint {
-        let mut segment = Segment::from_record(record, &shared.shape).ok_or_else(malformed)?;
-        segment.is_checkpoint = true;
-        let sources = shared.step(|state| {
-            let sources = Sources::new(state, &segment.layout);
-            state.add_segment(segment);
-            sources
+pub fn malformed() -> Error {
+    let message =
+        "the checkpoint is malformed; nothing was changed. See salvage, and recover --accept-loss";
+    Error::new(ErrorKind::DataLoss, message)
+}
+
+/// Puts the checkpoint's segment table in the pool, and returns its chunks to be made a catalog.
+pub async fn load(shared: &Arc<Shared>, root: &Root) -> Result<(Head, CatalogLoader)> {
+    let chain = shared
+        .step(|engine| add_chain(engine, root))
+        .ok_or_else(malformed)?;
+    // One task reads and verifies the stripes while this one takes their records apart.
+    let (sender, mut payloads) = mpsc::channel(2);
+    let reader = AbortOnDropHandle::new(shared.tasks.spawn(read_chain(
+        shared.clone(),
+        chain,
+        sender,
+    )));
+    let (mut tables, mut chunks, mut records) = (
+        Tables::default(),
+        CatalogLoader::default(),
+        RecordReader::default(),
+    );
+    while let Some(pieces) = payloads.recv().await {
+        for piece in pieces {
+            records.feed(&piece);
+            while let Some(record) = records.next().map_err(|_| malformed())? {
+                let taken = match record {
+                    Record::Keyed(kind, bytes) => chunks.add(kind, bytes),
+                    Record::Item(item) => tables.add(item, &shared.config),
+                    Record::Unknown => Some(()),
+                };
+                taken.ok_or_else(malformed)?;
+            }
+        }
+    }
+    reader
+        .await
+        .ok()
+        .flatten()
+        .unwrap_or_else(|| Err(closed()))?;
+    let head = shared
+        .step(|engine| tables.install(engine))
+        .filter(|_| records.is_empty());
+    Ok((head.ok_or_else(malformed)?, chunks))
+}
+
+/// Adds the checkpoint's own segments to the pool. `None` if one does not fit it.
+fn add_chain(engine: &mut Engine, root: &Root) -> Option<Vec<SegmentId>> {
+    let segments = root.checkpoint.iter().map(|record| {
+        let segment = Segment::from_record(record, engine.pool().config())?;
+        let id = Some(segment.id()).filter(|&id| engine.pool().segment(id).is_none())?;
+        engine.pool_mut().add_checkpoint_segment(segment);
+        Some(id)
+    });
+    segments.collect()
+}
+
+/// Sends the payload of each stripe, and notes the members that are damaged.
+async fn read_chain(
+    shared: Arc<Shared>,
+    chain: Vec<SegmentId>,
+    payloads: mpsc::Sender<Vec<Bytes>>,
+) -> Result<()> {
+    for id in chain {
+        let (sources, length) = shared.look(|engine| {
+            let segment = engine.pool().segment(id).expect("just added");
+            (
+                Sources::new(engine.pool(), segment.layout()),
+                segment.length(),
+            )
         });
-        let mut walker = Walker::all(&shared.shape, sources, 0..record.length, Class::Client);
+        let mut walker = Walker::all(&shared.config, sources, 0..length, Class::Client);
         while let Some(mut stripe) = walker.next().await {
             let Some(pieces) = stripe.payload(0) else {
-                let is_open = stripe
+                let may_pass = stripe
                     .seen
                     .iter()
                     .any(|seen| matches!(seen, Seen::Absent | Seen::ReadError));
+                let kind = if may_pass {
+                    ErrorKind::Unavailable
+                } else {
+                    ErrorKind::DataLoss
+                };
                 let what = "the checkpoint cannot be read, and nothing was changed (if its \
                             drives are gone for good, see salvage and recover --accept-loss)";
-                return Err(shared.state().drive_error(
-                    if is_open {
-                        ErrorKind::Unavailable
-                    } else {
-                        ErrorKind::DataLoss
-                    },
-                    what,
-                ));
+                return Err(shared.look(|engine| engine.pool().drives().error(kind, what)));
             };
-            pieces.iter().for_each(|piece| records.feed(piece));
-            shared.step(|state| {
-                while let Some(record) = records.next().map_err(|_| malformed())? {
-                    record
-                        .item
-                        .map_or(Some(()), |item| take(state, &mut loaded, item))
-                        .ok_or_else(malformed)?;
+            for (member, seen) in stripe.seen.iter().enumerate() {
+                if matches!(seen, Seen::Lacking | Seen::ReadError) {
+                    shared.step(|engine| {
+                        engine.note_damage(&walker.sources.layout, member, stripe.range.start)
+                    });
                 }
-                Ok::<_, Error>(())
-            })?;
+            }
+            payloads.send(pieces).await.map_err(|_| closed())?;
         }
     }
-    let is_whole =
-        records.is_empty() && shared.state().catalog.index.chunks() == loaded.summary.chunks;
-    if is_whole {
-        Ok(loaded)
-    } else {
-        Err(malformed())
-    }
+    Ok(())
 }
 
-fn take(state: &mut State, loaded: &mut Loaded, item: Item) -> Option<()> {
-    match item {
-        Item::Summary(summary) => {
-            loaded.summary = summary;
-            state.log.watermark = summary.number;
-            let scrub = &mut state.scrub;
-            (scrub.next, scrub.scrubbed_micros, scrub.demanded) = (
-                summary.scrub_next,
-                summary.scrubbed_micros,
-                summary.scrub_demanded,
-            );
-        }
-        Item::Lost(lost) => state.log.mark_lost(lost.first, lost.last),
-        Item::Listed(listed) => loaded.listed.push(listed),
-        Item::Segment(record) => {
-            loaded
-                .unsettled
-                .extend(record.scan_from.map(|from| (record.id, from)));
-            state.add_segment(Segment::from_record(&record, &state.shape)?);
-            if let Some(holes) = record.holes.filter(|holes| holes.start < holes.end) {
-                state.note_hole(record.id, holes.start..holes.end);
+impl Tables {
+    /// `None` if the item is malformed.
+    fn add(&mut self, item: Item, config: &PoolConfig) -> Option<()> {
+        let head = &mut self.head;
+        match item {
+            Item::Summary(summary) => {
+                (head.summary, head.lost, head.listed) =
+                    (summary, LostRanges::default(), Vec::new())
             }
+            Item::Lost(lost) => head
+                .lost
+                .add(EntryNumber(lost.first), EntryNumber(lost.last)),
+            Item::Listed(listed) => head.listed.push(listed),
+            Item::Segment(record) => {
+                let id = SegmentId(record.id);
+                self.remove(id);
+                self.segments
+                    .insert(id, Segment::from_record(&record, config)?);
+                self.head
+                    .unsettled
+                    .extend(record.scan_from.map(|offset| (id, offset)));
+                self.holes.extend(
+                    record
+                        .holes
+                        .filter(|span| span.start < span.end)
+                        .map(|span| (id, span)),
+                );
+            }
+            Item::RemovedSegment(id) => self.remove(SegmentId(id)),
         }
-        Item::Chunk(bytes) => state.set_chunk(&Chunk::decode(bytes).ok().filter(is_well_formed)?),
+        Some(())
     }
-    Some(())
+
+    fn remove(&mut self, id: SegmentId) {
+        self.segments.remove(&id);
+        self.head.unsettled.remove(&id);
+        self.holes.remove(&id);
+    }
+
+    /// `None` if a segment has the id of one of the checkpoint's own.
+    fn install(self, engine: &mut Engine) -> Option<Head> {
+        let summary = self.head.summary;
+        engine.reports_mut().scrub = ScrubPosition {
+            next: SegmentId(summary.scrub_next),
+            stepped_micros: summary.scrubbed_micros,
+            demanded: summary.scrub_demanded,
+        };
+        let pool = engine.pool_mut();
+        for (id, segment) in self.segments {
+            if pool.is_checkpoint(id) {
+                return None;
+            }
+            pool.add_recorded_segment(segment);
+        }
+        self.holes
+            .into_iter()
+            .for_each(|(id, span)| pool.note_hole(id, span.start..span.end));
+        Some(self.head)
+    }
 }

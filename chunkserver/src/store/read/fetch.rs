@@ -10,14 +10,15 @@ use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
 use tokio::time::{Instant, timeout_at};
 
-use super::Sources;
-use super::decode::{self, Blocks, Shard};
-use super::verified::Verified;
+use super::sources::Sources;
 use crate::format::{HEADER_BYTES, Header};
 use crate::queue::{Class, Fault, Span};
-use crate::store::extents::StripeRange;
+use crate::store::chunk::StripeRange;
 use crate::store::memory::{Permit, Use};
-use crate::store::shared::{Shared, Times};
+use crate::store::shared::Shared;
+use crate::store::stripe::Verified;
+use crate::store::stripe::decode::{self, Blocks, Shard};
+use crate::store::times::Times;
 
 /// A read is raced against parity after this many times the usual wait at its segment's drives.
 const LATE_FACTOR: u32 = 3;
@@ -34,7 +35,7 @@ struct Asked {
 }
 
 /// Why a stripe could not be read.
-pub(super) struct Unreadable {
+pub struct Unreadable {
     /// A drive that is away might have made the difference.
     pub for_now: bool,
     /// Where the stripe lies in its zones.
@@ -42,7 +43,7 @@ pub(super) struct Unreadable {
 }
 
 /// The reads of one stripe. They are queued as soon as it is made.
-pub(super) struct Fetch {
+pub struct Fetch {
     shared: Arc<Shared>,
     pub sources: Arc<Sources>,
     stripe: StripeRange,
@@ -62,7 +63,7 @@ pub(super) struct Fetch {
 }
 
 /// The memory that a fetch takes if nothing goes wrong.
-pub(super) fn memory_bytes(stripe: &StripeRange) -> u64 {
+pub fn memory_bytes(stripe: &StripeRange) -> u64 {
     let ranges = decode::shard_ranges(&stripe.payload, stripe.shard_bytes);
     ranges
         .iter()
@@ -75,7 +76,7 @@ pub(super) fn memory_bytes(stripe: &StripeRange) -> u64 {
 
 impl Fetch {
     /// With `loads`, by member, a read of a whole stripe goes to the least busy k drives.
-    pub(super) fn start(
+    pub fn start(
         shared: &Arc<Shared>,
         sources: Arc<Sources>,
         stripe: StripeRange,
@@ -263,7 +264,7 @@ impl Fetch {
                 Ok(None) => break,
                 Err(_) => {
                     late_at = Some(Instant::now() + 2 * self.patience());
-                    self.shared.count("read_raced");
+                    self.shared.events.count("read_raced");
                     for asked in self.asked.iter_mut().filter(|asked| asked.expected != 0) {
                         (asked.expected, asked.failed) = (0, true);
                     }
@@ -275,14 +276,14 @@ impl Fetch {
     }
 
     /// The verified bytes, in order.
-    pub(super) async fn finish(mut self, times: &mut Times) -> Result<Vec<Verified>, Unreadable> {
+    pub async fn finish(mut self, times: &mut Times) -> Result<Vec<Verified>, Unreadable> {
         self.gather(times).await;
         let started = Instant::now();
         let needs_parity = self
             .wanted
             .iter()
             .any(|&(index, blocks)| !self.shards[index].has(blocks));
-        let codec = self.shared.shape.codec(self.sources.layout.data_shards);
+        let codec = self.shared.config.codec(self.sources.layout.data_shards);
         let pieces = self.header.as_ref().and_then(|header| {
             decode::payload(codec, header, &mut self.shards, &self.stripe.payload)
         });
@@ -292,11 +293,11 @@ impl Fetch {
             stripe: self.stripe.offset..self.stripe.end(),
         })?;
         if needs_parity || !self.damaged.is_empty() {
-            self.shared.step(|state| {
-                state.count("read_through_parity");
-                self.damaged.iter().for_each(|&member| {
-                    state.note_damage(&self.sources.layout, member, self.stripe.offset)
-                });
+            self.shared.events.count("read_through_parity");
+        }
+        for &member in &self.damaged {
+            self.shared.step(|engine| {
+                engine.note_damage(&self.sources.layout, member, self.stripe.offset)
             });
         }
         Ok(pieces)

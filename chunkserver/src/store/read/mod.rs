@@ -1,13 +1,14 @@
 //! From stripes on the drives to verified bytes.
 
-mod decode;
 mod download;
 mod fetch;
+mod outlet;
+mod reader;
 mod sources;
-mod verified;
 mod walk;
 
 pub use download::Download;
-pub(super) use download::Purpose;
-pub(super) use sources::Sources;
-pub(super) use walk::{Seen, Walker};
+pub use fetch::{Fetch, Unreadable, memory_bytes};
+pub use reader::Purpose;
+pub use sources::Sources;
+pub use walk::{Scanned, Seen, Walker};

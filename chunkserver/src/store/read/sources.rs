@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use crate::format::Header;
 use crate::queue::Queue;
-use crate::store::state::{Layout, State};
+use crate::store::pool::{Layout, Pool};
 
 /// A segment's members as they are now. It pins the segment.
-pub(in crate::store) struct Sources {
+pub struct Sources {
     pub layout: Arc<Layout>,
     pool: u128,
     /// By member.
@@ -20,45 +20,46 @@ pub(in crate::store) struct Sources {
 
 impl Sources {
     /// Uses the segment's present layout, or `pinned` if it has left the table.
-    pub(in crate::store) fn new(state: &State, pinned: &Arc<Layout>) -> Self {
-        let layout = state
-            .segments
-            .get(pinned.id)
-            .map_or(pinned, |segment| &segment.layout)
+    pub fn new(pool: &Pool, pinned: &Arc<Layout>) -> Self {
+        let layout = pool
+            .segment(pinned.id)
+            .map_or(pinned, |segment| segment.layout())
             .clone();
-        let drives = layout.members.iter().map(|member| {
-            member
-                .place
-                .and_then(|place| Some((place.zone, state.drives.get(&place.drive)?)))
-        });
+        let drives = layout
+            .members
+            .iter()
+            .map(|member| Some((member.place?.zone, pool.drives().of(member)?)));
         let queues = drives.clone().map(|drive| {
             let (zone, drive) = drive?;
-            let is_offline = drive
-                .geometry
-                .as_ref()
-                .is_some_and(|geometry| geometry.offline.contains(zone));
-            drive.queue.clone().filter(|_| !is_offline)
+            drive.queue().filter(|_| !drive.is_offline(zone)).cloned()
         });
+        let shunned = drives
+            .clone()
+            .map(|drive| drive.is_none_or(|(_, drive)| drive.is_slow() || !drive.is_present()));
         Self {
-            pool: state.shape.pool,
+            pool: pool.config().pool,
             queues: queues.collect(),
-            shunned: drives
-                .clone()
-                .map(|drive| drive.is_none_or(|(_, drive)| drive.slow || !drive.is_present()))
-                .collect(),
-            awaits_drive: drives
-                .flatten()
-                .any(|(_, drive)| !drive.is_present() && !drive.is_failed()),
+            shunned: shunned.collect(),
+            awaits_drive: drives.flatten().any(|(_, drive)| drive.may_return()),
             layout,
         }
     }
 
-    pub(in crate::store) fn width(&self) -> usize {
+    /// By member, the bytes that wait at its drive. `None` on drives that do not seek.
+    pub fn loads(&self) -> Option<Vec<u64>> {
+        let loads = self
+            .queues
+            .iter()
+            .map(|queue| queue.as_ref().map_or(0, Queue::backlog_bytes));
+        self.is_rotational().then(|| loads.collect())
+    }
+
+    pub fn width(&self) -> usize {
         self.queues.len()
     }
 
     /// The queue and zone of a member that can be asked.
-    pub(super) fn zone(&self, member: usize) -> Option<(&Queue, u32)> {
+    pub fn zone(&self, member: usize) -> Option<(&Queue, u32)> {
         Some((
             self.queues[member].as_ref()?,
             self.layout.members[member].place?.zone,
@@ -66,7 +67,7 @@ impl Sources {
     }
 
     /// Orders members for a read up to `end`: 0 is a first choice.
-    pub(in crate::store) fn reluctance(&self, member: usize, end: u64) -> u8 {
+    pub fn reluctance(&self, member: usize, end: u64) -> u8 {
         match &self.queues[member] {
             None => 3,
             Some(_) if self.layout.members[member].valid < end => 2,
@@ -74,7 +75,7 @@ impl Sources {
         }
     }
 
-    pub(super) fn is_rotational(&self) -> bool {
+    pub fn is_rotational(&self) -> bool {
         self.queues
             .iter()
             .flatten()
@@ -82,7 +83,7 @@ impl Sources {
     }
 
     /// The header in `bytes`, if it is the one that belongs at `offset` of this member.
-    pub(super) fn header(&self, bytes: &[u8], member: usize, offset: u64) -> Option<Header> {
+    pub fn header(&self, bytes: &[u8], member: usize, offset: u64) -> Option<Header> {
         let (header, index) = Header::decode(bytes)?;
         let layout = &self.layout;
         let found = (
@@ -97,7 +98,7 @@ impl Sources {
         (found
             == (
                 self.pool,
-                layout.id,
+                layout.id.0,
                 layout.nonce,
                 offset,
                 member,

@@ -9,12 +9,13 @@ use futures::FutureExt;
 use futures::future::{BoxFuture, MaybeDone};
 use prost::Message;
 
-use super::Sources;
-use super::decode::{self, Shard};
+use super::sources::Sources;
 use crate::device::AlignedBuf;
-use crate::format::{Entry, HEADER_BYTES, Header, Log};
+use crate::format::{HEADER_BYTES, Header, Log};
 use crate::queue::{Class, Fault, Queue};
-use crate::store::shape::Shape;
+use crate::store::chunk::Entry;
+use crate::store::config::PoolConfig;
+use crate::store::stripe::decode::{self, Shard};
 
 const REQUEST_BYTES: u64 = 1 << 20;
 
@@ -22,7 +23,7 @@ type ReadAhead = MaybeDone<BoxFuture<'static, Option<Bytes>>>;
 
 /// What a member showed of a stripe.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(in crate::store) enum Seen {
+pub enum Seen {
     NotAsked,
     /// Its drive is away, or it has none.
     Absent,
@@ -33,8 +34,8 @@ pub(in crate::store) enum Seen {
 }
 
 /// One stripe, or one block in which no member has a header.
-pub(in crate::store) struct Scanned {
-    shape: Arc<Shape>,
+pub struct Scanned {
+    config: Arc<PoolConfig>,
     pub range: Range<u64>,
     pub header: Option<Header>,
     /// By member.
@@ -68,12 +69,12 @@ impl Scanned {
         })
     }
 
-    pub(in crate::store) fn is_decodable(&self) -> bool {
+    pub fn is_decodable(&self) -> bool {
         self.can_give(0..self.seen.len())
     }
 
     /// What a member should hold, and whether that is all of it: unknown blocks are zeros.
-    pub(in crate::store) fn member_parts(&mut self, member: usize) -> (Vec<Bytes>, bool) {
+    pub fn member_parts(&mut self, member: usize) -> (Vec<Bytes>, bool) {
         let mut block = AlignedBuf::new(HEADER_BYTES);
         let Some(header) = &self.header else {
             block.fill(0);
@@ -82,7 +83,7 @@ impl Scanned {
         header.encode(member, &mut block);
         let wanted = Self::wanted(header, [member].into_iter());
         decode::rebuild(
-            self.shape.codec(header.data_shards),
+            self.config.codec(header.data_shards),
             header,
             &mut self.shards,
             &wanted,
@@ -92,10 +93,10 @@ impl Scanned {
     }
 
     /// The payload from `start` on.
-    pub(in crate::store) fn payload(&mut self, start: usize) -> Option<Vec<Bytes>> {
+    pub fn payload(&mut self, start: usize) -> Option<Vec<Bytes>> {
         let header = self.header.as_ref()?;
         let pieces = decode::payload(
-            self.shape.codec(header.data_shards),
+            self.config.codec(header.data_shards),
             header,
             &mut self.shards,
             &(start..header.payload_bytes),
@@ -103,12 +104,14 @@ impl Scanned {
         Some(pieces.into_iter().map(|piece| piece.bytes).collect())
     }
 
-    pub(in crate::store) fn entries(&mut self) -> Option<Vec<Entry>> {
+    /// The entries of the stripe's log that are safe to compute with.
+    pub fn entries(&mut self) -> Option<Vec<Entry>> {
         let header = self.header.as_ref()?;
         let log = self
             .payload(header.payload_bytes - header.log_bytes)?
             .concat();
-        Log::decode(&log[..]).ok().map(|log| log.entries)
+        let records = Log::decode(&log[..]).ok()?.entries;
+        Some(records.into_iter().filter_map(Entry::from_record).collect())
     }
 }
 
@@ -186,8 +189,8 @@ impl Cursor {
     }
 }
 
-pub(in crate::store) struct Walker {
-    shape: Arc<Shape>,
+pub struct Walker {
+    config: Arc<PoolConfig>,
     pub sources: Sources,
     cursors: Vec<Option<Cursor>>,
     /// The members that are read, best first.
@@ -199,22 +202,22 @@ pub(in crate::store) struct Walker {
 
 impl Walker {
     /// How far ahead a member is read.
-    pub(in crate::store) fn burst_bytes(shape: &Shape) -> u64 {
-        (shape.memory_budget / 16 / shape.width() as u64)
+    pub fn burst_bytes(config: &PoolConfig) -> u64 {
+        (config.memory_budget / 16 / config.width() as u64)
             .min(8 << 20)
             .next_multiple_of(HEADER_BYTES as u64)
     }
 
     /// Reads every member.
-    pub(in crate::store) fn all(
-        shape: &Arc<Shape>,
+    pub fn all(
+        config: &Arc<PoolConfig>,
         sources: Sources,
         range: Range<u64>,
         class: Class,
     ) -> Self {
         let members: Vec<usize> = (0..sources.width()).collect();
         Self::new(
-            shape,
+            config,
             sources,
             range,
             class,
@@ -225,8 +228,8 @@ impl Walker {
     }
 
     /// Reads the first `eager` members of `order`, and the others only if `wanted` needs them.
-    pub(in crate::store) fn new(
-        shape: &Arc<Shape>,
+    pub fn new(
+        config: &Arc<PoolConfig>,
         sources: Sources,
         range: Range<u64>,
         class: Class,
@@ -237,7 +240,7 @@ impl Walker {
         let cursor = |member| {
             let (queue, zone) = sources.zone(member)?;
             let burst_bytes = if order[..eager].contains(&member) {
-                Self::burst_bytes(shape)
+                Self::burst_bytes(config)
             } else {
                 0
             };
@@ -252,7 +255,7 @@ impl Walker {
         };
         let cursors = (0..sources.width()).map(cursor).collect();
         Self {
-            shape: shape.clone(),
+            config: config.clone(),
             sources,
             cursors,
             order,
@@ -262,7 +265,7 @@ impl Walker {
     }
 
     /// Takes what lies past a write pointer as lacking. Only for drives not written since their report.
-    pub(in crate::store) fn within_write_pointers(mut self) -> Self {
+    pub fn within_write_pointers(mut self) -> Self {
         for cursor in self.cursors.iter_mut().flatten() {
             cursor.end = cursor
                 .end
@@ -285,7 +288,7 @@ impl Walker {
             .await
     }
 
-    pub(in crate::store) async fn next(&mut self) -> Option<Scanned> {
+    pub async fn next(&mut self) -> Option<Scanned> {
         let offset = self.range.start;
         let block = offset..offset + HEADER_BYTES as u64;
         if block.end > self.range.end {
@@ -297,7 +300,7 @@ impl Walker {
             .for_each(|cursor| cursor.read_ahead(&block));
         let width = self.sources.width();
         let mut scanned = Scanned {
-            shape: self.shape.clone(),
+            config: self.config.clone(),
             range: block.clone(),
             header: None,
             seen: vec![Seen::NotAsked; width],

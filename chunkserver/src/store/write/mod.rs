@@ -1,13 +1,13 @@
-//! From a client's bytes to stripes on the drives.
+//! The calls that write: puts, appends, deletes and flushes.
 
-mod commit;
-mod pump;
-mod staging;
-mod stripe;
+mod coalesce;
+mod conditions;
+mod delete;
+mod flush;
 mod upload;
+mod waiting;
 
-pub(super) use commit::{check_condition, delete, flush};
-pub(super) use pump::pump;
-pub(super) use staging::{Piece, Staging};
-pub(super) use stripe::{SealedStripe, encode};
+pub use conditions::check_condition;
+pub use delete::delete;
+pub use flush::flush;
 pub use upload::Upload;

@@ -1,21 +1,26 @@
 //! A put or an append in progress.
 
-mod coalesce;
-
+use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
 use chunkserver_ec::{crc32c_append, crc32c_combine};
+use futures::TryStreamExt;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::commit::{check_condition, check_latest, retry, wait};
-use super::staging::{Partial, Staging};
+use super::coalesce::{BaseCoalescing, own_crowded_range};
+use super::conditions::{check_condition, check_latest};
+use super::waiting::{pace, retry, wait};
 use crate::device::AlignedBuf;
-use crate::format::{Change, Chunk, Entry};
+use crate::store::chunk::{Change, Chunk, Entry};
+use crate::store::engine::{Blocked, Engine, Run};
+use crate::store::ids::{EntryNumber, UploadId};
 use crate::store::memory::Use;
-use crate::store::shared::{Shared, Times};
-use crate::store::state::{Blocked, Run, State, Writer};
+use crate::store::read::Download;
+use crate::store::shared::Shared;
+use crate::store::staging::{Partial, Staging};
+use crate::store::times::Times;
 use crate::{Error, ErrorKind, FlushToken, PutOptions, Receipt, Result, limits};
 
 /// The first buffer of a stream of unknown length.
@@ -25,14 +30,14 @@ const FIRST_BUFFER_BYTES: usize = 64 << 10;
 pub struct Upload {
     shared: Arc<Shared>,
     /// Also its place in the line for memory.
-    id: u64,
+    id: UploadId,
     staging: Arc<Mutex<Staging>>,
     key: String,
     options: PutOptions,
     /// The length that an append expects.
     append_at: Option<u64>,
     /// The version from which bytes before `append_at` were copied.
-    coalesced_from: Option<u64>,
+    coalesced_from: Option<EntryNumber>,
     length: u64,
     /// How far `length` may grow before capacity is checked again.
     admitted_length: u64,
@@ -55,7 +60,7 @@ impl Upload {
         limits::check_length(append_at.unwrap_or(0).saturating_add(hint))?;
         let mut upload = Self {
             shared: shared.clone(),
-            id: shared.memory.ticket(),
+            id: UploadId(shared.memory.ticket()),
             staging: Arc::new(Mutex::new(Staging::new())),
             key: key.into(),
             options,
@@ -67,21 +72,11 @@ impl Upload {
             broken: false,
             times: Times::default(),
         };
+        shared.quiet_step(|engine| {
+            engine.add_upload(upload.id, upload.options.lifetime, upload.staging.clone())
+        });
         retry(shared, || {
-            shared.step(|state| {
-                let staging = upload.staging.clone();
-                let writer = Writer {
-                    lifetime: upload.options.lifetime,
-                    staging,
-                    extents: Vec::new(),
-                    segment: None,
-                    reserved_bytes: 0,
-                    waits_for_space: false,
-                    failure: None,
-                };
-                state.writers.entry(upload.id).or_insert(writer);
-                upload.reserve(state, hint)
-            })
+            shared.quiet_step(|engine| upload.reserve(engine, hint))
         })
         .await?;
         if append_at.is_some() {
@@ -98,10 +93,11 @@ impl Upload {
         limits::check_length(self.start_at() + length)?;
         if length > self.admitted_length {
             retry(&self.shared, || {
-                self.shared.step(|state| self.reserve(state, length))
+                self.shared
+                    .quiet_step(|engine| self.reserve(engine, length))
             })
             .await?;
-            self.admitted_length = length + self.shared.shape.stripe_bytes() as u64;
+            self.admitted_length = length + self.shared.config.stripe_bytes() as u64;
         }
         let mut data = &data[..];
         while !data.is_empty() {
@@ -129,7 +125,8 @@ impl Upload {
     pub async fn flush_hint(&mut self) -> Result<()> {
         self.begin_call()?;
         self.offer(true).await?;
-        self.shared.step(|state| state.offer_gathered_stripes(true));
+        self.shared
+            .quiet_step(|engine| engine.offer_gathered_stripes(true));
         self.end_call();
         Ok(())
     }
@@ -152,13 +149,17 @@ impl Upload {
         let started = Instant::now();
         let buffered = self.options.buffered;
         self.staging.lock().cut();
+        self.pace().await?;
         let commit = || {
-            self.with_run(|state, run| {
-                let chunk = self.commit(state, run)?;
+            self.with_run(|engine, run| {
+                let chunk = self.commit(engine, run)?;
                 let number = chunk.version;
-                let dispatched = state.log.dispatch_time(number);
-                let durable = (!buffered).then(|| state.durable(number));
-                state.offer_gathered_stripes(false);
+                let dispatched = engine
+                    .journal()
+                    .transaction(number)
+                    .map(|transaction| transaction.dispatched.clone());
+                let durable = (!buffered).then(|| engine.durable(number));
+                engine.offer_gathered_stripes(false);
                 Ok((chunk, durable, dispatched))
             })
         };
@@ -174,7 +175,7 @@ impl Upload {
         self.times.device += now - dispatched;
         self.times.add_to(&self.shared.write_times);
         Ok(Receipt {
-            token: buffered.then_some(FlushToken(chunk.version)),
+            token: buffered.then_some(FlushToken(chunk.version.0)),
             chunk: chunk.into_info(),
         })
     }
@@ -220,7 +221,7 @@ impl Upload {
         let mut attributes = base.map(|base| base.attributes.clone()).unwrap_or_default();
         attributes.extend(self.options.attributes.clone());
         limits::check_attributes(&attributes)?;
-        let grown_from = base.map_or(0, Chunk::origin);
+        let grown_from = base.map(Chunk::origin);
         Ok(Chunk {
             key: self.key.clone(),
             length: self.start_at() + length,
@@ -231,33 +232,26 @@ impl Upload {
     }
 
     /// Checks the conditions, and sets capacity aside for `length` bytes.
-    fn reserve(&self, state: &mut State, length: u64) -> Result<(), Blocked> {
-        let old = check_latest(state, &self.key, |chunk| self.check(chunk))?;
-        state.check_takes_puts()?;
-        let reserved = state.writers[&self.id].reserved_bytes;
-        let growth = state.admit(
+    fn reserve(&self, engine: &mut Engine, length: u64) -> Result<(), Blocked> {
+        let old = check_latest(engine, &self.key, |chunk| self.check(chunk))?;
+        engine.check_takes_puts()?;
+        let reserved = engine.uploads().reserved_for(self.id);
+        let growth = engine.admit(
             old.as_ref(),
             &self.successor(old.as_ref(), length)?,
             reserved,
         )?;
-        self.set_reserved(state, growth.max(reserved));
+        engine.reserve_for(self.id, growth.max(reserved));
         Ok(())
     }
 
-    fn set_reserved(&self, state: &mut State, bytes: u64) {
-        if let Some(writer) = state.writers.get_mut(&self.id) {
-            state.log.reserved_bytes = state.log.reserved_bytes + bytes
-                - std::mem::replace(&mut writer.reserved_bytes, bytes);
-        }
-    }
-
-    fn commit(&self, state: &mut State, run: &mut Run<'_>) -> Result<Chunk, Blocked> {
-        let old = check_latest(state, &self.key, |chunk| self.check(chunk))?;
+    fn commit(&self, engine: &mut Engine, run: &mut Run) -> Result<Chunk, Blocked> {
+        let old = check_latest(engine, &self.key, |chunk| self.check(chunk))?;
         let mut chunk = self.successor(old.as_ref(), self.length)?;
-        let growth = state.admit(old.as_ref(), &chunk, state.writers[&self.id].reserved_bytes)?;
+        let growth = engine.admit(old.as_ref(), &chunk, engine.uploads().reserved_for(self.id))?;
         let base = old.filter(|_| self.append_at.is_some());
         if self.coalesced_from != base.as_ref().map(|base| base.version) {
-            *run.extents = run
+            run.extents = run
                 .extents
                 .iter()
                 .filter_map(|extent| extent.clip(&(self.start_at()..u64::MAX)))
@@ -266,31 +260,29 @@ impl Upload {
         chunk.crc32c = base.as_ref().map_or(self.crc32c, |base| {
             crc32c_combine(base.crc32c, self.crc32c, self.length)
         });
-        chunk.modified_micros = state.shape.now_micros();
+        chunk.modified_micros = self.shared.config.now_micros();
         let entry = Entry {
-            base: base.map_or(0, |base| base.version),
-            change: Some(Change::Commit(chunk.clone())),
-            ..Entry::default()
+            base: base.map(|base| base.version),
+            ..Entry::new(Change::Commit(chunk.clone()))
         };
-        chunk.version = state.commit(run, entry, self.options.buffered, growth)?;
-        self.set_reserved(state, 0);
-        state.written_bytes += self.length;
+        chunk.version = engine.commit(run, vec![entry], self.options.buffered, growth)?;
+        engine.note_committed(self.id, self.length);
         Ok(chunk)
     }
 
     fn with_run<T>(
         &self,
-        step: impl FnOnce(&mut State, &mut Run<'_>) -> Result<T, Blocked>,
+        step: impl FnOnce(&mut Engine, &mut Run) -> Result<T, Blocked>,
     ) -> Result<T, Blocked> {
         let mut staging = self.staging.lock();
         self.shared
-            .step(|state| staging.with_run(state, self.id, step))
+            .quiet_step(|engine| engine.with_run(self.id, &mut staging, step))
     }
 
     /// Copies the start of `data`, which belongs at `at`, and says how much. If it is known,
     /// `coming` is how many bytes there will be from `at` on.
     async fn stage(&mut self, at: u64, data: &[u8], coming: Option<u64>) -> Result<usize> {
-        let shape = &self.shared.shape;
+        let config = &self.shared.config;
         loop {
             let wanted = {
                 let mut staging = self.staging.lock();
@@ -303,7 +295,7 @@ impl Upload {
                     let count = data.len().min(partial.buffer.len() - partial.filled);
                     partial.buffer[partial.filled..][..count].copy_from_slice(&data[..count]);
                     partial.filled += count;
-                    if partial.filled == shape.stripe_bytes() {
+                    if partial.filled == config.stripe_bytes() {
                         staging.cut();
                     }
                     self.times.process += started.elapsed();
@@ -313,13 +305,13 @@ impl Upload {
                 let guess = (4 * self.length as usize)
                     .max(data.len())
                     .max(FIRST_BUFFER_BYTES);
-                (filled + coming.map_or(guess, |coming| coming as usize)).min(shape.stripe_bytes())
+                (filled + coming.map_or(guess, |coming| coming as usize)).min(config.stripe_bytes())
             };
             let started = Instant::now();
-            let permit = self
-                .shared
-                .memory
-                .take(Use::Write, shape.encoded_bytes(wanted), self.id);
+            let permit =
+                self.shared
+                    .memory
+                    .take(Use::Write, config.encoded_bytes(wanted), self.id.0);
             let permit = self.shared.while_open(async { Ok(permit.await) }).await?;
             self.times.queue += started.elapsed();
             let mut larger = Partial {
@@ -342,7 +334,10 @@ impl Upload {
         let is_due = {
             let staging = self.staging.lock();
             let is_news = hinted || (staging.partial.is_none() && !staging.pieces.is_empty());
-            is_news && self.shared.step(|state| staging.is_due(state, hinted))
+            is_news
+                && self
+                    .shared
+                    .quiet_step(|engine| engine.should_write(&staging, hinted))
         };
         if is_due {
             self.place(hinted).await?;
@@ -356,21 +351,62 @@ impl Upload {
         if partial_too {
             self.staging.lock().cut();
         }
-        retry(&self.shared, || self.with_run(State::place)).await?;
+        self.pace().await?;
+        retry(&self.shared, || self.with_run(Engine::place)).await?;
         self.times.queue += started.elapsed();
         Ok(())
+    }
+
+    async fn pace(&self) -> Result<()> {
+        let bytes = self.staging.lock().piece_bytes();
+        pace(&self.shared, bytes as u64).await
+    }
+
+    /// Keeps the extents that flush hints and spills leave within the limit.
+    async fn coalesce_own(&mut self) -> Result<()> {
+        match own_crowded_range(&self.shared, self.id, &self.key, self.start_at()) {
+            Some((download, range)) => self.rewrite(download, range).await,
+            None => Ok(()),
+        }
+    }
+
+    /// Keeps the extents that earlier appends have left within the limit.
+    async fn coalesce_base(&mut self) -> Result<()> {
+        let Some(mut base) = BaseCoalescing::begin(&self.shared, &self.key, self.start_at()) else {
+            return Ok(());
+        };
+        self.coalesced_from = Some(base.version());
+        while let Some((download, range)) = base.next_crowded_range(&self.shared) {
+            self.rewrite(download, range).await?;
+        }
+        Ok(())
+    }
+
+    /// Writes a range of the chunk again, as one run.
+    async fn rewrite(&mut self, mut download: Download, range: Range<u64>) -> Result<()> {
+        self.shared.events.count("extents_coalesced");
+        self.place(true).await?;
+        let mut at = range.start;
+        while let Some(piece) = download.try_next().await? {
+            let mut data = &piece[..];
+            while !data.is_empty() {
+                let staged = self.stage(at, data, Some(range.end - at)).await?;
+                at += staged as u64;
+                data = &data[staged..];
+            }
+        }
+        drop(download);
+        self.place(true).await
     }
 }
 
 impl Drop for Upload {
     fn drop(&mut self) {
-        self.shared.step(|state| {
-            self.set_reserved(state, 0);
-            let held_space = state
-                .writers
-                .remove(&self.id)
-                .is_some_and(|writer| !writer.extents.is_empty());
-            state.changed |= held_space;
-        });
+        let held_space = self
+            .shared
+            .quiet_step(|engine| engine.remove_upload(self.id));
+        if held_space {
+            self.shared.wake_waiters();
+        }
     }
 }

@@ -13,7 +13,7 @@ use tempfile::TempDir;
 
 use crate::rig::{SECOND, keys};
 
-pub const FIXTURES: &[Fixture] = &[FORMAT_1, FORMAT_1_KILLED];
+pub const FIXTURES: &[Fixture] = &[FORMAT_1, FORMAT_1_KILLED, FORMAT_2];
 
 /// Copied while its store was running, but idle.
 pub const FORMAT_1: Fixture = Fixture {
@@ -58,6 +58,13 @@ const FORMAT_1_KILLED: Fixture = Fixture {
             .map(|(client, puts)| load_chunk(client, puts))
             .collect()
     },
+};
+
+/// The chunks of [`FORMAT_1`], with a checkpoint of a base and increments.
+const FORMAT_2: Fixture = Fixture {
+    name: "format-2",
+    format: 2,
+    ..FORMAT_1
 };
 
 /// How many puts of each client were acknowledged. The kill made its next one fail.

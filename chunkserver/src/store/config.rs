@@ -1,0 +1,184 @@
+//! The fixed facts of an open pool, and the limits that follow from them.
+
+use std::path::Path;
+use std::time::{Duration, SystemTime};
+
+use chunkserver_ec::Codec;
+use tokio::time::Instant;
+
+use super::errors::invalid;
+use super::options::Settings;
+use crate::Result;
+use crate::device::BLOCK_BYTES;
+use crate::format::HEADER_BYTES;
+use crate::limits::{SHARD_BYTES_MAX, SHARDS_MAX};
+
+/// The budget must hold this many full stripes, so that each use of memory gets at least two.
+const BUDGET_STRIPES_MIN: u64 = 32;
+/// Shards shrink to fit a small budget, but no further than this.
+const SHRUNK_SHARD_BYTES_MIN: usize = 60 << 10;
+/// Where a seeded store's clock starts: 2026-01-01.
+const SEEDED_START: Duration = Duration::from_secs(1_767_225_600);
+
+pub struct PoolConfig {
+    pub pool: u128,
+    pub k: usize,
+    pub m: usize,
+    pub settings: Settings,
+    pub min_write_shards: usize,
+    /// The pool was opened with enough drives for two segments or more.
+    pub is_wide: bool,
+    pub memory_budget: u64,
+    pub index_limit: u64,
+    /// For 1 to k data shards: checkpoints and deletes narrow when drives are away.
+    codecs: Vec<Codec>,
+    pub opened: Instant,
+    opened_wall: Duration,
+}
+
+pub fn check_code(k: usize, m: usize) -> Result<()> {
+    if m == 0 || k <= m || k.saturating_add(m) > SHARDS_MAX {
+        return Err(invalid(format!(
+            "{k} data and {m} parity shards are not allowed: the limit is data > parity >= 1, \
+             and {SHARDS_MAX} in all"
+        )));
+    }
+    Ok(())
+}
+
+impl PoolConfig {
+    pub fn new(
+        pool: u128,
+        k: usize,
+        m: usize,
+        drives: usize,
+        mut settings: Settings,
+    ) -> Result<Self> {
+        let shard_bytes = settings.shard_bytes;
+        if !(1..=SHARD_BYTES_MAX).contains(&shard_bytes) || !shard_bytes.is_multiple_of(BLOCK_BYTES)
+        {
+            return Err(invalid(format!(
+                "shard_bytes is {shard_bytes}; it must be a multiple of 4 KiB, up to 1 MiB"
+            )));
+        }
+        let min_write_shards = settings.min_write_shards.unwrap_or(k + 1);
+        if !(k..=k + m).contains(&min_write_shards) {
+            let width = k + m;
+            return Err(invalid(format!(
+                "min_write_shards is {min_write_shards}; this pool allows {k} to {width}"
+            )));
+        }
+        let share = settings.background_share;
+        if !(share > 0.0 && share <= 1.0) {
+            return Err(invalid(format!(
+                "background_share is {share}; it must be above 0 and at most 1"
+            )));
+        }
+        settings.check_durations()?;
+
+        let quarter_of_ram = memory_limit() / 4;
+        let by_drives = (drives.max(8) as u64 * (128 << 20)).min(4 << 30);
+        let memory_budget = settings
+            .memory_budget
+            .unwrap_or(by_drives.min(quarter_of_ram));
+        let shards = BUDGET_STRIPES_MIN * (k + m) as u64;
+        let budget_min = shards * (shard_bytes.min(SHRUNK_SHARD_BYTES_MIN) + HEADER_BYTES) as u64;
+        if memory_budget < budget_min {
+            return Err(invalid(format!(
+                "memory_budget is {memory_budget} bytes; this pool needs at least {budget_min} \
+                 ({} MiB)",
+                budget_min.div_ceil(1 << 20)
+            )));
+        }
+        settings.shard_bytes = shard_bytes
+            .min((memory_budget / shards) as usize / BLOCK_BYTES * BLOCK_BYTES - HEADER_BYTES);
+        let codecs =
+            (1..=k).map(|data| Codec::new(data, m).map_err(|error| invalid(error.to_string())));
+        let now = SystemTime::now()
+            .duration_since(SystemTime::UNIX_EPOCH)
+            .unwrap_or_default();
+        Ok(Self {
+            pool,
+            k,
+            m,
+            min_write_shards,
+            is_wide: drives >= 2 * (k + m),
+            memory_budget,
+            index_limit: settings.index_limit.unwrap_or(quarter_of_ram),
+            codecs: codecs.collect::<Result<_>>()?,
+            opened: Instant::now(),
+            opened_wall: if settings.seed.is_some() {
+                SEEDED_START
+            } else {
+                now
+            },
+            settings,
+        })
+    }
+
+    pub fn width(&self) -> usize {
+        self.k + self.m
+    }
+
+    pub fn codec(&self, data_shards: usize) -> &Codec {
+        &self.codecs[data_shards - 1]
+    }
+
+    /// The payload of a full stripe.
+    pub fn stripe_bytes(&self) -> usize {
+        self.k * self.settings.shard_bytes
+    }
+
+    /// The memory that `payload_bytes` take by the time they have parity and headers.
+    pub fn encoded_bytes(&self, payload_bytes: usize) -> u64 {
+        ((payload_bytes / self.k + 2 * HEADER_BYTES) * self.width()) as u64
+    }
+
+    /// The most that is written or read in one sweep: a typical chunk, if memory allows.
+    pub fn run_bytes(&self) -> u64 {
+        (self.memory_budget / 8).min(72 << 20)
+    }
+
+    /// How many lanes the cleaner's own share of the memory can feed.
+    pub fn cleaner_lanes_max(&self) -> usize {
+        (self.memory_budget / 32 / self.encoded_bytes(self.stripe_bytes())).max(1) as usize
+    }
+
+    /// What each of the cleaner's lanes reads in one sweep.
+    pub fn cleaner_window_bytes(&self, lanes: usize) -> u64 {
+        self.memory_budget / 16 / lanes as u64
+    }
+
+    /// How many of `drives` must hold a root, and be present to open the pool.
+    pub fn quorum(&self, drives: usize) -> usize {
+        quorum(drives, self.m)
+    }
+
+    /// The time of day, in microseconds since 1970. It never steps back while the store is open.
+    pub fn now_micros(&self) -> u64 {
+        (self.opened_wall + self.opened.elapsed()).as_micros() as u64
+    }
+}
+
+/// All but m of the drives, and at least a majority.
+pub fn quorum(drives: usize, m: usize) -> usize {
+    drives.saturating_sub(m).max(drives / 2 + 1)
+}
+
+/// The machine's RAM, or the limit of this process's cgroup or one above it if that is lower.
+fn memory_limit() -> u64 {
+    let system = rustix::system::sysinfo();
+    let cgroups = std::fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+    let own = Path::new(
+        cgroups
+            .lines()
+            .find_map(|line| line.strip_prefix("0::/"))
+            .unwrap_or(""),
+    );
+    let limits = own.ancestors().filter_map(|group| {
+        let limit =
+            std::fs::read_to_string(Path::new("/sys/fs/cgroup").join(group).join("memory.max"));
+        limit.ok()?.trim().parse().ok()
+    });
+    limits.fold(system.totalram * u64::from(system.mem_unit), u64::min)
+}

@@ -1,0 +1,246 @@
+//! When a checkpoint is due, what goes into it, and what its being durable changes.
+
+use std::collections::BTreeMap;
+
+use super::state::Engine;
+use crate::format::{DriveRecord, Listed, Role, SegmentRecord, Summary};
+use crate::store::catalog::ChunkChanges;
+use crate::store::ids::{CheckpointNumber, SegmentId};
+use crate::store::journal::LostRanges;
+use crate::store::pool::{Segment, SegmentWriter};
+use crate::{DriveId, Error};
+
+/// One step records this many segments at most, besides the open ones.
+const STEP_SEGMENTS_MAX: usize = 1024;
+/// One checkpoint frees this many segments at most. If there are more, another follows at once.
+const FREED_SEGMENTS_MAX: usize = 256;
+/// A checkpoint is due when the changed chunks take one part in this many of the memory budget,
+const CHANGES_BUDGET_PARTS: u64 = 64;
+/// or when the entries that an open would replay take one part in this many.
+const ENTRIES_BUDGET_PARTS: u64 = 4;
+
+/// For each segment its newest record, or `None` if it was freed.
+pub type SegmentChanges = BTreeMap<SegmentId, Option<SegmentRecord>>;
+
+/// What brings a checkpoint up to the state after one entry.
+pub struct Increment {
+    pub number: CheckpointNumber,
+    pub chunks: ChunkChanges,
+    pub segments: SegmentChanges,
+    pub summary: Summary,
+    pub lost: LostRanges,
+    pub listed: Vec<Listed>,
+    pub drive_table: Vec<DriveRecord>,
+    pub next_drive: DriveId,
+}
+
+impl Engine {
+    /// Asks for a checkpoint of the present state, and returns its number.
+    pub fn want_checkpoint(&mut self) -> CheckpointNumber {
+        self.checkpoints.wanted = self.checkpoints.upcoming();
+        self.checkpoints.wanted
+    }
+
+    /// Asks for a checkpoint that does not wait for the writes in flight.
+    pub fn hurry_checkpoint(&mut self) -> CheckpointNumber {
+        self.checkpoints.hurried = self.want_checkpoint();
+        self.checkpoints.hurried
+    }
+
+    /// Acknowledges nothing more until a checkpoint has recorded the present state.
+    pub(super) fn bar_commits(&mut self) {
+        let checkpoint = self.hurry_checkpoint();
+        self.journal.bar_until(checkpoint);
+    }
+
+    /// The bytes to write between checkpoints. The setting is for k+m drives: more drives
+    /// write it, and replay it, that much faster.
+    fn checkpoint_interval(&self) -> u64 {
+        let (setting, drives) = (
+            self.config.settings.checkpoint_interval,
+            self.pool.drives().count(),
+        );
+        setting.saturating_mul(drives as u64) / self.config.width() as u64
+    }
+
+    /// Brings the next checkpoint nearer, for work that a crash would make the store do again.
+    pub fn count_towards_checkpoint(&mut self, bytes: u64) {
+        self.checkpoints.bytes_since += bytes;
+        self.checkpoint_if_due();
+    }
+
+    pub(super) fn checkpoint_if_due(&mut self) {
+        let (checkpoints, budget) = (&self.checkpoints, self.config.memory_budget);
+        let is_due = checkpoints.bytes_since >= self.checkpoint_interval().max(1)
+            || checkpoints.entry_bytes_since >= budget / ENTRIES_BUDGET_PARTS
+            || self.catalog.changed_memory_bytes() >= budget / CHANGES_BUDGET_PARTS
+            || self.pool.changed_count() >= 8 * STEP_SEGMENTS_MAX;
+        if is_due && !checkpoints.is_pending() {
+            self.want_checkpoint();
+        }
+    }
+
+    /// Asks for a checkpoint before writers have to wait for one to list more zones.
+    pub(super) fn checkpoint_if_list_runs_out(&mut self) {
+        let (listed, space) = (self.pool.listed_segments(), self.space());
+        let is_low = listed < self.checkpoints.listed_segments / 4
+            && space.free > listed + space.client_floor();
+        if is_low && !self.checkpoints.is_pending() {
+            self.want_checkpoint();
+        }
+    }
+
+    /// Notes that no checkpoint can be written, and tells the commits that wait for one.
+    pub fn set_stuck(&mut self, error: Error) {
+        if self.journal.is_barred() {
+            let waiters = self.journal.take_waiters();
+            self.leave_in_doubt(waiters, &error);
+        }
+        self.checkpoints.stuck = Some(error);
+        // Only a checkpoint that succeeds ends this state.
+        if !self.checkpoints.is_pending() {
+            self.want_checkpoint();
+        }
+    }
+
+    /// Whether a segment of the checkpoint lacks protection that a new base would have. Such a
+    /// segment is not rebuilt.
+    pub fn checkpoint_is_degraded(&self) -> bool {
+        let margins = self
+            .pool
+            .checkpoint_segments()
+            .filter_map(Segment::needy_margin);
+        margins.min().is_some_and(|margin| {
+            let staying = self
+                .pool
+                .drives()
+                .eligible()
+                .into_iter()
+                .filter(|drive| drive.role() == Role::Active);
+            margin < self.config.m as i8 || staying.count() >= self.config.k
+        })
+    }
+
+    /// Whether the checkpoint may take another segment and still leave room for a whole new base.
+    pub fn may_extend_checkpoint(&self) -> bool {
+        let (space, count) = (self.space(), self.pool.checkpoint_segments().len() as u64);
+        let is_reserved = count < space.base_segments && space.free >= space.checkpoint_reserve;
+        let is_spare = space.free > space.checkpoint_reserve + (space.cleaner_reserve / 2).max(2);
+        (is_reserved || is_spare) && count < 2 * self.pool.root_segments_max()
+    }
+
+    pub fn open_checkpoint_segment(&mut self) -> Option<SegmentWriter> {
+        self.observe_drives();
+        self.pool.open_checkpoint_segment()
+    }
+
+    /// Frees the checkpoint's segments, except those that pass a test. No root that may have
+    /// reached a drive since the last durable one must name the others.
+    pub fn keep_checkpoint_segments(&mut self, keep: impl Fn(SegmentId) -> bool) {
+        let segments = self.pool.checkpoint_segments().map(Segment::id);
+        for id in segments.filter(|&id| !keep(id)).collect::<Vec<_>>() {
+            self.pool.retire(id, self.checkpoints.durable);
+        }
+        self.pool.release_retired(self.checkpoints.durable);
+    }
+
+    fn record_of(&self, segment: &Segment) -> SegmentRecord {
+        self.pool
+            .record_of(segment, self.journal.first_offset_in(segment.id()))
+    }
+
+    fn records_of(&self, ids: impl IntoIterator<Item = SegmentId>) -> SegmentChanges {
+        let record = |id| self.pool.segment(id).map(|segment| self.record_of(segment));
+        ids.into_iter().map(|id| (id, record(id))).collect()
+    }
+
+    /// The records of the next few segments for a base, from `first` on. Empty at the end.
+    pub fn base_segments(&self, first: SegmentId) -> Vec<SegmentRecord> {
+        let segments = self
+            .pool
+            .segments_from(first)
+            .filter(|segment| !self.pool.is_checkpoint(segment.id()));
+        segments
+            .take(STEP_SEGMENTS_MAX)
+            .map(|segment| self.record_of(segment))
+            .collect()
+    }
+
+    /// Drops the changes so far, for a checkpoint that starts over with a new base. The caller
+    /// frees them outside the lock.
+    pub fn forget_changes(&mut self) -> impl Sized + use<> {
+        self.checkpoints.must_shrink = false;
+        (self.catalog.take_changes(), self.pool.take_all_changed())
+    }
+
+    /// Takes some of the changed segments if there are too many for [`increment`](Self::increment).
+    pub fn take_excess_changes(&mut self) -> Option<SegmentChanges> {
+        (self.pool.changed_count() > STEP_SEGMENTS_MAX).then(|| {
+            let ids = self.pool.take_changed(STEP_SEGMENTS_MAX);
+            self.records_of(ids)
+        })
+    }
+
+    /// Starts a checkpoint. Segments that nothing refers to leave the table with it.
+    pub fn increment(&mut self) -> Increment {
+        self.progress();
+        let (number, held) = (self.want_checkpoint(), self.held_segments());
+        let dead = self.catalog.unreferenced().filter(|id| !held.contains(id));
+        let dead: Vec<_> = dead.take(FREED_SEGMENTS_MAX).collect();
+        for &id in &dead {
+            self.pool.keep_margin_until(id, number);
+            self.catalog.remove_segment(id);
+            self.pool.retire(id, number);
+            self.events.count("segment_freed");
+        }
+        let checkpoints = &mut self.checkpoints;
+        (
+            checkpoints.started,
+            checkpoints.bytes_since,
+            checkpoints.entry_bytes_since,
+        ) = (number, 0, 0);
+        if dead.len() == FREED_SEGMENTS_MAX {
+            self.hurry_checkpoint();
+        }
+        self.assert_invariants_if_cheap();
+
+        // How far an open segment is durable changes without its being edited.
+        let changed = self
+            .pool
+            .take_all_changed()
+            .into_iter()
+            .chain(self.pool.open_where(|_| true));
+        let scrub = self.reports.scrub;
+        Increment {
+            number,
+            segments: self.records_of(changed),
+            chunks: self.catalog.take_changes(),
+            summary: Summary {
+                number: self.journal.watermark().0,
+                next_segment: self.pool.last_segment_id().next().0,
+                chunks: self.catalog.chunk_count(),
+                scrub_next: scrub.next.0,
+                scrubbed_micros: scrub.stepped_micros,
+                scrub_demanded: scrub.demanded,
+            },
+            lost: self.journal.lost().clone(),
+            listed: self.pool.propose_lists(self.checkpoint_interval()),
+            drive_table: self.pool.drives().table(),
+            next_drive: self.pool.drives().next_id(),
+        }
+    }
+
+    /// Takes in that an increment has a durable root, which names `segments`.
+    pub fn checkpoint_is_durable(&mut self, increment: Increment, segments: &[SegmentId]) {
+        (self.checkpoints.durable, self.checkpoints.stuck) = (increment.number, None);
+        self.journal.lift_barrier(increment.number);
+        self.keep_checkpoint_segments(|id| segments.contains(&id));
+        self.pool.adopt_lists(increment.listed);
+        self.pool.adopt_table(&increment.drive_table);
+        self.checkpoints.drive_table = increment.drive_table;
+        self.checkpoints.listed_segments = self.pool.listed_segments();
+        self.close_short_segments();
+        self.events.count("checkpoint_written");
+        self.progress();
+    }
+}

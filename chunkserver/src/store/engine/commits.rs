@@ -1,0 +1,180 @@
+//! Transactions join the journal, become durable, or are voided.
+
+use prost::Message;
+use tokio::sync::oneshot;
+
+use super::run::{Blocked, Durable, Run};
+use super::state::Engine;
+use crate::store::chunk::{Chunk, Entry};
+use crate::store::errors::closed;
+use crate::store::ids::{EntryNumber, SegmentOffset};
+use crate::store::journal::{Transaction, Waiter};
+use crate::store::pool::Logged;
+use crate::{Error, ErrorKind, Result};
+
+/// One step moves about this many entries into the catalog.
+const APPLIED_ENTRIES_MAX: usize = 256;
+
+/// An entry that has its number may yet be replayed, whatever the cause of the error.
+fn in_doubt(error: &Error) -> Error {
+    Error::new(ErrorKind::Unavailable, error.to_string())
+}
+
+impl Engine {
+    /// Places the rest of a run, and then a transaction whose first entry gets the run's extents.
+    /// Returns that entry's number.
+    pub fn commit(
+        &mut self,
+        run: &mut Run,
+        mut entries: Vec<Entry>,
+        buffered: bool,
+        reserved_bytes: u64,
+    ) -> Result<EntryNumber, Blocked> {
+        let is_large = !run.extents.is_empty() || run.bytes() >= self.config.stripe_bytes() / 2;
+        if is_large {
+            // Earlier entries must not queue behind this run, which would wait for them.
+            self.seal_all();
+        }
+        let sizes = entries.iter().map(|entry| entry.to_record().encoded_len());
+        let logged = Logged::Transaction(self.journal.last().next());
+        let (id, entry_bytes) =
+            self.place_with_entries(run, logged, sizes.sum(), entries.len(), !is_large)?;
+        if let Some(chunk) = entries[0].chunk_mut() {
+            chunk.extents = std::mem::take(&mut run.extents);
+        }
+        let open = self.pool.gathering(id);
+        let transaction = Transaction {
+            entries,
+            stripe: id.at(open.end()),
+            buffered,
+            reserved_bytes,
+            entry_bytes: entry_bytes as u64,
+            dispatched: open.dispatched(),
+        };
+        let number = self
+            .journal
+            .push(transaction, |key| Some(self.catalog.get(key)?.length));
+        if is_large || self.stripe_room(id) == 0 {
+            self.seal(id);
+        }
+        Ok(number)
+    }
+
+    /// Deletes a chunk with no entry, in a pool that has no room for one. The journal must be
+    /// empty. Nothing is acknowledged until a checkpoint has recorded the delete.
+    pub fn delete_without_entry(&mut self, key: &str) {
+        assert!(
+            self.journal.is_empty(),
+            "a delete overtakes pending entries"
+        );
+        self.catalog.remove(key);
+        self.bar_commits();
+        self.events.count("delete_without_entry");
+    }
+
+    /// Asks for every entry up to `number` to be made durable.
+    fn want_durable(&mut self, number: EntryNumber) {
+        if !self.journal.is_wanted(number) {
+            self.journal
+                .want(number)
+                .into_iter()
+                .for_each(|end| self.pool.want_flushed(end));
+            self.offer_gathered_stripes(false);
+        }
+    }
+
+    /// Asks for all that has been placed to be made durable.
+    pub fn want_all_durable(&mut self) {
+        self.seal_all();
+        self.want_durable(self.journal.last());
+        for id in self.pool.open_where(|open| !open.is_accepting()) {
+            self.pool.want_all_flushed(id);
+        }
+    }
+
+    /// Starts a flush, and returns a receiver that fires once the entry is durable.
+    pub fn durable(&mut self, number: EntryNumber) -> Durable {
+        let (reply, answer) = oneshot::channel();
+        match self.barred_for_now() {
+            _ if !self.journal.has_pending_up_to(number) => drop(reply.send(Ok(()))),
+            Some(error) => drop(reply.send(Err(in_doubt(error)))),
+            None => self.journal.add_waiter(number, reply),
+        }
+        self.want_durable(number);
+        answer
+    }
+
+    /// Starts a flush, and returns a receiver that fires once all entries so far are durable.
+    pub fn all_durable(&mut self) -> Durable {
+        self.durable(self.journal.last())
+    }
+
+    /// Why the checkpoint that commits wait for cannot be written, if that is so.
+    pub fn barred_for_now(&self) -> Option<&Error> {
+        self.checkpoints
+            .stuck()
+            .filter(|_| self.journal.is_barred())
+    }
+
+    pub(super) fn advance_watermark(&mut self) {
+        let mut applied = 0;
+        while applied < APPLIED_ENTRIES_MAX
+            && let Some((transaction, waiters)) =
+                self.journal.pop_durable(|end| self.pool.is_flushed(end))
+        {
+            for entry in &transaction.entries {
+                self.catalog.apply(entry, transaction.stripe.segment);
+            }
+            applied += transaction.entries.len();
+            self.checkpoints.entry_bytes_since += transaction.entry_bytes;
+            self.effects
+                .replies
+                .extend(waiters.into_iter().map(|waiter| (waiter, Ok(()))));
+        }
+        self.watermark_lags = applied >= APPLIED_ENTRIES_MAX;
+        self.checkpoint_if_due();
+    }
+
+    /// Gives up the first transaction that needs more of a segment than stands, and all after it.
+    /// The caller bars commits until a checkpoint has recorded the gap.
+    pub(super) fn void_past(&mut self, standing: SegmentOffset, error: &Error) {
+        // A transaction that is still gathered elsewhere does not say yet what it needs.
+        self.seal_all();
+        let (entries, waiters) = self.journal.void_past(standing);
+        self.leave_in_doubt(waiters, error);
+        if entries > 0 {
+            self.events.add("entry_voided", entries);
+        }
+    }
+
+    /// Tells waiters that their entries may or may not become durable.
+    pub(super) fn leave_in_doubt(&mut self, waiters: Vec<Waiter>, cause: &Error) {
+        let error = in_doubt(cause);
+        self.effects.replies.extend(
+            waiters
+                .into_iter()
+                .map(|waiter| (waiter, Err(error.clone()))),
+        );
+    }
+
+    /// Fails if a write could not become durable now.
+    pub fn check_can_commit(&self) -> Result<()> {
+        match self.barred_for_now() {
+            _ if self.closing => Err(closed()),
+            Some(error) => Err(error.clone()),
+            None if self.pool.drives().has_quorum() => Ok(()),
+            None => Err(self.pool.drives().unavailable("too few drives to write")),
+        }
+    }
+
+    /// Records whether a chunk is beyond repair, unless `judged` is about another version.
+    pub fn set_lost(&mut self, judged: &Chunk, lost: bool) {
+        if self.catalog.set_lost(judged, lost) {
+            if lost {
+                tracing::error!(key = ?judged.key, "a chunk is beyond repair");
+                self.events.count("chunk_lost");
+            }
+            self.want_checkpoint();
+        }
+    }
+}

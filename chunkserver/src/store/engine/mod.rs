@@ -1,0 +1,34 @@
+//! The store's mutable state: the pool, the catalog and the journal, and the steps that change
+//! them together.
+//!
+//! A step is synchronous and short, and does no I/O. It leaves its [`Effects`] for the caller to
+//! carry out once the lock is released. Copying, CRCs and parity all run outside the engine.
+
+mod admission;
+mod checkpointing;
+mod checkpoints;
+mod commits;
+mod drives;
+mod headroom;
+mod lookup;
+mod moves;
+mod moving;
+mod placement;
+mod progress;
+mod recovery;
+mod repairs;
+mod reports;
+mod run;
+mod sealing;
+mod state;
+mod status;
+mod uploading;
+mod uploads;
+
+pub use checkpointing::{Increment, SegmentChanges};
+pub use drives::ERRORS_MAX;
+pub use headroom::Headroom;
+pub use moves::VictimStage;
+pub use reports::{CleanerActivity, RescueActivity, ScrubPosition};
+pub use run::{Blocked, Durable, Run};
+pub use state::{Effects, Engine};

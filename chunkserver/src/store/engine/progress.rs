@@ -1,0 +1,109 @@
+//! Taking in what the drives have done, and telling whether a step has changed anything that
+//! others wait for.
+
+use super::reports::CleanerActivity;
+use super::state::Engine;
+use crate::store::ids::{CheckpointNumber, SegmentId};
+
+/// One step brings this many segments up to date with their drives.
+const SWEPT_SEGMENTS_MAX: u64 = 256;
+/// A recount takes too long for a pool with more chunks and segments than this.
+const RECOUNTED_MAX: u64 = 1000;
+
+/// The facts that change rarely, and that tasks and blocked calls wait on.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Landmarks {
+    checkpoint_wanted: CheckpointNumber,
+    checkpoint_hurried: CheckpointNumber,
+    checkpoint_stuck: bool,
+    last_segment: SegmentId,
+    segments_open: usize,
+    zones_retired: bool,
+    cleaner_awaited: bool,
+    cleaner: CleanerActivity,
+    repairs: usize,
+    repairs_queued: bool,
+    suspects: usize,
+}
+
+impl Engine {
+    /// Takes in what the drives have done. If that is much, [`has_backlog`](Self::has_backlog)
+    /// says so, and further calls do the rest.
+    pub fn progress(&mut self) {
+        self.observe_drives();
+        self.observe_open_segments();
+        self.advance_watermark();
+        self.settle_open_segments();
+        self.offer_gathered_stripes(false);
+        self.sweep();
+    }
+
+    pub fn has_backlog(&self) -> bool {
+        self.watermark_lags || self.pool.is_sweeping()
+    }
+
+    pub(super) fn sweep(&mut self) {
+        for (layout, member) in self.pool.sweep(SWEPT_SEGMENTS_MAX) {
+            self.note_damage(&layout, member, 0);
+        }
+    }
+
+    /// Whether anything is left that only the passing of time moves on.
+    pub fn needs_ticks(&self) -> bool {
+        !self.journal.is_empty()
+            || !self.uploads.is_empty()
+            || !self.pool.retired().is_empty()
+            || self.pool.open_segments().any(|open| !open.is_accepting())
+    }
+
+    /// Frees the retired zones whose last readers have gone.
+    pub fn release_retired(&mut self) {
+        self.pool.release_retired(self.checkpoints.durable);
+    }
+
+    pub fn landmarks(&self) -> Landmarks {
+        Landmarks {
+            checkpoint_wanted: self.checkpoints.wanted,
+            checkpoint_hurried: self.checkpoints.hurried,
+            checkpoint_stuck: self.checkpoints.stuck.is_some(),
+            last_segment: self.pool.last_segment_id(),
+            segments_open: self.pool.open_segments().len(),
+            zones_retired: !self.pool.retired().is_empty(),
+            cleaner_awaited: self.uploads.wait_for_space(),
+            cleaner: self.reports.cleaner,
+            repairs: self.reports.repairs,
+            repairs_queued: self.pool.needs().has_queue(),
+            suspects: self.pool.holes().suspects().len(),
+        }
+    }
+
+    /// With debug assertions on, and in a small pool, recounts all that is kept up to date step by
+    /// step. Panics if a running total differs, or the parts disagree.
+    pub fn assert_invariants_if_cheap(&self) {
+        let size = self.catalog.chunk_count() + self.pool.segment_count() as u64;
+        if !cfg!(debug_assertions) || size > RECOUNTED_MAX {
+            return;
+        }
+        self.pool.assert_invariants();
+        self.catalog.assert_invariants();
+        self.journal
+            .assert_invariants(|key| Some(self.catalog.get(key)?.length));
+        self.uploads.assert_invariants();
+        let segments = self
+            .pool
+            .segments_from(SegmentId::default())
+            .map(|segment| segment.id());
+        let segments = segments.filter(|&id| !self.pool.is_checkpoint(id));
+        assert!(
+            segments.eq(self.catalog.segments()),
+            "the catalog and the pool have different segments"
+        );
+        for id in self.held_segments() {
+            assert!(
+                self.pool.segment(id).is_some(),
+                "{id:?} was freed while it was held"
+            );
+        }
+        self.events.count("state_recounted");
+    }
+}

@@ -1,0 +1,81 @@
+//! Where repair stands, as far as others need to know.
+
+use zone_alloc::ZoneAddress;
+
+use super::reports::RescueActivity;
+use super::state::Engine;
+use crate::DriveId;
+use crate::store::ids::SegmentId;
+use crate::store::pool::{Drive, Segment};
+
+impl Engine {
+    /// Points a member at its rebuilt copy, which is durable.
+    pub fn replace_member(&mut self, id: SegmentId, member: usize, place: ZoneAddress) {
+        self.pool
+            .replace_member(id, member, place, self.checkpoints.upcoming());
+        self.events.count("member_rebuilt");
+    }
+
+    /// The drives that a repair may take a zone from, without eating into the reserves.
+    pub fn repair_destinations(&self) -> Vec<DriveId> {
+        self.pool.repair_destinations(&self.space())
+    }
+
+    /// Whether repair has a segment to look at.
+    pub fn has_repairs_queued(&self) -> bool {
+        let needs = self.pool.needs();
+        needs.has_queue() || (needs.has_parked() && needs.may_unpark(&self.repair_destinations()))
+    }
+
+    /// Whether something that was mended or freed is so only in memory.
+    pub fn has_unsaved_repairs(&self) -> bool {
+        self.pool.has_unsaved_repairs()
+            || self
+                .pool
+                .retired()
+                .awaiting_checkpoint(self.checkpoints.durable)
+                > 0
+    }
+
+    /// A drive that can leave the table now. One does at a time, and k+m always stay.
+    pub fn emptied_drive(&self) -> Option<&Drive> {
+        let drives = self.pool.drives();
+        let emptied = drives
+            .iter()
+            .filter(|drive| drive.is_given_up() && drive.members().count() == 0);
+        let can_shrink = || {
+            drives.count() > self.config.width() && drives.has_table(&self.checkpoints.drive_table)
+        };
+        emptied
+            .min_by_key(|drive| drive.is_present())
+            .filter(|_| can_shrink())
+    }
+
+    /// Whether only reads of old copies keep the emptied drive from leaving.
+    pub fn drive_awaits_readers(&self) -> bool {
+        self.emptied_drive()
+            .is_some_and(|drive| drive.is_present() && self.pool.retired().is_pinned_on(drive.id()))
+    }
+
+    /// Whether repair is at work, or will be without anyone's help.
+    pub fn repair_is_active(&self) -> bool {
+        let (pool, reports) = (&self.pool, &self.reports);
+        let closing = pool.open_segments().filter(|open| !open.is_accepting());
+        let is_working = reports.repairs > 0
+            || pool.is_sweeping()
+            || self.has_repairs_queued()
+            || !pool.holes().suspects().is_empty()
+            || reports.rescue == RescueActivity::Running
+            || self.segment_to_rescue(SegmentId::default()).is_some()
+            || self.checkpoints.is_pending()
+            || self.checkpoint_is_degraded()
+            || self.has_unsaved_repairs()
+            || pool.drives().any_is_recovering()
+            || self.emptied_drive().is_some()
+            || (reports.cleaner.may_gain() && !pool.needs().is_empty())
+            || closing
+                .filter_map(|open| pool.segment(open.id()))
+                .any(|segment| Segment::needy_margin(segment).is_some());
+        is_working && pool.drives().has_quorum() && self.checkpoints.stuck.is_none()
+    }
+}

@@ -1,0 +1,108 @@
+//! What the background tasks say of their work, for `status` and for each other. Each task keeps
+//! the rest of its state to itself.
+
+use std::sync::Arc;
+
+use tokio::time::Instant;
+
+use crate::store::ids::SegmentId;
+use crate::{Progress, ScrubReport};
+
+#[derive(Default)]
+pub struct Reports {
+    pub cleaner: CleanerActivity,
+    pub rescue: RescueActivity,
+    /// Rebuilds that are running, or resting before another try.
+    pub repairs: usize,
+    /// The bytes that the present rebuild has written, since it began.
+    pub rebuilt: Option<Effort>,
+    /// Clients have been seen lately, so they keep most of the memory.
+    pub clients_active: bool,
+    pub scrub: ScrubPosition,
+    /// The bytes that a demanded scrub has checked, and those that it has yet to check.
+    pub scrubbed: Option<(Effort, u64)>,
+    /// How many demanded scrubs have ended, and what the last one found.
+    pub scrubs_ended: u64,
+    pub last_scrub: Arc<ScrubReport>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum CleanerActivity {
+    #[default]
+    Resting,
+    Working,
+    /// Its last try failed.
+    Retrying,
+    /// Several tries have failed, so the writers that wait for it may be failed too.
+    Stuck,
+    /// So many tries have failed that nobody counts on the next.
+    Hopeless,
+}
+
+impl CleanerActivity {
+    pub fn may_gain(self) -> bool {
+        !matches!(self, Self::Resting | Self::Hopeless)
+    }
+
+    pub fn is_stuck(self) -> bool {
+        matches!(self, Self::Stuck | Self::Hopeless)
+    }
+}
+
+/// The copying of exposed chunks out of damaged stripes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum RescueActivity {
+    #[default]
+    Ready,
+    Running,
+    /// The last try failed, and the next has to wait.
+    Resting,
+}
+
+/// Where the scrub stands. Checkpoints keep this.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct ScrubPosition {
+    /// The pass goes on with this segment.
+    pub next: SegmentId,
+    /// When the schedule last took a step, in microseconds since 1970.
+    pub stepped_micros: u64,
+    /// The pass was asked for, and runs at full speed.
+    pub demanded: bool,
+}
+
+#[derive(Clone, Copy)]
+pub struct Effort {
+    since: Instant,
+    pub done_bytes: u64,
+}
+
+impl Default for Effort {
+    fn default() -> Self {
+        Self {
+            since: Instant::now(),
+            done_bytes: 0,
+        }
+    }
+}
+
+impl Effort {
+    pub fn progress(self, left_bytes: u64, is_moving: bool) -> Progress {
+        let seconds_per_byte = || self.since.elapsed().as_secs_f64() / self.done_bytes as f64;
+        Progress {
+            done_bytes: self.done_bytes,
+            total_bytes: self.done_bytes + left_bytes,
+            remaining_seconds: (is_moving && self.done_bytes > 0)
+                .then(|| seconds_per_byte() * left_bytes as f64),
+        }
+    }
+}
+
+impl Reports {
+    /// Starts a full-speed scrub unless one is running. Returns what `scrubs_ended` will be after it.
+    pub fn demand_scrub(&mut self) -> u64 {
+        if !std::mem::replace(&mut self.scrub.demanded, true) {
+            self.scrub.next = SegmentId::default();
+        }
+        self.scrubs_ended + 1
+    }
+}

@@ -1,0 +1,154 @@
+//! Sealing stripes, closing segments, and what a failed member means for the writes in them.
+
+use prost::Message;
+
+use super::state::Engine;
+use crate::device::BLOCK_BYTES;
+use crate::format::Log;
+use crate::store::chunk::Entry;
+use crate::store::ids::{SegmentId, SegmentOffset};
+use crate::store::pool::{Layout, Logged, OpenSegment};
+
+fn gathers_log(open: &OpenSegment) -> bool {
+    open.lane().is_log() && open.gathered_bytes() > 0
+}
+
+impl Engine {
+    /// Ends a segment's gathered stripe and sends it on its way. Returns its shard size in blocks.
+    pub(super) fn seal(&mut self, id: SegmentId) -> u32 {
+        let Some((mut stripe, logged)) = self.pool.cut_stripe(id) else {
+            return 0;
+        };
+        let (k, end, mut log) = (self.config.k, stripe.header.end(), Log::default());
+        for (logged, extents) in logged {
+            match logged {
+                Logged::Transaction(first) => {
+                    let is_wanted = self.journal.is_wanted(first);
+                    let (entries, needs) = self.journal.seal(first, &extents, end, k);
+                    log.entries.extend(entries.iter().map(Entry::to_record));
+                    needs
+                        .iter()
+                        .filter(|_| is_wanted)
+                        .for_each(|&end| self.pool.want_flushed(end));
+                }
+                Logged::Note(moving, index) => {
+                    let note = self.moves.seal_note(moving, index, &extents, id.at(end), k);
+                    log.entries.push(note.to_record());
+                }
+            }
+        }
+        stripe.log = log.encode_to_vec();
+        let header = &mut stripe.header;
+        let data_bytes: usize = stripe.pieces.iter().map(|piece| piece.data.len()).sum();
+        (header.log_bytes, header.payload_bytes) =
+            (stripe.log.len(), data_bytes + stripe.log.len());
+        header.watermark = self.journal.watermark().0;
+        let shard_blocks = (header.shard_bytes / BLOCK_BYTES) as u32;
+        self.checkpoints.bytes_since += (end - header.offset) * header.data_shards as u64;
+        self.effects.stripes.push(stripe);
+        if self.stripe_room(id) == 0 {
+            self.pool.close(id);
+        }
+        shard_blocks
+    }
+
+    /// Seals every stripe that holds a client's entry.
+    pub fn seal_all(&mut self) {
+        for id in self.pool.open_where(gathers_log) {
+            self.seal(id);
+        }
+    }
+
+    /// Asks the allocator whether to write each gathered stripe now.
+    pub fn offer_gathered_stripes(&mut self, hinted: bool) {
+        for id in self.pool.open_where(gathers_log) {
+            let open = self.pool.gathering(id);
+            let mut buffer = zone_alloc::Buffer::default();
+            buffer.bytes = open.gathered_bytes() as u64;
+            buffer.bytes_max = self.config.stripe_bytes() as u64;
+            buffer.shared = true;
+            buffer.hinted = hinted;
+            buffer.awaited = matches!(open.logged().next(), Some(Logged::Transaction(first)) if self.journal.is_wanted(first));
+            buffer.drives_busy = open.is_busy();
+            if self.pool.should_write(&buffer) {
+                self.seal(id);
+            }
+        }
+    }
+
+    /// Stops a segment from taking more stripes.
+    pub(super) fn close(&mut self, id: SegmentId) {
+        self.seal(id);
+        self.pool.close(id);
+    }
+
+    pub fn close_and_flush(&mut self, id: SegmentId) {
+        self.close(id);
+        self.pool.want_all_flushed(id);
+    }
+
+    /// Closes and flushes the open segments that pass a test. Returns whether there were any.
+    pub fn close_where(&mut self, test: impl Fn(&OpenSegment) -> bool) -> bool {
+        let ids = self.pool.open_where(test);
+        ids.iter().for_each(|&id| self.close_and_flush(id));
+        !ids.is_empty()
+    }
+
+    /// Closes the segments that have fewer members on eligible drives than a new one would get.
+    pub fn close_short_segments(&mut self) {
+        for id in self.pool.short_open_segments(&self.space()) {
+            self.close_and_flush(id);
+        }
+    }
+
+    /// Notes that a member, read through `layout`, is bad at `offset`.
+    pub fn note_damage(&mut self, layout: &Layout, member: usize, offset: u64) {
+        if self.pool.note_damage(layout, member, offset) {
+            self.close_and_flush(layout.id);
+        }
+    }
+
+    /// Takes in flushes, and ends the members whose drives have failed a request.
+    pub(super) fn observe_open_segments(&mut self) {
+        for id in self.pool.with_failed_members() {
+            self.close_and_flush(id);
+            let is_log = self
+                .pool
+                .open_segment(id)
+                .is_some_and(|open| open.lane().is_log());
+            let ended = self.pool.end_failed_members(id);
+            if ended.lost_stripes && is_log {
+                // Recovery takes a member that lacks a stripe as proof that it was never acknowledged.
+                self.bar_commits();
+            }
+            if let Some(standing) = ended.cut_at {
+                self.fail_writes_past(standing);
+            }
+        }
+        self.pool.observe_flushes();
+    }
+
+    /// Fails whatever needs stripes that too few members hold.
+    fn fail_writes_past(&mut self, standing: SegmentOffset) {
+        self.events.count("stripe_fell");
+        let error = self
+            .pool
+            .drives()
+            .unavailable("too few drives took the write");
+        self.void_past(standing, &error);
+        self.uploads.fail_past(standing, self.config.k, &error);
+        self.moves.fail_writers_of(standing.segment);
+    }
+
+    /// Settles the segments that are closed and wholly durable, entries included.
+    pub(super) fn settle_open_segments(&mut self) {
+        let is_done = |open: &OpenSegment| {
+            !open.is_accepting()
+                && open.is_flushed()
+                && self.journal.first_offset_in(open.id()).is_none()
+        };
+        for id in self.pool.open_where(is_done) {
+            self.pool.settle(id);
+        }
+    }
+}

@@ -1,0 +1,96 @@
+//! The state as `status` reports it. All of it comes from running totals.
+
+use super::state::Engine;
+use crate::store::pool::Drive;
+use crate::{Health, PoolId, PoolInfo, Status};
+
+/// One step brings the zone maps up to date for this many segments.
+const RESIZED_SEGMENTS_MAX: usize = 512;
+
+impl Engine {
+    /// How many more drives the worst-off data can lose.
+    pub(super) fn failures_tolerated(&self) -> usize {
+        let margin = self.pool.margin().min(self.pool.drives().quorum_margin());
+        margin.clamp(0, self.config.m as isize) as usize
+    }
+
+    /// How many more drives the pool can lose, not counting on those that cannot keep their roots.
+    fn failures_surely_tolerated(&self) -> usize {
+        let drives = self.pool.drives();
+        let doomed = drives
+            .iter()
+            .filter(|drive| drive.is_present() && drive.has_bad_root_zone());
+        self.failures_tolerated()
+            .min((drives.quorum_margin() - doomed.count() as isize).max(0) as usize)
+    }
+
+    fn health(&self) -> Health {
+        if self.catalog.lost_count() > 0 {
+            Health::DataLoss
+        } else if self.check_takes_puts().is_err() {
+            Health::ReadOnly
+        } else if self.failures_surely_tolerated() < self.config.m {
+            Health::Degraded
+        } else {
+            Health::Ok
+        }
+    }
+
+    pub fn info(&self) -> PoolInfo {
+        PoolInfo {
+            pool_id: PoolId(self.config.pool),
+            data_shards: self.config.k,
+            parity_shards: self.config.m,
+            writable_bytes: self
+                .check_takes_puts()
+                .map_or(0, |()| self.writable_bytes()),
+        }
+    }
+
+    /// All but what is kept outside the engine.
+    pub fn status(&self) -> Status {
+        let (growth, reports) = (self.journal.visible_growth(), &self.reports);
+        let to_rebuild = self.pool.needs().bytes();
+        let rebuilt = reports.rebuilt.unwrap_or_default();
+        let scrubbed = reports.scrubbed.filter(|_| reports.scrub.demanded);
+        Status {
+            pool_id: PoolId(self.config.pool),
+            data_shards: self.config.k,
+            parity_shards: self.config.m,
+            allocator: self.pool.allocator_name().into(),
+            uptime_seconds: self.config.opened.elapsed().as_secs_f64(),
+            health: self.health(),
+            failures_tolerated: self.failures_surely_tolerated(),
+            chunks: self.catalog.chunk_count().strict_add_signed(growth.chunks),
+            lost_chunks: self.catalog.lost_count(),
+            live_bytes: self.catalog.live_bytes().strict_add_signed(growth.bytes),
+            used_bytes: self.used_bytes(),
+            capacity_bytes: self.pool.capacity_bytes(),
+            index_bytes: self.catalog.memory_bytes(),
+            index_bytes_max: self.index_bytes_max(),
+            memory_budget_bytes: self.config.memory_budget,
+            written_bytes: self.uploads.written_bytes,
+            cleaned_bytes: self.moves.cleaned_bytes,
+            rebuild: (to_rebuild > 0).then(|| rebuilt.progress(to_rebuild, reports.repairs > 0)),
+            scrub: scrubbed.map(|(effort, left_bytes)| effort.progress(left_bytes, true)),
+            drives: self.pool.drives().iter().map(Drive::status).collect(),
+            events: self.events.totals(),
+            ..Status::default()
+        }
+    }
+
+    /// Brings the zone maps up to date for a few segments. Returns true if none is left.
+    pub fn refresh_zone_maps(&mut self) -> bool {
+        let segment_bytes = self.pool.segment_bytes();
+        for _ in 0..RESIZED_SEGMENTS_MAX {
+            let Some((id, live_bytes)) = self.catalog.take_resized() else {
+                return true;
+            };
+            self.pool.set_live_percent(
+                id,
+                (live_bytes * 100).div_ceil(segment_bytes).min(100) as u8,
+            );
+        }
+        false
+    }
+}

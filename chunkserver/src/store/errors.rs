@@ -1,0 +1,27 @@
+//! Errors that several parts of the store return.
+
+use crate::{DriveId, Error, ErrorKind};
+
+pub fn invalid(message: String) -> Error {
+    Error::new(ErrorKind::InvalidArgument, message)
+}
+
+pub fn closed() -> Error {
+    Error::new(ErrorKind::Unavailable, "the store is shutting down")
+}
+
+/// The pool's present state does not allow what was asked.
+pub fn ruled_out(message: String) -> Error {
+    Error::new(ErrorKind::ConditionFailed, message)
+}
+
+pub fn no_such_key(key: &str) -> Error {
+    Error::new(ErrorKind::NotFound, format!("there is no chunk {key:?}"))
+}
+
+pub fn no_such_drive(id: DriveId) -> Error {
+    Error::new(
+        ErrorKind::NotFound,
+        format!("the pool has no drive {id}; status lists the ids"),
+    )
+}

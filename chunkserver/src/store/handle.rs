@@ -1,0 +1,311 @@
+//! The handle through which an open store is used.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+
+use super::chunk::Chunk;
+use super::engine::Engine;
+use super::errors::{closed, no_such_key};
+use super::open::{self, Running};
+use super::options::{FormatOptions, StoreOptions};
+use super::read::{Download, Purpose};
+use super::shared::Shared;
+use super::tasks::{admin, roots, scrub};
+use super::write::{self, Upload};
+use crate::device::DriveSource;
+use crate::{
+    ChunkInfo, DeleteOptions, DriveId, Error, ErrorKind, FlushToken, GetOptions, ListOptions, Page,
+    PoolId, PoolInfo, PutOptions, Receipt, Result, ScrubReport, Status, ZoneUse, limits,
+};
+
+/// The longest that closing waits for the drives, at each of its steps.
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// An open pool: a cheap handle that can be cloned and shared between tasks.
+///
+/// It runs on the tokio runtime that opened it, which needs its timer enabled. Dropping the last
+/// handle without [`close`](Self::close) is like a crash: buffered writes may be lost.
+#[derive(Clone)]
+pub struct Store(Arc<Running>);
+
+impl std::fmt::Debug for Store {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("Store")
+            .field(&PoolId(self.shared().config.pool))
+            .finish()
+    }
+}
+
+impl Store {
+    /// Makes a pool of all the drives. It checks them all before it writes to any, and refuses
+    /// one that is in use, too small, or, unless forced, holds a pool or other data.
+    pub async fn format(drives: impl DriveSource, options: FormatOptions) -> Result<PoolId> {
+        open::format(&drives, options).await
+    }
+
+    /// Labels each drive as a spare, for [`add_drive`](Self::add_drive) and
+    /// [`replace_drive`](Self::replace_drive). The checks are those of [`format`](Self::format).
+    pub async fn format_spare(drives: impl DriveSource, options: FormatOptions) -> Result<()> {
+        open::format_spare(&drives, options).await
+    }
+
+    /// Opens a pool, and recovers it if it was not closed. The drives may come in any order,
+    /// and up to m may be absent.
+    pub async fn open(drives: impl DriveSource, options: StoreOptions) -> Result<Store> {
+        Ok(Self(Arc::new(open::open(Box::new(drives), options).await?)))
+    }
+
+    /// Makes all writes durable, writes a checkpoint and releases the drives. Later calls on any
+    /// clone are `Unavailable`. An error means that buffered writes may have been lost.
+    pub async fn close(&self) -> Result<()> {
+        let shared = self.shared();
+        if !shared.step(Engine::start_closing) {
+            shared.tasks.stop.cancelled().await;
+            shared.tasks.end().await;
+            return Ok(());
+        }
+        let _stop = shared.tasks.stop.clone().drop_guard();
+        let late = |_| {
+            shared.look(|engine| {
+                engine
+                    .pool()
+                    .drives()
+                    .unavailable("the drives did not take the last writes in time")
+            })
+        };
+        let flushed = tokio::time::timeout(CLOSE_TIMEOUT, write::flush(shared, None))
+            .await
+            .map_err(late)
+            .flatten();
+        // The checkpoint only shortens the next open, so its failure loses nothing.
+        let _ = tokio::time::timeout(CLOSE_TIMEOUT, async {
+            shared.step(|engine| engine.close_where(|_| true));
+            shared.checkpoint().await?;
+            roots::settle(shared).await;
+            Ok::<_, Error>(())
+        })
+        .await;
+        shared.tasks.end().await;
+        flushed
+    }
+
+    pub(super) fn shared(&self) -> &Arc<Shared> {
+        self.0.shared()
+    }
+
+    /// Takes a quiet step, unless the store is closing.
+    fn step<T>(&self, step: impl FnOnce(&mut Engine) -> Result<T>) -> Result<T> {
+        self.shared().quiet_step(|engine| {
+            if engine.is_closing() {
+                Err(closed())
+            } else {
+                step(engine)
+            }
+        })
+    }
+
+    /// Stores a chunk, in place of any that has the key.
+    pub async fn put(
+        &self,
+        key: &str,
+        data: impl Into<Bytes>,
+        options: PutOptions,
+    ) -> Result<Receipt> {
+        self.write(key, None, data.into(), options).await
+    }
+
+    /// Starts a put whose bytes come piece by piece.
+    pub async fn put_stream(&self, key: &str, options: PutOptions) -> Result<Upload> {
+        Upload::start(self.shared(), key, None, options).await
+    }
+
+    /// Adds bytes to a chunk, whose length must be `at`. At 0, an absent key is created.
+    pub async fn append(
+        &self,
+        key: &str,
+        at: u64,
+        data: impl Into<Bytes>,
+        options: PutOptions,
+    ) -> Result<Receipt> {
+        self.write(key, Some(at), data.into(), options).await
+    }
+
+    /// Starts an append whose bytes come piece by piece.
+    pub async fn append_stream(&self, key: &str, at: u64, options: PutOptions) -> Result<Upload> {
+        Upload::start(self.shared(), key, Some(at), options).await
+    }
+
+    async fn write(
+        &self,
+        key: &str,
+        at: Option<u64>,
+        data: Bytes,
+        options: PutOptions,
+    ) -> Result<Receipt> {
+        let mut upload = Upload::start(
+            self.shared(),
+            key,
+            at,
+            options.length_hint(data.len() as u64),
+        )
+        .await?;
+        upload.write(data).await?;
+        upload.finish().await
+    }
+
+    /// Reads a chunk, or a range of it, into memory.
+    pub async fn get(&self, key: &str, options: GetOptions) -> Result<Bytes> {
+        self.get_stream(key, options).await?.into_bytes().await
+    }
+
+    /// Starts to read a chunk, or a range of it. All the bytes are of one version, whatever
+    /// happens to the key meanwhile.
+    pub async fn get_stream(&self, key: &str, options: GetOptions) -> Result<Download> {
+        limits::check_key(key)?;
+        self.step(|engine| {
+            let chunk = engine.resolve(key).ok_or_else(|| no_such_key(key))?;
+            write::check_condition(
+                key,
+                Some(&chunk),
+                options
+                    .if_version
+                    .map_or_else(Default::default, crate::Condition::IfVersion),
+            )?;
+            let (start, length) = (options.offset, chunk.length);
+            if start > length {
+                return Err(Error::new(
+                    ErrorKind::OutOfRange,
+                    format!(
+                        "offset {start} lies past the end of {key:?}, which has {length} bytes"
+                    ),
+                ));
+            }
+            let end = start
+                .saturating_add(options.length.unwrap_or(length))
+                .min(length);
+            Ok(Download::start(
+                self.shared(),
+                engine.pool(),
+                chunk,
+                start..end,
+                Purpose::Client,
+            ))
+        })
+    }
+
+    /// Describes a chunk.
+    pub async fn stat(&self, key: &str) -> Result<ChunkInfo> {
+        limits::check_key(key)?;
+        self.step(|engine| {
+            engine
+                .stat(key)
+                .map(Chunk::into_info)
+                .ok_or_else(|| no_such_key(key))
+        })
+    }
+
+    /// Lists one page of chunks.
+    pub async fn list(&self, options: ListOptions) -> Result<Page> {
+        let chunks = self.step(|engine| Ok(engine.list(&options)))?;
+        let truncated = chunks.len() > options.limit;
+        Ok(Page {
+            chunks: chunks
+                .into_iter()
+                .take(options.limit)
+                .map(Chunk::into_info)
+                .collect(),
+            truncated,
+        })
+    }
+
+    /// Deletes a chunk, durably. `NotFound` if there is none.
+    pub async fn delete(&self, key: &str, options: DeleteOptions) -> Result<()> {
+        write::delete(self.shared(), key, options).await
+    }
+
+    /// Makes a buffered write durable, or says that it was lost. That works after a restart too.
+    ///
+    /// Without a token it does so for all writes since the store opened, so after a loss it
+    /// keeps failing: the caller who hears of one need not be the one whose write it was.
+    pub async fn flush(&self, token: Option<FlushToken>) -> Result<()> {
+        self.step(|_| Ok(()))?;
+        write::flush(self.shared(), token).await
+    }
+
+    /// Describes the pool for writers.
+    pub async fn info(&self) -> Result<PoolInfo> {
+        self.step(|engine| Ok(engine.info()))
+    }
+
+    /// Describes the pool for operators.
+    pub async fn status(&self) -> Result<Status> {
+        let shared = self.shared();
+        let status = self.step(|engine| {
+            engine.progress();
+            engine.assert_invariants_if_cheap();
+            Ok(engine.status())
+        })?;
+        let (reads, writes) = (*shared.read_times.lock(), *shared.write_times.lock());
+        Ok(Status {
+            reads,
+            writes,
+            memory_used_bytes: shared.memory.used_in_all(),
+            ..status
+        })
+    }
+
+    /// What each zone of a drive is used for. Empty if the drive has not been seen.
+    pub async fn zone_map(&self, drive: DriveId) -> Result<Vec<ZoneUse>> {
+        self.shared().in_steps(Engine::refresh_zone_maps).await;
+        Ok(self
+            .step(|engine| engine.pool().zone_map(drive))?
+            .into_zones())
+    }
+
+    /// Starts to scrub everything at full speed, unless that is under way.
+    pub async fn start_scrub(&self) -> Result<()> {
+        self.step(|engine| Ok(engine.reports_mut().demand_scrub()))?;
+        self.shared().wake_waiters();
+        Ok(())
+    }
+
+    /// Starts or joins a scrub at full speed, and waits for it and its repairs. Dropping the future
+    /// does not stop the scrub.
+    pub async fn scrub(&self) -> Result<ScrubReport> {
+        scrub::scrub(self.shared()).await
+    }
+
+    /// Adds a spare to the pool. Like the other changes of drives, it returns once the change
+    /// is durable; data moves in the background.
+    pub async fn add_drive(&self, path: &str) -> Result<DriveId> {
+        admin::add_drive(self.shared(), path, None).await
+    }
+
+    /// Adds a spare, and drains the old drive, or fails it if it is missing. Returns the new id.
+    pub async fn replace_drive(&self, drive: DriveId, path: &str) -> Result<DriveId> {
+        admin::add_drive(self.shared(), path, Some(drive)).await
+    }
+
+    /// Moves a drive's data to the others, after which it leaves the pool.
+    pub async fn drain_drive(&self, drive: DriveId) -> Result<()> {
+        admin::drain_drive(self.shared(), drive).await
+    }
+
+    /// Stops using a drive at once, and rebuilds its data from parity.
+    pub async fn fail_drive(&self, drive: DriveId) -> Result<()> {
+        admin::fail_drive(self.shared(), drive).await
+    }
+
+    /// Waits until nothing is left to rebuild or drain, and emptied drives have left the pool.
+    /// `ConditionFailed` if the rest must wait for something else, such as a drive or free space.
+    pub async fn wait_for_rebuild(&self) -> Result<()> {
+        admin::wait_for_rebuild(self.shared()).await
+    }
+
+    /// Writes a checkpoint now, which shortens the next open.
+    pub async fn checkpoint(&self) -> Result<()> {
+        self.shared().checkpoint().await
+    }
+}

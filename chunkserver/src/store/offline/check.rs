@@ -1,0 +1,37 @@
+//! Verifying a pool without opening it for writing.
+
+use super::lenient::survey;
+use crate::device::{Access, DriveSource};
+use crate::store::ids::SegmentId;
+use crate::store::open::{Strictness, recover};
+use crate::store::options::StoreOptions;
+use crate::store::tasks::loss_check::check_chunks;
+use crate::store::tasks::scrub::next_segment;
+use crate::store::tasks::verify::{Findings, verify_segment};
+use crate::{Result, ScrubReport};
+
+/// Verifies every shard of a pool, and writes nothing.
+pub async fn check(drives: impl DriveSource) -> Result<ScrubReport> {
+    let survey = survey(&drives, Access::ReadOnly).await?;
+    let root = survey.newest_root()?;
+    survey.check_quorum(&root)?;
+    let running = survey.into_store(&root, Box::new(drives), StoreOptions::new())?;
+    let shared = running.shared();
+    let outcome = async {
+        recover(shared, &root, Strictness::Refuse).await?;
+        let (mut findings, mut first) = (Findings::default(), SegmentId::default());
+        while let Some(id) = next_segment(shared, first) {
+            findings.add(verify_segment(shared, id).await);
+            first = id.next();
+        }
+        let suspects = shared.look(|engine| engine.pool().holes().suspects().clone());
+        check_chunks(shared, &suspects, true).await;
+        Ok(ScrubReport {
+            repaired_shards: 0,
+            ..findings.report(shared).await
+        })
+    };
+    let outcome = outcome.await;
+    shared.tasks.end().await;
+    outcome
+}

@@ -1,0 +1,250 @@
+//! Rebuilding the segment table and the index from the stripes alone.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use futures::future::join_all;
+use zone_alloc::ZoneAddress;
+
+use crate::format::{DriveRecord, HEADER_BYTES, Header, Kind, Role, Root};
+use crate::queue::{Class, Queue};
+use crate::store::chunk::{Change, Chunk, Entry, overlay};
+use crate::store::ids::{EntryNumber, SegmentId};
+use crate::store::open::{Recovered, Survey};
+use crate::store::pool::{Layout, Pool, Segment};
+use crate::store::probe::Found;
+use crate::store::read::{Sources, Walker};
+use crate::store::shared::Shared;
+use crate::{DriveId, ErrorKind, Lifetime, Result};
+
+/// A header from the drive, of as wide a segment as its first used zones have.
+async fn sample_header(found: &Found) -> Option<Header> {
+    let mut headers = Vec::new();
+    for zone in (&found.geometry.written & &found.geometry.usable)
+        .iter()
+        .take(64)
+    {
+        let block = found
+            .device
+            .read(zone, 0, HEADER_BYTES)
+            .await
+            .unwrap_or_default();
+        headers.extend(Header::decode(&block).map(|(header, _)| header));
+    }
+    headers.into_iter().max_by_key(|header| header.data_shards)
+}
+
+/// The newest root, or one made up from the headers, with every drive that may help in its table.
+pub async fn table_of_all(survey: &mut Survey) -> Result<Root> {
+    let unlabelled = survey.found.iter().map(|found| async {
+        if found.label.newest.is_none() {
+            sample_header(found).await
+        } else {
+            None
+        }
+    });
+    let headers = join_all(unlabelled).await;
+    let mut root = match (
+        survey.newest_root(),
+        headers
+            .iter()
+            .flatten()
+            .max_by_key(|header| header.data_shards),
+    ) {
+        (Err(error), Some(header)) if error.kind() == ErrorKind::Unavailable => Root {
+            pool: header.pool.to_le_bytes().to_vec(),
+            data_shards: header.data_shards as u32,
+            parity_shards: (header.members.len() - header.data_shards) as u32,
+            ..Root::default()
+        },
+        (root, _) => root?,
+    };
+    root.drives
+        .iter_mut()
+        .for_each(|record| record.set_role(Role::Active));
+    let pool = root.pool();
+    let has_quorum = !root.drives.is_empty() && survey.check_quorum(&root).is_ok();
+    for (found, _) in survey
+        .found
+        .iter_mut()
+        .zip(&headers)
+        .filter(|(_, header)| header.as_ref().map(|header| header.pool) == pool)
+    {
+        let record = DriveRecord {
+            id: root.next_drive,
+            uid: root.next_drive.into(),
+            zone_bytes: found.geometry.zone_bytes,
+            ..DriveRecord::default()
+        };
+        found.label.newest = Some(Root {
+            drive_uid: record.uid,
+            ..root.clone()
+        });
+        root.drives.push(record);
+        root.next_drive += 1;
+        if !has_quorum {
+            // The table cannot say which drive this is, so the checkpoint is of no use.
+            root.checkpoint.clear();
+        }
+    }
+    Ok(root)
+}
+
+/// The first header of each written zone of a drive, with its member's index and its place.
+async fn first_headers(drive: DriveId, queue: Queue) -> Vec<(Header, usize, ZoneAddress)> {
+    let (geometry, mut found) = (queue.geometry(), Vec::new());
+    for zone in &geometry.written {
+        let block = queue.read(zone, 0, HEADER_BYTES, Class::Client).await;
+        if let Some((header, member)) = block.ok().and_then(|(block, _)| Header::decode(&block)) {
+            found.push((
+                Header {
+                    crcs: Vec::new(),
+                    ..header
+                },
+                member,
+                ZoneAddress { drive, zone },
+            ));
+        }
+    }
+    found
+}
+
+/// Every segment that has a member on the drives, by the first header of each zone.
+async fn find_segments(shared: &Shared) -> Vec<(Layout, Lifetime)> {
+    let searches: Vec<_> = shared.look(|engine| {
+        let drives = engine.pool().drives().iter();
+        drives
+            .filter_map(|drive| Some(first_headers(drive.id(), drive.queue()?.clone())))
+            .collect()
+    });
+    let (config, mut layouts) = (&shared.config, BTreeMap::new());
+    for (header, member, place) in join_all(searches).await.into_iter().flatten() {
+        let (id, width) = (SegmentId(header.segment), header.members.len());
+        let empty = Layout::new(id, header.nonce, header.data_shards, &vec![None; width]);
+        if (header.pool, header.offset) == (config.pool, 0)
+            && header.kind != Kind::Checkpoint
+            && empty.fits(config)
+        {
+            let (layout, _) = layouts.entry(id).or_insert((empty, header.lifetime));
+            if layout.members.len() == width
+                && layout.places().all(|other| other.drive != place.drive)
+            {
+                layout.members[member].place.get_or_insert(place);
+            }
+        }
+    }
+    layouts.into_values().collect()
+}
+
+/// Replaces whatever the engine holds with what the stripes say.
+pub async fn rebuild_index(shared: &Arc<Shared>) -> Recovered {
+    let segments = find_segments(shared).await;
+    shared.step(|engine| engine.forget_all());
+    let mut by_key: BTreeMap<String, Vec<(Entry, SegmentId)>> = BTreeMap::new();
+    let mut watermark = EntryNumber::default();
+    for (layout, lifetime) in segments {
+        let sources = shared.look(|engine| Sources::new(engine.pool(), &Arc::new(layout.clone())));
+        let mut walker = Walker::all(&shared.config, sources, 0..u64::MAX, Class::Client)
+            .within_write_pointers();
+        // A stripe whose headers are all gone is no longer than this, so the search goes on that far.
+        let (gap_max, mut length) = ((HEADER_BYTES + crate::limits::SHARD_BYTES_MAX) as u64, 0);
+        while let Some(mut stripe) = walker
+            .next()
+            .await
+            .filter(|stripe| stripe.range.start <= length + gap_max)
+        {
+            let Some(header) = &stripe.header else {
+                continue;
+            };
+            (length, watermark) = (header.end(), watermark.max(EntryNumber(header.watermark)));
+            for entry in stripe
+                .entries()
+                .into_iter()
+                .flatten()
+                .filter(|entry| entry.change != Change::Unknown)
+            {
+                by_key
+                    .entry(entry.key().into())
+                    .or_default()
+                    .push((entry, layout.id));
+            }
+        }
+        shared.step(|engine| engine.add_found_segment(Segment::new(layout, lifetime, length)));
+    }
+    shared.step(|engine| {
+        for entries in by_key.into_values() {
+            newest_version(engine.pool(), entries, watermark)
+                .inspect(|chunk| engine.add_found_chunk(chunk));
+        }
+    });
+    Recovered {
+        watermark,
+        ..Recovered::default()
+    }
+}
+
+/// The chunk that a key's entries leave. A version with holes is passed over only if it may
+/// never have been acknowledged.
+fn newest_version(
+    pool: &Pool,
+    mut entries: Vec<(Entry, SegmentId)>,
+    watermark: EntryNumber,
+) -> Option<Chunk> {
+    let version = |entry: &Entry| entry.chunk().map_or(entry.number, |chunk| chunk.version);
+    entries.sort_by_key(|(entry, segment)| {
+        (
+            version(entry),
+            matches!(entry.change, Change::Note(_)),
+            *segment,
+        )
+    });
+    let is_there = |segment: &Segment, end| segment.length() >= end;
+    while let Some((newest, home)) = entries.last() {
+        let mut chunk = Chunk {
+            extents: Vec::new(),
+            lost: false,
+            ..newest.chunk()?.clone()
+        };
+        let related = entries.iter().filter(|(entry, _)| {
+            entry
+                .chunk()
+                .is_some_and(|other| other.origin() == chunk.origin())
+        });
+        let mut extents: Vec<_> = related
+            .flat_map(|(entry, segment)| {
+                entry
+                    .extents()
+                    .iter()
+                    .map(move |extent| (*extent, *segment))
+            })
+            .filter_map(|(extent, noted_in)| {
+                let segment = pool.segment(extent.segment)?;
+                let mut extent = extent.clip(&(0..chunk.length)).filter(|extent| {
+                    is_there(segment, extent.zone_range(segment.layout().data_shards).end)
+                })?;
+                extent.set_note_segment(noted_in);
+                Some((
+                    segment.layout().places().count() >= segment.layout().data_shards,
+                    extent,
+                ))
+            })
+            .collect();
+        // A segment that was freed may live on in a few zones that were not reset.
+        extents.sort_by_key(|&(is_decodable, _)| is_decodable);
+        for (_, extent) in extents {
+            overlay(&mut chunk.extents, extent);
+        }
+        chunk.noted_in = Some(*home);
+        chunk.lost = chunk
+            .extents
+            .iter()
+            .map(|extent| extent.length)
+            .sum::<u64>()
+            != chunk.length;
+        if !chunk.lost || chunk.version <= watermark {
+            return Some(chunk);
+        }
+        entries.pop();
+    }
+    None
+}

@@ -1,0 +1,60 @@
+//! Bringing the engine to the state that the drives hold, without writing to them.
+
+use std::sync::Arc;
+
+use super::load::{load, malformed};
+use super::replay::{Recovered, Strictness, replay};
+use super::scan::{find_new_segments, scan_logs};
+use crate::Error;
+use crate::format::Root;
+use crate::store::ids::SegmentId;
+use crate::store::shared::Shared;
+
+pub enum NotRecovered {
+    /// The checkpoint cannot be read.
+    Checkpoint(Error),
+    /// What follows the checkpoint is lost, or may be.
+    Log(Error),
+}
+
+impl From<NotRecovered> for Error {
+    fn from((NotRecovered::Checkpoint(error) | NotRecovered::Log(error)): NotRecovered) -> Self {
+        error
+    }
+}
+
+/// Loads the checkpoint that a root names, and replays what follows it.
+pub async fn recover(
+    shared: &Arc<Shared>,
+    root: &Root,
+    strictness: Strictness,
+) -> Result<Recovered, NotRecovered> {
+    let (mut head, chunks) = load(shared, root).await.map_err(NotRecovered::Checkpoint)?;
+    let unsearched_drives = find_new_segments(shared, &mut head).await;
+    let (charges, segments) = shared.look(|engine| {
+        let ids = engine
+            .pool()
+            .segments_from(SegmentId::default())
+            .map(|segment| segment.id());
+        (
+            engine.catalog().charges(),
+            ids.filter(|&id| !engine.pool().is_checkpoint(id)).collect(),
+        )
+    });
+    // The drives are scanned while the processors build the catalog.
+    let (scanned, catalog) =
+        tokio::join!(biased; scan_logs(shared, &head.unsettled), chunks.finish(charges, segments));
+    let catalog = catalog.filter(|catalog| catalog.chunk_count() == head.summary.chunks);
+    let catalog = catalog.ok_or_else(|| NotRecovered::Checkpoint(malformed()))?;
+    shared.step(|engine| {
+        engine.adopt_catalog(catalog);
+        replay(
+            engine,
+            head,
+            scanned.map_err(NotRecovered::Log)?,
+            unsearched_drives,
+            strictness,
+        )
+        .map_err(NotRecovered::Log)
+    })
+}

@@ -1,0 +1,310 @@
+//! The state of one drive.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::Instant;
+use zone_alloc::FreeZones;
+
+use super::members::Members;
+use crate::format::{DriveRecord, Role};
+use crate::queue::{Counters, Fault, Geometry, Queue};
+use crate::store::root_zones::RootZones;
+use crate::{DriveId, DriveState, DriveStatus};
+
+/// Errors count against a drive for this long.
+const ERROR_MEMORY: Duration = Duration::from_secs(600);
+/// The open-zone limit of a drive that states none.
+const ACTIVE_ZONES_DEFAULT: usize = 128;
+/// A root, a checkpoint and a repair each keep one of every drive's active slots.
+const SLOTS_WITHHELD: usize = 3;
+
+pub struct Drive {
+    pub(super) record: DriveRecord,
+    /// Where it was last opened.
+    pub(super) name: String,
+    pub(super) queue: Option<Queue>,
+    pub(super) roots: Arc<tokio::sync::Mutex<RootZones>>,
+    /// Unknown until the drive has been writable in this epoch. So are its free zones.
+    pub(super) geometry: Option<Arc<Geometry>>,
+    pub(super) free: FreeZones,
+    pub(super) members: Members,
+    pub(super) writable: bool,
+    pub(super) missing_since: Option<Instant>,
+    /// It has been missing for longer than `rebuild_grace`.
+    pub(super) is_overdue: bool,
+    /// It has been found again, and is being prepared.
+    pub(super) is_returning: bool,
+    pub(super) slow: bool,
+    /// The next root takes it out of the table.
+    pub(super) leaving: bool,
+    /// What last stopped its writes, until a checkpoint succeeds.
+    pub(super) fault: Option<Fault>,
+    pub(super) damage_count: u64,
+    /// When it has lately failed a write or timed out.
+    errors: VecDeque<Instant>,
+    /// The totals of its earlier queues.
+    past: Counters,
+}
+
+/// How many segments may be open on a drive.
+pub struct Slots {
+    pub clients: usize,
+    pub cleaner: usize,
+}
+
+impl Drive {
+    /// A drive that is missing so far.
+    pub fn new(record: DriveRecord) -> Self {
+        Self {
+            record,
+            name: String::new(),
+            queue: None,
+            roots: Arc::default(),
+            geometry: None,
+            free: FreeZones::default(),
+            members: Members::default(),
+            writable: false,
+            missing_since: Some(Instant::now()),
+            is_overdue: false,
+            is_returning: false,
+            slow: false,
+            leaving: false,
+            fault: None,
+            damage_count: 0,
+            errors: VecDeque::new(),
+            past: Counters::default(),
+        }
+    }
+
+    /// A drive that is present, and can be read through `queue`.
+    pub fn present(record: DriveRecord, queue: Queue, roots: RootZones) -> Self {
+        let mut drive = Self {
+            missing_since: None,
+            ..Self::new(record)
+        };
+        drive.attach(queue, roots);
+        drive
+    }
+
+    /// A failed drive that was seen at `name`, and is not used.
+    pub fn seen_at(record: DriveRecord, name: String) -> Self {
+        Self {
+            name,
+            ..Self::new(record)
+        }
+    }
+
+    pub fn id(&self) -> DriveId {
+        self.record.id
+    }
+
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub fn record(&self) -> &DriveRecord {
+        &self.record
+    }
+
+    pub fn role(&self) -> Role {
+        self.record.role()
+    }
+
+    pub fn queue(&self) -> Option<&Queue> {
+        self.queue.as_ref()
+    }
+
+    pub fn roots(&self) -> &Arc<tokio::sync::Mutex<RootZones>> {
+        &self.roots
+    }
+
+    pub fn free(&self) -> &FreeZones {
+        &self.free
+    }
+
+    pub fn members(&self) -> &Members {
+        &self.members
+    }
+
+    pub fn is_failed(&self) -> bool {
+        matches!(self.role(), Role::Failed | Role::WrittenOff)
+    }
+
+    /// Whether the drive can be read. It may be getting over a failed write.
+    pub fn is_present(&self) -> bool {
+        self.missing_since.is_none()
+    }
+
+    /// Whether the drive is missing, and would be taken back.
+    pub fn may_return(&self) -> bool {
+        !self.is_present() && !self.is_failed()
+    }
+
+    /// Whether the drive is missing, and has not been so for `rebuild_grace` yet.
+    pub fn is_within_grace(&self) -> bool {
+        self.may_return() && !self.is_given_up()
+    }
+
+    pub fn is_returning(&self) -> bool {
+        self.is_returning
+    }
+
+    pub fn is_writable(&self) -> bool {
+        self.writable
+    }
+
+    /// Whether the drive takes writes, and stays in the table.
+    pub fn takes_segments(&self) -> bool {
+        self.writable && !self.leaving
+    }
+
+    pub fn is_slow(&self) -> bool {
+        self.slow
+    }
+
+    /// Whether the drive's members are to be rebuilt elsewhere.
+    pub fn is_given_up(&self) -> bool {
+        self.role() != Role::Active || self.is_overdue
+    }
+
+    pub fn is_offline(&self, zone: u32) -> bool {
+        self.geometry
+            .as_ref()
+            .is_some_and(|geometry| geometry.offline.contains(zone))
+    }
+
+    /// A drive with a bad root zone will fail to take a root, if not the next one.
+    pub fn has_bad_root_zone(&self) -> bool {
+        let has_bad = |geometry: &Arc<Geometry>| {
+            geometry
+                .root_zones
+                .iter()
+                .any(|&zone| geometry.bad.contains(zone))
+        };
+        self.geometry.as_ref().is_some_and(has_bad)
+    }
+
+    /// How many of its zones can hold stripes.
+    pub fn zones(&self) -> u64 {
+        self.geometry
+            .as_ref()
+            .map_or(self.record.zones.into(), |geometry| geometry.usable.len())
+    }
+
+    pub fn slots(&self) -> Slots {
+        let limit = self
+            .queue
+            .as_ref()
+            .and_then(|queue| queue.info().active_zones_max);
+        let slots = limit.map_or(ACTIVE_ZONES_DEFAULT, |limit| {
+            ACTIVE_ZONES_DEFAULT.min(limit as usize)
+        });
+        let cleaner = if slots >= SLOTS_WITHHELD + 6 { 3 } else { 1 };
+        let clients = slots.saturating_sub(SLOTS_WITHHELD + cleaner).max(1);
+        Slots { clients, cleaner }
+    }
+
+    pub fn counters(&self) -> Counters {
+        self.past + self.queue.as_ref().map(Queue::counters).unwrap_or_default()
+    }
+
+    /// How often the drive has failed a write or timed out within `time`.
+    pub fn errors_within(&self, time: Duration) -> usize {
+        self.errors
+            .iter()
+            .rev()
+            .take_while(|at| at.elapsed() <= time)
+            .count()
+    }
+
+    pub fn recent_errors(&self) -> usize {
+        self.errors_within(ERROR_MEMORY)
+    }
+
+    /// Resets the free zones that a crash left written. An open reads their first blocks, so they
+    /// must not rot.
+    pub fn reset_free_zones(&self) {
+        if let Some((queue, geometry)) = self.queue.as_ref().zip(self.geometry.as_ref()) {
+            let written = &geometry.written - self.members.zones();
+            written
+                .iter()
+                .filter(|&zone| self.free.contains(zone))
+                .for_each(|zone| queue.discard(zone));
+        }
+    }
+
+    pub(super) fn note_fault(&mut self, fault: Fault) {
+        if matches!(fault, Fault::Io(_) | Fault::TimedOut) {
+            self.errors
+                .drain(..self.errors.len() - self.recent_errors());
+            self.errors.push_back(Instant::now());
+        }
+        self.fault = Some(fault);
+    }
+
+    /// Takes a new queue, which is readable at once.
+    pub(super) fn attach(&mut self, queue: Queue, roots: RootZones) {
+        self.detach();
+        self.name = queue.name().into();
+        self.queue = Some(queue);
+        self.roots = Arc::new(roots.into());
+    }
+
+    pub(super) fn detach(&mut self) {
+        self.past = self.counters();
+        self.writable = false;
+        self.queue.take().inspect(Queue::release);
+    }
+
+    /// The drive as an error message names it.
+    pub fn describe(&self) -> String {
+        let known = [("", &self.name), ("serial ", &self.record.serial)];
+        let known = known
+            .iter()
+            .filter(|(_, text)| !text.is_empty())
+            .map(|(label, text)| format!("{label}{text}"));
+        match known.collect::<Vec<_>>().join(", ") {
+            known if known.is_empty() => format!("drive {}", self.record.id),
+            known => format!("drive {} ({known})", self.record.id),
+        }
+    }
+
+    pub fn state(&self) -> DriveState {
+        match self.role() {
+            Role::Failed | Role::WrittenOff => DriveState::Failed,
+            _ if !self.is_present() => DriveState::Missing,
+            Role::Draining => DriveState::Draining,
+            Role::Active if self.slow => DriveState::Slow,
+            Role::Active => DriveState::Online,
+        }
+    }
+
+    pub fn status(&self) -> DriveStatus {
+        let counters = self.counters();
+        DriveStatus {
+            id: self.record.id,
+            path: self.name.clone(),
+            serial: self.record.serial.clone(),
+            domain: self.record.domain.clone(),
+            state: self.state(),
+            write_ops: counters.write_ops,
+            write_bytes: counters.write_bytes,
+            read_ops: counters.read_ops,
+            read_bytes: counters.read_bytes,
+            flush_ops: counters.flush_ops,
+            seeks: counters.seeks,
+            errors: counters.errors + self.damage_count,
+            busy_seconds: counters.busy.as_secs_f64(),
+            queue_seconds: counters.queued.as_secs_f64(),
+            device_seconds: counters.at_device.as_secs_f64(),
+            zones: self.zones() as u32,
+            free_zones: self.free.count() as u32,
+            bad_zones: self
+                .geometry
+                .as_ref()
+                .map_or(0, |geometry| geometry.bad.len() as u32),
+        }
+    }
+}

@@ -1,0 +1,98 @@
+//! The members of segments that lie on one drive, so that no question about a drive has to go
+//! through the whole segment table.
+
+use roaring::{RoaringBitmap, RoaringTreemap};
+
+use crate::store::ids::SegmentId;
+
+#[derive(Clone, Default)]
+pub struct Members {
+    segments: RoaringTreemap,
+    zones: RoaringBitmap,
+    /// By zone, how much of its segment was live when the zone map was last asked for.
+    live_percents: Vec<u8>,
+    /// Zones that the drive's last report does not show as full, and that are yet to be compared
+    /// with the lengths of their segments.
+    unchecked: RoaringBitmap,
+    /// The search for the segments of those zones goes on with this one, towards older ones.
+    check_from: SegmentId,
+}
+
+impl Members {
+    pub fn count(&self) -> u64 {
+        self.zones.len()
+    }
+
+    /// The segments that have a member on the drive, from `first` on.
+    pub fn segments_from(&self, first: SegmentId) -> impl Iterator<Item = SegmentId> {
+        let mut segments = self.segments.iter();
+        segments.advance_to(first.0);
+        segments.map(SegmentId)
+    }
+
+    pub(super) fn segments(&self) -> &RoaringTreemap {
+        &self.segments
+    }
+
+    pub(super) fn zones(&self) -> &RoaringBitmap {
+        &self.zones
+    }
+
+    pub(super) fn live_percents(&self) -> &[u8] {
+        &self.live_percents
+    }
+
+    pub(super) fn insert(&mut self, segment: SegmentId, zone: u32) {
+        self.segments.insert(segment.0);
+        self.zones.insert(zone);
+    }
+
+    pub(super) fn remove(&mut self, segment: SegmentId, zone: u32) {
+        self.segments.remove(segment.0);
+        self.zones.remove(zone);
+        self.unchecked.remove(zone);
+        self.live_percents
+            .get_mut(zone as usize)
+            .map(std::mem::take);
+    }
+
+    pub(super) fn live_percent(&self, zone: u32) -> u8 {
+        self.live_percents.get(zone as usize).copied().unwrap_or(0)
+    }
+
+    pub(super) fn set_live_percent(&mut self, zone: u32, percent: u8) {
+        let zone = zone as usize;
+        if self.live_percents.len() <= zone {
+            self.live_percents.resize(zone + 1, 0);
+        }
+        self.live_percents[zone] = percent;
+    }
+
+    /// Has every member checked whose zone is not among `full_zones`.
+    pub(super) fn check_all_but(&mut self, full_zones: &RoaringBitmap) {
+        self.unchecked = &self.zones - full_zones;
+        self.check_from = SegmentId(u64::MAX);
+    }
+
+    pub(super) fn has_unchecked(&self) -> bool {
+        !self.unchecked.is_empty()
+    }
+
+    /// The next segment that may have an unchecked zone. The newest come first, because a zone
+    /// that is not full has nearly always been opened lately.
+    pub(super) fn next_to_check(&mut self) -> Option<SegmentId> {
+        let mut segments = self.segments.iter();
+        segments.advance_back_to(self.check_from.0);
+        let next = segments.next_back().filter(|_| !self.unchecked.is_empty());
+        match next.and_then(|id| id.checked_sub(1)) {
+            Some(older) => self.check_from = SegmentId(older),
+            None => self.unchecked.clear(),
+        }
+        next.map(SegmentId)
+    }
+
+    /// Returns whether the zone was waiting for its check.
+    pub(super) fn mark_checked(&mut self, zone: u32) -> bool {
+        self.unchecked.remove(zone)
+    }
+}

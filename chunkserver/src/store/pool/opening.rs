@@ -1,0 +1,389 @@
+//! Choosing and opening segments: on which drives, within which reserves and zone limits.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use rand::RngExt;
+use zone_alloc::{
+    Allocator, Candidate, Fill, Placement, SegmentRequest, ZoneAddress, ZoneRequest, pick_zones,
+};
+
+use super::drive::Drive;
+use super::layout::{Layout, Segment};
+use super::open_segment::{Lane, OpenSegment, SegmentWriter};
+use super::space::Space;
+use super::state::Pool;
+use crate::format::{Header, Kind, Role};
+use crate::queue::Class;
+use crate::store::ids::SegmentId;
+use crate::{DriveId, Error, Lifetime};
+
+/// A drive that has failed writes within this time is likely to fail the next.
+const FLAKY_WINDOW: Duration = Duration::from_secs(10);
+/// How many zones of a drive an allocator chooses from.
+const OFFERED_ZONES: usize = 16;
+
+/// Why no segment was opened.
+#[derive(Debug)]
+pub enum NotOpened {
+    /// Drives are about to take writes again.
+    DrivesRecover,
+    /// The free zones are not listed in the checkpoint.
+    Unlisted,
+    /// The drives have no active slot left. Closing this segment frees some.
+    NoSlot(SegmentId),
+    NoSpace,
+    TooFewDrives(Error),
+}
+
+type OpenCounts = BTreeMap<DriveId, usize>;
+
+fn has_slot(drive: &Drive, lane: Lane, open: &OpenCounts) -> bool {
+    let slots = drive.slots();
+    open.get(&drive.id()).copied().unwrap_or(0)
+        < if lane.is_log() {
+            slots.clients
+        } else {
+            slots.cleaner
+        }
+}
+
+/// Describes a drive to the allocator, unless it has no zone to offer.
+fn candidate(drive: &Drive, listed: bool, open_segments: usize) -> Option<Candidate> {
+    let mut candidate = Candidate::default();
+    candidate.drive = drive.id();
+    candidate.domain.clone_from(&drive.record.domain);
+    candidate.free_zones = drive.free.count();
+    candidate.open_segments = open_segments;
+    candidate.offered_zones = if listed {
+        drive.free.listed().take(OFFERED_ZONES).collect()
+    } else {
+        drive.free.aside().into_iter().collect()
+    };
+    (!candidate.offered_zones.is_empty()).then_some(candidate)
+}
+
+impl Pool {
+    /// How many open segments of the lanes that pass a test each drive has.
+    fn open_per_drive(&self, test: impl Fn(Lane) -> bool) -> OpenCounts {
+        let mut counts = BTreeMap::new();
+        for open in self
+            .open
+            .values()
+            .filter(|open| open.accepting && test(open.lane))
+        {
+            for place in open.writer.header.members.iter().flatten() {
+                *counts.entry(place.drive).or_default() += 1;
+            }
+        }
+        counts
+    }
+
+    /// Whether the index has grown into the reserves since one of these segments was opened.
+    pub fn has_outgrown_reserve(&self, open: &[SegmentId], space: &Space) -> bool {
+        space.free < space.client_floor()
+            && open
+                .iter()
+                .any(|id| self.open[id].reserve < space.coming_reserve)
+    }
+
+    /// Asks the allocator which of a client lane's `open` segments takes a writer's next bytes, or
+    /// `None` for a new one. `writers` gives the segment that each unfinished upload last used.
+    pub fn choose_segment(
+        &mut self,
+        open: &[SegmentId],
+        writers: impl Iterator<Item = SegmentId>,
+        previous: Option<SegmentId>,
+        small: bool,
+        space: &Space,
+    ) -> Option<SegmentId> {
+        let mut segments = vec![zone_alloc::OpenSegment::default(); open.len()];
+        for (segment, id) in segments.iter_mut().zip(open) {
+            let open = &self.open[id];
+            let backlogs = open
+                .writer
+                .live_zones()
+                .map(|zone| zone.queue().backlog_bytes());
+            segment.backlog_bytes = backlogs.max().unwrap_or(0);
+            segment.unwritten_bytes = open.unwritten_bytes();
+            segment.gathered_bytes = open.gathered_bytes() as u64;
+        }
+        let index_of = |id: SegmentId| open.binary_search(&id).ok();
+        writers
+            .filter_map(index_of)
+            .for_each(|index| segments[index].writers += 1);
+        let mut request = SegmentRequest::default();
+        request.segments = &segments;
+        request.previous = previous.and_then(index_of);
+        request.small = small;
+        self.describe_room(self.open[&open[0]].lane, space, &mut request);
+        let mut placement = self.allocator.choose_segment(&request);
+        let is_allowed = match placement {
+            Placement::Segment(index) => index < open.len(),
+            Placement::NewSegment => request.can_open,
+            _ => false,
+        };
+        if !is_allowed {
+            self.events.count("allocator_overruled");
+            placement = Fill::default().choose_segment(&request);
+        }
+        if let Placement::Segment(index) = placement {
+            Some(open[index])
+        } else {
+            None
+        }
+    }
+
+    /// Says whether a client lane may open another segment, and could do so on idle drives.
+    fn describe_room(&self, lane: Lane, space: &Space, request: &mut SegmentRequest<'_>) {
+        let drives = self.drives.eligible();
+        let width = self.config.width().min(drives.len());
+        let (open, own) = (
+            self.open_per_drive(Lane::is_log),
+            self.open_per_drive(|other| other == lane),
+        );
+        let ready = drives
+            .iter()
+            .filter(|drive| has_slot(drive, lane, &open) && drive.free.listed().next().is_some());
+        // Space in open segments cannot be cleaned. So only a pool with plenty opens more
+        // segments than it takes to keep all drives busy.
+        let is_needed = request.segments.len() < drives.len() / self.config.width();
+        let plenty = if is_needed {
+            1
+        } else {
+            space.cleaner_reserve + self.open.len() as u64
+        };
+        request.can_open = ready.clone().count() >= width.max(self.config.min_write_shards)
+            && space.free > space.client_floor() + plenty;
+        request.drives_idle = ready.filter(|drive| !own.contains_key(&drive.id())).count() >= width;
+    }
+
+    /// Leaves out draining drives and those that fail a test, while k stay. It is for segments
+    /// that narrow, and so lose nothing by it.
+    fn without_doubtful<'a>(
+        &self,
+        mut drives: Vec<&'a Drive>,
+        is_doubtful: impl Fn(&Drive) -> bool,
+    ) -> Vec<&'a Drive> {
+        let doubt = |drive: &Drive| (drive.role() == Role::Draining, is_doubtful(drive));
+        drives.sort_by_key(|drive| (doubt(drive), drive.errors_within(FLAKY_WINDOW)));
+        let trusted = drives.partition_point(|drive| doubt(drive) == (false, false));
+        drives.truncate(trusted.max(self.config.k));
+        drives
+    }
+
+    /// The drives that a lane's next segment may use.
+    fn drives_for(&self, lane: Lane, space: &Space) -> Result<Vec<&Drive>, NotOpened> {
+        let (mut drives, mut fewest) = (self.drives.eligible(), self.config.min_write_shards);
+        if lane == Lane::Deletes {
+            drives = self.without_doubtful(drives, |drive| drive.errors_within(FLAKY_WINDOW) >= 2);
+            fewest = self.config.m + 1;
+        }
+        if drives.len() < fewest && self.drives.any_is_recovering() {
+            return Err(NotOpened::DrivesRecover);
+        } else if drives.len() < fewest {
+            let what = format!(
+                "a write needs {fewest} drives, and {} can take one",
+                drives.len()
+            );
+            return Err(NotOpened::TooFewDrives(self.drives.unavailable(&what)));
+        }
+        if matches!(lane, Lane::Client(_)) && !space.has_room_for_clients() {
+            return Err(NotOpened::NoSpace);
+        } else if space.free <= space.checkpoint_reserve {
+            // A drive that has lost zones must not stop the work that would win it some back.
+            let has_room = |drive: &&Drive| drive.free.count() > space.checkpoint_reserve;
+            drives.retain(has_room);
+            if drives.len() < fewest {
+                // Then even a slow or draining drive is better than none.
+                drives = self
+                    .drives
+                    .iter()
+                    .filter(|drive| drive.takes_segments())
+                    .filter(has_room)
+                    .collect();
+            }
+        }
+        if drives.len() < fewest {
+            Err(NotOpened::NoSpace)
+        } else {
+            Ok(drives)
+        }
+    }
+
+    pub fn open_for(&mut self, lane: Lane, space: &Space) -> Result<SegmentId, NotOpened> {
+        let drives = self.drives_for(lane, space)?;
+        let count = drives.len().min(self.config.width());
+        let is_rival = |other: Lane| other.is_log() == lane.is_log();
+        let open = self.open_per_drive(is_rival);
+        let offers = drives.iter().filter_map(|drive| {
+            let open_segments = open.get(&drive.id()).copied().unwrap_or(0);
+            Some((
+                has_slot(drive, lane, &open),
+                candidate(drive, lane.is_log(), open_segments)?,
+            ))
+        });
+        let offers: Vec<_> = offers.collect();
+        if offers.len() < count {
+            return Err(NotOpened::Unlisted);
+        }
+        let candidates: Vec<_> = offers
+            .into_iter()
+            .filter_map(|(has_slot, offer)| has_slot.then_some(offer))
+            .collect();
+        if candidates.len() < count {
+            return Err(NotOpened::NoSlot(
+                self.open_where(|open| open.accepting && is_rival(open.lane))[0],
+            ));
+        }
+        let narrows = lane == Lane::Deletes && count < self.config.width();
+        let data_shards = if narrows {
+            count - self.config.m
+        } else {
+            self.config.k
+        };
+        let zones = self.choose_zones(&candidates, count, matches!(lane, Lane::Client(_)));
+        let kind = if lane.is_log() {
+            Kind::Log
+        } else {
+            Kind::Moved
+        };
+        let writer = self.create_segment(&zones, data_shards, kind, lane.lifetime());
+        let (id, shards_min) = (
+            writer.id(),
+            self.config.min_write_shards - (self.config.k - data_shards),
+        );
+        self.open.insert(
+            id,
+            OpenSegment::new(lane, writer, shards_min, space.coming_reserve),
+        );
+        Ok(id)
+    }
+
+    /// Whether a segment has a member on a slow drive that new segments go around.
+    pub fn has_avoided_member(&self, id: SegmentId) -> bool {
+        let eligible = self.drives.eligible();
+        let members = self
+            .segment(id)
+            .into_iter()
+            .flat_map(|segment| &segment.layout().members);
+        members
+            .filter_map(|member| self.drives.get(member.place?.drive))
+            .any(|drive| drive.slow && eligible.iter().all(|other| other.id() != drive.id()))
+    }
+
+    /// Opens a segment of the checkpoint, narrowed so that it keeps m parity shards.
+    pub fn open_checkpoint_segment(&mut self) -> Option<SegmentWriter> {
+        let candidates = |drives: Vec<&Drive>| {
+            drives
+                .iter()
+                .filter_map(|drive| candidate(drive, false, 0))
+                .collect::<Vec<_>>()
+        };
+        let mut drives = candidates(
+            self.without_doubtful(self.drives.eligible(), |drive| drive.fault.is_some()),
+        );
+        if drives.len() < self.config.k {
+            drives = candidates(
+                self.drives
+                    .iter()
+                    .filter(|drive| drive.takes_segments())
+                    .collect(),
+            );
+        }
+        let count = drives.len().min(self.config.width());
+        let data_shards = count
+            .checked_sub(self.config.m)
+            .filter(|&shards| shards > 0)?;
+        let zones = self.choose_zones(&drives, count, false);
+        Some(self.create_segment(&zones, data_shards, Kind::Checkpoint, Lifetime::Short))
+    }
+
+    fn choose_zones(
+        &mut self,
+        candidates: &[Candidate],
+        count: usize,
+        ask_allocator: bool,
+    ) -> Vec<ZoneAddress> {
+        let mut request = ZoneRequest::default();
+        (request.count, request.candidates, request.seed) = (count, candidates, self.rng.random());
+        if ask_allocator {
+            let zones = self.allocator.choose_zones(&request);
+            let is_offered = |place: &ZoneAddress| {
+                candidates.iter().any(|offer| {
+                    offer.drive == place.drive && offer.offered_zones.contains(&place.zone)
+                })
+            };
+            let drives: BTreeSet<_> = zones.iter().map(|place| place.drive).collect();
+            if zones.len() == count && drives.len() == count && zones.iter().all(is_offered) {
+                return zones;
+            }
+            self.events.count("allocator_overruled");
+        }
+        pick_zones(&request)
+    }
+
+    fn create_segment(
+        &mut self,
+        zones: &[ZoneAddress],
+        data_shards: usize,
+        kind: Kind,
+        lifetime: Lifetime,
+    ) -> SegmentWriter {
+        let mut places: Vec<_> = zones.iter().copied().map(Some).collect();
+        places.resize(data_shards + self.config.m, None);
+        if data_shards < self.config.k {
+            self.events.count("segment_narrowed");
+        } else if zones.len() < places.len() {
+            self.events.count("segment_opened_short");
+        }
+        let class = match kind {
+            Kind::Log => Class::Client,
+            Kind::Moved => Class::Background,
+            Kind::Checkpoint => Class::Urgent,
+        };
+        let drive = |place: &ZoneAddress| &self.drives.by_id[&place.drive];
+        let capacity = zones
+            .iter()
+            .map(|place| drive(place).record.zone_bytes)
+            .min()
+            .unwrap_or(0);
+        let open_zone = |place: &ZoneAddress| {
+            Some(Arc::new(drive(place).queue()?.open_zone(place.zone, class)))
+        };
+        let zones = places
+            .iter()
+            .map(|place| place.as_ref().and_then(open_zone))
+            .collect();
+
+        self.last_id = self.last_id.next();
+        let header = Header {
+            pool: self.config.pool,
+            segment: self.last_id.0,
+            nonce: self.rng.random(),
+            offset: 0,
+            watermark: 0,
+            shard_bytes: 0,
+            payload_bytes: 0,
+            log_bytes: 0,
+            kind,
+            lifetime,
+            data_shards,
+            rotation: 0,
+            members: places,
+            crcs: Vec::new(),
+        };
+        let segment = Segment::new(Layout::of_header(&header), lifetime, 0);
+        if kind == Kind::Checkpoint {
+            self.add_checkpoint_segment(segment);
+        } else {
+            self.add_segment(segment);
+        }
+        SegmentWriter {
+            header,
+            zones,
+            capacity,
+        }
+    }
+}

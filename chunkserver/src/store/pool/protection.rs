@@ -1,0 +1,224 @@
+//! How well each segment is protected, and keeping that up to date a few segments at a time.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::layout::{Layout, Member, Segment};
+use super::needs::{Need, Urgency};
+use super::state::Pool;
+use crate::DriveId;
+use crate::format::Role;
+use crate::store::ids::{CheckpointNumber, SegmentId};
+
+/// Adding this many of a drive's segments to the sweep costs about as much as assessing one.
+const SEGMENTS_LISTED_PER_ASSESSMENT: u64 = 256;
+
+impl Pool {
+    /// Whether a member can be counted on for all of a segment of `length`.
+    pub fn is_sound(&self, member: &Member, length: u64) -> bool {
+        member.valid >= length
+            && self
+                .drives
+                .of(member)
+                .is_some_and(|drive| drive.is_present())
+    }
+
+    pub(super) fn need_of(&self, segment: &Segment) -> Option<Need> {
+        let (mut damaged, mut missing, mut draining) = (0, 0, 0);
+        for member in &segment.layout().members {
+            match self
+                .drives
+                .of(member)
+                .filter(|_| member.valid >= segment.length)
+            {
+                None => damaged += 1,
+                Some(drive) if !drive.is_present() => missing += 1,
+                Some(drive) if drive.role() == Role::Draining => draining += 1,
+                Some(_) => {}
+            }
+        }
+        let members = damaged + missing + draining;
+        (members > 0).then_some(Need {
+            margin: self.config.m as i8 - (damaged + missing) as i8,
+            damaged,
+            bytes: segment.length * u64::from(members),
+        })
+    }
+
+    /// Works out again what a segment needs, and queues it for repair if it needs anything.
+    pub fn assess(&mut self, id: SegmentId) {
+        let Some(segment) = self.segments.get(&id) else {
+            return;
+        };
+        let (old, new) = (segment.need, self.need_of(segment));
+        if old.is_some() || new.is_some() {
+            self.segments
+                .entry(id)
+                .and_modify(|segment| segment.need = new);
+            self.needs.replace(id, old, new);
+        }
+    }
+
+    /// Whether a change of some drive has not reached all of its segments yet.
+    pub fn is_sweeping(&self) -> bool {
+        !self.unswept.is_empty()
+            || !self.unassessed.is_empty()
+            || self
+                .drives
+                .iter()
+                .any(|drive| drive.members.has_unchecked())
+    }
+
+    /// Brings about `segments_max` segments up to date with their drives. Returns the members that
+    /// a zone report shows to be gone or short, for the caller to note as damaged.
+    pub fn sweep(&mut self, segments_max: u64) -> Vec<(Arc<Layout>, usize)> {
+        let (mut work, mut short) = (0, Vec::new());
+        for (&id, drive) in &mut self.drives.by_id {
+            while work < segments_max
+                && drive.members.has_unchecked()
+                && let Some(segment) = drive.members.next_to_check()
+            {
+                work += 1;
+                let (segment, geometry) = (
+                    &self.segments[&segment],
+                    drive.geometry.as_ref().expect("it was reported"),
+                );
+                for (index, member) in segment.layout().members.iter().enumerate() {
+                    if let Some(place) = member.place
+                        && place.drive == id
+                        && drive.members.mark_checked(place.zone)
+                        && (geometry.offline.contains(place.zone)
+                            || geometry.written_bytes(place.zone)
+                                < segment.length.min(member.valid))
+                    {
+                        short.push((segment.layout().clone(), index));
+                    }
+                }
+            }
+        }
+        while work < segments_max
+            && let Some(id) = self.unswept.pop_first()
+        {
+            if let Some(drive) = self.drives.get(id) {
+                self.unassessed |= drive.members.segments();
+                work += drive.members.count() / SEGMENTS_LISTED_PER_ASSESSMENT;
+            }
+        }
+        while work < segments_max
+            && let Some(id) = self.unassessed.max()
+        {
+            self.unassessed.remove(id);
+            self.assess(SegmentId(id));
+            work += 1;
+        }
+        short
+    }
+
+    /// How many more members the worst-off segment can lose, also after a crash.
+    pub fn margin(&self) -> isize {
+        let m = self.config.m as isize;
+        let assessed = if self.is_sweeping() {
+            // Until the sweep ends, any segment may have a member on each of the doubtful drives.
+            let drives = self.drives.iter().filter(|drive| drive.members.count() > 0);
+            let doubtful =
+                drives.filter(|drive| !drive.is_present() || drive.members.has_unchecked());
+            m - doubtful.count() as isize - self.needs.worst_damage() as isize
+        } else {
+            self.needs
+                .iter()
+                .next()
+                .map_or(m, |worst| worst.margin.into())
+        };
+        let unsaved = self.unsaved_margin.map_or(m, |(margin, _)| margin.into());
+        let of_holes = if self.holes.is_empty() { m } else { 0 };
+        assessed.min(unsaved).min(of_holes)
+    }
+
+    pub fn has_unsaved_repairs(&self) -> bool {
+        self.unsaved_margin.is_some()
+    }
+
+    /// Keeps counting a segment's present margin until `checkpoint` is durable. A crash before
+    /// then would undo what is about to be mended.
+    pub fn keep_margin_until(&mut self, id: SegmentId, checkpoint: CheckpointNumber) {
+        let of_members = self
+            .segment(id)
+            .and_then(|segment| Some(self.need_of(segment)?.margin));
+        let of_holes = (!self.holes.of(id).is_empty()).then_some(0);
+        if let Some(own) = of_members.into_iter().chain(of_holes).min() {
+            let margin = self
+                .unsaved_margin
+                .map_or(own, |(margin, _)| margin.min(own));
+            self.unsaved_margin = Some((margin, checkpoint));
+        }
+    }
+
+    /// Notes that a member, read through `layout`, is bad at `offset`. Returns whether that is news.
+    pub fn note_damage(&mut self, layout: &Layout, index: usize, offset: u64) -> bool {
+        let Some(segment) = self.segment(layout.id) else {
+            return false;
+        };
+        let Member { place, valid } = segment.layout().members[index];
+        if place != layout.members[index].place || offset >= valid.min(segment.length) {
+            return false;
+        }
+        self.end_member(layout.id, index, offset);
+        if let Some(place) = place
+            && let Some(drive) = self.drives.by_id.get_mut(&place.drive)
+        {
+            tracing::warn!(drive = place.drive, path = ?drive.name, zone = place.zone, offset, "a shard is damaged");
+            drive.damage_count += 1;
+        }
+        self.events.count("damage_found");
+        true
+    }
+
+    /// Counts on a member only up to `offset`.
+    pub fn end_member(&mut self, id: SegmentId, index: usize, offset: u64) {
+        let segment = self.edit_segment(id).expect("the caller found it");
+        segment.edit_member(index, |member| member.valid = member.valid.min(offset));
+        self.assess(id);
+    }
+
+    /// Notes a stripe that cannot be decoded, and has its segment scrubbed and its chunks checked.
+    pub fn note_hole(&mut self, id: SegmentId, hole: Range<u64>) {
+        if self.edit_segment(id).is_some() {
+            self.holes.add(id, hole);
+        }
+    }
+
+    /// Has the chunks in a segment read, to find which are lost.
+    pub fn note_suspect(&mut self, id: SegmentId) {
+        self.holes.add_suspect(id);
+    }
+
+    pub fn clear_suspect(&mut self, id: SegmentId) {
+        self.holes.remove_suspect(id);
+    }
+
+    /// Returns whether the segment has a hole that no scrub has followed up yet.
+    pub fn take_unscrubbed(&mut self, id: SegmentId) -> bool {
+        self.holes.take_unscrubbed(id)
+    }
+
+    /// Drops the holes of a segment, which expose no chunk.
+    pub fn forget_holes(&mut self, id: SegmentId) {
+        self.edit_segment(id);
+        self.holes.forget(id);
+    }
+
+    /// Takes the least protected segment off repair's queue. `destinations` have room now.
+    pub fn next_needy(&mut self, destinations: &[DriveId]) -> Option<Urgency> {
+        self.needs.next(destinations)
+    }
+
+    pub fn put_back_needy(&mut self, urgency: Urgency) {
+        self.needs.put_back(urgency);
+    }
+
+    /// Sets a segment aside until a drive has room that is not among `useless_drives`.
+    pub fn park_needy(&mut self, urgency: Urgency, useless_drives: BTreeSet<DriveId>) {
+        self.needs.park(urgency, useless_drives);
+    }
+}

@@ -1,0 +1,181 @@
+//! Capacity, and the reserves that keep a full pool working.
+//!
+//! Free space is counted in segments that can be placed on the drives in use. From the bottom:
+//! checkpoints have a reserve of their own, the cleaner and deletes may take all but that, and
+//! clients and repairs leave the cleaner its share too.
+
+use super::state::Pool;
+use crate::DriveId;
+use crate::format::{HEADER_BYTES, ROOT_AREA_BYTES, Role};
+use crate::limits::SHARD_BYTES_MAX;
+use crate::store::chunk::EXTENT_ENCODED_BYTES_MAX;
+
+/// Segments outside the capacity, besides the cleaner's reserve: two checkpoints, the cleaner's
+/// three open segments, and two for writes in flight.
+const SPARE_SEGMENTS: u64 = 7;
+/// A full pool leaves this much of each segment dead on average, so that cleaning always gains.
+const SLACK: f64 = 0.01;
+
+/// The free space and its reserves at one moment. Counts are of segments.
+#[derive(Clone, Copy, Debug)]
+pub struct Space {
+    pub total: u64,
+    pub free: u64,
+    /// What a base of the present state takes, in the narrowest segments.
+    pub base_segments: u64,
+    /// What lets one base after another be written.
+    pub checkpoint_reserve: u64,
+    /// What the checkpoint reserve will be when the index has grown a little. Clients go by this,
+    /// so that the cleaner makes room before that reserve takes what the cleaner needs.
+    pub coming_reserve: u64,
+    pub cleaner_reserve: u64,
+    /// The chunk bytes that a segment is sure to take.
+    pub segment_bytes: u64,
+}
+
+impl Space {
+    /// Clients open a segment only if more than this many are free.
+    pub fn client_floor(&self) -> u64 {
+        self.coming_reserve + self.cleaner_reserve
+    }
+
+    pub fn has_room_for_clients(&self) -> bool {
+        self.free > self.client_floor()
+    }
+
+    /// Cleaning a segment gains space only if less than this of it is live.
+    pub fn worth_cleaning_bytes(&self) -> u64 {
+        (self.segment_bytes as f64 * (1.0 - SLACK / 2.0)) as u64
+    }
+}
+
+fn cleaner_reserve(total_segments: u64) -> u64 {
+    (total_segments / 200).clamp(2, 256)
+}
+
+impl Pool {
+    /// The space now, if a base of the checkpoint would take `base_bytes`.
+    pub fn space(&self, base_bytes: u64) -> Space {
+        let (total, narrow_bytes) = (self.drives.total_segments(), self.narrow_segment_bytes());
+        let reserve_for = |bytes: u64| {
+            let each = bytes.div_ceil(narrow_bytes);
+            (2 * each)
+                .saturating_sub(self.checkpoint_segments.len() as u64)
+                .max(each)
+        };
+        Space {
+            total,
+            free: self.drives.placeable_by(|drive| drive.free.count()),
+            base_segments: base_bytes.div_ceil(narrow_bytes),
+            checkpoint_reserve: reserve_for(base_bytes),
+            coming_reserve: reserve_for(base_bytes + (base_bytes + narrow_bytes) / 8),
+            cleaner_reserve: cleaner_reserve(total),
+            segment_bytes: self.segment_bytes(),
+        }
+    }
+
+    /// The chunk bytes that each member of a segment is sure to take, after headers and padding.
+    fn member_payload_bytes(&self) -> u64 {
+        let overhead = 2 * HEADER_BYTES as u64;
+        let shard_bytes = self.config.settings.shard_bytes as u64;
+        let zone_bytes = self.drives.zone_bytes().saturating_sub(2 * overhead);
+        let (stripes, rest) = (
+            zone_bytes / (shard_bytes + overhead),
+            zone_bytes % (shard_bytes + overhead),
+        );
+        (stripes * shard_bytes + rest.saturating_sub(overhead)).max(1)
+    }
+
+    /// The chunk bytes that a segment is sure to take.
+    pub fn segment_bytes(&self) -> u64 {
+        self.member_payload_bytes() * self.config.k as u64
+    }
+
+    /// What a segment of the narrowest checkpoint holds.
+    fn narrow_segment_bytes(&self) -> u64 {
+        self.member_payload_bytes() * (self.config.k - self.config.m) as u64
+    }
+
+    pub fn capacity_bytes(&self) -> u64 {
+        let total = self.drives.total_segments();
+        let segments = total.saturating_sub(cleaner_reserve(total) + SPARE_SEGMENTS);
+        ((segments * self.segment_bytes()) as f64 * (1.0 - SLACK)) as u64
+    }
+
+    fn segment_record_bytes_max(&self) -> u64 {
+        48 + 16 * self.config.width() as u64
+    }
+
+    /// What the segment table and the listed zones take in a checkpoint, at most.
+    pub fn base_bytes(&self) -> u64 {
+        let lists = self
+            .drives
+            .iter()
+            .map(|drive| 16 + 3 * drive.zones().min(330));
+        self.segments.len() as u64 * self.segment_record_bytes_max()
+            + 16 * self.holes.segment_count() as u64
+            + lists.sum::<u64>()
+    }
+
+    /// How many segments fill a quarter of the room that a root has.
+    pub fn root_segments_max(&self) -> u64 {
+        ROOT_AREA_BYTES.min(self.drives.zone_bytes()) / 4 / self.segment_record_bytes_max()
+    }
+
+    /// The largest base whose segments a root can name.
+    pub fn base_bytes_max(&self) -> u64 {
+        self.root_segments_max()
+            .saturating_mul(self.narrow_segment_bytes())
+    }
+
+    /// The most extents that a chunk may have, so that its entry fits a stripe.
+    pub fn extents_max(&self) -> usize {
+        let shard_bytes = (self.drives.zone_bytes() as usize - HEADER_BYTES).min(SHARD_BYTES_MAX);
+        ((self.config.k * shard_bytes - (20 << 10)) / EXTENT_ENCODED_BYTES_MAX / 2).min(8192)
+    }
+
+    /// How many segments can be written side by side, each on drives of its own.
+    pub fn parallel_segments(&self) -> usize {
+        (self.drives.eligible().len() / self.config.width()).max(1)
+    }
+
+    /// The free segments that would let the fullest drive be rebuilt onto the others at once.
+    /// It is 0 in a pool of k+m drives, and while a rebuild is using them.
+    pub fn rebuild_segments(&self) -> u64 {
+        let members = self.drives.iter().map(|drive| drive.members.count());
+        let is_rebuilding = self
+            .drives
+            .iter()
+            .any(|drive| drive.is_given_up() && drive.members.count() > 0);
+        if is_rebuilding || self.drives.count() <= self.config.width() {
+            return 0;
+        }
+        members
+            .max()
+            .unwrap_or(0)
+            .div_ceil(self.config.width() as u64)
+    }
+
+    /// The drives that a repair may take a zone from, without eating into the reserves.
+    pub fn repair_destinations(&self, space: &Space) -> Vec<DriveId> {
+        let leaves_as_many_segments = |id: DriveId| {
+            let after = self.drives.placeable_by(|drive| {
+                drive
+                    .free
+                    .count()
+                    .saturating_sub(u64::from(drive.id() == id))
+            });
+            after >= space.free
+        };
+        let usable = self.drives.iter().filter(|drive| {
+            drive.takes_segments() && drive.role() == Role::Active && drive.free.count() > 0
+        });
+        // Where no whole segment fits any more, a narrow checkpoint still must.
+        let can_spare = usable.filter(|drive| {
+            space.free >= space.client_floor()
+                || (drive.free.count() > space.checkpoint_reserve
+                    && leaves_as_many_segments(drive.id()))
+        });
+        can_spare.map(|drive| drive.id()).collect()
+    }
+}

@@ -1,0 +1,285 @@
+//! The first stage of a lane: finding a victim's chunks, and reading their bytes ahead.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::queue::Class;
+use crate::store::catalog::ChunkId;
+use crate::store::chunk::{Chunk, StripeRange};
+use crate::store::engine::Engine;
+use crate::store::ids::SegmentId;
+use crate::store::memory::{Permit, Use};
+use crate::store::read::{Fetch, Sources, Unreadable, memory_bytes};
+use crate::store::shared::Shared;
+use crate::store::times::Times;
+
+/// A lane reads this many windows ahead, if the memory is there.
+const WINDOWS_AHEAD: u64 = 5;
+/// The lanes' lists and notes take one part in this many of the memory budget.
+pub const BOOKKEEPING_PARTS: u64 = 64;
+/// A smaller list or move would cost a victim many reads and short stripes.
+const BOOKKEEPING_BYTES_MIN: u64 = 256 << 10;
+
+/// What a lane's reader tells its copier.
+pub enum Order {
+    Begin(SegmentId),
+    Window(Box<Window>),
+    /// Makes the copies so far take effect, if that is safe, so that their notes leave memory.
+    Apply,
+    End,
+}
+
+pub enum Step {
+    Begin(Box<Chunk>),
+    /// Copies the chunk's bytes from `at` on, which lie in this part of a stripe.
+    Copy {
+        at: u64,
+        stripe: StripeRange,
+    },
+    /// The chunk has no more bytes in the victim.
+    Note,
+}
+
+/// The pieces of a range of one stripe's payload, in order.
+pub type StripeBytes = Result<Vec<Bytes>, Unreadable>;
+
+/// Steps whose bytes are read in one sweep.
+pub struct Window {
+    pub sources: Arc<Sources>,
+    pub steps: Vec<Step>,
+    /// By the stripe's offset, where its one read starts in the payload, and that read.
+    pub reads: BTreeMap<u64, (usize, AbortOnDropHandle<Option<StripeBytes>>)>,
+    _memory: (Permit, OwnedSemaphorePermit),
+}
+
+/// Queues the reads of part of a stripe at once. The memory is the caller's to account for.
+pub fn read_stripe(
+    shared: &Arc<Shared>,
+    sources: &Arc<Sources>,
+    stripe: StripeRange,
+    loads: Option<&[u64]>,
+) -> impl Future<Output = StripeBytes> + use<> {
+    let fetch = Fetch::start(
+        shared,
+        sources.clone(),
+        stripe,
+        loads,
+        Class::Background,
+        Use::CleanerRead,
+    );
+    async move {
+        let pieces = fetch.finish(&mut Times::default()).await?;
+        Ok(pieces.into_iter().map(|piece| piece.bytes).collect())
+    }
+}
+
+/// What a chunk takes in memory until its move has been applied, roughly.
+fn note_bytes(chunk: &Chunk) -> u64 {
+    let attributes = chunk
+        .attributes
+        .iter()
+        .map(|(name, value)| 128 + name.len() + value.len());
+    (256 + chunk.key.len() + attributes.sum::<usize>() + 80 * chunk.extents.len()) as u64
+}
+
+pub struct Reader<'a> {
+    shared: &'a Arc<Shared>,
+    orders: mpsc::UnboundedSender<Order>,
+    window_bytes: u64,
+    /// The memory for a victim's list of chunks, and for the notes of one move.
+    bookkeeping_bytes: u64,
+    /// In KiB, what the lane may still read ahead.
+    ahead: Arc<Semaphore>,
+    /// The next window: its steps, its reads by the stripe's offset, and the memory for both.
+    steps: Vec<Step>,
+    ranges: BTreeMap<u64, StripeRange>,
+    bytes: u64,
+}
+
+impl<'a> Reader<'a> {
+    pub fn new(
+        shared: &'a Arc<Shared>,
+        lanes: usize,
+        orders: mpsc::UnboundedSender<Order>,
+    ) -> Self {
+        let window_bytes = shared.config.cleaner_window_bytes(lanes);
+        let lane_bytes = shared.config.memory_budget / BOOKKEEPING_PARTS / lanes as u64;
+        Self {
+            shared,
+            orders,
+            window_bytes,
+            bookkeeping_bytes: (lane_bytes / 6).max(BOOKKEEPING_BYTES_MIN),
+            ahead: Arc::new(Semaphore::new(
+                ((WINDOWS_AHEAD * window_bytes) >> 10) as usize,
+            )),
+            steps: Vec::new(),
+            ranges: BTreeMap::new(),
+            bytes: 0,
+        }
+    }
+
+    fn send(&self, order: Order) {
+        // The copier outlives the reader.
+        let _ = self.orders.send(order);
+    }
+
+    /// Reads the chunks of a victim that are `wanted`, in the order in which they lie.
+    pub async fn read(
+        &mut self,
+        victim: SegmentId,
+        wanted: impl Fn(&Engine, &Chunk) -> bool,
+        is_stopped: impl Fn() -> bool,
+    ) {
+        self.send(Order::Begin(victim));
+        let (mut after, mut noted_bytes) = (None, 0);
+        while let ids = self.list(victim, &mut after, &wanted).await
+            && !ids.is_empty()
+        {
+            let mut ids = &ids[..];
+            while !ids.is_empty() && !is_stopped() {
+                let chunks: Vec<_> = self
+                    .shared
+                    .look(|engine| engine.catalog().decode_some(ids.iter().copied()).collect());
+                ids = &ids[chunks.len()..];
+                // An id may have passed to another key meanwhile.
+                for chunk in chunks
+                    .into_iter()
+                    .filter_map(|(_, chunk)| chunk.filter(|chunk| chunk.refers_to(victim)))
+                {
+                    if noted_bytes >= self.bookkeeping_bytes {
+                        self.send_window(victim).await;
+                        self.send(Order::Apply);
+                        noted_bytes = 0;
+                    }
+                    noted_bytes += note_bytes(&chunk);
+                    self.add_chunk(victim, chunk).await;
+                }
+                tokio::task::consume_budget().await;
+            }
+        }
+        self.send_window(victim).await;
+        self.send(Order::End);
+    }
+
+    /// As many of the victim's next chunks as there is memory for, in the order in which they lie.
+    async fn list(
+        &self,
+        victim: SegmentId,
+        after: &mut Option<ChunkId>,
+        wanted: &impl Fn(&Engine, &Chunk) -> bool,
+    ) -> Vec<ChunkId> {
+        let (k, mut places) = (self.shared.config.k, Vec::new());
+        let place = |chunk: &Chunk| {
+            let first = chunk
+                .extents
+                .iter()
+                .find(|extent| extent.segment == victim)?;
+            let stripe = first.locate(first.at, k);
+            Some((stripe.offset, stripe.payload.start as u32))
+        };
+        while (size_of_val(&places[..]) as u64) < self.bookkeeping_bytes {
+            let last = self.shared.look(|engine| {
+                let chunks = engine.catalog().chunks_in(victim, *after);
+                for (id, chunk) in chunks.iter().filter(|(_, chunk)| wanted(engine, chunk)) {
+                    let (offset, start) = place(chunk).unwrap_or_default();
+                    places.push((offset, start, *id));
+                }
+                chunks.last().map(|&(id, _)| id)
+            });
+            let Some(last) = last else { break };
+            *after = Some(last);
+            tokio::task::consume_budget().await;
+        }
+        places.sort_unstable();
+        places.into_iter().map(|(.., id)| id).collect()
+    }
+
+    async fn add_chunk(&mut self, victim: SegmentId, chunk: Chunk) {
+        let extents: Vec<_> = chunk
+            .extents
+            .iter()
+            .copied()
+            .filter(|extent| extent.segment == victim)
+            .collect();
+        if self.bytes + note_bytes(&chunk) > self.window_bytes {
+            self.send_window(victim).await;
+        }
+        self.bytes += note_bytes(&chunk);
+        self.steps.push(Step::Begin(Box::new(chunk)));
+        for extent in extents {
+            let mut at = extent.at;
+            while at < extent.range().end {
+                let stripe = extent.locate(at, self.shared.config.k);
+                if self.bytes + self.widened(&stripe).1 > self.window_bytes {
+                    self.send_window(victim).await;
+                }
+                let (range, more_bytes) = self.widened(&stripe);
+                self.ranges.insert(stripe.offset, range);
+                self.bytes += more_bytes;
+                let length = stripe.payload.len() as u64;
+                self.steps.push(Step::Copy { at, stripe });
+                at += length;
+            }
+        }
+        self.steps.push(Step::Note);
+    }
+
+    /// The window's one read of a stripe if it also covers `part`, and the memory that this adds.
+    fn widened(&self, part: &StripeRange) -> (StripeRange, u64) {
+        let Some(old) = self.ranges.get(&part.offset) else {
+            return (part.clone(), memory_bytes(part));
+        };
+        let payload =
+            old.payload.start.min(part.payload.start)..old.payload.end.max(part.payload.end);
+        let new = StripeRange {
+            payload,
+            ..old.clone()
+        };
+        let more_bytes = memory_bytes(&new) - memory_bytes(old);
+        (new, more_bytes)
+    }
+
+    /// Waits for memory, queues the window's reads, and passes it to the copier.
+    async fn send_window(&mut self, victim: SegmentId) {
+        if self.steps.is_empty() {
+            return;
+        }
+        let (shared, bytes) = (self.shared, std::mem::take(&mut self.bytes));
+        let share = self
+            .ahead
+            .clone()
+            .acquire_many_owned((bytes.min(self.window_bytes) >> 10) as u32);
+        let share = share.await.expect("the semaphore is never closed");
+        let permit = shared
+            .memory
+            .take(Use::CleanerRead, bytes, shared.memory.ticket())
+            .await;
+        let sources = Arc::new(shared.look(|engine| {
+            let segment = engine.pool().segment(victim).expect("a victim is held");
+            Sources::new(engine.pool(), segment.layout())
+        }));
+        let loads = sources.loads();
+        let reads = std::mem::take(&mut self.ranges)
+            .into_iter()
+            .map(|(offset, stripe)| {
+                let start = stripe.payload.start;
+                // Each is verified in a task of its own, so that cleaning can use all cores.
+                let read =
+                    shared
+                        .tasks
+                        .spawn(read_stripe(shared, &sources, stripe, loads.as_deref()));
+                (offset, (start, AbortOnDropHandle::new(read)))
+            });
+        let (reads, steps) = (reads.collect(), std::mem::take(&mut self.steps));
+        self.send(Order::Window(Box::new(Window {
+            sources,
+            steps,
+            reads,
+            _memory: (permit, share),
+        })));
+    }
+}

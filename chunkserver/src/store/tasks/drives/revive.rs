@@ -1,0 +1,70 @@
+//! Making a drive writable again after an error, or when it has just been opened.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::StreamExt;
+use futures::stream::FuturesUnordered;
+use tokio::time::sleep;
+
+use crate::DriveId;
+use crate::queue::{Condition, Queue};
+use crate::store::engine::{ERRORS_MAX, Engine};
+use crate::store::pool::Drive;
+use crate::store::shared::Shared;
+
+/// A drive that keeps failing and cannot be spared sits out this long after each error. Every
+/// segment that it joins ends at its first write, which wastes more space than the cleaner can win.
+const REST: Duration = Duration::from_secs(5);
+
+pub async fn revive_broken(shared: Arc<Shared>) {
+    let (mut reviving, mut revivals) = (BTreeSet::new(), FuturesUnordered::new());
+    loop {
+        let next = |engine: &mut Engine| {
+            let mut broken = engine
+                .pool()
+                .drives()
+                .iter()
+                .filter(|drive| !drive.is_writable() && !reviving.contains(&drive.id()));
+            broken.find_map(|drive| Some((drive.id(), drive.queue()?.clone())))
+        };
+        tokio::select! {
+            biased;
+            Some(id) = revivals.next() => drop(reviving.remove(&id)),
+            (id, queue) = shared.until(next) => {
+                reviving.insert(id);
+                revivals.push(revive(&shared, id, queue));
+            }
+        }
+    }
+}
+
+async fn revive(shared: &Arc<Shared>, id: DriveId, queue: Queue) -> DriveId {
+    let keeps_failing = |drive: &Drive| {
+        drive.is_present()
+            && drive.recent_errors() > ERRORS_MAX
+            && drive.errors_within(2 * REST) > 1
+    };
+    if shared.look(|engine| engine.pool().drives().get(id).is_some_and(keeps_failing)) {
+        sleep(REST).await;
+    }
+    let mut failures = 0;
+    while queue.condition() != Condition::Gone && queue.prepare().await.is_err() {
+        failures += 1;
+        if failures >= 3 {
+            shared.step(|engine| {
+                engine.mark_missing(id);
+                engine.pool_mut().end_return(id);
+            });
+        }
+        sleep(Duration::from_millis(5 << failures.min(7))).await;
+    }
+    shared.step(|engine| {
+        engine.progress();
+        engine.mark_writable(id);
+        engine.give_up_hopeless_drive();
+        engine.pool_mut().end_return(id);
+    });
+    id
+}

@@ -1,0 +1,145 @@
+//! Finding out which chunks a stripe that cannot be decoded has taken with it, or exposed.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use futures::TryStreamExt;
+
+use super::verify::verify_segment;
+use crate::ErrorKind;
+use crate::store::chunk::Chunk;
+use crate::store::engine::Engine;
+use crate::store::ids::SegmentId;
+use crate::store::read::{Download, Purpose};
+use crate::store::shared::Shared;
+
+/// This many segments are checked together, so that a chunk in several of them is read once.
+const SEGMENTS_AT_ONCE: usize = 64;
+
+pub async fn run(shared: Arc<Shared>) {
+    loop {
+        let next = |engine: &mut Engine| {
+            let suspects = engine.pool().holes().suspects();
+            (!suspects.is_empty())
+                .then(|| suspects.iter().copied().take(SEGMENTS_AT_ONCE).collect())
+        };
+        let suspects: BTreeSet<SegmentId> = shared.until(next).await;
+        for &id in &suspects {
+            // Reading chunks shows only the holes that have taken one.
+            if shared.step(|engine| engine.pool_mut().take_unscrubbed(id)) {
+                verify_segment(&shared, id).await;
+            }
+        }
+        check_chunks(&shared, &suspects, false).await;
+        shared.step(|engine| {
+            suspects
+                .iter()
+                .for_each(|&id| engine.pool_mut().clear_suspect(id))
+        });
+    }
+}
+
+/// Reads every chunk that has bytes in the segments, and marks it as lost or not. With
+/// `absent_is_lost`, drives that are away are not waited for.
+pub async fn check_chunks(
+    shared: &Arc<Shared>,
+    segments: &BTreeSet<SegmentId>,
+    absent_is_lost: bool,
+) {
+    for &id in segments {
+        let mut after = None;
+        while let chunks = shared.look(|engine| engine.catalog().chunks_in(id, after))
+            && let Some(&(last, _)) = chunks.last()
+        {
+            after = Some(last);
+            for (_, chunk) in chunks {
+                // A chunk is read for the first of the segments that holds bytes of it.
+                let holders = chunk.extents.iter().map(|extent| extent.segment);
+                if holders.filter(|holder| segments.contains(holder)).min() == Some(id) {
+                    check_chunk(shared, &chunk.key, absent_is_lost).await;
+                }
+            }
+            tokio::task::consume_budget().await;
+        }
+    }
+    for &id in segments {
+        forget_holes_if_empty(shared, id).await;
+    }
+}
+
+/// Reads on past a segment that waits for a drive, since a later one may be beyond repair.
+async fn check_chunk(shared: &Arc<Shared>, key: &str, absent_is_lost: bool) {
+    let mut from = Some(0);
+    while let Some(start) = from {
+        let read = shared.look(|engine| {
+            let chunk = engine.catalog().get(key)?;
+            let rest = start.min(chunk.length)..chunk.length;
+            Some((
+                Download::start(
+                    shared,
+                    engine.pool(),
+                    chunk.clone(),
+                    rest,
+                    Purpose::LossCheck,
+                ),
+                chunk,
+            ))
+        });
+        let Some((download, chunk)) = read else {
+            return;
+        };
+        let mut at = start;
+        let counted = download.map_ok(|piece| at += piece.len() as u64);
+        let is_lost = match counted.try_collect::<()>().await {
+            Ok(()) if start > 0 => return,
+            Err(error) if error.kind() != ErrorKind::DataLoss && !absent_is_lost => {
+                from = start_of_next_segment(&chunk, at);
+                continue;
+            }
+            outcome => outcome.is_err(),
+        };
+        return shared.step(|engine| engine.set_lost(&chunk, is_lost));
+    }
+}
+
+/// The first byte of the chunk after `at` that lies in another segment.
+fn start_of_next_segment(chunk: &Chunk, at: u64) -> Option<u64> {
+    let mut rest = (chunk.extents.iter()).skip_while(|extent| extent.range().end <= at);
+    let segment = rest.next()?.segment;
+    Some(rest.find(|extent| extent.segment != segment)?.at)
+}
+
+/// Keeps a segment's holes if they expose a chunk, or an unfinished write may yet put one in them.
+async fn forget_holes_if_empty(shared: &Arc<Shared>, id: SegmentId) {
+    let (holes, mut is_kept) = shared.step(|engine| {
+        let holes = engine.pool().holes().of(id).to_vec();
+        if !holes.is_empty() {
+            engine.close_and_flush(id);
+        }
+        (holes, engine.held_segments().contains(&id))
+    });
+    if holes.is_empty() {
+        return;
+    }
+    let mut after = None;
+    while !is_kept {
+        let last = shared.look(|engine| {
+            let chunks = engine.catalog().chunks_in(id, after);
+            is_kept = chunks
+                .iter()
+                .any(|(_, chunk)| engine.is_exposed_in(chunk, id));
+            chunks.last().map(|&(last, _)| last)
+        });
+        let Some(last) = last else { break };
+        after = Some(last);
+        tokio::task::consume_budget().await;
+    }
+    shared.step(|engine| {
+        // Holes that have grown meanwhile stay too.
+        if !is_kept && engine.pool().holes().of(id) == holes {
+            engine.pool_mut().forget_holes(id);
+        } else {
+            engine.want_checkpoint();
+        }
+    });
+}

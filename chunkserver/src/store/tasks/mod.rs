@@ -1,0 +1,18 @@
+//! The work that an open store does by itself, and the operator's calls that steer it.
+//!
+//! Each task owns its state, and changes the engine in short steps.
+
+pub mod admin;
+mod checkpoint;
+mod cleaner;
+mod commit_loop;
+mod drives;
+mod inspect;
+pub mod loss_check;
+mod repair;
+pub mod roots;
+pub mod scrub;
+mod start;
+pub mod verify;
+
+pub use start::{start_mending, start_writing};

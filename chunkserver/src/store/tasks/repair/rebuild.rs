@@ -1,0 +1,216 @@
+//! Recomputing members of one segment, sequentially, into free zones.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use futures::future::join_all;
+use tokio::time::sleep;
+use zone_alloc::ZoneAddress;
+
+use crate::queue::{Class, ZoneWriter};
+use crate::store::ids::SegmentId;
+use crate::store::pool::Pool;
+use crate::store::read::{Seen, Sources, Walker};
+use crate::store::shared::Shared;
+
+/// While clients are at work, a slow drive is written for one part in this many of the time.
+const SLOW_TARGET_PACE: u32 = 4;
+
+pub struct Job {
+    sources: Sources,
+    length: u64,
+    /// Read errors have held up earlier tries, and are now taken as final.
+    is_last_try: bool,
+    targets: Vec<(usize, ZoneAddress, ZoneWriter)>,
+}
+
+/// What a job has achieved.
+pub enum Rebuilt {
+    /// These members are durable in their new zones. There are none if the job failed.
+    Members(Vec<(usize, ZoneAddress)>),
+    /// A stripe cannot be decoded without a drive that is away.
+    AwaitsDrive,
+}
+
+impl Rebuilt {
+    pub fn members(&self) -> &[(usize, ZoneAddress)] {
+        match self {
+            Self::Members(members) => members,
+            Self::AwaitsDrive => &[],
+        }
+    }
+}
+
+impl Job {
+    pub fn new(
+        pool: &Pool,
+        id: SegmentId,
+        targets: Vec<(usize, ZoneAddress)>,
+        is_last_try: bool,
+    ) -> Self {
+        let segment = pool.segment(id).expect("the caller found it");
+        let open = |(member, place): (usize, ZoneAddress)| {
+            let queue = pool.drives().get(place.drive)?.queue()?;
+            Some((
+                member,
+                place,
+                queue.open_zone(place.zone, Class::Background),
+            ))
+        };
+        Self {
+            sources: Sources::new(pool, segment.layout()),
+            length: segment.length(),
+            is_last_try,
+            targets: targets.into_iter().filter_map(open).collect(),
+        }
+    }
+
+    pub fn segment(&self) -> SegmentId {
+        self.sources.layout.id
+    }
+}
+
+/// Reads members that are only being moved as they are, and else the k least busy.
+fn walker(shared: &Shared, sources: Sources, length: u64, wanted: Vec<usize>) -> Walker {
+    let is_copy = wanted
+        .iter()
+        .all(|&member| sources.reluctance(member, length) == 0);
+    let mut order: Vec<usize> = (0..sources.width()).collect();
+    order.sort_by_cached_key(|&member| {
+        let load = sources.queues[member]
+            .as_ref()
+            .map_or(0, |queue| queue.backlog_bytes());
+        (
+            !(is_copy && wanted.contains(&member)),
+            sources.reluctance(member, length),
+            load,
+        )
+    });
+    let eager = if is_copy {
+        wanted.len()
+    } else {
+        sources.layout.data_shards
+    };
+    Walker::new(
+        &shared.config,
+        sources,
+        0..length,
+        Class::Background,
+        order,
+        eager,
+        wanted,
+    )
+}
+
+/// Whether to spare the clients: the one member that the segment lacks is going to a slow drive.
+/// That drive makes it a long job, and all the while k others seek to feed it.
+fn can_wait(
+    shared: &Shared,
+    sources: &Sources,
+    length: u64,
+    targets: &[(usize, ZoneAddress, ZoneWriter)],
+) -> bool {
+    let &[(wanted, place, _)] = targets else {
+        return false;
+    };
+    let now = shared.look(|engine| {
+        let is_slow = engine
+            .pool()
+            .drives()
+            .get(place.drive)
+            .is_some_and(|to| to.is_slow());
+        (is_slow && engine.reports().clients_active)
+            .then(|| Sources::new(engine.pool(), &sources.layout))
+    });
+    let Some(now) = now else { return false };
+    let mut others = (0..now.width()).filter(|&member| member != wanted);
+    shared.config.m > 1 && others.all(|member| now.reluctance(member, length) == 0)
+}
+
+/// Writes the job's members to their new zones.
+///
+/// What is beyond repair is written as zeros, which fail their CRCs, so that it holds up nothing
+/// else. But if a drive that is away might still have it, nothing is rebuilt.
+pub async fn rebuild(
+    shared: &Arc<Shared>,
+    Job {
+        sources,
+        length,
+        is_last_try,
+        targets,
+    }: Job,
+) -> Rebuilt {
+    let mut walker = walker(
+        shared,
+        sources,
+        length,
+        targets.iter().map(|&(member, ..)| member).collect(),
+    );
+    let (layout, burst_bytes) = (
+        walker.sources.layout.clone(),
+        Walker::burst_bytes(&shared.config),
+    );
+    let (mut writes, mut paced_until) = (VecDeque::new(), None);
+    let (mut damaged, mut holes) = (Vec::new(), Vec::new());
+    while let Some(mut stripe) = walker.next().await {
+        let offset = stripe.range.start;
+        for (member, _, writer) in &targets {
+            let (parts, is_whole) = stripe.member_parts(*member);
+            let drive_left = stripe
+                .seen
+                .iter()
+                .zip(&walker.sources.queues)
+                .any(|(&seen, queue)| seen == Seen::Absent && queue.is_some());
+            let may_pass = !is_last_try && stripe.seen.contains(&Seen::ReadError);
+            if !is_whole && (drive_left || may_pass) {
+                return Rebuilt::Members(Vec::new());
+            } else if !is_whole && walker.sources.awaits_drive {
+                return Rebuilt::AwaitsDrive;
+            }
+            if !is_whole {
+                holes.push(stripe.range.clone());
+            }
+            writes.push_back((offset, writer.write(offset, parts)));
+        }
+        for (member, seen) in stripe.seen.iter().enumerate() {
+            if matches!(seen, Seen::Lacking | Seen::ReadError)
+                && stripe.is_decodable()
+                && damaged.iter().all(|&(other, _)| other != member)
+            {
+                damaged.push((member, offset));
+            }
+        }
+        while let Some((_, write)) = writes.pop_front_if(|&mut (at, _)| at + burst_bytes < offset) {
+            // Writes that the queue merged share a span.
+            if let Ok(span) = write.await
+                && paced_until.replace(span.ended) != Some(span.ended)
+                && can_wait(shared, &walker.sources, length, &targets)
+            {
+                sleep((span.ended - span.started) * SLOW_TARGET_PACE).await;
+            }
+        }
+        if targets.iter().all(|(.., writer)| writer.fault().is_some()) {
+            return Rebuilt::Members(Vec::new());
+        }
+    }
+    drop(walker);
+    let syncs = join_all(targets.iter().map(|(.., writer)| {
+        writer.close();
+        writer.sync(length)
+    }))
+    .await;
+    shared.step(|engine| {
+        damaged
+            .into_iter()
+            .for_each(|(member, offset)| engine.note_damage(&layout, member, offset));
+        holes
+            .into_iter()
+            .for_each(|hole| engine.pool_mut().note_hole(layout.id, hole));
+    });
+    let durable = targets.iter().zip(syncs).filter(|(_, sync)| sync.is_ok());
+    Rebuilt::Members(
+        durable
+            .map(|(&(member, place, _), _)| (member, place))
+            .collect(),
+    )
+}

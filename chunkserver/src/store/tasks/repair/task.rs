@@ -1,0 +1,325 @@
+//! Deciding what to rebuild next: the least protected segments first.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::future::BoxFuture;
+use futures::stream::FuturesUnordered;
+use futures::{FutureExt, StreamExt};
+use tokio::time::sleep;
+use zone_alloc::ZoneAddress;
+
+use super::balance::Balancer;
+use super::destinations::{Destinations, NoDestination};
+use super::rebuild::{Job, Rebuilt, rebuild};
+use crate::DriveId;
+use crate::store::engine::Engine;
+use crate::store::ids::SegmentId;
+use crate::store::memory::Use;
+use crate::store::pool::{Member, Segment};
+use crate::store::read::Walker;
+use crate::store::shared::Shared;
+
+/// One step looks at this many needy segments,
+const EXAMINED_MAX: usize = 128;
+/// and waits for a rebuild to end once this many of them are held up by busy drives.
+const HELD_UP_MAX: usize = 64;
+/// After this many failed tries, read errors are taken as final.
+const TRIES_MAX: u32 = 3;
+/// The pause before a segment is tried again.
+const REST: Duration = Duration::from_secs(1);
+
+enum Next {
+    Job(Job),
+    /// There are more segments to look at than one step may.
+    LookAgain,
+}
+
+enum Event {
+    Ended(SegmentId, Rebuilt),
+    /// The rest is over, after a try that `awaited_drive` or not.
+    Rested {
+        segment: SegmentId,
+        awaited_drive: bool,
+    },
+}
+
+#[derive(Default)]
+struct Repair {
+    /// The segments being rebuilt, and the zones that their new members go to.
+    running: BTreeMap<SegmentId, Vec<ZoneAddress>>,
+    /// Segments whose rebuild has just failed or left damage, and is not tried again yet.
+    resting: BTreeSet<SegmentId>,
+    /// How many times in a row each segment's rebuild has failed.
+    failures: BTreeMap<SegmentId, u32>,
+    balancer: Balancer,
+}
+
+pub async fn run(shared: Arc<Shared>) {
+    let config = &shared.config;
+    let job_bytes = Walker::burst_bytes(config) * (3 * config.k as u64 / 2 + 2);
+    let (mut repair, mut events) = (
+        Repair::default(),
+        FuturesUnordered::<BoxFuture<'_, Option<Event>>>::new(),
+    );
+    loop {
+        let next = |engine: &mut Engine| {
+            let quarters = if engine.reports().clients_active {
+                1
+            } else {
+                4
+            };
+            let running_max = (shared.memory.cap(Use::Read) * quarters / 4 / job_bytes).max(1);
+            repair.next(engine, running_max as usize)
+        };
+        tokio::select! {
+            biased;
+            Some(Some(event)) = events.next() => {
+                if let Some(rested) = shared.step(|engine| repair.take(engine, event)) {
+                    events.push(sleep(REST).map(|()| Some(rested)).boxed());
+                }
+            }
+            next = shared.until(next) => {
+                let Next::Job(job) = next else {
+                    tokio::task::yield_now().await;
+                    continue;
+                };
+                let own = shared.clone();
+                let task = shared.tasks.spawn(async move {
+                    let _permit = own.memory.take(Use::Read, job_bytes, own.memory.ticket()).await;
+                    Event::Ended(job.segment(), rebuild(&own, job).await)
+                });
+                events.push(task.map(|ended| ended.ok().flatten()).boxed());
+            }
+        }
+    }
+}
+
+/// The members of a segment that are to be rebuilt now. A missing drive has its grace first.
+fn due_members(engine: &Engine, segment: &Segment) -> Vec<usize> {
+    let is_due = |member: &Member| {
+        let drive = engine.pool().drives().of(member);
+        drive.is_none_or(|drive| {
+            drive.is_given_up() || (drive.is_present() && member.valid < segment.length())
+        })
+    };
+    let members = segment.layout().members.iter().enumerate();
+    members
+        .filter(|(_, member)| is_due(member))
+        .map(|(index, _)| index)
+        .collect()
+}
+
+impl Repair {
+    fn next(&mut self, engine: &mut Engine, running_max: usize) -> Option<Next> {
+        if self.running.len() >= running_max
+            || !engine.pool().drives().can_write_root()
+            || engine.is_closing()
+        {
+            return None;
+        }
+        let next = self
+            .next_needy(engine)
+            .or_else(|| self.next_balancing(engine).map(Next::Job));
+        if next.is_none() && self.running.is_empty() && !engine.pool().needs().has_queue() {
+            conclude(engine);
+        }
+        next
+    }
+
+    fn destinations(&self, engine: &Engine) -> Destinations {
+        let busy = self
+            .running
+            .values()
+            .flatten()
+            .map(|place| place.drive)
+            .collect();
+        Destinations {
+            all: engine.repair_destinations(),
+            busy,
+        }
+    }
+
+    fn next_needy(&mut self, engine: &mut Engine) -> Option<Next> {
+        let needs = engine.pool().needs();
+        if !needs.has_queue() && !needs.has_parked() {
+            return None;
+        }
+        let (destinations, held) = (self.destinations(engine), engine.held_segments());
+        let (mut held_up, mut examined, mut next) = (Vec::new(), 0, None);
+        while next.is_none()
+            && held_up.len() < HELD_UP_MAX
+            && let Some(urgency) = engine.pool_mut().next_needy(&destinations.all)
+        {
+            examined += 1;
+            next = (examined >= EXAMINED_MAX).then_some(Next::LookAgain);
+            let (id, pool) = (urgency.segment, engine.pool());
+            // These come up again when they are settled or rebuilt, or a new base replaces them.
+            if pool.open_segment(id).is_some()
+                || self.running.contains_key(&id)
+                || pool.is_checkpoint(id)
+            {
+                continue;
+            } else if self.resting.contains(&id) {
+                held_up.push(urgency);
+                continue;
+            } else if engine.catalog().is_unreferenced(id) && !held.contains(&id) {
+                engine.want_checkpoint();
+                continue;
+            }
+            let segment = pool.segment(id).expect("a needy segment");
+            let due = due_members(engine, segment);
+            if due.is_empty() {
+                continue;
+            }
+            match destinations.choose(pool.drives(), segment, &due) {
+                Ok(chosen) => next = Some(Next::Job(self.start(engine, id, chosen))),
+                Err(NoDestination::Busy) => held_up.push(urgency),
+                Err(NoDestination::Useless(drives)) => {
+                    engine.pool_mut().park_needy(urgency, drives)
+                }
+            }
+        }
+        held_up
+            .into_iter()
+            .for_each(|urgency| engine.pool_mut().put_back_needy(urgency));
+        next
+    }
+
+    fn next_balancing(&mut self, engine: &mut Engine) -> Option<Job> {
+        let is_calm = self.running.is_empty()
+            && self.resting.is_empty()
+            && !engine.pool().needs().has_queue();
+        let (id, member, to) = is_calm.then(|| self.balancer.next_move(engine))??;
+        let mut destinations = self.destinations(engine);
+        destinations.all.retain(|&drive| drive == to);
+        let chosen = destinations
+            .choose(
+                engine.pool().drives(),
+                engine.pool().segment(id)?,
+                &[member],
+            )
+            .ok()?;
+        engine.count("member_rebalanced");
+        Some(self.start(engine, id, chosen))
+    }
+
+    fn start(&mut self, engine: &mut Engine, id: SegmentId, chosen: Vec<(usize, DriveId)>) -> Job {
+        let claim = |(member, drive)| {
+            (
+                member,
+                engine
+                    .pool_mut()
+                    .claim_zone(drive)
+                    .expect("a destination has a free zone"),
+            )
+        };
+        let targets: Vec<(usize, ZoneAddress)> = chosen.into_iter().map(claim).collect();
+        self.running
+            .insert(id, targets.iter().map(|&(_, place)| place).collect());
+        engine.reports_mut().rebuilt.get_or_insert_default();
+        self.report(engine);
+        let is_last_try = self
+            .failures
+            .get(&id)
+            .is_some_and(|&failures| failures >= TRIES_MAX);
+        Job::new(engine.pool(), id, targets, is_last_try)
+    }
+
+    fn report(&self, engine: &mut Engine) {
+        engine.reports_mut().repairs = self.running.len() + self.resting.len();
+    }
+
+    /// Takes in an event. Returns the event that is to follow after a rest, if any.
+    fn take(&mut self, engine: &mut Engine, event: Event) -> Option<Event> {
+        let rested = match event {
+            Event::Ended(segment, rebuilt) => {
+                let awaited_drive = matches!(rebuilt, Rebuilt::AwaitsDrive);
+                let must_rest =
+                    self.end_job(engine, segment, &rebuilt) && self.resting.insert(segment);
+                must_rest.then_some(Event::Rested {
+                    segment,
+                    awaited_drive,
+                })
+            }
+            Event::Rested {
+                segment,
+                awaited_drive,
+            } => {
+                self.resting.remove(&segment);
+                let pool = engine.pool();
+                let mut members = pool
+                    .segment(segment)
+                    .into_iter()
+                    .flat_map(|segment| &segment.layout().members);
+                let is_still_away = members.any(|member| {
+                    pool.drives()
+                        .of(member)
+                        .is_some_and(|drive| drive.may_return())
+                });
+                // The sweep brings the segment up again when that drive returns or is failed.
+                if !(awaited_drive && is_still_away) {
+                    engine.pool_mut().assess(segment);
+                }
+                None
+            }
+        };
+        self.report(engine);
+        rested
+    }
+
+    /// Points the segment at the members that were rebuilt. Returns whether it should rest.
+    fn end_job(&mut self, engine: &mut Engine, id: SegmentId, rebuilt: &Rebuilt) -> bool {
+        let length = engine.pool().segment(id).map(Segment::length);
+        let (members, failures) = (rebuilt.members(), self.failures.remove(&id).unwrap_or(0));
+        if length.is_some() && members.is_empty() {
+            self.failures.insert(id, failures + 1);
+        }
+        for place in self.running.remove(&id).unwrap_or_default() {
+            let member = members
+                .iter()
+                .find(|&&(_, new)| new == place)
+                .filter(|_| engine.pool().drives().get(place.drive).is_some());
+            let Some((&(member, _), length)) = member.zip(length) else {
+                engine.pool_mut().free_zone(place);
+                continue;
+            };
+            engine.replace_member(id, member, place);
+            engine
+                .reports_mut()
+                .rebuilt
+                .get_or_insert_default()
+                .done_bytes += length;
+            engine.count_towards_checkpoint(length);
+        }
+        // Drives that spoil what they are given would keep a segment going round.
+        let is_damaged = |segment: &Segment| {
+            segment
+                .layout()
+                .members
+                .iter()
+                .any(|member| member.valid < segment.length())
+        };
+        members.is_empty() || engine.pool().segment(id).is_some_and(is_damaged)
+    }
+}
+
+/// Saves what has been rebuilt once there is no more to do, and lets emptied drives go.
+fn conclude(engine: &mut Engine) {
+    if engine.checkpoints().is_pending() || engine.pool().is_sweeping() {
+        return;
+    }
+    if engine.has_unsaved_repairs() {
+        engine.want_checkpoint();
+    } else if let Some(id) = engine
+        .emptied_drive()
+        .map(|drive| drive.id())
+        .filter(|_| !engine.drive_awaits_readers())
+    {
+        engine.pool_mut().start_leaving(id);
+        engine.want_checkpoint();
+    } else if engine.pool().needs().is_empty() {
+        engine.reports_mut().rebuilt = None;
+    }
+}

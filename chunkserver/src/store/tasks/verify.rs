@@ -1,0 +1,196 @@
+//! Reading every shard of one segment, parity included, and reporting what several such reads found.
+
+use std::sync::Arc;
+
+use crate::ScrubReport;
+use crate::queue::Class;
+use crate::store::engine::Engine;
+use crate::store::ids::SegmentId;
+use crate::store::memory::Use;
+use crate::store::read::{Seen, Sources, Walker};
+use crate::store::shared::Shared;
+
+/// One step looks up this many damaged members or lost keys.
+const STEP_ITEMS_MAX: usize = 1024;
+
+/// The damaged shards of one member.
+#[derive(Clone, Copy)]
+struct Damage {
+    segment: SegmentId,
+    member: usize,
+    shards: u64,
+    /// How many of those shards can be rebuilt.
+    mendable: u64,
+    /// Where the first shard lies that the drive has spoilt, and that a repair would replace.
+    first_offset: Option<u64>,
+}
+
+#[derive(Default)]
+pub struct Findings {
+    pub checked_bytes: u64,
+    damage: Vec<Damage>,
+}
+
+/// Verifies one segment, and notes what is wrong with it.
+pub async fn verify_segment(shared: &Arc<Shared>, id: SegmentId) -> Findings {
+    let config = &shared.config;
+    let bytes = Walker::burst_bytes(config) * 3 * config.width() as u64 / 2;
+    let _permit = shared
+        .memory
+        .take(Use::Read, bytes, shared.memory.ticket())
+        .await;
+    let found = shared.look(|engine| {
+        let (pool, segment) = (engine.pool(), engine.pool().segment(id)?);
+        Some((
+            Sources::new(pool, segment.layout()),
+            segment.length(),
+            pool.is_checkpoint(id),
+            engine.catalog().has_lost_chunks_in(id),
+        ))
+    });
+    let Some((sources, length, is_checkpoint, mut is_suspect)) = found else {
+        return Findings::default();
+    };
+    let sound = |member| Damage {
+        segment: id,
+        member,
+        shards: 0,
+        mendable: 0,
+        first_offset: None,
+    };
+    let mut damage: Vec<Damage> = (0..sources.width()).map(sound).collect();
+    let mut walker = Walker::all(config, sources, 0..length, Class::Background);
+    let (mut checked_bytes, mut in_gap, mut holes) = (0, false, Vec::new());
+    while let Some(stripe) = walker.next().await {
+        let (is_decodable, offset) = (stripe.is_decodable(), stripe.range.start);
+        is_suspect |= !is_decodable;
+        // With m drives away `status` claims nothing, and their return may make every stripe whole.
+        let absent = stripe
+            .seen
+            .iter()
+            .filter(|&&seen| seen == Seen::Absent)
+            .count();
+        if !is_decodable && (absent < config.m || !walker.sources.awaits_drive) {
+            holes.push(stripe.range.clone());
+        }
+        // Blocks without a header, one after another, are taken to be one stripe.
+        if std::mem::replace(&mut in_gap, stripe.header.is_none()) && in_gap {
+            continue;
+        }
+        for (damage, &seen) in damage.iter_mut().zip(&stripe.seen) {
+            checked_bytes += if seen == Seen::Absent {
+                0
+            } else {
+                stripe.range.end - offset
+            };
+            if seen != Seen::Whole {
+                tracing::debug!(
+                    segment = id.0,
+                    damage.member,
+                    offset,
+                    ?seen,
+                    "a scrub found damage"
+                );
+                damage.shards += 1;
+                damage.mendable += u64::from(is_decodable);
+            }
+            // A checkpoint is written again from memory, so its stripes need not be decodable.
+            if (is_decodable || is_checkpoint) && matches!(seen, Seen::Lacking | Seen::ReadError) {
+                damage.first_offset.get_or_insert(offset);
+            }
+        }
+    }
+    damage.retain(|damage| damage.shards > 0);
+    shared.step(|engine| {
+        for damage in &damage {
+            damage.first_offset.inspect(|&offset| {
+                engine.note_damage(&walker.sources.layout, damage.member, offset)
+            });
+        }
+        let pool = engine.pool_mut();
+        if is_suspect && !is_checkpoint {
+            pool.note_suspect(id);
+            holes.into_iter().for_each(|hole| pool.note_hole(id, hole));
+        }
+        pool.take_unscrubbed(id);
+    });
+    shared.events.count("segment_scrubbed");
+    Findings {
+        checked_bytes,
+        damage,
+    }
+}
+
+impl Findings {
+    pub fn add(&mut self, other: Self) {
+        self.checked_bytes += other.checked_bytes;
+        self.damage.extend(other.damage);
+    }
+
+    /// The report, once repair has done what it can.
+    pub async fn report(&self, shared: &Shared) -> ScrubReport {
+        let mut report = ScrubReport {
+            checked_bytes: self.checked_bytes,
+            ..ScrubReport::default()
+        };
+        for some in self.damage.chunks(STEP_ITEMS_MAX) {
+            shared.look(|engine| {
+                some.iter()
+                    .for_each(|damage| damage.add_to(&mut report, engine))
+            });
+            tokio::task::consume_budget().await;
+        }
+        ScrubReport {
+            lost_chunks: lost_keys(shared).await,
+            ..report
+        }
+    }
+}
+
+impl Damage {
+    fn add_to(&self, report: &mut ScrubReport, engine: &Engine) {
+        let (pool, id) = (engine.pool(), self.segment);
+        let segment = pool.segment(id);
+        let is_mended = |member: usize| {
+            segment.is_none_or(|segment| {
+                pool.is_sound(&segment.layout().members[member], segment.length())
+            })
+        };
+        // A crash can leave a torn stripe between whole ones. No chunk needs it, and none mends it.
+        let is_harmless = segment
+            .is_some_and(|segment| (0..segment.layout().members.len()).all(is_mended))
+            && !engine.catalog().has_lost_chunks_in(id)
+            && pool.holes().of(id).is_empty()
+            && !pool.is_checkpoint(id);
+        report.damaged_shards += if is_harmless {
+            self.mendable
+        } else {
+            self.shards
+        };
+        report.repaired_shards += if is_mended(self.member) {
+            self.mendable
+        } else {
+            0
+        };
+    }
+}
+
+/// The keys of all chunks that are beyond repair.
+pub async fn lost_keys(shared: &Shared) -> Vec<String> {
+    let mut keys: Vec<String> = Vec::new();
+    loop {
+        let after = keys.last().cloned().unwrap_or_default();
+        let more: Vec<String> = shared.look(|engine| {
+            let later = engine
+                .catalog()
+                .lost_keys_from(&after)
+                .filter(|key| **key != after);
+            later.take(STEP_ITEMS_MAX).cloned().collect()
+        });
+        if more.is_empty() {
+            return keys;
+        }
+        keys.extend(more);
+        tokio::task::consume_budget().await;
+    }
+}

@@ -1,0 +1,44 @@
+//! Checking a write's condition against the newest state of its key.
+
+use crate::store::chunk::Chunk;
+use crate::store::engine::{Blocked, Engine};
+use crate::{Condition, Error, ErrorKind, Result};
+
+/// New entries wait once those that are not durable take one part in this many of the budget.
+const PENDING_BUDGET_PARTS: u64 = 64;
+
+pub fn check_condition(key: &str, chunk: Option<&Chunk>, condition: Condition) -> Result<()> {
+    let message = match (condition, chunk) {
+        (Condition::IfAbsent, Some(chunk)) => {
+            format!("{key:?} exists already, at version {}", chunk.version.0)
+        }
+        (Condition::IfVersion(version), Some(chunk)) if chunk.version.0 != version.0 => {
+            format!("{key:?} is at version {}, not {version}", chunk.version.0)
+        }
+        (Condition::IfVersion(version), None) => {
+            format!("{key:?} does not exist, so it is not at version {version}")
+        }
+        _ => return Ok(()),
+    };
+    Err(Error::new(ErrorKind::ConditionFailed, message))
+}
+
+/// Checks that an entry for `key` can be made now, and returns the chunk that it would follow.
+/// A refusal is never based on an entry that may yet be voided.
+pub fn check_latest(
+    engine: &mut Engine,
+    key: &str,
+    check: impl Fn(Option<&Chunk>) -> Result<()>,
+) -> Result<Option<Chunk>, Blocked> {
+    engine.check_can_commit()?;
+    if engine.journal().entry_bytes() >= engine.pool().config().memory_budget / PENDING_BUDGET_PARTS
+    {
+        return Err(Blocked::Entry(engine.durable(engine.journal().middle())));
+    }
+    let latest = engine.latest(key);
+    match (check(latest.chunk.as_ref()), latest.unseen) {
+        (Ok(()), _) => Ok(latest.chunk),
+        (Err(_), Some(number)) => Err(Blocked::Entry(engine.durable(number))),
+        (Err(error), None) => Err(error.into()),
+    }
+}
