@@ -210,7 +210,6 @@ impl Engine {
             .take_all_changed()
             .into_iter()
             .chain(self.pool.open_where(|_| true));
-        let scrub = self.reports.scrub;
         Increment {
             number,
             segments: self.records_of(changed),
@@ -219,9 +218,7 @@ impl Engine {
                 number: self.journal.watermark().0,
                 next_segment: self.pool.last_segment_id().next().0,
                 chunks: self.catalog.chunk_count(),
-                scrub_next: scrub.next.0,
-                scrubbed_micros: scrub.stepped_micros,
-                scrub_demanded: scrub.demanded,
+                ..self.reports.scrub.to_summary()
             },
             lost: self.journal.lost().clone(),
             listed: self.pool.propose_lists(self.checkpoint_interval()),

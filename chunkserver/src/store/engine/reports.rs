@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use tokio::time::Instant;
 
+use crate::format::Summary;
 use crate::store::ids::SegmentId;
 use crate::{Progress, ScrubReport};
 
@@ -68,6 +69,26 @@ pub struct ScrubPosition {
     pub stepped_micros: u64,
     /// The pass was asked for, and runs at full speed.
     pub demanded: bool,
+}
+
+impl ScrubPosition {
+    pub fn of_summary(summary: &Summary) -> Self {
+        Self {
+            next: SegmentId(summary.scrub_next),
+            stepped_micros: summary.scrubbed_micros,
+            demanded: summary.scrub_demanded,
+        }
+    }
+
+    /// A checkpoint's summary in which only the scrub's fields are set.
+    pub fn to_summary(self) -> Summary {
+        Summary {
+            scrub_next: self.next.0,
+            scrubbed_micros: self.stepped_micros,
+            scrub_demanded: self.demanded,
+            ..Summary::default()
+        }
+    }
 }
 
 #[derive(Clone, Copy)]

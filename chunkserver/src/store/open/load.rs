@@ -180,12 +180,7 @@ impl Tables {
 
     /// `None` if a segment has the id of one of the checkpoint's own.
     fn install(self, engine: &mut Engine) -> Option<Head> {
-        let summary = self.head.summary;
-        engine.reports_mut().scrub = ScrubPosition {
-            next: SegmentId(summary.scrub_next),
-            stepped_micros: summary.scrubbed_micros,
-            demanded: summary.scrub_demanded,
-        };
+        engine.reports_mut().scrub = ScrubPosition::of_summary(&self.head.summary);
         let pool = engine.pool_mut();
         for (id, segment) in self.segments {
             if pool.is_checkpoint(id) {
