@@ -202,7 +202,9 @@ impl Engine {
         if dead.len() == FREED_SEGMENTS_MAX {
             self.hurry_checkpoint();
         }
-        self.assert_invariants_if_cheap();
+        if self.assert_invariants_if_cheap() {
+            self.events.count("state_recounted");
+        }
 
         // How far an open segment is durable changes without its being edited.
         let changed = self

@@ -78,11 +78,11 @@ impl Engine {
     }
 
     /// With debug assertions on, and in a small pool, recounts all that is kept up to date step by
-    /// step. Panics if a running total differs, or the parts disagree.
-    pub fn assert_invariants_if_cheap(&self) {
+    /// step. Panics if a running total differs, or the parts disagree. Returns whether it recounted.
+    pub fn assert_invariants_if_cheap(&self) -> bool {
         let size = self.catalog.chunk_count() + self.pool.segment_count() as u64;
         if !cfg!(debug_assertions) || size > RECOUNTED_MAX {
-            return;
+            return false;
         }
         self.pool.assert_invariants();
         self.catalog.assert_invariants();
@@ -104,6 +104,6 @@ impl Engine {
                 "{id:?} was freed while it was held"
             );
         }
-        self.events.count("state_recounted");
+        true
     }
 }
