@@ -38,7 +38,8 @@ async fn crash_and_weigh(rack: &SimRack, store: Store, chunks: usize, when: &str
     assert!(each > KEY_BYTES, "the store has not been freed");
     let each = each - KEY_BYTES;
     println!("{chunks} chunks, {when}: {each} bytes each besides the key");
-    assert!(each <= 96);
+    // In a tiny index, the fixed cost of a store is a large part of each chunk's share.
+    assert!(each <= if chunks < 10_000 { 128 } else { 96 });
 }
 
 async fn measure(chunks: usize) -> Cost {
