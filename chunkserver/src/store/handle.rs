@@ -1,7 +1,6 @@
 //! The handle through which an open store is used.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use bytes::Bytes;
 
@@ -12,16 +11,13 @@ use super::open::{self, Running};
 use super::options::{FormatOptions, StoreOptions};
 use super::read::{Download, Purpose};
 use super::shared::Shared;
-use super::tasks::{admin, roots, scrub};
+use super::tasks::{admin, scrub};
 use super::write::{self, Upload};
 use crate::device::DriveSource;
 use crate::{
     ChunkInfo, DeleteOptions, DriveId, Error, ErrorKind, FlushToken, GetOptions, ListOptions, Page,
     PoolId, PoolInfo, PutOptions, Receipt, Result, ScrubReport, Status, ZoneUse, limits,
 };
-
-/// The longest that closing waits for the drives, at each of its steps.
-const CLOSE_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// An open pool: a cheap handle that can be cloned and shared between tasks.
 ///
@@ -60,35 +56,7 @@ impl Store {
     /// Makes all writes durable, writes a checkpoint and releases the drives. Later calls on any
     /// clone are `Unavailable`. An error means that buffered writes may have been lost.
     pub async fn close(&self) -> Result<()> {
-        let shared = self.shared();
-        if !shared.step(Engine::start_closing) {
-            shared.tasks.stop.cancelled().await;
-            shared.tasks.end().await;
-            return Ok(());
-        }
-        let _stop = shared.tasks.stop.clone().drop_guard();
-        let late = |_| {
-            shared.look(|engine| {
-                engine
-                    .pool()
-                    .drives()
-                    .unavailable("the drives did not take the last writes in time")
-            })
-        };
-        let flushed = tokio::time::timeout(CLOSE_TIMEOUT, write::flush(shared, None))
-            .await
-            .map_err(late)
-            .flatten();
-        // The checkpoint only shortens the next open, so its failure loses nothing.
-        let _ = tokio::time::timeout(CLOSE_TIMEOUT, async {
-            shared.step(|engine| engine.close_where(|_| true));
-            shared.checkpoint().await?;
-            roots::settle(shared).await;
-            Ok::<_, Error>(())
-        })
-        .await;
-        shared.tasks.end().await;
-        flushed
+        super::close::close(self.shared()).await
     }
 
     pub(super) fn shared(&self) -> &Arc<Shared> {

@@ -33,6 +33,7 @@ mod read;
 mod tasks;
 mod write;
 
+mod close;
 mod open;
 
 mod handle;
