@@ -1,11 +1,11 @@
 //! The fixed facts of an open pool, and the limits that follow from them.
 
 use std::path::Path;
-use std::time::{Duration, SystemTime};
 
 use chunkserver_ec::Codec;
 use tokio::time::Instant;
 
+use super::clock::Clock;
 use super::errors::invalid;
 use super::options::Settings;
 use crate::Result;
@@ -17,8 +17,6 @@ use crate::limits::{SHARD_BYTES_MAX, SHARDS_MAX};
 const BUDGET_STRIPES_MIN: u64 = 32;
 /// Shards shrink to fit a small budget, but no further than this.
 const SHRUNK_SHARD_BYTES_MIN: usize = 60 << 10;
-/// Where a seeded store's clock starts: 2026-01-01.
-const SEEDED_START: Duration = Duration::from_secs(1_767_225_600);
 
 pub struct PoolConfig {
     pub pool: u128,
@@ -33,7 +31,7 @@ pub struct PoolConfig {
     /// For 1 to k data shards: checkpoints and deletes narrow when drives are away.
     codecs: Vec<Codec>,
     pub opened: Instant,
-    opened_wall: Duration,
+    clock: Clock,
 }
 
 pub fn check_code(k: usize, m: usize) -> Result<()> {
@@ -94,9 +92,6 @@ impl PoolConfig {
             .min((memory_budget / shards) as usize / BLOCK_BYTES * BLOCK_BYTES - HEADER_BYTES);
         let codecs =
             (1..=k).map(|data| Codec::new(data, m).map_err(|error| invalid(error.to_string())));
-        let now = SystemTime::now()
-            .duration_since(SystemTime::UNIX_EPOCH)
-            .unwrap_or_default();
         Ok(Self {
             pool,
             k,
@@ -107,11 +102,7 @@ impl PoolConfig {
             index_limit: settings.index_limit.unwrap_or(quarter_of_ram),
             codecs: codecs.collect::<Result<_>>()?,
             opened: Instant::now(),
-            opened_wall: if settings.seed.is_some() {
-                SEEDED_START
-            } else {
-                now
-            },
+            clock: Clock::new(settings.seed.is_some()),
             settings,
         })
     }
@@ -154,9 +145,9 @@ impl PoolConfig {
         quorum(drives, self.m)
     }
 
-    /// The time of day, in microseconds since 1970. It never steps back while the store is open.
+    /// The time of day, in microseconds since 1970. It steps, back too, when the clock is set.
     pub fn now_micros(&self) -> u64 {
-        (self.opened_wall + self.opened.elapsed()).as_micros() as u64
+        self.clock.now_micros()
     }
 }
 

@@ -2,6 +2,7 @@
 //!
 //! The modules are listed from the bottom up, and each imports only from groups above its own.
 
+mod clock;
 mod errors;
 mod events;
 #[cfg(test)]
