@@ -16,6 +16,7 @@ CASES = {
     "aged-rebuild-48": f"{WIDE_REBUILD} --overwrite-percent 100",
     "buffered": "model --rw write --buffered --jobs 1,8,102 --chunks 200",
     "durable": "model --rw write --jobs 16,102 --chunks 200",
+    "finish-pads": "model --rw write --jobs 16,102 --chunks 200 --finish-pads",
     "allocators": "model --allocator fill,spread --buffered --jobs 32 --chunks 1000",
     "small-reads": "model --rw randread --chunks 100",
     "102-buffered": "model --drives 102 --buffered --jobs 102 --chunks 2000",

@@ -95,7 +95,7 @@ impl Args {
         ensure!(
             self.spare || count >= width,
             "{data}+{parity} stripes need at least {width} drives, not {count}; \
-             name more, or lower --data"
+             name more, or lower --data (a drive counts once, however many paths lead to it)"
         );
         ensure!(
             count <= DRIVES_MAX,

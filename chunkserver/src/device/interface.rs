@@ -6,6 +6,8 @@ use std::sync::Arc;
 use bytes::Bytes;
 use futures::future::BoxFuture;
 
+use super::shortage;
+
 /// Every offset and length given to a drive is a multiple of this.
 pub const BLOCK_BYTES: usize = 4096;
 
@@ -18,6 +20,14 @@ pub type DeviceFuture<'a, T> = BoxFuture<'a, Result<T, DeviceError>>;
 pub trait ZonedDevice: Send + Sync + 'static {
     /// Facts that hold for as long as the drive is open.
     fn info(&self) -> &DeviceInfo;
+
+    /// Whether a zone counts against [`DeviceInfo::active_zones_max`] until it is full or reset.
+    ///
+    /// It does not on an SMR drive, which limits only its open zones and closes one by itself to
+    /// open another. The store never finishes a zone on such a drive.
+    fn limits_active_zones(&self) -> bool {
+        self.info().active_zones_max.is_some()
+    }
 
     /// Describes every zone, in order. Slow on SMR drives.
     fn report_zones(&self) -> DeviceFuture<'_, Vec<Zone>>;
@@ -45,7 +55,8 @@ pub trait ZonedDevice: Send + Sync + 'static {
     /// Empties a zone, which frees its active slot.
     fn reset(&self, zone: u32) -> DeviceFuture<'_, ()>;
 
-    /// Marks a zone full, which frees its active slot and keeps its data.
+    /// Marks a zone full, which frees its active slot and keeps its data. It may take as long as
+    /// writing the rest of the zone.
     fn finish(&self, zone: u32) -> DeviceFuture<'_, ()>;
 }
 
@@ -76,7 +87,7 @@ pub struct DeviceInfo {
     pub serial: String,
     /// Whether requests that do not continue the previous one cost a seek.
     pub rotational: bool,
-    /// How many zones may be partly written at once: the lower of the open and active limits.
+    /// How many zones may be written at once: the lower of the open and active limits.
     pub active_zones_max: Option<u32>,
 }
 
@@ -141,7 +152,20 @@ pub enum DeviceError {
     /// The filesystem that holds an emulated drive has no space left.
     #[error("the filesystem under the emulated drive is out of space")]
     HostFull,
+    /// The host has run out of descriptors, memory or threads. The text says which, and what to do.
+    #[error("{0}")]
+    HostShortage(String),
     /// The medium or the path to it failed.
     #[error(transparent)]
-    Io(#[from] io::Error),
+    Io(io::Error),
+}
+
+impl From<io::Error> for DeviceError {
+    /// Keeps a shortage in the host apart from a failure of the drive.
+    fn from(error: io::Error) -> Self {
+        match shortage::describe(&error) {
+            Some(text) => Self::HostShortage(text.into()),
+            None => Self::Io(error),
+        }
+    }
 }

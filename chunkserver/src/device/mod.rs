@@ -3,6 +3,7 @@
 mod buffer;
 mod host;
 mod interface;
+mod shortage;
 pub mod sim;
 
 pub(crate) use buffer::AlignedBuf;

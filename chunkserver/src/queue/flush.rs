@@ -12,6 +12,9 @@ const SPACING: u32 = 60;
 /// The same in a wide pool. Entries become durable in order, so the writers who would refill one
 /// segment's drives wait for the flushes of all the others.
 const WIDE_SPACING: u32 = 20;
+/// A drive with less than this waiting is keeping up, so spacing its flushes would gain nothing.
+/// A stream of deletes or small puts always has a few blocks on their way.
+const BUSY_BYTES_MIN: u64 = 64 << 10;
 /// A flush that only background work wants waits this long at most for other writes to share it.
 const BACKGROUND_DELAY: Duration = Duration::from_millis(300);
 
@@ -45,10 +48,13 @@ impl State {
                 since
             });
         }
-        if waiting.any(|stream| stream.class == Class::Urgent) || !self.has_writes_coming() {
+        let coming_bytes = self.coming_bytes();
+        if waiting.any(|stream| stream.class == Class::Urgent) || coming_bytes == 0 {
             return Some(since);
         }
-        let spacing = if self.context.is_wide {
+        let spacing = if coming_bytes < BUSY_BYTES_MIN {
+            1
+        } else if self.context.is_wide {
             WIDE_SPACING
         } else {
             SPACING
@@ -56,8 +62,10 @@ impl State {
         Some(since + (self.flush_time * spacing).min(self.context.commit_interval))
     }
 
-    fn has_writes_coming(&self) -> bool {
-        (self.streams.values())
-            .any(|stream| stream.class != Class::Background && stream.written < stream.announced)
+    /// What foreground work has announced and the drive has yet to write.
+    fn coming_bytes(&self) -> u64 {
+        let streams = self.streams.values();
+        let foreground = streams.filter(|stream| stream.class != Class::Background);
+        foreground.map(|s| s.announced - s.written).sum()
     }
 }

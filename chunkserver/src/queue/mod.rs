@@ -7,8 +7,11 @@
 mod flush;
 mod geometry;
 mod schedule;
+mod slots;
 mod state;
 mod task;
+#[cfg(test)]
+mod tests;
 mod writer;
 
 use std::sync::Arc;
@@ -43,6 +46,9 @@ pub(crate) enum Fault {
     Io(Arc<str>),
     #[error("the filesystem under the emulated drive is out of space")]
     HostFull,
+    /// The host has run out of descriptors, memory or threads.
+    #[error("{0}")]
+    HostShortage(Arc<str>),
     #[error("the drive is absent")]
     Gone,
     #[error("the drive does not answer")]
@@ -52,11 +58,19 @@ pub(crate) enum Fault {
     Abandoned,
 }
 
+impl Fault {
+    /// Whether the host is to blame, so that the fault must not count against the drive.
+    pub(crate) fn is_the_hosts(&self) -> bool {
+        matches!(self, Self::HostFull | Self::HostShortage(_))
+    }
+}
+
 impl From<DeviceError> for Fault {
     fn from(error: DeviceError) -> Self {
         match error {
             DeviceError::Absent => Self::Gone,
             DeviceError::HostFull => Self::HostFull,
+            DeviceError::HostShortage(text) => Self::HostShortage(text.into()),
             other => Self::Io(other.to_string().into()),
         }
     }
@@ -140,7 +154,8 @@ struct Inner {
 }
 
 impl Queue {
-    /// Makes a queue, and the task that serves it. The task alone holds the drive.
+    /// Makes a queue, and the task that serves it. The task alone holds the drive, which must not
+    /// have changed since it was reported as `geometry`.
     pub(crate) fn new(
         name: String,
         device: Arc<dyn ZonedDevice>,
@@ -149,7 +164,7 @@ impl Queue {
     ) -> (Self, impl Future<Output = ()> + Send + 'static) {
         let info = device.info().clone();
         let backlog = Arc::new(AtomicU64::new(0));
-        let state = Mutex::new(State::new(&info, geometry, context, backlog.clone()));
+        let state = Mutex::new(State::new(&*device, geometry, context, backlog.clone()));
         let queue = Self(Arc::new(Inner {
             name,
             info,
@@ -200,7 +215,8 @@ impl Queue {
         self.0.state.lock().read_latency
     }
 
-    /// How long the drive has gone without answering, if it has a request.
+    /// How long the drive has gone without answering, if it has a request. No request of the queue
+    /// is more than one call to the drive, so a drive that is slowly getting on is not silent.
     pub(crate) fn silence(&self) -> Option<Duration> {
         self.0
             .state
@@ -244,7 +260,7 @@ impl Queue {
         self.change(|state| state.discards.insert(zone));
     }
 
-    /// Makes the queue writable: reports the zones, finishes those left open, and flushes.
+    /// Makes the queue writable: reports the zones if the queue has broken, and flushes.
     pub(crate) fn prepare(&self) -> impl Future<Output = Result<(), Fault>> + Send + use<> {
         let (reply, answer) = oneshot::channel();
         self.change(|state| state.add_prepare(reply));

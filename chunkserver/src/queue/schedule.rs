@@ -6,8 +6,9 @@ use std::time::Duration;
 use bytes::Bytes;
 use tokio::time::Instant;
 
-use super::state::{Flight, Job, Read, State, Stream};
+use super::state::{Flight, Job, Read, State};
 use super::{Class, Condition};
+use crate::device::AlignedBuf;
 
 /// How long one kind of work keeps a drive that another kind wants, so that both run sequentially.
 const SLICE_SECONDS: f64 = 0.05;
@@ -37,7 +38,7 @@ pub(super) enum Request {
     Reset(u32),
     Finish(u32),
     Flush,
-    Prepare,
+    Report,
 }
 
 /// Waiting reads, by position and by age.
@@ -237,9 +238,13 @@ impl State {
         }
         if self.prepare.is_some() {
             let reply = self.prepare.take_if(|_| self.in_flight.is_empty())?;
-            return Some((Class::Urgent, Job::Prepare(reply), Request::Prepare));
+            return Some(match self.is_reported {
+                true => (Class::Urgent, Job::Prepare(reply), Request::Flush),
+                false => (Class::Urgent, Job::Report(reply), Request::Report),
+            });
         }
-        self.grant_slots();
+        self.end_streams();
+        let wants_slot = self.grant_slots();
         let flush_due = self
             .flush_deadline(now)
             .is_some_and(|deadline| deadline <= now);
@@ -259,6 +264,11 @@ impl State {
                 .iter()
                 .map(|(&id, stream)| (id, stream.written));
             return Some((Class::Urgent, Job::Flush(covered.collect()), Request::Flush));
+        }
+        if let Some(class) = wants_slot
+            && let Some((job, request)) = self.free_slot()
+        {
+            return Some((class, job, request));
         }
         loop {
             let streams = [false, true].map(|background| self.oldest_stream(background));
@@ -306,56 +316,17 @@ impl State {
         }
     }
 
-    /// Gives out active slots in the order that zones were opened, so that none waits for ever.
-    fn grant_slots(&mut self) {
-        let holds_slot = |stream: &Stream| stream.granted && !stream.finished;
-        for stream in self.streams.values_mut() {
-            let done = stream.closed && !stream.busy && stream.written == stream.announced;
-            stream.finished |= (done && stream.written == 0)
-                || (stream.written > 0 && stream.written == self.geometry.zone_bytes);
-        }
-        self.forget_done_streams();
-        while let Some((&id, stream)) = self
-            .streams
-            .iter()
-            .find(|(_, stream)| !stream.granted && !stream.finished)
-        {
-            let zone = stream.zone;
-            let in_use =
-                self.streams
-                    .values()
-                    .any(|other| other.zone == zone && holds_slot(other))
-                    || self.in_flight.values().any(
-                        |flight| matches!(flight.job, Job::Reset { zone: z, .. } if z == zone),
-                    );
-            if in_use
-                || self
-                    .streams
-                    .values()
-                    .filter(|stream| holds_slot(stream))
-                    .count()
-                    >= self.active_max
-            {
-                return;
-            }
-            self.streams
-                .entry(id)
-                .and_modify(|stream| stream.granted = true);
-        }
-    }
-
     fn oldest_stream(&self, background: bool) -> Option<u64> {
         let waiting = self.streams.iter().filter_map(|(&id, stream)| {
             if !stream.granted
                 || stream.busy
-                || stream.finished
+                || stream.is_done
                 || (stream.class == Class::Background) != background
             {
                 return None;
             }
-            let finishing = stream.closed && stream.written == stream.announced;
             let write = stream.ready.get(&stream.written).map(|write| write.queued);
-            let since = write.or(finishing.then_some(stream.opened))?;
+            let since = write.or(stream.is_drained().then_some(stream.opened))?;
             // Among equally old writes, the one that continues the last saves a seek.
             Some((
                 stream.class != Class::Urgent,
@@ -376,7 +347,8 @@ impl State {
                 let in_use = self
                     .streams
                     .values()
-                    .any(|stream| stream.zone == zone && !stream.finished)
+                    .any(|stream| stream.zone == zone && !stream.is_done)
+                    || self.is_changing(zone)
                     || self
                         .in_flight
                         .values()
@@ -388,7 +360,7 @@ impl State {
         None
     }
 
-    /// A zone's next step: reset, write as much as is contiguous, or finish.
+    /// A zone's next step: reset, write as much as is contiguous, or pad it.
     fn advance_stream(&mut self, id: u64) -> (Class, Job, Request) {
         let stream = self.streams.get_mut(&id).expect("chosen from the streams");
         let (zone, offset, class) = (stream.zone, stream.written, stream.class);
@@ -418,7 +390,14 @@ impl State {
             replies.push((write.queued, write.reply));
         }
         if parts.is_empty() {
-            return (class, Job::Finish { stream: id }, Request::Finish(zone));
+            let rest = (self.geometry.zone_bytes - offset) as usize;
+            let parts = vec![AlignedBuf::join(Vec::new(), rest)];
+            let request = Request::Write {
+                zone,
+                offset,
+                parts,
+            };
+            return (class, Job::Pad { stream: id }, request);
         }
         (
             class,

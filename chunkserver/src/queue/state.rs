@@ -11,8 +11,9 @@ use tokio::sync::{oneshot, watch};
 use tokio::time::Instant;
 
 use super::schedule::{ReadQueue, Turns};
+use super::slots::Slots;
 use super::{Class, Condition, Counters, Fault, Geometry, QueueContext, Span};
-use crate::device::DeviceInfo;
+use crate::device::ZonedDevice;
 
 pub(super) type Reply<T> = oneshot::Sender<Result<T, Fault>>;
 
@@ -39,7 +40,7 @@ pub(super) struct Mark {
     pub fault: Option<Fault>,
 }
 
-/// One zone, from its reset to its finish and last flush.
+/// One zone, from its reset to its last write and flush.
 pub(super) struct Stream {
     pub zone: u32,
     pub class: Class,
@@ -57,7 +58,8 @@ pub(super) struct Stream {
     /// Reads of what is announced and not yet written.
     parked: Vec<Read>,
     pub closed: bool,
-    pub finished: bool,
+    /// It sends the drive nothing more, and has given its slot back.
+    pub is_done: bool,
     abandoned: bool,
 }
 
@@ -76,7 +78,7 @@ impl Stream {
             wants: BTreeSet::new(),
             parked: Vec::new(),
             closed: false,
-            finished: false,
+            is_done: false,
             abandoned: false,
         }
     }
@@ -100,11 +102,18 @@ pub(super) enum Job {
         stream: Option<u64>,
         zone: u32,
     },
-    Finish {
+    /// Fills the last few blocks of a closed stream's zone.
+    Pad {
         stream: u64,
+    },
+    Finish {
+        zone: u32,
     },
     /// Covers each stream up to what had been written when it started.
     Flush(Vec<(u64, u64)>),
+    /// The first step of preparing a queue that has broken.
+    Report(Reply<()>),
+    /// The flush that makes the queue writable.
     Prepare(Reply<()>),
     /// Its waiters have been failed already.
     Forsaken,
@@ -120,8 +129,10 @@ pub(super) enum Answer {
 pub(super) struct State {
     pub context: Arc<QueueContext>,
     pub rotational: bool,
-    pub active_max: usize,
+    pub slots: Slots,
     pub geometry: Arc<Geometry>,
+    /// The queue has not broken since `geometry` was reported.
+    pub is_reported: bool,
     pub condition: Condition,
     pub fault: Option<Fault>,
     /// Zones that need a reset before they are written.
@@ -145,16 +156,16 @@ pub(super) struct State {
 
 impl State {
     pub(super) fn new(
-        info: &DeviceInfo,
+        device: &dyn ZonedDevice,
         geometry: Geometry,
         context: Arc<QueueContext>,
         backlog: Arc<AtomicU64>,
     ) -> Self {
+        let info = device.info();
         Self {
             rotational: info.rotational,
-            active_max: info
-                .active_zones_max
-                .map_or(usize::MAX, |limit| limit as usize),
+            slots: Slots::new(device, &geometry),
+            is_reported: true,
             dirty: geometry.written.clone(),
             geometry: Arc::new(geometry),
             condition: Condition::Readable,
@@ -294,13 +305,13 @@ impl State {
         stream.ready.clear();
         stream.parked.clear();
         stream.wants.retain(|&want| want <= end);
-        stream.finished |= !stream.granted;
+        stream.is_done |= !stream.granted;
         self.forget_done_streams();
     }
 
     pub(super) fn forget_done_streams(&mut self) {
         self.streams
-            .retain(|_, stream| !(stream.abandoned && stream.finished && stream.wants.is_empty()));
+            .retain(|_, stream| !(stream.abandoned && stream.is_done && stream.wants.is_empty()));
     }
 
     /// Breaks the queue.
@@ -315,7 +326,7 @@ impl State {
             _ => Condition::Readable,
         };
         self.counters.errors += u64::from(fault == Fault::TimedOut);
-        self.flush_wanted_since = None;
+        (self.flush_wanted_since, self.is_reported) = (None, false);
         for stream in std::mem::take(&mut self.streams).into_values() {
             self.relieve(stream.announced - stream.written);
             stream
@@ -362,14 +373,14 @@ impl State {
             span.ended - span.started,
             self.context.background_share,
         );
-        self.counters.errors += u64::from(result.is_err());
+        self.counters.errors += u64::from(result.as_ref().is_err_and(|f| !f.is_the_hosts()));
         match (flight.job, result) {
             (Job::Read(read), result) => self.complete_read(read, result, span),
             (Job::Forsaken, Err(Fault::Gone)) => self.fail(Fault::Gone),
             (Job::Forsaken, _) => {}
             (job, Err(fault)) => {
                 self.fail(fault.clone());
-                if let Job::Prepare(reply) = job {
+                if let Job::Report(reply) | Job::Prepare(reply) = job {
                     let _ = reply.send(Err(fault));
                 }
             }
@@ -432,11 +443,13 @@ impl State {
             }
             Job::Reset { stream, zone } => {
                 self.dirty.remove(zone);
+                self.slots.free(zone);
                 if let Some(stream) = stream {
                     self.stream_idle(stream);
                 }
             }
-            Job::Finish { stream } => self.stream_idle(stream).finished = true,
+            Job::Pad { stream } => self.stream_idle(stream).is_done = true,
+            Job::Finish { zone } => self.slots.free(zone),
             Job::Flush(covered) => {
                 self.counters.flush_ops += 1;
                 self.flush_time = (self.flush_time * 3 + (span.ended - span.started)) / 4;
@@ -450,13 +463,17 @@ impl State {
                 }
                 self.context.progressed.notify_one();
             }
-            Job::Prepare(reply) => {
+            Job::Report(reply) => {
                 if let Answer::Zones(geometry) = answer {
                     // A zone whose first write failed may look empty, and still needs its reset.
                     self.dirty |= &geometry.written;
-                    self.discards &= &geometry.usable;
-                    self.geometry = Arc::new(geometry);
+                    self.slots.take_in(&geometry);
+                    (self.geometry, self.is_reported) = (Arc::new(geometry), true);
                 }
+                self.prepare.get_or_insert(reply);
+            }
+            Job::Prepare(reply) => {
+                self.discards &= &self.geometry.usable;
                 self.condition = Condition::Writable;
                 let _ = reply.send(Ok(()));
             }

@@ -72,14 +72,7 @@ async fn perform(device: &dyn ZonedDevice, request: Request) -> Result<Answer, D
         Request::Reset(zone) => device.reset(zone).await?,
         Request::Finish(zone) => device.finish(zone).await?,
         Request::Flush => device.flush().await?,
-        Request::Prepare => {
-            let geometry = Geometry::new(device.iter_zones().await?);
-            for &zone in geometry.active.keys() {
-                device.finish(zone).await?;
-            }
-            device.flush().await?;
-            return Ok(Answer::Zones(geometry));
-        }
+        Request::Report => return Ok(Answer::Zones(Geometry::new(device.iter_zones().await?))),
     }
     Ok(Answer::Done)
 }

@@ -8,7 +8,7 @@ use super::state::{Mark, Stream, Write};
 use super::{Class, Fault, Queue, Span, answered};
 
 /// Appends to one zone. Writes may be queued in any order, and reach the drive in order.
-/// Dropping it abandons what is still queued, and finishes the zone.
+/// Dropping it abandons what is still queued, and closes the zone.
 pub(crate) struct ZoneWriter {
     queue: Queue,
     id: u64,
@@ -50,7 +50,7 @@ impl ZoneWriter {
         answered(answer)
     }
 
-    /// Says that nothing more will be announced, so the zone can be finished.
+    /// Says that nothing more will be announced, so the zone can give up its active slot.
     pub(crate) fn close(&self) {
         self.queue.change(|state| {
             state

@@ -82,7 +82,7 @@ pub(super) struct Settings {
 }
 
 impl Settings {
-    /// Preparing a drive takes a zone report, a finish for each open zone, and a flush.
+    /// Preparing a drive takes a zone report and a flush.
     pub(super) fn prepare_timeout(&self) -> Duration {
         self.io_timeout.saturating_mul(4)
     }

@@ -85,6 +85,10 @@ pub fn refusal(name: &str, error: &DeviceError) -> Error {
                 format!("{name}: {error}; use a newer release"),
             );
         }
+        DeviceError::HostShortage(_) => {
+            let message = format!("cannot open {name}, through no fault of the drive: {error}");
+            return Error::new(ErrorKind::Io, message);
+        }
         DeviceError::HostFull => ErrorKind::PoolFull,
         DeviceError::Io(_) | DeviceError::Rejected(_) => ErrorKind::Io,
         _ => ErrorKind::DriveRefused,

@@ -37,6 +37,9 @@ pub async fn read_label(
             Err(DeviceError::Io(_)) => device.read(zone, 0, length).await,
             first => first,
         };
+        if let Err(shortage @ DeviceError::HostShortage(_)) = area {
+            return Err(shortage);
+        }
         label.is_partial |= area.is_err();
         let area = area.unwrap_or_default();
         // A damaged root must not hide those after it, so every block is tried.

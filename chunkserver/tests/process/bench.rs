@@ -82,6 +82,14 @@ fn a_slow_drive_is_found_out_while_writers_that_wait_for_it_leave_its_peers_idle
 }
 
 #[test]
+fn finishes_that_pad_cost_the_modelled_smr_drives_nothing() {
+    let line = "model --rw write --zones 64 --chunk-size 6MiB --chunks 8 --jobs 4 --json";
+    let padded = bench(&format!("{line} --finish-pads")).exits(0, "Finishing a zone takes");
+    let rate = |ran| rows(ran, 1)[0]["mb_per_s"].as_f64().unwrap();
+    assert!(rate(padded) > 0.98 * rate(bench(line)));
+}
+
+#[test]
 fn a_modelled_rebuild_rewrites_the_zones_that_were_lost() {
     for drives in [8, 12] {
         let line = format!("rebuild --drives {drives} --zones 64 --zone-size 1MiB --lost-zones 4");

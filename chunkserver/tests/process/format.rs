@@ -3,7 +3,8 @@
 use std::fs;
 use std::os::unix::fs::{MetadataExt, symlink};
 
-use crate::harness::Pool;
+use crate::harness::{Pool, run};
+use crate::host_limits::under_limit;
 
 #[test]
 fn emulated_drives_are_one_sparse_file_each() {
@@ -94,4 +95,15 @@ fn force_overwrites_a_pool_but_no_drive_in_use_or_named_twice() {
 
     pool.format(&["--force"]).ok();
     assert_eq!(pool.serve(&[]).status()["chunks"], 0);
+}
+
+#[test]
+fn a_file_that_may_not_be_so_large_is_refused_with_the_way_out() {
+    let pool = Pool::unformatted(8);
+    // This limit gives the same error as a filesystem's, whichever one the test runs on.
+    let mut format = under_limit("-f 100000", pool.command(&["format", "--emulate"]));
+    run(format.args(&pool.drives), b"")
+        .exits(1, "drive0: 256 zones of 268435456 bytes need a file of")
+        .exits(1, "lower --zones or --zone-size");
+    assert_eq!(pool.files(""), [""; 0]);
 }

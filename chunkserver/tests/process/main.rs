@@ -9,5 +9,6 @@ mod doctor;
 mod drives;
 mod format;
 mod harness;
+mod host_limits;
 mod load;
 mod offline;

@@ -1,5 +1,8 @@
-//! Zones that go bad where no chunk lies, so that no read of one finds them.
+//! Zones that go bad where no chunk lies, and zones that are left partly written.
 
+use bytes::Bytes;
+use chunkserver::device::sim::{SimSpec, Timing};
+use chunkserver::device::{Access, DriveSource};
 use chunkserver::{DriveState, Health, Store, ZoneUse};
 
 use crate::rig::{Rig, id_of, scenario, wait_until_healthy};
@@ -61,4 +64,50 @@ fn a_drive_that_loses_a_root_zone_is_drained_and_protects_its_stripes_meanwhile(
             wait_until_healthy(&store).await;
         });
     }
+}
+
+/// A drive that takes a second to finish a nearly empty zone.
+fn padding_drive() -> SimSpec {
+    let spec = SimSpec::new(100, 256 << 20).timing(Timing::Epmr);
+    spec.finish_pads(true)
+}
+
+#[test]
+fn checkpoints_crashes_and_restarts_finish_no_zone_of_an_smr_drive() {
+    scenario(async {
+        let rig = Rig::with(8, padding_drive().open_zones_max(8)).await;
+        let formatted = rig.total(|counters| counters.finishes);
+        let mut store = rig.open().await;
+        for round in 0..6 {
+            rig.put_some(&store, &format!("{round}-"), 3).await;
+            store.scrub().await.unwrap();
+            store = rig.restart(store).await;
+        }
+        rig.verify(&store).await;
+        store.close().await.unwrap();
+        assert_eq!(rig.total(|counters| counters.finishes), formatted);
+    });
+}
+
+#[test]
+fn a_pool_opens_with_every_active_slot_taken_and_finishes_only_the_zones_that_it_must() {
+    scenario(async {
+        let rig = Rig::with(8, padding_drive().active_zones_max(48)).await;
+        for name in rig.rack.names() {
+            let drive = rig.rack.open(&name, Access::ReadWrite).await.unwrap();
+            for zone in 50..98 {
+                let block = Bytes::from(vec![1; 4096]);
+                drive.write(zone, 0, vec![block]).await.unwrap();
+            }
+            drive.flush().await.unwrap();
+        }
+        let formatted = rig.drive(0).counters().finishes;
+        let store = rig.open().await;
+        rig.put_some(&store, "a", 5).await;
+        rig.verify(&store).await;
+        wait_until_healthy(&store).await;
+        assert_eq!(first_drive(&store).await.errors, 0);
+        let finishes = rig.drive(0).counters().finishes - formatted;
+        assert!((1..8).contains(&finishes), "{finishes}");
+    });
 }

@@ -36,6 +36,9 @@ pub struct Model {
     /// Give each zone this size; rates and seek times stay as they are [default: 256MiB]
     #[arg(long, value_name = "SIZE", value_parser = zone_size)]
     zone_size: Option<u64>,
+    /// Make finishing a zone take as long as writing the rest of it, instead of 2 ms
+    #[arg(long)]
+    finish_pads: bool,
 }
 
 fn zone_size(text: &str) -> Result<u64> {
@@ -67,8 +70,9 @@ impl Model {
         let layout = if self.is_full_size() {
             SimSpec::smr_30tb()
         } else {
-            SimSpec::new(self.zones.unwrap_or(FULL_ZONES), self.zone_bytes()).active_zones_max(128)
+            SimSpec::new(self.zones.unwrap_or(FULL_ZONES), self.zone_bytes()).open_zones_max(128)
         };
+        let layout = layout.finish_pads(self.finish_pads);
         layout.deduplicate(true).timing(match self.drive {
             Kind::Epmr => Timing::Epmr,
             Kind::Hamr => Timing::Hamr,
@@ -111,6 +115,9 @@ impl Model {
                 self.zones.unwrap_or(FULL_ZONES),
                 BinaryBytes(self.zone_bytes())
             ));
+        }
+        if self.finish_pads {
+            notes.push("Finishing a zone takes as long as writing the rest of it.".into());
         }
         notes
     }

@@ -63,8 +63,8 @@ impl Drive {
         let (kind, report, serial, active_zones_max) =
             if let Some(kernel) = Kernel::detect(&medium)? {
                 let report = kernel.report(&medium).map_err(|e| medium.explain(e))?;
-                let limit = kernel.active_zones_max;
-                (Kind::Kernel(kernel), report, medium.disk.serial(), limit)
+                let limit = kernel.limits.zones_max;
+                (Kind::Kernel(kernel), report, medium.disk.serial()?, limit)
             } else if let Some(emulated) = Emulated::load(&medium)? {
                 let (report, serial) = (emulated.report(), emulated.serial());
                 (Kind::Emulated(emulated), report, serial, None)
@@ -74,7 +74,7 @@ impl Drive {
         Ok(Self {
             info: DeviceInfo {
                 serial,
-                rotational: medium.disk.is_rotational(),
+                rotational: medium.disk.is_rotational()?,
                 active_zones_max,
             },
             access,
@@ -163,7 +163,7 @@ impl Drive {
         mut claim: Claim,
     ) -> (io::Result<()>, Claim) {
         let call_bytes_max = match &*self.kind {
-            Kind::Kernel(kernel) => kernel.write_bytes_max,
+            Kind::Kernel(kernel) => kernel.limits.write_bytes_max,
             Kind::Emulated(_) if offset > 0 => usize::MAX,
             Kind::Emulated(_) => {
                 let begin = move |medium: &Medium, kind: &Kind| (kind.begin(medium, zone), claim);
@@ -209,6 +209,10 @@ impl Drive {
 impl ZonedDevice for Drive {
     fn info(&self) -> &DeviceInfo {
         &self.info
+    }
+
+    fn limits_active_zones(&self) -> bool {
+        matches!(&*self.kind, Kind::Kernel(kernel) if kernel.limits.limits_active_zones)
     }
 
     fn report_zones(&self) -> DeviceFuture<'_, Vec<Zone>> {

@@ -1,22 +1,20 @@
 //! The locked file or block device behind a drive. Every call here may block.
 
-use std::fs::{self, File, Metadata, TryLockError};
+use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt};
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::{Duration, Instant};
 
 use rustix::fs::{FallocateFlags, Mode, OFlags, SeekFrom};
 use rustix::io::Errno;
 
-use super::{ioctl, sysfs::Disk};
-use crate::device::{Access, AlignedBuf, DeviceError};
+use super::ioctl;
+use super::lock::{self, Locked};
+use super::sysfs::{Disk, Node};
+use crate::device::{Access, AlignedBuf, DeviceError, shortage};
 
-/// udev locks a disk for a moment to probe it, and io_uring lets go of a killed process's files
-/// only some time after the process has gone.
-const LOCK_PATIENCE: Duration = Duration::from_secs(2);
 const TMPFS_MAGIC: rustix::fs::FsWord = 0x0102_1994;
 
 /// Requests in flight share it, so that the lock outlives every write.
@@ -30,19 +28,12 @@ pub(super) struct Medium {
     pub is_direct: bool,
     pub disk: Disk,
     gone: AtomicBool,
+    _other_paths: Vec<File>,
 }
 
 impl Medium {
     pub(super) fn open(path: &Path, access: Access) -> Result<Self, DeviceError> {
-        let deadline = Instant::now() + LOCK_PATIENCE;
-        loop {
-            match open_locked(path, access) {
-                Err(DeviceError::InUse(_)) if Instant::now() < deadline => {
-                    std::thread::sleep(Duration::from_millis(20));
-                }
-                result => return Ok(Self::new(result?)?),
-            }
-        }
+        Ok(Self::new(lock::open(path, access)?)?)
     }
 
     /// Creates an empty file, which must not exist.
@@ -50,10 +41,11 @@ impl Medium {
         let flags = OFlags::RDWR | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
         let file = File::from(rustix::fs::open(path, flags, Mode::RUSR | Mode::WUSR)?);
         file.lock()?;
-        Self::new(file)
+        let other_paths = Vec::new();
+        Self::new(Locked { file, other_paths })
     }
 
-    fn new(file: File) -> io::Result<Self> {
+    fn new(Locked { file, other_paths }: Locked) -> io::Result<Self> {
         let metadata = file.metadata()?;
         let is_block_device = metadata.file_type().is_block_device();
         let is_memory = !is_block_device && rustix::fs::fstatfs(&file)?.f_type == TMPFS_MAGIC;
@@ -65,15 +57,17 @@ impl Medium {
             };
         Ok(Self {
             bytes: rustix::fs::seek(&file, SeekFrom::End(0))?,
-            disk: Disk::new(match is_block_device {
+            disk: Node::new(match is_block_device {
                 true => metadata.rdev(),
                 false => metadata.dev(),
-            }),
+            })
+            .disk(),
             file,
             is_block_device,
             is_memory,
             is_direct,
             gone: AtomicBool::new(false),
+            _other_paths: other_paths,
         })
     }
 
@@ -127,14 +121,14 @@ impl Medium {
         let errno = Errno::from_io_error(&error);
         if error.kind() == io::ErrorKind::UnexpectedEof
             || matches!(errno, Some(Errno::NODEV | Errno::NXIO | Errno::NOMEDIUM))
-            || self.probe().is_err()
+            || matches!(shortage::optional(self.probe()), Ok(None))
         {
             self.gone.store(true, Ordering::Relaxed);
             return DeviceError::Absent;
         }
         match errno {
             Some(Errno::NOSPC | Errno::DQUOT) => DeviceError::HostFull,
-            _ => DeviceError::Io(error),
+            _ => error.into(),
         }
     }
 }
@@ -143,50 +137,5 @@ impl Drop for Medium {
     fn drop(&mut self) {
         // Closing is not enough while a child between fork and exec shares the descriptor.
         let _ = self.file.unlock();
-    }
-}
-
-/// Refuses what can be no drive before opening it: opening a pipe would hang.
-pub(super) fn inspect(path: &Path) -> Result<Metadata, DeviceError> {
-    let metadata = fs::metadata(path).map_err(open_error)?;
-    if metadata.is_dir() {
-        let cause = "it is a directory; name the drive files in it";
-        return Err(DeviceError::Unsuitable(cause.into()));
-    }
-    if !metadata.is_file() && !metadata.file_type().is_block_device() {
-        let cause = "it is neither a block device nor an ordinary file";
-        return Err(DeviceError::Unsuitable(cause.into()));
-    }
-    Ok(metadata)
-}
-
-fn open_locked(path: &Path, access: Access) -> Result<File, DeviceError> {
-    let mut flags = OFlags::CLOEXEC;
-    flags.set(OFlags::RDWR, access == Access::ReadWrite);
-    flags.set(OFlags::EXCL, inspect(path)?.file_type().is_block_device());
-    let opened = rustix::fs::open(path, flags, Mode::empty());
-    let file = File::from(opened.map_err(|errno| open_error(errno.into()))?);
-    let locked = match access {
-        Access::ReadOnly => file.try_lock_shared(),
-        Access::ReadWrite => file.try_lock(),
-    };
-    match locked {
-        Ok(()) => Ok(file),
-        Err(TryLockError::WouldBlock) => Err(DeviceError::InUse(
-            "a running server or another program has locked it; stop that first".into(),
-        )),
-        Err(TryLockError::Error(error)) => Err(error.into()),
-    }
-}
-
-fn open_error(error: io::Error) -> DeviceError {
-    match Errno::from_io_error(&error) {
-        Some(Errno::NOENT | Errno::NODEV | Errno::NXIO | Errno::NOMEDIUM) => DeviceError::Absent,
-        Some(Errno::BUSY | Errno::TXTBSY) => DeviceError::InUse(
-            "it or one of its partitions is mounted, or held by a running server, swap, RAID or \
-             LVM; release it first"
-                .into(),
-        ),
-        _ => DeviceError::Io(error),
     }
 }

@@ -3,9 +3,12 @@
 mod drive;
 mod emulated;
 mod engine;
+mod identity;
 mod ioctl;
 mod kernel;
 mod label;
+mod limits;
+mod lock;
 mod medium;
 mod paths;
 mod prepare;

@@ -1,13 +1,15 @@
 //! Drives named by paths and glob patterns.
 
 use std::collections::BTreeSet;
+use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::drive::Drive;
 use super::engine::{Engine, Workers};
+use super::identity::Identity;
 use super::prepare::{self, Emulation, Prepared};
-use crate::device::{Access, DeviceFuture, DriveSource, ZonedDevice};
+use crate::device::{Access, DeviceError, DeviceFuture, DriveSource, ZonedDevice, shortage};
 use crate::{Error, ErrorKind, Result};
 
 /// The drives of this host: zoned block devices, and emulated drives in files or on ordinary
@@ -36,7 +38,8 @@ impl Paths {
     ///
     /// A pattern is expanded anew each time that the store looks for drives, so it finds one that
     /// returns under another name. A plain path counts as a drive even while it is absent. What
-    /// exists is never taken for a pattern.
+    /// exists is never taken for a pattern. A drive that several paths lead to, through links or
+    /// through two cables, is listed under the first.
     pub fn new(paths: impl IntoIterator<Item = impl AsRef<Path>>) -> Self {
         Self {
             entries: paths.into_iter().map(|path| path.as_ref().into()).collect(),
@@ -60,12 +63,13 @@ impl Paths {
     ///
     /// The work runs on a thread of its own, and goes on if the future is dropped.
     pub async fn prepare(&self, emulation: Option<Emulation>, force: bool) -> Result<Prepared> {
-        let workers = Workers::new().map_err(|e| Error::new(ErrorKind::Io, e.to_string()))?;
+        let failed = |error| Error::new(ErrorKind::Io, DeviceError::from(error).to_string());
+        let workers = Workers::new().map_err(failed)?;
         let entries = self.entries.clone();
         let prepare = move || {
             let mut paths = Vec::new();
             for entry in &entries {
-                let found = expand(entry);
+                let found = expand(entry).map_err(failed)?;
                 if found.is_empty() {
                     let message = format!("the pattern {} matches no drive", entry.display());
                     return Err(Error::new(ErrorKind::NotFound, message));
@@ -80,10 +84,12 @@ impl Paths {
 
 impl DriveSource for Paths {
     fn names(&self) -> Vec<String> {
-        let paths = self.entries.iter().flat_map(|entry| expand(entry));
-        let names = paths.map(|path| path.to_string_lossy().into_owned());
+        // What a shortage keeps from being looked at stays listed, so that opening it says why.
+        let expand = |entry: &PathBuf| expand(entry).unwrap_or_else(|_| vec![entry.clone()]);
         let mut seen = BTreeSet::new();
-        names.filter(|name| seen.insert(name.clone())).collect()
+        let is_new = |path: &PathBuf| Identity::of(path).ok().is_none_or(|id| seen.insert(id));
+        let paths = self.entries.iter().flat_map(expand).filter(is_new);
+        paths.map(|path| path.to_string_lossy().into()).collect()
     }
 
     fn open<'a>(&'a self, name: &'a str, access: Access) -> DeviceFuture<'a, Arc<dyn ZonedDevice>> {
@@ -91,14 +97,20 @@ impl DriveSource for Paths {
         let mut entries = self.entries.iter();
         let entry = entries.find(|entry| entry.to_string_lossy() == name);
         let path = entry.cloned().unwrap_or_else(|| name.into());
-        Box::pin(async move { Ok(Arc::new(Drive::open(path, access, self.engine).await?) as _) })
+        Box::pin(async move {
+            expand(&path)?;
+            Ok(Arc::new(Drive::open(path, access, self.engine).await?) as _)
+        })
     }
 }
 
-fn expand(entry: &Path) -> Vec<PathBuf> {
+/// Fails only for a shortage in the host.
+fn expand(entry: &Path) -> io::Result<Vec<PathBuf>> {
     match pattern(entry).map(|pattern| glob::glob(&pattern)) {
-        Some(Ok(matches)) => matches.flatten().collect(),
-        _ => vec![entry.into()],
+        Some(Ok(matches)) => matches
+            .filter_map(|found| shortage::optional(found.map_err(io::Error::from)).transpose())
+            .collect(),
+        _ => Ok(vec![entry.into()]),
     }
 }
 

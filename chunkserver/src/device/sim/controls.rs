@@ -193,6 +193,22 @@ impl SimDrive {
         self.with(|drive| drive.present = true);
     }
 
+    /// Puts back what `copy` holds, which is usually this drive in an earlier
+    /// [fork](super::SimRack::fork) of the rack. The drive loses power, so its old handles die.
+    ///
+    /// # Panics
+    /// If the two drives differ in the number or the size of their zones.
+    pub fn restore_from(&self, copy: &SimDrive) {
+        let layout = |drive: &Drive| (drive.spec.zones, drive.spec.zone_bytes);
+        let (medium, copied) = copy.with(|drive| (drive.medium.clone(), layout(drive)));
+        self.with(|drive| {
+            assert_eq!(layout(drive), copied, "the copy has other zones");
+            drive.lose_power();
+            drive.medium = medium;
+            drive.events.count("StaleCopy");
+        });
+    }
+
     /// Completes no request until [`resume`](Self::resume). One that hangs keeps the drive locked.
     pub fn hang(&self) {
         self.with(|drive| {

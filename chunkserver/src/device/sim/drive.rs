@@ -110,6 +110,7 @@ impl Drive {
         let due = self.mechanics.schedule(
             &self.spec,
             &request,
+            self.medium.state(&self.spec, request.range().0),
             self.slowdown,
             &mut self.rng,
             &mut self.counters,
@@ -176,7 +177,7 @@ impl Drive {
     }
 
     fn check_slot(&self) -> Result<(), &'static str> {
-        let Some(slots) = self.spec.active_zones_max else {
+        let Some(slots) = self.spec.active_slots() else {
             return Ok(());
         };
         let mut active = BTreeSet::from_iter(self.medium.active_zones(&self.spec));

@@ -46,6 +46,11 @@ impl ZonedDevice for Handle {
         &self.info
     }
 
+    fn limits_active_zones(&self) -> bool {
+        let spec = &self.rack.lock().drives[self.index].spec;
+        spec.active_slots().is_some()
+    }
+
     fn report_zones(&self) -> DeviceFuture<'_, Vec<Zone>> {
         self.send(Request::Report, |reply| match reply {
             Reply::Zones(zones) => zones,

@@ -57,6 +57,15 @@ impl ZoneData {
             events.count("GarbledTail");
         }
     }
+
+    /// May make one of the blocks from `durable` on unreadable.
+    fn tear_sector(&mut self, durable: usize, rng: &mut Rng, events: &mut Events) {
+        if durable < self.blocks.len() && rng.random_bool(0.3) {
+            let torn = rng.random_range(durable..self.blocks.len());
+            self.unreadable.insert(torn);
+            events.count("TornSector");
+        }
+    }
 }
 
 /// A change that no flush has covered yet, with what it takes to undo it.
@@ -211,10 +220,13 @@ impl Medium {
             }
             if let Some(durable) = first_unflushed_block(&changes) {
                 data.damage_tail(durable, rng, events);
+                if spec.tears_sectors {
+                    data.tear_sector(durable, rng, events);
+                }
             }
         }
         // No drive comes back with more active zones than it has slots.
-        let slots = spec.active_zones_max.map_or(usize::MAX, |max| max as usize);
+        let slots = spec.active_slots().map_or(usize::MAX, |max| max as usize);
         for zone in self.active_zones(spec).into_iter().skip(slots) {
             self.zone(zone).finished = true;
         }

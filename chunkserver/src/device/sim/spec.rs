@@ -11,8 +11,11 @@ pub struct SimSpec {
     pub(super) last_zone_bytes: u64,
     pub(super) conventional_zones: u32,
     pub(super) active_zones_max: Option<u32>,
+    pub(super) closes_zones: bool,
+    pub(super) finish_pads: bool,
     pub(super) rotational: bool,
     pub(super) forgets_pointers: bool,
+    pub(super) tears_sectors: bool,
     pub(super) deduplicate: bool,
     pub(super) timing: Timing,
     pub(super) media_rate_divisor: u32,
@@ -32,8 +35,11 @@ impl SimSpec {
             last_zone_bytes: zone_bytes,
             conventional_zones: 0,
             active_zones_max: None,
+            closes_zones: false,
+            finish_pads: false,
             rotational: false,
             forgets_pointers: false,
+            tears_sectors: false,
             deduplicate: false,
             timing: Timing::Instant,
             media_rate_divisor: 1,
@@ -45,13 +51,26 @@ impl SimSpec {
     pub fn smr_30tb() -> Self {
         Self::new(111_760, 256 << 20)
             .conventional_zones(1118)
-            .active_zones_max(128)
+            .open_zones_max(128)
             .rotational(true)
     }
 
     /// Limits how many zones may be partly written at once.
     pub fn active_zones_max(mut self, zones: u32) -> Self {
-        self.active_zones_max = Some(zones);
+        (self.active_zones_max, self.closes_zones) = (Some(zones), false);
+        self
+    }
+
+    /// Limits only the open zones, as an SMR drive does. The drive states the limit, and closes a
+    /// zone by itself to open another, so any number may be partly written.
+    pub fn open_zones_max(mut self, zones: u32) -> Self {
+        (self.active_zones_max, self.closes_zones) = (Some(zones), true);
+        self
+    }
+
+    /// Makes a modelled drive take as long to finish a zone as to write the rest of it.
+    pub fn finish_pads(mut self, pads: bool) -> Self {
+        self.finish_pads = pads;
         self
     }
 
@@ -84,6 +103,13 @@ impl SimSpec {
         self
     }
 
+    /// Lets a loss of power leave one of a zone's unflushed blocks unreadable until the zone is
+    /// reset, as a sector that was being written may be.
+    pub fn tears_sectors(mut self, tears: bool) -> Self {
+        self.tears_sectors = tears;
+        self
+    }
+
     /// Stores equal 4 KiB blocks once for the whole rack, so that a repetitive load takes 8 bytes
     /// of memory a block. Reads still return exactly what was written.
     pub fn deduplicate(mut self, deduplicate: bool) -> Self {
@@ -104,6 +130,11 @@ impl SimSpec {
         assert!(divisor > 0, "cannot divide a rate by 0");
         self.media_rate_divisor = divisor;
         self
+    }
+
+    /// How many zones may be partly written.
+    pub(super) fn active_slots(&self) -> Option<u32> {
+        self.active_zones_max.filter(|_| !self.closes_zones)
     }
 
     pub(super) fn capacity(&self, zone: u32) -> u64 {

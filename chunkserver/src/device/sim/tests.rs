@@ -111,6 +111,41 @@ async fn power_loss_keeps_what_was_flushed_and_does_anything_to_the_rest() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn power_loss_tears_only_unflushed_sectors_and_only_if_the_spec_says_so() {
+    for (tears, expected) in [(false, vec![]), (true, vec![2, 3])] {
+        let mut torn = BTreeSet::new();
+        for seed in 0..100 {
+            let (rack, _, device) = one_drive(seed, small().tears_sectors(tears)).await;
+            device.write(0, 0, blocks(1, 2)).await.unwrap();
+            device.flush().await.unwrap();
+            device.write(0, 8192, blocks(2, 2)).await.unwrap();
+            rack.power_loss();
+            let device = reopen(&rack).await;
+            for block in 0..6 {
+                if device.read(0, block * 4096, 4096).await.is_err() {
+                    torn.insert(block);
+                }
+            }
+        }
+        assert_eq!(Vec::from_iter(torn), expected);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_drive_that_is_restored_from_a_fork_holds_what_it_did_then() {
+    let (rack, drive, device) = one_drive(0, small()).await;
+    device.write(0, 0, blocks(1, 1)).await.unwrap();
+    let fork = rack.fork(1);
+    device.reset(0).await.unwrap();
+    device.write(1, 0, blocks(2, 1)).await.unwrap();
+    drive.restore_from(&fork.drive("a"));
+    assert!(matches!(device.flush().await, Err(DeviceError::Absent)));
+    assert_eq!(drive.used_zones(), [(0, 4096)]);
+    let read = reopen(&rack).await.read(0, 0, 4096).await;
+    assert_eq!(read.unwrap(), vec![1; 4096]);
+}
+
+#[tokio::test(start_paused = true)]
 async fn power_goes_at_the_chosen_request_and_a_fork_is_unharmed() {
     let (rack, _, device) = one_drive(0, small()).await;
     rack.power_off_after(2);
@@ -258,7 +293,8 @@ async fn requests_shorter_than_a_tick_run_at_the_media_rate_and_no_faster() {
 
 #[tokio::test(start_paused = true)]
 async fn each_request_costs_what_the_model_says() {
-    let (_, drive, device) = one_drive(0, SimSpec::new(101, 256 * MIB).timing(Timing::Epmr)).await;
+    let spec = SimSpec::new(101, 256 * MIB).finish_pads(true);
+    let (_, drive, device) = one_drive(0, spec.timing(Timing::Epmr)).await;
     let mut before = Duration::ZERO;
     let mut assert_cost_ms = |expected: f64| {
         let busy = drive.counters().busy_time;
@@ -276,6 +312,12 @@ async fn each_request_costs_what_the_model_says() {
     assert_cost_ms(2.0 * first_ms);
     device.read(100, 4 * MIB, 1 << 20).await.unwrap();
     assert_cost_ms(4.16 + 0.3 + 13.3 * (100.0_f64 / 101.0).sqrt() + last_ms);
+    device.finish(0).await.unwrap();
+    assert_cost_ms(254.0 * first_ms);
+    device.finish(0).await.unwrap();
+    assert_cost_ms(2.0);
+    device.report_zones().await.unwrap();
+    assert_cost_ms(101.0 * 0.025);
     drive.slow_down(10.0);
     device.reset(0).await.unwrap();
     assert_cost_ms(20.0);

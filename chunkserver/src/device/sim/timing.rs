@@ -7,6 +7,7 @@ use tokio::time::Instant;
 
 use super::request::Request;
 use super::{Rng, SimCounters, SimSpec};
+use crate::device::ZoneState;
 
 /// Tokio's timers fire on whole milliseconds.
 pub(super) const TICK: Duration = Duration::from_millis(1);
@@ -17,6 +18,7 @@ const SEEK_SECONDS_MIN: f64 = 0.3e-3;
 const SEEK_SECONDS_SPAN: f64 = 13.3e-3;
 const FLUSH_SECONDS: f64 = 8.33e-3;
 const ZONE_COMMAND_SECONDS: f64 = 2e-3;
+const REPORT_SECONDS_PER_ZONE: f64 = 25e-6;
 
 /// How long a simulated drive takes over its requests.
 ///
@@ -30,6 +32,8 @@ const ZONE_COMMAND_SECONDS: f64 = 2e-3;
 /// | A seek over a fraction d of the drive | 0.3 + 13.3 √d ms | same |
 /// | A flush of a dirty cache, which does not break a run of writes | 8.33 ms | same |
 /// | A reset or a finish, which does | 2 ms | same |
+/// | A finish with [`SimSpec::finish_pads`] | the media time of the zone's unwritten rest, if that is more | same |
+/// | A zone report | 25 µs a zone | same |
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Timing {
@@ -92,16 +96,20 @@ pub(super) struct Mechanics {
 
 impl Mechanics {
     /// Queues a request that takes `slowdown` times as long as it should, and says when it ends.
+    /// `state` is that of the request's zone.
     pub(super) fn schedule(
         &mut self,
         spec: &SimSpec,
         request: &Request,
+        state: ZoneState,
         slowdown: f64,
         rng: &mut Rng,
         counters: &mut SimCounters,
     ) -> Instant {
         let now = Instant::now();
-        let modelled = Duration::from_secs_f64(self.service(spec, request, counters) * slowdown);
+        let seconds = self.service(spec, request, counters);
+        let seconds = seconds.max(padding_seconds(spec, request, state));
+        let modelled = Duration::from_secs_f64(seconds * slowdown);
         match spec.timing {
             Timing::Instant => now,
             Timing::Random { min, max } => {
@@ -126,7 +134,7 @@ impl Mechanics {
     /// Moves the head, and returns the seconds that the model, if there is one, charges.
     fn service(&mut self, spec: &SimSpec, request: &Request, counters: &mut SimCounters) -> f64 {
         let (zone, offset, length) = match request {
-            Request::Report => return 0.0,
+            Request::Report => return f64::from(spec.zones) * REPORT_SECONDS_PER_ZONE,
             Request::Flush if std::mem::take(&mut self.dirty) => return FLUSH_SECONDS,
             Request::Flush => return 0.0,
             Request::Reset { .. } | Request::Finish { .. } => {
@@ -154,6 +162,20 @@ impl Mechanics {
         };
         if continues { media } else { approach + media }
     }
+}
+
+/// How long the request writes padding.
+fn padding_seconds(spec: &SimSpec, request: &Request, state: ZoneState) -> f64 {
+    let model = spec.timing.model().filter(|_| spec.finish_pads);
+    let (Some(model), &Request::Finish { zone }) = (model, request) else {
+        return 0.0;
+    };
+    let written = match state {
+        ZoneState::Empty => 0,
+        ZoneState::Active { write_pointer } => write_pointer,
+        _ => return 0.0,
+    };
+    (spec.capacity(zone) - written) as f64 / model.bytes_per_second(spec, zone)
 }
 
 fn read_approach_seconds(spec: &SimSpec, head: u64, start: u64, bytes_per_second: f64) -> f64 {

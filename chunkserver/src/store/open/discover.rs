@@ -48,7 +48,12 @@ impl Survey {
         {
             match outcome {
                 Ok(found) => survey.found.push(found),
-                Err((name, error @ (DeviceError::InUse(_) | DeviceError::NewerFormat(_)))) => {
+                Err((
+                    name,
+                    error @ (DeviceError::InUse(_)
+                    | DeviceError::NewerFormat(_)
+                    | DeviceError::HostShortage(_)),
+                )) => {
                     return Err(refusal(&name, &error));
                 }
                 Err((name, error)) => survey.unusable.push(format!("{name}: {error}")),

@@ -116,13 +116,8 @@ async fn prepare_drives(shared: &Arc<Shared>) -> bool {
             .filter_map(|drive| Some((drive.id(), drive.queue()?.clone())))
             .collect()
     });
-    let limit = shared.config.settings.prepare_timeout();
-    join_all(
-        queues
-            .iter()
-            .map(|(_, queue)| tokio::time::timeout(limit, queue.prepare())),
-    )
-    .await;
+    // A drive that falls silent is timed out by its queue's watch.
+    join_all(queues.iter().map(|(_, queue)| queue.prepare())).await;
     for (id, _) in queues {
         shared.step(|engine| engine.mark_writable(id));
     }

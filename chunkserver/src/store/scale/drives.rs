@@ -41,6 +41,10 @@ impl ZonedDevice for AgedDrive {
         self.drive.info()
     }
 
+    fn limits_active_zones(&self) -> bool {
+        self.drive.limits_active_zones()
+    }
+
     fn report_zones(&self) -> DeviceFuture<'_, Vec<Zone>> {
         Box::pin(async {
             let mut zones = self.drive.report_zones().await?;

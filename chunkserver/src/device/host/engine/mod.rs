@@ -14,6 +14,7 @@ pub(super) use threads::Workers;
 pub(super) use uring::{Request, Ring};
 
 use super::medium::Medium;
+use crate::device::shortage;
 
 /// How reads and writes reach the kernel. Any drive works with any engine.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -42,6 +43,9 @@ impl Engine {
             Self::Auto if medium.is_direct => Ok(Ring::serving(medium).ok()),
             Self::Auto | Self::Threads => Ok(None),
             Self::Uring => Ring::serving(medium).map(Some).map_err(|cause| {
+                if shortage::describe(&cause).is_some() {
+                    return cause;
+                }
                 let way_out = "choose the engine `auto` or `threads`";
                 io::Error::other(format!("io_uring is not available: {cause}; {way_out}"))
             }),

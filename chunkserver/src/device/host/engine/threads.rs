@@ -1,41 +1,101 @@
 //! Threads for one drive's blocking calls.
 
-use std::io;
+use std::collections::VecDeque;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::Arc;
+use std::time::Duration;
+use std::{io, thread};
 
-use tokio::runtime::{Builder, Runtime};
+use parking_lot::{Condvar, Mutex, MutexGuard};
+use tokio::sync::oneshot;
 
 const THREADS_MAX: usize = 16;
+const IDLE_TIME_MAX: Duration = Duration::from_secs(10);
 
 /// Starts threads as they are needed, and ends them when they idle.
 ///
-/// This is the blocking pool of a runtime that never runs anything else. On the caller's pool a
-/// hung drive would take the threads of healthy ones, and hold up that runtime's shutdown.
-pub(in crate::device::host) struct Workers(Option<Runtime>);
+/// On tokio's blocking pool a hung drive would take the threads of healthy ones, and hold up the
+/// runtime's shutdown. That pool also panics if it has no thread and can start none. Here one
+/// always stays, so a host that is out of threads only makes calls wait their turn.
+pub(in crate::device::host) struct Workers(Arc<Shared>);
+
+#[derive(Default)]
+struct Shared {
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    calls: VecDeque<Box<dyn FnOnce() + Send>>,
+    threads: usize,
+    busy_threads: usize,
+    is_dropped: bool,
+}
 
 impl Workers {
     pub fn new() -> io::Result<Self> {
-        let runtime = Builder::new_current_thread()
-            .max_blocking_threads(THREADS_MAX)
-            .thread_name("drive")
-            .build()?;
-        Ok(Self(Some(runtime)))
+        let workers = Self(Arc::default());
+        workers.start_thread(&mut workers.0.state.lock())?;
+        Ok(workers)
     }
 
     /// Whatever `call` captured has been dropped by the time that this returns.
     pub async fn run<T: Send + 'static>(&self, call: impl FnOnce() -> T + Send + 'static) -> T {
-        let runtime = self.0.as_ref().expect("held until drop");
-        match runtime.spawn_blocking(call).await {
-            Ok(value) => value,
-            Err(error) => std::panic::resume_unwind(error.into_panic()),
+        let (reply, outcome) = oneshot::channel();
+        let shared = self.0.clone();
+        self.submit(Box::new(move || {
+            let result = catch_unwind(AssertUnwindSafe(call));
+            // Before the reply, or the caller's next call would start a thread that it does not need.
+            shared.state.lock().busy_threads -= 1;
+            drop(reply.send(result));
+        }));
+        let outcome = outcome.await.expect("every call is run");
+        outcome.unwrap_or_else(|panic| resume_unwind(panic))
+    }
+
+    fn submit(&self, call: Box<dyn FnOnce() + Send>) {
+        let mut state = self.0.state.lock();
+        state.calls.push_back(call);
+        if state.threads < THREADS_MAX.min(state.busy_threads + state.calls.len()) {
+            let _ = self.start_thread(&mut state);
+        }
+        drop(state);
+        self.0.changed.notify_one();
+    }
+
+    fn start_thread(&self, state: &mut State) -> io::Result<()> {
+        let shared = self.0.clone();
+        let builder = thread::Builder::new().name("drive".into());
+        builder.spawn(move || shared.work())?;
+        state.threads += 1;
+        Ok(())
+    }
+}
+
+impl Shared {
+    fn work(&self) {
+        let mut state = self.state.lock();
+        let mut has_idled = false;
+        loop {
+            if let Some(call) = state.calls.pop_front() {
+                state.busy_threads += 1;
+                MutexGuard::unlocked(&mut state, call);
+                has_idled = false;
+            } else if state.is_dropped || (has_idled && state.threads > 1) {
+                state.threads -= 1;
+                return;
+            } else {
+                has_idled = self.changed.wait_for(&mut state, IDLE_TIME_MAX).timed_out();
+            }
         }
     }
 }
 
 impl Drop for Workers {
     fn drop(&mut self) {
-        if let Some(runtime) = self.0.take() {
-            runtime.shutdown_background();
-        }
+        self.0.state.lock().is_dropped = true;
+        self.0.changed.notify_all();
     }
 }
 

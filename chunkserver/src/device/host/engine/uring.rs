@@ -1,9 +1,9 @@
 //! tokio-uring runtimes on threads of their own, shared between drives.
 
+use std::collections::VecDeque;
 use std::collections::btree_map::{BTreeMap, Entry};
 use std::os::unix::fs::MetadataExt;
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, LazyLock};
+use std::sync::{Arc, Once};
 use std::time::Duration;
 use std::{io, thread};
 
@@ -27,14 +27,6 @@ const RESUBMIT_INTERVAL: Duration = Duration::from_millis(100);
 
 type Job = Box<dyn FnOnce() -> LocalBoxFuture<'static, ()> + Send>;
 
-/// The rings of block devices. No ring's thread is ever joined: that would wait for hung drives.
-static RINGS: LazyLock<io::Result<Vec<Ring>>> = LazyLock::new(|| {
-    let cores = thread::available_parallelism().map_or(1, usize::from);
-    let count = (cores / CORES_PER_RING).clamp(1, RINGS_MAX);
-    let rings: io::Result<_> = (0..count).map(|_| Ring::start()).collect();
-    rings.inspect_err(|cause| tracing::info!(%cause, "io_uring is not available"))
-});
-
 /// A `Send` handle to one ring. Its queue is as long as the drives' own queues let it get.
 #[derive(Clone)]
 pub(in crate::device::host) struct Ring(mpsc::UnboundedSender<Job>);
@@ -55,13 +47,22 @@ impl Ring {
         }
     }
 
-    /// Each of the block devices' rings in turn.
+    /// Each of the block devices' rings in turn. No ring's thread is ever joined: that would wait
+    /// for hung drives. A failure is not remembered, because its cause may be a passing shortage.
     pub(super) fn shared() -> io::Result<Self> {
-        static TURN: AtomicUsize = AtomicUsize::new(0);
-        match &*RINGS {
-            Ok(rings) => Ok(rings[TURN.fetch_add(1, Ordering::Relaxed) % rings.len()].clone()),
-            Err(error) => Err(io::Error::new(error.kind(), error.to_string())),
+        static RINGS: Mutex<VecDeque<Ring>> = Mutex::new(VecDeque::new());
+        static TOLD: Once = Once::new();
+        let mut rings = RINGS.lock();
+        if rings.is_empty() {
+            let cores = thread::available_parallelism().map_or(1, usize::from);
+            let count = (cores / CORES_PER_RING).clamp(1, RINGS_MAX);
+            let started: io::Result<_> = (0..count).map(|_| Ring::start()).collect();
+            *rings = started.inspect_err(|cause| {
+                TOLD.call_once(|| tracing::info!(%cause, "io_uring is not available"));
+            })?;
         }
+        rings.rotate_left(1);
+        Ok(rings[0].clone())
     }
 
     fn start() -> io::Result<Self> {

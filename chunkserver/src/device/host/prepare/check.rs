@@ -2,38 +2,18 @@
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use super::emulation::{Emulation, ZONE_BYTES_MIN, ZONES_MIN};
-use super::{Plan, directory, foreign};
+use super::{Plan, foreign};
+use crate::device::host::identity::{Identity, directory};
 use crate::device::host::{drive, emulated::Emulated, kernel::Kernel, medium::Medium, sysfs};
 use crate::device::{Access, DeviceError, Zone, ZoneState};
 use crate::limits::DRIVES_MAX;
 use crate::{Error, ErrorKind, Result};
 
 const ACTIVE_ZONES_MIN: u32 = 6;
-
-/// What stays the same through symbolic links, hard links and device nodes.
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
-enum Identity {
-    Device(u64),
-    File(u64, u64),
-    Missing(PathBuf),
-}
-
-impl Identity {
-    fn of(path: &Path) -> Self {
-        match fs::metadata(path) {
-            Ok(found) if found.file_type().is_block_device() => Self::Device(found.rdev()),
-            Ok(found) => Self::File(found.dev(), found.ino()),
-            Err(_) => Self::Missing(match (directory(path).canonicalize(), path.file_name()) {
-                (Ok(directory), Some(name)) => directory.join(name),
-                _ => path.into(),
-            }),
-        }
-    }
-}
 
 pub(super) fn named_once(paths: &[PathBuf]) -> Result<()> {
     let count = paths.len();
@@ -43,7 +23,8 @@ pub(super) fn named_once(paths: &[PathBuf]) -> Result<()> {
     }
     let mut seen = BTreeMap::new();
     for path in paths {
-        if let Some(first) = seen.insert(Identity::of(path), path) {
+        let identity = Identity::of(path).map_err(|error| Refusal::from(error).of(path))?;
+        if let Some(first) = seen.insert(identity, path) {
             let (first, second) = (first.display(), path.display());
             let message = format!(
                 "the same drive is named twice, as {first} and as {second}; name each drive once"
@@ -60,9 +41,7 @@ pub(super) fn plan(path: &Path, emulation: Option<Emulation>, force: bool) -> Re
         Err(DeviceError::Absent) => plan_missing(path, emulation),
         Err(error) => Err(error.into()),
     };
-    plan.map_err(|Refusal(kind, cause)| {
-        Error::new(kind, format!("cannot format {}: {cause}", path.display()))
-    })
+    plan.map_err(|refusal| refusal.of(path))
 }
 
 struct Refusal(ErrorKind, String);
@@ -70,6 +49,11 @@ struct Refusal(ErrorKind, String);
 impl Refusal {
     fn new(cause: impl Into<String>) -> Self {
         Self(ErrorKind::DriveRefused, cause.into())
+    }
+
+    fn of(self, path: &Path) -> Error {
+        let Self(kind, cause) = self;
+        Error::new(kind, format!("cannot format {}: {cause}", path.display()))
     }
 
     /// A refusal that `force` overrides.
@@ -89,6 +73,7 @@ impl<E: Into<DeviceError>> From<E> for Refusal {
             DeviceError::Unsuitable(cause) => Self::new(cause),
             DeviceError::NewerFormat(cause) => Self(ErrorKind::NewerFormat, cause),
             DeviceError::Io(cause) => Self(ErrorKind::Io, cause.to_string()),
+            DeviceError::HostShortage(cause) => Self(ErrorKind::Io, cause),
             error => Self::new(error.to_string()),
         }
     }
@@ -118,7 +103,7 @@ fn plan_existing(
     emulation: Option<Emulation>,
     force: bool,
 ) -> Result<Plan, Refusal> {
-    if let Some(device) = sysfs::loop_device_over(path) {
+    if let Some(device) = sysfs::loop_device_over(path)? {
         let cause = format!("it backs {device}; detach that first");
         return Err(DeviceError::InUse(cause).into());
     }
@@ -168,7 +153,7 @@ fn plan_zoned(medium: Medium, kernel: &Kernel, force: bool) -> Result<Plan, Refu
             "it has {usable} usable zones of 64 KiB or more, and a drive needs {ZONES_MIN}"
         )));
     }
-    if let Some(limit) = kernel.active_zones_max.filter(|&n| n < ACTIVE_ZONES_MIN) {
+    if let Some(limit) = kernel.limits.zones_max.filter(|&n| n < ACTIVE_ZONES_MIN) {
         return Err(Refusal::new(format!(
             "it allows {limit} open zones, and a drive needs {ACTIVE_ZONES_MIN}"
         )));

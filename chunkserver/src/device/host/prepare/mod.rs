@@ -12,8 +12,8 @@ use std::path::{Path, PathBuf};
 
 pub use emulation::Emulation;
 
-use super::{emulated::Emulated, label::Geometry, medium::Medium};
-use crate::device::AlignedBuf;
+use super::{emulated::Emulated, identity::directory, label::Geometry, medium::Medium};
+use crate::device::{AlignedBuf, DeviceError};
 use crate::{Error, ErrorKind, Result};
 
 /// What [`Paths::prepare`](super::Paths::prepare) made. Dropping it keeps everything.
@@ -62,6 +62,7 @@ pub(super) fn prepare(
     for (path, plan) in &plans {
         if let Err(cause) = apply(path, plan, &mut prepared) {
             prepared.undo();
+            let cause = explain(cause, plan);
             let message = format!("cannot prepare {}: {cause}", path.display());
             return Err(Error::new(ErrorKind::Io, message));
         }
@@ -69,6 +70,24 @@ pub(super) fn prepare(
     let paths = plans.iter().map(|&(path, _)| path);
     room::warn_if_outgrown(paths);
     Ok(prepared)
+}
+
+fn explain(error: io::Error, plan: &Plan) -> String {
+    let geometry = match plan {
+        Plan::Create(geometry) => Some(geometry),
+        Plan::Reuse { lay_out, .. } => lay_out.as_ref(),
+    };
+    match geometry.filter(|_| error.kind() == io::ErrorKind::FileTooLarge) {
+        Some(geometry) => format!(
+            "{} zones of {} bytes need a file of {} bytes, which is more than its filesystem or \
+             `ulimit -f` allows (ext4 stops at 16 TiB); lower --zones or --zone-size, or use a \
+             filesystem such as XFS",
+            geometry.zones,
+            geometry.zone_bytes,
+            geometry.total_bytes()
+        ),
+        None => DeviceError::from(error).to_string(),
+    }
 }
 
 fn apply(path: &Path, plan: &Plan, prepared: &mut Prepared) -> io::Result<()> {
@@ -95,9 +114,4 @@ fn apply(path: &Path, plan: &Plan, prepared: &mut Prepared) -> io::Result<()> {
             }
         }
     }
-}
-
-fn directory(path: &Path) -> &Path {
-    let parent = path.parent().filter(|path| !path.as_os_str().is_empty());
-    parent.unwrap_or(Path::new("."))
 }
