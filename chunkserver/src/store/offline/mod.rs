@@ -2,6 +2,8 @@
 
 mod accept_loss;
 mod check;
+#[cfg(test)]
+mod group_tests;
 mod lenient;
 mod rebuild_index;
 mod salvage;

@@ -17,6 +17,12 @@ use crate::store::read::{Sources, Walker};
 use crate::store::shared::Shared;
 use crate::{DriveId, ErrorKind, Lifetime, Result};
 
+/// Each key's entries, with the segments whose logs hold them.
+type ByKey = BTreeMap<String, Vec<(Entry, SegmentId)>>;
+
+/// The keys and numbers of a transaction that has several entries.
+type Group = Vec<(String, EntryNumber)>;
+
 /// A header from the drive, of as wide a segment as its first used zones have.
 async fn sample_header(found: &Found) -> Option<Header> {
     let mut headers = Vec::new();
@@ -140,7 +146,7 @@ async fn find_segments(shared: &Shared) -> Vec<(Layout, Lifetime)> {
 pub async fn rebuild_index(shared: &Arc<Shared>) -> Recovered {
     let segments = find_segments(shared).await;
     shared.step(|engine| engine.forget_all());
-    let mut by_key: BTreeMap<String, Vec<(Entry, SegmentId)>> = BTreeMap::new();
+    let (mut by_key, mut groups) = (ByKey::new(), Vec::new());
     let mut watermark = EntryNumber::default();
     for (layout, lifetime) in segments {
         let sources = shared.look(|engine| Sources::new(engine.pool(), &Arc::new(layout.clone())));
@@ -157,24 +163,36 @@ pub async fn rebuild_index(shared: &Arc<Shared>) -> Recovered {
                 continue;
             };
             (length, watermark) = (header.end(), watermark.max(EntryNumber(header.watermark)));
-            for entry in stripe
-                .entries()
-                .into_iter()
-                .flatten()
-                .filter(|entry| entry.change != Change::Unknown)
-            {
-                by_key
-                    .entry(entry.key().into())
-                    .or_default()
-                    .push((entry, layout.id));
+            let entries = stripe.entries().unwrap_or_default();
+            for transaction in whole_transactions(&entries) {
+                let known = transaction
+                    .iter()
+                    .filter(|entry| entry.change != Change::Unknown);
+                if transaction.len() > 1 {
+                    groups.push(
+                        known
+                            .clone()
+                            .map(|entry| (entry.key().into(), entry.number))
+                            .collect(),
+                    );
+                }
+                for entry in known {
+                    by_key
+                        .entry(entry.key().into())
+                        .or_default()
+                        .push((entry.clone(), layout.id));
+                }
             }
         }
         shared.step(|engine| engine.add_found_segment(Segment::new(layout, lifetime, length)));
     }
+    by_key.values_mut().for_each(|entries| sort_by_age(entries));
     shared.step(|engine| {
+        drop_torn_groups(engine.pool(), &mut by_key, groups, watermark);
         for entries in by_key.into_values() {
-            newest_version(engine.pool(), entries, watermark)
-                .inspect(|chunk| engine.add_found_chunk(chunk));
+            if let (Some(chunk), _) = newest_version(engine.pool(), &entries, watermark) {
+                engine.add_found_chunk(&chunk);
+            }
         }
     });
     Recovered {
@@ -183,13 +201,43 @@ pub async fn rebuild_index(shared: &Arc<Shared>) -> Recovered {
     }
 }
 
-/// The chunk that a key's entries leave. A version with holes is passed over only if it may
-/// never have been acknowledged.
-fn newest_version(
+/// Splits a stripe's log into transactions, and leaves out any that lacks an entry.
+fn whole_transactions(entries: &[Entry]) -> impl Iterator<Item = &[Entry]> {
+    let transactions = entries.split_inclusive(|entry| !entry.group_continues);
+    transactions.filter(|entries| {
+        entries.last().is_some_and(|last| !last.group_continues)
+            && entries
+                .windows(2)
+                .all(|pair| pair[0].number.next() == pair[1].number)
+    })
+}
+
+/// Removes all entries of each group that has a commit which [`newest_version`] passes over.
+fn drop_torn_groups(
     pool: &Pool,
-    mut entries: Vec<(Entry, SegmentId)>,
+    by_key: &mut ByKey,
+    mut groups: Vec<Group>,
     watermark: EntryNumber,
-) -> Option<Chunk> {
+) {
+    groups.retain(|group| group.iter().any(|&(_, number)| number > watermark));
+    let is_torn = |group: &Group, by_key: &ByKey| {
+        group.iter().any(|(key, number)| {
+            let (_, passed_over) = newest_version(pool, &by_key[key], watermark);
+            passed_over.iter().any(|(entry, _)| entry.number == *number)
+        })
+    };
+    // Dropping one group can uncover a commit of another, so the search starts again each time.
+    while let Some(torn) = groups.iter().position(|group| is_torn(group, by_key)) {
+        for (key, number) in groups.swap_remove(torn) {
+            by_key
+                .entry(key)
+                .or_default()
+                .retain(|(entry, _)| entry.number != number);
+        }
+    }
+}
+
+fn sort_by_age(entries: &mut [(Entry, SegmentId)]) {
     let version = |entry: &Entry| entry.chunk().map_or(entry.number, |chunk| chunk.version);
     entries.sort_by_key(|(entry, segment)| {
         (
@@ -198,12 +246,24 @@ fn newest_version(
             *segment,
         )
     });
+}
+
+/// The chunk that a key's sorted entries leave, and the newer entries that were passed over.
+/// A version with holes is passed over only if it may never have been acknowledged.
+fn newest_version<'a>(
+    pool: &Pool,
+    all: &'a [(Entry, SegmentId)],
+    watermark: EntryNumber,
+) -> (Option<Chunk>, &'a [(Entry, SegmentId)]) {
+    let mut entries = all;
     let is_there = |segment: &Segment, end| segment.length() >= end;
-    while let Some((newest, home)) = entries.last() {
+    while let Some(((newest, home), older)) = entries.split_last()
+        && let Some(newest) = newest.chunk()
+    {
         let mut chunk = Chunk {
             extents: Vec::new(),
             lost: false,
-            ..newest.chunk()?.clone()
+            ..newest.clone()
         };
         let related = entries.iter().filter(|(entry, _)| {
             entry
@@ -242,9 +302,9 @@ fn newest_version(
             .sum::<u64>()
             != chunk.length;
         if !chunk.lost || chunk.version <= watermark {
-            return Some(chunk);
+            return (Some(chunk), &all[entries.len()..]);
         }
-        entries.pop();
+        entries = older;
     }
-    None
+    (None, &all[entries.len()..])
 }
