@@ -3,42 +3,53 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::engine::Engine;
 use super::shared::Shared;
 use super::tasks::roots;
-use super::write;
-use crate::{Error, Result};
+use super::{progress, write};
+use crate::Result;
 
-/// The longest that closing waits for the drives, at each of its steps.
-const CLOSE_TIMEOUT: Duration = Duration::from_secs(10);
+/// Each step of closing is given up once the drives have made no progress for this long.
+const PATIENCE: Duration = Duration::from_secs(10);
+const STAGE: &str = "closing";
 
 pub async fn close(shared: &Arc<Shared>) -> Result<()> {
-    if !shared.step(Engine::start_closing) {
+    let is_first = shared.try_step(|engine| Ok(engine.start_closing()));
+    let flushed = if is_first.unwrap_or(false) {
+        let _stop = shared.tasks.stop.clone().drop_guard();
+        shared.wake_waiters();
+        shared.while_open(save(shared)).await
+    } else {
         shared.tasks.stop.cancelled().await;
-        shared.tasks.end().await;
-        return Ok(());
-    }
-    let _stop = shared.tasks.stop.clone().drop_guard();
-    let late = |_| {
-        shared.look(|engine| {
-            engine
-                .pool()
-                .drives()
-                .unavailable("the drives did not take the last writes in time")
-        })
+        Ok(())
     };
-    let flushed = tokio::time::timeout(CLOSE_TIMEOUT, write::flush(shared, None))
-        .await
-        .map_err(late)
-        .flatten();
-    // The checkpoint only shortens the next open, so its failure loses nothing.
-    let _ = tokio::time::timeout(CLOSE_TIMEOUT, async {
+    shared.tasks.end().await;
+    shared.tasks.failure.check().and(flushed)
+}
+
+/// Flushes, and writes a checkpoint. Returns the outcome of the flush.
+async fn save(shared: &Arc<Shared>) -> Result<()> {
+    let flushed = unless_stalled(shared, write::flush(shared, None)).await;
+    let flushed = flushed.inspect(|()| progress::report(STAGE));
+    let checkpoint = async {
         shared.step(|engine| engine.close_where(|_| true));
         shared.checkpoint().await?;
         roots::settle(shared).await;
-        Ok::<_, Error>(())
-    })
-    .await;
-    shared.tasks.end().await;
+        Ok(())
+    };
+    // The checkpoint only shortens the next open, so its failure loses nothing.
+    if let Err(error) = unless_stalled(shared, checkpoint).await {
+        tracing::warn!(%error, "the last checkpoint is incomplete, so the next open may take longer");
+    }
     flushed
+}
+
+async fn unless_stalled(shared: &Shared, work: impl Future<Output = Result<()>>) -> Result<()> {
+    tokio::select! {
+        biased;
+        outcome = work => outcome,
+        () = progress::report_until_stalled(shared, STAGE, PATIENCE) => {
+            let what = "the drives did not take the last writes in time";
+            Err(shared.look(|engine| engine.pool().drives().unavailable(what)))
+        }
+    }
 }

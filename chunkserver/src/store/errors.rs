@@ -10,6 +10,13 @@ pub fn closed() -> Error {
     Error::new(ErrorKind::Unavailable, "the store is shutting down")
 }
 
+/// What every call gets after a panic. A write that was under way may yet be replayed.
+pub fn panicked(cause: &str) -> Error {
+    let message =
+        format!("the store has stopped after a panic ({cause}); close it and open it again");
+    Error::new(ErrorKind::Unavailable, message)
+}
+
 /// The pool's present state does not allow what was asked.
 pub fn ruled_out(message: String) -> Error {
     Error::new(ErrorKind::ConditionFailed, message)

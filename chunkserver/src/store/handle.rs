@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
+use futures::FutureExt;
 
 use super::chunk::Chunk;
 use super::engine::Engine;
@@ -23,6 +24,9 @@ use crate::{
 ///
 /// It runs on the tokio runtime that opened it, which needs its timer enabled. Dropping the last
 /// handle without [`close`](Self::close) is like a crash: buffered writes may be lost.
+///
+/// A panic within the store, in an allocator for example, stops it as a crash would. Every call is
+/// then `Unavailable`, with the panic's message.
 #[derive(Clone)]
 pub struct Store(Arc<Running>);
 
@@ -55,6 +59,7 @@ impl Store {
 
     /// Makes all writes durable, writes a checkpoint and releases the drives. Later calls on any
     /// clone are `Unavailable`. An error means that buffered writes may have been lost.
+    /// It waits for as long as the drives make progress.
     pub async fn close(&self) -> Result<()> {
         super::close::close(self.shared()).await
     }
@@ -65,13 +70,18 @@ impl Store {
 
     /// Takes a quiet step, unless the store is closing.
     fn step<T>(&self, step: impl FnOnce(&mut Engine) -> Result<T>) -> Result<T> {
-        self.shared().quiet_step(|engine| {
+        self.shared().try_step(|engine| {
             if engine.is_closing() {
                 Err(closed())
             } else {
                 step(engine)
             }
         })
+    }
+
+    /// Runs a call that waits for the store's tasks. It ends when they do.
+    async fn call<T>(&self, call: impl Future<Output = Result<T>>) -> Result<T> {
+        self.shared().while_open(call).await
     }
 
     /// Stores a chunk, in place of any that has the key.
@@ -226,7 +236,8 @@ impl Store {
 
     /// What each zone of a drive is used for. Empty if the drive has not been seen.
     pub async fn zone_map(&self, drive: DriveId) -> Result<Vec<ZoneUse>> {
-        self.shared().in_steps(Engine::refresh_zone_maps).await;
+        let refreshed = self.shared().in_steps(Engine::refresh_zone_maps);
+        self.call(refreshed.map(Ok)).await?;
         Ok(self
             .step(|engine| engine.pool().zone_map(drive))?
             .into_zones())
@@ -242,28 +253,29 @@ impl Store {
     /// Starts or joins a scrub at full speed, and waits for it and its repairs. Dropping the future
     /// does not stop the scrub.
     pub async fn scrub(&self) -> Result<ScrubReport> {
-        scrub::scrub(self.shared()).await
+        self.call(scrub::scrub(self.shared())).await
     }
 
     /// Adds a spare to the pool. Like the other changes of drives, it returns once the change
     /// is durable; data moves in the background.
     pub async fn add_drive(&self, path: &str) -> Result<DriveId> {
-        admin::add_drive(self.shared(), path, None).await
+        self.call(admin::add_drive(self.shared(), path, None)).await
     }
 
     /// Adds a spare, and drains the old drive, or fails it if it is missing. Returns the new id.
     pub async fn replace_drive(&self, drive: DriveId, path: &str) -> Result<DriveId> {
-        admin::add_drive(self.shared(), path, Some(drive)).await
+        self.call(admin::add_drive(self.shared(), path, Some(drive)))
+            .await
     }
 
     /// Moves a drive's data to the others, after which it leaves the pool.
     pub async fn drain_drive(&self, drive: DriveId) -> Result<()> {
-        admin::drain_drive(self.shared(), drive).await
+        self.call(admin::drain_drive(self.shared(), drive)).await
     }
 
     /// Stops using a drive at once, and rebuilds its data from parity.
     pub async fn fail_drive(&self, drive: DriveId) -> Result<()> {
-        admin::fail_drive(self.shared(), drive).await
+        self.call(admin::fail_drive(self.shared(), drive)).await
     }
 
     /// Waits until nothing is left to rebuild or drain, and emptied drives have left the pool.

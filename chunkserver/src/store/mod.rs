@@ -29,6 +29,7 @@ mod engine;
 
 mod shared;
 
+mod progress;
 mod read;
 
 mod tasks;

@@ -1,9 +1,16 @@
 //! What a store's handles and tasks share: the engine behind its lock, and the ways to wait on it.
+//!
+//! A panic may leave the engine half changed, so nothing gets the lock after one: whoever asks
+//! for it is unwound instead. [`TaskSet::spawn`] catches that for tasks, and
+//! [`Shared::while_open`] and [`Shared::try_step`] turn it into an error for callers. So every
+//! public call goes through one of those two, and every `drop` that takes a step uses the second.
 
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use bytes::Bytes;
+use futures::FutureExt;
 use futures::future::join_all;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
@@ -19,7 +26,7 @@ use super::task_set::TaskSet;
 use crate::device::DriveSource;
 use crate::format::Kind;
 use crate::queue::QueueContext;
-use crate::{RequestStats, Result};
+use crate::{Error, RequestStats, Result};
 
 pub struct Shared {
     pub config: Arc<PoolConfig>,
@@ -87,7 +94,13 @@ impl Shared {
         let mut locked = self.locked.lock();
         #[cfg(test)]
         let _timer = super::hold_timer::HoldTimer::start(&self.longest_hold);
-        work(&mut locked)
+        // The failure is recorded before the lock is released, so the next holder sees it.
+        let outcome = self.tasks.failure.check().and_then(|()| {
+            catch_unwind(AssertUnwindSafe(|| work(&mut locked)))
+                .map_err(|panic| self.tasks.fail(panic))
+        });
+        // This does not run the panic hook, which has seen the first panic.
+        outcome.unwrap_or_else(|error| resume_unwind(Box::new(error.to_string())))
     }
 
     /// Reads the engine under its lock.
@@ -132,6 +145,13 @@ impl Shared {
             self.wake_commit_loop();
         }
         result
+    }
+
+    /// A quiet step outside any task and any [`while_open`](Self::while_open). After a panic, in
+    /// this step or before it, it fails with the cause.
+    pub fn try_step<T>(self: &Arc<Self>, step: impl FnOnce(&mut Engine) -> Result<T>) -> Result<T> {
+        catch_unwind(AssertUnwindSafe(|| self.quiet_step(step)))
+            .unwrap_or_else(|panic| Err(self.tasks.fail(panic)))
     }
 
     /// Whether the commit loop has to keep its timer running. Only a tick can end that.
@@ -188,18 +208,28 @@ impl Shared {
         }
     }
 
-    /// Runs a caller's wait, which would never end once the store's tasks have.
-    pub async fn while_open<T>(&self, wait: impl Future<Output = Result<T>>) -> Result<T> {
-        self.tasks
-            .stop
-            .run_until_cancelled(wait)
-            .await
-            .unwrap_or_else(|| Err(closed()))
+    /// Runs a caller's call, which might never end once the store's tasks have. After a panic, in
+    /// this call or anywhere else, it fails with the cause.
+    pub async fn while_open<T>(&self, call: impl Future<Output = Result<T>>) -> Result<T> {
+        let call = AssertUnwindSafe(call).catch_unwind();
+        match self.tasks.stop.run_until_cancelled(call).await {
+            Some(Ok(outcome)) => outcome.map_err(|error| self.cause_of(error)),
+            Some(Err(panic)) => Err(self.tasks.fail(panic)),
+            None => Err(self.cause_of(closed())),
+        }
+    }
+
+    /// The store's panic if it has had one, since other errors follow from that. Else `error`.
+    fn cause_of(&self, error: Error) -> Error {
+        // A step that is still unwinding has dropped its waiters, and not yet recorded why.
+        drop(self.locked.lock());
+        self.tasks.failure.check().err().unwrap_or(error)
     }
 
     /// Waits until the present state is in a durable checkpoint.
     pub async fn checkpoint(self: &Arc<Self>) -> Result<()> {
-        let number = self.step(Engine::want_checkpoint);
+        let number = self.try_step(|engine| Ok(engine.want_checkpoint()))?;
+        self.wake_waiters();
         let outcome = |engine: &mut Engine| match engine.checkpoints() {
             checkpoints if checkpoints.durable() >= number => Some(Ok(())),
             checkpoints => checkpoints.stuck().cloned().map(Err),

@@ -54,7 +54,7 @@ pub async fn accept_loss(drives: impl DriveSource) -> Result<LossReport> {
     }
     let running = survey.into_store(&root, Box::new(drives), StoreOptions::new())?;
     let shared = running.shared();
-    let outcome = async {
+    let work = async {
         let (recovered, has_checkpoint) = recover_leniently(shared, &root).await?;
         report.index_rebuilt = !has_checkpoint;
         report.last_writes_unknown =
@@ -78,7 +78,7 @@ pub async fn accept_loss(drives: impl DriveSource) -> Result<LossReport> {
         roots::settle(shared).await;
         Ok(report)
     };
-    let outcome = outcome.await;
+    let outcome = running.open_with(work).await;
     shared.tasks.end().await;
     outcome
 }

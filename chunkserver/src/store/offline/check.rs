@@ -17,7 +17,7 @@ pub async fn check(drives: impl DriveSource) -> Result<ScrubReport> {
     survey.check_quorum(&root)?;
     let running = survey.into_store(&root, Box::new(drives), StoreOptions::new())?;
     let shared = running.shared();
-    let outcome = async {
+    let work = async {
         recover(shared, &root, Strictness::Refuse).await?;
         let (mut findings, mut first) = (Findings::default(), SegmentId::default());
         while let Some(id) = next_segment(shared, first) {
@@ -31,7 +31,7 @@ pub async fn check(drives: impl DriveSource) -> Result<ScrubReport> {
             ..findings.report(shared).await
         })
     };
-    let outcome = outcome.await;
+    let outcome = running.open_with(work).await;
     shared.tasks.end().await;
     outcome
 }

@@ -25,12 +25,14 @@ impl Salvage {
             .is_ok_and(|root| survey.check_quorum(&root).is_ok());
         let root = table_of_all(&mut survey).await?;
         let running = survey.into_store(&root, Box::new(drives), StoreOptions::new())?;
-        let outcome = if root.checkpoint.is_empty() {
-            Ok((rebuild_index(running.shared()).await, false))
-        } else {
-            recover_leniently(running.shared(), &root).await
+        let work = async {
+            if root.checkpoint.is_empty() {
+                Ok((rebuild_index(running.shared()).await, false))
+            } else {
+                recover_leniently(running.shared(), &root).await
+            }
         };
-        let (running, (recovered, has_checkpoint)) = running.unless_failed(outcome).await?;
+        let (recovered, has_checkpoint) = running.open_with(work).await?;
         let is_exact =
             has_quorum && has_checkpoint && recovered.lost_entries == 0 && !recovered.is_undecided;
         Ok(Self { running, is_exact })
@@ -43,6 +45,9 @@ impl Salvage {
     }
 
     /// The chunks that were found, in byte order of their keys. Some may not be readable.
+    ///
+    /// # Panics
+    /// If an earlier read has panicked.
     pub fn chunks(&self) -> Vec<ChunkInfo> {
         self.running.shared().look(|engine| {
             engine
@@ -56,7 +61,7 @@ impl Salvage {
     /// Reads one of the chunks that were found.
     pub fn read(&self, key: &str) -> Result<Download> {
         let shared = self.running.shared();
-        shared.look(|engine| {
+        shared.try_step(|engine| {
             let chunk = engine.catalog().get(key).ok_or_else(|| no_such_key(key))?;
             let range = 0..chunk.length;
             Ok(Download::start(

@@ -25,7 +25,7 @@ pub async fn open(source: Box<dyn DriveSource>, options: StoreOptions) -> Result
     survey.check_quorum(&root)?;
     let running = survey.into_store(&root, source, options)?;
     let shared = running.shared();
-    let outcome = async {
+    let work = async {
         let recovered = recover(shared, &root, Strictness::Refuse).await?;
         let chain = root
             .checkpoint
@@ -36,8 +36,8 @@ pub async fn open(source: Box<dyn DriveSource>, options: StoreOptions) -> Result
         tasks::start_mending(shared);
         Ok(())
     };
-    let outcome = outcome.await;
-    Ok(running.unless_failed(outcome).await?.0)
+    running.open_with(work).await?;
+    Ok(running)
 }
 
 /// Takes over from the adopted root, and ends with a durable checkpoint of the recovered state.

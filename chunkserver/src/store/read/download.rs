@@ -3,10 +3,10 @@
 use std::ops::Range;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
-use futures::Stream;
+use futures::{FutureExt, Stream};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::outlet::{Outlet, PIECE_BYTES_MAX};
@@ -14,6 +14,7 @@ use super::reader::{Purpose, Reader};
 use crate::store::chunk::Chunk;
 use crate::store::pool::Pool;
 use crate::store::shared::Shared;
+use crate::store::task_set::Failure;
 use crate::{ChunkInfo, Result};
 
 /// The bytes of a get, in pieces of at most 256 KiB. Each has been verified.
@@ -25,7 +26,8 @@ pub struct Download {
     piece_bytes_max: usize,
     piece_crc: Option<u32>,
     outlet: Arc<Outlet>,
-    _task: Option<AbortOnDropHandle<Option<()>>>,
+    failure: Failure,
+    task: Option<AbortOnDropHandle<Option<()>>>,
 }
 
 impl Download {
@@ -48,7 +50,8 @@ impl Download {
             piece_bytes_max: PIECE_BYTES_MAX,
             piece_crc: None,
             outlet,
-            _task: task,
+            failure: shared.tasks.failure.clone(),
+            task,
         }
     }
 
@@ -87,11 +90,20 @@ impl Stream for Download {
         if this.remaining == 0 {
             return Poll::Ready(None);
         }
+        if let Err(error) = this.failure.check() {
+            this.remaining = 0;
+            return Poll::Ready(Some(Err(error)));
+        }
         let mut ready = this.outlet.ready.lock();
         let Some((front, _)) = ready.pieces.front_mut() else {
-            if let Some(error) = ready.error.take() {
+            if let Some(error) = ready.error.clone() {
+                drop(ready);
+                // If the task is ending in a panic, the cause is known once it has ended.
+                if let Some(task) = &mut this.task {
+                    let _ = ready!(task.poll_unpin(cx));
+                }
                 this.remaining = 0;
-                return Poll::Ready(Some(Err(error)));
+                return Poll::Ready(Some(this.failure.check().and(Err(error))));
             }
             if ready.consumer.replace(cx.waker().clone()).is_none() {
                 this.outlet.taken.notify_one();

@@ -12,6 +12,10 @@ use crate::{Condition, DeleteOptions, Error, ErrorKind, Result, limits};
 
 pub async fn delete(shared: &Arc<Shared>, key: &str, options: DeleteOptions) -> Result<()> {
     limits::check_key(key)?;
+    shared.while_open(remove(shared, key, options)).await
+}
+
+async fn remove(shared: &Arc<Shared>, key: &str, options: DeleteOptions) -> Result<()> {
     let condition = options
         .if_version
         .map_or(Condition::Always, Condition::IfVersion);
@@ -26,7 +30,7 @@ pub async fn delete(shared: &Arc<Shared>, key: &str, options: DeleteOptions) -> 
     };
     match retry(shared, || shared.quiet_step(with_entry)).await {
         Err(error) if error.kind() == ErrorKind::PoolFull => {}
-        durable => return wait(shared, durable?).await,
+        durable => return wait(durable?).await,
     }
 
     // A full pool that loses drives can lose the cleaner's reserve with them, and have no zones

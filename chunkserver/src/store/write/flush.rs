@@ -10,6 +10,10 @@ use crate::store::shared::Shared;
 use crate::{Error, ErrorKind, FlushToken, Result};
 
 pub async fn flush(shared: &Arc<Shared>, token: Option<FlushToken>) -> Result<()> {
+    shared.while_open(make_durable(shared, token)).await
+}
+
+async fn make_durable(shared: &Arc<Shared>, token: Option<FlushToken>) -> Result<()> {
     let last = shared.look(|engine| engine.journal().last());
     let number = token.map_or(last, |token| EntryNumber(token.into()));
     if number > last {

@@ -72,22 +72,32 @@ impl Upload {
             broken: false,
             times: Times::default(),
         };
+        shared.while_open(upload.begin(hint)).await?;
+        Ok(upload)
+    }
+
+    async fn begin(&mut self, length_hint: u64) -> Result<()> {
+        let shared = &self.shared;
         shared.quiet_step(|engine| {
-            engine.add_upload(upload.id, upload.options.lifetime, upload.staging.clone())
+            engine.add_upload(self.id, self.options.lifetime, self.staging.clone())
         });
         retry(shared, || {
-            shared.quiet_step(|engine| upload.reserve(engine, hint))
+            shared.quiet_step(|engine| self.reserve(engine, length_hint))
         })
         .await?;
-        if append_at.is_some() {
-            upload.coalesce_base().await?;
+        if self.append_at.is_some() {
+            self.coalesce_base().await?;
         }
-        Ok(upload)
+        Ok(())
     }
 
     /// Adds bytes. Waits while the store is short of memory or space. After an error, or if the
     /// future is dropped, the upload can only be dropped.
     pub async fn write(&mut self, data: Bytes) -> Result<()> {
+        self.shared.clone().while_open(self.take(data)).await
+    }
+
+    async fn take(&mut self, data: Bytes) -> Result<()> {
         self.begin_call()?;
         let length = self.length + data.len() as u64;
         limits::check_length(self.start_at() + length)?;
@@ -108,7 +118,7 @@ impl Upload {
                 .filter(|&left| left >= data.len() as u64);
             let staged = self
                 .stage(self.start_at() + self.length, data, coming)
-                .await?;
+                .await;
             let started = Instant::now();
             self.crc32c = crc32c_append(self.crc32c, &data[..staged]);
             self.times.process += started.elapsed();
@@ -123,6 +133,10 @@ impl Upload {
     /// Says that nothing more is coming soon, so what is buffered may as well be written.
     /// It promises nothing.
     pub async fn flush_hint(&mut self) -> Result<()> {
+        self.shared.clone().while_open(self.take_hint()).await
+    }
+
+    async fn take_hint(&mut self) -> Result<()> {
         self.begin_call()?;
         self.offer(true).await?;
         self.shared
@@ -144,12 +158,16 @@ impl Upload {
 
     /// Commits. Unless the write is buffered, it is durable when this returns.
     pub async fn finish(mut self) -> Result<Receipt> {
+        self.shared.clone().while_open(self.complete()).await
+    }
+
+    async fn complete(&mut self) -> Result<Receipt> {
         self.begin_call()?;
         self.coalesce_own().await?;
         let started = Instant::now();
         let buffered = self.options.buffered;
         self.staging.lock().cut();
-        self.pace().await?;
+        self.pace().await;
         let commit = || {
             self.with_run(|engine, run| {
                 let chunk = self.commit(engine, run)?;
@@ -165,7 +183,7 @@ impl Upload {
         };
         let (chunk, durable, dispatched) = retry(&self.shared, commit).await?;
         if let Some(durable) = durable {
-            wait(&self.shared, durable).await?;
+            wait(durable).await?;
         }
         let dispatched = dispatched
             .and_then(|time| time.get().copied())
@@ -281,7 +299,7 @@ impl Upload {
 
     /// Copies the start of `data`, which belongs at `at`, and says how much. If it is known,
     /// `coming` is how many bytes there will be from `at` on.
-    async fn stage(&mut self, at: u64, data: &[u8], coming: Option<u64>) -> Result<usize> {
+    async fn stage(&mut self, at: u64, data: &[u8], coming: Option<u64>) -> usize {
         let config = &self.shared.config;
         loop {
             let wanted = {
@@ -299,7 +317,7 @@ impl Upload {
                         staging.cut();
                     }
                     self.times.process += started.elapsed();
-                    return Ok(count);
+                    return count;
                 }
                 let filled = staging.partial.as_ref().map_or(0, |partial| partial.filled);
                 let guess = (4 * self.length as usize)
@@ -312,7 +330,7 @@ impl Upload {
                 self.shared
                     .memory
                     .take(Use::Write, config.encoded_bytes(wanted), self.id.0);
-            let permit = self.shared.while_open(async { Ok(permit.await) }).await?;
+            let permit = permit.await;
             self.times.queue += started.elapsed();
             let mut larger = Partial {
                 at,
@@ -351,15 +369,15 @@ impl Upload {
         if partial_too {
             self.staging.lock().cut();
         }
-        self.pace().await?;
+        self.pace().await;
         retry(&self.shared, || self.with_run(Engine::place)).await?;
         self.times.queue += started.elapsed();
         Ok(())
     }
 
-    async fn pace(&self) -> Result<()> {
+    async fn pace(&self) {
         let bytes = self.staging.lock().piece_bytes();
-        pace(&self.shared, bytes as u64).await
+        pace(&self.shared, bytes as u64).await;
     }
 
     /// Keeps the extents that flush hints and spills leave within the limit.
@@ -390,7 +408,7 @@ impl Upload {
         while let Some(piece) = download.try_next().await? {
             let mut data = &piece[..];
             while !data.is_empty() {
-                let staged = self.stage(at, data, Some(range.end - at)).await?;
+                let staged = self.stage(at, data, Some(range.end - at)).await;
                 at += staged as u64;
                 data = &data[staged..];
             }
@@ -404,8 +422,8 @@ impl Drop for Upload {
     fn drop(&mut self) {
         let held_space = self
             .shared
-            .quiet_step(|engine| engine.remove_upload(self.id));
-        if held_space {
+            .try_step(|engine| Ok(engine.remove_upload(self.id)));
+        if held_space.unwrap_or(false) {
             self.shared.wake_waiters();
         }
     }

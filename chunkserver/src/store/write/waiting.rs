@@ -1,4 +1,4 @@
-//! Waiting out what blocks a write.
+//! Waiting out what blocks a write. These waits run within [`Shared::while_open`], which ends them.
 
 use std::sync::Arc;
 
@@ -35,7 +35,10 @@ impl<'a> SpaceWait<'a> {
 
 impl Drop for SpaceWait<'_> {
     fn drop(&mut self) {
-        self.shared.quiet_step(Engine::end_space_wait);
+        let _ = self.shared.try_step(|engine| {
+            engine.end_space_wait();
+            Ok(())
+        });
     }
 }
 
@@ -46,54 +49,45 @@ pub async fn retry<T>(
     mut attempt: impl FnMut() -> Result<T, Blocked>,
 ) -> Result<T> {
     let mut space_wait = None;
-    let attempts = async {
-        loop {
-            let changed = shared.next_change();
-            match attempt() {
-                Ok(done) => return Ok(done),
-                Err(Blocked::Refused(error)) => return Err(error),
-                Err(Blocked::Entry(durable)) => {
-                    // The next attempt sees what became of the entry.
-                    let _ = durable.await;
-                    continue;
-                }
-                Err(Blocked::Space) => space_wait
-                    .get_or_insert_with(|| SpaceWait::begin(shared))
-                    .check_not_refused()?,
-                Err(Blocked::Soon) => {}
+    loop {
+        let changed = shared.next_change();
+        match attempt() {
+            Ok(done) => return Ok(done),
+            Err(Blocked::Refused(error)) => return Err(error),
+            Err(Blocked::Entry(durable)) => {
+                // The next attempt sees what became of the entry.
+                let _ = durable.await;
+                continue;
             }
-            shared
-                .look(|engine| engine.checkpoints().stuck().cloned())
-                .map_or(Ok(()), Err)?;
-            changed.await;
+            Err(Blocked::Space) => space_wait
+                .get_or_insert_with(|| SpaceWait::begin(shared))
+                .check_not_refused()?,
+            Err(Blocked::Soon) => {}
         }
-    };
-    shared.while_open(attempts).await
+        shared
+            .look(|engine| engine.checkpoints().stuck().cloned())
+            .map_or(Ok(()), Err)?;
+        changed.await;
+    }
 }
 
-pub async fn wait(shared: &Shared, durable: Durable) -> Result<()> {
-    shared
-        .while_open(async { durable.await.unwrap_or_else(|_| Err(closed())) })
-        .await
+pub async fn wait(durable: Durable) -> Result<()> {
+    durable.await.unwrap_or_else(|_| Err(closed()))
 }
 
 /// Waits for a writer's turn to place `bytes`, while the cleaner sets the pace.
-pub async fn pace(shared: &Arc<Shared>, bytes: u64) -> Result<()> {
+pub async fn pace(shared: &Arc<Shared>, bytes: u64) {
     if bytes == 0 || !shared.look(Engine::paces_writers) {
-        return Ok(());
+        return;
     }
-    let turn = async {
-        let _first_in_line = shared.paced_writers.lock().await;
-        for attempt in 0.. {
-            let changed = shared.next_change();
-            if shared.quiet_step(|engine| engine.let_write(bytes)) {
-                break;
-            } else if attempt == 0 {
-                shared.events.count("writer_paced");
-            }
-            changed.await;
+    let _first_in_line = shared.paced_writers.lock().await;
+    for attempt in 0.. {
+        let changed = shared.next_change();
+        if shared.quiet_step(|engine| engine.let_write(bytes)) {
+            break;
+        } else if attempt == 0 {
+            shared.events.count("writer_paced");
         }
-        Ok(())
-    };
-    shared.while_open(turn).await
+        changed.await;
+    }
 }
