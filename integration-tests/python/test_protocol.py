@@ -76,6 +76,11 @@ class Protocol(unittest.TestCase):
             self.chunks.Stat(pb.StatRequest(key="é" * 512))
         self.assertEqual(raised.exception.code(), grpc.StatusCode.NOT_FOUND)
 
+    def test_compressed_message_is_unimplemented(self):
+        with self.assertRaises(grpc.RpcError) as raised:
+            self.chunks.Stat(pb.StatRequest(key="k" * 1000), compression=grpc.Compression.Gzip)
+        self.assertEqual(raised.exception.code(), grpc.StatusCode.UNIMPLEMENTED)
+
     def test_many_tiny_frames_are_accepted(self):
         self.put("tiny", [pb.PutRequest(frame=pb.Frame(data=b"line\n"))] * 5000)
         self.assertTrue(self.get("tiny") == b"line\n" * 5000)

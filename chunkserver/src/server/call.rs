@@ -7,12 +7,14 @@ use h2::RecvStream;
 use h2::server::SendResponse;
 use http::request::Parts;
 use http::{HeaderMap, Request};
+use tokio::time::sleep;
 use tonic::{Code, Status};
 
 use super::inbound::Inbound;
 use super::memory::Seat;
 use super::method::{Handling, Method};
 use super::outbound::{Outbound, Outgoing};
+use super::protocol::{self, Compression};
 use super::{Context, read, relay, write};
 use crate::wire::error::to_status;
 use crate::{Error, ErrorKind, Result};
@@ -28,11 +30,23 @@ pub(super) async fn serve(
     let method = Method::at(head.uri.path());
     let mut record = context.metrics.count_call(method.name);
     let idle_timeout = context.options.idle_timeout;
-    let inbound = Inbound::new(body, idle_timeout);
+    let compression = Compression::of(&head.headers);
+    let inbound = Inbound::new(body, idle_timeout, compression.clone());
     let mut outbound = Outbound::new(respond, seat, idle_timeout);
 
-    let outcome = handle(&context, method, head, inbound, &mut outbound).await;
-    let status = outcome.unwrap_or_else(to_status);
+    let content_type = protocol::check_content_type(&head.headers);
+    let is_grpc = content_type.is_ok();
+    let outcome = match content_type.and_then(|()| protocol::timeout(&head.headers)) {
+        Ok(timeout) => tokio::select! {
+            biased;
+            () = async { sleep(timeout.unwrap_or_default()).await }, if timeout.is_some() => {
+                Ok(Status::deadline_exceeded("the call's grpc-timeout has passed"))
+            }
+            outcome = handle(&context, method, head, inbound, &mut outbound) => outcome,
+        },
+        Err(error) => Err(error),
+    };
+    let status = (compression.refusal()).unwrap_or_else(|| outcome.unwrap_or_else(to_status));
     record.code = status.code();
     let (method, code, reason) = (method.name, status.code(), status.message());
     match code {
@@ -45,7 +59,12 @@ pub(super) async fn serve(
 
     let mut trailers = HeaderMap::new();
     (status.add_header(&mut trailers)).expect("messages and details are encoded as ASCII");
-    outbound.finish(trailers);
+    match code {
+        // The specification counts a deadline that passes as a cancellation.
+        Code::DeadlineExceeded => outbound.cancel(),
+        _ if is_grpc => outbound.finish(trailers),
+        _ => outbound.refuse_media_type(trailers),
+    }
 }
 
 async fn handle(

@@ -6,6 +6,7 @@ use bytes::{Buf, Bytes, BytesMut};
 use h2::RecvStream;
 use tokio::time::timeout;
 
+use super::protocol::Compression;
 use crate::wire::invalid;
 use crate::{Error, ErrorKind, Result, limits};
 
@@ -23,15 +24,17 @@ pub(super) struct Inbound {
     /// That frame's size. The client may send as much again only once it has been dealt with.
     unreleased_bytes: usize,
     idle_timeout: Duration,
+    compression: Compression,
 }
 
 impl Inbound {
-    pub fn new(stream: RecvStream, idle_timeout: Duration) -> Self {
+    pub fn new(stream: RecvStream, idle_timeout: Duration, compression: Compression) -> Self {
         Self {
             stream,
             rest: Bytes::new(),
             unreleased_bytes: 0,
             idle_timeout,
+            compression,
         }
     }
 
@@ -41,11 +44,7 @@ impl Inbound {
             return Ok(None);
         }
         let mut prefix = self.exactly(PREFIX_BYTES).await?;
-        if prefix.get_u8() != 0 {
-            return Err(invalid(
-                "the message is compressed; turn compression off for this server",
-            ));
-        }
+        self.compression.check(prefix.get_u8())?;
         Ok(Some(prefix.get_u32() as usize))
     }
 

@@ -22,6 +22,7 @@ mod method;
 mod monitor;
 mod options;
 mod outbound;
+mod protocol;
 mod read;
 mod relay;
 mod services;

@@ -10,7 +10,7 @@ use bytes::{Buf, BufMut, Bytes};
 use h2::SendStream;
 use h2::server::SendResponse;
 use http::header::CONTENT_TYPE;
-use http::{HeaderMap, HeaderValue, Response};
+use http::{HeaderMap, HeaderValue, Response, StatusCode};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 
@@ -115,6 +115,18 @@ impl Outbound {
         };
     }
 
+    /// Answers a request that is not gRPC. With HTTP's 200, its sender would see a success.
+    pub fn refuse_media_type(mut self, trailers: HeaderMap) {
+        let mut response = response(trailers);
+        *response.status_mut() = StatusCode::UNSUPPORTED_MEDIA_TYPE;
+        let _ = self.respond.send_response(response, true);
+    }
+
+    /// Resets the stream, and drops what is queued of the reply.
+    pub fn cancel(mut self) {
+        self.respond.send_reset(h2::Reason::CANCEL);
+    }
+
     fn stream(&mut self) -> Result<&mut SendStream<Outgoing>> {
         let stream = match self.stream.take() {
             Some(stream) => stream,
@@ -128,6 +140,7 @@ impl Outbound {
 
 fn response(mut headers: HeaderMap) -> Response<()> {
     headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/grpc"));
+    headers.insert("grpc-accept-encoding", HeaderValue::from_static("identity"));
     let mut response = Response::new(());
     *response.headers_mut() = headers;
     response

@@ -93,6 +93,7 @@ async fn writers_that_stall_within_a_stripe_give_way() {
     let mut stalled = Vec::new();
     for _ in 0..8 {
         let put = http::Request::post(format!("{}/chunkserver.v1.Chunks/Put", node.url));
+        let put = put.header("content-type", "application/grpc");
         sender = sender.ready().await.unwrap();
         let (reply, mut body) = sender.send_request(put.body(()).unwrap(), false).unwrap();
         body.send_data(on_the_wire(header("stalled")), false)

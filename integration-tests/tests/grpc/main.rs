@@ -9,5 +9,6 @@ mod crowd;
 mod damage;
 mod harness;
 mod monitor;
+mod protocol;
 mod refusals;
 mod tls;
