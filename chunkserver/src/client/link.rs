@@ -7,11 +7,10 @@ use std::time::Duration;
 use chunkserver_proto::v1::admin_client::AdminClient;
 use chunkserver_proto::v1::chunks_client::ChunksClient;
 use http::Uri;
-use tokio_rustls::rustls::RootCertStore;
 use tonic::metadata::AsciiMetadataValue;
 use tonic::service::Interceptor;
 use tonic::service::interceptor::InterceptedService;
-use tonic::transport::{Channel, ClientTlsConfig, Endpoint, Identity};
+use tonic::transport::{Channel, Endpoint};
 use tonic::{Code, Request, Status};
 
 use super::options::{ClientOptions, TokenSource};
@@ -72,6 +71,12 @@ impl Link {
     /// The server's own error, or else one that says what happened on the way.
     pub fn error(&self, status: Status) -> Error {
         if let Some(error) = wire::error::from_status(&status) {
+            if error.kind() == ErrorKind::Unauthenticated && self.bearer.0.is_none() {
+                let url = &self.url;
+                let message =
+                    format!("{url} needs a token, and none was given; give one with --token-file");
+                return Error::new(error.kind(), message);
+            }
             return error;
         }
         let cause = status
@@ -93,7 +98,7 @@ fn root_cause(error: &dyn std::error::Error) -> String {
 
 fn endpoint(uri: Uri, url: &str, options: &ClientOptions) -> Result<Endpoint> {
     let tls = match uri.scheme_str() {
-        Some("https") => Some(tls(&uri, options)?),
+        Some("https") => Some(super::tls::config(&uri, options)?),
         _ if options.has_tls_files() => {
             return Err(invalid(format!(
                 "certificates were given, but {url} does not use TLS; write https://"
@@ -114,31 +119,6 @@ fn endpoint(uri: Uri, url: &str, options: &ClientOptions) -> Result<Endpoint> {
         let cause = root_cause(&error);
         invalid(format!("cannot set up TLS for {url}: {cause}"))
     })
-}
-
-fn tls(uri: &Uri, options: &ClientOptions) -> Result<ClientTlsConfig> {
-    let authorities = match &options.ca_file {
-        Some(path) => credentials::read_authorities(path)?,
-        None => {
-            let mut system = RootCertStore::empty();
-            system.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-            system
-        }
-    };
-    let tls = ClientTlsConfig::new()
-        .domain_name(uri.host().unwrap_or_default().trim_matches(['[', ']']))
-        .trust_anchors(authorities.roots)
-        .timeout(options.connect_timeout);
-    let Some((certificate, key)) = &options.identity_files else {
-        return Ok(tls);
-    };
-    // Parsed here first, because tonic's errors do not name the file.
-    credentials::read_certificates(certificate)?;
-    credentials::read_key(key)?;
-    Ok(tls.identity(Identity::from_pem(
-        credentials::read_text(certificate)?,
-        credentials::read_text(key)?,
-    )))
 }
 
 /// Adds the token to each call. The value is marked sensitive, which keeps it out of `Debug`.

@@ -16,6 +16,7 @@ mod download;
 mod link;
 mod options;
 mod parts;
+mod tls;
 mod upload;
 mod url;
 
@@ -68,7 +69,16 @@ impl Client {
         let pool = match tokio::time::timeout(options.connect_timeout, client.info()).await {
             Ok(Ok(pool)) => pool,
             Ok(Err(error)) if error.kind() != ErrorKind::Unavailable => return Err(error),
-            Ok(Err(error)) => return Err(unreachable(error)),
+            Ok(Err(error)) => {
+                let url = &client.link.url;
+                let Some(cause) = Box::pin(tls::diagnose(url, &options)).await else {
+                    return Err(unreachable(error));
+                };
+                return Err(Error::new(
+                    error.kind(),
+                    format!("cannot connect to {url}: {cause}"),
+                ));
+            }
             Err(_) => {
                 let (url, timeout) = (&client.link.url, options.connect_timeout);
                 return Err(unreachable(format!("no answer from {url} in {timeout:?}")));

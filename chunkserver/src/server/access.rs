@@ -9,7 +9,6 @@ use http::HeaderMap;
 use subtle::ConditionallySelectable;
 use tokio::sync::watch;
 use tokio_rustls::rustls::ServerConfig;
-use tokio_rustls::rustls::crypto::{CryptoProvider, ring};
 use tokio_rustls::rustls::server::WebPkiClientVerifier;
 
 use super::ServerOptions;
@@ -112,18 +111,9 @@ fn presented_token(headers: &HeaderMap) -> Option<Vec<u8>> {
     Some(pair.splitn(2, |&byte| byte == b':').nth(1)?.into())
 }
 
-/// The one that an embedder has installed, or else ring, as on the client.
-#[allow(
-    deprecated,
-    reason = "ring lacks post-quantum key exchange, but builds far faster"
-)]
-fn provider() -> Arc<CryptoProvider> {
-    let installed = CryptoProvider::get_default().cloned();
-    installed.unwrap_or_else(|| Arc::new(ring::default_provider()))
-}
-
 fn tls(certificate: &Path, key: &Path, client_ca: Option<&Path>) -> Result<ServerConfig> {
-    let provider = provider();
+    let provider = credentials::provider();
+    let (chain, private_key) = credentials::read_identity(certificate, key)?;
     let verifier = match client_ca {
         None => WebPkiClientVerifier::no_client_auth(),
         Some(path) => {
@@ -137,10 +127,7 @@ fn tls(certificate: &Path, key: &Path, client_ca: Option<&Path>) -> Result<Serve
         .with_safe_default_protocol_versions()
         .expect("the provider supports TLS 1.2 or 1.3")
         .with_client_cert_verifier(verifier)
-        .with_single_cert(
-            credentials::read_certificates(certificate)?,
-            credentials::read_key(key)?,
-        )
+        .with_single_cert(chain, private_key)
         .map_err(|error| {
             let (certificate, key) = (certificate.display(), key.display());
             invalid(format!(

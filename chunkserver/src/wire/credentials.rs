@@ -2,11 +2,14 @@
 
 use std::fmt;
 use std::path::Path;
+use std::sync::Arc;
 
 use subtle::{Choice, ConstantTimeEq};
-use tokio_rustls::rustls::RootCertStore;
+use tokio_rustls::rustls::crypto::{CryptoProvider, ring};
 use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use tokio_rustls::rustls::sign::CertifiedKey;
+use tokio_rustls::rustls::{self, InconsistentKeys, RootCertStore};
 
 use super::invalid;
 use crate::{Error, Result};
@@ -44,6 +47,20 @@ impl fmt::Debug for Token {
 pub(crate) const TOKEN_RULE: &str =
     "a token is 1 to 4,096 visible ASCII characters, without spaces";
 
+/// The kinds of key that the default provider can sign and verify with.
+pub(crate) const KEY_RULE: &str =
+    "use ECDSA P-256 or P-384 (not P-521), Ed25519, or RSA of 2,048 to 4,096 bits";
+
+/// The one that an embedder has installed, or else ring, as in tonic.
+#[allow(
+    deprecated,
+    reason = "ring lacks post-quantum key exchange, but builds far faster"
+)]
+pub(crate) fn provider() -> Arc<CryptoProvider> {
+    let installed = CryptoProvider::get_default().cloned();
+    installed.unwrap_or_else(|| Arc::new(ring::default_provider()))
+}
+
 fn unusable(path: &Path, cause: impl fmt::Display) -> Error {
     invalid(format!("cannot use {}: {cause}", path.display()))
 }
@@ -69,7 +86,7 @@ pub(crate) fn read_tokens(path: &Path) -> Result<Vec<Token>> {
     Ok(tokens)
 }
 
-pub(crate) fn read_certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
+fn read_certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
     let text = read_text(path)?;
     match CertificateDer::pem_slice_iter(text.as_bytes()).collect::<Result<Vec<_>, _>>() {
         Ok(certificates) if !certificates.is_empty() => Ok(certificates),
@@ -77,9 +94,51 @@ pub(crate) fn read_certificates(path: &Path) -> Result<Vec<CertificateDer<'stati
     }
 }
 
-pub(crate) fn read_key(path: &Path) -> Result<PrivateKeyDer<'static>> {
+fn read_key(path: &Path) -> Result<PrivateKeyDer<'static>> {
     PrivateKeyDer::from_pem_slice(read_text(path)?.as_bytes())
         .map_err(|_| unusable(path, "it holds no unencrypted private key in PEM form"))
+}
+
+/// A certificate chain, and the private key of its first certificate.
+pub(crate) fn read_identity(
+    chain_path: &Path,
+    key_path: &Path,
+) -> Result<(Vec<CertificateDer<'static>>, PrivateKeyDer<'static>)> {
+    let (chain, key) = (read_certificates(chain_path)?, read_key(key_path)?);
+    let signer = provider().key_provider.load_private_key(key.clone_key());
+    let signer = signer.map_err(|_| {
+        unusable(
+            key_path,
+            format_args!("the key is damaged, or of a kind that is not supported; {KEY_RULE}"),
+        )
+    })?;
+    let compare = |certificate: &CertificateDer<'static>| {
+        CertifiedKey::new(vec![certificate.clone()], signer.clone()).keys_match()
+    };
+    let key_name = key_path.display();
+    let cause = match (
+        compare(&chain[0]),
+        chain.iter().position(|one| compare(one).is_ok()),
+    ) {
+        // Some providers cannot tell a key's public half.
+        (Ok(()) | Err(rustls::Error::InconsistentKeys(InconsistentKeys::Unknown)), _) => {
+            return Ok((chain, key));
+        }
+        (_, Some(index)) => format!(
+            "the chain is in the wrong order: the certificate for the key {key_name} is number {}; \
+             put it first, and its issuers after it",
+            index + 1
+        ),
+        (Err(rustls::Error::InconsistentKeys(_)), None) => format!(
+            "none of its certificates is for the key {key_name}; give the key that the \
+             certificate was issued for"
+        ),
+        (Err(error), None) => format!(
+            "its first certificate is damaged, or older than X.509 version 3 ({error}); issue it \
+             again, with a subjectAltName"
+        ),
+    };
+    Err(unusable(chain_path, cause))
 }
 
 pub(crate) fn read_authorities(path: &Path) -> Result<RootCertStore> {

@@ -10,6 +10,14 @@ use tempfile::TempDir;
 
 use crate::harness::{MIB, Node, eventually, kind, noise};
 
+/// The key on the curve P-521 whose secret is the number 1.
+const P521_KEY: &str = "-----BEGIN PRIVATE KEY-----
+MGACAQAwEAYHKoZIzj0CAQYFK4EEACMESTBHAgEBBEIAAAAAAAAAAAAAAAAAAAAA
+AAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAA
+AAE=
+-----END PRIVATE KEY-----
+";
+
 struct Authority {
     issuer: CertifiedIssuer<'static, KeyPair>,
     path: PathBuf,
@@ -33,8 +41,11 @@ impl Authority {
 
     /// Writes a certificate for 127.0.0.1 and its key.
     fn issue(&self, name: &str) -> (PathBuf, PathBuf) {
+        self.issue_with(name, CertificateParams::new(["127.0.0.1".into()]).unwrap())
+    }
+
+    fn issue_with(&self, name: &str, parameters: CertificateParams) -> (PathBuf, PathBuf) {
         let key = KeyPair::generate().unwrap();
-        let parameters = CertificateParams::new(["127.0.0.1".into()]).unwrap();
         let certificate = parameters.signed_by(&key, &self.issuer).unwrap();
         let path = |extension| self.path.with_file_name(format!("{name}.{extension}"));
         save(&path("crt"), &certificate.pem());
@@ -54,6 +65,16 @@ impl Authority {
     fn identify(&self, options: ClientOptions) -> ClientOptions {
         let (certificate, key) = self.issue("client");
         options.identity_files(certificate, key)
+    }
+}
+
+#[track_caller]
+fn assert_says(error: &chunkserver::Error, phrases: &[&str]) {
+    for phrase in phrases {
+        assert!(
+            error.to_string().contains(phrase),
+            "no {phrase:?} in: {error}"
+        );
     }
 }
 
@@ -77,7 +98,7 @@ async fn tls_carries_chunks_and_refuses_strangers_and_plain_text() {
     assert!(client.get("k", GetOptions::new()).await.unwrap() == data);
 
     let error = node.connect(other.trusting()).await.unwrap_err();
-    assert!(error.to_string().contains("certificate"), "{error}");
+    assert_says(&error, &["certificate", "other.pem", "--tls-ca"]);
     let error = Client::connect(&bare, ClientOptions::new())
         .await
         .unwrap_err();
@@ -89,8 +110,13 @@ async fn tls_carries_chunks_and_refuses_strangers_and_plain_text() {
 async fn mutual_tls_refuses_an_unknown_or_absent_certificate() {
     let (ours, other, _directory) = authorities();
     let node = Node::with(ours.server().client_ca(&ours.path).client_role(Role::Write)).await;
-    assert!(node.connect(ours.trusting()).await.is_err());
-    assert!(node.connect(other.identify(ours.trusting())).await.is_err());
+    let error = node.connect(ours.trusting()).await.unwrap_err();
+    assert_says(&error, &["needs a client certificate", "--tls-cert"]);
+    let stranger = node.connect(other.identify(ours.trusting())).await;
+    assert_says(
+        &stranger.unwrap_err(),
+        &["refuses", "client.crt", "tls_client_ca"],
+    );
 
     let client = node.connect(ours.identify(ours.trusting())).await.unwrap();
     client.put("k", "v", PutOptions::new()).await.unwrap();
@@ -106,6 +132,10 @@ async fn certificate_does_not_stand_in_for_a_token() {
     let node = Node::with(options.token_file(Role::Read, tokens)).await;
     let options = ours.identify(ours.trusting());
     let without_token = node.connect(options.clone()).await;
+    assert_says(
+        without_token.as_ref().unwrap_err(),
+        &["needs a token", "--token-file"],
+    );
     assert_eq!(kind(without_token), ErrorKind::Unauthenticated);
     node.connect(options.token("secret")).await.unwrap();
 }
@@ -170,5 +200,61 @@ async fn unusable_files_are_named() {
     ] {
         let error = Server::bind(options).await.unwrap_err();
         assert!(error.to_string().contains(words), "{error}");
+    }
+}
+
+#[tokio::test]
+async fn server_and_client_say_what_is_wrong_with_their_certificate_or_key() {
+    let (ours, _, directory) = authorities();
+    let ((certificate, key), (_, other_key)) = (ours.issue("own"), ours.issue("other"));
+    let (reversed, p521) = (
+        directory.path().join("reversed"),
+        directory.path().join("p521"),
+    );
+    let chain = [&ours.path, &certificate].map(|path| fs::read_to_string(path).unwrap());
+    save(&reversed, &chain.concat().replace(['\u{feff}', '\r'], ""));
+    save(&p521, P521_KEY);
+    let node = Node::with(ours.server()).await;
+    for (certificate, key, phrases) in [
+        (&reversed, &key, ["reversed", "wrong order", "put it first"]),
+        (&certificate, &p521, ["p521", "not P-521", "P-256"]),
+        (
+            &certificate,
+            &other_key,
+            ["own.crt", "none of its certificates", "other.key"],
+        ),
+    ] {
+        let options = ServerOptions::new().listen("127.0.0.1:0");
+        assert_says(
+            &Server::bind(options.tls(certificate, key))
+                .await
+                .unwrap_err(),
+            &phrases,
+        );
+        let options = ours.trusting().identity_files(certificate, key);
+        assert_says(&node.connect(options).await.unwrap_err(), &phrases);
+    }
+}
+
+#[tokio::test]
+async fn client_says_why_it_cannot_trust_a_server() {
+    let (ours, _, _directory) = authorities();
+    let plain = Node::start().await;
+    let error = Client::connect(&plain.address.to_string(), ours.trusting()).await;
+    assert_says(&error.unwrap_err(), &["does not use TLS", "http://"]);
+
+    let for_name = |name: &str| CertificateParams::new([name.into()]).unwrap();
+    let mut expired = for_name("127.0.0.1");
+    expired.not_after = rcgen::date_time_ymd(2000, 1, 1);
+    for (parameters, phrases) in [
+        (
+            for_name("elsewhere"),
+            ["is not for 127.0.0.1", "subjectAltName"],
+        ),
+        (expired, ["has expired", "renew it"]),
+    ] {
+        let (certificate, key) = ours.issue_with("server", parameters);
+        let node = Node::with(ServerOptions::new().tls(certificate, key)).await;
+        assert_says(&node.connect(ours.trusting()).await.unwrap_err(), &phrases);
     }
 }
