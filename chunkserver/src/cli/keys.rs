@@ -118,6 +118,10 @@ pub(super) async fn remove(args: RemoveArgs) -> Result<()> {
                     output::note(format_args!("error: {error}"));
                     refused.push(key);
                 }
+                ErrorKind::Unavailable => {
+                    let unanswered = &args.keys[deleted.len() + refused.len()..];
+                    anyhow::bail!("{error}\n{}", deletes_in_doubt(unanswered));
+                }
                 _ => return Err(error.into()),
             },
         }
@@ -127,6 +131,21 @@ pub(super) async fn remove(args: RemoveArgs) -> Result<()> {
         .print_json(&json!({ "deleted": deleted, "refused": refused }));
     anyhow::ensure!(refused.is_empty(), super::Reported);
     printed
+}
+
+/// Describes the keys from the one that failed on. The first of them were in flight together.
+fn deletes_in_doubt(unanswered: &[String]) -> String {
+    let (sent, unsent) = unanswered.split_at(unanswered.len().min(DELETES_AT_ONCE_MAX));
+    let keys: Vec<_> = sent.iter().map(|key| format!("{key:?}")).collect();
+    let mut text = format!(
+        "the delete of {} may still have happened, and may show only once the pool has \
+         recovered; check with stat then",
+        keys.join(", ")
+    );
+    if let Some(first) = unsent.first() {
+        text += &format!("\nthe keys from {first:?} on were not tried");
+    }
+    text
 }
 
 #[derive(clap::Args)]

@@ -5,10 +5,10 @@ use std::io::{self, Read, Seek};
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use bytes::{Bytes, BytesMut};
 use chunkserver::client::Upload;
-use chunkserver::{Condition, Lifetime, PutOptions, Version};
+use chunkserver::{Condition, ErrorKind, Lifetime, PutOptions, Version};
 use tokio::sync::mpsc;
 
 use super::record::Record;
@@ -123,7 +123,17 @@ impl WriteArgs {
             None => client.put_stream(&self.key, options).await?,
         };
         self.send(input, &mut upload).await?;
-        let receipt = upload.finish().await?;
+        // An upload that fails before its end has stored nothing.
+        let receipt = upload.finish().await.map_err(|error| match error.kind() {
+            ErrorKind::Unavailable => {
+                let (what, key) = (append_at.map_or("put", |_| "append"), &self.key);
+                anyhow!(
+                    "{error}\nthe {what} may still have happened, and may show only once the \
+                     pool has recovered; check with stat {key:?} then"
+                )
+            }
+            _ => error.into(),
+        })?;
         let record = Record::from(&receipt);
         self.format.print(&record, &record)
     }

@@ -6,6 +6,7 @@ mod commands;
 mod crashes;
 mod daemon;
 mod doctor;
+mod doubt;
 mod drives;
 mod format;
 mod harness;
