@@ -2,12 +2,16 @@
 
 use std::io::{self, IsTerminal};
 
-use tracing::Level;
+use tracing::{Event, Level, Subscriber};
 use tracing_subscriber::filter::Targets;
+use tracing_subscriber::layer::Context;
 use tracing_subscriber::prelude::*;
-use tracing_subscriber::{Registry, fmt, reload};
+use tracing_subscriber::{Layer, Registry, fmt, reload};
 
 use crate::cli_common::config::{LogFormat, LogLevel};
+
+/// The target of the store's events that say that opening or closing has moved on.
+const PROGRESS_TARGET: &str = "chunkserver::progress";
 
 /// The running logger.
 pub(super) struct Logs(reload::Handle<Targets, Registry>);
@@ -15,6 +19,12 @@ pub(super) struct Logs(reload::Handle<Targets, Registry>);
 impl Logs {
     /// Call it once in a process.
     pub(super) fn start(level: LogLevel, format: LogFormat) -> Self {
+        Self::start_watching(level, format, || {})
+    }
+
+    /// Like [`Self::start`], and calls `on_progress` at each progress event, whatever the level.
+    pub(super) fn start_watching(level: LogLevel, format: LogFormat, on_progress: fn()) -> Self {
+        let progress = Targets::new().with_target(PROGRESS_TARGET, Level::DEBUG);
         let (filter, handle) = reload::Layer::new(filter(level));
         // Reporting a failed write to stderr on stderr would panic.
         let lines = fmt::layer()
@@ -26,8 +36,8 @@ impl Logs {
             LogFormat::Text => lines.with_target(false).with_ansi(false).boxed(),
         };
         tracing_subscriber::registry()
-            .with(filter)
-            .with(lines)
+            .with(lines.with_filter(filter))
+            .with(OnEvent(on_progress).with_filter(progress))
             .init();
         Self(handle)
     }
@@ -36,6 +46,14 @@ impl Logs {
         self.0
             .reload(filter(level))
             .expect("the logger lives as long as the process");
+    }
+}
+
+struct OnEvent(fn());
+
+impl<S: Subscriber> Layer<S> for OnEvent {
+    fn on_event(&self, _: &Event<'_>, _: Context<'_, S>) {
+        self.0();
     }
 }
 

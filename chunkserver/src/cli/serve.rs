@@ -1,7 +1,6 @@
 //! `serve`: the daemon's life, from its configuration to its last flush.
 
 use std::path::PathBuf;
-use std::time::Duration;
 
 use anyhow::{Context, Result};
 use chunkserver::Store;
@@ -17,8 +16,9 @@ use crate::cli_common::output;
 use crate::cli_common::process::{self, Stop};
 use crate::cli_common::usage::Usage;
 
-/// How long to wait for the last checkpoint, which only shortens the next start.
-const CHECKPOINT_WAIT_MAX: Duration = Duration::from_secs(20);
+/// How long systemd is asked to wait after each sign of progress. Some steps move no bytes, such
+/// as building a large index from what has been read.
+const TIMEOUT_EXTENSION_MICROS: u32 = 300_000_000;
 
 #[derive(clap::Args)]
 pub(super) struct Args {
@@ -38,7 +38,7 @@ impl Args {
 pub(super) async fn run(args: Args) -> Result<()> {
     let config = args.settings()?;
     let format = config.log_format.unwrap_or_default();
-    let logs = Logs::start(config.log_level.unwrap_or_default(), format);
+    let logs = Logs::start_watching(config.log_level.unwrap_or_default(), format, extend_timeout);
     // A restart recovers from a broken invariant. Serving on with one task dead may not.
     std::panic::set_hook(Box::new(|panic| {
         error!(backtrace = %std::backtrace::Backtrace::capture(), "{panic}");
@@ -143,12 +143,16 @@ fn reload(args: &Args, running: &Config, reloader: &Reloader, logs: &Logs) {
 /// Fails only if an acknowledged write could not be made durable.
 async fn close(store: &Store) -> Result<()> {
     let flushed = store.flush(None).await;
-    match tokio::time::timeout(CHECKPOINT_WAIT_MAX, store.close()).await {
-        Ok(Ok(())) => info!("stopped"),
-        Ok(Err(error)) => warn!(cause = error.to_string(), "stopped without a checkpoint"),
-        Err(_) => warn!("stopped without waiting any longer for a checkpoint"),
+    match store.close().await {
+        Ok(()) => info!("stopped"),
+        Err(error) => warn!(cause = error.to_string(), "stopped without a checkpoint"),
     }
     flushed.context("buffered writes may be lost")
+}
+
+/// A failure goes unlogged, because this runs within the logger. The other messages fail alike.
+fn extend_timeout() {
+    let _ = sd_notify::notify(&[NotifyState::ExtendTimeoutUsec(TIMEOUT_EXTENSION_MICROS)]);
 }
 
 /// Tells systemd, if it started this process.

@@ -42,7 +42,7 @@ fn a_file_configures_the_server_and_sighup_reloads_tokens() {
     write("new", "new-secret-0123456789\n");
     let serve = ["serve", "--config", "etc/c.toml", "--allocator", "spread"];
     let daemon = pool.start(&mut pool.command(&serve));
-    daemon.run(&["ls"]).exits(1, "token");
+    daemon.run(&["ls"]).exits(1, "--token-file");
     daemon.run(&["ls", "--token-file", "new"]).exits(1, "token");
     let status = daemon
         .run(&["status", "--json", "--token-file", "old"])
@@ -71,6 +71,21 @@ fn a_file_configures_the_server_and_sighup_reloads_tokens() {
 }
 
 #[test]
+fn sighup_changes_the_log_level() {
+    let pool = Pool::new(8);
+    fs::write(pool.path("c.toml"), "log_level = 'error'").unwrap();
+    let daemon = pool.serve(&["--config", "c.toml"]);
+    fs::write(pool.path("c.toml"), "log_level = 'info'").unwrap();
+    daemon.process.signal(Signal::HUP);
+    wait_until("the server reloads", || daemon.log().contains("reloaded"));
+    let log = daemon.log();
+    assert!(
+        !log.contains("serving") && !log.contains("progress"),
+        "{log}"
+    );
+}
+
+#[test]
 fn tls_settings_and_flags_give_mutual_tls_with_a_role() {
     let pool = Pool::new(8);
     for name in ["server", "client"] {
@@ -94,7 +109,7 @@ fn tls_settings_and_flags_give_mutual_tls_with_a_role() {
         "--tls-cert=client.pem",
         "--tls-key=client.key",
     ];
-    daemon.run(&["ls", identity[0]]).exits(1, "error");
+    daemon.run(&["ls", identity[0]]).exits(1, "--tls-cert");
     run(daemon.command(&["put", "k", "-"]).args(identity), b"data").ok();
     run(daemon.command(&["scrub"]).args(identity), b"").exits(1, "admin");
 }
@@ -159,7 +174,7 @@ fn sigterm_flushes_and_exits_0_despite_stalled_clients() {
 }
 
 #[test]
-fn the_service_manager_hears_of_readiness_reloads_and_the_stop() {
+fn the_service_manager_hears_of_progress_readiness_reloads_and_the_stop() {
     let pool = Pool::new(8);
     let manager = UnixDatagram::bind(pool.path("notify")).unwrap();
     manager
@@ -170,16 +185,20 @@ fn the_service_manager_hears_of_readiness_reloads_and_the_stop() {
         let length = manager.recv(&mut message).unwrap();
         String::from_utf8_lossy(&message[..length]).into_owned()
     };
+    let extension = "EXTEND_TIMEOUT_USEC=300000000\n";
     let daemon = pool.start(
-        pool.serve_command(&[])
+        pool.serve_command(&["--log-level", "error"])
             .env("NOTIFY_SOCKET", pool.path("notify")),
     );
-    assert_eq!(hear(), "READY=1\n");
+    assert_eq!(hear(), extension);
+    let after_opening = std::iter::repeat_with(hear).find(|message| message != extension);
+    assert_eq!(after_opening.unwrap(), "READY=1\n");
     daemon.process.signal(Signal::HUP);
     assert!(hear().starts_with("RELOADING=1\nMONOTONIC_USEC="));
     assert_eq!(hear(), "READY=1\n");
     daemon.stop();
     assert_eq!(hear(), "STOPPING=1\n");
+    assert_eq!(hear(), extension);
 }
 
 #[test]
