@@ -32,6 +32,10 @@ pub struct Finding {
     pub check: &'static str,
     pub severity: Severity,
     pub subject: String,
+    /// The subject's serial number, if it is a drive that has one.
+    pub serial: Option<String>,
+    /// The subject's failure domain, if it is one of the server's drives and has one.
+    pub domain: Option<String>,
     pub evidence: String,
     /// Empty when there is nothing to do.
     pub advice: String,
@@ -50,9 +54,18 @@ impl Finding {
             check,
             severity,
             subject: subject.into(),
+            serial: None,
+            domain: None,
             evidence: evidence.into(),
             advice: if severity == Severity::Ok { "" } else { advice }.to_owned(),
         }
+    }
+
+    /// The subject, as a person who has to find it in a shelf needs it.
+    pub fn full_subject(&self) -> String {
+        let [serial, domain] =
+            [&self.serial, &self.domain].map(|fact| fact.as_deref().unwrap_or_default());
+        with_facts(&self.subject, &[("serial", serial), ("domain", domain)])
     }
 
     pub fn ok(
@@ -61,5 +74,15 @@ impl Finding {
         evidence: impl Into<String>,
     ) -> Self {
         Self::new(check, Severity::Ok, subject, evidence, "")
+    }
+}
+
+/// `/dev/sdc (serial ZA123, domain left)`. Facts that are empty are left out.
+pub fn with_facts(name: &str, facts: &[(&str, &str)]) -> String {
+    let known = facts.iter().filter(|(_, fact)| !fact.is_empty());
+    let known: Vec<_> = known.map(|(kind, fact)| format!("{kind} {fact}")).collect();
+    match known.is_empty() {
+        true => name.to_owned(),
+        false => format!("{name} ({})", known.join(", ")),
     }
 }

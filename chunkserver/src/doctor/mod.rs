@@ -116,6 +116,8 @@ pub(crate) fn log_static_findings(status: &Status, engine: Engine) {
             tracing::warn!(
                 check = finding.check,
                 subject = finding.subject,
+                serial = finding.serial,
+                domain = finding.domain,
                 evidence = finding.evidence,
                 advice = finding.advice,
                 "the host needs attention"

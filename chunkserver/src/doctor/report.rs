@@ -17,11 +17,12 @@ pub fn text(findings: &[Finding]) -> String {
             "WARN"
         };
         lines.push(format!("{label}  {}", first.check));
-        let evidence = |f: &&Finding| printable(&format!("      {}: {}", f.subject, f.evidence));
+        let evidence =
+            |f: &&Finding| printable(&format!("      {}: {}", f.full_subject(), f.evidence));
         lines.extend(group.iter().map(evidence));
         lines.push(format!("      Advice: {}\n", printable(&first.advice)));
     }
-    let row = |f: &&Finding| vec![f.check.to_owned(), f.subject.clone(), f.evidence.clone()];
+    let row = |f: &&Finding| vec![f.check.to_owned(), f.full_subject(), f.evidence.clone()];
     lines.push(table(&["OK", "SUBJECT", "EVIDENCE"], fine.iter().map(row)));
     let failures = (problems.iter().filter(|f| f.severity == Severity::Fail)).count();
     lines.push(format!(

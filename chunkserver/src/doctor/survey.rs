@@ -114,6 +114,22 @@ impl Survey {
         candidates.find(|path| self.root.exists(path))
     }
 
+    /// The server's drive that `subject` names: by its path, or as the disk that holds it and no
+    /// other.
+    pub fn drive_named(&self, subject: &str) -> Option<&DriveStatus> {
+        let is_named = |drive: &&DriveStatus| {
+            let path = self.path_of(drive);
+            let mut known = self.drives.iter();
+            let disks = known.find(|known| Some(&known.path) == path.as_ref());
+            let mut disks = disks.into_iter().flat_map(|known| &known.disks);
+            drive.path == subject
+                || path.as_deref() == Some(Path::new(subject))
+                || disks.any(|disk| subject.strip_prefix("/dev/") == Some(disk))
+        };
+        let mut named = self.status()?.drives.iter().filter(is_named);
+        named.next().filter(|_| named.next().is_none())
+    }
+
     fn choose_drives(&mut self, mut paths: Vec<PathBuf>) {
         let served = self.status().map_or(&[][..], |status| &status.drives);
         let served: Vec<_> = served.iter().filter_map(|d| self.path_of(d)).collect();

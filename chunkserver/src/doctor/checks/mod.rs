@@ -1,6 +1,7 @@
 //! The checks. Each gives its problems, or else one finding that says what it looked at.
 
 mod atime;
+mod domains;
 mod fullness;
 mod io_uring;
 mod link;
@@ -10,6 +11,7 @@ mod models;
 mod pool;
 mod scheduler;
 mod swap;
+mod write_cache;
 
 use std::cmp::Reverse;
 
@@ -28,8 +30,10 @@ pub fn at_rest(survey: &Survey) -> Vec<Finding> {
         io_uring::check,
         atime::check,
         link::check,
+        write_cache::check,
     ];
-    checks.iter().flat_map(|check| check(survey)).collect()
+    let findings = checks.iter().flat_map(|check| check(survey));
+    identify_drives(survey, findings.collect())
 }
 
 /// Every check, the worst findings first.
@@ -42,7 +46,20 @@ pub fn all(survey: &Survey) -> Vec<Finding> {
     findings.extend(symptoms);
     findings.extend(pool::drives(survey));
     findings.extend(pool::server(survey));
+    findings.push(domains::check(survey));
     findings.sort_by_key(|finding| Reverse(finding.severity));
+    identify_drives(survey, findings)
+}
+
+fn identify_drives(survey: &Survey, mut findings: Vec<Finding>) -> Vec<Finding> {
+    for finding in &mut findings {
+        let disk = (survey.disks.iter()).find(|disk| disk.path() == finding.subject);
+        let drive = survey.drive_named(&finding.subject);
+        let serials = [disk.map(|d| &d.serial), drive.map(|d| &d.serial)];
+        let is_known = |fact: &&String| !fact.is_empty();
+        finding.serial = serials.into_iter().flatten().find(is_known).cloned();
+        finding.domain = drive.map(|drive| &drive.domain).filter(is_known).cloned();
+    }
     findings
 }
 

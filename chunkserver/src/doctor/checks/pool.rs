@@ -1,9 +1,11 @@
 //! `drives` and `server`: what was examined, and the server's own view.
 
+use std::collections::BTreeMap;
+
 use chunkserver::{DriveState, Health, RequestStats, Status};
 
 use super::count;
-use crate::doctor::finding::{Finding, Severity};
+use crate::doctor::finding::{Finding, Severity, with_facts};
 use crate::doctor::survey::{Drive, Survey};
 
 const ABSENT_ADVICE: &str = "Check the path. If the drive should be there, check its cable, the \
@@ -12,12 +14,31 @@ const HEALTH_ADVICE: &str = "chunkserver status shows each drive. Bring back or 
     that are away; chunkserver ls --lost names the chunks beyond repair.";
 
 pub fn drives(survey: &Survey) -> Vec<Finding> {
-    let disks: Vec<_> = survey.disks.iter().map(|disk| disk.name.as_str()).collect();
+    // For each disk, the first of its names. One that is cabled twice has two.
+    let (mut first_names, mut second_paths) = (BTreeMap::new(), Vec::new());
+    let mut disks = Vec::new();
+    for disk in &survey.disks {
+        let identity = disk.wwid.as_ref().map(|wwid| (wwid, &disk.serial));
+        let first = identity.map(|key| *first_names.entry(key).or_insert(&disk.name));
+        match first.zip(disk.wwid.as_ref()) {
+            Some((first, wwid)) if *first != disk.name => {
+                let evidence = format!("a second path to /dev/{first}, whose WWID is {wwid}");
+                second_paths.push(Finding::ok("drives", disk.path(), evidence));
+            }
+            _ => disks.push(disk.name.as_str()),
+        }
+    }
+    let is_second_path = |drive: &&Drive| {
+        let mut names = drive.disks.iter();
+        drive.mount.is_none()
+            && !drive.disks.is_empty()
+            && names.all(|name| !disks.contains(&name.as_str()))
+    };
     let on = match disks.len() {
         0 => "no disk that sysfs shows".to_owned(),
         number => format!("{}: {}", count(number, "disk"), disks.join(", ")),
     };
-    let evidence = match survey.drives.len() {
+    let evidence = match survey.drives.len() - survey.drives.iter().filter(is_second_path).count() {
         0 => format!("the pool's drives are not known, so all were examined; the host has {on}"),
         number => format!("{} on {on}", count(number, "drive")),
     };
@@ -31,6 +52,7 @@ pub fn drives(survey: &Survey) -> Vec<Finding> {
     });
     absent
         .chain([Finding::ok("drives", "pool", evidence)])
+        .chain(second_paths)
         .collect()
 }
 
@@ -71,9 +93,15 @@ fn health(status: &Status) -> (Severity, String) {
     let margin = count(status.failures_tolerated, "more drive");
     let mut evidence = format!("the pool {state}, and can lose {margin}");
     for drive in &status.drives {
+        let facts = [
+            ("serial", &*drive.serial),
+            ("domain", &*drive.domain),
+            ("last at", &*drive.path),
+        ];
+        let name = with_facts(&format!("drive {}", drive.id), &facts);
         match drive.state {
-            DriveState::Missing => evidence += &format!("; drive {} is missing", drive.id),
-            DriveState::Failed => evidence += &format!("; drive {} has failed", drive.id),
+            DriveState::Missing => evidence += &format!("; {name} is missing"),
+            DriveState::Failed => evidence += &format!("; {name} has failed"),
             _ => {}
         }
     }

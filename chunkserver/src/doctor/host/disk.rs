@@ -15,7 +15,13 @@ pub struct Disk {
     pub model: String,
     /// Whether `model` may have lost its end to the 16 characters of a SCSI inquiry.
     pub model_truncated: bool,
+    /// Empty if the disk does not say.
+    pub serial: String,
+    /// What every path to the disk has in common. USB enclosures make theirs up, so they have none.
+    pub wwid: Option<String>,
     pub rotational: Option<bool>,
+    /// Whether a SCSI or ATA disk has its write cache on.
+    pub caches_writes: Option<bool>,
     pub host_managed: bool,
     /// Whether the drive itself admits to shingles that it manages.
     pub declares_smr: bool,
@@ -35,13 +41,25 @@ impl Disk {
             .or_else(|| by_id_model(root, name));
         let short_model = text("device/model");
         let zoned = text("queue/zoned");
-        let capability = root.list(dir.join("device/scsi_disk")).pop();
-        let capability = capability.map(|id| text(&format!("device/scsi_disk/{id}/zoned_cap")));
+        let scsi_id = root.list(dir.join("device/scsi_disk")).pop();
+        let scsi = |file| {
+            root.text(
+                dir.join("device/scsi_disk")
+                    .join(scsi_id.as_ref()?)
+                    .join(file),
+            )
+        };
+        let capability = scsi("zoned_cap");
         Self {
             name: name.to_owned(),
             model_truncated: full_model.is_none() && short_model.len() <= 16,
             model: full_model.unwrap_or(short_model),
             rotational: (root.number::<u8>(dir.join("queue/rotational"))).map(|flag| flag != 0),
+            serial: serial(root, &dir),
+            wwid: (["wwid", "device/wwid"].map(text).into_iter())
+                .find(|wwid| !wwid.is_empty())
+                .filter(|_| !root.resolve(&dir).to_string_lossy().contains("/usb")),
+            caches_writes: scsi("cache_type").map(|kind| kind.starts_with("write back")),
             host_managed: zoned == "host-managed",
             declares_smr: matches!(capability.as_deref(), Some("drive-managed" | "host-aware")),
             scheduler: (text("queue/scheduler").split(['[', ']']).nth(1)).map(str::to_owned),
@@ -130,6 +148,18 @@ impl AtaIdentity {
         let readable = !model.is_empty() && !model.contains(char::is_control);
         readable.then_some(Self { model, rated_gbit })
     }
+}
+
+/// The serial number of an NVMe, SCSI or virtio disk, as `status` shows it.
+fn serial(root: &Sysroot, dir: &Path) -> String {
+    // The SCSI page starts with a header of four bytes.
+    let places = [("device/serial", 0), ("device/vpd_pg80", 4), ("serial", 0)];
+    let found = places.into_iter().find_map(|(file, skip)| {
+        let bytes = root.bytes(dir.join(file))?.into_iter().skip(skip);
+        let printable = bytes.filter(|byte| (b' '..=b'~').contains(byte));
+        Some(printable.map(char::from).collect::<String>())
+    });
+    found.unwrap_or_default().trim().to_owned()
 }
 
 /// udev asks ATA drives for their whole model string, and writes `_` for a space.

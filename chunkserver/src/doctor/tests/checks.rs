@@ -4,7 +4,7 @@ use chunkserver::{DriveState, Health};
 
 use super::fixture::{CMR, CONTROLLER, GIB, Host, Load, POOL, UPTIME_SECONDS};
 use super::fixture::{alarms, assert_alarms, assert_says, status};
-use crate::doctor::checks;
+use crate::doctor::{checks, report};
 
 fn healthy() -> Host {
     Host::with_pool(CMR, Load::STREAMING)
@@ -369,7 +369,7 @@ fn servers_health_is_passed_on() {
     assert_says(
         &host.examine(status.clone()),
         "server",
-        "drive 5 is missing",
+        "drive 5 (last at /dev/sdf) is missing",
     );
     assert_eq!(
         alarms(&host.examine(status.clone())),
@@ -386,4 +386,86 @@ fn findings_at_start_leave_out_what_depends_on_load() {
     host.load("sda", &[(Load::SEEKING, UPTIME_SECONDS)]);
     let findings = checks::at_rest(&host.survey(&[], Some(status())));
     assert_alarms(&findings, &["Warn drive_managed_smr /dev/sda"]);
+}
+
+#[test]
+fn write_cache_that_is_off_matters_only_on_a_rotating_disk() {
+    let host = healthy();
+    for (disk, kind) in [
+        ("sda", "write back"),
+        ("sdb", "write through"),
+        ("sdc", "write back, no read (daft)"),
+        ("sdd", "none"),
+        ("sde", "write through"),
+    ] {
+        let file = format!("/sys/block/{disk}/device/scsi_disk/1:0:0:0/cache_type");
+        host.write(&file, format!("{kind}\n"));
+    }
+    host.queue("sde", "rotational", "0");
+    expect(
+        &host,
+        &["Warn write_cache /dev/sdb", "Warn write_cache /dev/sdd"],
+    );
+}
+
+#[test]
+fn drives_are_named_with_their_serial_domain_and_last_path() {
+    let host = healthy();
+    host.identify("sdb", "WDC WD40EFAX-68JH4N0");
+    host.write("/sys/block/sdb/device/vpd_pg80", b"\0\x80\0\x0a  WD-WX123");
+    let mut status = status();
+    status.health = Health::Degraded;
+    (status.drives[5].state, status.drives[5].serial) = (DriveState::Missing, "ZA5".into());
+    (status.drives[6].state, status.drives[6].serial) = (DriveState::Slow, "ZA6".into());
+    for (index, drive) in status.drives.iter_mut().enumerate() {
+        drive.domain = format!("shelf{}", index / 2);
+    }
+    (status.data_shards, status.parity_shards) = (6, 2);
+    let findings = host.examine(status);
+    let text = report::text(&findings);
+    for words in [
+        "/dev/sdb (serial WD-WX123, domain shelf0): ",
+        "drive 5 (serial ZA5, domain shelf2, last at /dev/sdf) is missing",
+        "/dev/sdg (serial ZA6, domain shelf3): ",
+    ] {
+        assert!(text.contains(words), "{text}");
+    }
+    let json = serde_json::to_value(&findings[0]).unwrap();
+    assert_eq!(
+        [&json["subject"], &json["serial"], &json["domain"]],
+        ["/dev/sdb", "WD-WX123", "shelf0"]
+    );
+}
+
+#[test]
+fn domains_of_which_none_may_fail_are_a_warning_that_says_how_many_it_takes() {
+    for (shards, labels, words) in [
+        ((6, 2), "        ", None),
+        ((6, 2), "aabbccdd", None),
+        ((4, 2), "aaabbbcc", None),
+        ((6, 2), "aaaabbbb", Some("2 domains; 6+2 stripes take 4")),
+        ((5, 2), "aaabbbcc", Some("3 domains; 5+2 stripes take 4")),
+        ((6, 2), "aaaabbcd", Some("a has 4 of the 8 drives")),
+        ((6, 2), "aabbccd ", Some("1 drive without one")),
+    ] {
+        let mut status = status();
+        (status.data_shards, status.parity_shards) = shards;
+        for (drive, label) in status.drives.iter_mut().zip(labels.chars()) {
+            drive.domain = label.to_string().trim().into();
+        }
+        let findings = healthy().examine(status);
+        assert_alarms(&findings, words.map(|_| "Warn domains pool").as_slice());
+        assert_says(&findings, "domains", words.unwrap_or_default());
+    }
+}
+
+#[test]
+fn two_paths_to_one_disk_count_as_one_drive() {
+    let host = healthy();
+    for (disk, wwid) in [("sda", "naa.1"), ("sdb", "naa.2"), ("sdh", "naa.1")] {
+        host.write(&format!("/sys/block/{disk}/device/wwid"), wwid);
+    }
+    let findings = host.examine(status());
+    assert_says(&findings, "drives", "7 drives on 7 disks");
+    assert_says(&findings, "drives", "a second path to /dev/sda");
 }

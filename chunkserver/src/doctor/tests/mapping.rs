@@ -184,14 +184,16 @@ fn model_cannot_drive_the_terminal() {
 }
 
 #[test]
-fn json_has_the_five_fields() {
+fn json_has_the_documented_fields() {
     let host = Host::with_pool("ST2000DM008-2FR102", Load::STREAMING);
     let json = serde_json::to_value(host.doctor(&["/dev/sda"])).unwrap();
     let mut fields: Vec<_> = json[0].as_object().unwrap().keys().collect();
     fields.sort();
     assert_eq!(
         fields,
-        ["advice", "check", "evidence", "severity", "subject"]
+        [
+            "advice", "check", "domain", "evidence", "serial", "severity", "subject"
+        ]
     );
     assert_eq!([&json[0]["severity"], &json[1]["severity"]], ["warn", "ok"]);
 }

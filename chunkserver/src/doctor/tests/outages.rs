@@ -25,8 +25,8 @@ fn healthy_busy_host_passes_every_check() {
     for findings in [host.examine(status()), host.doctor(&[])] {
         assert_alarms(&findings, &[]);
         let checks: BTreeSet<_> = findings.iter().map(|finding| finding.check).collect();
-        let all = "atime drive_managed_smr drives fullness io_uring link memory qlc scheduler \
-            seek_bound server slow_drive swap";
+        let all = "atime domains drive_managed_smr drives fullness io_uring link memory qlc \
+            scheduler seek_bound server slow_drive swap write_cache";
         assert_eq!(checks, all.split(' ').collect());
     }
     assert_eq!(block_on(run(host.args(&[]))).unwrap(), ExitCode::SUCCESS);
