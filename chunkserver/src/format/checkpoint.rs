@@ -16,11 +16,11 @@ pub(crate) enum Record<'a> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Keyed {
     /// An encoded [`ChunkRecord`](super::ChunkRecord) of a base, which has them in key order.
-    BaseChunk = 5,
+    InBase = 5,
     /// An encoded [`ChunkRecord`](super::ChunkRecord) of an increment.
-    ChangedChunk = 6,
+    Changed = 6,
     /// The key of a chunk that is gone.
-    RemovedChunk = 7,
+    Removed = 7,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -47,7 +47,7 @@ pub(crate) enum Item {
 }
 
 impl Keyed {
-    const ALL: [Self; 3] = [Self::BaseChunk, Self::ChangedChunk, Self::RemovedChunk];
+    const ALL: [Self; 3] = [Self::InBase, Self::Changed, Self::Removed];
 
     /// The byte that starts a length-delimited protobuf field of this number.
     fn tag(self) -> u8 {

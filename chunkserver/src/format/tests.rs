@@ -170,7 +170,7 @@ proptest! {
     #[test]
     fn checkpoint_records_do_not_depend_on_how_the_bytes_arrive(edits in vec(any::<(usize, u8)>(), 0..3), step in 1..300usize) {
         let (chunk, mut bytes) = (chunk().encode_to_vec(), Vec::new());
-        let records = [Record::Item(Item::Summary(Summary::default())), Record::Keyed(Keyed::BaseChunk, &chunk), Record::Keyed(Keyed::RemovedChunk, b"key"), Record::Item(Item::RemovedSegment(7))];
+        let records = [Record::Item(Item::Summary(Summary::default())), Record::Keyed(Keyed::InBase, &chunk), Record::Keyed(Keyed::Removed, b"key"), Record::Item(Item::RemovedSegment(7))];
         for record in records.clone() {
             match record {
                 Record::Item(item) => item.write(&mut bytes),

@@ -42,8 +42,8 @@ impl ChunkChanges {
     /// The changes as a checkpoint's records, in key order.
     pub fn records(&self) -> impl Iterator<Item = (Keyed, &[u8])> {
         self.records.iter().map(|(key, record)| match record {
-            Some(record) => (Keyed::ChangedChunk, &record[..]),
-            None => (Keyed::RemovedChunk, key.as_bytes()),
+            Some(record) => (Keyed::Changed, &record[..]),
+            None => (Keyed::Removed, key.as_bytes()),
         })
     }
 }

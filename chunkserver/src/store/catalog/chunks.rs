@@ -268,7 +268,7 @@ impl Catalog {
             if out.len() >= bytes_max {
                 return Some(key_of(record).into());
             }
-            Keyed::BaseChunk.write(record, out);
+            Keyed::InBase.write(record, out);
         }
         None
     }

@@ -94,13 +94,13 @@ struct Tally {
 impl CatalogLoader {
     /// Takes the checkpoint's next record. `None` if it is malformed.
     pub fn add(&mut self, kind: Keyed, bytes: &[u8]) -> Option<()> {
-        let is_removal = kind == Keyed::RemovedChunk;
+        let is_removal = kind == Keyed::Removed;
         let key = if is_removal {
             bytes
         } else {
             ChunkRecord::key_of(bytes)?
         };
-        if kind != Keyed::BaseChunk {
+        if kind != Keyed::InBase {
             let (start, length) = (self.change_bytes.len(), bytes.len().try_into().ok()?);
             self.change_bytes.extend_from_slice(bytes);
             self.changes.push(StoredChange {

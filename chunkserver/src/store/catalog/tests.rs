@@ -171,7 +171,7 @@ async fn a_malformed_chunk_refuses_the_load() {
     catalog.insert(&broken);
     let (mut base, mut increment) = (Vec::new(), Vec::new());
     catalog.write_base(b"", usize::MAX, &mut base);
-    Keyed::ChangedChunk.write(b"no key", &mut increment);
+    Keyed::Changed.write(b"no key", &mut increment);
     assert!(load(&base).await.is_none() && load(&increment).await.is_none());
 }
 
@@ -187,7 +187,7 @@ fn an_increment_holds_only_the_last_change_of_each_changed_key() {
         .records()
         .map(|(kind, _)| kind)
         .collect();
-    assert_eq!(kinds, [Keyed::ChangedChunk, Keyed::RemovedChunk]);
+    assert_eq!(kinds, [Keyed::Changed, Keyed::Removed]);
     assert_eq!(catalog.changed_memory_bytes(), 0);
 }
 

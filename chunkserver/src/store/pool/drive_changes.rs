@@ -144,13 +144,6 @@ impl Pool {
         self.unswept.insert(id);
     }
 
-    /// Moves a drive to a failure domain, or to none if the label is empty.
-    pub fn set_domain(&mut self, id: DriveId, domain: String) {
-        let drive = self.drives.by_id.get_mut(&id).expect("the caller found it");
-        drive.record.domain = domain;
-        self.unswept.insert(id);
-    }
-
     /// Adds a spare to the table under the next id.
     pub fn add_drive(&mut self, spare: DriveRecord, queue: Queue, roots: RootZones) -> DriveId {
         let id = self.drives.next_id;

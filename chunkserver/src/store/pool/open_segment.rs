@@ -40,6 +40,9 @@ impl Lane {
     }
 }
 
+/// Entries in a stripe's log, with the extents that they get when the stripe is sealed.
+pub type LoggedExtents = (Logged, Vec<Extent>);
+
 /// The zones of a segment that has just been added to the table.
 pub struct SegmentWriter {
     /// What all its stripes' headers say.
@@ -94,7 +97,7 @@ struct Gathered {
     /// The entries' encoded size, at most.
     log_bytes: usize,
     /// What goes into the log, each with the extents in this stripe that it is yet to be given.
-    logged: Vec<(Logged, Vec<Extent>)>,
+    logged: Vec<LoggedExtents>,
     dispatched: Arc<OnceLock<Instant>>,
 }
 
@@ -259,7 +262,7 @@ impl OpenSegment {
     }
 
     /// Ends the gathered stripe. The caller fills in the log from what is returned with it.
-    pub(super) fn cut(&mut self) -> Option<(SealedStripe, Vec<(Logged, Vec<Extent>)>)> {
+    pub(super) fn cut(&mut self) -> Option<(SealedStripe, Vec<LoggedExtents>)> {
         let bytes = Some(self.gathered_bytes()).filter(|&bytes| bytes > 0)?;
         let Gathered {
             pieces,

@@ -1,9 +1,8 @@
 //! Following open segments: sealing their stripes, flushing them, and ending the members that fail.
 
-use super::open_segment::{Logged, OpenSegment, SealedStripe};
+use super::open_segment::{LoggedExtents, OpenSegment, SealedStripe};
 use super::space::Space;
 use super::state::Pool;
-use crate::store::chunk::Extent;
 use crate::store::ids::{SegmentId, SegmentOffset};
 
 /// What ending the failed members of an open segment has done to it.
@@ -40,10 +39,7 @@ impl Pool {
     }
 
     /// Ends a segment's gathered stripe, if it has one. The caller fills in the log.
-    pub fn cut_stripe(
-        &mut self,
-        id: SegmentId,
-    ) -> Option<(SealedStripe, Vec<(Logged, Vec<Extent>)>)> {
+    pub fn cut_stripe(&mut self, id: SegmentId) -> Option<(SealedStripe, Vec<LoggedExtents>)> {
         let (stripe, logged) = self.open.get_mut(&id)?.cut()?;
         self.edit_segment(id).expect("an open segment").length = stripe.header.end();
         Some((stripe, logged))
