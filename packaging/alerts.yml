@@ -40,6 +40,19 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "The rebuild on {{ $labels.instance }} makes no progress; it may need a spare."
+      - alert: ChunkserverNoDomainMayFail
+        expr: chunkserver_domain_failures_tolerated == 0
+        for: 1h
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} would not survive the loss of a failure domain."
+          description: "`chunkserver status` says why, and what to do."
+      - alert: ChunkserverScrubOverdue
+        expr: chunkserver_scrub_overdue == 1
+        for: 1h
+        labels: { severity: warning }
+        annotations:
+          summary: "No scrub of {{ $labels.instance }} has ended for twice its interval."
       - alert: ChunkserverDriveUnwell
         expr: >-
           chunkserver_drive_state{state=~"slow|missing|failed"}

@@ -3,12 +3,14 @@
 //! An [`Allocator`] does no I/O. The store asks it three questions and checks each answer: one
 //! that breaks a rule is replaced with [`Fill`]'s, so a policy can cost speed but never data.
 
+mod domains;
 mod fill;
 mod free;
 mod members;
 mod policy;
 mod spread;
 
+pub use domains::placeable_in_domains;
 pub use fill::Fill;
 pub use free::{FreeZones, placeable_segments};
 pub use members::pick_zones;

@@ -5,21 +5,29 @@ use std::collections::BTreeMap;
 use rand::{RngExt, SeedableRng};
 use rand_xoshiro::Xoshiro256PlusPlus;
 
-use crate::{Candidate, ZoneAddress, ZoneRequest, placeable_segments};
+use crate::domains::quota;
+use crate::{Candidate, ZoneAddress, ZoneRequest, placeable_in_domains};
 
 /// Picks members at random, weighted by free space, and takes the lowest offered zone of each.
+/// It keeps to the limit on members in one failure domain.
 ///
-/// Before chance come, in this order: drives so empty that leaving them out would strand space,
-/// failure domains that hold the fewest members so far, and drives with the fewest open segments.
-/// Random members let a rebuild read from every drive of the pool.
+/// Before chance come, in this order: domains and drives so empty that leaving them out would
+/// strand space, failure domains that hold the fewest members so far, and drives with the fewest
+/// open segments. Random members let a rebuild read from every drive of the pool.
 pub fn pick_zones(request: &ZoneRequest<'_>) -> Vec<ZoneAddress> {
     let mut rng = Xoshiro256PlusPlus::seed_from_u64(request.seed);
-    let free: Vec<u64> = request
-        .candidates
-        .iter()
-        .map(|candidate| candidate.free_zones)
+    let members_max = request.domain_members_max.unwrap_or(request.count);
+    let mut free: BTreeMap<&str, Vec<u64>> = BTreeMap::new();
+    for candidate in request.candidates {
+        free.entry(&candidate.domain)
+            .or_default()
+            .push(candidate.free_zones);
+    }
+    let domains: Vec<_> = free.values().cloned().collect();
+    let placeable = placeable_in_domains(&domains, request.count, members_max);
+    let quotas: BTreeMap<&str, usize> = (free.iter())
+        .map(|(&domain, zones)| (domain, quota(zones, placeable, members_max)))
         .collect();
-    let placeable = placeable_segments(&free, request.count);
     // Ordering by an exponential variate of rate w is a draw without replacement of weight w.
     let mut draws: Vec<(f64, &Candidate)> = (request.candidates.iter())
         .map(|candidate| {
@@ -34,22 +42,27 @@ pub fn pick_zones(request: &ZoneRequest<'_>) -> Vec<ZoneAddress> {
     let mut per_domain: BTreeMap<&str, usize> = BTreeMap::new();
     let mut zones = Vec::with_capacity(request.count);
     while zones.len() < request.count {
-        let best = draws.iter().enumerate().min_by_key(|(_, (_, candidate))| {
-            let in_domain = per_domain
-                .get(candidate.domain.as_str())
-                .copied()
-                .unwrap_or(0);
-            (
-                candidate.free_zones < placeable,
-                in_domain,
-                candidate.open_segments,
-            )
-        });
-        let Some((index, _)) = best else { break };
+        let ranks = draws
+            .iter()
+            .enumerate()
+            .filter_map(|(index, (_, candidate))| {
+                let domain = candidate.domain.as_str();
+                let members = per_domain.get(domain).copied().unwrap_or(0);
+                (members < members_max).then(|| {
+                    (
+                        members >= quotas[domain],
+                        candidate.free_zones < placeable,
+                        if domain.is_empty() { 0 } else { members },
+                        candidate.open_segments,
+                        index,
+                    )
+                })
+            });
+        let Some((.., index)) = ranks.min() else {
+            break;
+        };
         let (_, candidate) = draws.remove(index);
-        if !candidate.domain.is_empty() {
-            *per_domain.entry(&candidate.domain).or_default() += 1;
-        }
+        *per_domain.entry(&candidate.domain).or_default() += 1;
         let drive = candidate.drive;
         zones.extend(
             candidate
@@ -80,6 +93,7 @@ mod tests {
             count: 8,
             candidates,
             seed,
+            domain_members_max: None,
         })
     }
 
@@ -100,6 +114,43 @@ mod tests {
             segments += 1;
         }
         assert_eq!(segments, 1250 / 8);
+    }
+
+    #[test]
+    fn every_segment_that_is_counted_under_a_domain_limit_can_be_placed() {
+        for seed in 0..300 {
+            let mut rng = Xoshiro256PlusPlus::seed_from_u64(seed);
+            let free: Vec<u64> = (0..16).map(|_| rng.random_range(1..30)).collect();
+            let (mut candidates, mut domains) = (drives(&free), vec![Vec::new(); 6]);
+            for candidate in &mut candidates {
+                let domain = rng.random_range(0..domains.len());
+                candidate.domain = domain.to_string();
+                domains[domain].push(candidate.free_zones);
+            }
+            let mut placed = 0;
+            loop {
+                let zones = pick_zones(&ZoneRequest {
+                    count: 8,
+                    candidates: &candidates,
+                    domain_members_max: Some(2),
+                    seed: rng.random(),
+                });
+                if zones.len() < 8 {
+                    break;
+                }
+                let mut members = BTreeMap::<String, usize>::new();
+                for candidate in &mut candidates {
+                    if zones.iter().any(|zone| zone.drive == candidate.drive) {
+                        candidate.free_zones -= 1;
+                        *members.entry(candidate.domain.clone()).or_default() += 1;
+                    }
+                }
+                assert!(members.values().all(|&count| count <= 2), "{members:?}");
+                candidates.retain(|candidate| candidate.free_zones > 0);
+                placed += 1;
+            }
+            assert_eq!(placed, placeable_in_domains(&domains, 8, 2), "{domains:?}");
+        }
     }
 
     #[test]

@@ -7,7 +7,8 @@ pub trait Allocator: Send + 'static {
     /// A short name for `status`.
     fn name(&self) -> &str;
 
-    /// Picks the zones of a new segment: `request.count` offered zones on distinct drives.
+    /// Picks the zones of a new segment: `request.count` offered zones on distinct drives,
+    /// within `request.domain_members_max`.
     fn choose_zones(&mut self, request: &ZoneRequest<'_>) -> Vec<ZoneAddress> {
         crate::pick_zones(request)
     }
@@ -50,6 +51,9 @@ pub struct ZoneRequest<'a> {
     pub count: usize,
     /// The drives that can take one.
     pub candidates: &'a [Candidate],
+    /// The most members that may share a failure domain, if the pool has such a limit. The
+    /// candidates are enough to keep it.
+    pub domain_members_max: Option<usize>,
     /// Randomness that a seeded store repeats.
     pub seed: u64,
 }

@@ -10,6 +10,6 @@ pub use chunk::{Attributes, ChunkInfo, FlushToken, Page, Receipt, Version};
 pub use error::{Error, ErrorKind, Result};
 pub use options::{Condition, DeleteOptions, GetOptions, Lifetime, ListOptions, PutOptions};
 pub use status::{
-    DriveId, DriveState, DriveStatus, Health, PoolId, PoolInfo, Progress, RequestStats,
+    Advice, DriveId, DriveState, DriveStatus, Health, PoolId, PoolInfo, Progress, RequestStats,
     ScrubReport, Status, ZoneUse,
 };

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::time::SystemTime;
 
 use serde::{Serialize, Serializer};
 
@@ -46,7 +47,7 @@ pub enum Health {
     /// All data survives the loss of any m drives.
     #[default]
     Ok,
-    /// A drive is away, or some data is short of shards.
+    /// A drive is away, some data is short of shards, or a failure domain holds too many of them.
     Degraded,
     /// Too few drives are left for puts and appends.
     ReadOnly,
@@ -90,6 +91,15 @@ pub struct Status {
     pub health: Health,
     /// How many more drives the worst-off data can lose.
     pub failures_tolerated: usize,
+    /// How many whole failure domains it can lose. `None` if no drive has one.
+    pub domain_failures_tolerated: Option<usize>,
+    /// What is wrong and what to do about it, the most urgent first.
+    pub advice: Vec<Advice>,
+    /// When a scrub last ended a whole pass. JSON has it in RFC 3339.
+    #[serde(serialize_with = "serialize_time")]
+    pub last_scrub: Option<SystemTime>,
+    /// No pass has ended for twice the scrub interval.
+    pub scrub_overdue: bool,
     /// How many chunks there are.
     pub chunks: u64,
     /// How many of them are known to be beyond repair.
@@ -126,6 +136,26 @@ pub struct Status {
     pub events: BTreeMap<String, u64>,
 }
 
+fn serialize_time<S: Serializer>(
+    time: &Option<SystemTime>,
+    serializer: S,
+) -> Result<S::Ok, S::Error> {
+    let text = time.map(|time| humantime::format_rfc3339_seconds(time).to_string());
+    text.serialize(serializer)
+}
+
+/// One problem of a pool. The texts are for people, and may change.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Advice {
+    /// What it is about, such as a drive with its path, serial number and failure domain.
+    pub subject: String,
+    /// What is wrong.
+    pub problem: String,
+    /// What to do next.
+    pub action: String,
+}
+
 /// The time that the store spent on requests of one kind, without waits for the client.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
 #[non_exhaustive]
@@ -158,7 +188,7 @@ pub struct Progress {
 pub struct DriveStatus {
     /// Its number in the pool.
     pub id: DriveId,
-    /// Where it was last opened, or empty if it has not been seen since the store opened.
+    /// Where it was last opened, or empty if that is not known.
     pub path: String,
     /// Its serial number, or empty.
     pub serial: String,
@@ -178,7 +208,7 @@ pub struct DriveStatus {
     pub flush_ops: u64,
     /// Reads and writes that did not continue the previous one.
     pub seeks: u64,
-    /// Requests that failed or timed out, and reads that returned wrong bytes.
+    /// Requests that failed or timed out, and reads that returned wrong bytes. Restarts keep this count.
     pub errors: u64,
     /// Time with at least one request at the drive.
     pub busy_seconds: f64,
@@ -188,7 +218,9 @@ pub struct DriveStatus {
     pub device_seconds: f64,
     /// Zones that can hold stripes.
     pub zones: u32,
-    /// Those of them that hold none.
+    /// What one of them can hold. The pool uses as much as its smallest zones have.
+    pub zone_bytes: u64,
+    /// The zones that hold no stripes.
     pub free_zones: u32,
     /// Zones that have gone offline or read-only.
     pub bad_zones: u32,

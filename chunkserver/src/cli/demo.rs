@@ -120,9 +120,7 @@ impl Demo {
     /// Opens the pool and serves it on loopback for as long as `work` takes.
     async fn serve<T>(&self, work: impl AsyncFnOnce(&Client) -> Result<T>) -> Result<T> {
         let server = Server::bind(ServerOptions::new().listen("127.0.0.1:0")).await?;
-        // The files share a disk. A pause of it must not leave a stripe short before two are deleted.
-        let options = StoreOptions::new().avoid_slow_drives(false);
-        let store = Store::open(Paths::new(&self.drives), options).await?;
+        let store = Store::open(Paths::new(&self.drives), StoreOptions::new()).await?;
         let url = server.url();
         self.say(format_args!("serving gRPC on {url}"))?;
         let done = CancellationToken::new();

@@ -2,6 +2,7 @@
 
 mod admin;
 mod demo;
+mod drive;
 mod format;
 mod get;
 mod keys;
@@ -60,7 +61,7 @@ enum Command {
     /// Verify all data and parity now, and repair what is damaged
     Scrub(admin::ScrubArgs),
     /// Add, replace, drain or fail a drive
-    Drive(admin::DriveArgs),
+    Drive(drive::Args),
     /// Verify a stopped pool, changing nothing; exit 1 if anything is damaged
     Check(offline::CheckArgs),
     /// Copy every readable chunk out of a stopped pool, changing nothing
@@ -100,7 +101,7 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Flush(args) => block_on(keys::flush(args))?,
         Command::Status(args) => block_on(status::run(args))?,
         Command::Scrub(args) => block_on(admin::scrub(args))?,
-        Command::Drive(args) => block_on(admin::drive(args))?,
+        Command::Drive(args) => block_on(drive::run(args))?,
         Command::Check(args) => block_on(offline::check(args))?,
         Command::Salvage(args) => block_on(salvage::run(args))?,
         Command::Recover(args) => block_on(offline::recover(args))?,

@@ -54,6 +54,9 @@ pub(super) struct RecoverArgs {
     /// Give up, for good, whatever the named drives cannot supply
     #[arg(long)]
     accept_loss: bool,
+    /// List what --accept-loss would give up, and write nothing
+    #[arg(long)]
+    dry_run: bool,
     #[command(flatten)]
     drives: Drives,
     #[command(flatten)]
@@ -62,10 +65,21 @@ pub(super) struct RecoverArgs {
 
 pub(super) async fn recover(args: RecoverArgs) -> Result<()> {
     let warning = "recover gives up data for good, so it needs --accept-loss; first reattach \
-                   every drive that still works, and copy out what you can with `salvage`";
-    ensure!(args.accept_loss, Usage(warning.into()));
+                   every drive that still works, see the cost with --dry-run, and copy out what \
+                   you can with `salvage`";
+    ensure!(args.accept_loss || args.dry_run, Usage(warning.into()));
     let spinner = progress::spinner("recovering");
-    let report = offline::accept_loss(args.drives.paths()?).await?;
+    let (report, outcome) = if args.dry_run {
+        (
+            offline::assess_loss(args.drives.paths()?).await?,
+            "nothing was changed; --accept-loss gives this up",
+        )
+    } else {
+        (
+            offline::accept_loss(args.drives.paths()?).await?,
+            "the pool can be served again",
+        )
+    };
     drop(spinner);
     if report.index_rebuilt {
         output::note(
@@ -86,7 +100,7 @@ pub(super) async fn recover(args: RecoverArgs) -> Result<()> {
         );
     }
     let text = format!(
-        "lost drives      {:?}\nlost entries     {}\n{}\nthe pool can be served again",
+        "lost drives      {:?}\nlost entries     {}\n{}\n{outcome}",
         report.lost_drives,
         report.lost_entries,
         admin::lost_chunks(&report.lost_chunks),

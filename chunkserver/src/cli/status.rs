@@ -4,7 +4,7 @@ use std::num::NonZeroU64;
 use std::time::SystemTime;
 
 use anyhow::Result;
-use chunkserver::{Client, DriveStatus, ErrorKind, Progress, RequestStats, Status};
+use chunkserver::{Advice, Client, DriveStatus, ErrorKind, Progress, RequestStats, Status};
 use serde::Serialize;
 use tokio::time::MissedTickBehavior;
 
@@ -41,7 +41,12 @@ pub(super) async fn run(args: Args) -> Result<()> {
         return watch(&client, &args).await;
     }
     let status = client.status().await?;
-    let text = format!("{}\n\n{}", summary(&status), drives(&status));
+    let text = format!(
+        "{}\n\n{}{}",
+        summary(&status),
+        advice(&status),
+        drives(&status)
+    );
     args.format.print(&status, text)
 }
 
@@ -88,25 +93,50 @@ fn condition(status: &Status) -> String {
         word(status.health),
         status.failures_tolerated
     );
+    if let Some(count) = status.domain_failures_tolerated {
+        text += &format!("; domain failures tolerated: {count}");
+    }
     if status.lost_chunks > 0 {
         let lost = status.lost_chunks;
         text += &format!("\nlost      {lost} beyond repair; `chunkserver ls --lost` names them");
     }
     for (name, job) in [("rebuild", status.rebuild), ("scrub", status.scrub)] {
         if let Some(job) = job {
-            text += &format!("\n{name:<10}{}", job_progress(job));
+            let advice = status.advice.iter().find(|advice| advice.subject == name);
+            text += &format!("\n{name:<10}{}", job_progress(job, advice));
         }
     }
     text
 }
 
-fn job_progress(job: Progress) -> String {
+fn job_progress(job: Progress, advice: Option<&Advice>) -> String {
     let done = percent(job.done_bytes, job.total_bytes);
-    let left = match job.remaining_seconds {
-        Some(seconds) => format!("{} left", duration(seconds)),
-        None => "time left not known".into(),
+    let left = match (job.remaining_seconds, advice) {
+        (Some(seconds), _) => format!("{} left", duration(seconds)),
+        (None, Some(advice)) => output::printable(&advice.problem).to_string(),
+        (None, None) => "time left not known yet".into(),
     };
     format!("{done} of {}, {left}", size(job.total_bytes))
+}
+
+/// Each problem and what to do about it, with an empty line after each.
+fn advice(status: &Status) -> String {
+    let lines = status.advice.iter().map(|advice| {
+        let [subject, problem, action] =
+            [&advice.subject, &advice.problem, &advice.action].map(|text| output::printable(text));
+        format!("problem   {subject}: {problem}\nto do     {action}\n\n")
+    });
+    lines.collect()
+}
+
+fn last_scrub(status: &Status) -> String {
+    match status.last_scrub {
+        Some(time) => format!(
+            "{} ago",
+            duration(time.elapsed().unwrap_or_default().as_secs_f64())
+        ),
+        None => "no whole pass yet".into(),
+    }
 }
 
 fn summary(status: &Status) -> String {
@@ -138,6 +168,7 @@ fn summary(status: &Status) -> String {
             size(status.index_bytes),
             size(status.index_bytes_max),
         ),
+        format!("scrubbed  {}", last_scrub(status)),
     ]
     .join("\n")
 }
@@ -293,6 +324,6 @@ mod tests {
         let mut job = Progress::default();
         (job.done_bytes, job.total_bytes) = (1_000_000_000, 4_000_000_000);
         job.remaining_seconds = Some(3.0 * 3600.0);
-        assert_eq!(job_progress(job), "25.0% of 4.00 GB, 3 hours left");
+        assert_eq!(job_progress(job, None), "25.0% of 4.00 GB, 3 hours left");
     }
 }

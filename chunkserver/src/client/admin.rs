@@ -60,6 +60,22 @@ impl Client {
         self.message(reply).map(drop)
     }
 
+    /// Keeps a drive that is being drained or replaced. A replacement stays in the pool.
+    pub async fn cancel_drain(&self, drive: DriveId) -> Result<()> {
+        let reply = self.link.admin().cancel_drain(naming(drive)).await;
+        self.message(reply).map(drop)
+    }
+
+    /// Moves a drive to a failure domain, as [`Store::label_drive`](crate::Store::label_drive) does.
+    pub async fn label_drive(&self, drive: DriveId, domain: &str) -> Result<()> {
+        let request = pb::LabelDriveRequest {
+            drive: Some(drive),
+            domain: domain.into(),
+        };
+        let reply = self.link.admin().label_drive(request).await;
+        self.message(reply).map(drop)
+    }
+
     /// Gives a drive up, and rebuilds its data from parity in the background.
     pub async fn fail_drive(&self, drive: DriveId) -> Result<()> {
         let reply = self.link.admin().fail_drive(naming(drive)).await;

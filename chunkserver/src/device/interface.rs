@@ -65,6 +65,14 @@ pub trait DriveSource: Send + Sync + 'static {
     /// The drives to look at now.
     fn names(&self) -> Vec<String>;
 
+    /// A value that changes when another drive takes the name, and that is cheap to get. A store
+    /// that looks for a missing drive opens each of the others again only when this has changed,
+    /// when the name has been away, or after ten minutes.
+    fn generation(&self, name: &str) -> u64 {
+        let _ = name;
+        0
+    }
+
     /// Opens and locks a drive. `name` need not be one of [`names`](Self::names).
     fn open<'a>(&'a self, name: &'a str, access: Access) -> DeviceFuture<'a, Arc<dyn ZonedDevice>>;
 }

@@ -111,6 +111,15 @@ pub(crate) struct Summary {
     /// The pass was asked for, and runs at full speed.
     #[prost(bool, tag = "6")]
     pub scrub_demanded: bool,
+    /// The pass ends with this segment.
+    #[prost(uint64, optional, tag = "7")]
+    pub scrub_last: Option<u64>,
+    /// When the pass began, or the one before it if none is under way.
+    #[prost(uint64, tag = "8")]
+    pub scrub_began_micros: u64,
+    /// When a whole pass last ended.
+    #[prost(uint64, optional, tag = "9")]
+    pub scrub_ended_micros: Option<u64>,
 }
 
 /// Entries that never took effect: voided ones, and the rest of each epoch.

@@ -107,4 +107,7 @@ pub(crate) struct ExtentRecord {
     /// The segment whose log states this extent, or 0 for its own.
     #[prost(uint64, tag = "8")]
     pub noted_in: u64,
+    /// How many data shards fewer than the pool's k those stripes have.
+    #[prost(uint32, tag = "9")]
+    pub narrowed_by: u32,
 }

@@ -13,6 +13,9 @@ use crate::limits::{DRIVES_MAX, SHARDS_MAX};
 /// Roots lie within this much of the start of a root zone.
 pub(crate) const ROOT_AREA_BYTES: u64 = 1 << 20;
 
+/// No drive of a pool has smaller zones.
+pub(crate) const ZONE_BYTES_MIN: u64 = 64 << 10;
+
 const MAGIC: [u8; 8] = *b"CHNKROOT";
 const FRAME_BYTES: usize = 20;
 
@@ -49,6 +52,32 @@ pub(crate) struct Root {
     /// is first opened.
     #[prost(message, repeated, tag = "11")]
     pub checkpoint: Vec<SegmentRecord>,
+    /// No new segment has more than m members in one failure domain of the table.
+    #[prost(bool, tag = "12")]
+    pub has_domain_limit: bool,
+    /// That limit is to come on as soon as the drives and the data allow it.
+    #[prost(bool, tag = "13")]
+    pub wants_domain_limit: bool,
+    /// The fewest members of a segment that is opened in the checkpoint's listed zones. It is 0 in
+    /// format 1, which allows m + 1.
+    #[prost(uint32, tag = "14")]
+    pub log_width_min: u32,
+    #[prost(message, repeated, tag = "15")]
+    pub notes: Vec<DriveNote>,
+}
+
+/// What was last seen of a drive. Unlike its record, this changes all the time.
+#[derive(Clone, PartialEq, Message)]
+pub(crate) struct DriveNote {
+    #[prost(uint32, tag = "1")]
+    pub id: u32,
+    /// The newest root that it has flushed. If it shows only older ones, it is an old copy.
+    #[prost(uint64, tag = "2")]
+    pub held_root: u64,
+    #[prost(string, tag = "3")]
+    pub path: String,
+    #[prost(uint64, tag = "4")]
+    pub errors: u64,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -81,6 +110,13 @@ pub(crate) enum Role {
     WrittenOff = 3,
 }
 
+impl DriveRecord {
+    /// Whether the drive counts towards the size of a quorum.
+    pub(crate) fn is_voter(&self) -> bool {
+        self.role() != Role::WrittenOff
+    }
+}
+
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum RootError {
     /// No root starts here, or it is torn.
@@ -97,6 +133,12 @@ impl Root {
             .try_into()
             .ok()
             .map(u128::from_le_bytes)
+    }
+
+    /// The note on a drive, which is empty in a root of format 1.
+    pub(crate) fn note(&self, id: u32) -> DriveNote {
+        let note = self.notes.iter().find(|note| note.id == id);
+        note.cloned().unwrap_or_default()
     }
 
     /// The root as whole blocks.
@@ -143,7 +185,13 @@ impl Root {
     }
 
     fn is_sound(&self) -> bool {
-        if self.pool.is_empty() {
+        if self
+            .drives
+            .iter()
+            .any(|drive| drive.zone_bytes < ZONE_BYTES_MIN)
+        {
+            return false;
+        } else if self.pool.is_empty() {
             return self.drives.len() == 1;
         }
         let (k, m) = (self.data_shards as usize, self.parity_shards as usize);

@@ -38,11 +38,23 @@ fn root() -> Root {
         drives: (0..3)
             .map(|id| DriveRecord {
                 id,
+                zone_bytes: super::ZONE_BYTES_MIN,
                 ..DriveRecord::default()
             })
             .collect(),
         ..Root::default()
     }
+}
+
+#[test]
+fn a_root_with_zones_of_no_bytes_is_invalid() {
+    let mut root = root();
+    assert!(Root::from_blocks(&root.to_blocks()).is_ok());
+    root.drives[1].zone_bytes = 0;
+    assert_eq!(
+        Root::from_blocks(&root.to_blocks()).err(),
+        Some(RootError::Invalid)
+    );
 }
 
 fn chunk() -> ChunkRecord {

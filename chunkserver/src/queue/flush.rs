@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::Class;
 use super::state::{Job, State, Stream};
+use super::{Class, Condition};
 
 /// A busy drive is flushed no more often than this many times a flush's own duration.
 const SPACING: u32 = 60;
@@ -30,6 +30,8 @@ impl State {
         let mut flights = self.in_flight.values();
         if flights.any(|flight| matches!(flight.job, Job::Flush(_))) {
             return None;
+        } else if self.is_flush_asked && self.condition == Condition::Writable {
+            return Some(now);
         }
         let mut waiting = self.streams.values().filter(|stream| stream.awaits_flush());
         waiting.clone().next()?;

@@ -27,7 +27,7 @@ pub(crate) use geometry::Geometry;
 use state::{Read, State};
 pub(crate) use writer::ZoneWriter;
 
-use crate::device::{DeviceError, DeviceInfo, ZonedDevice};
+use crate::device::{BLOCK_BYTES, DeviceError, DeviceInfo, ZonedDevice};
 
 /// Whose work a request is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -253,6 +253,19 @@ impl Queue {
     /// Starts a zone afresh: it is reset if need be, and waits its turn for an active slot.
     pub(crate) fn open_zone(&self, zone: u32, class: Class) -> ZoneWriter {
         ZoneWriter::open(self.clone(), zone, class)
+    }
+
+    /// Gives the drive a read and a flush, which show whether it is still there. Only a flush
+    /// notices that the file of an emulated drive has been deleted.
+    pub(crate) fn ping(&self) -> impl Future<Output = ()> + Send + use<> {
+        self.change(|state| state.is_flush_asked = state.condition == Condition::Writable);
+        let read = self.read(
+            self.geometry().root_zones[0],
+            0,
+            BLOCK_BYTES,
+            Class::Background,
+        );
+        futures::FutureExt::map(read, drop)
     }
 
     /// Resets a zone when there is time.

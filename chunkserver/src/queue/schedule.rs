@@ -258,7 +258,7 @@ impl State {
             return None;
         }
         if flush_due {
-            self.flush_wanted_since = None;
+            (self.flush_wanted_since, self.is_flush_asked) = (None, false);
             let covered = self
                 .streams
                 .iter()

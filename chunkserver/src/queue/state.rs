@@ -147,6 +147,8 @@ pub(super) struct State {
     pub next_id: u64,
     pub turns: Turns,
     pub flush_wanted_since: Option<Instant>,
+    /// The store wants a flush, whether or not any zone does.
+    pub is_flush_asked: bool,
     pub flush_time: Duration,
     pub read_latency: Duration,
     pub counters: Counters,
@@ -179,6 +181,7 @@ impl State {
             next_id: 0,
             turns: Turns::default(),
             flush_wanted_since: None,
+            is_flush_asked: false,
             flush_time: Duration::from_millis(if info.rotational { 10 } else { 1 }),
             read_latency: Duration::from_millis(100),
             counters: Counters::default(),

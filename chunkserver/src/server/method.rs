@@ -32,7 +32,7 @@ const HEALTH: &str = "grpc.health.v1.Health";
 const REFLECTION: &str = "grpc.reflection.v1.ServerReflection";
 const REFLECTION_ALPHA: &str = "grpc.reflection.v1alpha.ServerReflection";
 
-static METHODS: [Method; 22] = [
+static METHODS: [Method; 24] = [
     method(CHUNKS, "Put", Write, Handling::Put),
     method(CHUNKS, "Append", Write, Handling::Append),
     method(CHUNKS, "Get", Read, Handling::Get),
@@ -48,6 +48,8 @@ static METHODS: [Method; 22] = [
     method(ADMIN, "AddDrive", Admin, Handling::Brief),
     method(ADMIN, "ReplaceDrive", Admin, Handling::Brief),
     method(ADMIN, "DrainDrive", Admin, Handling::Brief),
+    method(ADMIN, "CancelDrain", Admin, Handling::Brief),
+    method(ADMIN, "LabelDrive", Admin, Handling::Brief),
     method(ADMIN, "FailDrive", Admin, Handling::Brief),
     method(ADMIN, "WaitForRebuild", Admin, Handling::OpenEnded),
     method(ADMIN, "Checkpoint", Admin, Handling::Brief),

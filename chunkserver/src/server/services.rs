@@ -125,6 +125,19 @@ impl Admin for Service {
         done(self.0.drain_drive(required(request.get_ref().drive)?).await)
     }
 
+    async fn cancel_drain(&self, request: Request<pb::DriveRequest>) -> Reply<pb::Done> {
+        done(
+            self.0
+                .cancel_drain(required(request.get_ref().drive)?)
+                .await,
+        )
+    }
+
+    async fn label_drive(&self, request: Request<pb::LabelDriveRequest>) -> Reply<pb::Done> {
+        let pb::LabelDriveRequest { drive, domain } = request.into_inner();
+        done(self.0.label_drive(required(drive)?, &domain).await)
+    }
+
     async fn fail_drive(&self, request: Request<pb::DriveRequest>) -> Reply<pb::Done> {
         done(self.0.fail_drive(required(request.get_ref().drive)?).await)
     }

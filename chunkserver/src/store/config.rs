@@ -13,6 +13,8 @@ use crate::device::BLOCK_BYTES;
 use crate::format::HEADER_BYTES;
 use crate::limits::{SHARD_BYTES_MAX, SHARDS_MAX};
 
+/// The longest failure domain or serial number in the drive table.
+pub const LABEL_BYTES_MAX: usize = 64;
 /// The budget must hold this many full stripes, so that each use of memory gets at least two.
 const BUDGET_STRIPES_MIN: u64 = 32;
 /// Shards shrink to fit a small budget, but no further than this.
@@ -28,10 +30,20 @@ pub struct PoolConfig {
     pub is_wide: bool,
     pub memory_budget: u64,
     pub index_limit: u64,
-    /// For 1 to k data shards: checkpoints and deletes narrow when drives are away.
+    /// For 1 to k data shards: segments narrow when drives are slow or away.
     codecs: Vec<Codec>,
     pub opened: Instant,
     clock: Clock,
+}
+
+pub fn check_label(label: &str) -> Result<()> {
+    if label.len() > LABEL_BYTES_MAX {
+        return Err(invalid(format!(
+            "the domain {label:?} has {} bytes; the limit is {LABEL_BYTES_MAX}",
+            label.len()
+        )));
+    }
+    Ok(())
 }
 
 pub fn check_code(k: usize, m: usize) -> Result<()> {
@@ -122,7 +134,12 @@ impl PoolConfig {
 
     /// The memory that `payload_bytes` take by the time they have parity and headers.
     pub fn encoded_bytes(&self, payload_bytes: usize) -> u64 {
-        ((payload_bytes / self.k + 2 * HEADER_BYTES) * self.width()) as u64
+        self.narrow_encoded_bytes(payload_bytes, self.k)
+    }
+
+    /// The same, in a stripe of `data_shards`.
+    pub fn narrow_encoded_bytes(&self, payload_bytes: usize, data_shards: usize) -> u64 {
+        ((payload_bytes / data_shards + 2 * HEADER_BYTES) * (data_shards + self.m)) as u64
     }
 
     /// The most that is written or read in one sweep: a typical chunk, if memory allows.
@@ -140,20 +157,10 @@ impl PoolConfig {
         self.memory_budget / 16 / lanes as u64
     }
 
-    /// How many of `drives` must hold a root, and be present to open the pool.
-    pub fn quorum(&self, drives: usize) -> usize {
-        quorum(drives, self.m)
-    }
-
     /// The time of day, in microseconds since 1970. It steps, back too, when the clock is set.
     pub fn now_micros(&self) -> u64 {
         self.clock.now_micros()
     }
-}
-
-/// All but m of the drives, and at least a majority.
-pub fn quorum(drives: usize, m: usize) -> usize {
-    drives.saturating_sub(m).max(drives / 2 + 1)
 }
 
 /// The machine's RAM, or the limit of this process's cgroup or one above it if that is lower.

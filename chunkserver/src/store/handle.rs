@@ -51,8 +51,8 @@ impl Store {
         open::format_spare(&drives, options).await
     }
 
-    /// Opens a pool, and recovers it if it was not closed. The drives may come in any order,
-    /// and up to m may be absent.
+    /// Opens a pool, and recovers it if it was not closed. The drives may come in any order.
+    /// Any m may be absent, and more as long as a majority is there and holds the checkpoint.
     pub async fn open(drives: impl DriveSource, options: StoreOptions) -> Result<Store> {
         Ok(Self(Arc::new(open::open(Box::new(drives), options).await?)))
     }
@@ -263,14 +263,29 @@ impl Store {
     }
 
     /// Adds a spare, and drains the old drive, or fails it if it is missing. Returns the new id.
+    /// A spare without a failure domain takes the old drive's.
     pub async fn replace_drive(&self, drive: DriveId, path: &str) -> Result<DriveId> {
         self.call(admin::add_drive(self.shared(), path, Some(drive)))
             .await
     }
 
     /// Moves a drive's data to the others, after which it leaves the pool.
+    /// `ConditionFailed` if the data would not fit them.
     pub async fn drain_drive(&self, drive: DriveId) -> Result<()> {
         self.call(admin::drain_drive(self.shared(), drive)).await
+    }
+
+    /// Keeps a drive that is being drained or replaced. What has moved stays where it is, and a
+    /// replacement stays in the pool.
+    pub async fn cancel_drain(&self, drive: DriveId) -> Result<()> {
+        self.call(admin::cancel_drain(self.shared(), drive)).await
+    }
+
+    /// Moves a drive to a failure domain, or to none if `domain` is empty. This also asks for the
+    /// limit of m shards of a stripe in one domain, even if that costs capacity.
+    pub async fn label_drive(&self, drive: DriveId, domain: &str) -> Result<()> {
+        self.call(admin::label_drive(self.shared(), drive, domain))
+            .await
     }
 
     /// Stops using a drive at once, and rebuilds its data from parity.

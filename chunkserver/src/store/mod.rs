@@ -9,9 +9,11 @@ mod events;
 mod hold_timer;
 mod ids;
 mod memory;
+mod quorum;
 mod root_zones;
 mod task_set;
 mod times;
+mod units;
 
 mod chunk;
 mod options;

@@ -6,15 +6,14 @@ use std::time::Duration;
 
 use tokio::time::timeout;
 
-use super::root_zones::{Label, RootZones, read_label};
+use super::root_zones::{Label, read_label};
 use super::task_set::TaskSet;
 use crate::device::{Access, DeviceError, DeviceInfo, DriveSource, ZonedDevice};
-use crate::format::Root;
+use crate::format::{Root, ZONE_BYTES_MIN};
 use crate::limits::ZONES_MAX;
 use crate::queue::{Geometry, Queue, QueueContext};
 use crate::{Error, ErrorKind, Result};
 
-const ZONE_BYTES_MIN: u64 = 64 << 10;
 /// Two for roots, nine in reserve, and some to use.
 const ZONES_MIN: u64 = 16;
 const ACTIVE_ZONES_MIN: u32 = 6;
@@ -33,10 +32,10 @@ impl Found {
     }
 
     /// Starts a queue for the drive.
-    pub fn start(self, tasks: &TaskSet, context: &Arc<QueueContext>) -> (Queue, RootZones) {
+    pub fn start(self, tasks: &TaskSet, context: &Arc<QueueContext>) -> (Queue, Label) {
         let (queue, task) = Queue::new(self.name, self.device, self.geometry, context.clone());
         tasks.spawn(task);
-        (queue, self.label.zones)
+        (queue, self.label)
     }
 }
 

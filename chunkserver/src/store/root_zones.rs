@@ -4,12 +4,17 @@ use crate::device::{AlignedBuf, BLOCK_BYTES, DeviceError, ZonedDevice};
 use crate::format::{ROOT_AREA_BYTES, Root, RootError};
 use crate::queue::{Class, Fault, Geometry, Queue, ZoneWriter};
 
+/// After this many blocks of a root zone have failed, the rest count as unreadable too.
+const UNREADABLE_BLOCKS_MAX: usize = 4;
+
 /// What a drive's root zones hold.
 #[derive(Default)]
 pub struct Label {
     pub newest: Option<Root>,
     pub zones: RootZones,
-    /// A root zone could not be read, so the drive may hold a newer root.
+    /// The greatest epoch that any of its roots claims.
+    pub claimed_epoch: u32,
+    /// A block that cannot be read may hold a newer root.
     pub is_partial: bool,
 }
 
@@ -22,46 +27,116 @@ pub struct RootZones {
     open: Option<(ZoneWriter, u64)>,
 }
 
+/// What a block of a root zone starts with, unless that is of no interest.
+enum Block {
+    Root(Box<Root>),
+    Zeros,
+    Unreadable,
+}
+
+fn order(root: &Root) -> impl Ord + use<> {
+    (root.pool().is_some(), root.number, root.claimed_epoch)
+}
+
+/// Reads a root zone's blocks. Returns zeros for those that cannot be read, and their offsets.
+async fn read_area(
+    device: &dyn ZonedDevice,
+    zone: u32,
+    length: usize,
+) -> Result<(Vec<u8>, Vec<usize>), DeviceError> {
+    let read = async |offset: usize, length| match device.read(zone, offset as u64, length).await {
+        Err(error @ (DeviceError::HostShortage(_) | DeviceError::Absent)) => Err(error),
+        outcome => Ok(outcome.ok()),
+    };
+    if let Some(area) = read(0, length).await? {
+        return Ok((area.into(), Vec::new()));
+    }
+    let (mut area, mut unreadable) = (vec![0; length], Vec::new());
+    for offset in (0..length).step_by(BLOCK_BYTES) {
+        // A drive takes seconds to give up on a block, so a zone that is beyond hope is left.
+        let block = match unreadable.len() {
+            ..UNREADABLE_BLOCKS_MAX => read(offset, BLOCK_BYTES).await?,
+            _ => None,
+        };
+        match block {
+            Some(block) => area[offset..][..BLOCK_BYTES].copy_from_slice(&block),
+            None => unreadable.push(offset),
+        }
+    }
+    Ok((area, unreadable))
+}
+
+async fn read_blocks(
+    device: &dyn ZonedDevice,
+    geometry: &Geometry,
+    zone: u32,
+) -> Result<Vec<Block>, DeviceError> {
+    let length =
+        geometry.written_bytes(zone).min(ROOT_AREA_BYTES) as usize / BLOCK_BYTES * BLOCK_BYTES;
+    if length == 0 {
+        return Ok(Vec::new());
+    }
+    let (area, unreadable) = read_area(device, zone, length).await?;
+    let mut blocks = Vec::new();
+    // A damaged root must not hide those after it, so every block is tried.
+    for start in (0..length).step_by(BLOCK_BYTES) {
+        match Root::from_blocks(&area[start..]) {
+            Ok(root) => blocks.push(Block::Root(root.into())),
+            Err(RootError::Newer(what)) => {
+                return Err(DeviceError::NewerFormat(format!("the pool has {what}")));
+            }
+            Err(_) if unreadable.contains(&start) => blocks.push(Block::Unreadable),
+            Err(_) if area[start..][..BLOCK_BYTES] == [0; BLOCK_BYTES] => blocks.push(Block::Zeros),
+            Err(_) => {}
+        }
+    }
+    Ok(blocks)
+}
+
+/// Whether an unreadable block of a zone lies where a root after `newest` would. Roots are appended,
+/// so that is straight after `newest`, or at the start of the zone that does not hold it.
+fn may_hide_newer_root(blocks: &[Block], newest: Option<&Root>) -> bool {
+    let is_newest = |block: &Block| matches!(block, Block::Root(root) if Some(order(root)) == newest.map(order));
+    let next = blocks
+        .iter()
+        .rposition(is_newest)
+        .map_or(0, |index| index + 1);
+    matches!(blocks.get(next), Some(Block::Unreadable))
+}
+
 pub async fn read_label(
     device: &dyn ZonedDevice,
     geometry: &Geometry,
 ) -> Result<Label, DeviceError> {
-    let mut label = Label::default();
+    let (mut label, mut zones) = (Label::default(), Vec::new());
     for (index, &zone) in geometry.root_zones.iter().enumerate() {
-        let length =
-            geometry.written_bytes(zone).min(ROOT_AREA_BYTES) as usize / BLOCK_BYTES * BLOCK_BYTES;
-        if length == 0 {
-            continue;
-        }
-        let area = match device.read(zone, 0, length).await {
-            Err(DeviceError::Io(_)) => device.read(zone, 0, length).await,
-            first => first,
-        };
-        if let Err(shortage @ DeviceError::HostShortage(_)) = area {
-            return Err(shortage);
-        }
-        label.is_partial |= area.is_err();
-        let area = area.unwrap_or_default();
-        // A damaged root must not hide those after it, so every block is tried.
-        for start in (0..area.len()).step_by(BLOCK_BYTES) {
-            let order = |root: &Root| (root.pool().is_some(), root.number, root.claimed_epoch);
-            match Root::from_blocks(&area[start..]) {
-                Ok(root)
-                    if label
-                        .newest
-                        .as_ref()
-                        .is_none_or(|newest| order(&root) > order(newest)) =>
-                {
-                    (label.newest, label.zones.keep) = (Some(root), index);
-                }
-                Err(RootError::Newer(what)) => {
-                    return Err(DeviceError::NewerFormat(format!("the pool has {what}")));
-                }
-                _ => {}
+        let blocks = read_blocks(device, geometry, zone).await?;
+        for block in &blocks {
+            let Block::Root(root) = block else { continue };
+            label.claimed_epoch = label.claimed_epoch.max(root.claimed_epoch);
+            if Some(order(root)) > label.newest.as_ref().map(order) {
+                (label.newest, label.zones.keep) = (Some(Root::clone(root)), index);
             }
         }
+        zones.push(blocks);
     }
+    let newest = label.newest.as_ref();
+    label.is_partial = zones
+        .iter()
+        .any(|blocks| may_hide_newer_root(blocks, newest));
     Ok(label)
+}
+
+impl Label {
+    /// Whether the drive is an old copy of itself: it once flushed the root `held_root`, and
+    /// lacks it now.
+    pub fn is_stale(&self, held_root: u64) -> bool {
+        !self.is_partial
+            && self
+                .newest
+                .as_ref()
+                .is_some_and(|root| root.number < held_root)
+    }
 }
 
 impl RootZones {

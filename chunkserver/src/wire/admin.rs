@@ -6,8 +6,8 @@ use chunkserver_proto::v1 as pb;
 use super::abridge;
 use super::chunk::{LISTING_BYTES_MAX, decode_pool_id};
 use crate::{
-    DriveState, DriveStatus, Health, Progress, RequestStats, Result, ScrubReport, Status, ZoneUse,
-    limits,
+    Advice, DriveState, DriveStatus, Health, Progress, RequestStats, Result, ScrubReport, Status,
+    ZoneUse, limits,
 };
 
 pub(crate) fn encode_status(status: Status) -> pb::StatusResponse {
@@ -23,6 +23,10 @@ pub(crate) fn encode_status(status: Status) -> pb::StatusResponse {
         parity_shards: status.parity_shards as u32,
         health: health.into(),
         failures_tolerated: status.failures_tolerated as u32,
+        domain_failures_tolerated: status.domain_failures_tolerated.map(|count| count as u32),
+        advice: status.advice.into_iter().map(encode_advice).collect(),
+        last_scrub: status.last_scrub.map(Into::into),
+        scrub_overdue: status.scrub_overdue,
         reads: Some(encode_stats(status.reads)),
         writes: Some(encode_stats(status.writes)),
         rebuild: status.rebuild.map(encode_progress),
@@ -61,6 +65,10 @@ pub(crate) fn decode_status(status: pb::StatusResponse) -> Result<Status> {
         parity_shards: status.parity_shards as usize,
         health,
         failures_tolerated: status.failures_tolerated as usize,
+        domain_failures_tolerated: status.domain_failures_tolerated.map(|count| count as usize),
+        advice: status.advice.into_iter().map(decode_advice).collect(),
+        last_scrub: status.last_scrub.and_then(|time| time.try_into().ok()),
+        scrub_overdue: status.scrub_overdue,
         reads: decode_stats(status.reads.unwrap_or_default()),
         writes: decode_stats(status.writes.unwrap_or_default()),
         rebuild: status.rebuild.map(decode_progress),
@@ -81,6 +89,22 @@ pub(crate) fn decode_status(status: pb::StatusResponse) -> Result<Status> {
         cleaned_bytes: status.cleaned_bytes,
         events: status.events,
     })
+}
+
+fn encode_advice(advice: Advice) -> pb::Advice {
+    pb::Advice {
+        subject: abridge(advice.subject, 1024),
+        problem: abridge(advice.problem, 1024),
+        action: abridge(advice.action, 1024),
+    }
+}
+
+fn decode_advice(advice: pb::Advice) -> Advice {
+    Advice {
+        subject: advice.subject,
+        problem: advice.problem,
+        action: advice.action,
+    }
 }
 
 fn encode_stats(stats: RequestStats) -> pb::RequestStats {
@@ -143,6 +167,7 @@ fn encode_drive(drive: DriveStatus) -> pb::Drive {
         queue_seconds: drive.queue_seconds,
         device_seconds: drive.device_seconds,
         zones: drive.zones,
+        zone_bytes: drive.zone_bytes,
         free_zones: drive.free_zones,
         bad_zones: drive.bad_zones,
     }
@@ -175,6 +200,7 @@ fn decode_drive(drive: pb::Drive) -> DriveStatus {
         queue_seconds: drive.queue_seconds,
         device_seconds: drive.device_seconds,
         zones: drive.zones,
+        zone_bytes: drive.zone_bytes,
         free_zones: drive.free_zones,
         bad_zones: drive.bad_zones,
     }

@@ -210,8 +210,6 @@ impl Pool {
 
     pub fn serve_command(&self, flags: &[&str]) -> Command {
         let mut command = self.command(&["serve", "--listen", "127.0.0.1:0"]);
-        // The files share a disk, whose pauses would degrade the pool at moments that no test chose.
-        command.arg("--avoid-slow-drives=false");
         command.args(flags).args(&self.drives);
         command
     }

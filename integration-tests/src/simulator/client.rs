@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use chunkserver::{ErrorKind, Store};
-use tokio::sync::Notify;
+use tokio::sync::{Notify, RwLock};
 use tokio::time::sleep;
 
 use super::config::STALL_TIMEOUT;
@@ -18,6 +18,8 @@ pub(super) struct Clients<'a> {
     pub store: &'a Store,
     calls_left: Cell<usize>,
     progress: Notify,
+    /// Each call holds this for reading, and a quiet spell for writing.
+    pub calls: RwLock<()>,
 }
 
 impl<'a> Clients<'a> {
@@ -27,6 +29,7 @@ impl<'a> Clients<'a> {
             store,
             calls_left: Cell::new(calls),
             progress: Notify::new(),
+            calls: RwLock::new(()),
         }
     }
 
@@ -44,6 +47,7 @@ impl<'a> Clients<'a> {
         while let Some(left) = self.calls_left.get().checked_sub(1) {
             self.calls_left.set(left);
             self.progress.notify_waiters();
+            let _call = self.calls.read().await;
             let key = dice.below(self.world.key_count());
             match dice.below(100) {
                 0..62 => self.write(key).await?,

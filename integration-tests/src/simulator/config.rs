@@ -16,6 +16,8 @@ pub(super) struct Config {
     pub data_shards: usize,
     pub parity_shards: usize,
     pub drives: usize,
+    /// The failure domains that the drives are dealt to in turn, or 0.
+    pub shelves: usize,
     pub min_write_shards: usize,
     pub zones: u32,
     pub zone_bytes: usize,
@@ -23,6 +25,9 @@ pub(super) struct Config {
     pub active_zones_max: Option<u32>,
     pub timing: Timing,
     pub rotational: bool,
+    pub tears_sectors: bool,
+    /// The pool has the segments for a cleaner's reserve above its least, and chunks to match.
+    pub is_deep: bool,
     pub clients: usize,
     /// How much of the pool's capacity the clients would like to hold.
     pub fill: f64,
@@ -40,7 +45,8 @@ impl Config {
         let (zone_kib, shard_kib) = match dice.below(150) {
             0 => (512, 128),
             1 => (256, 32),
-            2..12 => (128, 16),
+            2..6 => (128, 96),
+            6..14 => (128, 16),
             _ => (64, dice.pick(&[8, 16, 16])),
         };
         let codes = [
@@ -57,15 +63,26 @@ impl Config {
         ];
         // A wide pool has the drives for several of the cleaner's lanes, and the calls to fill them.
         let is_wide = zone_kib == 64 && dice.chance(0.06);
-        let (k, m) = dice.pick(if zone_kib > 128 || is_wide {
+        let is_deep = is_wide && dice.chance(0.04);
+        let (k, m) = dice.pick(if is_deep {
+            &codes[..1]
+        } else if shard_kib > 16 || is_wide {
             &codes[..3]
         } else {
             &codes
         });
-        let more_drives = if is_wide {
-            dice.pick(&[k + m, k + m + 1, 2 * (k + m)])
+        let needed = usize::div_ceil(k + m, m);
+        let shelves = dice.pick(&[0, 0, 0, 0, 0, needed - 1, needed, needed, needed + 1]);
+        let drives = if is_deep {
+            40
+        } else if is_wide {
+            (k + m) * dice.pick(&[2, 2, 3]) + dice.below(2)
+        } else if zone_kib == 64 && dice.chance(0.02) {
+            20 + dice.below(21)
+        } else if shelves >= needed && dice.chance(0.5) {
+            shelves * (m + 1)
         } else {
-            dice.pick(&[0, 0, 0, 0, 1, 1, 2, 4])
+            k + m + dice.pick(&[0, 0, 0, 0, 1, 1, 2, 4])
         };
         let random = |max_ms| Timing::Random {
             min: Duration::ZERO,
@@ -74,9 +91,16 @@ impl Config {
         Self {
             data_shards: k,
             parity_shards: m,
-            drives: k + m + more_drives,
+            drives,
+            shelves,
+            is_deep,
+            tears_sectors: dice.chance(0.1),
             min_write_shards: k + dice.pick(&[0, 1, 1, 1, 1, m]),
-            zones: dice.pick(&[24, 24, 26, 32]),
+            zones: if is_deep {
+                50
+            } else {
+                dice.pick(&[24, 24, 26, 32])
+            },
             zone_bytes: zone_kib * KIB,
             shard_bytes_max: shard_kib * KIB,
             active_zones_max: dice.pick(&[None, Some(6), Some(7), Some(14)]),
@@ -84,7 +108,7 @@ impl Config {
             rotational: dice.chance(0.5),
             clients: dice.pick(&[1, 2, 4, 4, 8, 16]),
             fill: dice.pick(&[0.2, 0.5, 0.8, 0.8, 1.0, 1.5]),
-            calls: if is_wide { 600 } else { 200 },
+            calls: if is_wide && !is_deep { 600 } else { 200 },
             long_key_spacing: dice.pick(&[16, 16, 16, 1]),
             lives: 2 + dice.below(4),
             reckless: dice.chance(0.08),
@@ -99,6 +123,7 @@ impl Config {
             .conventional_zones(conventional)
             .rotational(self.rotational)
             .forgets_pointers(dice.chance(0.25))
+            .tears_sectors(self.tears_sectors)
             .timing(self.timing);
         if dice.chance(0.15) {
             spec = spec.last_zone_bytes(self.zone_bytes as u64 / 2);

@@ -1,7 +1,7 @@
 //! What goes wrong while the clients work, and the budget that keeps it within the promises.
 //!
-//! Between two heals at most m drives are harmed, and each only while the pool says that it can
-//! take that on top of the harm that it may not have noticed. Power loss is free.
+//! Between two heals at most m drives or one shelf are harmed, and each only while the pool says
+//! that it can take that on top of the harm that it may not have noticed. Power loss is free.
 
 use anyhow::{Result, ensure};
 use chunkserver::device::sim::{Fault, SimDrive};
@@ -10,7 +10,9 @@ use tokio::time::sleep;
 
 use super::client::Clients;
 use super::config::IO_TIMEOUT;
+use super::forks::check_tolerance;
 use super::heal;
+use super::reshape::{administer, reshape};
 use super::world::{Harm, World, in_time, name_of};
 use crate::payload::payload;
 
@@ -35,15 +37,22 @@ pub(super) async fn make_trouble(clients: &Clients<'_>) -> Result<()> {
         sleep(dice.millis(10)).await;
         let status = world.status(store).await?;
         match dice.below(100) {
-            0..55 => {
+            0..6 if status.domain_failures_tolerated > Some(0) => pull_shelf(world, &status),
+            0..43 => {
                 if let Some(victim) = choose_victim(world, &status) {
                     harm(world, name_of(victim));
                 }
             }
+            43..46 => swap_for_old_copy(world, |name| {
+                let mut drives = status.drives.iter();
+                drives.any(|drive| name_of(drive) == name && drive.state == DriveState::Missing)
+            }),
+            46..52 => drop(check_tolerance(world, store).await?),
+            52..55 if !world.reckless.get() => heal::quiet_spell(clients).await?,
             55..59 => give_up_drive(clients, &status).await?,
             59..67 => world.rack.drives().iter().for_each(|d| relent(world, d)),
             67..79 if !world.reckless.get() => heal::heal(world, store).await?,
-            79..88 => heal::reshape(world, store, &status).await?,
+            79..88 => reshape(world, store, &status).await?,
             88..91 => stall_controller(world).await,
             91..95 => {
                 let result = in_time("checkpoint", store.checkpoint()).await?;
@@ -91,18 +100,60 @@ pub(super) fn record(world: &World, name: &str, harm: Harm) {
     }
 }
 
-pub(super) fn pull(world: &World, name: &str) {
-    let harm = world
+fn draw_pull(world: &World) -> Harm {
+    world
         .dice
-        .pick(&[Harm::Pulled, Harm::Pulled, Harm::Destroyed]);
+        .pick(&[Harm::Pulled, Harm::Pulled, Harm::Destroyed])
+}
+
+pub(super) fn pull(world: &World, name: &str) {
+    take_out(world, name, draw_pull(world));
+}
+
+fn take_out(world: &World, name: &str, harm: Harm) {
     world.log(format_args!("FAULT {name}: {harm:?}"));
     record(world, name, harm);
+    world.pulled.borrow_mut().insert(name.into());
     world.rack.drive(name).vanish();
+}
+
+/// Takes a whole failure domain out of a pool that has no other harm.
+fn pull_shelf(world: &World, status: &Status) {
+    if world.worst_harm().is_some() || world.stalled.get() {
+        return;
+    }
+    let (shelf, harm) = (world.dice.pick(&status.drives).domain, draw_pull(world));
+    world.count("shelf_pulled");
+    for drive in status.drives.iter().filter(|drive| drive.domain == shelf) {
+        take_out(world, name_of(drive), harm);
+    }
+}
+
+/// Gives a pulled drive that passes a test the contents that it had before the last open.
+pub(super) fn swap_for_old_copy(world: &World, test: impl Fn(&str) -> bool) {
+    let (old_racks, harmed) = (world.old_racks.borrow(), world.harmed.borrow());
+    // More old copies than parity shards are beyond the promises.
+    let Some(old) = old_racks[0]
+        .as_ref()
+        .filter(|_| harmed.len() <= world.config.parity_shards)
+    else {
+        return;
+    };
+    let is_ready = |name: &str| {
+        harmed.get(name) == Some(&Harm::Pulled)
+            && world.pulled.borrow().contains(name)
+            && test(name)
+    };
+    if let Some(copy) = old.drives().iter().find(|copy| is_ready(&copy.name())) {
+        world.log(format_args!("FAULT {}: an old copy", copy.name()));
+        world.rack.drive(&copy.name()).restore_from(copy);
+    }
 }
 
 fn harm(world: &World, name: &str) {
     let (dice, drive) = (&world.dice, world.rack.drive(name));
-    let what = match dice.below(20) {
+    let mut harm = Harm::Faulty;
+    let what = match dice.below(23) {
         0..4 => return pull(world, name),
         4..9 => {
             let (fault, times) = (dice.pick(&REQUEST_FAULTS), dice.pick(&[1, 1, 2, 5]));
@@ -125,11 +176,12 @@ fn harm(world: &World, name: &str) {
         }
         _ => {
             drive.slow_down(dice.pick(&[10.0, 50.0]));
+            harm = Harm::Slowed;
             "slow".into()
         }
     };
     world.log(format_args!("FAULT {name}: {what}"));
-    record(world, name, Harm::Faulty);
+    record(world, name, harm);
 }
 
 fn harm_zone(world: &World, drive: &SimDrive) -> String {
@@ -166,8 +218,14 @@ fn harm_zone(world: &World, drive: &SimDrive) -> String {
 /// Ends a drive's passing troubles. It stays in the account until the pool is healed.
 pub(super) fn relent(world: &World, drive: &SimDrive) {
     calm(drive);
+    put_back(world, drive);
+}
+
+/// Puts a drive back in the rack, unless it was destroyed.
+pub(super) fn put_back(world: &World, drive: &SimDrive) {
     if world.harmed.borrow().get(&drive.name()) != Some(&Harm::Destroyed) {
         drive.reappear();
+        world.pulled.borrow_mut().remove(&drive.name());
     }
 }
 
@@ -186,7 +244,9 @@ async fn give_up_drive(clients: &Clients<'_>, status: &Status) -> Result<()> {
     world.log(format_args!("FAULT {}: fail_drive", name_of(victim)));
     record(world, name_of(victim), Harm::Faulty);
     let call = clients.store.fail_drive(victim.id);
-    heal::administer(world, "fail_drive", call).await
+    administer(world, clients.store, "fail_drive", victim, call)
+        .await
+        .map(drop)
 }
 
 /// Hangs every drive for longer than the store waits for one.

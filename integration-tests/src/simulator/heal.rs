@@ -1,70 +1,53 @@
-//! What an operator does: changing drives, and bringing the pool back to full health.
+//! Bringing the pool back to full health, by an operator or by itself.
 
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use chunkserver::{
-    DriveState, DriveStatus, ErrorKind, FormatOptions, Health, ScrubReport, Status, Store,
-};
+use chunkserver::{DriveState, DriveStatus, ErrorKind, Health, ScrubReport, Store};
 use tokio::time::sleep;
 
+use super::client::Clients;
 use super::faults;
+use super::reshape::{in_service, new_spare, smallest_shelf};
 use super::world::{Harm, World, in_time, name_of};
 
 /// How long a drive that is back may go unnoticed.
 const RETURN_SECONDS_MAX: u64 = 90;
 
-fn in_service(drive: &&DriveStatus) -> bool {
-    matches!(drive.state, DriveState::Online | DriveState::Slow)
-}
-
-async fn new_spare(world: &World) -> Result<String> {
-    let name = world.add_blank_drive();
-    let options = FormatOptions::new().seed(world.dice.seed());
-    let format = Store::format_spare(world.rack.only([&name]), options);
-    let formatted = in_time("format_spare", format).await?;
-    world.stop_if_unpowered().await;
-    formatted.context("format_spare")?;
-    Ok(name)
-}
-
-/// Makes a change of drives that the pool's state may rule out.
-pub(super) async fn administer<T>(
-    world: &World,
-    what: &str,
-    call: impl Future<Output = chunkserver::Result<T>>,
-) -> Result<()> {
-    world.reshaped.set(true);
-    let result = in_time(what, call).await?;
-    let outcome = result.as_ref().map(drop).map_err(chunkserver::Error::kind);
-    world.log(format_args!("{what}: {outcome:?}"));
-    match result {
-        Ok(_) => world.count(what),
-        Err(error) => match error.kind() {
-            ErrorKind::ConditionFailed | ErrorKind::NotFound | ErrorKind::PoolFull => {}
-            _ if world.writes_at_risk() => {}
-            _ => bail!("{what} failed without cause: {error:?}"),
-        },
+/// Ends all faults, and leaves the store without a single call. What it can mend by itself, it
+/// must have mended by the end.
+pub(super) async fn quiet_spell(clients: &Clients<'_>) -> Result<()> {
+    let (world, store) = (clients.world, clients.store);
+    world.log(format_args!("QUIET"));
+    for drive in world.rack.drives() {
+        faults::relent(world, &drive);
     }
+    let _silence = clients.calls.write().await;
+    sleep(Duration::from_secs(RETURN_SECONDS_MAX)).await;
+    let status = world.status(store).await?;
+    let mut missing = status
+        .drives
+        .iter()
+        .filter(|drive| drive.state == DriveState::Missing);
+    if let Some(drive) = missing
+        .clone()
+        .find(|drive| world.harmed.borrow().get(name_of(drive)) < Some(&Harm::Faulty))
+    {
+        bail!(
+            "{} is in the rack, and the store has not taken it back by itself",
+            name_of(drive)
+        );
+    } else if missing.next().is_none()
+        && status.rebuild.is_some()
+        && world.worst_harm() != Some(Harm::Faulty)
+    {
+        let is_possible = in_time("the rebuild", store.wait_for_rebuild())
+            .await?
+            .is_ok();
+        ensure!(!is_possible, "the rebuild waited for a call: {status:?}");
+    }
+    world.count("quiet_spell");
     Ok(())
-}
-
-/// Adds, replaces or drains a drive, and does not wait for the data to move.
-pub(super) async fn reshape(world: &World, store: &Store, status: &Status) -> Result<()> {
-    let drive = world.dice.pick(&status.drives);
-    world.log(format_args!("RESHAPE around {}", name_of(&drive)));
-    match world.dice.below(3) {
-        0 => administer(world, "drain_drive", store.drain_drive(drive.id)).await,
-        1 => {
-            let spare = new_spare(world).await?;
-            let call = store.replace_drive(drive.id, &spare);
-            administer(world, "replace_drive", call).await
-        }
-        _ => {
-            let spare = new_spare(world).await?;
-            administer(world, "add_drive", store.add_drive(&spare)).await
-        }
-    }
 }
 
 /// Ends all faults and mends their damage, after which the budget may be spent again.
@@ -95,6 +78,14 @@ async fn declare_healed(world: &World, store: &Store) -> Result<()> {
     ensure!(
         status.health == Health::Ok && status.failures_tolerated == status.parity_shards,
         "the pool is not healthy after a scrub and a rebuild: {status:?}"
+    );
+    let has_limit = status
+        .advice
+        .iter()
+        .all(|advice| advice.subject != "failure domains");
+    ensure!(
+        !has_limit || status.domain_failures_tolerated != Some(0),
+        "no shelf may fail: {status:?}"
     );
     // A drive that has left the pool with all its data may stay in the rack; it must not matter.
     for (name, harm) in world.harmed.take() {
@@ -134,7 +125,8 @@ pub(super) async fn wait_for_rebuild(world: &World, store: &Store) -> Result<()>
 }
 
 async fn add_spare(world: &World, store: &Store) -> Result<()> {
-    let spare = new_spare(world).await?;
+    let shelf = smallest_shelf(world, &world.status(store).await?);
+    let spare = new_spare(world, shelf).await?;
     world.log(format_args!("adding {spare}"));
     let added = in_time("add_drive", store.add_drive(&spare)).await?;
     added.map(drop).context("add_drive")
@@ -182,7 +174,7 @@ async fn restore_drives(world: &World, store: &Store) -> Result<()> {
         );
         world.log(format_args!("replacing {name}, which is {:?}", drive.state));
         let result = if lacking > 0 {
-            let spare = new_spare(world).await?;
+            let spare = new_spare(world, None).await?;
             let replaced = in_time("replace_drive", store.replace_drive(drive.id, &spare)).await?;
             replaced.map(|_| lacking -= 1)
         } else {
@@ -192,6 +184,7 @@ async fn restore_drives(world: &World, store: &Store) -> Result<()> {
         if let Err(error) = result {
             let kinds = [ErrorKind::NotFound, ErrorKind::ConditionFailed];
             ensure!(kinds.contains(&error.kind()), "giving up {name}: {error:?}");
+            lacking += usize::from(lacking == 0 && error.to_string().contains(" short; "));
         }
     }
     for _ in 0..lacking {

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use anyhow::{Context, Result, bail, ensure};
 use chunkserver::device::sim::SimRack;
 use chunkserver::device::{Access, DriveSource};
-use chunkserver::{DeleteOptions, FormatOptions, Store, offline};
+use chunkserver::{DeleteOptions, ErrorKind, FormatOptions, Store, offline};
 use futures::future::{try_join, try_join_all};
 use tokio::time::sleep;
 
@@ -60,6 +60,8 @@ fn on_new_runtime(world: &World, life: impl Future<Output = Result<()>>) -> Resu
     world.count(if powered { "exit" } else { "power_loss" });
     world.rack.power_on();
     world.shunned.take();
+    world.failures_when_whole.take();
+    world.old_racks.borrow_mut()[1] = Some(world.rack.fork(0));
     for (name, count) in world.store_events.take() {
         let mut counters = world.counters.borrow_mut();
         *counters.entry(format!("store.{name}")).or_default() += count;
@@ -78,7 +80,7 @@ async fn format(world: &World) -> Result<()> {
     let mut options = FormatOptions::new()
         .shards(config.data_shards, config.parity_shards)
         .seed(world.dice.seed());
-    let domains = world.dice.pick(&[0, 0, 0, 3]);
+    let domains = config.shelves;
     for number in 0..config.drives {
         let name = world.add_blank_drive();
         if domains > 0 {
@@ -97,19 +99,39 @@ pub(super) async fn try_open(world: &World) -> Result<chunkserver::Result<Store>
     let outcome = result.as_ref().map(drop);
     world.log(format_args!("OPEN: {outcome:?}"));
     world.stop_if_unpowered().await;
+    if let (Ok(_), [older, last]) = (&result, &mut *world.old_racks.borrow_mut())
+        && (older.is_none() || world.dice.chance(0.5))
+    {
+        *older = last.take();
+    }
     Ok(result)
 }
 
 /// Opens the pool, which only faults in the opening itself, or reckless ones, may prevent.
 pub(super) async fn open(world: &World) -> Result<Option<Store>> {
     let calm = || world.rack.drives().iter().for_each(faults::calm);
-    if !world.harmed.borrow().is_empty() && world.dice.chance(0.4) {
+    if world.dice.chance(0.3) {
+        faults::swap_for_old_copy(world, |_| true);
+        world
+            .rack
+            .drives()
+            .iter()
+            .for_each(|drive| faults::put_back(world, drive));
+    }
+    if !world.drives_are_prompt() && world.dice.chance(0.4) {
         let attempt = try_open(world).await?;
         // What recovery has adopted may be short of shards, so pending faults could exceed the budget.
         calm();
         match attempt {
             Ok(store) => return Ok(Some(store)),
-            Err(_) => world.count("open_failed_under_faults"),
+            Err(error) => {
+                let is_excused = error.kind() == ErrorKind::Unavailable || world.reckless.get();
+                ensure!(
+                    is_excused,
+                    "open failed under passing faults with {error:?}"
+                );
+                world.count("open_failed_under_faults");
+            }
         }
         // The failed open's tasks get a moment to let go of the drives.
         sleep(IO_TIMEOUT).await;
@@ -126,8 +148,24 @@ pub(super) async fn open(world: &World) -> Result<Option<Store>> {
             world.count("open_refused");
             check_only_roots_differ(&before, &world.rack).map(|()| None)
         }
+        Err(error) if world.config.tears_sectors && error.kind() == ErrorKind::Unavailable => {
+            open_over_torn_sectors(world).await.map(Some)
+        }
         Err(error) => bail!("open failed, with {:?}: {error:?}", world.harmed.borrow()),
     }
+}
+
+/// Sectors that a power loss has torn on many drives can leave an open in doubt. They held nothing
+/// that was acknowledged, so accepting their loss must lose nothing.
+async fn open_over_torn_sectors(world: &World) -> Result<Store> {
+    world.count("open_in_doubt_over_torn_sectors");
+    let report = in_time("accept_loss", offline::accept_loss(world.rack.clone())).await?;
+    world.stop_if_unpowered().await;
+    let report = report.context("accept_loss")?;
+    let is_whole =
+        report.lost_chunks.is_empty() && report.lost_entries == 0 && !report.index_rebuilt;
+    ensure!(is_whole, "torn sectors have cost {report:?}");
+    Ok(try_open(world).await??)
 }
 
 /// An open claims its epoch before it can judge the data, so a drive's two root zones may change.
@@ -158,7 +196,11 @@ async fn choose_keys(world: &World, store: &Store) -> Result<()> {
     let (config, capacity) = (&world.config, world.status(store).await?.capacity_bytes);
     ensure!(capacity > 0, "the pool has no capacity");
     let segment_bytes = config.data_shards * config.zone_bytes;
-    let length_max = (capacity as usize / 16).min(2 * segment_bytes);
+    let length_max = (capacity as usize / 16).min(if config.is_deep {
+        usize::MAX
+    } else {
+        2 * segment_bytes
+    });
     let mean_length = 0.3 * length_max as f64;
     let keys = (config.fill * capacity as f64 / mean_length).clamp(4.0, 100.0) as usize;
     world.log(format_args!(

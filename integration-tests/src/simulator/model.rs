@@ -33,6 +33,10 @@ pub(super) struct History {
     pub key: String,
     /// Whether a client is writing the key.
     pub busy: bool,
+    /// The last state that a buffered write has proposed.
+    pub last_buffered: usize,
+    /// How many of its writes have been refused for their conditions.
+    pub conditions_failed: usize,
     states: Vec<State>,
     visible: usize,
     durable: usize,
@@ -73,6 +77,8 @@ impl History {
         Self {
             key,
             busy: false,
+            last_buffered: 0,
+            conditions_failed: 0,
             states: vec![absent],
             visible: 0,
             durable: 0,
@@ -155,6 +161,11 @@ impl History {
             Fate::Refused => false,
         };
         (lowest..self.states.len()).filter(possible).collect()
+    }
+
+    /// Whether a read that began at `marks` may have found a state that was not durable.
+    pub fn may_be_buffered(&self, marks: Marks) -> bool {
+        self.last_buffered > marks.durable
     }
 
     /// Whether the key has just one possible state, come what may.

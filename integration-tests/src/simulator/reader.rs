@@ -127,7 +127,11 @@ impl Clients<'_> {
         let (world, name) = (self.world, self.world.key_name(key));
         world.log(format_args!("read of {name}: {:?}", error.kind()));
         let in_doubt = matches!(world.floor(), Floor::Durable)
-            && world.history(key).candidates(marks, Floor::Durable).len() > 1;
+            && world.history(key).may_be_buffered(marks)
+            && matches!(
+                error.kind(),
+                ErrorKind::Unavailable | ErrorKind::Aborted | ErrorKind::BufferedWriteLost
+            );
         if !(in_doubt || world.anything_goes()) {
             bail!("{name}: a read failed without cause: {error:?}");
         }

@@ -6,7 +6,7 @@ use std::fmt::Arguments;
 use std::hash::{DefaultHasher, Hash};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use chunkserver::device::sim::SimRack;
 use chunkserver::{DriveState, DriveStatus, Status, Store, Version};
 use rand::{RngExt, SeedableRng};
@@ -47,7 +47,9 @@ impl Dice {
 /// The worst that has been done to a drive since the pool was last healed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Harm {
-    /// Pulled, with its data intact: the store must take it back.
+    /// It has answered late, and always rightly.
+    Slowed,
+    /// Pulled, and put back intact or as an old copy of itself: the store must take it back.
     Pulled,
     /// The store may give it up.
     Faulty,
@@ -65,6 +67,12 @@ pub(super) struct World {
     pub harmed: RefCell<BTreeMap<String, Harm>>,
     /// Unharmed drives that the store has called slow in this life, and so may have left out.
     pub shunned: RefCell<BTreeSet<String>>,
+    /// The drives that are out of the rack now.
+    pub pulled: RefCell<BTreeSet<String>>,
+    /// The rack as an earlier life left it, and as the last one did.
+    pub old_racks: RefCell<[Option<SimRack>; 2]>,
+    /// When `status` last claimed m failures in this life, how many the store had seen.
+    pub failures_when_whole: Cell<Option<u64>>,
     /// Drives have been added or taken away since the pool was last healed.
     pub reshaped: Cell<bool>,
     /// Every drive has hung at once since then.
@@ -95,6 +103,9 @@ impl World {
             newest_version: Cell::default(),
             harmed: RefCell::default(),
             shunned: RefCell::default(),
+            pulled: RefCell::default(),
+            old_racks: RefCell::default(),
+            failures_when_whole: Cell::default(),
             reshaped: Cell::default(),
             stalled: Cell::default(),
             reckless: Cell::default(),
@@ -190,7 +201,43 @@ impl World {
         if self.writes_at_risk() {
             self.writes_were_at_risk.set(true);
         }
+        self.check_delay_costs_nothing(&status)?;
         Ok(status)
+    }
+
+    /// The worst that has been done to any drive since the last heal.
+    pub fn worst_harm(&self) -> Option<Harm> {
+        self.harmed.borrow().values().copied().max()
+    }
+
+    /// Whether every drive that is there answers rightly and in good time.
+    pub fn drives_are_prompt(&self) -> bool {
+        let is_gone = |harm: &Harm| matches!(harm, Harm::Pulled | Harm::Destroyed);
+        self.harmed.borrow().values().all(is_gone) && !self.stalled.get() && !self.anything_goes()
+    }
+
+    /// A pool with all its parity keeps it while drives are only slow.
+    fn check_delay_costs_nothing(&self, status: &Status) -> Result<()> {
+        let failures = [
+            "member_ended",
+            "drive_missing",
+            "damage_found",
+            "drive_found_stale",
+        ];
+        let failures = failures
+            .iter()
+            .filter_map(|name| status.events.get(*name))
+            .sum();
+        let is_calm = self.worst_harm() <= Some(Harm::Slowed) && !self.anything_goes();
+        let is_whole = status.failures_tolerated == status.parity_shards;
+        let was_whole = self
+            .failures_when_whole
+            .replace((is_calm && is_whole).then_some(failures));
+        ensure!(
+            is_whole || !is_calm || was_whole != Some(failures),
+            "protection was lost though no drive has failed: {status:?}"
+        );
+        Ok(())
     }
 }
 

@@ -1,11 +1,13 @@
 //! Puts, appends and deletes, and what their answers say about a key.
 
+use std::time::Duration;
+
 use anyhow::{Result, bail, ensure};
 use bytes::Bytes;
 use chunkserver::{
     Condition, DeleteOptions, Error, ErrorKind, Lifetime, PutOptions, Receipt, Upload, Version,
 };
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 
 use super::client::Clients;
 use super::model::{Buffered, STATE_ATTRIBUTE};
@@ -15,6 +17,9 @@ use crate::payload::payload;
 
 /// More than the store charges for the longest key and attributes that a client uses.
 const CHARGE_BYTES_MAX: usize = 32 << 10;
+
+/// A delete that takes longer has waited for a timer, in place of being woken.
+const DELETE_TIME_MAX: Duration = Duration::from_secs(15);
 
 /// What the model says of a write's condition.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -121,8 +126,13 @@ impl Clients<'_> {
         self.send(write).await.map(drop)
     }
 
-    /// Two writes on the same condition: one at most may win.
+    /// Two writes on the same condition: one at most may win, and one must if the condition holds.
     async fn race(&self, mut write: Write) -> Result<()> {
+        let (world, key, heals) = (self.world, write.key, self.world.heals.get());
+        let (holds, refusals) = (
+            write.verdict == Verdict::Holds,
+            world.history(key).conditions_failed,
+        );
         (write.verdict, write.buffered) = (Verdict::Open, false);
         let rival = Write {
             data: self.draw_data(self.world.length_max.get()),
@@ -132,6 +142,11 @@ impl Clients<'_> {
         let both = (self.send_whole(write, false), self.send_whole(rival, false));
         let (first, second) = futures::future::try_join(both.0, both.1).await?;
         ensure!(!(first && second), "{name}: both racing writes won");
+        let both_lost = world.history(key).conditions_failed == refusals + 2;
+        ensure!(
+            !(holds && both_lost) || world.excuses_write(heals),
+            "{name}: both racing writes lost"
+        );
         Ok(())
     }
 
@@ -160,7 +175,16 @@ impl Clients<'_> {
             (verdict, _) => verdict,
         };
         let (start, state) = (self.start(), world.history(write.key).propose(None));
+        let (began, was_calm) = (Instant::now(), world.drives_are_prompt());
         let result = in_time("delete", self.store.delete(&name, options)).await?;
+        let (took, is_calm) = (
+            began.elapsed(),
+            was_calm && world.drives_are_prompt() && start.heals == world.heals.get(),
+        );
+        ensure!(
+            !is_calm || took < DELETE_TIME_MAX,
+            "{name}: a delete took {took:?}"
+        );
         let outcome = result.as_ref().map_err(Error::kind);
         world.log(format_args!("delete {name}, state {state}: {outcome:?}"));
         match result {
@@ -301,6 +325,9 @@ impl Clients<'_> {
         };
         let length = content.len();
         let state = self.world.history(write.key).propose(Some(content));
+        if write.buffered {
+            self.world.history(write.key).last_buffered = state;
+        }
         self.world.log(format_args!(
             "write {}, state {state}: {length} bytes, appended to {:?}, {:?}, buffered {}",
             self.world.key_name(write.key),
@@ -364,13 +391,14 @@ impl Clients<'_> {
         let at_risk = world.excuses_write(start.heals);
         let (excused, refused) = match error.kind() {
             ErrorKind::ConditionFailed | ErrorKind::NotFound => {
+                world.history(write.key).conditions_failed += 1;
                 let conditional = write.condition != Condition::Always || write.base.is_some();
                 (
                     write.verdict != Verdict::Holds || (conditional && at_risk),
                     true,
                 )
             }
-            ErrorKind::PoolFull => (at_risk || self.may_be_full(start).await?, true),
+            ErrorKind::PoolFull => (self.may_be_full(start).await?, true),
             ErrorKind::Unavailable | ErrorKind::BufferedWriteLost => (at_risk, false),
             _ => (false, false),
         };
@@ -387,13 +415,17 @@ impl Clients<'_> {
 
     async fn may_be_full(&self, start: &Start) -> Result<bool> {
         let world = self.world;
-        if world.reshaped.get() || !world.harmed.borrow().is_empty() {
-            return Ok(true);
-        }
         let status = world.status(self.store).await?;
         // Every client may have had a write admitted, and may since have deleted as much again.
         let slack = (2 * world.config.clients + 1) * (world.length_max.get() + CHARGE_BYTES_MAX);
-        let near = status.used_bytes + slack as u64 > status.capacity_bytes;
+        // Drives that are away, spoil zones or have yet to take their share cost space for a time.
+        let (k, harmed) = (world.config.data_shards, world.harmed.borrow().len());
+        let share = if world.reshaped.get() || harmed > 0 {
+            k.saturating_sub(harmed).max(1) as f64 / k as f64 / 2.0
+        } else {
+            1.0
+        };
+        let near = (status.used_bytes + slack as u64) as f64 > share * status.capacity_bytes as f64;
         Ok(near || start.heals != world.heals.get())
     }
 }

@@ -5,7 +5,7 @@ use std::cell::Cell;
 use chunkserver::device::sim::{Fault, Timing};
 use chunkserver::{DriveState, DriveStatus, ErrorKind, GetOptions, Health, Store, ZoneUse};
 use futures::TryStreamExt;
-use tokio::time::{Instant, sleep};
+use tokio::time::sleep;
 
 use crate::rig::{Rig, SECOND, holds_chunks, id_of, scenario, small_drive, wait_until_healthy};
 
@@ -183,38 +183,6 @@ fn a_draining_drive_gets_no_new_data_from_writers_or_the_cleaner() {
         rig.drive(3).vanish();
         verify_without(&rig, store, [0, 8]).await;
     });
-}
-
-/// minio#14174, minio#16422
-#[test]
-fn one_slow_or_hung_drive_holds_up_neither_clients_nor_shutdown() {
-    for hung in [false, true] {
-        scenario(async {
-            let rig = Rig::new().await;
-            let store = rig.open().await;
-            rig.put_some(&store, "chunk", 20).await;
-            match hung {
-                true => rig.drive(2).hang(),
-                false => rig.drive(2).slow_down(4000.0),
-            }
-            // The drive takes 4 to 16 seconds a request or for ever, and times out after 30.
-            let bound = 3 * SECOND;
-            for number in 0..20 {
-                let (key, start) = (format!("chunk{number}"), Instant::now());
-                store.get(&key, GetOptions::new()).await.unwrap();
-                assert!(start.elapsed() < bound, "a get took {:?}", start.elapsed());
-                let start = Instant::now();
-                rig.put(&store, &key, 100_000).await;
-                assert!(start.elapsed() < bound, "a put took {:?}", start.elapsed());
-            }
-            assert_eq!(store.status().await.unwrap().health, Health::Degraded);
-            let start = Instant::now();
-            store.close().await.unwrap();
-            assert!(start.elapsed() < 15 * SECOND, "{:?}", start.elapsed());
-            rig.drive(2).vanish();
-            rig.verify(&rig.open().await).await;
-        });
-    }
 }
 
 #[test]

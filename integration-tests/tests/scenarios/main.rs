@@ -1,16 +1,21 @@
 //! The store on simulated drives, in virtual time: one test for each promise, and for each kind of
 //! fault that another store has shipped. A comment names the public report.
 
+mod absence;
+mod advice;
 mod chunks;
 mod cleaning;
 mod compatibility;
 mod corruption;
 mod crashes;
+mod delay;
+mod domains;
 mod drives;
 mod holes;
 mod opening;
 mod panics;
 mod rig;
+mod scrub;
 mod seeds;
 mod space;
 mod time;

@@ -56,11 +56,21 @@ impl Rig {
     }
 
     pub async fn with(drives: usize, spec: SimSpec) -> Self {
-        let rack = SimRack::new(1);
-        for drive in 0..drives {
+        Self::labelled(&" ".repeat(drives), spec).await
+    }
+
+    /// Formats twelve small drives in four shelves: 0 to 2, 3 to 5, and so on.
+    pub async fn shelves() -> Self {
+        Self::labelled("aaabbbcccddd", small_drive()).await
+    }
+
+    /// Formats a drive for each letter, which is its failure domain. A space is none.
+    pub async fn labelled(domains: &str, spec: SimSpec) -> Self {
+        let (rack, mut options) = (SimRack::new(1), FormatOptions::new().seed(1));
+        for (drive, domain) in domains.chars().enumerate() {
             rack.add(name(drive), spec.clone());
+            options = options.domain(name(drive), domain.to_string().trim());
         }
-        let options = FormatOptions::new().seed(1);
         Store::format(rack.clone(), options).await.unwrap();
         Self {
             rack,
@@ -131,10 +141,14 @@ impl Rig {
     }
 
     pub async fn spare(&self) -> String {
+        self.spare_like(self.spec.clone(), "").await
+    }
+
+    pub async fn spare_like(&self, spec: SimSpec, domain: &str) -> String {
         let number = self.fresh_number();
         let name = format!("spare{number}");
-        self.rack.add(&name, self.spec.clone());
-        let options = FormatOptions::new().seed(number);
+        self.rack.add(&name, spec);
+        let options = FormatOptions::new().seed(number).domain(&name, domain);
         let format = Store::format_spare(self.rack.only([&name]), options);
         format.await.unwrap();
         name
@@ -175,6 +189,28 @@ impl Rig {
             }
         }
         unreachable!()
+    }
+
+    /// Puts chunks of 100 KB until a share of the capacity is used, and says how many it took.
+    pub async fn fill_to(&self, store: &Store, percent: u64) -> usize {
+        for count in 0.. {
+            let status = store.status().await.unwrap();
+            if (status.used_bytes + 101_000) * 100 > status.capacity_bytes * percent {
+                return count;
+            }
+            self.put(store, &format!("fill{count:04}"), 100_000).await;
+        }
+        unreachable!()
+    }
+
+    /// Checks that all would be read after a power loss now, without the drives that are named.
+    pub async fn verify_fork_without(&self, names: impl IntoIterator<Item = String>) {
+        let fork = self.fork(self.fresh_number());
+        fork.rack.power_loss();
+        names
+            .into_iter()
+            .for_each(|name| fork.rack.drive(&name).vanish());
+        fork.verify(&fork.open().await).await;
     }
 
     /// Overwrites some chunks and leaves others between them, until the cleaner has had to copy.
@@ -268,6 +304,29 @@ pub async fn keys(store: &Store, options: ListOptions) -> Vec<String> {
             _ => return keys,
         }
     }
+}
+
+/// What `status` advises on the subjects that start with `subject`, as one text.
+pub async fn advice_on(store: &Store, subject: &str) -> String {
+    let advice = store.status().await.unwrap().advice.into_iter();
+    let advice = advice.filter(|advice| advice.subject.starts_with(subject));
+    advice
+        .map(|advice| {
+            format!(
+                "{}: {}; {}\n",
+                advice.subject, advice.problem, advice.action
+            )
+        })
+        .collect()
+}
+
+#[track_caller]
+pub fn assert_says(text: impl std::fmt::Display, words: &[&str]) {
+    let text = text.to_string();
+    assert!(
+        words.iter().all(|words| text.contains(words)),
+        "{text:?} lacks one of {words:?}"
+    );
 }
 
 pub async fn id_of(store: &Store, drive: usize) -> DriveId {

@@ -1,7 +1,9 @@
 //! Drives named by paths and glob patterns.
 
 use std::collections::BTreeSet;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::io;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -90,6 +92,16 @@ impl DriveSource for Paths {
         let is_new = |path: &PathBuf| Identity::of(path).ok().is_none_or(|id| seen.insert(id));
         let paths = self.entries.iter().flat_map(expand).filter(is_new);
         paths.map(|path| path.to_string_lossy().into()).collect()
+    }
+
+    fn generation(&self, name: &str) -> u64 {
+        // A drive that is plugged in gets a new device node, and a file that is copied over or
+        // moved into place a new change time.
+        let facts = std::fs::metadata(name).ok().map(|found| {
+            let changed = found.is_file().then(|| (found.ctime(), found.ctime_nsec()));
+            (found.dev(), found.ino(), found.rdev(), changed)
+        });
+        BuildHasherDefault::<DefaultHasher>::new().hash_one(facts)
     }
 
     fn open<'a>(&'a self, name: &'a str, access: Access) -> DeviceFuture<'a, Arc<dyn ZonedDevice>> {

@@ -438,25 +438,19 @@ fn drives_are_named_with_their_serial_domain_and_last_path() {
 }
 
 #[test]
-fn domains_of_which_none_may_fail_are_a_warning_that_says_how_many_it_takes() {
-    for (shards, labels, words) in [
-        ((6, 2), "        ", None),
-        ((6, 2), "aabbccdd", None),
-        ((4, 2), "aaabbbcc", None),
-        ((6, 2), "aaaabbbb", Some("2 domains; 6+2 stripes take 4")),
-        ((5, 2), "aaabbbcc", Some("3 domains; 5+2 stripes take 4")),
-        ((6, 2), "aaaabbcd", Some("a has 4 of the 8 drives")),
-        ((6, 2), "aabbccd ", Some("1 drive without one")),
-    ] {
-        let mut status = status();
-        (status.data_shards, status.parity_shards) = shards;
-        for (drive, label) in status.drives.iter_mut().zip(labels.chars()) {
-            drive.domain = label.to_string().trim().into();
-        }
-        let findings = healthy().examine(status);
-        assert_alarms(&findings, words.map(|_| "Warn domains pool").as_slice());
-        assert_says(&findings, "domains", words.unwrap_or_default());
-    }
+fn the_servers_advice_on_domains_is_a_warning() {
+    let mut status = status();
+    status.domain_failures_tolerated = Some(1);
+    let findings = healthy().examine(status.clone());
+    assert_alarms(&findings, &[]);
+    assert_says(&findings, "domains", "1 domain may fail");
+
+    let mut advice = chunkserver::Advice::default();
+    (advice.subject, advice.problem) = ("failure domains".into(), "no domain may fail".into());
+    status.advice.push(advice);
+    let findings = healthy().examine(status);
+    assert_alarms(&findings, &["Warn domains pool"]);
+    assert_says(&findings, "domains", "no domain may fail");
 }
 
 #[test]

@@ -7,11 +7,13 @@ use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 use super::zone_map::LAYERS;
 use super::{health_name, state_name};
-use crate::{DriveStatus, Progress, Status};
+use crate::{Advice, DriveState, DriveStatus, Progress, Status};
 
 /// `maps` has the zone map of each drive of `status`.
 pub(super) fn render(status: &Status, maps: &[Markup]) -> Markup {
     let health = health_name(status.health);
+    let system = rustix::system::uname();
+    let host = system.nodename().to_string_lossy();
     html! {
         (DOCTYPE)
         html lang="en" {
@@ -19,16 +21,17 @@ pub(super) fn render(status: &Status, maps: &[Markup]) -> Markup {
                 meta charset="utf-8";
                 meta name="viewport" content="width=device-width, initial-scale=1";
                 meta http-equiv="refresh" content="10";
-                title { "chunkserver: " (health) }
+                title { "chunkserver on " (host) ": " (health) }
                 style { (PreEscaped(include_str!("page.css"))) }
             }
             body {
-                h1 { "chunkserver " span.badge.(health) { (health) } }
+                h1 { "chunkserver on " (host) " " span.badge.(health) { (health) } }
                 p.dim {
                     "Pool " (status.pool_id) " · " (status.data_shards) "+" (status.parity_shards)
                     " · " (status.allocator) " allocator · up " (duration(status.uptime_seconds))
                     " · " a href="metrics" { "metrics" }
                 }
+                (advice(&status.advice))
                 (summary(status))
                 h2 { "Drives" }
                 div.scroll { (drives(&status.drives)) }
@@ -41,11 +44,26 @@ pub(super) fn render(status: &Status, maps: &[Markup]) -> Markup {
     }
 }
 
+fn advice(advice: &[Advice]) -> Markup {
+    html! {
+        @if !advice.is_empty() {
+            ul.advice {
+                @for item in advice {
+                    li { b { (item.subject) } ": " (item.problem) "." br; "To do: " (item.action) "." }
+                }
+            }
+        }
+    }
+}
+
 fn summary(status: &Status) -> Markup {
-    let share = |part, whole| format!("{} of {}", ByteSize(part), ByteSize(whole));
+    let share = |part, whole| format!("{} of {}", size(part), size(whole));
     html! {
         dl {
             div { dt { "Drive failures tolerated" } dd { (status.failures_tolerated) } }
+            @if let Some(count) = status.domain_failures_tolerated {
+                div { dt { "Domain failures tolerated" } dd { (count) } }
+            }
             div { dt { "Chunks" } dd { (status.chunks) } }
             @if status.lost_chunks > 0 {
                 div { dt { "Lost chunks" } dd { span.badge { (status.lost_chunks) } } }
@@ -53,6 +71,15 @@ fn summary(status: &Status) -> Markup {
             div { dt { "Space" } dd { (share(status.used_bytes, status.capacity_bytes)) } }
             div { dt { "Buffers" } dd { (share(status.memory_used_bytes, status.memory_budget_bytes)) } }
             div { dt { "Index" } dd { (share(status.index_bytes, status.index_bytes_max)) } }
+            div {
+                dt { "Last scrub" }
+                dd {
+                    @match status.last_scrub {
+                        Some(time) => (humantime::format_rfc3339_seconds(time)),
+                        None => "none yet",
+                    }
+                }
+            }
             (progress("Rebuild", status.rebuild))
             (progress("Scrub", status.scrub))
         }
@@ -65,7 +92,7 @@ fn progress(work: &str, progress: Option<Progress>) -> Markup {
             div {
                 dt { (work) }
                 dd {
-                    (ByteSize(progress.done_bytes)) " of " (ByteSize(progress.total_bytes))
+                    (size(progress.done_bytes)) " of " (size(progress.total_bytes))
                     @if let Some(seconds) = progress.remaining_seconds {
                         ", " (duration(seconds)) " left"
                     }
@@ -91,8 +118,8 @@ fn drives(drives: &[DriveStatus]) -> Markup {
                     td { (drive.id) }
                     td.text { span.badge.(state) { (state) } }
                     @for name in [&drive.path, &drive.serial, &drive.domain] { td.name { (name) } }
-                    td { (ByteSize(drive.write_bytes)) }
-                    td { (ByteSize(drive.read_bytes)) }
+                    td { (size(drive.write_bytes)) }
+                    td { (size(drive.read_bytes)) }
                     td { (mean(drive.device_seconds, drive.read_ops + drive.write_ops)) }
                     td { (drive.errors) }
                     td { (drive.free_zones) " of " (drive.zones) }
@@ -111,7 +138,16 @@ fn zones(drives: &[DriveStatus], maps: &[Markup]) -> Markup {
         }
         table.wide {
             @for (drive, map) in drives.iter().zip(maps) {
-                tr { td { (drive.id) } td.map { (map) } }
+                @let is_away = matches!(drive.state, DriveState::Missing | DriveState::Failed);
+                tr {
+                    td { (drive.id) }
+                    td.map {
+                        @if is_away {
+                            @let state = state_name(drive.state);
+                            span.badge.(state) { (state) }
+                        } @else { (map) }
+                    }
+                }
             }
         }
     }
@@ -132,6 +168,11 @@ fn requests(status: &Status) -> Markup {
             }
         }
     }
+}
+
+/// In the units of the commands.
+fn size(bytes: u64) -> String {
+    ByteSize(bytes).display().si().to_string()
 }
 
 fn mean(seconds: f64, count: u64) -> String {
@@ -161,10 +202,40 @@ mod tests {
         let status = Status {
             allocator: markup.into(),
             drives: vec![drive],
+            advice: vec![Advice {
+                subject: markup.into(),
+                problem: markup.into(),
+                action: markup.into(),
+            }],
             ..Status::default()
         };
         let page = render(&status, &[]).into_string();
-        assert_eq!(page.matches("&lt;img src=x&gt;").count(), 4);
+        assert_eq!(page.matches("&lt;img src=x&gt;").count(), 7);
         assert!(!page.contains("<img"));
+    }
+
+    #[test]
+    fn page_leads_with_the_host_and_the_advice_and_hides_the_zones_of_a_missing_drive() {
+        let status = Status {
+            advice: vec![Advice {
+                problem: "it is missing".into(),
+                ..Advice::default()
+            }],
+            drives: vec![DriveStatus {
+                state: DriveState::Missing,
+                ..DriveStatus::default()
+            }],
+            capacity_bytes: 30_000_000,
+            ..Status::default()
+        };
+        let page = render(&status, &[html! { "healthy zones" }]).into_string();
+        let host = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap();
+        let at = |text: &str| {
+            page.find(text)
+                .unwrap_or_else(|| panic!("no {text} in {page}"))
+        };
+        assert!(at(&format!("on {}", host.trim())) < at("it is missing"));
+        assert!(at("it is missing") < at("of 30.0 MB"));
+        assert!(!page.contains("healthy zones"));
     }
 }

@@ -1,5 +1,7 @@
 //! A snapshot of the pool as Prometheus metrics.
 
+use std::time::UNIX_EPOCH;
+
 use prometheus::{CounterVec, GaugeVec, Opts, Registry};
 
 use super::metrics::{register, registry};
@@ -10,9 +12,11 @@ use crate::{DriveState, DriveStatus, Health, Status};
 type Row<T> = (&'static str, &'static str, fn(&T) -> f64);
 
 #[rustfmt::skip]
-const POOL: [Row<Status>; 13] = [
+const POOL: [Row<Status>; 15] = [
     ("uptime_seconds", "Time since the pool was opened.", |s| s.uptime_seconds),
     ("failures_tolerated", "How many more drives the worst-off data can lose.", |s| s.failures_tolerated as f64),
+    ("problems", "Problems that status gives advice on.", |s| s.advice.len() as f64),
+    ("scrub_overdue", "1 if no scrub pass has ended for twice the interval.", |s| s.scrub_overdue.into()),
     ("chunks", "Chunks in the pool.", |s| s.chunks as f64),
     ("lost_chunks", "Chunks known to be beyond repair.", |s| s.lost_chunks as f64),
     ("live_bytes", "The sum of the chunks' lengths.", |s| s.live_bytes as f64),
@@ -92,6 +96,21 @@ pub(super) fn collect(status: &Status) -> Registry {
 fn pool(registry: &Registry, status: &Status) {
     for (name, help, value) in POOL {
         Family::new(registry, name, help, &[]).add(&[], value(status));
+    }
+
+    if let Some(count) = status.domain_failures_tolerated {
+        let help = "How many whole failure domains the worst-off data can lose.";
+        Family::new(registry, "domain_failures_tolerated", help, &[]).add(&[], count as f64);
+    }
+    if let Some(since_1970) = status
+        .last_scrub
+        .and_then(|time| time.duration_since(UNIX_EPOCH).ok())
+    {
+        let (name, help) = (
+            "last_scrub_timestamp_seconds",
+            "When a scrub last ended a whole pass.",
+        );
+        Family::new(registry, name, help, &[]).add(&[], since_1970.as_secs_f64());
     }
 
     let labels = ["pool", "code", "allocator", "version"];

@@ -24,6 +24,8 @@ pub struct Extent {
     pub skip: u64,
     /// The segment whose log states the extent, if that is not the extent's own.
     pub noted_in: Option<SegmentId>,
+    /// How many data shards fewer than the pool's k its segment has.
+    pub narrowed_by: u32,
 }
 
 impl From<&ExtentRecord> for Extent {
@@ -37,6 +39,7 @@ impl From<&ExtentRecord> for Extent {
             rotation: record.rotation,
             skip: record.skip,
             noted_in: (record.noted_in != 0).then_some(SegmentId(record.noted_in)),
+            narrowed_by: record.narrowed_by,
         }
     }
 }
@@ -52,6 +55,7 @@ impl From<&Extent> for ExtentRecord {
             rotation: extent.rotation,
             skip: extent.skip,
             noted_in: extent.noted_in.map_or(0, |segment| segment.0),
+            narrowed_by: extent.narrowed_by,
         }
     }
 }
@@ -87,9 +91,10 @@ impl Extent {
         })
     }
 
-    /// Where the chunk's byte `at` lies, and those after it in the same stripe.
-    pub fn locate(&self, at: u64, data_shards: usize) -> StripeRange {
+    /// Where the chunk's byte `at` lies, and those after it in the same stripe. `k` is the pool's.
+    pub fn locate(&self, at: u64, k: usize) -> StripeRange {
         let shard_bytes = self.shard_blocks as usize * BLOCK_BYTES;
+        let data_shards = k.saturating_sub(self.narrowed_by as usize).max(1);
         let stripe_bytes = (shard_bytes * data_shards) as u64;
         let position = self.skip + (at - self.at);
         let start = position % stripe_bytes;
@@ -108,14 +113,13 @@ impl Extent {
     }
 
     /// The part of the member zones that holds the extent.
-    pub fn zone_range(&self, data_shards: usize) -> Range<u64> {
-        self.locate(self.at, data_shards).offset
-            ..self.locate(self.range().end - 1, data_shards).end()
+    pub fn zone_range(&self, k: usize) -> Range<u64> {
+        self.locate(self.at, k).offset..self.locate(self.range().end - 1, k).end()
     }
 
     /// How far its segment must be written to hold all of the extent.
-    pub fn zone_end(&self, data_shards: usize) -> SegmentOffset {
-        self.segment.at(self.zone_range(data_shards).end)
+    pub fn zone_end(&self, k: usize) -> SegmentOffset {
+        self.segment.at(self.zone_range(k).end)
     }
 
     /// The segment whose log states the extent.
@@ -127,7 +131,7 @@ impl Extent {
         self.noted_in = (segment != self.segment).then_some(segment);
     }
 
-    fn is_continued_by(&self, next: &Self, data_shards: usize) -> bool {
+    fn is_continued_by(&self, next: &Self, k: usize) -> bool {
         let same = |extent: &Self| {
             (
                 extent.segment,
@@ -142,7 +146,7 @@ impl Extent {
         };
         same(self) == same(next)
             && self.range().end == next.at
-            && longer.locate(next.at, data_shards) == next.locate(next.at, data_shards)
+            && longer.locate(next.at, k) == next.locate(next.at, k)
     }
 }
 
@@ -160,9 +164,9 @@ pub fn overlay(extents: &mut Vec<Extent>, new: Extent) -> usize {
 }
 
 /// Like [`overlay`], but lengthens the extent before if `new` continues it on the drives.
-pub fn extend(extents: &mut Vec<Extent>, new: Extent, data_shards: usize) {
+pub fn extend(extents: &mut Vec<Extent>, new: Extent, k: usize) {
     let index = overlay(extents, new);
-    if index > 0 && extents[index - 1].is_continued_by(&new, data_shards) {
+    if index > 0 && extents[index - 1].is_continued_by(&new, k) {
         extents[index - 1].length += extents.remove(index).length;
     }
 }
@@ -191,6 +195,24 @@ mod tests {
         extend(&mut extents, extent(8292, 100, 4), 2);
         assert_eq!(extents.len(), 2);
         assert_eq!(extents[0].zone_range(2), 0..16384);
+    }
+
+    #[test]
+    fn the_largest_extent_fits_its_allowance() {
+        let bytes = crate::limits::CHUNK_BYTES_MAX;
+        let largest = Extent {
+            at: bytes,
+            length: bytes,
+            segment: SegmentId(u64::MAX),
+            stripe_block: 1 << 24,
+            shard_blocks: 256,
+            rotation: 31,
+            skip: bytes + (32 << 20),
+            noted_in: Some(SegmentId(u64::MAX)),
+            narrowed_by: 30,
+        };
+        let record = ExtentRecord::from(&largest);
+        assert!(2 + prost::Message::encoded_len(&record) <= EXTENT_ENCODED_BYTES_MAX);
     }
 
     #[test]

@@ -15,7 +15,7 @@ impl Engine {
     }
 
     pub(super) fn writable_bytes(&self) -> u64 {
-        self.pool.capacity_bytes().saturating_sub(self.used_bytes())
+        self.pool.writable_bytes(self.used_bytes())
     }
 
     /// The index's limit: the setting, or the size whose checkpoint a root can still name.
@@ -67,9 +67,15 @@ impl Engine {
                 self.writable_bytes() + reserved_bytes,
                 self.pool.capacity_bytes(),
             );
+            let is_narrowed = self.used_bytes() + growth <= capacity + reserved_bytes;
+            let way_out = if is_narrowed {
+                "bring the absent drives back"
+            } else {
+                "add a drive"
+            };
             let message = format!(
                 "the pool is full: the write needs {growth} bytes, and {left} of {capacity} are \
-                 left; delete chunks, or add a drive"
+                 left; delete chunks, or {way_out}"
             );
             return Err(Error::new(ErrorKind::PoolFull, message));
         }

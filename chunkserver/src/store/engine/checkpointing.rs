@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 
 use super::state::Engine;
-use crate::format::{DriveRecord, Listed, Role, SegmentRecord, Summary};
+use crate::Error;
+use crate::format::{Listed, Role, Root, SegmentRecord, Summary};
 use crate::store::catalog::ChunkChanges;
 use crate::store::ids::{CheckpointNumber, SegmentId};
 use crate::store::journal::LostRanges;
 use crate::store::pool::{Segment, SegmentWriter};
-use crate::{DriveId, Error};
 
 /// One step records this many segments at most, besides the open ones.
 const STEP_SEGMENTS_MAX: usize = 1024;
@@ -30,8 +30,8 @@ pub struct Increment {
     pub summary: Summary,
     pub lost: LostRanges,
     pub listed: Vec<Listed>,
-    pub drive_table: Vec<DriveRecord>,
-    pub next_drive: DriveId,
+    /// Lacks its number and the checkpoint's segments.
+    pub root: Root,
 }
 
 impl Engine {
@@ -111,13 +111,12 @@ impl Engine {
             .checkpoint_segments()
             .filter_map(Segment::needy_margin);
         margins.min().is_some_and(|margin| {
-            let staying = self
-                .pool
-                .drives()
+            let drives = self.pool.drives();
+            let staying = drives
                 .eligible()
                 .into_iter()
                 .filter(|drive| drive.role() == Role::Active);
-            margin < self.config.m as i8 || staying.count() >= self.config.k
+            margin < self.config.m as i8 || drives.reach(staying) >= self.config.k
         })
     }
 
@@ -183,6 +182,7 @@ impl Engine {
 
     /// Starts a checkpoint. Segments that nothing refers to leave the table with it.
     pub fn increment(&mut self) -> Increment {
+        self.review_domain_limit();
         self.progress();
         let (number, held) = (self.want_checkpoint(), self.held_segments());
         let dead = self.catalog.unreferenced().filter(|id| !held.contains(id));
@@ -212,6 +212,10 @@ impl Engine {
             .take_all_changed()
             .into_iter()
             .chain(self.pool.open_where(|_| true));
+        self.pool.record_stale_drives(number);
+        let (listed, listing) = self
+            .pool
+            .propose_lists(self.checkpoint_interval(), self.closing);
         Increment {
             number,
             segments: self.records_of(changed),
@@ -223,9 +227,8 @@ impl Engine {
                 ..self.reports.scrub.to_summary()
             },
             lost: self.journal.lost().clone(),
-            listed: self.pool.propose_lists(self.checkpoint_interval()),
-            drive_table: self.pool.drives().table(),
-            next_drive: self.pool.drives().next_id(),
+            listed,
+            root: self.pool.next_root(&listing),
         }
     }
 
@@ -235,10 +238,13 @@ impl Engine {
         self.journal.lift_barrier(increment.number);
         self.keep_checkpoint_segments(|id| segments.contains(&id));
         self.pool.adopt_lists(increment.listed);
-        self.pool.adopt_table(&increment.drive_table);
-        self.checkpoints.drive_table = increment.drive_table;
+        self.pool.adopt_table(&increment.root.drives);
+        self.checkpoints.drive_table = increment.root.drives;
+        if self.pool.trust_recorded_drives(increment.number) {
+            self.want_checkpoint();
+        }
         self.checkpoints.listed_segments = self.pool.listed_segments();
-        self.close_short_segments();
+        self.close_unfit_segments();
         self.events.count("checkpoint_written");
         self.progress();
     }

@@ -96,7 +96,7 @@ impl Engine {
     pub fn durable(&mut self, number: EntryNumber) -> Durable {
         let (reply, answer) = oneshot::channel();
         match self.barred_for_now() {
-            _ if !self.journal.has_pending_up_to(number) => drop(reply.send(Ok(()))),
+            _ if !self.journal.has_pending_up_to(number) => self.acknowledge(reply),
             Some(error) => drop(reply.send(Err(in_doubt(error)))),
             None => self.journal.add_waiter(number, reply),
         }
@@ -127,9 +127,9 @@ impl Engine {
             }
             applied += transaction.entries.len();
             self.checkpoints.entry_bytes_since += transaction.entry_bytes;
-            self.effects
-                .replies
-                .extend(waiters.into_iter().map(|waiter| (waiter, Ok(()))));
+            waiters
+                .into_iter()
+                .for_each(|waiter| self.acknowledge(waiter));
         }
         self.watermark_lags = applied >= APPLIED_ENTRIES_MAX;
         self.checkpoint_if_due();

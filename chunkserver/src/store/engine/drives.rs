@@ -23,9 +23,14 @@ impl Engine {
     pub fn mark_writable(&mut self, id: DriveId) {
         // Members that the break ended must be seen as ended first.
         self.observe_open_segments();
+        let was_missing = self.pool.drives().get(id).is_some_and(Drive::may_return);
         if self.pool.mark_writable(id) {
             self.sweep();
-            self.close_short_segments();
+            self.close_unfit_segments();
+            if was_missing {
+                // It has no listed zones, and an old root.
+                self.want_checkpoint();
+            }
         }
     }
 
@@ -42,6 +47,7 @@ impl Engine {
         }
         self.pool.set_role(id, role);
         self.close_where(|open| open.is_accepting() && open.has_member_on(id));
+        self.close_unfit_segments();
         self.progress();
         self.want_checkpoint();
         Ok(())
@@ -67,19 +73,15 @@ impl Engine {
         };
         let hopeless = drives
             .iter()
-            .find_map(|drive| Some((drive.id(), new_role(drive)?)));
-        if let Some((id, role)) = hopeless
+            .find_map(|drive| Some((drive.id(), new_role(drive)?, drive.describe())));
+        if let Some((id, role, name)) = hopeless
             && drives
                 .iter()
                 .all(|drive| drive.is_present() || drive.id() == id)
             && self.failures_tolerated() + 1 >= self.config.m
             && self.set_role(id, role).is_ok()
         {
-            tracing::error!(
-                drive = id,
-                ?role,
-                "a drive keeps failing, and has been given up"
-            );
+            tracing::error!(?role, "{name} keeps failing, and has been given up");
             self.events.count("drive_given_up");
         }
     }

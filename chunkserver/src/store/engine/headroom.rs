@@ -53,7 +53,7 @@ impl Engine {
         // margin may take only a small share of the space that no chunk needs.
         let unused = space
             .total
-            .saturating_sub(space.client_floor() + self.used_bytes() / space.segment_bytes)
+            .saturating_sub(space.client_floor() + self.used_bytes() / self.pool.segment_bytes())
             as f64;
         let for_rebuild = (self.pool.rebuild_segments() as f64).min(unused / 8.0);
         let for_bursts =

@@ -5,11 +5,14 @@
 //! carry out once the lock is released. Copying, CRCs and parity all run outside the engine.
 
 mod admission;
+mod advice;
 mod checkpointing;
 mod checkpoints;
 mod commits;
+mod domains;
 mod drives;
 mod headroom;
+mod held_replies;
 mod lookup;
 mod moves;
 mod moving;

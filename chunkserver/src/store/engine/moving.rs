@@ -54,7 +54,10 @@ impl Engine {
         let victim = self.moves.victims.get_mut(&id).expect("a victim");
         let bytes = bytes.min(victim.live_bytes - victim.copied_bytes);
         victim.copied_bytes += bytes;
-        let dead_bytes = self.pool.segment_bytes().saturating_sub(victim.live_bytes);
+        let dead_bytes = self
+            .pool
+            .new_segment_bytes()
+            .saturating_sub(victim.live_bytes);
         self.moves.gained_bytes +=
             (bytes as f64 / victim.live_bytes as f64 * dead_bytes as f64) as u64;
     }

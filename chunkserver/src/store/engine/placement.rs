@@ -4,7 +4,7 @@ use super::run::{Blocked, Run};
 use super::state::Engine;
 use crate::limits::SHARD_BYTES_MAX;
 use crate::store::chunk::{Extent, entry_allowance_bytes, extend};
-use crate::store::errors::invalid;
+use crate::store::errors::{closed, invalid};
 use crate::store::ids::SegmentId;
 use crate::store::pool::{Lane, Logged, NotOpened};
 
@@ -107,7 +107,7 @@ impl Engine {
                 run.pieces.pop_front().expect("it is the front")
             };
             bytes -= piece.data.len();
-            let extent = open.gather(piece);
+            let extent = open.gather(piece, self.config.k);
             match extents.last_mut() {
                 Some(last) if last.range().end == extent.at => last.length += extent.length,
                 _ => extents.push(extent),
@@ -158,6 +158,9 @@ impl Engine {
 
     /// Opens a segment. A lane of the cleaner that cannot have its own shares another lane's.
     fn open_segment(&mut self, lane: Lane) -> Result<SegmentId, Blocked> {
+        if self.closing {
+            return Err(closed().into());
+        }
         self.observe_drives();
         let is_sibling =
             |other: Lane| !lane.is_log() && !other.is_log() && other.lifetime() == lane.lifetime();

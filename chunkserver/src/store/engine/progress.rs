@@ -36,6 +36,12 @@ impl Engine {
         self.settle_open_segments();
         self.offer_gathered_stripes(false);
         self.sweep();
+        self.release_held_replies();
+        if !self.checkpoints.is_pending()
+            && (self.pool.listing_is_outdated() || self.pool.has_stale_drive_to_record())
+        {
+            self.want_checkpoint();
+        }
     }
 
     pub fn has_backlog(&self) -> bool {
@@ -52,6 +58,7 @@ impl Engine {
     pub fn needs_ticks(&self) -> bool {
         !self.journal.is_empty()
             || !self.uploads.is_empty()
+            || self.held.is_some()
             || !self.pool.retired().is_empty()
             || self.pool.open_segments().any(|open| !open.is_accepting())
     }

@@ -48,8 +48,5 @@ impl Engine {
         self.journal = Journal::after(replayed, lost, EntryNumber(start));
         self.pool.begin_epoch(start);
         self.checkpoints.drive_table = drive_table;
-        if self.reports.scrub.stepped_micros == 0 {
-            self.reports.scrub.stepped_micros = self.config.now_micros();
-        }
     }
 }

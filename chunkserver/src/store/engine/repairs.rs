@@ -4,9 +4,8 @@ use zone_alloc::ZoneAddress;
 
 use super::reports::RescueActivity;
 use super::state::Engine;
-use crate::DriveId;
 use crate::store::ids::SegmentId;
-use crate::store::pool::{Drive, Segment};
+use crate::store::pool::{Drive, RepairRoom, Segment, Space};
 
 impl Engine {
     /// Points a member at its rebuilt copy, which is durable.
@@ -14,17 +13,36 @@ impl Engine {
         self.pool
             .replace_member(id, member, place, self.checkpoints.upcoming());
         self.events.count("member_rebuilt");
+        self.release_held_replies();
     }
 
-    /// The drives that a repair may take a zone from, without eating into the reserves.
-    pub fn repair_destinations(&self) -> Vec<DriveId> {
-        self.pool.repair_destinations(&self.space())
+    pub fn repair_room(&self) -> RepairRoom {
+        let space = self.space();
+        RepairRoom {
+            drives: self.pool.repair_destinations(&space),
+            may_crowd: self.pool.drives().has_domain_limit() && !self.room_is_coming(&space),
+        }
+    }
+
+    /// Whether free segments are short, and the cleaner is going to make more.
+    fn room_is_coming(&self, space: &Space) -> bool {
+        let can_gain = || {
+            let emptiest = self.catalog.emptiest().next();
+            self.moves.has_victims()
+                || self.freeing_segments(&self.held_segments()) > 0
+                || emptiest.is_some_and(|(_, live_bytes)| live_bytes < space.worth_cleaning_bytes())
+        };
+        !space.has_room_for_clients()
+            && self.used_bytes() <= self.pool.capacity_bytes()
+            && !self.reports.cleaner.is_stuck()
+            && self.can_copy()
+            && can_gain()
     }
 
     /// Whether repair has a segment to look at.
     pub fn has_repairs_queued(&self) -> bool {
         let needs = self.pool.needs();
-        needs.has_queue() || (needs.has_parked() && needs.may_unpark(&self.repair_destinations()))
+        needs.has_queue() || (needs.has_parked() && needs.may_unpark(&self.repair_room()))
     }
 
     /// Whether something that was mended or freed is so only in memory.
@@ -62,6 +80,7 @@ impl Engine {
         let (pool, reports) = (&self.pool, &self.reports);
         let closing = pool.open_segments().filter(|open| !open.is_accepting());
         let is_working = reports.repairs > 0
+            || self.held.is_some()
             || pool.is_sweeping()
             || self.has_repairs_queued()
             || !pool.holes().suspects().is_empty()

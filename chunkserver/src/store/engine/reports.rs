@@ -1,13 +1,14 @@
 //! What the background tasks say of their work, for `status` and for each other. Each task keeps
 //! the rest of its state to itself.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use tokio::time::Instant;
 
 use crate::format::Summary;
 use crate::store::ids::SegmentId;
-use crate::{Progress, ScrubReport};
+use crate::{DriveId, Progress, ScrubReport};
 
 #[derive(Default)]
 pub struct Reports {
@@ -25,6 +26,8 @@ pub struct Reports {
     /// How many demanded scrubs have ended, and what the last one found.
     pub scrubs_ended: u64,
     pub last_scrub: Arc<ScrubReport>,
+    /// Drives that were added under a path which the next start would not look at.
+    pub unlisted_drives: BTreeSet<DriveId>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -60,13 +63,19 @@ pub enum RescueActivity {
     Resting,
 }
 
-/// Where the scrub stands. Checkpoints keep this.
+/// Where the scrub stands. Checkpoints keep this. Times are in microseconds since 1970.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct ScrubPosition {
     /// The pass goes on with this segment.
     pub next: SegmentId,
-    /// When the schedule last took a step, in microseconds since 1970.
+    /// It ends with this one, so that new segments do not keep it going. `None` between passes.
+    pub last: Option<SegmentId>,
+    /// When it began, or the one before it if none is under way.
+    pub began_micros: u64,
+    /// When it last took a step.
     pub stepped_micros: u64,
+    /// When a whole pass last ended.
+    pub ended_micros: Option<u64>,
     /// The pass was asked for, and runs at full speed.
     pub demanded: bool,
 }
@@ -77,6 +86,9 @@ impl ScrubPosition {
             next: SegmentId(summary.scrub_next),
             stepped_micros: summary.scrubbed_micros,
             demanded: summary.scrub_demanded,
+            last: summary.scrub_last.map(SegmentId),
+            began_micros: summary.scrub_began_micros,
+            ended_micros: summary.scrub_ended_micros,
         }
     }
 
@@ -86,6 +98,9 @@ impl ScrubPosition {
             scrub_next: self.next.0,
             scrubbed_micros: self.stepped_micros,
             scrub_demanded: self.demanded,
+            scrub_last: self.last.map(|id| id.0),
+            scrub_began_micros: self.began_micros,
+            scrub_ended_micros: self.ended_micros,
             ..Summary::default()
         }
     }
@@ -122,7 +137,7 @@ impl Reports {
     /// Starts a full-speed scrub unless one is running. Returns what `scrubs_ended` will be after it.
     pub fn demand_scrub(&mut self) -> u64 {
         if !std::mem::replace(&mut self.scrub.demanded, true) {
-            self.scrub.next = SegmentId::default();
+            self.scrub.last = None;
         }
         self.scrubs_ended + 1
     }

@@ -94,9 +94,9 @@ impl Engine {
         !ids.is_empty()
     }
 
-    /// Closes the segments that have fewer members on eligible drives than a new one would get.
-    pub fn close_short_segments(&mut self) {
-        for id in self.pool.short_open_segments(&self.space()) {
+    /// Closes the segments that are worse than a new one would be.
+    pub fn close_unfit_segments(&mut self) {
+        for id in self.pool.unfit_open_segments(&self.space()) {
             self.close_and_flush(id);
         }
     }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use tokio_util::sync::CancellationToken;
 
 use super::checkpoints::Checkpoints;
+use super::held_replies::HeldReplies;
 use super::moves::Moves;
 use super::reports::Reports;
 use super::uploads::Uploads;
@@ -27,6 +28,7 @@ pub struct Engine {
     pub(super) moves: Moves,
     pub(super) checkpoints: Checkpoints,
     pub(super) reports: Reports,
+    pub(super) held: Option<HeldReplies>,
     pub(super) effects: Effects,
     /// More transactions may be durable than the last step took in.
     pub(super) watermark_lags: bool,
@@ -55,6 +57,7 @@ impl Engine {
             moves: Moves::default(),
             checkpoints: Checkpoints::default(),
             reports: Reports::default(),
+            held: None,
             effects: Effects::default(),
             watermark_lags: false,
             closing: false,

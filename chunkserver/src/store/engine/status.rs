@@ -1,5 +1,7 @@
 //! The state as `status` reports it. All of it comes from running totals.
 
+use std::time::{Duration, UNIX_EPOCH};
+
 use super::state::Engine;
 use crate::store::pool::Drive;
 use crate::{Health, PoolId, PoolInfo, Status};
@@ -10,18 +12,27 @@ const RESIZED_SEGMENTS_MAX: usize = 512;
 impl Engine {
     /// How many more drives the worst-off data can lose.
     pub(super) fn failures_tolerated(&self) -> usize {
-        let margin = self.pool.margin().min(self.pool.drives().quorum_margin());
-        margin.clamp(0, self.config.m as isize) as usize
+        let margin = self.pool.margin().min(self.pool.listing_margin());
+        margin
+            .min(self.pool.drives().quorum_margin())
+            .clamp(0, self.config.m as isize) as usize
     }
 
     /// How many more drives the pool can lose, not counting on those that cannot keep their roots.
     fn failures_surely_tolerated(&self) -> usize {
+        let keeps_roots = |drive: &Drive| drive.votes() && !drive.has_bad_root_zone();
+        let of_roots = self.pool.drives().quorum_margin_of(keeps_roots);
+        self.failures_tolerated().min(of_roots.max(0) as usize)
+    }
+
+    fn is_degraded(&self) -> bool {
         let drives = self.pool.drives();
-        let doomed = drives
-            .iter()
-            .filter(|drive| drive.is_present() && drive.has_bad_root_zone());
-        self.failures_tolerated()
-            .min((drives.quorum_margin() - doomed.count() as isize).max(0) as usize)
+        let is_unwell = |drive: &Drive| {
+            drive.record().is_voter() && (!drive.votes() || drive.has_bad_root_zone())
+        };
+        self.failures_tolerated() < self.config.m
+            || drives.iter().any(is_unwell)
+            || (drives.has_domain_limit() && self.pool.domain_margin() == Some(0))
     }
 
     fn health(&self) -> Health {
@@ -29,7 +40,7 @@ impl Engine {
             Health::DataLoss
         } else if self.check_takes_puts().is_err() {
             Health::ReadOnly
-        } else if self.failures_surely_tolerated() < self.config.m {
+        } else if self.is_degraded() {
             Health::Degraded
         } else {
             Health::Ok
@@ -61,6 +72,13 @@ impl Engine {
             uptime_seconds: self.config.opened.elapsed().as_secs_f64(),
             health: self.health(),
             failures_tolerated: self.failures_surely_tolerated(),
+            domain_failures_tolerated: self.pool.domain_margin(),
+            last_scrub: reports
+                .scrub
+                .ended_micros
+                .map(|micros| UNIX_EPOCH + Duration::from_micros(micros)),
+            scrub_overdue: self.scrub_is_overdue(),
+            advice: self.advice(),
             chunks: self.catalog.chunk_count().strict_add_signed(growth.chunks),
             lost_chunks: self.catalog.lost_count(),
             live_bytes: self.catalog.live_bytes().strict_add_signed(growth.bytes),

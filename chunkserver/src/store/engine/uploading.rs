@@ -104,13 +104,17 @@ impl Engine {
         self.uploads.spill_waits = false;
     }
 
-    /// Does what is left when writes wait and nothing can be cleaned. It closes open segments so
-    /// that they can be cleaned, has the checkpoint shrunk, and aborts stalled uploads. If none of
-    /// that is left to try and the cleaner `has_given_up`, it fails writes.
+    /// Does what is left when writes wait and nothing can be cleaned. It stops narrowing around
+    /// slow drives, closes open segments so that they can be cleaned, has the checkpoint shrunk,
+    /// and aborts stalled uploads. If none of that is left to try and the cleaner `has_given_up`,
+    /// it fails writes.
     pub fn relieve_starvation(&mut self, has_given_up: bool) {
         let space = self.space();
         if space.has_room_for_clients() || !self.uploads.wait_for_space() {
             return;
+        } else if self.pool.use_all_drives() {
+            self.events.count("narrowing_ended_for_space");
+            return self.close_unfit_segments();
         }
         let is_first_lane = |lane| matches!(lane, Lane::Cleaner { number: 0, .. });
         let has_closed =
@@ -124,6 +128,7 @@ impl Engine {
             self.hurry_checkpoint();
         }
         let is_quiet = !has_closed
+            && !self.pool.drives().any_is_recovering()
             && self.pool.retired().is_empty()
             && !self.checkpoints.is_pending()
             && self.pool.holes().suspects().is_empty();

@@ -32,33 +32,35 @@ pub struct LossReport {
 /// Lets a pool open without what is lost. It needs a majority of the drives. If more than m are
 /// absent, they are given up for good.
 pub async fn accept_loss(drives: impl DriveSource) -> Result<LossReport> {
-    let survey = survey(&drives, Access::ReadWrite).await?;
+    recover_with(drives, Access::ReadWrite).await
+}
+
+/// Says what [`accept_loss`] would give up, and writes nothing.
+pub async fn assess_loss(drives: impl DriveSource) -> Result<LossReport> {
+    recover_with(drives, Access::ReadOnly).await
+}
+
+async fn recover_with(drives: impl DriveSource, access: Access) -> Result<LossReport> {
+    let survey = survey(&drives, access).await?;
     let (mut root, claimed_epoch) = (survey.newest_root()?, survey.claimed_epoch());
-    let voters = root
-        .drives
-        .iter()
-        .filter(|record| record.role() != Role::WrittenOff)
-        .count();
-    survey.check_present(&root, voters / 2 + 1)?;
-    let mut report = LossReport::default();
-    if survey.check_quorum(&root).is_err() {
-        report.lost_drives = survey
-            .absent(&root)
-            .iter()
-            .map(|record| record.id)
-            .collect();
+    survey.check_present(&root)?;
+    let (mut report, old_table) = (LossReport::default(), root.drives.clone());
+    let (has_quorum, absent) = (survey.check_quorum(&root).is_ok(), survey.absent(&root));
+    if absent.len() > root.parity_shards as usize {
+        report.lost_drives = absent.iter().map(|record| record.id).collect();
         root.drives
             .iter_mut()
             .filter(|record| report.lost_drives.contains(&record.id))
             .for_each(|record| record.set_role(Role::WrittenOff));
     }
-    let running = survey.into_store(&root, Box::new(drives), StoreOptions::new())?;
+    // With a seed, the same damaged pool is always recovered in the same way.
+    let options = StoreOptions::new().seed(root.pool().unwrap_or(0) as u64);
+    let running = survey.into_store(&root, Box::new(drives), options)?;
     let shared = running.shared();
     let work = async {
         let (recovered, has_checkpoint) = recover_leniently(shared, &root).await?;
         report.index_rebuilt = !has_checkpoint;
-        report.last_writes_unknown =
-            !report.lost_drives.is_empty() || !has_checkpoint || recovered.is_undecided;
+        report.last_writes_unknown = !has_quorum || !has_checkpoint || recovered.is_undecided;
         report.lost_entries = recovered.lost_entries;
         let doubtful = shared.look(|engine| {
             let too_short = engine
@@ -73,8 +75,21 @@ pub async fn accept_loss(drives: impl DriveSource) -> Result<LossReport> {
         });
         check_chunks(shared, &doubtful, true).await;
         report.lost_chunks = lost_keys(shared).await;
+        if access == Access::ReadOnly {
+            return Ok(report);
+        } else if !has_quorum {
+            shared.step(|engine| engine.pool_mut().let_stale_drives_vote());
+        }
         // The old checkpoint may have lost its parity, so nothing is built on it.
-        begin_epoch(shared, root, claimed_epoch, recovered, Vec::new()).await?;
+        begin_epoch(
+            shared,
+            root,
+            &old_table,
+            claimed_epoch,
+            recovered,
+            Vec::new(),
+        )
+        .await?;
         roots::settle(shared).await;
         Ok(report)
     };

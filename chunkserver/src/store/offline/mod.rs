@@ -8,6 +8,6 @@ mod lenient;
 mod rebuild_index;
 mod salvage;
 
-pub use accept_loss::{LossReport, accept_loss};
+pub use accept_loss::{LossReport, accept_loss, assess_loss};
 pub use check::check;
 pub use salvage::Salvage;

@@ -279,9 +279,9 @@ fn newest_version<'a>(
             })
             .filter_map(|(extent, noted_in)| {
                 let segment = pool.segment(extent.segment)?;
-                let mut extent = extent.clip(&(0..chunk.length)).filter(|extent| {
-                    is_there(segment, extent.zone_range(segment.layout().data_shards).end)
-                })?;
+                let mut extent = extent
+                    .clip(&(0..chunk.length))
+                    .filter(|extent| is_there(segment, extent.zone_range(pool.config().k).end))?;
                 extent.set_note_segment(noted_in);
                 Some((
                     segment.layout().places().count() >= segment.layout().data_shards,

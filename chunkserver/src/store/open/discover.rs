@@ -8,13 +8,15 @@ use futures::future::join_all;
 
 use super::running::Running;
 use crate::device::{Access, DeviceError, DriveSource};
-use crate::format::{Role, Root};
+use crate::format::{DriveRecord, Role, Root};
 use crate::queue::QueueContext;
-use crate::store::config::{PoolConfig, quorum};
+use crate::store::config::PoolConfig;
 use crate::store::events::Events;
 use crate::store::options::StoreOptions;
 use crate::store::pool::{Drive, Drives, Pool};
 use crate::store::probe::{Found, probe, refusal};
+use crate::store::quorum::quorum;
+use crate::store::root_zones::Label;
 use crate::store::shared::Shared;
 use crate::store::task_set::TaskSet;
 use crate::{Error, ErrorKind, PoolId, Result};
@@ -112,53 +114,66 @@ impl Survey {
     }
 
     pub fn claimed_epoch(&self) -> u32 {
-        self.members()
-            .map(|(_, root, _)| root.claimed_epoch)
-            .max()
-            .unwrap_or(0)
+        let claims = self.members().map(|(found, ..)| found.label.claimed_epoch);
+        claims.max().unwrap_or(0)
     }
 
-    /// The drives of the table that are not here, or whose roots could not all be read.
-    pub fn absent<'a>(&self, root: &'a Root) -> Vec<&'a crate::format::DriveRecord> {
-        let is_here = |uid| {
-            self.found.iter().any(|found| {
-                !found.label.is_partial && found.root().is_some_and(|root| root.drive_uid == uid)
-            })
-        };
-        root.drives
-            .iter()
-            .filter(|record| {
-                record.role() != Role::WrittenOff
-                    && (record.role() == Role::Failed || !is_here(record.uid))
-            })
-            .collect()
+    /// The labels of a drive that is in use, and of any copies of it.
+    fn labels_of(&self, record: &DriveRecord) -> impl Iterator<Item = &Label> {
+        let labels = self.found.iter().map(|found| &found.label);
+        labels.filter(move |label| {
+            record.role() != Role::Failed
+                && label
+                    .newest
+                    .as_ref()
+                    .is_some_and(|root| root.drive_uid == record.uid)
+        })
     }
 
-    /// Refuses if so many drives are absent that they could hold a newer root.
+    fn is_present(&self, record: &DriveRecord) -> bool {
+        self.labels_of(record).next().is_some()
+    }
+
+    /// Whether a drive is sure to show the newest root that it was given.
+    fn votes(&self, root: &Root, record: &DriveRecord) -> bool {
+        let held_root = root.note(record.id).held_root;
+        self.labels_of(record)
+            .any(|label| !label.is_partial && !label.is_stale(held_root))
+    }
+
+    /// The drives of the table that have failed or are not here.
+    pub fn absent<'a>(&self, root: &'a Root) -> Vec<&'a DriveRecord> {
+        let voters = root.drives.iter().filter(|record| record.is_voter());
+        voters.filter(|record| !self.is_present(record)).collect()
+    }
+
+    /// Refuses if the drives that do not vote could hold a newer root.
     pub fn check_quorum(&self, root: &Root) -> Result<()> {
-        let voters = root
-            .drives
-            .iter()
-            .filter(|record| record.role() != Role::WrittenOff)
-            .count();
-        self.check_present(root, quorum(voters, root.parity_shards as usize))
+        self.check_enough(root, |record| self.votes(root, record))
     }
 
-    pub fn check_present(&self, root: &Root, needed: usize) -> Result<()> {
-        let voters = root
-            .drives
-            .iter()
-            .filter(|record| record.role() != Role::WrittenOff)
-            .count();
-        let absent = self.absent(root);
+    /// Refuses without a quorum of drives that are here, whatever their roots are worth.
+    pub fn check_present(&self, root: &Root) -> Result<()> {
+        self.check_enough(root, |record| self.is_present(record))
+    }
+
+    fn check_enough(&self, root: &Root, counts: impl Fn(&DriveRecord) -> bool) -> Result<()> {
+        let voters = root.drives.iter().filter(|record| record.is_voter());
+        let absent: Vec<_> = voters.clone().filter(|record| !counts(record)).collect();
+        let voters = voters.count();
+        let needed = quorum(voters, root.parity_shards as usize);
         if voters - absent.len() >= needed {
             return Ok(());
         }
-        let names: Vec<String> = absent
-            .iter()
-            .take(32)
-            .map(|&record| Drive::new(record.clone()).describe())
-            .collect();
+        let name = |&record: &&DriveRecord| {
+            let name = Drive::new(record.clone(), root.note(record.id)).describe();
+            if self.is_present(record) {
+                format!("{name}, which is here without its newest root")
+            } else {
+                name
+            }
+        };
+        let names: Vec<String> = absent.iter().take(32).map(name).collect();
         let message = format!(
             "{} of the pool's {voters} drives are absent, and it needs {needed} to open: {}{}. \
              Nothing was changed; bring them back, or see recover --accept-loss",
@@ -194,23 +209,24 @@ impl Survey {
         // Of two copies of one drive, the one that was in use last is taken.
         self.found
             .sort_by_key(|found| std::cmp::Reverse(found.root().map(|root| root.number)));
-        let drives = root.drives.iter().cloned().map(|record| {
+        let drives = root.drives.iter().map(|record| {
+            let drive = Drive::new(record.clone(), root.note(record.id));
             let is_this = |found: &Found| {
                 found
                     .root()
                     .is_some_and(|root| root.drive_uid == record.uid)
             };
             let Some(index) = self.found.iter().position(is_this) else {
-                return Drive::new(record);
+                return drive;
             };
             let found = self.found.remove(index);
-            if matches!(record.role(), Role::Failed | Role::WrittenOff) {
-                return Drive::seen_at(record, found.name);
+            if drive.is_failed() {
+                return drive.seen_at(found.name);
             }
-            let (queue, roots) = found.start(&tasks, &queues);
-            Drive::present(record, queue, roots)
+            let (queue, label) = found.start(&tasks, &queues);
+            drive.present(queue, label)
         });
-        let drives = Drives::new(config.clone(), drives.collect(), root.next_drive);
+        let drives = Drives::new(config.clone(), drives.collect(), root);
         for found in &self.found {
             match found.root().map(Root::pool) {
                 Some(None) => tracing::info!(path = ?found.name, "a spare is left alone"),

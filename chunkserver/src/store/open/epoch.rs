@@ -9,7 +9,7 @@ use super::recover::recover;
 use super::replay::{Recovered, Strictness};
 use super::running::Running;
 use crate::device::{Access, DriveSource};
-use crate::format::{EPOCH_MAX, Root, epoch_start};
+use crate::format::{DriveRecord, EPOCH_MAX, Root, epoch_start};
 use crate::store::ids::SegmentId;
 use crate::store::options::StoreOptions;
 use crate::store::shared::Shared;
@@ -32,7 +32,8 @@ pub async fn open(source: Box<dyn DriveSource>, options: StoreOptions) -> Result
             .iter()
             .map(|record| SegmentId(record.id))
             .collect();
-        begin_epoch(shared, root, claimed_epoch, recovered, chain).await?;
+        let table = root.drives.clone();
+        begin_epoch(shared, root, &table, claimed_epoch, recovered, chain).await?;
         tasks::start_mending(shared);
         Ok(())
     };
@@ -42,9 +43,11 @@ pub async fn open(source: Box<dyn DriveSource>, options: StoreOptions) -> Result
 
 /// Takes over from the adopted root, and ends with a durable checkpoint of the recovered state.
 /// That is an increment after the segments of `chain`, or a new base if there are none.
+/// `old_table` is the root's drive table as it was found.
 pub async fn begin_epoch(
     shared: &Arc<Shared>,
     adopted: Root,
+    old_table: &[DriveRecord],
     claimed_epoch: u32,
     recovered: Recovered,
     chain: Vec<SegmentId>,
@@ -70,13 +73,14 @@ pub async fn begin_epoch(
         claimed_epoch: epoch,
         ..adopted
     };
-    publish(shared, &claim).await?;
+    publish(shared, &claim, old_table).await?;
     publish(
         shared,
         &Root {
             number: start,
             ..claim
         },
+        old_table,
     )
     .await?;
     let is_swept = |engine: &mut crate::store::engine::Engine| {
@@ -88,9 +92,11 @@ pub async fn begin_epoch(
     shared.checkpoint().await
 }
 
-async fn publish(shared: &Arc<Shared>, root: &Root) -> Result<()> {
+async fn publish(shared: &Arc<Shared>, root: &Root, old_table: &[DriveRecord]) -> Result<()> {
     for _ in 0..ATTEMPTS_MAX {
-        if prepare_drives(shared).await && roots::publish(shared, root, &[&root.drives]).await {
+        if prepare_drives(shared).await
+            && roots::publish(shared, root, &[old_table, &root.drives]).await
+        {
             return Ok(());
         }
     }

@@ -9,13 +9,12 @@ use rand_xoshiro::Xoshiro256PlusPlus;
 use crate::device::{Access, AlignedBuf, DeviceError, DriveSource};
 use crate::format::{DriveRecord, ROOT_AREA_BYTES, Root};
 use crate::limits::DRIVES_MAX;
-use crate::store::config::check_code;
+use crate::store::config::{LABEL_BYTES_MAX, check_code, check_label};
 use crate::store::errors::invalid;
 use crate::store::options::FormatOptions;
+use crate::store::pool::Sizing;
 use crate::store::probe::{Found, check_geometry, probe, refusal};
 use crate::{Error, ErrorKind, PoolId, Result};
-
-const LABEL_BYTES_MAX: usize = 64;
 
 fn check_blank(found: &Found) -> Result<()> {
     let holds = match found.label.newest.as_ref().map(Root::pool) {
@@ -54,12 +53,8 @@ async fn open_all(source: &dyn DriveSource, options: &FormatOptions) -> Result<V
             return Err(invalid(format!(
                 "the domain {label:?} names {drive}, which is not among the drives"
             )));
-        } else if label.len() > LABEL_BYTES_MAX {
-            return Err(invalid(format!(
-                "the domain {label:?} has {} bytes; the limit is {LABEL_BYTES_MAX}",
-                label.len()
-            )));
         }
+        check_label(label)?;
     }
     let probes = names
         .into_iter()
@@ -127,6 +122,25 @@ async fn label(found: &Found, root: Root) -> Result<()> {
         .map_err(|error: DeviceError| refusal(&found.name, &error))
 }
 
+/// Turns the domain limit on if the labels allow it, and warns if they do not, or waste space.
+fn set_domain_limit(root: &mut Root) {
+    let sizing = Sizing::new(
+        root.data_shards as usize,
+        root.parity_shards as usize,
+        root.drives.clone(),
+    );
+    root.has_domain_limit = sizing.domain_trouble().is_none();
+    root.wants_domain_limit = root.drives.iter().any(|drive| !drive.domain.is_empty());
+    let percent = sizing.domain_limit_cost_percent();
+    if let Some(trouble) = sizing.describe_domain_trouble() {
+        tracing::warn!("{trouble}");
+    } else if percent >= 1.0 {
+        tracing::warn!(
+            "the domains are uneven, which leaves {percent:.0}% of the space unused until the smaller ones get more drives"
+        );
+    }
+}
+
 pub async fn format(source: &dyn DriveSource, options: FormatOptions) -> Result<PoolId> {
     let (k, m) = (options.data_shards, options.parity_shards);
     check_code(k, m)?;
@@ -140,7 +154,7 @@ pub async fn format(source: &dyn DriveSource, options: FormatOptions) -> Result<
     }
     let mut rng = rng(&options);
     let pool: u128 = rng.random();
-    let root = Root {
+    let mut root = Root {
         pool: pool.to_le_bytes().to_vec(),
         data_shards: k as u32,
         parity_shards: m as u32,
@@ -151,6 +165,7 @@ pub async fn format(source: &dyn DriveSource, options: FormatOptions) -> Result<
         next_drive: drives.len() as u32,
         ..Root::default()
     };
+    set_domain_limit(&mut root);
     let zone_bytes = drives
         .iter()
         .map(|found| found.geometry.zone_bytes)

@@ -30,7 +30,7 @@ pub async fn recover(
     strictness: Strictness,
 ) -> Result<Recovered, NotRecovered> {
     let (mut head, chunks) = load(shared, root).await.map_err(NotRecovered::Checkpoint)?;
-    let unsearched_drives = find_new_segments(shared, &mut head).await;
+    let may_hide_segment = find_new_segments(shared, root, &mut head).await;
     let (charges, segments) = shared.look(|engine| {
         let ids = engine
             .pool()
@@ -42,8 +42,7 @@ pub async fn recover(
         )
     });
     // The drives are scanned while the processors build the catalog.
-    let (scanned, catalog) =
-        tokio::join!(biased; scan_logs(shared, &head.unsettled), chunks.finish(charges, segments));
+    let (scanned, catalog) = tokio::join!(biased; scan_logs(shared, root.number, &head.unsettled), chunks.finish(charges, segments));
     let catalog = catalog.filter(|catalog| catalog.chunk_count() == head.summary.chunks);
     let catalog = catalog.ok_or_else(|| NotRecovered::Checkpoint(malformed()))?;
     shared.step(|engine| {
@@ -52,7 +51,7 @@ pub async fn recover(
             engine,
             head,
             scanned.map_err(NotRecovered::Log)?,
-            unsearched_drives,
+            may_hide_segment,
             strictness,
         )
         .map_err(NotRecovered::Log)

@@ -42,12 +42,10 @@ pub fn replay(
     engine: &mut Engine,
     head: Head,
     mut logs: BTreeMap<SegmentId, ScannedLog>,
-    unsearched_drives: usize,
+    may_hide_segment: bool,
     strictness: Strictness,
 ) -> Result<Recovered> {
-    let config = engine.pool().config();
-    let is_undecided = unsearched_drives >= config.k.max(config.m + 1)
-        || logs.values().any(|log| log.is_undecided);
+    let is_undecided = may_hide_segment || logs.values().any(|log| log.is_undecided);
     if is_undecided && strictness == Strictness::Refuse {
         let what = "read errors or absent drives leave it open which of the last writes were \
                     acknowledged; nothing was changed. Try again, or see recover --accept-loss";
@@ -139,7 +137,7 @@ impl Replay<'_> {
         let Some(segment) = self.engine.pool().segment(extent.segment) else {
             return false;
         };
-        let range = extent.zone_range(segment.layout().data_shards);
+        let range = extent.zone_range(self.engine.pool().config().k);
         match self.logs.get(&extent.segment) {
             Some(log) => {
                 range.end <= log.end

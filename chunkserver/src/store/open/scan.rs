@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use futures::future::join_all;
 use futures::{StreamExt, TryStreamExt};
@@ -10,12 +11,12 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::load::Head;
 use crate::Result;
-use crate::format::{HEADER_BYTES, Header, Kind, Listed};
+use crate::format::{HEADER_BYTES, Header, Kind, Listed, Root};
 use crate::queue::Class;
 use crate::store::chunk::Entry;
 use crate::store::errors::closed;
 use crate::store::ids::{EntryNumber, SegmentId};
-use crate::store::pool::{Layout, Segment};
+use crate::store::pool::{Drive, Layout, Member, Pool, Segment};
 use crate::store::read::{Scanned, Seen, Sources, Walker};
 use crate::store::shared::Shared;
 
@@ -34,15 +35,30 @@ pub struct ScannedLog {
     pub is_undecided: bool,
 }
 
-/// The first headers of a drive's listed zones, and whether all of those zones could be read.
-async fn search_drive(shared: &Shared, listed: &Listed) -> (Vec<Header>, bool) {
-    let queue =
-        shared.look(|engine| Some(engine.pool().drives().get(listed.drive)?.queue().cloned()));
-    let queue = match queue {
-        Some(Some(queue)) => queue,
-        Some(None) => return (Vec::new(), listed.zones.is_empty()),
-        // The checkpoint that took a drive out of the table may still list its zones.
-        None => return (Vec::new(), true),
+/// What the first blocks of a drive's listed zones hold.
+#[derive(Default)]
+struct Search {
+    headers: Vec<Header>,
+    /// Some could not be read, or the drive is an old copy of itself.
+    is_incomplete: bool,
+    /// Some are written and hold no header, as after a torn write or after damage.
+    is_garbled: bool,
+}
+
+async fn search_drive(shared: &Shared, listed: &Listed) -> Search {
+    let drive = shared.look(|engine| {
+        let drive = engine.pool().drives().get(listed.drive)?;
+        Some((drive.queue().cloned(), drive.is_stale()))
+    });
+    // The checkpoint that took a drive out of the table may still list its zones.
+    let Some((queue, is_stale)) = drive.filter(|_| !listed.zones.is_empty()) else {
+        return Search::default();
+    };
+    let Some(queue) = queue else {
+        return Search {
+            is_incomplete: true,
+            ..Search::default()
+        };
     };
     let geometry = queue.geometry();
     let written = listed
@@ -55,22 +71,41 @@ async fn search_drive(shared: &Shared, listed: &Listed) -> (Vec<Header>, bool) {
         .iter()
         .flatten()
         .filter_map(|(bytes, _)| Some(Header::decode(bytes)?.0));
-    (headers.collect(), reads.iter().all(Result::is_ok))
+    let headers: Vec<_> = headers.collect();
+    Search {
+        is_incomplete: is_stale || reads.iter().any(Result::is_err),
+        is_garbled: headers.len() < reads.len(),
+        headers,
+    }
+}
+
+/// Whether all members of a new segment could lie where the searches have not seen them.
+fn may_hide_segment(pool: &Pool, root: &Root, listed: &[Listed], searches: &[Search]) -> bool {
+    let m = pool.config().m;
+    let is_beyond_parity = searches
+        .iter()
+        .filter(|search| search.is_incomplete)
+        .count()
+        > m;
+    let unsearched = listed
+        .iter()
+        .zip(searches)
+        .filter(|(_, search)| search.is_incomplete || (search.is_garbled && is_beyond_parity));
+    let unsearched = unsearched.filter_map(|(listed, _)| pool.drives().get(listed.drive));
+    pool.drives().reach(unsearched) >= (root.log_width_min as usize).max(m + 1)
 }
 
 /// Adds the segments that were opened in listed zones since the checkpoint to the pool, and to
-/// the head's unsettled ones. Returns how many drives could not be searched.
-pub async fn find_new_segments(shared: &Arc<Shared>, head: &mut Head) -> usize {
+/// the head's unsettled ones. Returns whether there may be another that cannot be found.
+pub async fn find_new_segments(shared: &Arc<Shared>, root: &Root, head: &mut Head) -> bool {
     let searches = join_all(
         head.listed
             .iter()
             .map(|listed| search_drive(shared, listed)),
     )
     .await;
-    let unsearched = searches
-        .iter()
-        .filter(|(_, is_complete)| !is_complete)
-        .count();
+    let may_hide =
+        shared.look(|engine| may_hide_segment(engine.pool(), root, &head.listed, &searches));
     let config = &shared.config;
     let is_new = |header: &Header| {
         (header.pool, header.kind, header.offset) == (config.pool, Kind::Log, 0)
@@ -78,7 +113,7 @@ pub async fn find_new_segments(shared: &Arc<Shared>, head: &mut Head) -> usize {
     };
     for header in searches
         .into_iter()
-        .flat_map(|(headers, _)| headers)
+        .flat_map(|search| search.headers)
         .filter(is_new)
     {
         let layout = Layout::of_header(&header);
@@ -91,18 +126,24 @@ pub async fn find_new_segments(shared: &Arc<Shared>, head: &mut Head) -> usize {
             }
         });
     }
-    unsearched
+    may_hide
 }
 
 /// Scans segments from the given offsets: enough at once to keep all drives busy, each in a task
 /// of its own.
 pub async fn scan_logs(
     shared: &Arc<Shared>,
+    root_number: u64,
     starts: &BTreeMap<SegmentId, u64>,
 ) -> Result<BTreeMap<SegmentId, ScannedLog>> {
     let at_once = 2 * shared.look(|engine| engine.pool().drives().count()) / shared.config.width();
     let scans = futures::stream::iter(starts.clone()).map(|(id, from)| async move {
-        let scan = AbortOnDropHandle::new(shared.tasks.spawn(scan_log(shared.clone(), id, from)));
+        let scan = AbortOnDropHandle::new(shared.tasks.spawn(scan_log(
+            shared.clone(),
+            root_number,
+            id,
+            from,
+        )));
         Ok((id, scan.await.ok().flatten().ok_or_else(closed)?))
     });
     scans
@@ -111,19 +152,54 @@ pub async fn scan_logs(
         .await
 }
 
+/// How far to believe a member that lacks a stripe.
+struct Witness {
+    is_stale: bool,
+    /// The write pointer of its zone, if its drive holds the adopted root.
+    written_bytes: Option<u64>,
+}
+
+fn witnesses(pool: &Pool, layout: &Layout, root_number: u64) -> Vec<Witness> {
+    let witness = |member: &Member| {
+        let drive = pool.drives().of(member);
+        let current =
+            drive.filter(|drive| drive.held_root().load(Ordering::Relaxed) == root_number);
+        let queue = current.and_then(Drive::queue).zip(member.place);
+        Witness {
+            is_stale: drive.is_some_and(Drive::is_stale),
+            written_bytes: queue.map(|(queue, place)| queue.geometry().written_bytes(place.zone)),
+        }
+    };
+    layout.members.iter().map(witness).collect()
+}
+
 /// Whether a stripe that cannot be decoded may nevertheless have been acknowledged.
-fn may_be_acknowledged(stripe: &Scanned, layout: &Layout) -> bool {
-    let members = || stripe.seen.iter().zip(&layout.members);
+fn may_be_acknowledged(stripe: &Scanned, layout: &Layout, witnesses: &[Witness]) -> bool {
+    let members = || stripe.seen.iter().zip(&layout.members).zip(witnesses);
+    let absent = stripe
+        .seen
+        .iter()
+        .filter(|&&seen| seen == Seen::Absent)
+        .count();
+    let is_beyond_parity = absent > layout.members.len() - layout.data_shards;
     // An acknowledgement waits for every member that no checkpoint has ended, so one of those
-    // that lacks the stripe proves that there was none.
-    let is_disproved =
-        members().any(|(&seen, member)| seen == Seen::Lacking && member.valid > stripe.range.start);
+    // that lacks the stripe proves that there was none. With more than m absent no stripe can be
+    // decoded, and one bad CRC must not decide against what the absent drives hold.
+    let is_disproved = members().any(|((&seen, member), witness)| {
+        let is_short = witness
+            .written_bytes
+            .is_some_and(|bytes| bytes < stripe.range.end);
+        seen == Seen::Lacking
+            && member.valid > stripe.range.start
+            && !witness.is_stale
+            && (is_short || !is_beyond_parity)
+    });
     let may_hold =
-        members().filter(|&(&seen, member)| seen != Seen::Lacking && member.place.is_some());
+        members().filter(|&((&seen, member), _)| seen != Seen::Lacking && member.place.is_some());
     !is_disproved && may_hold.count() >= layout.data_shards
 }
 
-async fn scan_log(shared: Arc<Shared>, id: SegmentId, from: u64) -> ScannedLog {
+async fn scan_log(shared: Arc<Shared>, root_number: u64, id: SegmentId, from: u64) -> ScannedLog {
     let sources = shared.look(|engine| {
         Sources::new(
             engine.pool(),
@@ -131,6 +207,7 @@ async fn scan_log(shared: Arc<Shared>, id: SegmentId, from: u64) -> ScannedLog {
         )
     });
     let layout = sources.layout.clone();
+    let witnesses = shared.look(|engine| witnesses(engine.pool(), &layout, root_number));
     let mut log = ScannedLog {
         entries: Vec::new(),
         end: from,
@@ -143,7 +220,7 @@ async fn scan_log(shared: Arc<Shared>, id: SegmentId, from: u64) -> ScannedLog {
         Walker::all(&shared.config, sources, from..u64::MAX, Class::Client).within_write_pointers();
     while let Some(mut stripe) = walker.next().await {
         let (range, is_decodable) = (stripe.range.clone(), stripe.is_decodable());
-        log.is_undecided |= !is_decodable && may_be_acknowledged(&stripe, &layout);
+        log.is_undecided |= !is_decodable && may_be_acknowledged(&stripe, &layout, &witnesses);
         let Some(header) = &stripe.header else { break };
         (log.end, log.watermark) = (range.end, log.watermark.max(EntryNumber(header.watermark)));
         for (valid, _) in log

@@ -2,15 +2,17 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use tokio::time::Instant;
 use zone_alloc::FreeZones;
 
 use super::members::Members;
-use crate::format::{DriveRecord, Role};
+use crate::format::{DriveNote, DriveRecord, Role};
 use crate::queue::{Counters, Fault, Geometry, Queue};
-use crate::store::root_zones::RootZones;
+use crate::store::ids::CheckpointNumber;
+use crate::store::root_zones::{Label, RootZones};
 use crate::{DriveId, DriveState, DriveStatus};
 
 /// Errors count against a drive for this long.
@@ -22,6 +24,8 @@ const SLOTS_WITHHELD: usize = 3;
 
 pub struct Drive {
     pub(super) record: DriveRecord,
+    /// Numbers the failure domains from 0. A drive without a label is a domain by itself.
+    pub(super) domain: usize,
     /// Where it was last opened.
     pub(super) name: String,
     pub(super) queue: Option<Queue>,
@@ -32,8 +36,11 @@ pub struct Drive {
     pub(super) members: Members,
     pub(super) writable: bool,
     pub(super) missing_since: Option<Instant>,
-    /// It has been missing for longer than `rebuild_grace`.
+    /// It has been missing for longer than `rebuild_grace`, and not with its whole domain.
     pub(super) is_overdue: bool,
+    /// The number of the newest root that it has flushed.
+    held_root: Arc<AtomicU64>,
+    pub(super) freshness: Freshness,
     /// It has been found again, and is being prepared.
     pub(super) is_returning: bool,
     pub(super) slow: bool,
@@ -44,8 +51,18 @@ pub struct Drive {
     pub(super) damage_count: u64,
     /// When it has lately failed a write or timed out.
     errors: VecDeque<Instant>,
-    /// The totals of its earlier queues.
+    /// The totals of its earlier queues, and the errors of earlier epochs.
     past: Counters,
+}
+
+/// Whether a drive holds all that it has ever flushed.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Freshness {
+    Fresh,
+    /// It is an old copy of itself. It gets no root, so that a restart would find the same.
+    Stale,
+    /// It is an old copy, and this checkpoint records that all its members need rebuilding.
+    Recorded(CheckpointNumber),
 }
 
 /// How many segments may be open on a drive.
@@ -56,10 +73,13 @@ pub struct Slots {
 
 impl Drive {
     /// A drive that is missing so far.
-    pub fn new(record: DriveRecord) -> Self {
+    pub fn new(record: DriveRecord, note: DriveNote) -> Self {
         Self {
             record,
-            name: String::new(),
+            domain: 0,
+            name: note.path,
+            held_root: Arc::new(note.held_root.into()),
+            freshness: Freshness::Fresh,
             queue: None,
             roots: Arc::default(),
             geometry: None,
@@ -74,34 +94,27 @@ impl Drive {
             fault: None,
             damage_count: 0,
             errors: VecDeque::new(),
-            past: Counters::default(),
+            past: Counters {
+                errors: note.errors,
+                ..Counters::default()
+            },
         }
     }
 
-    /// A drive that is present, and can be read through `queue`.
-    pub fn present(record: DriveRecord, queue: Queue, roots: RootZones) -> Self {
-        let mut drive = Self {
-            missing_since: None,
-            ..Self::new(record)
-        };
-        drive.attach(queue, roots);
-        drive
+    /// The same drive, present and readable through `queue`.
+    pub fn present(mut self, queue: Queue, label: Label) -> Self {
+        self.missing_since = None;
+        self.attach(queue, label);
+        self
     }
 
-    /// A failed drive that was seen at `name`, and is not used.
-    pub fn seen_at(record: DriveRecord, name: String) -> Self {
-        Self {
-            name,
-            ..Self::new(record)
-        }
+    /// The same drive, which has failed and is not used, as seen at `name`.
+    pub fn seen_at(self, name: String) -> Self {
+        Self { name, ..self }
     }
 
     pub fn id(&self) -> DriveId {
         self.record.id
-    }
-
-    pub fn name(&self) -> &str {
-        &self.name
     }
 
     pub fn record(&self) -> &DriveRecord {
@@ -142,9 +155,45 @@ impl Drive {
         !self.is_present() && !self.is_failed()
     }
 
-    /// Whether the drive is missing, and has not been so for `rebuild_grace` yet.
-    pub fn is_within_grace(&self) -> bool {
-        self.may_return() && !self.is_given_up()
+    /// How much of `grace` is left for a missing drive that would be taken back.
+    pub fn grace_left(&self, grace: Duration) -> Option<Duration> {
+        let since = self.missing_since.filter(|_| !self.is_given_up())?;
+        grace
+            .checked_sub(since.elapsed())
+            .filter(|left| !left.is_zero())
+    }
+
+    /// Whether the drive has gone missing within `time`, and still is.
+    pub fn left_within(&self, time: Duration) -> bool {
+        self.missing_since
+            .is_some_and(|since| since.elapsed() <= time)
+    }
+
+    pub fn is_stale(&self) -> bool {
+        self.freshness != Freshness::Fresh
+    }
+
+    /// Whether the drive counts towards a quorum.
+    pub fn votes(&self) -> bool {
+        self.is_present() && !self.is_stale()
+    }
+
+    pub fn held_root(&self) -> &Arc<AtomicU64> {
+        &self.held_root
+    }
+
+    pub fn is_leaving(&self) -> bool {
+        self.leaving
+    }
+
+    /// What a root keeps of the drive besides its record.
+    pub(super) fn note(&self) -> DriveNote {
+        DriveNote {
+            id: self.id(),
+            held_root: self.held_root.load(Ordering::Relaxed),
+            path: self.name.clone(),
+            errors: self.counters().errors + self.damage_count,
+        }
     }
 
     pub fn is_returning(&self) -> bool {
@@ -245,11 +294,19 @@ impl Drive {
     }
 
     /// Takes a new queue, which is readable at once.
-    pub(super) fn attach(&mut self, queue: Queue, roots: RootZones) {
+    pub(super) fn attach(&mut self, queue: Queue, label: Label) {
         self.detach();
         self.name = queue.name().into();
         self.queue = Some(queue);
-        self.roots = Arc::new(roots.into());
+        let number = label.newest.as_ref().map_or(0, |root| root.number);
+        if label.is_stale(self.held_root.fetch_max(number, Ordering::Relaxed)) {
+            tracing::warn!(
+                "{} is an old copy of itself, so its data is rebuilt",
+                self.describe()
+            );
+            self.freshness = Freshness::Stale;
+        }
+        self.roots = Arc::new(label.zones.into());
     }
 
     pub(super) fn detach(&mut self) {
@@ -260,11 +317,12 @@ impl Drive {
 
     /// The drive as an error message names it.
     pub fn describe(&self) -> String {
-        let known = [("", &self.name), ("serial ", &self.record.serial)];
+        let DriveRecord { serial, domain, .. } = &self.record;
+        let known = [("", &self.name), ("serial ", serial), ("domain ", domain)];
         let known = known
             .iter()
             .filter(|(_, text)| !text.is_empty())
-            .map(|(label, text)| format!("{label}{text}"));
+            .map(|(label, text)| format!("{label}{}", text.escape_debug()));
         match known.collect::<Vec<_>>().join(", ") {
             known if known.is_empty() => format!("drive {}", self.record.id),
             known => format!("drive {} ({known})", self.record.id),
@@ -300,6 +358,7 @@ impl Drive {
             queue_seconds: counters.queued.as_secs_f64(),
             device_seconds: counters.at_device.as_secs_f64(),
             zones: self.zones() as u32,
+            zone_bytes: self.record.zone_bytes,
             free_zones: self.free.count() as u32,
             bad_zones: self
                 .geometry

@@ -4,12 +4,17 @@
 
 use tokio::time::Instant;
 
-use super::drive::Drive;
+use super::drive::{Drive, Freshness};
 use super::state::Pool;
 use crate::DriveId;
-use crate::format::{DriveRecord, Role};
+use crate::format::{DriveNote, DriveRecord, Role};
 use crate::queue::{Condition, Fault, Queue};
-use crate::store::root_zones::RootZones;
+use crate::store::ids::{CheckpointNumber, SegmentId};
+use crate::store::root_zones::Label;
+
+fn is_ready_to_record(drive: &Drive) -> bool {
+    drive.freshness == Freshness::Stale && drive.writable && !drive.members.has_unchecked()
+}
 
 impl Pool {
     /// Notices queues that have broken. Once the store `is_stopping` they break because their
@@ -26,7 +31,7 @@ impl Pool {
                 .take_fault()
                 .filter(|fault| *fault != Fault::Abandoned && !is_stopping)
             {
-                tracing::warn!(drive = id, path = ?drive.name, %fault, "a drive has stopped taking writes");
+                tracing::warn!(%fault, "{} has stopped taking writes", drive.describe());
                 drive.note_fault(fault);
             }
             drive.writable = false;
@@ -53,31 +58,36 @@ impl Pool {
         };
         drive.missing_since = Some(Instant::now());
         if !is_stopping {
-            tracing::warn!(drive = id, path = ?drive.name, "a drive is missing");
+            tracing::warn!("{} is missing", drive.describe());
         }
         self.events.count("drive_missing");
         self.unswept.insert(id);
     }
 
-    /// Gives up the drives that have been missing for longer than `rebuild_grace`.
+    /// Gives up the drives that have been missing for longer than `rebuild_grace`, unless their
+    /// whole domain is.
     pub fn note_overdue_drives(&mut self) {
         let grace = self.config.settings.rebuild_grace;
-        for (&id, drive) in &mut self.drives.by_id {
-            if !drive.is_overdue
+        let overdue = self.drives.iter().filter(|drive| {
+            !drive.is_overdue
                 && drive
                     .missing_since
                     .is_some_and(|since| since.elapsed() >= grace)
-            {
-                drive.is_overdue = true;
-                self.unswept.insert(id);
-            }
+                && !self.drives.is_domain_absent(drive)
+        });
+        for id in overdue.map(Drive::id).collect::<Vec<_>>() {
+            self.drives
+                .by_id
+                .entry(id)
+                .and_modify(|drive| drive.is_overdue = true);
+            self.unswept.insert(id);
         }
     }
 
     /// Gives a missing drive the queue under which it was found again.
-    pub fn take_back(&mut self, id: DriveId, queue: Queue, roots: RootZones) {
+    pub fn take_back(&mut self, id: DriveId, queue: Queue, label: Label) {
         let drive = self.drives.by_id.get_mut(&id).expect("the caller found it");
-        drive.attach(queue, roots);
+        drive.attach(queue, label);
         drive.is_returning = true;
         self.events.count("drive_returned");
     }
@@ -120,10 +130,15 @@ impl Pool {
         for &zone in geometry.active.keys() {
             full_zones.remove(zone);
         }
+        if drive.freshness == Freshness::Stale {
+            full_zones.clear();
+            self.events.count("drive_found_stale");
+        }
         drive.members.check_all_but(&full_zones);
         if drive.missing_since.take().is_some() {
             self.unswept.insert(id);
         }
+        self.review_table();
         true
     }
 
@@ -132,6 +147,70 @@ impl Pool {
             .by_id
             .entry(id)
             .and_modify(|drive| drive.slow = slow);
+        self.drives.is_starved = false;
+    }
+
+    /// Stops going around slow and draining drives, which takes space. Returns whether that makes
+    /// any more drives eligible.
+    pub fn use_all_drives(&mut self) -> bool {
+        let before = self.drives.eligible().len();
+        self.drives.is_starved = true;
+        self.drives.eligible().len() > before
+    }
+
+    /// Whether all members of a stale drive are marked as damaged, and no checkpoint says so yet.
+    pub fn has_stale_drive_to_record(&self) -> bool {
+        self.drives.iter().any(is_ready_to_record)
+    }
+
+    /// Notes that `checkpoint` records the stale drives whose members are all marked.
+    pub fn record_stale_drives(&mut self, checkpoint: CheckpointNumber) {
+        for drive in self
+            .drives
+            .by_id
+            .values_mut()
+            .filter(|drive| is_ready_to_record(drive))
+        {
+            drive.freshness = Freshness::Recorded(checkpoint);
+        }
+    }
+
+    /// Marks all members of the stale drives as damaged at once, for a recovery that has no quorum
+    /// without them.
+    pub fn let_stale_drives_vote(&mut self) {
+        let mut members = Vec::new();
+        for (&id, drive) in self
+            .drives
+            .by_id
+            .iter_mut()
+            .filter(|(_, drive)| drive.is_stale())
+        {
+            drive.freshness = Freshness::Fresh;
+            members.extend(
+                drive
+                    .members
+                    .segments()
+                    .iter()
+                    .map(|segment| (SegmentId(segment), id)),
+            );
+        }
+        for (segment, id) in members {
+            let drives = self.segments[&segment].layout().drives();
+            let index = drives.iter().position(|&drive| drive == Some(id));
+            self.end_member(segment, index.expect("a member on the drive"), 0);
+        }
+    }
+
+    /// Lets the stale drives vote again that the checkpoint `durable` records. Returns whether
+    /// there were any.
+    pub fn trust_recorded_drives(&mut self, durable: CheckpointNumber) -> bool {
+        let recorded = self.drives.by_id.values_mut().filter(
+            |drive| matches!(drive.freshness, Freshness::Recorded(number) if number <= durable),
+        );
+        recorded
+            .map(|drive| drive.freshness = Freshness::Fresh)
+            .count()
+            > 0
     }
 
     pub fn set_role(&mut self, id: DriveId, role: Role) {
@@ -141,15 +220,18 @@ impl Pool {
             drive.detach();
             self.mark_missing(id, false);
         }
+        self.drives.is_starved = false;
         self.unswept.insert(id);
+        self.review_table();
     }
 
     /// Adds a spare to the table under the next id.
-    pub fn add_drive(&mut self, spare: DriveRecord, queue: Queue, roots: RootZones) -> DriveId {
+    pub fn add_drive(&mut self, spare: DriveRecord, queue: Queue, label: Label) -> DriveId {
         let id = self.drives.next_id;
         self.drives.next_id += 1;
-        let drive = Drive::present(DriveRecord { id, ..spare }, queue, roots);
-        self.drives.by_id.insert(id, drive);
+        let drive = Drive::new(DriveRecord { id, ..spare }, DriveNote::default());
+        self.drives.by_id.insert(id, drive.present(queue, label));
+        self.review_table();
         self.events.count("drive_added");
         id
     }
@@ -167,10 +249,11 @@ impl Pool {
             drive.fault.take_if(|_| drive.writable);
             let has_left = drive.leaving && table.iter().all(|record| record.id != id);
             if has_left {
-                tracing::info!(drive = id, path = ?drive.name, "a drive has left the pool");
+                tracing::info!("{} has left the pool", drive.describe());
                 drive.detach();
             }
             !has_left
         });
+        self.review_table();
     }
 }

@@ -3,34 +3,82 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use zone_alloc::placeable_segments;
-
+use super::domains::DomainLimit;
 use super::drive::Drive;
 use super::layout::Member;
-use crate::format::{DriveRecord, Role};
+use super::sizing::Sizing;
+use crate::format::{DriveRecord, Role, Root};
 use crate::queue::{Fault, Queue};
 use crate::store::config::PoolConfig;
 use crate::store::errors::no_such_drive;
+use crate::store::quorum::quorum_margin;
 use crate::{DriveId, DriveState, Error, ErrorKind, Result};
 
 pub struct Drives {
-    config: Arc<PoolConfig>,
+    pub(super) config: Arc<PoolConfig>,
     pub(super) by_id: BTreeMap<DriveId, Drive>,
     /// The id for the next drive that is added.
     pub(super) next_id: DriveId,
+    pub(super) limit: DomainLimit,
+    /// Writers have run out of space, so slow drives are waited for and segments are not narrowed.
+    pub(super) is_starved: bool,
+    // These follow from the table.
+    pub(super) has_labels: bool,
+    pub(super) domain_count: usize,
+    total_segments: u64,
 }
 
 impl Drives {
-    pub fn new(config: Arc<PoolConfig>, drives: Vec<Drive>, next_id: DriveId) -> Self {
-        let by_id = drives
-            .into_iter()
-            .map(|drive| (drive.id(), drive))
-            .collect();
-        Self {
+    /// The `drives` of a root's table.
+    pub fn new(config: Arc<PoolConfig>, drives: Vec<Drive>, root: &Root) -> Self {
+        let mut drives = Self {
             config,
-            by_id,
-            next_id,
+            by_id: drives
+                .into_iter()
+                .map(|drive| (drive.id(), drive))
+                .collect(),
+            next_id: root.next_drive,
+            limit: DomainLimit {
+                is_on: root.has_domain_limit,
+                is_wanted: root.wants_domain_limit,
+                generation: 0,
+            },
+            is_starved: false,
+            has_labels: false,
+            domain_count: 0,
+            total_segments: 0,
+        };
+        drives.refresh();
+        drives
+    }
+
+    /// Works out again what follows from the table and the drives' sizes.
+    pub(super) fn refresh(&mut self) {
+        let mut numbers = BTreeMap::new();
+        for (&id, drive) in &mut self.by_id {
+            let (label, next) = (drive.record.domain.clone(), numbers.len());
+            let alone = label.is_empty().then_some(id);
+            drive.domain = *numbers.entry((label, alone)).or_insert(next);
         }
+        self.domain_count = numbers.len();
+        self.has_labels = numbers.keys().any(|(_, alone)| alone.is_none());
+        let sizing = self.sizing(|_| {});
+        self.limit.is_on &= sizing.domain_trouble().is_none();
+        self.total_segments = sizing.segments(self.limit.is_on);
+    }
+
+    /// What the table would allow after a `change`.
+    pub fn sizing(&self, change: impl FnOnce(&mut Vec<DriveRecord>)) -> Sizing {
+        let records = self
+            .iter()
+            .filter(|drive| !drive.leaving)
+            .map(|drive| DriveRecord {
+                zones: drive.zones() as u32,
+                ..drive.record.clone()
+            });
+        let mut records = records.collect();
+        change(&mut records);
+        Sizing::new(self.config.k, self.config.m, records)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Drive> + Clone {
@@ -60,10 +108,6 @@ impl Drives {
         self.iter().filter_map(Drive::queue).cloned().collect()
     }
 
-    pub fn next_id(&self) -> DriveId {
-        self.next_id
-    }
-
     /// The drive table that the next root will hold.
     pub fn table(&self) -> Vec<DriveRecord> {
         self.staying().cloned().collect()
@@ -89,40 +133,66 @@ impl Drives {
 
     /// The drives that new segments go to: slow and draining ones only if there are too few others.
     pub fn eligible(&self) -> Vec<&Drive> {
-        let reluctance = |drive: &Drive| (drive.role() == Role::Draining, drive.slow);
+        let config = &self.config;
+        let reluctance = |drive: &Drive| {
+            (
+                drive.role() == Role::Draining,
+                drive.slow && !self.is_starved,
+            )
+        };
         let mut drives: Vec<_> = self.iter().filter(|drive| drive.takes_segments()).collect();
         drives.sort_by_key(|drive| reluctance(drive));
         let willing = drives.partition_point(|drive| reluctance(drive) == (false, false));
-        drives.truncate(willing.max(self.config.min_write_shards));
+        let width_min = if self.is_starved {
+            config.width()
+        } else {
+            config.k
+        };
+        self.first_and_needed(drives, willing, config.min_write_shards, width_min)
+    }
+
+    /// Keeps the `first` drives, and as few of the rest as it takes to have `count_min` that can
+    /// hold a segment of `width_min`.
+    pub(super) fn first_and_needed<'a>(
+        &self,
+        mut drives: Vec<&'a Drive>,
+        first: usize,
+        count_min: usize,
+        width_min: usize,
+    ) -> Vec<&'a Drive> {
+        for drive in drives.split_off(first) {
+            let (is_too_few, reach) =
+                (drives.len() < count_min, self.reach(drives.iter().copied()));
+            if !is_too_few && reach >= width_min {
+                break;
+            } else if is_too_few || self.reach(drives.iter().copied().chain([drive])) > reach {
+                drives.push(drive);
+            }
+        }
         drives
     }
 
-    /// How many segments fit, by some count of each eligible drive's zones.
-    pub fn placeable_by(&self, zones: impl Fn(&Drive) -> u64) -> u64 {
-        self.placeable(self.eligible().into_iter().map(zones).collect())
+    /// The data shards of a segment that is opened now.
+    pub fn data_shards(&self) -> usize {
+        self.width_on(self.eligible())
+            .saturating_sub(self.config.m)
+            .max(1)
     }
 
-    fn placeable(&self, zones: Vec<u64>) -> u64 {
-        placeable_segments(&zones, self.config.width().min(zones.len()))
-    }
-
-    /// How many segments the pool holds. Drives on their way out count only to make up k+m.
+    /// How many segments of full width the pool holds.
     pub fn total_segments(&self) -> u64 {
-        let mut drives: Vec<_> = self
-            .iter()
-            .map(|drive| (drive.role() != Role::Active, drive.zones()))
-            .collect();
-        drives.sort_unstable();
-        let active = drives.partition_point(|&(leaving, _)| !leaving);
-        drives.truncate(active.max(self.config.width()));
-        self.placeable(drives.into_iter().map(|(_, zones)| zones).collect())
+        self.total_segments
     }
 
     /// How many more drives can go missing before no root can be written.
     pub fn quorum_margin(&self) -> isize {
-        let voters = self.iter().filter(|drive| drive.role() != Role::WrittenOff);
-        let present = voters.clone().filter(|drive| drive.is_present()).count();
-        present as isize - self.config.quorum(voters.count()) as isize
+        self.quorum_margin_of(Drive::votes)
+    }
+
+    /// How many more drives pass a test than make a quorum.
+    pub fn quorum_margin_of(&self, test: impl Fn(&Drive) -> bool) -> isize {
+        let table = self.iter().map(Drive::record);
+        quorum_margin(table, self.config.m, |record| test(&self.by_id[&record.id]))
     }
 
     pub fn has_quorum(&self) -> bool {
@@ -131,18 +201,13 @@ impl Drives {
 
     /// Whether enough drives take writes this moment.
     pub fn can_write_root(&self) -> bool {
-        self.quorum_margin() >= self.recovering_count() as isize
+        self.quorum_margin_of(|drive| drive.votes() && drive.writable) >= 0
     }
 
     /// Whether a drive is about to take writes again, or to be found missing.
     pub fn any_is_recovering(&self) -> bool {
-        self.recovering_count() > 0
-    }
-
-    fn recovering_count(&self) -> usize {
         self.iter()
-            .filter(|drive| drive.is_present() && !drive.writable)
-            .count()
+            .any(|drive| drive.is_present() && !drive.writable)
     }
 
     /// An error that names the drives to blame.
@@ -159,6 +224,7 @@ impl Drives {
         let causes = self.iter().filter_map(|drive| match drive.state() {
             DriveState::Failed => Some(format!("{} has failed", drive.describe())),
             DriveState::Missing => Some(format!("{} is missing", drive.describe())),
+            _ if drive.is_stale() => Some(format!("{} is an old copy", drive.describe())),
             _ => Some(format!("{}: {}", drive.describe(), drive.fault.as_ref()?)),
         });
         let causes: Vec<String> = causes.take(32).collect();

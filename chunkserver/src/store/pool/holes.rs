@@ -46,8 +46,8 @@ impl Holes {
     }
 
     /// Whether an extent has bytes in a hole.
-    pub fn touches(&self, extent: &Extent, data_shards: usize) -> bool {
-        let (holes, range) = (self.of(extent.segment), extent.zone_range(data_shards));
+    pub fn touches(&self, extent: &Extent, k: usize) -> bool {
+        let (holes, range) = (self.of(extent.segment), extent.zone_range(k));
         let next = holes.partition_point(|hole| hole.end <= range.start);
         holes.get(next).is_some_and(|hole| hole.start < range.end)
     }

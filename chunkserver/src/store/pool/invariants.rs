@@ -5,17 +5,28 @@ use std::collections::BTreeMap;
 use super::members::Members;
 use super::needs::Needs;
 use super::state::Pool;
+use crate::limits::SHARDS_MAX;
 
 impl Pool {
     /// Panics if a running total differs from the segment table, or a zone has two uses.
     pub fn assert_invariants(&self) {
         let (mut needs, mut members) = (Needs::default(), BTreeMap::<_, Members>::new());
+        let (mut narrowing, mut domain_margins) = (0, [0; SHARDS_MAX]);
         for (&id, segment) in &self.segments {
             needs.replace(id, None, segment.need);
+            narrowing += self.narrowing_of(segment);
+            if let Some(margin) = segment.domain_margin {
+                domain_margins[usize::from(margin)] += 1;
+            }
             if !self.is_sweeping() {
-                let margins =
-                    [segment.need, self.need_of(segment)].map(|need| need.map(|need| need.margin));
+                let margins = [segment.need, self.need_of(segment)]
+                    .map(|need| need.map(|need| (need.margin, need.is_crowded)));
                 assert_eq!(margins[0], margins[1], "the need of {id:?} is out of date");
+                assert_eq!(
+                    segment.domain_margin,
+                    self.domain_margin_of(segment),
+                    "{id:?}"
+                );
             }
             for place in segment.layout().places() {
                 let members = members.entry(place.drive).or_default();
@@ -31,6 +42,10 @@ impl Pool {
             }
         }
         self.needs.assert_equal(&needs);
+        assert_eq!(
+            (self.narrowing, self.domain_margins),
+            (narrowing, domain_margins)
+        );
         for drive in self.drives.iter() {
             let members = members.remove(&drive.id()).unwrap_or_default();
             assert_eq!(drive.members.segments(), members.segments());

@@ -5,11 +5,11 @@ use std::sync::{Arc, Weak};
 use zone_alloc::ZoneAddress;
 
 use super::needs::Need;
-use crate::Lifetime;
 use crate::format::{self, Header, MemberRecord, SegmentRecord};
 use crate::limits::ZONES_MAX;
 use crate::store::config::PoolConfig;
 use crate::store::ids::SegmentId;
+use crate::{DriveId, Lifetime};
 
 /// Marks a member with no known damage.
 pub const UNDAMAGED: u64 = u64::MAX;
@@ -40,6 +40,8 @@ pub struct Segment {
     /// The end of its last stripe.
     pub(super) length: u64,
     pub(super) need: Option<Need>,
+    /// How many whole domains it can lose, in a pool with labels.
+    pub(super) domain_margin: Option<u8>,
 }
 
 impl Layout {
@@ -75,6 +77,14 @@ impl Layout {
         self.members.iter().filter_map(|member| member.place)
     }
 
+    /// By member, its drive.
+    pub fn drives(&self) -> Vec<Option<DriveId>> {
+        self.members
+            .iter()
+            .map(|member| Some(member.place?.drive))
+            .collect()
+    }
+
     /// Whether a layout from the drives is safe to use in this pool.
     pub fn fits(&self, config: &PoolConfig) -> bool {
         (1..=config.k).contains(&self.data_shards)
@@ -91,6 +101,7 @@ impl Segment {
             lifetime,
             length,
             need: None,
+            domain_margin: None,
         }
     }
 
@@ -152,6 +163,11 @@ impl Segment {
     /// How many more members the segment can lose, if it has one to rebuild or move.
     pub fn needy_margin(&self) -> Option<i8> {
         self.need.map(|need| need.margin)
+    }
+
+    /// Whether it has more members in one domain than the limit allows.
+    pub fn is_crowded(&self) -> bool {
+        self.need.is_some_and(|need| need.is_crowded)
     }
 
     /// The layouts through which a reader may be using the segment.

@@ -1,11 +1,14 @@
 //! Drives, the segments on them, and free space. The pool knows no keys.
 
+mod destinations;
+mod domains;
 mod drive;
 mod drive_changes;
 mod drives;
 mod holes;
 mod invariants;
 mod layout;
+mod listing;
 mod members;
 mod needs;
 mod open_segment;
@@ -13,6 +16,7 @@ mod opening;
 mod protection;
 mod records;
 mod retired;
+mod sizing;
 mod space;
 mod state;
 mod table;
@@ -21,10 +25,13 @@ mod tests;
 mod writing;
 mod zone_map;
 
+pub use destinations::Fit;
 pub use drive::Drive;
 pub use drives::Drives;
 pub use layout::{Layout, Member, Segment};
+pub use needs::RepairRoom;
 pub use open_segment::{Lane, Logged, OpenSegment, SealedStripe, SegmentWriter};
 pub use opening::NotOpened;
+pub use sizing::Sizing;
 pub use space::Space;
 pub use state::Pool;

@@ -12,6 +12,8 @@ pub struct Need {
     pub margin: i8,
     /// How many members it would lack even with all drives present.
     pub damaged: u8,
+    /// It has more members in one domain than the limit allows.
+    pub is_crowded: bool,
     /// What repair would write.
     pub bytes: u64,
 }
@@ -21,6 +23,14 @@ pub struct Need {
 pub struct Urgency {
     pub margin: i8,
     pub segment: SegmentId,
+}
+
+/// Where repair may write at one moment.
+pub struct RepairRoom {
+    /// The drives that it may take a zone from, without eating into the reserves.
+    pub drives: Vec<DriveId>,
+    /// No more room is coming, so parity is restored even beyond the domain limit.
+    pub may_crowd: bool,
 }
 
 #[derive(Default)]
@@ -34,7 +44,10 @@ pub struct Needs {
     useless_drives: BTreeSet<DriveId>,
     /// Segments that were parked, and that repair is looking at again.
     unparked: BTreeSet<Urgency>,
+    /// A parked segment has a drive to go to, if it may exceed the domain limit.
+    has_parked_for_limit: bool,
     bytes: u64,
+    crowded: u64,
     /// At index n, how many segments have n + 1 damaged members.
     damage_counts: [u64; SHARDS_MAX],
 }
@@ -46,6 +59,11 @@ impl Needs {
 
     pub fn bytes(&self) -> u64 {
         self.bytes
+    }
+
+    /// How many segments have more members in one domain than the limit allows.
+    pub fn crowded(&self) -> u64 {
+        self.crowded
     }
 
     /// The needy segments, least protected first.
@@ -64,6 +82,7 @@ impl Needs {
         if let Some(Need {
             margin,
             damaged,
+            is_crowded,
             bytes,
         }) = old
         {
@@ -76,6 +95,7 @@ impl Needs {
                 set.remove(&Urgency { margin, segment });
             }
             self.bytes -= bytes;
+            self.crowded -= u64::from(is_crowded);
             if let Some(index) = damaged.checked_sub(1) {
                 self.damage_counts[usize::from(index)] -= 1;
             }
@@ -83,12 +103,14 @@ impl Needs {
         if let Some(Need {
             margin,
             damaged,
+            is_crowded,
             bytes,
         }) = new
         {
             self.needy.insert(Urgency { margin, segment });
             self.unexamined.insert(Urgency { margin, segment });
             self.bytes += bytes;
+            self.crowded += u64::from(is_crowded);
             if let Some(index) = damaged.checked_sub(1) {
                 self.damage_counts[usize::from(index)] += 1;
             }
@@ -104,16 +126,15 @@ impl Needs {
     }
 
     /// Whether one of the drives that have room now might take a parked segment's member.
-    pub fn may_unpark(&self, destinations: &[DriveId]) -> bool {
+    pub fn may_unpark(&self, room: &RepairRoom) -> bool {
+        let is_new = |id| !self.useless_drives.contains(id);
         self.has_parked()
-            && destinations
-                .iter()
-                .any(|id| !self.useless_drives.contains(id))
+            && (room.drives.iter().any(is_new) || (room.may_crowd && self.has_parked_for_limit))
     }
 
     /// Takes the least protected segment off the queue.
-    pub(super) fn next(&mut self, destinations: &[DriveId]) -> Option<Urgency> {
-        if self.unparked.is_empty() && self.may_unpark(destinations) {
+    pub(super) fn next(&mut self, room: &RepairRoom) -> Option<Urgency> {
+        if self.unparked.is_empty() && self.may_unpark(room) {
             std::mem::swap(&mut self.parked, &mut self.unparked);
         }
         let next = *self
@@ -131,12 +152,19 @@ impl Needs {
         self.unexamined.insert(urgency);
     }
 
-    /// Sets a segment aside until a drive has room that is not among `useless_drives`.
-    pub(super) fn park(&mut self, urgency: Urgency, useless_drives: BTreeSet<DriveId>) {
+    /// Sets a segment aside until a drive has room that is not among `useless_drives`. If it is
+    /// parked `for_limit`, that also ends once repair may exceed the domain limit.
+    pub(super) fn park(
+        &mut self,
+        urgency: Urgency,
+        useless_drives: BTreeSet<DriveId>,
+        for_limit: bool,
+    ) {
         if self.parked.is_empty() {
-            self.useless_drives = useless_drives;
+            (self.useless_drives, self.has_parked_for_limit) = (useless_drives, for_limit);
         } else {
             self.useless_drives.retain(|id| useless_drives.contains(id));
+            self.has_parked_for_limit |= for_limit;
         }
         self.parked.insert(urgency);
     }
@@ -144,8 +172,8 @@ impl Needs {
     pub(super) fn assert_equal(&self, recounted: &Self) {
         assert_eq!(self.needy, recounted.needy);
         assert_eq!(
-            (self.bytes, self.damage_counts),
-            (recounted.bytes, recounted.damage_counts)
+            (self.bytes, self.crowded, self.damage_counts),
+            (recounted.bytes, recounted.crowded, recounted.damage_counts)
         );
         for queue in [&self.unexamined, &self.parked, &self.unparked] {
             assert!(queue.is_subset(&self.needy));

@@ -17,7 +17,7 @@ use crate::{DriveId, Lifetime};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Lane {
     Client(Lifetime),
-    /// Deletes, when no client segment is open. They may narrow, and use the cleaner's reserve.
+    /// Deletes, when no client segment is open. They may use the cleaner's reserve.
     Deletes,
     /// The cleaner's lanes are numbered from 0.
     Cleaner {
@@ -47,7 +47,7 @@ pub type LoggedExtents = (Logged, Vec<Extent>);
 pub struct SegmentWriter {
     /// What all its stripes' headers say.
     pub header: Header,
-    /// By member. A member that has no drive, or has been ended, has none.
+    /// By member. A member that has been ended has none.
     pub zones: Vec<Option<Arc<ZoneWriter>>>,
     /// The smallest capacity of those zones.
     pub capacity: u64,
@@ -172,17 +172,18 @@ impl OpenSegment {
             .any(|place| place.drive == drive)
     }
 
-    pub fn lacks_members(&self) -> bool {
-        self.writer.zones.iter().any(Option::is_none)
+    /// The member on a drive, if the drive has yet to flush some of its stripes.
+    pub fn unflushed_member_on(&self, drive: DriveId) -> Option<usize> {
+        let mut members = self.writer.header.members.iter().zip(&self.writer.zones);
+        members.position(|(place, zone)| {
+            place.is_some_and(|place| place.drive == drive)
+                && zone.as_ref().is_some_and(|zone| zone.flushed() < self.end)
+        })
     }
 
-    /// Whether a stripe that is not yet durable would fall without the drive called `name`.
-    pub fn depends_on(&self, name: &str) -> bool {
-        let others = self
-            .writer
-            .live_zones()
-            .filter(|zone| zone.queue().name() != name);
-        !self.is_flushed() && others.count() < self.shards_min.min(self.writer.live_zones().count())
+    /// Whether its stripes would stand with one member fewer.
+    pub fn can_spare_member(&self) -> bool {
+        self.writer.live_zones().count() > self.shards_min
     }
 
     pub fn unwritten_bytes(&self) -> u64 {
@@ -240,7 +241,7 @@ impl OpenSegment {
     }
 
     /// Adds a piece to the gathered stripe. The extent lacks its shard size until the seal.
-    pub fn gather(&mut self, piece: Piece) -> Extent {
+    pub fn gather(&mut self, piece: Piece, k: usize) -> Extent {
         let extent = Extent {
             at: piece.at,
             length: piece.data.len() as u64,
@@ -248,6 +249,7 @@ impl OpenSegment {
             stripe_block: (self.end / BLOCK_BYTES as u64) as u32,
             rotation: self.writer.header.rotation as u32,
             skip: self.gathered.data_bytes as u64,
+            narrowed_by: (k - self.writer.header.data_shards) as u32,
             ..Extent::default()
         };
         self.gathered.data_bytes += piece.data.len();

@@ -29,7 +29,7 @@ const OFFERED_ZONES: usize = 16;
 pub enum NotOpened {
     /// Drives are about to take writes again.
     DrivesRecover,
-    /// The free zones are not listed in the checkpoint.
+    /// The checkpoint does not list the free zones, or not for such a segment.
     Unlisted,
     /// The drives have no active slot left. Closing this segment frees some.
     NoSlot(SegmentId),
@@ -138,13 +138,14 @@ impl Pool {
     /// Says whether a client lane may open another segment, and could do so on idle drives.
     fn describe_room(&self, lane: Lane, space: &Space, request: &mut SegmentRequest<'_>) {
         let drives = self.drives.eligible();
-        let width = self.config.width().min(drives.len());
+        let width = self.drives.width_on(drives.iter().copied());
         let (open, own) = (
             self.open_per_drive(Lane::is_log),
             self.open_per_drive(|other| other == lane),
         );
         let ready = drives
             .iter()
+            .copied()
             .filter(|drive| has_slot(drive, lane, &open) && drive.free.listed().next().is_some());
         // Space in open segments cannot be cleaned. So only a pool with plenty opens more
         // segments than it takes to keep all drives busy.
@@ -154,13 +155,15 @@ impl Pool {
         } else {
             space.cleaner_reserve + self.open.len() as u64
         };
-        request.can_open = ready.clone().count() >= width.max(self.config.min_write_shards)
+        request.can_open = drives.len() >= self.config.min_write_shards
+            && self.drives.reach(ready.clone()) >= width
             && space.free > space.client_floor() + plenty;
-        request.drives_idle = ready.filter(|drive| !own.contains_key(&drive.id())).count() >= width;
+        let idle = ready.filter(|drive| !own.contains_key(&drive.id()));
+        request.drives_idle = self.drives.reach(idle) >= width;
     }
 
-    /// Leaves out draining drives and those that fail a test, while k stay. It is for segments
-    /// that narrow, and so lose nothing by it.
+    /// Leaves out draining drives and those that fail a test, while a segment can still have k
+    /// members. It is for segments that hold little, and so lose little by narrowing.
     fn without_doubtful<'a>(
         &self,
         mut drives: Vec<&'a Drive>,
@@ -169,8 +172,8 @@ impl Pool {
         let doubt = |drive: &Drive| (drive.role() == Role::Draining, is_doubtful(drive));
         drives.sort_by_key(|drive| (doubt(drive), drive.errors_within(FLAKY_WINDOW)));
         let trusted = drives.partition_point(|drive| doubt(drive) == (false, false));
-        drives.truncate(trusted.max(self.config.k));
-        drives
+        self.drives
+            .first_and_needed(drives, trusted, 0, self.config.k)
     }
 
     /// The drives that a lane's next segment may use.
@@ -180,13 +183,19 @@ impl Pool {
             drives = self.without_doubtful(drives, |drive| drive.errors_within(FLAKY_WINDOW) >= 2);
             fewest = self.config.m + 1;
         }
-        if drives.len() < fewest && self.drives.any_is_recovering() {
+        let width_min = self.log_width_min();
+        let is_enough = |drives: &[&Drive]| {
+            drives.len() >= fewest && self.drives.reach(drives.iter().copied()) >= width_min
+        };
+        if !is_enough(&drives) && self.drives.any_is_recovering() {
             return Err(NotOpened::DrivesRecover);
-        } else if drives.len() < fewest {
-            let what = format!(
-                "a write needs {fewest} drives, and {} can take one",
-                drives.len()
-            );
+        } else if !is_enough(&drives) {
+            let what = match drives.len() {
+                count if count < fewest => {
+                    format!("a write needs {fewest} drives, and {count} can take one")
+                }
+                _ => "a write needs drives in more failure domains".into(),
+            };
             return Err(NotOpened::TooFewDrives(self.drives.unavailable(&what)));
         }
         if matches!(lane, Lane::Client(_)) && !space.has_room_for_clients() {
@@ -195,70 +204,63 @@ impl Pool {
             // A drive that has lost zones must not stop the work that would win it some back.
             let has_room = |drive: &&Drive| drive.free.count() > space.checkpoint_reserve;
             drives.retain(has_room);
-            if drives.len() < fewest {
+            if !is_enough(&drives) {
                 // Then even a slow or draining drive is better than none.
-                drives = self
-                    .drives
-                    .iter()
-                    .filter(|drive| drive.takes_segments())
-                    .filter(has_room)
-                    .collect();
+                let writable = self.drives.iter().filter(|drive| drive.takes_segments());
+                drives = writable.filter(has_room).collect();
             }
         }
-        if drives.len() < fewest {
-            Err(NotOpened::NoSpace)
-        } else {
+        if is_enough(&drives) {
             Ok(drives)
+        } else {
+            Err(NotOpened::NoSpace)
         }
     }
 
+    /// Opens a segment with m parity shards, and as many data shards as the drives allow.
     pub fn open_for(&mut self, lane: Lane, space: &Space) -> Result<SegmentId, NotOpened> {
         let drives = self.drives_for(lane, space)?;
-        let count = drives.len().min(self.config.width());
+        let width = self.drives.width_on(drives.iter().copied());
         let is_rival = |other: Lane| other.is_log() == lane.is_log();
         let open = self.open_per_drive(is_rival);
-        let offers = drives.iter().filter_map(|drive| {
+        let offers = drives.into_iter().filter_map(|drive| {
             let open_segments = open.get(&drive.id()).copied().unwrap_or(0);
-            Some((
-                has_slot(drive, lane, &open),
-                candidate(drive, lane.is_log(), open_segments)?,
-            ))
+            candidate(drive, lane.is_log(), open_segments)
         });
-        let offers: Vec<_> = offers.collect();
-        if offers.len() < count {
+        let mut offers: Vec<_> = offers.collect();
+        if self.width_among(&offers) < width || (lane.is_log() && !self.may_open_log(width)) {
             return Err(NotOpened::Unlisted);
         }
-        let candidates: Vec<_> = offers
-            .into_iter()
-            .filter_map(|(has_slot, offer)| has_slot.then_some(offer))
-            .collect();
-        if candidates.len() < count {
+        offers.retain(|offer| has_slot(&self.drives.by_id[&offer.drive], lane, &open));
+        if self.width_among(&offers) < width {
             return Err(NotOpened::NoSlot(
                 self.open_where(|open| open.accepting && is_rival(open.lane))[0],
             ));
         }
-        let narrows = lane == Lane::Deletes && count < self.config.width();
-        let data_shards = if narrows {
-            count - self.config.m
-        } else {
-            self.config.k
-        };
-        let zones = self.choose_zones(&candidates, count, matches!(lane, Lane::Client(_)));
+        let zones = self.choose_zones(&offers, matches!(lane, Lane::Client(_)));
         let kind = if lane.is_log() {
             Kind::Log
         } else {
             Kind::Moved
         };
-        let writer = self.create_segment(&zones, data_shards, kind, lane.lifetime());
+        let writer = self.create_segment(&zones, kind, lane.lifetime());
         let (id, shards_min) = (
             writer.id(),
-            self.config.min_write_shards - (self.config.k - data_shards),
+            self.config.min_write_shards - (self.config.k - writer.header.data_shards),
         );
         self.open.insert(
             id,
             OpenSegment::new(lane, writer, shards_min, space.coming_reserve),
         );
         Ok(id)
+    }
+
+    /// The members of a segment on the candidates.
+    fn width_among(&self, candidates: &[Candidate]) -> usize {
+        let drives = candidates
+            .iter()
+            .map(|offer| &self.drives.by_id[&offer.drive]);
+        self.drives.width_on(drives)
     }
 
     /// Whether a segment has a member on a slow drive that new segments go around.
@@ -273,41 +275,35 @@ impl Pool {
             .any(|drive| drive.slow && eligible.iter().all(|other| other.id() != drive.id()))
     }
 
-    /// Opens a segment of the checkpoint, narrowed so that it keeps m parity shards.
     pub fn open_checkpoint_segment(&mut self) -> Option<SegmentWriter> {
         let candidates = |drives: Vec<&Drive>| {
-            drives
-                .iter()
-                .filter_map(|drive| candidate(drive, false, 0))
-                .collect::<Vec<_>>()
+            let offers = drives.iter().filter_map(|drive| candidate(drive, false, 0));
+            offers.collect::<Vec<_>>()
         };
-        let mut drives = candidates(
+        let mut offers = candidates(
             self.without_doubtful(self.drives.eligible(), |drive| drive.fault.is_some()),
         );
-        if drives.len() < self.config.k {
-            drives = candidates(
+        if self.width_among(&offers) < self.config.k {
+            offers = candidates(
                 self.drives
                     .iter()
                     .filter(|drive| drive.takes_segments())
                     .collect(),
             );
         }
-        let count = drives.len().min(self.config.width());
-        let data_shards = count
-            .checked_sub(self.config.m)
-            .filter(|&shards| shards > 0)?;
-        let zones = self.choose_zones(&drives, count, false);
-        Some(self.create_segment(&zones, data_shards, Kind::Checkpoint, Lifetime::Short))
+        if self.width_among(&offers) <= self.config.m {
+            return None;
+        }
+        let zones = self.choose_zones(&offers, false);
+        Some(self.create_segment(&zones, Kind::Checkpoint, Lifetime::Short))
     }
 
-    fn choose_zones(
-        &mut self,
-        candidates: &[Candidate],
-        count: usize,
-        ask_allocator: bool,
-    ) -> Vec<ZoneAddress> {
-        let mut request = ZoneRequest::default();
+    /// The zones of the widest segment that the candidates allow. Every new segment comes from
+    /// here, so none breaks the domain limit.
+    fn choose_zones(&mut self, candidates: &[Candidate], ask_allocator: bool) -> Vec<ZoneAddress> {
+        let (mut request, count) = (ZoneRequest::default(), self.width_among(candidates));
         (request.count, request.candidates, request.seed) = (count, candidates, self.rng.random());
+        request.domain_members_max = self.drives.domain_members_max();
         if ask_allocator {
             let zones = self.allocator.choose_zones(&request);
             let is_offered = |place: &ZoneAddress| {
@@ -315,8 +311,11 @@ impl Pool {
                     offer.drive == place.drive && offer.offered_zones.contains(&place.zone)
                 })
             };
-            let drives: BTreeSet<_> = zones.iter().map(|place| place.drive).collect();
-            if zones.len() == count && drives.len() == count && zones.iter().all(is_offered) {
+            let ids: BTreeSet<_> = zones.iter().map(|place| place.drive).collect();
+            let reach = self
+                .drives
+                .reach(ids.iter().filter_map(|&id| self.drives.get(id)));
+            if zones.len() == count && reach == count && zones.iter().all(is_offered) {
                 return zones;
             }
             self.events.count("allocator_overruled");
@@ -327,16 +326,13 @@ impl Pool {
     fn create_segment(
         &mut self,
         zones: &[ZoneAddress],
-        data_shards: usize,
         kind: Kind,
         lifetime: Lifetime,
     ) -> SegmentWriter {
-        let mut places: Vec<_> = zones.iter().copied().map(Some).collect();
-        places.resize(data_shards + self.config.m, None);
+        let places: Vec<_> = zones.iter().copied().map(Some).collect();
+        let data_shards = zones.len() - self.config.m;
         if data_shards < self.config.k {
             self.events.count("segment_narrowed");
-        } else if zones.len() < places.len() {
-            self.events.count("segment_opened_short");
         }
         let class = match kind {
             Kind::Log => Class::Client,

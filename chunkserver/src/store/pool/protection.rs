@@ -4,9 +4,10 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
 
+use super::drive::Freshness;
 use super::layout::{Layout, Member, Segment};
-use super::needs::{Need, Urgency};
-use super::state::Pool;
+use super::needs::{Need, RepairRoom, Urgency};
+use super::state::{Pool, UnsavedMargin};
 use crate::DriveId;
 use crate::format::Role;
 use crate::store::ids::{CheckpointNumber, SegmentId};
@@ -38,10 +39,12 @@ impl Pool {
                 Some(_) => {}
             }
         }
-        let members = damaged + missing + draining;
+        let crowding = self.crowding(segment) as u8;
+        let members = (damaged + missing + draining).max(crowding);
         (members > 0).then_some(Need {
             margin: self.config.m as i8 - (damaged + missing) as i8,
             damaged,
+            is_crowded: crowding > 0,
             bytes: segment.length * u64::from(members),
         })
     }
@@ -52,12 +55,31 @@ impl Pool {
             return;
         };
         let (old, new) = (segment.need, self.need_of(segment));
-        if old.is_some() || new.is_some() {
-            self.segments
-                .entry(id)
-                .and_modify(|segment| segment.need = new);
+        let domain_margins = (segment.domain_margin, self.domain_margin_of(segment));
+        if old.is_some() || new.is_some() || domain_margins.0 != domain_margins.1 {
+            self.segments.entry(id).and_modify(|segment| {
+                (segment.need, segment.domain_margin) = (new, domain_margins.1)
+            });
             self.needs.replace(id, old, new);
+            self.count_domain_margin(domain_margins.0, -1);
+            self.count_domain_margin(domain_margins.1, 1);
         }
+    }
+
+    pub(super) fn count_domain_margin(&mut self, margin: Option<u8>, change: i64) {
+        if let Some(margin) = margin {
+            let count = &mut self.domain_margins[usize::from(margin)];
+            *count = count.strict_add_signed(change);
+        }
+    }
+
+    /// Whether some segments may be worse off than their last assessments say.
+    pub(super) fn is_in_flux(&self) -> bool {
+        self.is_sweeping()
+            || self
+                .drives
+                .iter()
+                .any(|drive| drive.freshness == Freshness::Stale)
     }
 
     /// Whether a change of some drive has not reached all of its segments yet.
@@ -73,7 +95,7 @@ impl Pool {
     /// Brings about `segments_max` segments up to date with their drives. Returns the members that
     /// a zone report shows to be gone or short, for the caller to note as damaged.
     pub fn sweep(&mut self, segments_max: u64) -> Vec<(Arc<Layout>, usize)> {
-        let (mut work, mut short) = (0, Vec::new());
+        let (mut work, mut short, mut outdated) = (0, Vec::new(), Vec::new());
         for (&id, drive) in &mut self.drives.by_id {
             while work < segments_max
                 && drive.members.has_unchecked()
@@ -88,14 +110,24 @@ impl Pool {
                     if let Some(place) = member.place
                         && place.drive == id
                         && drive.members.mark_checked(place.zone)
-                        && (geometry.offline.contains(place.zone)
-                            || geometry.written_bytes(place.zone)
-                                < segment.length.min(member.valid))
                     {
-                        short.push((segment.layout().clone(), index));
+                        if drive.freshness == Freshness::Stale
+                            && !self.open.contains_key(&segment.id())
+                        {
+                            outdated.push((segment.id(), index));
+                        } else if drive.freshness == Freshness::Stale
+                            || geometry.offline.contains(place.zone)
+                            || geometry.written_bytes(place.zone) < segment.length.min(member.valid)
+                        {
+                            short.push((segment.layout().clone(), index));
+                        }
                     }
                 }
             }
+        }
+        // These are no errors of the drive, and there may be too many to log.
+        for (id, index) in outdated {
+            self.end_member(id, index, 0);
         }
         while work < segments_max
             && let Some(id) = self.unswept.pop_first()
@@ -112,17 +144,17 @@ impl Pool {
             self.assess(SegmentId(id));
             work += 1;
         }
+        self.is_relabelling &= self.is_sweeping();
         short
     }
 
     /// How many more members the worst-off segment can lose, also after a crash.
     pub fn margin(&self) -> isize {
         let m = self.config.m as isize;
-        let assessed = if self.is_sweeping() {
+        let assessed = if self.is_in_flux() {
             // Until the sweep ends, any segment may have a member on each of the doubtful drives.
             let drives = self.drives.iter().filter(|drive| drive.members.count() > 0);
-            let doubtful =
-                drives.filter(|drive| !drive.is_present() || drive.members.has_unchecked());
+            let doubtful = drives.filter(|drive| !drive.votes() || drive.members.has_unchecked());
             m - doubtful.count() as isize - self.needs.worst_damage() as isize
         } else {
             self.needs
@@ -130,27 +162,38 @@ impl Pool {
                 .next()
                 .map_or(m, |worst| worst.margin.into())
         };
-        let unsaved = self.unsaved_margin.map_or(m, |(margin, _)| margin.into());
+        let unsaved = self.unsaved.map_or(m, |unsaved| unsaved.margin.into());
         let of_holes = if self.holes.is_empty() { m } else { 0 };
         assessed.min(unsaved).min(of_holes)
     }
 
     pub fn has_unsaved_repairs(&self) -> bool {
-        self.unsaved_margin.is_some()
+        self.unsaved.is_some()
     }
 
-    /// Keeps counting a segment's present margin until `checkpoint` is durable. A crash before
+    /// Keeps counting a segment's present margins until `checkpoint` is durable. A crash before
     /// then would undo what is about to be mended.
     pub fn keep_margin_until(&mut self, id: SegmentId, checkpoint: CheckpointNumber) {
-        let of_members = self
-            .segment(id)
-            .and_then(|segment| Some(self.need_of(segment)?.margin));
+        let Some(segment) = self.segment(id) else {
+            return;
+        };
+        let of_members = self.need_of(segment).map(|need| need.margin);
         let of_holes = (!self.holes.of(id).is_empty()).then_some(0);
-        if let Some(own) = of_members.into_iter().chain(of_holes).min() {
-            let margin = self
-                .unsaved_margin
-                .map_or(own, |(margin, _)| margin.min(own));
-            self.unsaved_margin = Some((margin, checkpoint));
+        if let Some(margin) = of_members.into_iter().chain(of_holes).min() {
+            let domain_margin = self
+                .domain_margin_of(segment)
+                .filter(|_| of_holes.is_none());
+            let own = UnsavedMargin {
+                margin,
+                domain_margin: domain_margin.unwrap_or(0),
+                saved_by: checkpoint,
+            };
+            let earlier = self.unsaved.unwrap_or(own);
+            self.unsaved = Some(UnsavedMargin {
+                margin: earlier.margin.min(own.margin),
+                domain_margin: earlier.domain_margin.min(own.domain_margin),
+                ..own
+            });
         }
     }
 
@@ -167,7 +210,12 @@ impl Pool {
         if let Some(place) = place
             && let Some(drive) = self.drives.by_id.get_mut(&place.drive)
         {
-            tracing::warn!(drive = place.drive, path = ?drive.name, zone = place.zone, offset, "a shard is damaged");
+            tracing::warn!(
+                zone = place.zone,
+                offset,
+                "a shard on {} is damaged",
+                drive.describe()
+            );
             drive.damage_count += 1;
         }
         self.events.count("damage_found");
@@ -208,17 +256,23 @@ impl Pool {
         self.holes.forget(id);
     }
 
-    /// Takes the least protected segment off repair's queue. `destinations` have room now.
-    pub fn next_needy(&mut self, destinations: &[DriveId]) -> Option<Urgency> {
-        self.needs.next(destinations)
+    /// Takes the least protected segment off repair's queue.
+    pub fn next_needy(&mut self, room: &RepairRoom) -> Option<Urgency> {
+        self.needs.next(room)
     }
 
     pub fn put_back_needy(&mut self, urgency: Urgency) {
         self.needs.put_back(urgency);
     }
 
-    /// Sets a segment aside until a drive has room that is not among `useless_drives`.
-    pub fn park_needy(&mut self, urgency: Urgency, useless_drives: BTreeSet<DriveId>) {
-        self.needs.park(urgency, useless_drives);
+    /// Sets a segment aside until a drive has room that is not among `useless_drives`, or, if it
+    /// is parked `for_limit`, until repair may exceed the domain limit.
+    pub fn park_needy(
+        &mut self,
+        urgency: Urgency,
+        useless_drives: BTreeSet<DriveId>,
+        for_limit: bool,
+    ) {
+        self.needs.park(urgency, useless_drives, for_limit);
     }
 }

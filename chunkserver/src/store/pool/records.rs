@@ -1,11 +1,14 @@
 //! What a checkpoint records of the pool.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
+use prost::Message;
+
+use super::drive::Drive;
 use super::layout::Segment;
+use super::listing::Listing;
 use super::state::Pool;
-use crate::DriveId;
-use crate::format::{Listed, SegmentRecord};
+use crate::format::{ROOT_AREA_BYTES, Root, SegmentRecord};
 use crate::store::ids::SegmentId;
 
 impl Pool {
@@ -43,42 +46,25 @@ impl Pool {
         std::mem::take(&mut self.changed)
     }
 
-    /// Lists enough free zones to write `interval_bytes` twice, with every open slot in use.
-    pub fn propose_lists(&mut self, interval_bytes: u64) -> Vec<Listed> {
-        let (k, width) = (self.config.k as u64, self.config.width() as u64);
-        let segments = interval_bytes / (self.drives.zone_bytes() * k) + 1;
-        let per_drive = (2 * segments * width / self.drives.count() as u64).min(200) + 2;
-        let mut freed: BTreeMap<DriveId, Vec<u32>> = BTreeMap::new();
-        for place in self.retired.unpinned() {
-            freed.entry(place.drive).or_default().push(place.zone);
+    /// The next root, without its number and its checkpoint.
+    pub fn next_root(&self, listing: &Listing) -> Root {
+        let staying = self.drives.iter().filter(|drive| !drive.leaving);
+        let mut root = Root {
+            pool: self.config.pool.to_le_bytes().to_vec(),
+            data_shards: self.config.k as u32,
+            parity_shards: self.config.m as u32,
+            drives: self.drives.table(),
+            next_drive: self.drives.next_id,
+            has_domain_limit: self.drives.limit.is_on,
+            wants_domain_limit: self.drives.limit.is_wanted,
+            log_width_min: listing.width_min as u32,
+            notes: staying.map(Drive::note).collect(),
+            ..Root::default()
+        };
+        // The paths are only a help to the operator, and the checkpoint's segments need the room.
+        if root.encoded_len() as u64 > ROOT_AREA_BYTES.min(self.drives.zone_bytes()) / 4 {
+            root.notes.iter_mut().for_each(|note| note.path.clear());
         }
-        // A listed zone that cannot be read leaves the next open in doubt, so no bad one is listed.
-        let lists = self.drives.by_id.iter_mut().map(|(&id, drive)| {
-            let count = per_drive + drive.slots().clients as u64;
-            let geometry = drive.geometry.as_ref().filter(|_| !drive.is_failed());
-            let zones = geometry.map_or_else(Vec::new, |geometry| {
-                let freed = freed.remove(&id).unwrap_or_default().into_iter();
-                drive
-                    .free
-                    .propose_list(freed.filter(|&zone| geometry.usable.contains(zone)), count)
-            });
-            Listed { drive: id, zones }
-        });
-        lists.collect()
-    }
-
-    /// Lets log segments be opened in the zones that a durable checkpoint lists.
-    pub fn adopt_lists(&mut self, lists: Vec<Listed>) {
-        for list in lists {
-            self.drives
-                .by_id
-                .entry(list.drive)
-                .and_modify(|drive| drive.free.set_listed(list.zones));
-        }
-    }
-
-    /// How many segments fit the listed zones that are left.
-    pub fn listed_segments(&self) -> u64 {
-        self.drives.placeable_by(|drive| drive.free.listed_count())
+        root
     }
 }

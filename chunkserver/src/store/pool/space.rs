@@ -29,7 +29,7 @@ pub struct Space {
     /// so that the cleaner makes room before that reserve takes what the cleaner needs.
     pub coming_reserve: u64,
     pub cleaner_reserve: u64,
-    /// The chunk bytes that a segment is sure to take.
+    /// The chunk bytes that a new segment is sure to take. It is less while segments narrow.
     pub segment_bytes: u64,
 }
 
@@ -70,7 +70,7 @@ impl Pool {
             checkpoint_reserve: reserve_for(base_bytes),
             coming_reserve: reserve_for(base_bytes + (base_bytes + narrow_bytes) / 8),
             cleaner_reserve: cleaner_reserve(total),
-            segment_bytes: self.segment_bytes(),
+            segment_bytes: self.new_segment_bytes(),
         }
     }
 
@@ -86,7 +86,12 @@ impl Pool {
         (stripes * shard_bytes + rest.saturating_sub(overhead)).max(1)
     }
 
-    /// The chunk bytes that a segment is sure to take.
+    /// The chunk bytes that a segment which is opened now is sure to take.
+    pub fn new_segment_bytes(&self) -> u64 {
+        self.member_payload_bytes() * self.drives.data_shards() as u64
+    }
+
+    /// The chunk bytes that a segment of full width is sure to take.
     pub fn segment_bytes(&self) -> u64 {
         self.member_payload_bytes() * self.config.k as u64
     }
@@ -97,9 +102,27 @@ impl Pool {
     }
 
     pub fn capacity_bytes(&self) -> u64 {
-        let total = self.drives.total_segments();
+        self.capacity_of(self.drives.total_segments())
+    }
+
+    /// The capacity of a pool that holds `total` segments like these.
+    pub fn capacity_of(&self, total: u64) -> u64 {
         let segments = total.saturating_sub(cleaner_reserve(total) + SPARE_SEGMENTS);
         ((segments * self.segment_bytes()) as f64 * (1.0 - SLACK)) as u64
+    }
+
+    /// How much more fits beside `used_bytes`, in segments as narrow as the absent drives make them.
+    pub fn writable_bytes(&self, used_bytes: u64) -> u64 {
+        let (k, capacity) = (self.config.k, self.capacity_bytes());
+        let present = self.drives.iter().filter(|drive| drive.is_present());
+        let data_shards = self.drives.width_on(present).saturating_sub(self.config.m);
+        let narrowed = |bytes: u64| (u128::from(bytes) * data_shards as u128 / k as u128) as u64;
+        let lost_bytes = self.narrowing * self.member_payload_bytes();
+        // Either all data is narrow in the end, or what is wide now stays so.
+        let beside_wide = narrowed(capacity.saturating_sub(used_bytes + lost_bytes));
+        narrowed(capacity)
+            .saturating_sub(used_bytes)
+            .max(beside_wide)
     }
 
     fn segment_record_bytes_max(&self) -> u64 {

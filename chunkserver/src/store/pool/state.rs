@@ -11,10 +11,12 @@ use zone_alloc::{Allocator, Buffer};
 use super::drives::Drives;
 use super::holes::Holes;
 use super::layout::Segment;
+use super::listing::Listing;
 use super::needs::Needs;
 use super::open_segment::OpenSegment;
 use super::retired::RetiredZones;
 use crate::DriveId;
+use crate::limits::SHARDS_MAX;
 use crate::store::config::PoolConfig;
 use crate::store::events::Events;
 use crate::store::ids::{CheckpointNumber, SegmentId};
@@ -42,8 +44,25 @@ pub struct Pool {
     pub(super) unswept: BTreeSet<DriveId>,
     /// The segments whose needs may be out of date.
     pub(super) unassessed: RoaringTreemap,
-    /// The least margin of what has been mended in memory only, and the checkpoint that saves it.
-    pub(super) unsaved_margin: Option<(i8, CheckpointNumber)>,
+    /// The sweep has yet to take in a change of the labels or the domain limit.
+    pub(super) is_relabelling: bool,
+    /// At index n, how many segments can lose n whole domains.
+    pub(super) domain_margins: [u64; SHARDS_MAX],
+    /// How many data shards the segments that hold chunks have fewer than k, in all.
+    pub(super) narrowing: u64,
+    pub(super) unsaved: Option<UnsavedMargin>,
+
+    /// Of the last durable checkpoint, and of the one that is being written.
+    pub(super) listing: Option<Listing>,
+    pub(super) proposed_listing: Option<Listing>,
+}
+
+/// The least margins of what has been mended in memory only.
+#[derive(Clone, Copy)]
+pub(super) struct UnsavedMargin {
+    pub margin: i8,
+    pub domain_margin: u8,
+    pub saved_by: CheckpointNumber,
 }
 
 impl Pool {
@@ -70,7 +89,12 @@ impl Pool {
             holes: Holes::default(),
             unswept: BTreeSet::new(),
             unassessed: RoaringTreemap::new(),
-            unsaved_margin: None,
+            is_relabelling: false,
+            domain_margins: Default::default(),
+            narrowing: 0,
+            unsaved: None,
+            listing: None,
+            proposed_listing: None,
         }
     }
 

@@ -50,6 +50,7 @@ impl Pool {
     /// Adds a segment just as the checkpoint records it.
     pub fn add_recorded_segment(&mut self, segment: Segment) {
         let id = segment.id();
+        self.narrowing += self.narrowing_of(&segment);
         segment
             .layout()
             .places()
@@ -59,6 +60,15 @@ impl Pool {
             "{id:?} is added twice"
         );
         self.assess(id);
+    }
+
+    pub(super) fn narrowing_of(&self, segment: &Segment) -> u64 {
+        let narrowed_by = self.config.k - segment.layout().data_shards;
+        if self.is_checkpoint(segment.id()) {
+            0
+        } else {
+            narrowed_by as u64
+        }
     }
 
     /// The one way to change what a checkpoint records of a segment.
@@ -136,6 +146,8 @@ impl Pool {
             return;
         };
         self.needs.replace(id, segment.need, None);
+        self.count_domain_margin(segment.domain_margin, -1);
+        self.narrowing -= self.narrowing_of(&segment);
         self.holes.remove_segment(id);
         self.checkpoint_segments.remove(&id);
         for place in segment.layout().places() {
@@ -146,7 +158,7 @@ impl Pool {
     /// Empties the table, for a recovery that starts over from the stripes.
     pub fn forget_segments(&mut self) {
         (self.segments, self.checkpoint_segments, self.changed) = Default::default();
-        (self.needs, self.holes) = Default::default();
+        (self.needs, self.holes, self.domain_margins, self.narrowing) = Default::default();
         self.drives
             .by_id
             .values_mut()
@@ -159,8 +171,7 @@ impl Pool {
             .release(durable)
             .into_iter()
             .for_each(|place| self.free_zone(place));
-        self.unsaved_margin
-            .take_if(|&mut (_, saved_by)| saved_by <= durable);
+        self.unsaved.take_if(|unsaved| unsaved.saved_by <= durable);
     }
 
     /// Takes a free zone for a member that is being rebuilt.

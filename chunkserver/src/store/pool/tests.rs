@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use zone_alloc::{Fill, ZoneAddress};
 
-use super::{Drive, Drives, Lane, Layout, NotOpened, Pool, Segment};
+use super::{Drive, Drives, Lane, Layout, NotOpened, Pool, RepairRoom, Segment};
 use crate::device::Access;
 use crate::device::sim::{SimRack, SimSpec};
-use crate::format::{DriveRecord, Role};
+use crate::format::{DriveNote, DriveRecord, Role, Root};
 use crate::queue::QueueContext;
 use crate::store::config::PoolConfig;
 use crate::store::events::Events;
@@ -35,7 +35,7 @@ async fn pool(drives: DriveId) -> Pool {
             config.settings.io_timeout,
         )
         .await;
-        let (queue, roots) = found.unwrap().start(&tasks, &queues);
+        let (queue, label) = found.unwrap().start(&tasks, &queues);
         queue.prepare().await.unwrap();
         let record = DriveRecord {
             id,
@@ -43,9 +43,16 @@ async fn pool(drives: DriveId) -> Pool {
             zone_bytes: ZONE_BYTES,
             ..DriveRecord::default()
         };
-        all.push(Drive::present(record, queue, roots));
+        all.push(Drive::new(record, DriveNote::default()).present(queue, label));
     }
-    let table = Drives::new(config.clone(), all, drives);
+    let table = Drives::new(
+        config.clone(),
+        all,
+        &Root {
+            next_drive: drives,
+            ..Root::default()
+        },
+    );
     let mut pool = Pool::new(config, Events::default(), Box::new(Fill::default()), table);
     (0..drives).for_each(|id| assert!(pool.mark_writable(id)));
     pool
@@ -63,6 +70,13 @@ fn add_segment(pool: &mut Pool, first: DriveId) -> SegmentId {
         8192,
     ));
     id
+}
+
+fn room(drives: &[DriveId]) -> RepairRoom {
+    RepairRoom {
+        drives: drives.into(),
+        may_crowd: false,
+    }
 }
 
 fn free_zones(pool: &Pool, drive: DriveId) -> u64 {
@@ -165,10 +179,10 @@ async fn a_segment_with_nowhere_to_go_comes_up_again_only_when_another_drive_has
     let mut pool = pool(6).await;
     let id = add_segment(&mut pool, 0);
     pool.end_member(id, 0, 0);
-    let urgency = pool.next_needy(&[1, 2]).unwrap();
-    pool.park_needy(urgency, [1, 2, 3, 4].into());
-    assert_eq!(pool.next_needy(&[2, 3, 4]), None);
-    assert_eq!(pool.next_needy(&[2, 5]), Some(urgency));
+    let urgency = pool.next_needy(&room(&[1, 2])).unwrap();
+    pool.park_needy(urgency, [1, 2, 3, 4].into(), false);
+    assert_eq!(pool.next_needy(&room(&[2, 3, 4])), None);
+    assert_eq!(pool.next_needy(&room(&[2, 5])), Some(urgency));
 }
 
 #[tokio::test]
@@ -182,7 +196,7 @@ async fn clients_open_only_listed_zones_and_leave_the_reserves_to_the_cleaner() 
     while pool.space(1).has_room_for_clients() {
         add_segment(&mut pool, 0);
     }
-    let lists = pool.propose_lists(0);
+    let (lists, _) = pool.propose_lists(0, false);
     pool.adopt_lists(lists);
     pool.begin_epoch(1000);
     assert!(matches!(

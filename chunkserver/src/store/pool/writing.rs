@@ -1,6 +1,6 @@
 //! Following open segments: sealing their stripes, flushing them, and ending the members that fail.
 
-use super::open_segment::{LoggedExtents, OpenSegment, SealedStripe};
+use super::open_segment::{Lane, LoggedExtents, OpenSegment, SealedStripe};
 use super::space::Space;
 use super::state::Pool;
 use crate::store::ids::{SegmentId, SegmentOffset};
@@ -136,25 +136,19 @@ impl Pool {
         self.assess(id);
     }
 
-    /// The open segments that have fewer members on eligible drives than a new one would get.
-    pub fn short_open_segments(&self, space: &Space) -> Vec<SegmentId> {
-        let eligible: Vec<_> = self
-            .drives
-            .eligible()
-            .iter()
-            .map(|drive| drive.id())
-            .collect();
-        let width = eligible.len().min(self.config.width());
+    /// The open segments that are worse than a new one would be: narrower, beyond the domain
+    /// limit, or on a drive that new ones go around.
+    pub fn unfit_open_segments(&self, space: &Space) -> Vec<SegmentId> {
+        let eligible = self.drives.eligible();
+        let width = self.drives.width_on(eligible.iter().copied());
         // Without room for a better segment, the cleaner would copy the same bytes for ever.
         let has_room = space.free > space.checkpoint_reserve;
         self.open_where(|open| {
-            let places = open.writer.header.members.iter().flatten();
-            let members = places
-                .filter(|place| eligible.contains(&place.drive))
-                .count();
-            open.accepting
-                && (has_room || open.lane.is_log())
-                && members < width.min(open.writer.zones.len())
+            let mut places = open.writer.header.members.iter().flatten();
+            let is_unfit = (open.lane != Lane::Deletes && open.writer.zones.len() < width)
+                || self.crowding(&self.segments[&open.id()]) > 0
+                || !places.all(|place| eligible.iter().any(|drive| drive.id() == place.drive));
+            open.accepting && (has_room || open.lane.is_log()) && is_unfit
         })
     }
 }

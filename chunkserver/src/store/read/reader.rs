@@ -187,7 +187,7 @@ impl Reader {
             if window.is_empty() && !self.sources(layout).is_rotational() {
                 window_bytes = window_bytes.min(shared.config.stripe_bytes() as u64);
             }
-            let stripe = extent.locate(at, layout.data_shards);
+            let stripe = extent.locate(at, shared.config.k);
             at += stripe.payload.len() as u64;
             window.push((extent.segment, stripe));
         }

@@ -1,13 +1,16 @@
 //! Verifying all segments, on a schedule or on demand, to find damage while it can be repaired.
 
+use std::ops::RangeInclusive;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::StreamExt;
-use tokio::time::{sleep, timeout};
+use futures::{FutureExt, StreamExt};
+use tokio::time::{Instant, sleep};
+use tokio_util::task::AbortOnDropHandle;
 
 use super::inspect::inspect_drives;
-use super::verify::{Findings, verify_segment};
+use super::verify::{Findings, verify_memory_bytes, verify_segment};
 use crate::store::engine::{Engine, ScrubPosition};
 use crate::store::ids::SegmentId;
 use crate::store::pool::Segment;
@@ -16,6 +19,14 @@ use crate::{Result, ScrubReport};
 
 /// One step adds up the sizes of this many segments.
 const SUMMED_SEGMENTS_MAX: usize = 4096;
+/// A scheduled pass aims to take this much of the interval, which leaves it time to catch up.
+const PASS_PERCENT: u64 = 90;
+/// A pass reads ahead with at most one part in this many of the memory budget.
+const BUDGET_PARTS: u64 = 3;
+/// A crash undoes at most this much of a pass, even if nothing else causes a checkpoint.
+const SAVE_PERIOD_MAX: Duration = Duration::from_secs(600);
+/// Passes that run back to back pause this long.
+const PAUSE_MIN: Duration = Duration::from_millis(10);
 
 /// Runs a demanded pass, or joins the one that is running, and waits for its repairs.
 pub async fn scrub(shared: &Arc<Shared>) -> Result<ScrubReport> {
@@ -30,28 +41,12 @@ pub async fn scrub(shared: &Arc<Shared>) -> Result<ScrubReport> {
 
 pub async fn run(shared: Arc<Shared>) {
     loop {
-        let demanded = shared.wait_for(|engine| engine.reports().scrub.demanded);
-        let wait = time_to_next(&shared).map_or(Duration::from_secs(86_400), |wait| {
-            wait.min(Duration::from_secs(3600))
-        });
-        if timeout(wait, demanded).await.is_ok() {
-            demanded_pass(&shared).await;
-        } else if time_to_next(&shared) == Some(Duration::ZERO) {
-            scheduled_step(&shared).await;
+        tokio::select! {
+            biased;
+            () = shared.wait_for(|engine| engine.reports().scrub.demanded) => demanded_pass(&shared).await,
+            () = scheduled_pass(&shared) => {}
         }
     }
-}
-
-/// The schedule spreads the segments, and the drives' inspection, evenly over the interval.
-fn time_to_next(shared: &Shared) -> Option<Duration> {
-    let (segments, position) =
-        shared.look(|engine| (engine.pool().segment_count(), engine.reports().scrub));
-    let each = shared.config.settings.scrub_interval? / (segments + 1) as u32;
-    let since = shared
-        .config
-        .now_micros()
-        .saturating_sub(position.stepped_micros);
-    Some(each.saturating_sub(Duration::from_micros(since)))
 }
 
 /// The first segment from `first` on.
@@ -59,56 +54,176 @@ pub fn next_segment(shared: &Shared, first: SegmentId) -> Option<SegmentId> {
     shared.look(|engine| engine.pool().segments_from(first).next().map(Segment::id))
 }
 
-async fn scheduled_step(shared: &Arc<Shared>) {
-    let started = shared.config.now_micros();
-    let next = next_segment(shared, shared.look(|engine| engine.reports().scrub.next));
-    match next {
-        Some(id) => drop(verify_segment(shared, id).await),
-        None => inspect_drives(shared).await,
-    }
-    shared.step(|engine| {
-        let position = &mut engine.reports_mut().scrub;
-        position.stepped_micros = started;
-        if !position.demanded {
-            position.next = next.map(SegmentId::next).unwrap_or_default();
-        }
-    });
-    sleep(Duration::from_millis(1)).await;
+fn position(shared: &Shared) -> ScrubPosition {
+    shared.look(|engine| engine.reports().scrub)
 }
 
-/// What the members of the segments from `first` to `last` hold.
-async fn stored_bytes(shared: &Shared, mut first: SegmentId, last: SegmentId) -> u64 {
-    let mut total = 0;
+/// Begins a pass over the segments that there are now, unless one is under way. Returns the first
+/// and the last of those that it has yet to verify.
+fn begin_pass(shared: &Arc<Shared>) -> RangeInclusive<SegmentId> {
+    let now = shared.config.now_micros();
+    shared.step(|engine| {
+        let newest = engine.pool().last_segment_id();
+        let position = &mut engine.reports_mut().scrub;
+        if position.last.is_none() {
+            (
+                position.next,
+                position.began_micros,
+                position.stepped_micros,
+            ) = (SegmentId::default(), now, now);
+        }
+        position.next..=*position.last.get_or_insert(newest)
+    })
+}
+
+fn end_pass(engine: &mut Engine) {
+    let now = engine.pool().config().now_micros();
+    let position = &mut engine.reports_mut().scrub;
+    (position.last, position.ended_micros) = (None, Some(now));
+    engine.want_checkpoint();
+}
+
+/// How many segments there are in a range, and what their members hold.
+async fn measure(shared: &Shared, range: &RangeInclusive<SegmentId>) -> (u64, u64) {
+    let (mut first, mut count, mut bytes) = (*range.start(), 0, 0);
     loop {
         let end = shared.look(|engine| {
-            let segments = engine
-                .pool()
-                .segments_from(first)
-                .take_while(|segment| segment.id() <= last);
-            let segments = segments.take(SUMMED_SEGMENTS_MAX);
-            segments
-                .inspect(|segment| {
-                    total += segment.length() * segment.layout().members.len() as u64
-                })
-                .last()
-                .map(Segment::id)
+            let segments = engine.pool().segments_from(first);
+            let segments = segments.take_while(|segment| range.contains(&segment.id()));
+            let counted = segments.take(SUMMED_SEGMENTS_MAX).inspect(|segment| {
+                count += 1;
+                bytes += segment.length() * segment.layout().members.len() as u64;
+            });
+            counted.last().map(Segment::id)
         });
-        let Some(end) = end else { return total };
+        let Some(end) = end else {
+            return (count, bytes);
+        };
         first = end.next();
         tokio::task::yield_now().await;
     }
 }
 
+/// Verifies the segments of a range, each once its `turn` has come. If turns come quickly, that is
+/// enough at once to keep all drives busy.
+async fn verify_range<Turn: Future<Output = ()>>(
+    shared: &Arc<Shared>,
+    range: RangeInclusive<SegmentId>,
+    mut turn: impl FnMut() -> Turn,
+    mut take: impl FnMut(&mut Engine, Findings),
+) {
+    let config = &shared.config;
+    let by_drives = shared
+        .look(|engine| engine.pool().drives().count())
+        .div_ceil(config.width());
+    let by_memory = (config.memory_budget / BUDGET_PARTS / verify_memory_bytes(config)) as usize;
+    let ids = std::iter::successors(next_segment(shared, *range.start()), |id| {
+        next_segment(shared, id.next())
+    });
+    let due = futures::stream::iter(ids.take_while(|id| range.contains(id)))
+        .then(|id| turn().map(move |()| id));
+    // Each runs in a task of its own, so that its CRCs can take another core.
+    let verified = due.map(|id| {
+        let own = shared.clone();
+        let task = shared
+            .tasks
+            .spawn(async move { verify_segment(&own, id).await });
+        AbortOnDropHandle::new(task)
+            .map(move |findings| (id, findings.ok().flatten().unwrap_or_default()))
+    });
+    let mut verified = pin!(verified.buffered(by_drives.min(by_memory).max(1)));
+    let save_period = config
+        .settings
+        .scrub_interval
+        .map_or(SAVE_PERIOD_MAX, |interval| {
+            (interval / 8).min(SAVE_PERIOD_MAX)
+        });
+    let mut saved = Instant::now();
+    while let Some((id, findings)) = verified.next().await {
+        shared.step(|engine| {
+            let position = &mut engine.reports_mut().scrub;
+            (position.next, position.stepped_micros) = (id.next(), config.now_micros());
+            // Checkpoints save the pass's progress, so reading brings the next one nearer too.
+            engine.count_towards_checkpoint(findings.checked_bytes / 16);
+            if saved.elapsed() >= save_period {
+                saved = Instant::now();
+                engine.want_checkpoint();
+            }
+            take(engine, findings);
+        });
+    }
+}
+
+/// Sleeps until a time of day that is at most `longest` away. The clock may be set meanwhile.
+async fn sleep_until_micros(shared: &Shared, due_micros: u64, longest: Duration) {
+    let started = Instant::now();
+    loop {
+        let by_clock = Duration::from_micros(due_micros.saturating_sub(shared.config.now_micros()));
+        match by_clock.min(longest.saturating_sub(started.elapsed())) {
+            Duration::ZERO => return,
+            left => sleep(left.min(Duration::from_secs(3600))).await,
+        }
+    }
+}
+
+/// Spreads the segments, and the drives' inspection, evenly over most of the interval. A pass that
+/// has fallen behind does not pause.
+async fn scheduled_pass(shared: &Arc<Shared>) {
+    let Some(interval) = shared.config.settings.scrub_interval else {
+        return std::future::pending().await;
+    };
+    let interval_micros = u64::try_from(interval.as_micros()).unwrap_or(u64::MAX);
+    if let ScrubPosition {
+        last: None,
+        ended_micros: Some(_),
+        began_micros,
+        ..
+    } = position(shared)
+    {
+        sleep(PAUSE_MIN).await;
+        sleep_until_micros(
+            shared,
+            began_micros.saturating_add(interval_micros),
+            interval,
+        )
+        .await;
+    }
+    let range = begin_pass(shared);
+    let (segments, _) = measure(shared, &range).await;
+    let ScrubPosition {
+        began_micros,
+        stepped_micros,
+        ..
+    } = position(shared);
+    // A clock that has been set back must not put the pass off.
+    let now = shared.config.now_micros();
+    let end_micros = began_micros
+        .min(now)
+        .saturating_add(interval_micros / 100 * PASS_PERCENT);
+    let mut due_micros = stepped_micros.min(now);
+    let step_micros = end_micros.saturating_sub(due_micros) / (segments + 1);
+    let mut turn = || {
+        due_micros = due_micros.saturating_add(step_micros);
+        sleep_until_micros(shared, due_micros, Duration::from_micros(step_micros))
+    };
+    verify_range(shared, range, &mut turn, |_, _| {}).await;
+    turn().await;
+    inspect_drives(shared).await;
+    shared.step(|engine| {
+        // A demand that has just come has begun its own pass.
+        if !engine.reports().scrub.demanded {
+            end_pass(engine);
+        }
+    });
+}
+
 async fn demanded_pass(shared: &Arc<Shared>) {
-    let set_progress = async || {
-        let (first, last) =
-            shared.look(|engine| (engine.reports().scrub.next, engine.pool().last_segment_id()));
-        let left_bytes = stored_bytes(shared, first, last).await;
+    let show_progress = async |range: &RangeInclusive<SegmentId>| {
+        let (_, left_bytes) = measure(shared, range).await;
         shared
             .step(|engine| engine.reports_mut().scrubbed = Some((Default::default(), left_bytes)));
-        (first, last)
     };
-    set_progress().await;
+    show_progress(&(SegmentId::default()..=SegmentId(u64::MAX))).await;
     inspect_drives(shared).await;
     shared
         .wait_for(|engine| {
@@ -116,36 +231,21 @@ async fn demanded_pass(shared: &Arc<Shared>) {
         })
         .await;
     shared.step(Engine::seal_all);
-    let (first, last) = set_progress().await;
+    let range = begin_pass(shared);
+    show_progress(&range).await;
 
-    let at_once =
-        shared.look(|engine| (engine.pool().drives().count() / shared.config.width()).clamp(1, 8));
-    let ids = std::iter::successors(next_segment(shared, first), |id| {
-        next_segment(shared, id.next())
-    });
-    let verified = futures::stream::iter(ids.take_while(|&id| id <= last))
-        .map(|id| async move { (id, verify_segment(shared, id).await) });
-    let (mut verified, mut all) = (verified.buffered(at_once), Findings::default());
-    while let Some((id, findings)) = verified.next().await {
-        let bytes = findings.checked_bytes;
+    let mut all = Findings::default();
+    let take = |engine: &mut Engine, findings: Findings| {
+        if let Some((effort, left_bytes)) = &mut engine.reports_mut().scrubbed {
+            effort.done_bytes += findings.checked_bytes;
+            *left_bytes = left_bytes.saturating_sub(findings.checked_bytes);
+        }
         all.add(findings);
-        shared.step(|engine| {
-            let reports = engine.reports_mut();
-            reports.scrub.next = id.next();
-            if let Some((effort, left_bytes)) = &mut reports.scrubbed {
-                effort.done_bytes += bytes;
-                *left_bytes = left_bytes.saturating_sub(bytes);
-            }
-            // Checkpoints save the pass's progress, so reading brings the next one nearer too.
-            engine.count_towards_checkpoint(bytes / 16);
-        });
-    }
+    };
+    verify_range(shared, range, || async {}, take).await;
     shared.step(|engine| {
-        engine
-            .reports_mut()
-            .scrubbed
-            .iter_mut()
-            .for_each(|(_, left_bytes)| *left_bytes = 0)
+        let scrubbed = engine.reports_mut().scrubbed.iter_mut();
+        scrubbed.for_each(|(_, left_bytes)| *left_bytes = 0)
     });
     shared.wait_for(|engine| !engine.repair_is_active()).await;
     let report = all.report(shared).await;
@@ -156,12 +256,10 @@ async fn demanded_pass(shared: &Arc<Shared>) {
         "a scrub has ended"
     );
     shared.step(|engine| {
+        end_pass(engine);
         let reports = engine.reports_mut();
-        reports.scrub = ScrubPosition {
-            stepped_micros: shared.config.now_micros(),
-            ..ScrubPosition::default()
-        };
         (reports.scrubbed, reports.last_scrub) = (None, Arc::new(report));
+        reports.scrub.demanded = false;
         reports.scrubs_ended += 1;
     });
 }

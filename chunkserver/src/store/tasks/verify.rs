@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use crate::ScrubReport;
 use crate::queue::Class;
+use crate::store::config::PoolConfig;
 use crate::store::engine::Engine;
 use crate::store::ids::SegmentId;
 use crate::store::memory::Use;
@@ -31,10 +32,15 @@ pub struct Findings {
     damage: Vec<Damage>,
 }
 
+/// What verifying one segment holds in memory.
+pub fn verify_memory_bytes(config: &PoolConfig) -> u64 {
+    Walker::burst_bytes(config) * 3 * config.width() as u64 / 2
+}
+
 /// Verifies one segment, and notes what is wrong with it.
 pub async fn verify_segment(shared: &Arc<Shared>, id: SegmentId) -> Findings {
     let config = &shared.config;
-    let bytes = Walker::burst_bytes(config) * 3 * config.width() as u64 / 2;
+    let bytes = verify_memory_bytes(config);
     let _permit = shared
         .memory
         .take(Use::Read, bytes, shared.memory.ticket())

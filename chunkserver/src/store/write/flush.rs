@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::waiting::retry;
+use super::waiting::{retry, wait};
 use crate::store::engine::{Blocked, Engine};
 use crate::store::errors::invalid;
 use crate::store::ids::EntryNumber;
@@ -36,7 +36,8 @@ async fn make_durable(shared: &Arc<Shared>, token: Option<FlushToken>) -> Result
             None if journal.has_lost_buffered() => {
                 "a buffered write since the store opened (flush its token to tell which)"
             }
-            _ => return Ok(()),
+            // The entry is durable, but its acknowledgement may be held.
+            _ => return Ok(engine.durable(number)),
         };
         if journal.is_barred() {
             // Until a checkpoint has recorded the loss, a crash could still undo it.
@@ -45,5 +46,5 @@ async fn make_durable(shared: &Arc<Shared>, token: Option<FlushToken>) -> Result
         let message = format!("{what} was lost before it became durable; write it again");
         Err(Error::new(ErrorKind::BufferedWriteLost, message).into())
     };
-    retry(shared, || shared.quiet_step(attempt)).await
+    wait(retry(shared, || shared.quiet_step(attempt)).await?).await
 }

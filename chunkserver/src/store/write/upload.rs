@@ -42,6 +42,8 @@ pub struct Upload {
     /// How far `length` may grow before capacity is checked again.
     admitted_length: u64,
     crc32c: u32,
+    /// Of the segments that are being opened. A buffer is as large as one of their stripes.
+    data_shards: usize,
     /// A write failed or was cancelled part-way.
     broken: bool,
     times: Times,
@@ -69,6 +71,7 @@ impl Upload {
             length: 0,
             admitted_length: hint,
             crc32c: 0,
+            data_shards: shared.config.k,
             broken: false,
             times: Times::default(),
         };
@@ -78,8 +81,9 @@ impl Upload {
 
     async fn begin(&mut self, length_hint: u64) -> Result<()> {
         let shared = &self.shared;
-        shared.quiet_step(|engine| {
-            engine.add_upload(self.id, self.options.lifetime, self.staging.clone())
+        self.data_shards = shared.quiet_step(|engine| {
+            engine.add_upload(self.id, self.options.lifetime, self.staging.clone());
+            engine.pool().drives().data_shards()
         });
         retry(shared, || {
             shared.quiet_step(|engine| self.reserve(engine, length_hint))
@@ -301,6 +305,7 @@ impl Upload {
     /// `coming` is how many bytes there will be from `at` on.
     async fn stage(&mut self, at: u64, data: &[u8], coming: Option<u64>) -> usize {
         let config = &self.shared.config;
+        let stripe_bytes = self.data_shards * config.settings.shard_bytes;
         loop {
             let wanted = {
                 let mut staging = self.staging.lock();
@@ -313,7 +318,7 @@ impl Upload {
                     let count = data.len().min(partial.buffer.len() - partial.filled);
                     partial.buffer[partial.filled..][..count].copy_from_slice(&data[..count]);
                     partial.filled += count;
-                    if partial.filled == config.stripe_bytes() {
+                    if partial.filled == stripe_bytes {
                         staging.cut();
                     }
                     self.times.process += started.elapsed();
@@ -323,14 +328,11 @@ impl Upload {
                 let guess = (4 * self.length as usize)
                     .max(data.len())
                     .max(FIRST_BUFFER_BYTES);
-                (filled + coming.map_or(guess, |coming| coming as usize)).min(config.stripe_bytes())
+                (filled + coming.map_or(guess, |coming| coming as usize)).min(stripe_bytes)
             };
             let started = Instant::now();
-            let permit =
-                self.shared
-                    .memory
-                    .take(Use::Write, config.encoded_bytes(wanted), self.id.0);
-            let permit = permit.await;
+            let bytes = config.narrow_encoded_bytes(wanted, self.data_shards);
+            let permit = self.shared.memory.take(Use::Write, bytes, self.id.0).await;
             self.times.queue += started.elapsed();
             let mut larger = Partial {
                 at,
@@ -353,9 +355,12 @@ impl Upload {
             let staging = self.staging.lock();
             let is_news = hinted || (staging.partial.is_none() && !staging.pieces.is_empty());
             is_news
-                && self
-                    .shared
-                    .quiet_step(|engine| engine.should_write(&staging, hinted))
+                && self.shared.quiet_step(|engine| {
+                    if staging.partial.is_none() {
+                        self.data_shards = engine.pool().drives().data_shards();
+                    }
+                    engine.should_write(&staging, hinted)
+                })
         };
         if is_due {
             self.place(hinted).await?;

@@ -296,7 +296,7 @@ impl Checkpointer {
     /// Writes the root that names the chain. A root that has reached any drive may be adopted, so
     /// this does not give up.
     async fn publish(&mut self, increment: Increment) {
-        let (config, segments) = (self.shared.config.clone(), self.chain.segments().to_vec());
+        let segments = self.chain.segments().to_vec();
         let (checkpoint, old_table) = self.shared.look(|engine| {
             let records = segments.iter().map(|&id| {
                 engine
@@ -312,15 +312,10 @@ impl Checkpointer {
         });
         self.root_number += 1;
         let root = Root {
-            pool: config.pool.to_le_bytes().to_vec(),
             number: self.root_number,
             claimed_epoch: epoch_of(self.root_number),
-            data_shards: config.k as u32,
-            parity_shards: config.m as u32,
-            drives: increment.drive_table.clone(),
-            next_drive: increment.next_drive,
             checkpoint,
-            ..Root::default()
+            ..increment.root.clone()
         };
         while !publish(&self.shared, &root, &[&old_table, &root.drives]).await {
             self.back_off().await;

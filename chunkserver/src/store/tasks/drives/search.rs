@@ -1,50 +1,102 @@
 //! Looking for missing drives, under any name.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::join_all;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use crate::device::Access;
+use crate::store::engine::Engine;
 use crate::store::pool::Drive;
 use crate::store::probe::{Found, probe};
 use crate::store::shared::Shared;
 
 /// How often missing drives are looked for.
 const SEARCH_PERIOD: Duration = Duration::from_secs(2);
+/// A drive that is not sought is left alone for this long. Opening one takes a zone report of
+/// seconds, and locks `format --spare` out meanwhile.
+const MEMORY: Duration = Duration::from_secs(600);
+/// The same for a written drive that shows no root, which may be ours and have been misread.
+const DOUBTFUL_MEMORY: Duration = Duration::from_secs(30);
+
+/// What was found under a name.
+struct Sighting {
+    generation: u64,
+    uid: Option<u64>,
+    until: Instant,
+}
+
+type Sightings = BTreeMap<String, Sighting>;
 
 fn is_sought(drive: &Drive) -> bool {
     drive.queue().is_none() && !drive.is_failed()
 }
 
 pub async fn search_for_missing(shared: Arc<Shared>) {
+    let is_needed = |engine: &Engine| engine.pool().drives().iter().any(Drive::may_return);
     loop {
-        shared
-            .wait_for(|engine| engine.pool().drives().iter().any(Drive::may_return))
-            .await;
-        sleep(SEARCH_PERIOD).await;
-        search(&shared).await;
+        shared.wait_for(is_needed).await;
+        let mut sightings = Sightings::new();
+        while shared.look(is_needed) {
+            sleep(SEARCH_PERIOD).await;
+            search_beyond(&shared, &mut sightings).await;
+        }
     }
 }
 
-/// Looks for the missing drives among those that the store does not have open.
+/// Looks for the missing drives among all that the store does not have open.
 pub async fn search(shared: &Arc<Shared>) {
+    search_beyond(shared, &mut Sightings::new()).await;
+}
+
+async fn search_beyond(shared: &Arc<Shared>, sightings: &mut Sightings) {
     let _turn = shared.drive_changes.lock().await;
-    let open = shared.step(|engine| {
+    let (sought, open): (Vec<u64>, _) = shared.step(|engine| {
         engine.pool_mut().note_overdue_drives();
         let drives = engine.pool().drives();
-        drives.iter().any(is_sought).then(|| drives.queues())
+        let sought = drives.iter().filter(|drive| is_sought(drive));
+        (
+            sought.map(|drive| drive.record().uid).collect(),
+            drives.queues(),
+        )
     });
-    let Some(open) = open else { return };
-    let names = shared
-        .source
-        .names()
-        .into_iter()
-        .filter(|name| open.iter().all(|queue| queue.name() != name));
-    let io_timeout = shared.config.settings.io_timeout;
-    let probes = names.map(|name| probe(&*shared.source, name, Access::ReadWrite, io_timeout));
-    for found in join_all(probes).await.into_iter().flatten() {
+    if sought.is_empty() {
+        return;
+    }
+    let (source, mut names) = (&*shared.source, shared.source.names());
+    names.retain(|name| open.iter().all(|queue| queue.name() != name));
+    sightings.retain(|name, sighting| {
+        names.contains(name)
+            && sighting.generation == source.generation(name)
+            && sighting.uid.is_none_or(|uid| !sought.contains(&uid))
+            && sighting.until > Instant::now()
+    });
+    names.retain(|name| !sightings.contains_key(name));
+    let probes = names.into_iter().map(|name| async {
+        let generation = source.generation(&name);
+        let found = probe(
+            source,
+            name,
+            Access::ReadWrite,
+            shared.config.settings.io_timeout,
+        )
+        .await;
+        Some((generation, found.ok()?))
+    });
+    for (generation, found) in join_all(probes).await.into_iter().flatten() {
+        let uid = found.root().map(|root| root.drive_uid);
+        let is_known = uid.is_some() || found.geometry.written.is_empty();
+        let until = Instant::now() + if is_known { MEMORY } else { DOUBTFUL_MEMORY };
+        sightings.insert(
+            found.name.clone(),
+            Sighting {
+                generation,
+                uid,
+                until,
+            },
+        );
         take_back(shared, found);
     }
 }
@@ -59,10 +111,10 @@ fn take_back(shared: &Arc<Shared>, found: Found) {
             .drives()
             .iter()
             .find(|drive| drive.record().uid == uid && is_sought(drive));
-        if let Some(id) = drive.map(Drive::id) {
-            tracing::info!(drive = id, path = ?found.name, "a drive has returned");
-            let (queue, roots) = found.start(&shared.tasks, &shared.queues);
-            engine.pool_mut().take_back(id, queue, roots);
+        if let Some((id, name)) = drive.map(|drive| (drive.id(), drive.describe())) {
+            tracing::info!(path = ?found.name, "{name} has returned");
+            let (queue, label) = found.start(&shared.tasks, &shared.queues);
+            engine.pool_mut().take_back(id, queue, label);
         }
     });
 }

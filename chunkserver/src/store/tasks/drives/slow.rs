@@ -28,6 +28,8 @@ const PROBATION: Duration = Duration::from_secs(30);
 #[derive(Default)]
 struct History {
     last: Counters,
+    /// It has completed a request in the last window.
+    has_answered: bool,
     /// Of the last window in which the drive moved any bytes.
     sample: Option<Sample>,
     slow_windows: u32,
@@ -86,6 +88,7 @@ impl History {
     fn take_sample(&mut self, drive: &Drive) -> Option<Sample> {
         let now = drive.counters();
         let before = std::mem::replace(&mut self.last, now);
+        self.has_answered = now.read_ops + now.write_ops > before.read_ops + before.write_ops;
         let delta = |count: fn(&Counters) -> u64| (count(&now) - count(&before)) as f64;
         let bytes = Some(delta(|c| c.read_bytes + c.write_bytes)).filter(|&bytes| bytes > 0.0)?;
         let rotational = drive.queue()?.info().rotational;
@@ -120,8 +123,9 @@ impl Sample {
 }
 
 impl SpeedWatch {
-    /// Judges the window that has just ended.
-    pub fn judge_window(&mut self, engine: &mut Engine) {
+    /// Judges the window that has just ended. Returns true if so many drives are silent that the
+    /// others should show whether they answer.
+    pub fn judge_window(&mut self, engine: &mut Engine) -> bool {
         let (drives, config) = (engine.pool().drives(), engine.pool().config());
         self.0.retain(|&id, _| drives.get(id).is_some());
         let samples: Vec<Sample> = drives
@@ -129,8 +133,15 @@ impl SpeedWatch {
             .filter_map(|drive| self.history(drive.id()).take_sample(drive))
             .collect();
         if silent_drives(drives, SILENCE.min(config.settings.io_timeout) / 2).len() > config.m {
-            // So many do not fail at once. Their controller has stalled, and will come back.
-            return engine.count("controller_stalled");
+            // So many do not fail at once: their shelf or their controller has stalled. The store
+            // waits for it, unless the other drives can go on alone.
+            if drives.quorum_margin_of(|drive| drive.votes() && self.0[&drive.id()].has_answered)
+                >= 0
+            {
+                time_out_overdue(engine);
+            }
+            engine.count("controller_stalled");
+            return true;
         }
         time_out_overdue(engine);
         for id in silent_drives(drives, SILENCE) {
@@ -155,6 +166,17 @@ impl SpeedWatch {
             }
         }
         self.end_probations(engine);
+        for (&id, _) in self
+            .0
+            .iter()
+            .filter(|(_, history)| history.slow_until.is_some())
+        {
+            // The other drives may have had no room when it turned slow.
+            if engine.waits_for_drive(id) {
+                engine.go_around(id);
+            }
+        }
+        false
     }
 
     fn history(&mut self, id: DriveId) -> &mut History {
@@ -178,22 +200,12 @@ impl SpeedWatch {
         }
         engine.pool_mut().set_slow(id, true);
         engine.count("drive_slow");
-        let (pool, drives) = (engine.pool(), engine.pool().drives());
-        let drive = drives.get(id).expect("a watched drive");
-        tracing::warn!(drive = id, path = ?drive.name(), "a drive is far behind its peers; going around it");
-        // A drive that is being prepared has no writes to end, and would have to start that again.
-        let Some(queue) = drive.queue().filter(|_| drive.is_writable()) else {
-            return;
-        };
-        let is_needed = drives.eligible().iter().any(|drive| drive.id() == id)
-            || pool
-                .open_segments()
-                .any(|open| open.depends_on(queue.name()))
-            || drives.quorum_margin() < 1;
-        if !is_needed {
-            queue.end_writes();
-            engine.progress();
-        }
+        let drive = engine.pool().drives().get(id).expect("a watched drive");
+        tracing::warn!(
+            "{} is far behind its peers; going around it",
+            drive.describe()
+        );
+        engine.go_around(id);
     }
 
     fn end_probations(&mut self, engine: &mut Engine) {
@@ -204,7 +216,7 @@ impl SpeedWatch {
                 .is_some()
             {
                 engine.pool_mut().set_slow(id, false);
-                engine.close_short_segments();
+                engine.close_unfit_segments();
             }
         }
     }

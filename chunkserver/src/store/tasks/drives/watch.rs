@@ -1,49 +1,65 @@
 //! The task that judges the drives at regular intervals while they have work.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout_at};
 
 use super::slow::{SpeedWatch, WINDOW};
-use crate::device::BLOCK_BYTES;
-use crate::queue::Class;
 use crate::store::engine::Engine;
 use crate::store::pool::Drive;
 use crate::store::shared::Shared;
 
-/// An idle drive is read this often, so that a pulled one is noticed.
-const HEARTBEAT: Duration = Duration::from_secs(60);
+/// A drive that has had no flush for this long is pinged, so that one that is gone is noticed.
+const HEARTBEAT: Duration = Duration::from_secs(25);
+
+fn is_unoccupied(drive: &Drive) -> bool {
+    drive.queue().is_none_or(|queue| queue.silence().is_none())
+}
+
+/// Pings the drives that pass a test.
+fn ping(shared: &Shared, mut test: impl FnMut(&Drive) -> bool) {
+    let queues: Vec<_> = shared.look(|engine| {
+        let drives = engine.pool().drives().iter().filter(|drive| test(drive));
+        drives.filter_map(Drive::queue).cloned().collect()
+    });
+    for queue in queues {
+        shared.tasks.spawn(queue.ping());
+    }
+}
 
 pub async fn watch(shared: Arc<Shared>) {
     shared.step(Engine::give_up_hopeless_drive);
     let (mut speeds, mut requests) = (SpeedWatch::default(), 0);
-    let is_idle = |drive: &Drive| {
-        !drive.is_slow() && drive.queue().is_none_or(|queue| queue.silence().is_none())
-    };
+    let (mut flushes, mut heartbeat) = (BTreeMap::new(), Instant::now() + HEARTBEAT);
+    let is_idle = |drive: &Drive| !drive.is_slow() && is_unoccupied(drive);
     loop {
-        if shared.look(|engine| engine.pool().drives().iter().all(is_idle))
-            && timeout(HEARTBEAT, shared.queues.active.notified())
-                .await
-                .is_err()
-        {
-            for queue in shared.look(|engine| engine.pool().drives().queues()) {
-                shared.tasks.spawn(queue.read(
-                    queue.geometry().root_zones[0],
-                    0,
-                    BLOCK_BYTES,
-                    Class::Background,
-                ));
-            }
+        if shared.look(|engine| engine.pool().drives().iter().all(is_idle)) {
+            let _ = timeout_at(heartbeat, shared.queues.active.notified()).await;
+        }
+        if heartbeat <= Instant::now() {
+            heartbeat = Instant::now() + HEARTBEAT;
+            ping(&shared, |drive| {
+                // The flush of a ping counts too.
+                let count = drive.counters().flush_ops;
+                flushes
+                    .insert(drive.id(), count)
+                    .is_none_or(|before| count <= before + 1)
+            });
         }
         sleep(WINDOW).await;
         let reads = shared.read_times.lock().count;
         let now = reads + shared.write_times.lock().count;
-        shared.step(|engine| {
+        let many_are_silent = shared.step(|engine| {
             engine.reports_mut().clients_active =
                 std::mem::replace(&mut requests, now) != now || !engine.uploads().is_empty();
-            speeds.judge_window(engine);
+            let many_are_silent = speeds.judge_window(engine);
             engine.give_up_hopeless_drive();
+            many_are_silent
         });
+        if many_are_silent {
+            ping(&shared, is_unoccupied);
+        }
     }
 }

@@ -1,15 +1,14 @@
-//! Choosing the drive that a rebuilt member goes to.
+//! Choosing the members of a segment that are rebuilt, and the drives that they go to.
 
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
 use crate::DriveId;
-use crate::store::pool::{Drive, Drives, Segment};
+use crate::store::pool::{Drive, Fit, Member, Pool, RepairRoom, Segment};
 
-/// The drives that have room for rebuilt members.
 pub struct Destinations {
-    pub all: Vec<DriveId>,
-    /// Those of them that a rebuild is writing to. Each takes one at a time.
+    pub room: RepairRoom,
+    /// The drives that a rebuild is writing to. Each takes one at a time.
     pub busy: BTreeSet<DriveId>,
 }
 
@@ -17,77 +16,109 @@ pub struct Destinations {
 pub enum NoDestination {
     /// The drives that could take one are busy.
     Busy,
-    /// None of these drives could take one.
-    Useless(BTreeSet<DriveId>),
+    /// None of these drives could take one, or only beyond the domain limit.
+    Useless {
+        drives: BTreeSet<DriveId>,
+        for_limit: bool,
+    },
 }
 
-/// The drives that hold the members of a segment, except one member.
-fn drives_of_others(segment: &Segment, except: usize) -> BTreeSet<DriveId> {
-    let others = segment
-        .layout()
-        .members
-        .iter()
-        .enumerate()
-        .filter(|&(index, _)| index != except);
-    others
-        .filter_map(|(_, member)| Some(member.place?.drive))
-        .collect()
+/// The members of a segment that are to be rebuilt now. A missing drive has its grace first.
+pub fn due_members(pool: &Pool, segment: &Segment) -> Vec<usize> {
+    let members = &segment.layout().members;
+    let is_due = |member: &Member| {
+        pool.drives().of(member).is_none_or(|drive| {
+            drive.is_given_up() || (drive.is_present() && member.valid < segment.length())
+        })
+    };
+    let due: Vec<_> = (0..members.len())
+        .filter(|&index| is_due(&members[index]))
+        .collect();
+    if !due.is_empty() || !segment.is_crowded() {
+        return due;
+    }
+    // Of the members in a crowded domain, the one on the fullest drive moves.
+    let places = segment.layout().drives();
+    let crowded = members.iter().enumerate().filter_map(|(index, member)| {
+        let drive = pool
+            .drives()
+            .of(member)
+            .filter(|drive| drive.is_present())?;
+        let fit = pool.fit_for(&places, index, segment.length());
+        (fit(drive) == Fit::Crowded).then(|| (drive.free().count(), index))
+    });
+    crowded.min().map(|(_, index)| index).into_iter().collect()
 }
 
 impl Destinations {
     /// Finds drives for as many of a segment's `members` as it can, and at least for one.
     pub fn choose(
         &self,
-        drives: &Drives,
+        pool: &Pool,
         segment: &Segment,
         members: &[usize],
     ) -> Result<Vec<(usize, DriveId)>, NoDestination> {
-        let mut chosen: Vec<(usize, DriveId)> = Vec::new();
-        let mut is_held_up = false;
+        let (drives, length) = (pool.drives(), segment.length());
+        let (mut places, mut chosen) = (segment.layout().drives(), Vec::new());
+        let (mut is_held_up, mut for_limit) = (false, false);
         for &member in members {
-            let mut taken = drives_of_others(segment, member);
-            taken.extend(chosen.iter().map(|&(_, drive)| drive));
-            let fits = self
-                .all
-                .iter()
-                .filter(|id| !taken.contains(id))
-                .filter_map(|&id| drives.get(id));
-            let fits = fits.filter(|drive| drive.record().zone_bytes >= segment.length());
-            let (busy, idle): (Vec<&Drive>, Vec<&Drive>) =
-                fits.partition(|drive| self.busy.contains(&drive.id()));
-            let in_domain = |drive: &Drive| {
-                let domain = &drive.record().domain;
-                let others = taken.iter().filter_map(|&id| drives.get(id));
-                others
-                    .filter(|other| !domain.is_empty() && other.record().domain == *domain)
-                    .count()
+            // A member keeps its old drive until its own rebuild has succeeded.
+            let taken: Vec<_> = segment.layout().drives();
+            let (as_planned, as_it_is) = (
+                pool.fit_for(&places, member, length),
+                pool.fit_for(&taken, member, length),
+            );
+            let fit = |drive: &Drive| match as_it_is(drive) {
+                Fit::Impossible => Fit::Impossible,
+                _ => as_planned(drive),
             };
+            let with_room = self.room.drives.iter().filter_map(|&id| drives.get(id));
+            let (within, beyond): (Vec<&Drive>, Vec<&Drive>) = with_room
+                .filter(|drive| fit(drive) != Fit::Impossible)
+                .partition(|drive| fit(drive) != Fit::Crowded);
+            // The limit is exceeded only to restore parity, and only if nothing else would.
+            let is_unsound = !pool.is_sound(&segment.layout().members[member], length);
+            let is_coming = |drive: &Drive| {
+                drive.is_present() && !drive.is_writable() && fit(drive) < Fit::Crowded
+            };
+            let fits = if !within.is_empty() || beyond.is_empty() || !is_unsound {
+                within
+            } else if drives.iter().any(is_coming) {
+                is_held_up = true;
+                within
+            } else if self.room.may_crowd {
+                beyond
+            } else {
+                for_limit = true;
+                within
+            };
+            let (busy, idle): (Vec<&Drive>, Vec<&Drive>) = fits
+                .into_iter()
+                .partition(|drive| self.busy.contains(&drive.id()));
             let load = |drive: &Drive| drive.queue().map_or(0, |queue| queue.backlog_bytes() >> 20);
             let best = idle.into_iter().min_by_key(|drive| {
                 (
                     drive.is_slow(),
-                    in_domain(drive),
+                    fit(drive),
                     load(drive),
                     Reverse(drive.free().count()),
                 )
             });
             is_held_up |= !busy.is_empty();
-            chosen.extend(best.map(|drive| (member, drive.id())));
+            drop(as_planned);
+            if let Some(drive) = best {
+                places[member] = Some(drive.id());
+                chosen.push((member, drive.id()));
+            }
         }
         if !chosen.is_empty() {
             return Ok(chosen);
         } else if is_held_up {
             return Err(NoDestination::Busy);
         }
-        let others = segment
-            .layout()
-            .members
-            .iter()
-            .enumerate()
-            .filter(|(index, _)| !members.contains(index));
-        let others = others.filter_map(|(_, member)| Some(member.place?.drive));
-        Err(NoDestination::Useless(
-            others.chain(self.all.iter().copied()).collect(),
-        ))
+        let others = (0..places.len()).filter(|index| !members.contains(index));
+        let others = others.filter_map(|index| places[index]);
+        let drives = others.chain(self.room.drives.iter().copied()).collect();
+        Err(NoDestination::Useless { drives, for_limit })
     }
 }

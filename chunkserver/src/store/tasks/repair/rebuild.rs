@@ -19,6 +19,7 @@ const SLOW_TARGET_PACE: u32 = 4;
 pub struct Job {
     sources: Sources,
     length: u64,
+    class: Class,
     /// Read errors have held up earlier tries, and are now taken as final.
     is_last_try: bool,
     targets: Vec<(usize, ZoneAddress, ZoneWriter)>,
@@ -46,20 +47,18 @@ impl Job {
         pool: &Pool,
         id: SegmentId,
         targets: Vec<(usize, ZoneAddress)>,
+        class: Class,
         is_last_try: bool,
     ) -> Self {
         let segment = pool.segment(id).expect("the caller found it");
         let open = |(member, place): (usize, ZoneAddress)| {
             let queue = pool.drives().get(place.drive)?.queue()?;
-            Some((
-                member,
-                place,
-                queue.open_zone(place.zone, Class::Background),
-            ))
+            Some((member, place, queue.open_zone(place.zone, class)))
         };
         Self {
             sources: Sources::new(pool, segment.layout()),
             length: segment.length(),
+            class,
             is_last_try,
             targets: targets.into_iter().filter_map(open).collect(),
         }
@@ -71,7 +70,13 @@ impl Job {
 }
 
 /// Reads members that are only being moved as they are, and else the k least busy.
-fn walker(shared: &Shared, sources: Sources, length: u64, wanted: Vec<usize>) -> Walker {
+fn walker(
+    shared: &Shared,
+    sources: Sources,
+    length: u64,
+    class: Class,
+    wanted: Vec<usize>,
+) -> Walker {
     let is_copy = wanted
         .iter()
         .all(|&member| sources.reluctance(member, length) == 0);
@@ -95,7 +100,7 @@ fn walker(shared: &Shared, sources: Sources, length: u64, wanted: Vec<usize>) ->
         &shared.config,
         sources,
         0..length,
-        Class::Background,
+        class,
         order,
         eager,
         wanted,
@@ -136,6 +141,7 @@ pub async fn rebuild(
     Job {
         sources,
         length,
+        class,
         is_last_try,
         targets,
     }: Job,
@@ -144,6 +150,7 @@ pub async fn rebuild(
         shared,
         sources,
         length,
+        class,
         targets.iter().map(|&(member, ..)| member).collect(),
     );
     let (layout, burst_bytes) = (
@@ -184,6 +191,7 @@ pub async fn rebuild(
             // Writes that the queue merged share a span.
             if let Ok(span) = write.await
                 && paced_until.replace(span.ended) != Some(span.ended)
+                && class == Class::Background
                 && can_wait(shared, &walker.sources, length, &targets)
             {
                 sleep((span.ended - span.started) * SLOW_TARGET_PACE).await;

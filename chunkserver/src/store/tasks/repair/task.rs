@@ -11,13 +11,14 @@ use tokio::time::sleep;
 use zone_alloc::ZoneAddress;
 
 use super::balance::Balancer;
-use super::destinations::{Destinations, NoDestination};
+use super::destinations::{Destinations, NoDestination, due_members};
 use super::rebuild::{Job, Rebuilt, rebuild};
 use crate::DriveId;
+use crate::queue::Class;
 use crate::store::engine::Engine;
 use crate::store::ids::SegmentId;
 use crate::store::memory::Use;
-use crate::store::pool::{Member, Segment};
+use crate::store::pool::Segment;
 use crate::store::read::Walker;
 use crate::store::shared::Shared;
 
@@ -96,24 +97,11 @@ pub async fn run(shared: Arc<Shared>) {
     }
 }
 
-/// The members of a segment that are to be rebuilt now. A missing drive has its grace first.
-fn due_members(engine: &Engine, segment: &Segment) -> Vec<usize> {
-    let is_due = |member: &Member| {
-        let drive = engine.pool().drives().of(member);
-        drive.is_none_or(|drive| {
-            drive.is_given_up() || (drive.is_present() && member.valid < segment.length())
-        })
-    };
-    let members = segment.layout().members.iter().enumerate();
-    members
-        .filter(|(_, member)| is_due(member))
-        .map(|(index, _)| index)
-        .collect()
-}
-
 impl Repair {
     fn next(&mut self, engine: &mut Engine, running_max: usize) -> Option<Next> {
-        if self.running.len() >= running_max
+        if let Some(job) = self.next_awaited(engine) {
+            return Some(Next::Job(job));
+        } else if self.running.len() >= running_max
             || !engine.pool().drives().can_write_root()
             || engine.is_closing()
         {
@@ -136,9 +124,26 @@ impl Repair {
             .map(|place| place.drive)
             .collect();
         Destinations {
-            all: engine.repair_destinations(),
+            room: engine.repair_room(),
             busy,
         }
+    }
+
+    /// A member that acknowledgements wait for. It does not wait for other rebuilds.
+    fn next_awaited(&mut self, engine: &mut Engine) -> Option<Job> {
+        let pool = engine.pool();
+        let (id, chosen) = engine.awaited_members().find_map(|(id, member)| {
+            let is_ready = pool.open_segment(id).is_none()
+                && !self.running.contains_key(&id)
+                && !self.resting.contains(&id);
+            let segment = pool.segment(id).filter(|_| is_ready)?;
+            let destinations = Destinations {
+                room: engine.repair_room(),
+                busy: BTreeSet::new(),
+            };
+            Some((id, destinations.choose(pool, segment, &[member]).ok()?))
+        })?;
+        Some(self.start(engine, id, chosen, Class::Urgent))
     }
 
     fn next_needy(&mut self, engine: &mut Engine) -> Option<Next> {
@@ -150,7 +155,7 @@ impl Repair {
         let (mut held_up, mut examined, mut next) = (Vec::new(), 0, None);
         while next.is_none()
             && held_up.len() < HELD_UP_MAX
-            && let Some(urgency) = engine.pool_mut().next_needy(&destinations.all)
+            && let Some(urgency) = engine.pool_mut().next_needy(&destinations.room)
         {
             examined += 1;
             next = (examined >= EXAMINED_MAX).then_some(Next::LookAgain);
@@ -169,15 +174,17 @@ impl Repair {
                 continue;
             }
             let segment = pool.segment(id).expect("a needy segment");
-            let due = due_members(engine, segment);
+            let due = due_members(pool, segment);
             if due.is_empty() {
                 continue;
             }
-            match destinations.choose(pool.drives(), segment, &due) {
-                Ok(chosen) => next = Some(Next::Job(self.start(engine, id, chosen))),
+            match destinations.choose(pool, segment, &due) {
+                Ok(chosen) => {
+                    next = Some(Next::Job(self.start(engine, id, chosen, Class::Background)))
+                }
                 Err(NoDestination::Busy) => held_up.push(urgency),
-                Err(NoDestination::Useless(drives)) => {
-                    engine.pool_mut().park_needy(urgency, drives)
+                Err(NoDestination::Useless { drives, for_limit }) => {
+                    engine.pool_mut().park_needy(urgency, drives, for_limit)
                 }
             }
         }
@@ -193,19 +200,21 @@ impl Repair {
             && !engine.pool().needs().has_queue();
         let (id, member, to) = is_calm.then(|| self.balancer.next_move(engine))??;
         let mut destinations = self.destinations(engine);
-        destinations.all.retain(|&drive| drive == to);
+        destinations.room.drives.retain(|&drive| drive == to);
         let chosen = destinations
-            .choose(
-                engine.pool().drives(),
-                engine.pool().segment(id)?,
-                &[member],
-            )
+            .choose(engine.pool(), engine.pool().segment(id)?, &[member])
             .ok()?;
         engine.count("member_rebalanced");
-        Some(self.start(engine, id, chosen))
+        Some(self.start(engine, id, chosen, Class::Background))
     }
 
-    fn start(&mut self, engine: &mut Engine, id: SegmentId, chosen: Vec<(usize, DriveId)>) -> Job {
+    fn start(
+        &mut self,
+        engine: &mut Engine,
+        id: SegmentId,
+        chosen: Vec<(usize, DriveId)>,
+        class: Class,
+    ) -> Job {
         let claim = |(member, drive)| {
             (
                 member,
@@ -224,7 +233,7 @@ impl Repair {
             .failures
             .get(&id)
             .is_some_and(|&failures| failures >= TRIES_MAX);
-        Job::new(engine.pool(), id, targets, is_last_try)
+        Job::new(engine.pool(), id, targets, class, is_last_try)
     }
 
     fn report(&self, engine: &mut Engine) {

@@ -1,0 +1,62 @@
+//! When the domain limit comes on, and whether the data fits a changed drive table.
+
+use super::state::Engine;
+use crate::Result;
+use crate::format::{DriveRecord, Role};
+use crate::store::errors::ruled_out;
+use crate::store::units::size;
+
+impl Engine {
+    /// Turns the limit on if that costs no capacity, or if it is wanted and the data fits under it.
+    pub(super) fn review_domain_limit(&mut self) {
+        let (pool, drives) = (&self.pool, self.pool.drives());
+        if drives.has_domain_limit()
+            || drives
+                .iter()
+                .any(|drive| drive.record().domain.is_empty() && drive.role() == Role::Active)
+        {
+            return;
+        }
+        let (sizing, space) = (drives.sizing(|_| {}), self.space());
+        let segments = sizing.segments(true);
+        let has_room = |width| {
+            pool.free_segments_under_limit(width) >= space.free.min(space.client_floor() + 1)
+        };
+        let is_free = segments == space.total && has_room(self.config.width());
+        // A domain may have no free zone yet. The cleaner wins some, with segments that go around it.
+        let fits = self.used_bytes() <= pool.capacity_of(segments) && has_room(self.config.k);
+        let is_settled = drives
+            .iter()
+            .all(|drive| drive.is_writable() || drive.role() != Role::Active);
+        if (is_free || (fits && drives.wants_domain_limit()))
+            && sizing.domain_trouble().is_none()
+            && is_settled
+        {
+            tracing::info!(
+                "from now on no segment gets more than {} members in one domain",
+                self.config.m
+            );
+            self.pool.turn_on_domain_limit();
+        }
+    }
+
+    /// Refuses a `change` of the drive table, called `what`, that takes away space which is in use.
+    pub fn check_data_fits(
+        &self,
+        what: &str,
+        change: impl FnOnce(&mut Vec<DriveRecord>),
+    ) -> Result<()> {
+        let (drives, used) = (self.pool.drives(), self.used_bytes());
+        let segments = drives.sizing(change).segments(drives.has_domain_limit());
+        let capacity = self.pool.capacity_of(segments);
+        if used <= capacity || capacity >= self.pool.capacity_bytes() {
+            return Ok(());
+        }
+        Err(ruled_out(format!(
+            "{what} would leave room for {}, and the pool holds {}: {} short; add a drive or delete chunks first",
+            size(capacity),
+            size(used),
+            size(used - capacity)
+        )))
+    }
+}
