@@ -143,7 +143,8 @@ impl StoreOptions {
         self
     }
 
-    /// The fewest drives that must hold a stripe of new data, from k to k+m. Default: k+1.
+    /// The fewest writable drives with which the pool takes puts, from k to k+m. A stripe that
+    /// loses more members than k+m less this number fails its writes. Default: k+1.
     pub fn min_write_shards(mut self, shards: usize) -> Self {
         self.settings.min_write_shards = Some(shards);
         self

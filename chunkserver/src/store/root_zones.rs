@@ -131,11 +131,9 @@ impl Label {
     /// Whether the drive is an old copy of itself: it once flushed the root `held_root`, and
     /// lacks it now.
     pub fn is_stale(&self, held_root: u64) -> bool {
-        !self.is_partial
-            && self
-                .newest
-                .as_ref()
-                .is_some_and(|root| root.number < held_root)
+        self.newest
+            .as_ref()
+            .is_some_and(|root| root.number < held_root)
     }
 }
 

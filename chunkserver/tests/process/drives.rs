@@ -197,3 +197,71 @@ fn scrub_repairs_rot_once() {
     assert_eq!(second, clean);
     daemon.assert_holds("k", &data);
 }
+
+#[test]
+fn a_drive_is_named_by_id_serial_or_path_and_the_answer_says_whether_it_may_be_pulled() {
+    let pool = Pool::new(9);
+    let daemon = pool.serve(&[]);
+    let data = noise(0, 8 * MIB);
+    daemon.put("k", &data);
+    let serial = drive_at(&daemon, "drive3").unwrap()["serial"].clone();
+    let serial = serial.as_str().unwrap();
+    for (name, domain) in [
+        (&*id_of(&daemon, "drive3"), "a"),
+        (serial, "b"),
+        ("./drive3", "c"),
+    ] {
+        daemon.run(&["drive", "label", name, domain]).ok();
+        assert_eq!(drive_at(&daemon, "drive3").unwrap()["domain"], domain);
+    }
+    daemon
+        .run(&["drive", "drain", "nothing"])
+        .exits(1, "no drive has");
+    daemon.run(&["drive", "cancel", "drive3"]).ok();
+
+    let drained = daemon.run(&["drive", "drain", serial, "--wait"]).ok();
+    let verdict = format!("serial {serial}, domain c) may be pulled");
+    assert!(drained.text().contains(&verdict), "{}", drained.text());
+    assert!(daemon.log().contains(serial), "{}", daemon.log());
+    destroy(&pool, 3);
+    assert_eq!(daemon.status()["health"], "ok");
+    daemon.assert_holds("k", &data);
+}
+
+#[test]
+fn adding_a_drive_warns_only_of_what_is_true() {
+    let pool = Pool::new(8);
+    let daemon = pool.start(&mut pool.command(&["serve", "--listen", "127.0.0.1:0", "drive*"]));
+    make_spare(&pool, "drive8");
+    assert_eq!(daemon.run(&["drive", "add", "drive8"]).ok().stderr, "");
+    make_spare(&pool, "other");
+    daemon
+        .run(&["drive", "add", "other"])
+        .exits(0, "does not cover its path");
+    let large = ["--emulate", "--zones", "64", "--zone-size", "4MiB"];
+    run(
+        pool.command(&["format", "--spare", "drive9"]).args(large),
+        b"",
+    )
+    .ok();
+    daemon
+        .run(&["drive", "add", "drive9"])
+        .exits(0, "will be used");
+}
+
+#[test]
+fn an_idle_pool_notices_that_a_drive_file_was_deleted() {
+    let pool = Pool::new(8);
+    let daemon = pool.serve(&[]);
+    pool.delete_drive(4);
+    wait_until("the loss is noticed", || {
+        daemon.status()["health"] == "degraded"
+    });
+    assert_eq!(drive_at(&daemon, "drive4").unwrap()["state"], "missing");
+    let status = daemon.run(&["status"]).ok();
+    assert!(
+        status.text().contains("`chunkserver drive fail 4`"),
+        "{}",
+        status.text()
+    );
+}

@@ -107,3 +107,21 @@ fn a_file_that_may_not_be_so_large_is_refused_with_the_way_out() {
         .exits(1, "lower --zones or --zone-size");
     assert_eq!(pool.files(""), [""; 0]);
 }
+
+#[test]
+fn format_warns_of_domains_that_may_not_fail_or_that_cost_space() {
+    for (labels, warning) in [
+        ("aabbccdd", None),
+        ("aaaabbbb", Some("take 4 domains")),
+        ("aaabbbcccdd", Some("uneven")),
+    ] {
+        let pool = Pool::unformatted(labels.len());
+        let domains = labels.chars().zip(&pool.drives);
+        let domains: Vec<_> = domains
+            .map(|(label, drive)| format!("{label}={drive}"))
+            .collect();
+        let formatted = pool.format(&["--domain", &domains.join(",")]);
+        let stderr = formatted.exits(0, warning.unwrap_or("")).stderr;
+        assert_eq!(stderr.contains("domain"), warning.is_some(), "{stderr}");
+    }
+}

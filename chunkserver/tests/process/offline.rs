@@ -137,7 +137,7 @@ fn a_chunk_beyond_repair_is_named_and_stops_nothing_else() {
 }
 
 #[test]
-fn recover_lets_a_pool_open_without_three_of_its_drives() {
+fn recover_gives_up_three_drives_at_the_cost_that_its_dry_run_names() {
     let pool = Pool::new(12);
     let daemon = pool.serve(&[]);
     let keys: Vec<String> = (0..12).map(|index| format!("k{index}")).collect();
@@ -148,13 +148,19 @@ fn recover_lets_a_pool_open_without_three_of_its_drives() {
     [1, 5, 9]
         .into_iter()
         .for_each(|drive| pool.delete_drive(drive));
-    run(&mut pool.serve_command(&[]), b"").exits(1, "recover --accept-loss");
+    let before = pool.fingerprint();
+    let forecast = pool
+        .offline(&["recover", "--dry-run", "--json"])
+        .ok()
+        .json();
+    assert_eq!(pool.fingerprint(), before);
 
     let report = pool
         .offline(&["recover", "--accept-loss", "--json"])
         .ok()
         .json();
     assert_eq!(report["lost_drives"].as_array().unwrap().len(), 3);
+    assert_eq!(report, forecast);
     let daemon = pool.serve(&[]);
     let listed = daemon.run(&["ls"]).ok();
     for (seed, key) in (0..).zip(&keys) {
@@ -172,4 +178,13 @@ fn recover_lets_a_pool_open_without_three_of_its_drives() {
         }
     }
     daemon.put("new", b"data");
+}
+
+#[test]
+fn serve_names_the_absent_drives_that_it_cannot_do_without() {
+    let pool = Pool::new(8);
+    pool.serve(&[]).stop();
+    (0..3).for_each(|drive| pool.delete_drive(drive));
+    let refused = run(&mut pool.serve_command(&[]), b"").exits(1, "recover --accept-loss");
+    refused.exits(1, "drive2, serial");
 }

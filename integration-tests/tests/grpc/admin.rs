@@ -66,6 +66,19 @@ async fn drives_are_added_replaced_drained_and_failed() {
     client.fail_drive(old[2]).await.unwrap();
     assert_eq!(ids().await, [&old[3..], &[a, b, c]].concat());
 
+    client.label_drive(a, "left").await.unwrap();
+    let status = client.status().await.unwrap();
+    assert!(
+        status
+            .drives
+            .iter()
+            .all(|drive| (drive.id == a) == (drive.domain == "left"))
+    );
+    assert_eq!(status.advice, node.store.status().await.unwrap().advice);
+    assert_eq!(status.advice[0].subject, "failure domains");
+    client.cancel_drain(a).await.unwrap();
+    assert_eq!(kind(client.cancel_drain(99).await), ErrorKind::NotFound);
+
     client.start_scrub().await.unwrap();
     let report = eventually("the scrub", client.scrub()).await.unwrap();
     assert!(report.checked_bytes >= 7 * MIB as u64 && report.lost_chunks.is_empty());

@@ -245,3 +245,82 @@ fn the_search_for_a_missing_drive_looks_at_a_spare_once() {
         assert_eq!(store.status().await.unwrap().health, Health::Ok);
     });
 }
+
+#[test]
+fn an_old_copy_is_recognised_even_if_one_of_its_root_blocks_is_unreadable() {
+    scenario(async {
+        let rig = Rig::with(8, small_drive().forgets_pointers(true)).await;
+        rig.open().await.close().await.unwrap();
+        let old = rig.fork(1);
+        let store = rig.open().await;
+        rig.churn_until_cleaned(&store).await;
+        store.close().await.unwrap();
+        for zone in [0, 1] {
+            let fork = rig.fork(2);
+            fork.drive(5).restore_from(&old.drive(5));
+            fork.drive(5).make_unreadable(zone, 0);
+            let events = fork.open().await.status().await.unwrap().events;
+            assert_eq!(events.get("drive_found_stale"), Some(&1), "zone {zone}");
+        }
+    });
+}
+
+#[test]
+fn a_last_write_that_three_old_copies_lack_refuses_the_open() {
+    scenario(async {
+        let rig = Rig::with(24, small_drive()).await;
+        rig.open().await.close().await.unwrap();
+        let old = rig.fork(1);
+        let store = rig.open().await;
+        store.checkpoint().await.unwrap();
+        rig.put(&store, "acknowledged", 10_000).await;
+        let needed = drives_where(&store, true, |zone| *zone == ZoneUse::Checkpoint).await;
+        let mut holders = drives_where(&store, true, |zone| *zone == ZoneUse::Open).await;
+        holders.sort_by_key(|drive| needed.contains(drive));
+        rig.crash(store).await;
+        for &drive in &holders[..3] {
+            rig.drive(drive).restore_from(&old.drive(drive));
+        }
+        assert_eq!(
+            rig.try_open().await.unwrap_err().kind(),
+            ErrorKind::Unavailable
+        );
+    });
+}
+
+#[test]
+fn drives_that_a_recovery_has_written_off_cannot_undo_it() {
+    scenario(async {
+        let rig = Rig::with(15, small_drive()).await;
+        let set_present = |drives: std::ops::Range<usize>, is_present| {
+            for drive in drives.map(|drive| rig.drive(drive)) {
+                if is_present {
+                    drive.reappear()
+                } else {
+                    drive.vanish()
+                }
+            }
+        };
+        rig.open().await.close().await.unwrap();
+        let old = rig.fork(1);
+        let store = rig.open().await;
+        store.checkpoint().await.unwrap();
+        store.close().await.unwrap();
+        set_present(8..15, false);
+        offline::accept_loss(rig.rack.clone()).await.unwrap();
+        for _ in 0..3 {
+            rig.open().await.close().await.unwrap();
+        }
+
+        // Only drive 7 links the two halves, and it has forgotten those epochs.
+        set_present(0..7, false);
+        set_present(8..15, true);
+        rig.drive(7).restore_from(&old.drive(7));
+        offline::accept_loss(rig.rack.clone()).await.unwrap();
+        let store = rig.open().await;
+        rig.put(&store, "after the recovery", 10_000).await;
+        store.close().await.unwrap();
+        set_present(0..7, true);
+        rig.verify(&rig.open().await).await;
+    });
+}

@@ -10,11 +10,11 @@ use std::path::Path;
 
 use chunkserver::device::Paths;
 use chunkserver::device::sim::SimRack;
-use chunkserver::{FormatOptions, Store, StoreOptions, offline};
-use fixtures::{FIXTURES, Fixture, fixture_drive};
+use chunkserver::{FormatOptions, ListOptions, PutOptions, Store, StoreOptions, offline};
+use fixtures::{FIXTURES, FORMAT_1_FULL, FULL_CAPACITY_BYTES, Fixture, fixture_drive, text};
 use tokio::time::sleep;
 
-use crate::rig::{SECOND, scenario, wait_until_healthy};
+use crate::rig::{SECOND, advice_on, assert_says, keys, scenario, wait_until_healthy};
 
 async fn open(rack: &SimRack, seed: u64) -> chunkserver::Result<Store> {
     let options = StoreOptions::new().seed(seed).scrub_interval(None);
@@ -135,4 +135,29 @@ fn a_power_cut_at_any_request_of_the_first_open_of_a_format_1_pool_loses_nothing
             }
         });
     }
+}
+
+#[test]
+fn a_full_format_1_pool_with_uneven_domains_keeps_its_capacity_and_can_be_overwritten() {
+    let rack = FORMAT_1_FULL.simulate();
+    scenario(async {
+        for seed in 0..3 {
+            let store = open(&rack, seed).await.unwrap();
+            let status = store.status().await.unwrap();
+            assert_eq!(status.capacity_bytes, FULL_CAPACITY_BYTES);
+            assert!(status.used_bytes > FULL_CAPACITY_BYTES / 100 * 99);
+            assert_says(
+                advice_on(&store, "failure domains").await,
+                &["would lower the capacity"],
+            );
+            let mut keys = keys(&store, ListOptions::new().prefix("fill")).await;
+            keys.sort_by_key(|key| chunkserver_ec::crc32c(format!("{key}{seed}").as_bytes()));
+            for key in keys {
+                let options = PutOptions::new().attribute("name", &key);
+                store.put(&key, text(&key, 20_000), options).await.unwrap();
+            }
+            FORMAT_1_FULL.verify(&store).await;
+            store.close().await.unwrap();
+        }
+    });
 }

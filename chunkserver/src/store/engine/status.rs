@@ -4,6 +4,7 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use super::state::Engine;
 use crate::store::pool::Drive;
+use crate::store::quorum::quorum_margin;
 use crate::{Health, PoolId, PoolInfo, Status};
 
 /// One step brings the zone maps up to date for this many segments.
@@ -20,16 +21,21 @@ impl Engine {
 
     /// How many more drives the pool can lose, not counting on those that cannot keep their roots.
     fn failures_surely_tolerated(&self) -> usize {
-        let keeps_roots = |drive: &Drive| drive.votes() && !drive.has_bad_root_zone();
-        let of_roots = self.pool.drives().quorum_margin_of(keeps_roots);
+        let drives = self.pool.drives();
+        // A crash before the next root goes back to the last durable table.
+        let of_durable_table =
+            quorum_margin(self.checkpoints.drive_table(), self.config.m, |record| {
+                drives.get(record.id).is_some_and(Drive::keeps_roots)
+            });
+        let of_roots = drives
+            .quorum_margin_of(Drive::keeps_roots)
+            .min(of_durable_table);
         self.failures_tolerated().min(of_roots.max(0) as usize)
     }
 
     fn is_degraded(&self) -> bool {
         let drives = self.pool.drives();
-        let is_unwell = |drive: &Drive| {
-            drive.record().is_voter() && (!drive.votes() || drive.has_bad_root_zone())
-        };
+        let is_unwell = |drive: &Drive| drive.record().is_voter() && !drive.keeps_roots();
         self.failures_tolerated() < self.config.m
             || drives.iter().any(is_unwell)
             || (drives.has_domain_limit() && self.pool.domain_margin() == Some(0))

@@ -4,13 +4,17 @@ use serde::Serialize;
 
 use super::lenient::{recover_leniently, survey};
 use crate::device::{Access, DriveSource};
-use crate::format::Role;
+use crate::format::{EPOCH_MAX, Role, epoch_start};
 use crate::store::open::begin_epoch;
 use crate::store::options::StoreOptions;
 use crate::store::tasks::loss_check::check_chunks;
 use crate::store::tasks::roots;
 use crate::store::tasks::verify::lost_keys;
 use crate::{DriveId, Result};
+
+/// Without a quorum, absent drives may hold epochs that no drive here has heard of. A recovery then
+/// skips this many, so that those drives cannot outrank it when they return.
+const UNSEEN_EPOCHS_MAX: u32 = 1 << 16;
 
 /// What [`accept_loss`] gave up.
 #[derive(Clone, Debug, Default, Serialize)]
@@ -42,7 +46,7 @@ pub async fn assess_loss(drives: impl DriveSource) -> Result<LossReport> {
 
 async fn recover_with(drives: impl DriveSource, access: Access) -> Result<LossReport> {
     let survey = survey(&drives, access).await?;
-    let (mut root, claimed_epoch) = (survey.newest_root()?, survey.claimed_epoch());
+    let (mut root, mut claimed_epoch) = (survey.newest_root()?, survey.claimed_epoch());
     survey.check_present(&root)?;
     let (mut report, old_table) = (LossReport::default(), root.drives.clone());
     let (has_quorum, absent) = (survey.check_quorum(&root).is_ok(), survey.absent(&root));
@@ -78,7 +82,18 @@ async fn recover_with(drives: impl DriveSource, access: Access) -> Result<LossRe
         if access == Access::ReadOnly {
             return Ok(report);
         } else if !has_quorum {
-            shared.step(|engine| engine.pool_mut().let_stale_drives_vote());
+            claimed_epoch = claimed_epoch
+                .saturating_add(UNSEEN_EPOCHS_MAX)
+                .min(EPOCH_MAX);
+            let stale = shared.step(|engine| engine.pool_mut().let_stale_drives_vote());
+            // After a crash they must still look stale, until the first checkpoint has recorded that.
+            for note in root
+                .notes
+                .iter_mut()
+                .filter(|note| stale.contains(&note.id))
+            {
+                note.held_root = epoch_start(claimed_epoch + 1).saturating_add(1);
+            }
         }
         // The old checkpoint may have lost its parity, so nothing is built on it.
         begin_epoch(

@@ -69,8 +69,10 @@ pub async fn begin_epoch(
     // later outrank this epoch's. The second root outranks any that this open has not seen, so
     // from then on the zones that the adopted checkpoint calls free may be reset. Both are of this
     // build's format, so an older release refuses the pool before anything else of it changes.
+    // The claim keeps the adopted root's number, so it must keep that root's table too.
     let claim = Root {
         claimed_epoch: epoch,
+        drives: old_table.to_vec(),
         ..adopted
     };
     publish(shared, &claim, old_table).await?;
@@ -78,6 +80,7 @@ pub async fn begin_epoch(
         shared,
         &Root {
             number: start,
+            drives: adopted.drives,
             ..claim
         },
         old_table,

@@ -194,8 +194,9 @@ fn may_be_acknowledged(stripe: &Scanned, layout: &Layout, witnesses: &[Witness])
             && !witness.is_stale
             && (is_short || !is_beyond_parity)
     });
-    let may_hold =
-        members().filter(|&((&seen, member), _)| seen != Seen::Lacking && member.place.is_some());
+    let may_hold = members().filter(|&((&seen, member), witness)| {
+        (seen != Seen::Lacking || witness.is_stale) && member.place.is_some()
+    });
     !is_disproved && may_hold.count() >= layout.data_shards
 }
 

@@ -123,8 +123,8 @@ impl Drives {
 
     /// How many whole domains can go before no root can be written.
     pub fn domain_quorum_margin(&self) -> usize {
-        let voting = self.iter().filter(|drive| drive.votes());
-        Tally::from_iter(voting).losable(self.quorum_margin(), usize::MAX)
+        let voting = self.iter().filter(|drive| drive.keeps_roots());
+        Tally::from_iter(voting).losable(self.quorum_margin_of(Drive::keeps_roots), usize::MAX)
     }
 }
 
@@ -169,7 +169,7 @@ impl Pool {
         };
         let margins = [
             assessed,
-            self.unsaved
+            self.unsaved_margin()
                 .map_or(m, |unsaved| unsaved.domain_margin.into()),
             self.drives.domain_quorum_margin(),
             self.listing_domain_margin(),

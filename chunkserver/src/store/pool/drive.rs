@@ -178,6 +178,11 @@ impl Drive {
         self.is_present() && !self.is_stale()
     }
 
+    /// Whether the drive votes, and can be counted on to take further roots.
+    pub fn keeps_roots(&self) -> bool {
+        self.votes() && !self.has_bad_root_zone()
+    }
+
     pub fn held_root(&self) -> &Arc<AtomicU64> {
         &self.held_root
     }

@@ -176,9 +176,9 @@ impl Pool {
     }
 
     /// Marks all members of the stale drives as damaged at once, for a recovery that has no quorum
-    /// without them.
-    pub fn let_stale_drives_vote(&mut self) {
-        let mut members = Vec::new();
+    /// without them. Returns those drives.
+    pub fn let_stale_drives_vote(&mut self) -> Vec<DriveId> {
+        let (mut stale, mut members) = (Vec::new(), Vec::new());
         for (&id, drive) in self
             .drives
             .by_id
@@ -186,6 +186,7 @@ impl Pool {
             .filter(|(_, drive)| drive.is_stale())
         {
             drive.freshness = Freshness::Fresh;
+            stale.push(id);
             members.extend(
                 drive
                     .members
@@ -199,6 +200,7 @@ impl Pool {
             let index = drives.iter().position(|&drive| drive == Some(id));
             self.end_member(segment, index.expect("a member on the drive"), 0);
         }
+        stale
     }
 
     /// Lets the stale drives vote again that the checkpoint `durable` records. Returns whether

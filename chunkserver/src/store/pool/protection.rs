@@ -162,9 +162,29 @@ impl Pool {
                 .next()
                 .map_or(m, |worst| worst.margin.into())
         };
-        let unsaved = self.unsaved.map_or(m, |unsaved| unsaved.margin.into());
+        let unsaved = self
+            .unsaved_margin()
+            .map_or(m, |unsaved| unsaved.margin.into());
         let of_holes = if self.holes.is_empty() { m } else { 0 };
         assessed.min(unsaved).min(of_holes)
+    }
+
+    fn absent_drives(&self) -> usize {
+        self.drives.iter().filter(|drive| !drive.votes()).count()
+    }
+
+    /// The margins that a crash would bring back, less the drives that have left since.
+    pub(super) fn unsaved_margin(&self) -> Option<UnsavedMargin> {
+        let unsaved = self.unsaved?;
+        let left = self
+            .absent_drives()
+            .saturating_sub(unsaved.absent_drives)
+            .min(self.config.m + 1) as u8;
+        Some(UnsavedMargin {
+            margin: unsaved.margin.saturating_sub_unsigned(left),
+            domain_margin: unsaved.domain_margin.saturating_sub(left),
+            ..unsaved
+        })
     }
 
     pub fn has_unsaved_repairs(&self) -> bool {
@@ -186,9 +206,10 @@ impl Pool {
             let own = UnsavedMargin {
                 margin,
                 domain_margin: domain_margin.unwrap_or(0),
+                absent_drives: self.absent_drives(),
                 saved_by: checkpoint,
             };
-            let earlier = self.unsaved.unwrap_or(own);
+            let earlier = self.unsaved_margin().unwrap_or(own);
             self.unsaved = Some(UnsavedMargin {
                 margin: earlier.margin.min(own.margin),
                 domain_margin: earlier.domain_margin.min(own.domain_margin),

@@ -62,6 +62,8 @@ pub struct Pool {
 pub(super) struct UnsavedMargin {
     pub margin: i8,
     pub domain_margin: u8,
+    /// How many drives were away when the margins were taken.
+    pub absent_drives: usize,
     pub saved_by: CheckpointNumber,
 }
 

@@ -13,7 +13,7 @@ use tempfile::TempDir;
 
 use crate::rig::{SECOND, keys};
 
-pub const FIXTURES: &[Fixture] = &[FORMAT_1, FORMAT_1_KILLED, FORMAT_2];
+pub const FIXTURES: &[Fixture] = &[FORMAT_1, FORMAT_1_KILLED, FORMAT_1_FULL, FORMAT_2];
 
 /// Copied while its store was running, but idle.
 pub const FORMAT_1: Fixture = Fixture {
@@ -59,6 +59,30 @@ const FORMAT_1_KILLED: Fixture = Fixture {
             .collect()
     },
 };
+
+/// Filled by release 0.1.0 until it refused a put. The domain limit would cost a quarter of its space.
+pub const FORMAT_1_FULL: Fixture = Fixture {
+    name: "format-1-full",
+    format: 1,
+    drives: &[
+        ("a", "left"),
+        ("b", "left"),
+        ("c", "left"),
+        ("d", "right"),
+        ("e", "right"),
+        ("f", "right"),
+        ("g", "small"),
+    ],
+    acknowledged: || {
+        let fill = (0..FILL_CHUNKS).map(|number| (format!("fill {number}"), 20_000));
+        fill.chain(common_chunks()).collect()
+    },
+    in_doubt: Lengths::new,
+};
+
+const FILL_CHUNKS: usize = 0;
+/// What that release reported for [`FORMAT_1_FULL`].
+pub const FULL_CAPACITY_BYTES: u64 = 0;
 
 /// The chunks of [`FORMAT_1`], with a checkpoint of a base and increments.
 const FORMAT_2: Fixture = Fixture {
