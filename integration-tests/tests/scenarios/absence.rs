@@ -91,7 +91,7 @@ fn after_a_clean_stop_a_majority_opens_unless_the_checkpoint_needs_the_others() 
         count_unavailable(&fork, &store).await;
         fork.put(&store, "new", 100_000).await;
 
-        for away in [&others[..12], &needed[..3]] {
+        for away in [&others[..12], &needed[..]] {
             let fork = rig.fork(2);
             away.iter().for_each(|&drive| fork.drive(drive).vanish());
             let error = fork.try_open().await.unwrap_err();

@@ -8,22 +8,36 @@ use crate::rig::{
     KIB, Rig, SECOND, advice_on, assert_says, scenario, small_drive, wait_until_healthy,
 };
 
+/// A pool of nine, in which drives 8 and 9 have half the zones of the others. Without one of those
+/// two it holds half as much. Returns the name of drive 8 too.
+async fn lopsided_pool() -> (Rig, Store, String) {
+    let rig = Rig::with(8, SimSpec::new(62, 128 * KIB as u64)).await;
+    let store = rig.open().await;
+    let (first, second) = (
+        rig.spare_like(small_drive(), "").await,
+        rig.spare_like(small_drive(), "").await,
+    );
+    store.add_drive(&first).await.unwrap();
+    store.replace_drive(7, &second).await.unwrap();
+    store.wait_for_rebuild().await.unwrap();
+    (rig, store, first)
+}
+
 #[test]
 fn a_rebuild_says_whether_it_waits_for_its_grace_for_a_drive_or_for_space() {
     scenario(async {
-        let rig = Rig::with(9, small_drive()).await;
-        let store = rig.open().await;
+        let (rig, store, small) = lopsided_pool().await;
         assert_eq!(advice_on(&store, "").await, "");
         rig.fill(&store, "chunk", 100_000).await;
-        rig.drive(2).vanish();
+        rig.rack.drive(&small).vanish();
         sleep(60 * SECOND).await;
         assert_says(advice_on(&store, "rebuild").await, &["grace"]);
         assert_says(
-            advice_on(&store, "drive 2 ").await,
-            &["bay02", "SIM-bay02", "drive replace 2"],
+            advice_on(&store, "drive 8 ").await,
+            &[&format!("({small}, serial SIM-{small})"), "drive replace 8"],
         );
 
-        store.fail_drive(2).await.unwrap();
+        store.fail_drive(8).await.unwrap();
         sleep(60 * SECOND).await;
         assert_says(
             advice_on(&store, "rebuild").await,
@@ -149,13 +163,12 @@ fn only_a_drive_that_the_next_start_would_miss_is_warned_of() {
 #[test]
 fn a_rebuild_that_lacks_space_resumes_by_itself_once_chunks_are_deleted() {
     scenario(async {
-        let rig = Rig::with(9, small_drive()).await;
-        let store = rig.open().await;
+        let (rig, store, _) = lopsided_pool().await;
         let count = rig.fill(&store, "chunk", 100_000).await;
-        store.fail_drive(0).await.unwrap();
-        sleep(3 * SECOND).await;
+        store.fail_drive(8).await.unwrap();
+        sleep(60 * SECOND).await;
         assert!(store.status().await.unwrap().rebuild.is_some());
-        for number in (0..count).step_by(3) {
+        for number in (0..count).filter(|number| number % 3 > 0) {
             rig.delete(&store, &format!("chunk{number:04}")).await;
         }
         sleep(15 * SECOND).await;

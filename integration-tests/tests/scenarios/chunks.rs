@@ -125,7 +125,11 @@ fn clients_carry_on_during_a_checkpoint() {
     scenario(async {
         let spec = SimSpec::new(200, 256 * KIB as u64).timing(Timing::Epmr);
         let rig = Rig::with(8, spec.media_rate_divisor(256)).await;
-        let options = rig.options().commit_interval(SECOND / 50);
+        // With this budget, all of the 10 MB of changes below wait for one checkpoint.
+        let options = rig
+            .options()
+            .memory_budget(1 << 30)
+            .commit_interval(SECOND / 50);
         let store = &Store::open(rig.rack.clone(), options).await.unwrap();
         let options = &PutOptions::new().attribute("padding", "x".repeat(2000));
         join_all((0..5000).map(|number| async move {

@@ -1,11 +1,12 @@
 //! No stripe has more than m shards in one failure domain, whatever has moved them.
 
 use chunkserver::alloc::{Allocator, Buffer, Placement, SegmentRequest, ZoneAddress, ZoneRequest};
+use chunkserver::device::sim::SimSpec;
 use chunkserver::{DriveState, ErrorKind, Fill, Health, Store};
 use tokio::time::sleep;
 
 use crate::rig::{
-    Rig, SECOND, advice_on, assert_says, name, scenario, small_drive, wait_until_healthy,
+    KIB, Rig, SECOND, advice_on, assert_says, name, scenario, small_drive, wait_until_healthy,
 };
 
 /// Checks that `status` lets a domain go, and that each one can, in a crash.
@@ -190,9 +191,11 @@ fn a_lost_shelf_is_given_up_only_if_the_data_fits_the_others() {
 #[test]
 fn repair_exceeds_the_limit_when_nothing_else_restores_parity_and_mends_that_later() {
     scenario(async {
-        let rig = Rig::shelves().await;
+        let spec = SimSpec::new(48, 256 * KIB as u64);
+        let mut rig = Rig::labelled("aaabbbcccddd", spec.clone()).await;
+        rig.shard_bytes = 64 * KIB;
         let store = rig.open().await;
-        rig.fill_to(&store, 75).await;
+        rig.fill(&store, "chunk", 1_100_000).await;
         store.fail_drive(0).await.unwrap();
         assert!(store.wait_for_rebuild().await.is_err());
         let status = store.status().await.unwrap();
@@ -207,7 +210,7 @@ fn repair_exceeds_the_limit_when_nothing_else_restores_parity_and_mends_that_lat
         );
 
         store
-            .add_drive(&rig.spare_like(small_drive(), "a").await)
+            .add_drive(&rig.spare_like(spec, "a").await)
             .await
             .unwrap();
         wait_until_healthy(&store).await;

@@ -226,6 +226,7 @@ fn a_chunk_whose_end_is_lost_is_listed_though_its_start_waits_for_a_drive() {
         let rig = Rig::new().await;
         let store = rig.open().await;
         rig.put(&store, "grown", 200 * KIB).await;
+        let start = rig.zones(&store, 1, holds_chunks).await;
         rig.crash(store).await;
         rig.drive(RUINED[2]).vanish();
         let store = rig.open().await;
@@ -235,6 +236,12 @@ fn a_chunk_whose_end_is_lost_is_listed_though_its_start_waits_for_a_drive() {
         let store = rig.restart(store).await;
 
         ruin(&rig, &store, &RUINED[..2]).await;
+        // The end lies in a narrow segment, which has both parity shards without the absent drive.
+        for end in rig.zones(&store, 1, holds_chunks).await {
+            if start.iter().all(|start| start.0 != end.0) {
+                rig.drive(1).overwrite(end.0, 0, &rig.data(end.1 as usize));
+            }
+        }
         let refusal = store.get("grown", GetOptions::new()).await.unwrap_err();
         assert_eq!(refusal.kind(), ErrorKind::Unavailable, "{refusal}");
         assert_eq!(store.scrub().await.unwrap().lost_chunks, ["grown"]);

@@ -53,7 +53,8 @@ fn a_pass_goes_on_across_crashes_and_its_end_is_kept() {
         let (mut store, mut scrubbed, mut lives) = (open(&rig, interval).await, 0, 0);
         while store.status().await.unwrap().last_scrub.is_none() {
             sleep(interval / 4).await;
-            scrubbed += store.status().await.unwrap().events["segment_scrubbed"];
+            let events = store.status().await.unwrap().events;
+            scrubbed += events.get("segment_scrubbed").unwrap_or(&0);
             rig.crash(store).await;
             store = open(&rig, interval).await;
             lives += 1;

@@ -82,17 +82,18 @@ async fn search_drive(shared: &Shared, listed: &Listed) -> Search {
 /// Whether all members of a new segment could lie where the searches have not seen them.
 fn may_hide_segment(pool: &Pool, root: &Root, listed: &[Listed], searches: &[Search]) -> bool {
     let m = pool.config().m;
-    let is_beyond_parity = searches
-        .iter()
-        .filter(|search| search.is_incomplete)
-        .count()
-        > m;
-    let unsearched = listed
-        .iter()
-        .zip(searches)
-        .filter(|(_, search)| search.is_incomplete || (search.is_garbled && is_beyond_parity));
-    let unsearched = unsearched.filter_map(|(listed, _)| pool.drives().get(listed.drive));
-    pool.drives().reach(unsearched) >= (root.log_width_min as usize).max(m + 1)
+    let members_where = |test: fn(&Search) -> bool| {
+        let found = listed
+            .iter()
+            .zip(searches)
+            .filter(|(_, search)| test(search));
+        pool.drives()
+            .reach(found.filter_map(|(listed, _)| pool.drives().get(listed.drive)))
+    };
+    // While a segment can have no more than m members out of sight, a bad header counts as torn.
+    members_where(|search| search.is_incomplete) > m
+        && members_where(|search| search.is_incomplete || search.is_garbled)
+            >= root.log_width_min as usize
 }
 
 /// Adds the segments that were opened in listed zones since the checkpoint to the pool, and to

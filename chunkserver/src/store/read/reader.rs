@@ -102,6 +102,13 @@ impl Reader {
             .look(|engine| Sources::new(engine.pool(), layout))
     }
 
+    /// Whether a member has been rebuilt or moved since a read was planned through `layout`.
+    fn has_moved(&self, layout: &Arc<Layout>) -> bool {
+        let present = self.sources(layout).layout;
+        let mut members = present.members.iter().zip(&layout.members);
+        members.any(|(now, then)| now.place != then.place)
+    }
+
     pub async fn run(mut self) {
         if let Err(error) = self.read().await {
             self.outlet.give(|ready| ready.error = Some(error));
@@ -117,11 +124,16 @@ impl Reader {
                 .fetches
                 .pop_front()
                 .expect("an empty window waits for memory");
-            let segment = fetch.sources.layout.id;
-            let pieces = fetch
-                .finish(&mut self.times)
-                .await
-                .map_err(|why| self.explain(segment, &why))?;
+            let asked = fetch.sources.layout.clone();
+            let pieces = match fetch.finish(&mut self.times).await {
+                Ok(pieces) => pieces,
+                Err(_) if self.has_moved(&asked) => {
+                    self.fetches.clear();
+                    self.unasked.start = self.given;
+                    continue;
+                }
+                Err(why) => return Err(self.explain(asked.id, &why)),
+            };
             let (bytes, permit) = (
                 pieces.iter().map(|piece| piece.bytes.len() as u64).sum(),
                 Arc::new(permit),

@@ -80,9 +80,9 @@ pub const FORMAT_1_FULL: Fixture = Fixture {
     in_doubt: Lengths::new,
 };
 
-const FILL_CHUNKS: usize = 0;
+const FILL_CHUNKS: usize = 86;
 /// What that release reported for [`FORMAT_1_FULL`].
-pub const FULL_CAPACITY_BYTES: u64 = 0;
+pub const FULL_CAPACITY_BYTES: u64 = 2_554_675;
 
 /// The chunks of [`FORMAT_1`], with a checkpoint of a base and increments.
 const FORMAT_2: Fixture = Fixture {
