@@ -15,6 +15,7 @@ impl Events {
     }
 
     pub fn add(&self, event: &'static str, times: u64) {
+        tracing::trace!(event, times);
         *self.0.lock().entry(event).or_default() += times;
     }
 

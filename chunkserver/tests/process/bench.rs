@@ -77,8 +77,9 @@ fn a_slow_drive_is_found_out_while_writers_that_wait_for_it_leave_its_peers_idle
     let [row] = &rows(bench(line), 1)[..] else {
         unreachable!()
     };
-    // In virtual time: three windows to find it, and 1.4 s to write the chunks.
-    assert!(row["seconds"].as_f64().unwrap() < 3.5, "{row}");
+    // In virtual time. The drive takes 4 s over the writes in flight, which no other drive of the
+    // eight can take from it. If it were not found out, all the chunks would take it 14 s.
+    assert!(row["seconds"].as_f64().unwrap() < 5.0, "{row}");
 }
 
 #[test]

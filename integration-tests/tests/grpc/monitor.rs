@@ -31,7 +31,7 @@ async fn metrics_count_what_happened() {
 #[tokio::test]
 async fn alert_rules_use_only_metrics_that_exist() {
     let node = Node::start().await;
-    node.client().await;
+    node.client().await.label_drive(0, "left").await.unwrap();
     let metrics = node.http("GET /metrics", "").await;
     let rules = include_str!("../../../packaging/alerts.yml");
     let words = rules.split(|c: char| !c.is_ascii_alphanumeric() && c != '_');
@@ -46,7 +46,9 @@ async fn alert_rules_use_only_metrics_that_exist() {
 async fn page_shows_each_drive_and_changes_nothing() {
     let node = Node::start().await;
     let page = node.http("GET /", "").await;
-    assert!(page.contains("<title>chunkserver: ok</title>"), "{page}");
+    let host = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap();
+    let title = format!("<title>chunkserver on {}: ok</title>", host.trim());
+    assert!(page.contains(&title), "{page}");
     assert!(page.contains("drive-7"));
     assert_eq!(page.matches("<svg").count(), 8);
     assert!(node.http("POST /", "").await.starts_with("HTTP/1.1 405"));

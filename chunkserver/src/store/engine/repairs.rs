@@ -10,6 +10,7 @@ use crate::store::pool::{Drive, RepairRoom, Segment, Space};
 impl Engine {
     /// Points a member at its rebuilt copy, which is durable.
     pub fn replace_member(&mut self, id: SegmentId, member: usize, place: ZoneAddress) {
+        tracing::trace!(segment = id.0, member, ?place, "a member has moved");
         self.pool
             .replace_member(id, member, place, self.checkpoints.upcoming());
         self.events.count("member_rebuilt");

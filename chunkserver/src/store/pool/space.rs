@@ -179,6 +179,23 @@ impl Pool {
             .div_ceil(self.config.width() as u64)
     }
 
+    /// The drives that are so short of zones that new segments have to narrow around them.
+    pub fn exhausted_drives(&self, space: &Space) -> Vec<DriveId> {
+        if space.free > space.checkpoint_reserve {
+            return Vec::new();
+        }
+        let drives = self.drives.eligible();
+        let width = self.drives.width_on(drives.iter().copied());
+        let (others, exhausted): (Vec<_>, Vec<_>) = drives
+            .into_iter()
+            .partition(|drive| drive.free.count() > space.checkpoint_reserve);
+        if self.drives.width_on(others) < width {
+            exhausted.into_iter().map(|drive| drive.id()).collect()
+        } else {
+            Vec::new()
+        }
+    }
+
     /// The drives that a repair may take a zone from, without eating into the reserves.
     pub fn repair_destinations(&self, space: &Space) -> Vec<DriveId> {
         let leaves_as_many_segments = |id: DriveId| {

@@ -72,6 +72,10 @@ fn begin_pass(shared: &Arc<Shared>) -> RangeInclusive<SegmentId> {
                 position.stepped_micros,
             ) = (SegmentId::default(), now, now);
         }
+        // If the clock has been set back, the pass keeps the time that it has used up.
+        let set_back = position.stepped_micros.saturating_sub(now);
+        position.began_micros = position.began_micros.saturating_sub(set_back);
+        position.stepped_micros -= set_back;
         position.next..=*position.last.get_or_insert(newest)
     })
 }
@@ -195,12 +199,8 @@ async fn scheduled_pass(shared: &Arc<Shared>) {
         stepped_micros,
         ..
     } = position(shared);
-    // A clock that has been set back must not put the pass off.
-    let now = shared.config.now_micros();
-    let end_micros = began_micros
-        .min(now)
-        .saturating_add(interval_micros / 100 * PASS_PERCENT);
-    let mut due_micros = stepped_micros.min(now);
+    let end_micros = began_micros.saturating_add(interval_micros / 100 * PASS_PERCENT);
+    let mut due_micros = stepped_micros;
     let step_micros = end_micros.saturating_sub(due_micros) / (segments + 1);
     let mut turn = || {
         due_micros = due_micros.saturating_add(step_micros);

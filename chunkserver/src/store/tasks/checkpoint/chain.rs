@@ -1,6 +1,5 @@
 //! The checkpoint's segments, and appending bytes to them as stripes.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 
 use bytes::BytesMut;
@@ -17,8 +16,9 @@ use crate::store::pool::SegmentWriter;
 use crate::store::shared::Shared;
 use crate::store::stripe::encode;
 
-/// How many stripes may wait at the drives. An increment that commits wait for queues behind them.
-const WRITES_MAX: usize = 2;
+/// Stripes are written in bursts of this many. They go ahead of clients' writes, which get their
+/// turn between two bursts.
+const BURST_STRIPES: usize = 3;
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Failure {
@@ -43,7 +43,7 @@ pub struct Chain {
     /// The last of these takes the next stripe.
     written: Vec<Written>,
     unwritten: BytesMut,
-    writes: VecDeque<JoinHandle<Option<bool>>>,
+    writes: Vec<JoinHandle<Option<bool>>>,
 }
 
 impl Chain {
@@ -53,7 +53,7 @@ impl Chain {
             segments,
             written: Vec::new(),
             unwritten: BytesMut::new(),
-            writes: VecDeque::new(),
+            writes: Vec::new(),
         }
     }
 
@@ -192,14 +192,15 @@ impl Chain {
             drop(permit);
             results.iter().all(Result::is_ok)
         });
-        self.writes.push_back(self.shared.tasks.spawn(write));
+        self.writes.push(self.shared.tasks.spawn(write));
         self.shared
             .events
             .add("checkpoint_bytes", payload_bytes as u64);
-        while self.writes.len() > WRITES_MAX {
-            let is_written = self.writes.pop_front().expect("there are several").await;
-            if !matches!(is_written, Ok(Some(true))) {
-                return Err(Failure::Drives);
+        if self.writes.len() >= BURST_STRIPES {
+            for write in std::mem::take(&mut self.writes) {
+                if !matches!(write.await, Ok(Some(true))) {
+                    return Err(Failure::Drives);
+                }
             }
         }
         Ok(())

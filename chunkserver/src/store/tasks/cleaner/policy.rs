@@ -57,12 +57,27 @@ impl Policy {
             return None;
         };
         let suspects = engine.pool().holes().suspects();
+        // Copying one narrow segment to another would go on for ever, and free nothing that is short.
+        let exhausted = engine.pool().exhausted_drives(&space);
+        let helps = |id| {
+            let mut members = engine
+                .pool()
+                .segment(id)
+                .into_iter()
+                .flat_map(|segment| &segment.layout().members);
+            exhausted.is_empty()
+                || members.any(|member| {
+                    member
+                        .place
+                        .is_some_and(|place| exhausted.contains(&place.drive))
+                })
+        };
         let candidates = || {
             let emptiest = engine.catalog().emptiest().take(SEARCHED_MAX);
             let worth = emptiest
                 .take_while(|&(_, live_bytes)| live_bytes < live_bytes_max)
                 .map(|(id, _)| id);
-            worth.filter(|id| !held.contains(id) && !suspects.contains(id))
+            worth.filter(|id| !held.contains(id) && !suspects.contains(id) && helps(*id))
         };
         let retried = || {
             candidates()
