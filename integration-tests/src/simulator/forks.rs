@@ -1,9 +1,12 @@
 //! Holding `status` to its word, on a copy of the rack that is taken while the clients work.
 
 use std::collections::BTreeSet;
+use std::pin::pin;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use chunkserver::{DriveState, DriveStatus, ErrorKind, GetOptions, Status, Store};
+use tokio::time::timeout;
 
 use super::model::{Floor, History};
 use super::world::{Harm, World, in_time, name_of};
@@ -43,7 +46,44 @@ fn choose_losses<'a>(world: &World, status: &'a Status) -> Option<Vec<&'a DriveS
 /// Cuts the power of a copy of the rack, takes away all that `status` tolerates, and reads every
 /// key. Returns the copy's status, unless there was nothing to check.
 pub(super) async fn check_tolerance(world: &World, store: &Store) -> Result<Option<Status>> {
-    let status = world.status(store).await?;
+    check_fork(world, world.status(store).await?).await
+}
+
+/// Awaits a durable write. Returns its outcome, and whether it was answered while a slow drive's
+/// members were short, which only a fork can show to be harmless.
+pub(super) async fn watch_parity<T>(
+    world: &World,
+    store: &Store,
+    write: impl Future<Output = T>,
+) -> Result<(T, bool)> {
+    let mut write = pin!(write);
+    let ended = |status: &Status| status.events.get("member_ended").copied();
+    while world.worst_harm() == Some(Harm::Slowed) {
+        let before = world.status(store).await?;
+        if let Ok(outcome) = timeout(Duration::from_millis(5), &mut write).await {
+            // Members that were ended at the very instant of the answer say nothing about it.
+            let after = world.status(store).await?;
+            let is_short = after.failures_tolerated < after.parity_shards;
+            return Ok((
+                outcome,
+                is_short && ended(&before) == ended(&after) && world.last_whole.get().is_some(),
+            ));
+        }
+    }
+    Ok((write.await, false))
+}
+
+/// Like [`check_tolerance`], with m drives taken away whatever `status` says.
+pub(super) async fn check_full_parity(world: &World, store: &Store) -> Result<()> {
+    let mut status = world.status(store).await?;
+    status.failures_tolerated = status.parity_shards;
+    let checked = check_fork(world, status).await;
+    checked
+        .map(drop)
+        .context("a write was acknowledged around a slow drive")
+}
+
+async fn check_fork(world: &World, status: Status) -> Result<Option<Status>> {
     let Some(losses) = choose_losses(world, &status).filter(|_| !world.reckless.get()) else {
         return Ok(None);
     };

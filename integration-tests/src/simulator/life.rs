@@ -60,7 +60,7 @@ fn on_new_runtime(world: &World, life: impl Future<Output = Result<()>>) -> Resu
     world.count(if powered { "exit" } else { "power_loss" });
     world.rack.power_on();
     world.shunned.take();
-    world.failures_when_whole.take();
+    world.last_whole.take();
     world.old_racks.borrow_mut()[1] = Some(world.rack.fork(0));
     for (name, count) in world.store_events.take() {
         let mut counters = world.counters.borrow_mut();

@@ -71,8 +71,9 @@ pub(super) struct World {
     pub pulled: RefCell<BTreeSet<String>>,
     /// The rack as an earlier life left it, and as the last one did.
     pub old_racks: RefCell<[Option<SimRack>; 2]>,
-    /// When `status` last claimed m failures in this life, how many the store had seen.
-    pub failures_when_whole: Cell<Option<u64>>,
+    /// `status` has claimed m failures in this life, and since then drives have at most been slow.
+    /// It holds how many failures the store had seen, and how many members it had ended.
+    pub last_whole: Cell<Option<(u64, u64)>>,
     /// Drives have been added or taken away since the pool was last healed.
     pub reshaped: Cell<bool>,
     /// Every drive has hung at once since then.
@@ -105,7 +106,7 @@ impl World {
             shunned: RefCell::default(),
             pulled: RefCell::default(),
             old_racks: RefCell::default(),
-            failures_when_whole: Cell::default(),
+            last_whole: Cell::default(),
             reshaped: Cell::default(),
             stalled: Cell::default(),
             reckless: Cell::default(),
@@ -216,25 +217,19 @@ impl World {
         self.harmed.borrow().values().all(is_gone) && !self.stalled.get() && !self.anything_goes()
     }
 
-    /// A pool with all its parity keeps it while drives are only slow.
+    /// A pool with all its parity keeps it while drives are only slow, unless it has just ended the
+    /// members on one. Then it must hold its acknowledgements, which `forks` checks.
     fn check_delay_costs_nothing(&self, status: &Status) -> Result<()> {
-        let failures = [
-            "member_ended",
-            "drive_missing",
-            "damage_found",
-            "drive_found_stale",
-        ];
-        let failures = failures
-            .iter()
-            .filter_map(|name| status.events.get(*name))
-            .sum();
+        let count = |name| status.events.get(name).copied().unwrap_or(0);
+        let failures = count("drive_missing") + count("damage_found") + count("drive_found_stale");
+        let now = (failures, count("member_ended"));
         let is_calm = self.worst_harm() <= Some(Harm::Slowed) && !self.anything_goes();
         let is_whole = status.failures_tolerated == status.parity_shards;
-        let was_whole = self
-            .failures_when_whole
-            .replace((is_calm && is_whole).then_some(failures));
+        let last = is_whole.then_some(now).or(self.last_whole.get());
+        self.last_whole
+            .set(last.filter(|last| is_calm && last.0 == failures));
         ensure!(
-            is_whole || !is_calm || was_whole != Some(failures),
+            is_whole || self.last_whole.get() != Some(now),
             "protection was lost though no drive has failed: {status:?}"
         );
         Ok(())

@@ -10,6 +10,7 @@ use chunkserver::{
 use tokio::time::{Instant, timeout};
 
 use super::client::Clients;
+use super::forks::{check_full_parity, watch_parity};
 use super::model::{Buffered, STATE_ATTRIBUTE};
 use super::reader::Found;
 use super::world::in_time;
@@ -226,16 +227,24 @@ impl Clients<'_> {
                 None => self.store.put(&name, data, options).await,
             }
         };
-        let result = if impatient {
+        let (result, is_short) = if impatient {
             let Ok(result) = timeout(self.world.dice.millis(20), call).await else {
                 self.world.count("write_cancelled");
                 return Ok(false);
             };
-            result
+            (result, false)
         } else {
-            in_time("a put or append", call).await?
+            in_time(
+                "a put or append",
+                watch_parity(self.world, self.store, call),
+            )
+            .await??
         };
-        self.conclude(&write, state, &start, result).await
+        let is_acknowledged = self.conclude(&write, state, &start, result).await?;
+        if is_acknowledged && is_short && !write.buffered {
+            check_full_parity(self.world, self.store).await?;
+        }
+        Ok(is_acknowledged)
     }
 
     async fn send_streamed(&self, write: Write) -> Result<bool> {

@@ -247,3 +247,31 @@ fn a_chunk_whose_end_is_lost_is_listed_though_its_start_waits_for_a_drive() {
         assert_eq!(store.scrub().await.unwrap().lost_chunks, ["grown"]);
     });
 }
+
+#[test]
+fn a_ruined_stripe_that_no_chunk_needs_never_degrades_the_pool() {
+    scenario(async {
+        let rig = Rig::new().await;
+        let store = rig.open().await;
+        rig.put(&store, "first", 10 * KIB).await;
+        rig.put(&store, "second", 10 * KIB).await;
+        rig.delete(&store, "first").await;
+        let store = rig.restart(store).await;
+        for drive in RUINED {
+            for (zone, _) in rig.zones(&store, drive, holds_chunks).await {
+                rig.drive(drive).overwrite(zone, 5000, b"torn");
+            }
+        }
+        let watch = async {
+            while store.status().await.unwrap().failures_tolerated == 2 {
+                sleep(SECOND / 1000).await;
+            }
+        };
+        tokio::select! {
+            biased;
+            () = watch => panic!("the pool is degraded"),
+            report = store.scrub() => assert_eq!(report.unwrap().damaged_shards, 0),
+        }
+        rig.verify(&store).await;
+    });
+}

@@ -1,9 +1,11 @@
 //! Reading every shard of one segment, parity included, and reporting what several such reads found.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use crate::ScrubReport;
 use crate::queue::Class;
+use crate::store::chunk::Extent;
 use crate::store::config::PoolConfig;
 use crate::store::engine::Engine;
 use crate::store::ids::SegmentId;
@@ -107,6 +109,10 @@ pub async fn verify_segment(shared: &Arc<Shared>, id: SegmentId) -> Findings {
         }
     }
     damage.retain(|damage| damage.shards > 0);
+    // A crash can leave a torn stripe that nothing refers to, and every pass finds it again.
+    if !holes.is_empty() && !may_hold_chunk(shared, id, &holes).await {
+        holes.clear();
+    }
     shared.step(|engine| {
         for damage in &damage {
             damage.first_offset.inspect(|&offset| {
@@ -125,6 +131,34 @@ pub async fn verify_segment(shared: &Arc<Shared>, id: SegmentId) -> Findings {
         checked_bytes,
         damage,
     }
+}
+
+/// Whether a chunk has bytes in some ranges of a segment's zones, or an unfinished write may.
+async fn may_hold_chunk(shared: &Shared, id: SegmentId, ranges: &[Range<u64>]) -> bool {
+    let overlaps = |extent: &Extent| {
+        let own = extent.zone_range(shared.config.k);
+        extent.segment == id
+            && ranges
+                .iter()
+                .any(|range| range.start < own.end && own.start < range.end)
+    };
+    if shared.look(|engine| engine.held_segments().contains(&id)) {
+        return true;
+    }
+    let mut after = None;
+    while let chunks = shared.look(|engine| engine.catalog().chunks_in(id, after))
+        && let Some(&(last, _)) = chunks.last()
+    {
+        if chunks
+            .iter()
+            .any(|(_, chunk)| chunk.extents.iter().any(overlaps))
+        {
+            return true;
+        }
+        after = Some(last);
+        tokio::task::consume_budget().await;
+    }
+    false
 }
 
 impl Findings {
