@@ -60,6 +60,8 @@ pub struct Fetch {
     overdrawn: (Use, Vec<Permit>),
     damaged: Vec<usize>,
     drive_away: bool,
+    /// A member was late, and others were asked in its place.
+    pub has_raced: bool,
 }
 
 /// The memory that a fetch takes if nothing goes wrong.
@@ -115,6 +117,7 @@ impl Fetch {
             reads: FuturesUnordered::new(),
             overdrawn: (purpose, Vec::new()),
             damaged: Vec::new(),
+            has_raced: false,
         };
         let is_first_choice = |&(index, _): &(usize, Blocks)| {
             fetch.order[..k].contains(&index) && fetch.sources.zone(fetch.member(index)).is_some()
@@ -264,6 +267,7 @@ impl Fetch {
                 Ok(None) => break,
                 Err(_) => {
                     late_at = Some(Instant::now() + 2 * self.patience());
+                    self.has_raced = true;
                     self.shared.events.count("read_raced");
                     for asked in self.asked.iter_mut().filter(|asked| asked.expected != 0) {
                         (asked.expected, asked.failed) = (0, true);
@@ -276,7 +280,7 @@ impl Fetch {
     }
 
     /// The verified bytes, in order.
-    pub async fn finish(mut self, times: &mut Times) -> Result<Vec<Verified>, Unreadable> {
+    pub async fn finish(&mut self, times: &mut Times) -> Result<Vec<Verified>, Unreadable> {
         self.gather(times).await;
         let started = Instant::now();
         let needs_parity = self

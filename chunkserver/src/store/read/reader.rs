@@ -109,6 +109,12 @@ impl Reader {
         members.any(|(now, then)| now.place != then.place)
     }
 
+    /// Drops the reads in flight, so that the rest is planned anew.
+    fn ask_again(&mut self) {
+        self.fetches.clear();
+        self.unasked.start = self.given;
+    }
+
     pub async fn run(mut self) {
         if let Err(error) = self.read().await {
             self.outlet.give(|ready| ready.error = Some(error));
@@ -120,25 +126,31 @@ impl Reader {
             if self.fetches.len() <= 1 && !self.unasked.is_empty() {
                 self.ask_window().await?;
             }
-            let (fetch, permit) = self
+            let (mut fetch, permit) = self
                 .fetches
                 .pop_front()
                 .expect("an empty window waits for memory");
-            let asked = fetch.sources.layout.clone();
-            let pieces = match fetch.finish(&mut self.times).await {
+            let outcome = fetch.finish(&mut self.times).await;
+            let (asked, has_raced) = (fetch.sources.clone(), fetch.has_raced);
+            drop(fetch);
+            let pieces = match outcome {
                 Ok(pieces) => pieces,
-                Err(_) if self.has_moved(&asked) => {
-                    self.fetches.clear();
-                    self.unasked.start = self.given;
+                Err(_) if self.has_moved(&asked.layout) => {
+                    self.ask_again();
                     continue;
                 }
-                Err(why) => return Err(self.explain(asked.id, &why)),
+                Err(why) => return Err(self.explain(asked.layout.id, &why)),
             };
             let (bytes, permit) = (
                 pieces.iter().map(|piece| piece.bytes.len() as u64).sum(),
                 Arc::new(permit),
             );
             self.given += bytes;
+            // Each further stripe of the window would wait for the slow drive in turn.
+            if has_raced && self.sources(&asked.layout).shuns_more_than(&asked) {
+                self.ask_again();
+            }
+            drop(asked);
             self.outlet.give(|ready| {
                 ready
                     .pieces
@@ -303,8 +315,8 @@ impl Reader {
         self.given -= std::mem::take(&mut ready.bytes);
         ready.pieces.clear();
         drop(ready);
-        self.fetches.clear();
-        (self.unasked.start, self.window_bytes_max) = (self.given, PIECE_BYTES_MAX as u64);
+        self.ask_again();
+        self.window_bytes_max = PIECE_BYTES_MAX as u64;
         self.shared.events.count("read_taken_back");
     }
 

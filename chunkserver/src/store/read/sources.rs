@@ -75,6 +75,14 @@ impl Sources {
         }
     }
 
+    /// Whether a drive is slow or away that was not when `earlier` was taken.
+    pub fn shuns_more_than(&self, earlier: &Self) -> bool {
+        self.shunned
+            .iter()
+            .zip(&earlier.shunned)
+            .any(|(&now, &then)| now && !then)
+    }
+
     pub fn is_rotational(&self) -> bool {
         self.queues
             .iter()

@@ -63,7 +63,7 @@ pub fn read_stripe(
     stripe: StripeRange,
     loads: Option<&[u64]>,
 ) -> impl Future<Output = StripeBytes> + use<> {
-    let fetch = Fetch::start(
+    let mut fetch = Fetch::start(
         shared,
         sources.clone(),
         stripe,
