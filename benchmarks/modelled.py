@@ -24,7 +24,7 @@ CASES = {
     "healthy": "model --rw write,read --jobs 32 --chunks 200",
     "slow-writers": "model --rw read --jobs 32 --chunks 200 --writer-rate 10MB",
     "two-gone": "model --rw read --jobs 32 --chunks 200 --drives-gone 2",
-    "slow-writes": "model --rw write --jobs 32 --chunks 200 --slow-drive 10",
+    "slow-writes": "model --rw write --jobs 32 --chunks 3000 --slow-drive 10",
     "slow-reads": "model --rw read --jobs 32 --chunks 200 --slow-drive 10",
     "slow-small-reads": "model --rw randread --chunks 100 --slow-drive 10",
     "rebuild-8": "rebuild --zone-size 64MiB",

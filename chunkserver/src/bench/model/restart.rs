@@ -62,11 +62,7 @@ pub fn run(args: Args) -> Result<()> {
     crashed.rack.power_loss();
     let figures = in_virtual_time(reopen(&args, crashed))?;
     let mut notes = args.model.notes();
-    notes.push(
-        "The index is synthesised from chunks of 16 bytes with keys of 22. Zone reports take no \
-         time on the model."
-            .into(),
-    );
+    notes.push("The index is synthesised from chunks of 16 bytes with keys of 22.".into());
     let text = format!(
         "{} chunks, and {} written since the last checkpoint (one comes every {}): opened in \
          {:.1} s of drive time. The drives read {}, wrote {} and made {} seeks.",
