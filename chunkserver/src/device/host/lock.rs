@@ -38,11 +38,22 @@ pub(super) fn open(path: &Path, access: Access) -> Result<Locked, DeviceError> {
 }
 
 fn try_open(path: &Path, access: Access) -> Result<Locked, DeviceError> {
-    let is_block_device = inspect(path)?.file_type().is_block_device();
+    let metadata = inspect(path)?;
+    let is_block_device = metadata.file_type().is_block_device();
     let mut flags = OFlags::empty();
     flags.set(OFlags::RDWR, access == Access::ReadWrite);
     flags.set(OFlags::EXCL, is_block_device);
-    let file = open_with(path, flags)?;
+    let file = match open_with(path, flags) {
+        Err(DeviceError::InUse(cause)) if is_block_device => {
+            // Whoever holds this path may know the drive by another.
+            let other = Node::new(metadata.rdev()).other_paths()?.into_iter().next();
+            return Err(other.map_or_else(
+                || DeviceError::InUse(cause.clone()),
+                |(other, _)| in_use_as(&other, &cause),
+            ));
+        }
+        opened => opened?,
+    };
     let other_paths = if is_block_device {
         hold_other_paths(&file)?
     } else {
@@ -50,6 +61,13 @@ fn try_open(path: &Path, access: Access) -> Result<Locked, DeviceError> {
         Vec::new()
     };
     Ok(Locked { file, other_paths })
+}
+
+fn in_use_as(other_path: &Path, cause: &str) -> DeviceError {
+    DeviceError::InUse(format!(
+        "it is the same drive as {}, and {cause}",
+        other_path.display()
+    ))
 }
 
 /// Refuses what can be no drive before opening it: opening a pipe would hang.
@@ -89,10 +107,7 @@ fn hold_other_paths(device: &File) -> Result<Vec<File>, DeviceError> {
         }
         match open_with(&path, OFlags::EXCL) {
             Ok(file) => held.push(file),
-            Err(DeviceError::InUse(cause)) => {
-                let cause = format!("it is the same drive as {}, and {cause}", path.display());
-                return Err(DeviceError::InUse(cause));
-            }
+            Err(DeviceError::InUse(cause)) => return Err(in_use_as(&path, &cause)),
             Err(shortage @ DeviceError::HostShortage(_)) => return Err(shortage),
             Err(_) => {}
         }
