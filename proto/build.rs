@@ -4,6 +4,10 @@ use std::error::Error;
 use std::path::PathBuf;
 use std::{env, fs};
 
+/// The messages that may gain fields. Programs can write any other as a struct literal, which a new
+/// field would break. Every new message belongs here.
+const EXTENSIBLE: [&str; 3] = ["Advice", "LabelDriveRequest", "ReportResponse"];
+
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=chunkserver");
     let mut compiler = protox::Compiler::new(["."])?;
@@ -15,7 +19,12 @@ fn main() -> Result<(), Box<dyn Error>> {
     let descriptors = PathBuf::from(env::var("OUT_DIR")?).join("descriptors.bin");
     fs::write(descriptors, compiler.encode_file_descriptor_set())?;
 
-    tonic_prost_build::configure()
+    let extensible = EXTENSIBLE
+        .iter()
+        .fold(tonic_prost_build::configure(), |builder, name| {
+            builder.message_attribute(format!(".chunkserver.v1.{name}"), "#[non_exhaustive]")
+        });
+    extensible
         .bytes(".")
         .btree_map(".")
         .generate_default_stubs(true)

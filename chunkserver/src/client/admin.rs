@@ -7,10 +7,15 @@ use crate::wire::admin;
 use crate::{DriveId, Result, ScrubReport, Status, ZoneUse};
 
 impl Client {
-    /// A snapshot of the pool and its drives.
+    /// A snapshot of the pool and its drives. A server of the first release gives no advice.
     pub async fn status(&self) -> Result<Status> {
-        let reply = self.link.admin().status(pb::StatusRequest {}).await;
-        admin::decode_status(self.message(reply)?)
+        match self.link.admin().report(pb::StatusRequest {}).await {
+            Err(refusal) if refusal.code() == tonic::Code::Unimplemented => {
+                let reply = self.link.admin().status(pb::StatusRequest {}).await;
+                admin::decode_status(self.message(reply)?)
+            }
+            reply => admin::decode_report(self.message(reply)?),
+        }
     }
 
     /// One entry per zone of the drive; empty if the server has not seen it.
@@ -68,10 +73,8 @@ impl Client {
 
     /// Moves a drive to a failure domain, as [`Store::label_drive`](crate::Store::label_drive) does.
     pub async fn label_drive(&self, drive: DriveId, domain: &str) -> Result<()> {
-        let request = pb::LabelDriveRequest {
-            drive: Some(drive),
-            domain: domain.into(),
-        };
+        let mut request = pb::LabelDriveRequest::default();
+        (request.drive, request.domain) = (Some(drive), domain.into());
         let reply = self.link.admin().label_drive(request).await;
         self.message(reply).map(drop)
     }

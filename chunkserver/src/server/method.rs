@@ -32,7 +32,7 @@ const HEALTH: &str = "grpc.health.v1.Health";
 const REFLECTION: &str = "grpc.reflection.v1.ServerReflection";
 const REFLECTION_ALPHA: &str = "grpc.reflection.v1alpha.ServerReflection";
 
-static METHODS: [Method; 24] = [
+static METHODS: [Method; 25] = [
     method(CHUNKS, "Put", Write, Handling::Put),
     method(CHUNKS, "Append", Write, Handling::Append),
     method(CHUNKS, "Get", Read, Handling::Get),
@@ -42,6 +42,7 @@ static METHODS: [Method; 24] = [
     method(CHUNKS, "Flush", Write, Handling::Brief),
     method(CHUNKS, "Info", Read, Handling::Brief),
     method(ADMIN, "Status", Read, Handling::Listing),
+    method(ADMIN, "Report", Read, Handling::Listing),
     method(ADMIN, "ZoneMap", Read, Handling::Listing),
     method(ADMIN, "StartScrub", Admin, Handling::Brief),
     method(ADMIN, "Scrub", Admin, Handling::OpenEnded),

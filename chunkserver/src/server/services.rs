@@ -90,6 +90,10 @@ impl Admin for Service {
         reply(self.0.status().await, admin::encode_status)
     }
 
+    async fn report(&self, _: Request<pb::StatusRequest>) -> Reply<pb::ReportResponse> {
+        reply(self.0.status().await, admin::encode_report)
+    }
+
     async fn zone_map(&self, request: Request<pb::DriveRequest>) -> Reply<pb::ZoneMapResponse> {
         let zones = self.0.zone_map(required(request.get_ref().drive)?).await;
         reply(zones, |zones| pb::ZoneMapResponse {
@@ -134,7 +138,7 @@ impl Admin for Service {
     }
 
     async fn label_drive(&self, request: Request<pb::LabelDriveRequest>) -> Reply<pb::Done> {
-        let pb::LabelDriveRequest { drive, domain } = request.into_inner();
+        let pb::LabelDriveRequest { drive, domain, .. } = request.into_inner();
         done(self.0.label_drive(required(drive)?, &domain).await)
     }
 

@@ -1,7 +1,6 @@
 //! The fixed facts of an open pool, and the limits that follow from them.
 
 use std::path::Path;
-use std::sync::OnceLock;
 
 use chunkserver_ec::Codec;
 use tokio::time::Instant;
@@ -32,7 +31,7 @@ pub struct PoolConfig {
     pub memory_budget: u64,
     pub index_limit: u64,
     /// For 1 to k data shards: segments narrow when drives are slow or away.
-    codecs: Vec<OnceLock<Codec>>,
+    codecs: Vec<Codec>,
     pub opened: Instant,
     clock: Clock,
 }
@@ -103,8 +102,8 @@ impl PoolConfig {
         }
         settings.shard_bytes = shard_bytes
             .min((memory_budget / shards) as usize / BLOCK_BYTES * BLOCK_BYTES - HEADER_BYTES);
-        let full_width = Codec::new(k, m).map_err(|error| invalid(error.to_string()))?;
-        let narrow = (1..k).map(|_| OnceLock::new());
+        let codecs =
+            (1..=k).map(|data| Codec::new(data, m).map_err(|error| invalid(error.to_string())));
         Ok(Self {
             pool,
             k,
@@ -113,7 +112,7 @@ impl PoolConfig {
             is_wide: drives >= 2 * (k + m),
             memory_budget,
             index_limit: settings.index_limit.unwrap_or(quarter_of_ram),
-            codecs: narrow.chain([full_width.into()]).collect(),
+            codecs: codecs.collect::<Result<_>>()?,
             opened: Instant::now(),
             clock: Clock::new(settings.seed.is_some()),
             settings,
@@ -125,8 +124,7 @@ impl PoolConfig {
     }
 
     pub fn codec(&self, data_shards: usize) -> &Codec {
-        let new = || Codec::new(data_shards, self.m).expect("a wider code exists");
-        self.codecs[data_shards - 1].get_or_init(new)
+        &self.codecs[data_shards - 1]
     }
 
     /// The payload of a full stripe.

@@ -10,6 +10,30 @@ use crate::{
     ZoneUse, limits,
 };
 
+pub(crate) fn encode_report(mut status: Status) -> pb::ReportResponse {
+    let mut report = pb::ReportResponse::default();
+    report.domain_failures_tolerated = status.domain_failures_tolerated.map(|count| count as u32);
+    report.advice = status.advice.drain(..).map(encode_advice).collect();
+    report.last_scrub = status.last_scrub.map(Into::into);
+    report.scrub_overdue = status.scrub_overdue;
+    let drives = status.drives.iter();
+    report.zone_bytes = drives.map(|drive| (drive.id, drive.zone_bytes)).collect();
+    report.status = Some(encode_status(status));
+    report
+}
+
+pub(crate) fn decode_report(report: pb::ReportResponse) -> Result<Status> {
+    let mut status = decode_status(report.status.unwrap_or_default())?;
+    status.domain_failures_tolerated = report.domain_failures_tolerated.map(|count| count as usize);
+    status.advice = report.advice.into_iter().map(decode_advice).collect();
+    status.last_scrub = report.last_scrub.and_then(|time| time.try_into().ok());
+    status.scrub_overdue = report.scrub_overdue;
+    for drive in &mut status.drives {
+        drive.zone_bytes = report.zone_bytes.get(&drive.id).copied().unwrap_or(0);
+    }
+    Ok(status)
+}
+
 pub(crate) fn encode_status(status: Status) -> pb::StatusResponse {
     let health = match status.health {
         Health::Ok => pb::Health::Ok,
@@ -23,10 +47,6 @@ pub(crate) fn encode_status(status: Status) -> pb::StatusResponse {
         parity_shards: status.parity_shards as u32,
         health: health.into(),
         failures_tolerated: status.failures_tolerated as u32,
-        domain_failures_tolerated: status.domain_failures_tolerated.map(|count| count as u32),
-        advice: status.advice.into_iter().map(encode_advice).collect(),
-        last_scrub: status.last_scrub.map(Into::into),
-        scrub_overdue: status.scrub_overdue,
         reads: Some(encode_stats(status.reads)),
         writes: Some(encode_stats(status.writes)),
         rebuild: status.rebuild.map(encode_progress),
@@ -49,6 +69,7 @@ pub(crate) fn encode_status(status: Status) -> pb::StatusResponse {
     }
 }
 
+/// Leaves out what only a report has.
 pub(crate) fn decode_status(status: pb::StatusResponse) -> Result<Status> {
     let health = match status.health() {
         pb::Health::Ok => Health::Ok,
@@ -65,10 +86,10 @@ pub(crate) fn decode_status(status: pb::StatusResponse) -> Result<Status> {
         parity_shards: status.parity_shards as usize,
         health,
         failures_tolerated: status.failures_tolerated as usize,
-        domain_failures_tolerated: status.domain_failures_tolerated.map(|count| count as usize),
-        advice: status.advice.into_iter().map(decode_advice).collect(),
-        last_scrub: status.last_scrub.and_then(|time| time.try_into().ok()),
-        scrub_overdue: status.scrub_overdue,
+        domain_failures_tolerated: None,
+        advice: Vec::new(),
+        last_scrub: None,
+        scrub_overdue: false,
         reads: decode_stats(status.reads.unwrap_or_default()),
         writes: decode_stats(status.writes.unwrap_or_default()),
         rebuild: status.rebuild.map(decode_progress),
@@ -92,11 +113,11 @@ pub(crate) fn decode_status(status: pb::StatusResponse) -> Result<Status> {
 }
 
 fn encode_advice(advice: Advice) -> pb::Advice {
-    pb::Advice {
-        subject: abridge(advice.subject, 1024),
-        problem: abridge(advice.problem, 1024),
-        action: abridge(advice.action, 1024),
-    }
+    let mut message = pb::Advice::default();
+    message.subject = abridge(advice.subject, 1024);
+    message.problem = abridge(advice.problem, 1024);
+    message.action = abridge(advice.action, 1024);
+    message
 }
 
 fn decode_advice(advice: pb::Advice) -> Advice {
@@ -167,7 +188,6 @@ fn encode_drive(drive: DriveStatus) -> pb::Drive {
         queue_seconds: drive.queue_seconds,
         device_seconds: drive.device_seconds,
         zones: drive.zones,
-        zone_bytes: drive.zone_bytes,
         free_zones: drive.free_zones,
         bad_zones: drive.bad_zones,
     }
@@ -200,7 +220,7 @@ fn decode_drive(drive: pb::Drive) -> DriveStatus {
         queue_seconds: drive.queue_seconds,
         device_seconds: drive.device_seconds,
         zones: drive.zones,
-        zone_bytes: drive.zone_bytes,
+        zone_bytes: 0,
         free_zones: drive.free_zones,
         bad_zones: drive.bad_zones,
     }
@@ -274,7 +294,7 @@ mod tests {
             drives: vec![drive; limits::DRIVES_MAX],
             ..Status::default()
         };
-        assert!(encode_status(status).encoded_len() < DEFAULT_MESSAGE_BYTES_MAX * 7 / 8);
+        assert!(encode_report(status).encoded_len() < DEFAULT_MESSAGE_BYTES_MAX * 7 / 8);
     }
 
     #[test]
