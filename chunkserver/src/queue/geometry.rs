@@ -67,6 +67,8 @@ impl Geometry {
                 geometry.active.insert(index, write_pointer);
             }
         }
+        // Nearly all zones are usable, so a few runs describe them.
+        geometry.usable.optimize();
         geometry
     }
 
