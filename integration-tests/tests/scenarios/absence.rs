@@ -324,3 +324,28 @@ fn drives_that_a_recovery_has_written_off_cannot_undo_it() {
         rig.verify(&rig.open().await).await;
     });
 }
+
+#[test]
+fn a_torn_first_stripe_beside_a_lost_shelf_does_not_refuse_the_open() {
+    scenario(async {
+        let rig = Rig::shelves().await;
+        let store = rig.open().await;
+        rig.put_some(&store, "before", 4).await;
+        store.close().await.unwrap();
+        let store = rig.open().await;
+        rig.put(&store, "torn", 10_000).await;
+        rig.expected.borrow_mut().remove("torn");
+        let mut begun = Vec::new();
+        for drive in 0..12 {
+            let zones = rig.zones(&store, drive, |zone| zone == ZoneUse::Open).await;
+            begun.extend(zones.into_iter().map(|(zone, _)| (drive, zone)));
+        }
+        assert_eq!(begun.len(), 8);
+        rig.crash(store).await;
+
+        for (drive, zone) in begun {
+            rig.drive(drive).overwrite(zone, 0, &[0xff; 100]);
+        }
+        rig.verify_fork_without([0, 1, 2].map(name)).await;
+    });
+}

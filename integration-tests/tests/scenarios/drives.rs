@@ -344,3 +344,26 @@ fn with_two_of_8_drives_gone_puts_are_refused_and_deletes_are_durable() {
         rig.verify(&rig.open().await).await;
     });
 }
+
+#[test]
+fn a_download_that_read_a_bad_shard_ahead_finds_its_parity_on_the_replacements() {
+    // At most two of these hold the stripe's parity, which a download does not read at first.
+    for rotten in 0..3 {
+        scenario(async {
+            let rig = Rig::with(8, small_drive().rotational(true)).await;
+            let store = rig.open().await;
+            rig.put(&store, "old", 600_000).await;
+            let (zone, _) = rig.zones(&store, rotten, holds_chunks).await[0];
+            rig.drive(rotten).overwrite(zone, 90_000, &[0xff; 100]);
+            let download = store.get_stream("old", GetOptions::new()).await.unwrap();
+            sleep(SECOND).await;
+            for drive in 0..8 {
+                rig.drive(drive).vanish();
+                rig.replace(&store, drive).await;
+                wait_until_healthy(&store).await;
+            }
+            let pieces: Vec<_> = download.try_collect().await.unwrap();
+            assert!(pieces.concat() == rig.expected.borrow()["old"]);
+        });
+    }
+}
