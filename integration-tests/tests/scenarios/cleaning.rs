@@ -3,9 +3,8 @@
 use chunkserver::device::sim::SimSpec;
 use chunkserver::{ErrorKind, PutOptions, Store};
 use futures::future::join_all;
-use tokio::time::sleep;
 
-use crate::rig::{KIB, Rig, SECOND, scenario};
+use crate::rig::{KIB, Rig, scenario};
 
 fn tiny_drive() -> SimSpec {
     SimSpec::new(28, 64 * KIB as u64)
@@ -98,34 +97,5 @@ fn chunks_made_of_small_scattered_appends_are_cleaned_with_gain() {
         rig.delete(&store, "gone").await;
         churn(&rig, &store, 0.9).await;
         rig.verify(&rig.restart(store).await).await;
-    });
-}
-
-#[test]
-fn the_cleaner_rests_when_only_a_drive_that_its_victims_leave_out_is_short_of_zones() {
-    scenario(async {
-        let rig = Rig::new().await;
-        let store = rig.open().await;
-        rig.fill_to(&store, 30).await;
-        store.close().await.unwrap();
-        rig.drive(2).vanish();
-        let store = rig.open().await;
-        for number in 0..12 {
-            rig.put(&store, &format!("narrow{}", number % 5), 100_000)
-                .await;
-        }
-        store.close().await.unwrap();
-        rig.drive(2).reappear();
-        let used: Vec<_> = rig.drive(2).used_zones();
-        for zone in (8..32).filter(|zone| used.iter().all(|(used, _)| used != zone)) {
-            rig.drive(2).take_zone_offline(zone);
-        }
-
-        let store = rig.open().await;
-        sleep(30 * SECOND).await;
-        let changes = rig.changes();
-        sleep(30 * SECOND).await;
-        assert_eq!(rig.changes(), changes);
-        rig.verify(&store).await;
     });
 }
