@@ -183,7 +183,10 @@ fn recover_gives_up_three_drives_at_the_cost_that_its_dry_run_names() {
 #[test]
 fn serve_names_the_absent_drives_that_it_cannot_do_without() {
     let pool = Pool::new(8);
-    pool.serve(&[]).stop();
+    // After a clean stop, five drives may hold all of a small checkpoint, and the pool opens.
+    let daemon = pool.serve(&[]);
+    daemon.put("last", &noise(1, 300_000));
+    daemon.kill();
     (0..3).for_each(|drive| pool.delete_drive(drive));
     let refused = run(&mut pool.serve_command(&[]), b"").exits(1, "recover --accept-loss");
     refused.exits(1, "drive2, serial");
