@@ -367,3 +367,25 @@ fn a_download_that_read_a_bad_shard_ahead_finds_its_parity_on_the_replacements()
         });
     }
 }
+
+#[test]
+fn a_download_that_pauses_for_less_than_the_stall_timeout_outlives_a_replacement() {
+    scenario(async {
+        let rig = Rig::new().await;
+        let options = rig.options().stall_timeout(3 * SECOND);
+        let store = Store::open(rig.rack.clone(), options).await.unwrap();
+        rig.put(&store, "old", 600_000).await;
+        let mut download = store.get_stream("old", GetOptions::new()).await.unwrap();
+        let slowly = async {
+            for _ in 0..20 {
+                download.try_next().await.unwrap();
+                sleep(SECOND * 29 / 10).await;
+            }
+        };
+        let replace = async {
+            rig.delete(&store, "old").await;
+            rig.replace(&store, 0).await;
+        };
+        tokio::join!(biased; slowly, replace);
+    });
+}

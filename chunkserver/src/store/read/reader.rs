@@ -288,7 +288,8 @@ impl Reader {
                 }
                 timeout(PATIENCE, self.outlet.taken.notified())
             };
-            if is_woken.await.is_ok() {
+            // Taking part of a stripe wakes nobody, and counts as progress too.
+            if is_woken.await.is_ok() || self.outlet.ready.lock().taken != progress.0 {
                 continue;
             }
             let is_in_the_way = progress.1.elapsed() >= self.shared.config.settings.stall_timeout
