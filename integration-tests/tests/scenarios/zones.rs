@@ -3,9 +3,9 @@
 use bytes::Bytes;
 use chunkserver::device::sim::{SimSpec, Timing};
 use chunkserver::device::{Access, DriveSource};
-use chunkserver::{DriveState, Health, Store, ZoneUse};
+use chunkserver::{DriveState, Health, Store, ZoneUse, offline};
 
-use crate::rig::{Rig, id_of, scenario, wait_until_healthy};
+use crate::rig::{Rig, assert_says, id_of, scenario, wait_until_healthy};
 
 async fn first_drive(store: &Store) -> chunkserver::DriveStatus {
     let id = id_of(store, 0).await;
@@ -62,6 +62,24 @@ fn a_drive_that_loses_a_root_zone_is_drained_and_protects_its_stripes_meanwhile(
             store.wait_for_rebuild().await.unwrap_err();
             rig.replace(&store, 0).await;
             wait_until_healthy(&store).await;
+        });
+    }
+}
+
+#[test]
+fn recover_changes_nothing_if_the_pool_could_not_open_afterwards() {
+    for zone in 0..2 {
+        scenario(async {
+            let rig = Rig::new().await;
+            let store = rig.open().await;
+            rig.put_some(&store, "a", 5).await;
+            rig.crash(store).await;
+            (0..3).for_each(|drive| rig.drive(drive).vanish());
+            (3..6).for_each(|drive| rig.drive(drive).make_zone_read_only(zone));
+            let changes = rig.changes();
+            let error = offline::accept_loss(rig.rack.clone()).await.unwrap_err();
+            assert_says(error, &["salvage", "SIM-bay03) has lost a root zone"]);
+            assert_eq!(rig.changes(), changes);
         });
     }
 }

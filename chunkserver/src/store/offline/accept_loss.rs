@@ -7,6 +7,7 @@ use crate::device::{Access, DriveSource};
 use crate::format::{EPOCH_MAX, Role, epoch_start};
 use crate::store::open::begin_epoch;
 use crate::store::options::StoreOptions;
+use crate::store::pool::{Drive, Drives};
 use crate::store::tasks::loss_check::check_chunks;
 use crate::store::tasks::roots;
 use crate::store::tasks::verify::lost_keys;
@@ -42,6 +43,17 @@ pub async fn accept_loss(drives: impl DriveSource) -> Result<LossReport> {
 /// Says what [`accept_loss`] would give up, and writes nothing.
 pub async fn assess_loss(drives: impl DriveSource) -> Result<LossReport> {
     recover_with(drives, Access::ReadOnly).await
+}
+
+/// A drive with one root zone left may take the roots of a recovery, but none of the open after it.
+fn check_can_open_afterwards(drives: &Drives) -> Result<()> {
+    let can_take_roots = |drive: &Drive| drive.is_present() && !drive.has_bad_root_zone();
+    if drives.quorum_margin_of(can_take_roots) < 0 {
+        return Err(drives.unavailable(
+            "too few sound drives are left for the pool to open again, and nothing was changed (see salvage)",
+        ));
+    }
+    Ok(())
 }
 
 async fn recover_with(drives: impl DriveSource, access: Access) -> Result<LossReport> {
@@ -81,7 +93,9 @@ async fn recover_with(drives: impl DriveSource, access: Access) -> Result<LossRe
         report.lost_chunks = lost_keys(shared).await;
         if access == Access::ReadOnly {
             return Ok(report);
-        } else if !has_quorum {
+        }
+        shared.look(|engine| check_can_open_afterwards(engine.pool().drives()))?;
+        if !has_quorum {
             claimed_epoch = claimed_epoch
                 .saturating_add(UNSEEN_EPOCHS_MAX)
                 .min(EPOCH_MAX);

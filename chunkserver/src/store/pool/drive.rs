@@ -237,7 +237,11 @@ impl Drive {
                 .iter()
                 .any(|&zone| geometry.bad.contains(zone))
         };
-        self.geometry.as_ref().is_some_and(has_bad)
+        // Until the drive is first made writable, only its queue knows its zones.
+        match &self.geometry {
+            Some(geometry) => has_bad(geometry),
+            None => self.queue().is_some_and(|queue| has_bad(&queue.geometry())),
+        }
     }
 
     /// How many of its zones can hold stripes.

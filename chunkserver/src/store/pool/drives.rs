@@ -225,6 +225,9 @@ impl Drives {
             DriveState::Failed => Some(format!("{} has failed", drive.describe())),
             DriveState::Missing => Some(format!("{} is missing", drive.describe())),
             _ if drive.is_stale() => Some(format!("{} is an old copy", drive.describe())),
+            _ if drive.has_bad_root_zone() => {
+                Some(format!("{} has lost a root zone", drive.describe()))
+            }
             _ => Some(format!("{}: {}", drive.describe(), drive.fault.as_ref()?)),
         });
         let causes: Vec<String> = causes.take(32).collect();
