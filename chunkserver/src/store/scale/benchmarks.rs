@@ -50,6 +50,8 @@ async fn reopen(mut pool: Synthetic, what: &str) -> Synthetic {
     let status = store.status().await.unwrap();
     assert_eq!((status.chunks, status.health), (chunks, Health::Ok));
     pool.store = store;
+    // glibc sorts the old store's freed blocks at the next large allocation. A restart has none.
+    drop(std::hint::black_box(Vec::<u8>::with_capacity(64 << 10)));
     pool
 }
 
@@ -127,6 +129,8 @@ async fn commits_held_up_by_a_failed_write() {
     let is_barred = || store.shared().look(|engine| engine.journal().is_barred());
     let fail_writes = async {
         for drive in pool.drives.rack.drives() {
+            // Two failures among the same writes in flight would fail them.
+            sleep(2 * SECOND).await;
             pool.overwrite(UNSAVED_CHUNKS_MAX);
             sleep(SECOND / 3).await;
             drive.inject(Fault::WriteError, 1);

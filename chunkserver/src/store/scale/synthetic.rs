@@ -51,7 +51,9 @@ impl Synthetic {
         for drive in 0..drives {
             rack.add(
                 format!("{drive:03}"),
-                SimSpec::new(ZONES, zone_bytes).timing(Timing::Epmr),
+                SimSpec::new(ZONES, zone_bytes)
+                    .timing(Timing::Epmr)
+                    .deduplicate(true),
             );
         }
         Store::format(rack.clone(), FormatOptions::new().seed(1))
