@@ -114,7 +114,7 @@ fn run(command: Command) -> Result<ExitCode> {
 }
 
 pub(crate) fn main() -> ExitCode {
-    process::keep_freed_memory();
+    process::tune_malloc();
     match run(Cli::parse().command) {
         Ok(status) => status,
         Err(error) if error.is::<output::ReaderLeft>() => ExitCode::SUCCESS,

@@ -61,13 +61,17 @@ pub(crate) fn raise_limit(resource: Resource) -> Option<u64> {
 
 /// Lets `malloc` keep some of what is freed. By default it returns the buffers of a few network
 /// frames to the kernel, and the next frames fault them in again.
+///
+/// Also has it merge small blocks as they are freed. By default the next large allocation merges
+/// all that a checkpoint has freed, often under the store's lock.
 #[allow(unsafe_code)]
-pub(crate) fn keep_freed_memory() {
+pub(crate) fn tune_malloc() {
     #[cfg(target_env = "gnu")]
     // SAFETY: it is called before any other thread starts, with values in their documented ranges.
     unsafe {
         libc::mallopt(libc::M_MMAP_THRESHOLD, 4 << 20);
         libc::mallopt(libc::M_TRIM_THRESHOLD, 16 << 20);
+        libc::mallopt(libc::M_MXFAST, 0);
     }
 }
 

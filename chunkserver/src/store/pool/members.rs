@@ -45,6 +45,10 @@ impl Members {
     pub(super) fn insert(&mut self, segment: SegmentId, zone: u32) {
         self.segments.insert(segment.0);
         self.zones.insert(zone);
+        // Left to the first zone map, all drives would grow theirs in one hold of the lock.
+        if self.live_percents.len() <= zone as usize {
+            self.live_percents.resize(zone as usize + 1, 0);
+        }
     }
 
     pub(super) fn remove(&mut self, segment: SegmentId, zone: u32) {
@@ -61,11 +65,9 @@ impl Members {
     }
 
     pub(super) fn set_live_percent(&mut self, zone: u32, percent: u8) {
-        let zone = zone as usize;
-        if self.live_percents.len() <= zone {
-            self.live_percents.resize(zone + 1, 0);
+        if let Some(slot) = self.live_percents.get_mut(zone as usize) {
+            *slot = percent;
         }
-        self.live_percents[zone] = percent;
     }
 
     /// Has every member checked whose zone is not among `full_zones`.

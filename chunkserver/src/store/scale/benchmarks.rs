@@ -49,9 +49,7 @@ async fn reopen(mut pool: Synthetic, what: &str) -> Synthetic {
     );
     let status = store.status().await.unwrap();
     assert_eq!((status.chunks, status.health), (chunks, Health::Ok));
-    pool.store = store;
-    // glibc sorts the old store's freed blocks at the next large allocation. A restart has none.
-    drop(std::hint::black_box(Vec::<u8>::with_capacity(64 << 10)));
+    pool.crashed.push(std::mem::replace(&mut pool.store, store));
     pool
 }
 

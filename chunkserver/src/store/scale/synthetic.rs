@@ -23,6 +23,8 @@ const FIRST_NUMBER: u64 = 1 << 39;
 pub struct Synthetic {
     pub drives: AgedRack,
     pub store: Store,
+    /// Freeing these would leave `malloc` work that a restarted process does not have.
+    pub crashed: Vec<Store>,
     zone_bytes: u64,
     /// By drive, the lowest zone that a synthesised segment has taken.
     lowest_zones: Vec<u32>,
@@ -66,6 +68,7 @@ impl Synthetic {
         let mut pool = Self {
             store: Store::open(rack.clone(), options()).await.unwrap(),
             drives: rack,
+            crashed: Vec::new(),
             zone_bytes,
             lowest_zones: vec![ZONES; drives],
             segments: 0,
