@@ -274,7 +274,7 @@ impl Reader {
         let mut taken_back = false;
         let mut progress = (self.outlet.ready.lock().taken, Instant::now());
         loop {
-            let is_woken = {
+            let woken = {
                 let ready = self.outlet.ready.lock();
                 if if taken_back {
                     ready.consumer.is_some()
@@ -283,13 +283,15 @@ impl Reader {
                 } {
                     return Ok(());
                 }
-                if ready.taken != progress.0 {
-                    progress = (ready.taken, Instant::now());
-                }
                 timeout(PATIENCE, self.outlet.taken.notified())
             };
+            let is_woken = woken.await.is_ok();
             // Taking part of a stripe wakes nobody, and counts as progress too.
-            if is_woken.await.is_ok() || self.outlet.ready.lock().taken != progress.0 {
+            let taken = self.outlet.ready.lock().taken;
+            if taken != progress.0 {
+                progress = (taken, Instant::now());
+            }
+            if is_woken {
                 continue;
             }
             let is_in_the_way = progress.1.elapsed() >= self.shared.config.settings.stall_timeout
