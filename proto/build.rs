@@ -6,7 +6,30 @@ use std::{env, fs};
 
 /// The messages that may gain fields. Programs can write any other as a struct literal, which a new
 /// field would break. Every new message belongs here.
-const EXTENSIBLE: [&str; 3] = ["Advice", "LabelDriveRequest", "ReportResponse"];
+const EXTENSIBLE: &[&str] = &[
+    "Advice",
+    "BatchRequest",
+    "BatchResponse",
+    "BrowseRequest",
+    "BrowseResponse",
+    "Compose",
+    "DeletePrefixRequest",
+    "DeletePrefixResponse",
+    "LabelDriveRequest",
+    "Operation",
+    "ReportResponse",
+    "Source",
+    "Target",
+    "WriteHeader",
+    "WriteRequest",
+    "WriteResponse",
+];
+/// The same for the choices within those messages.
+const EXTENSIBLE_CHOICES: &[&str] = &[
+    "Operation.kind",
+    "WriteHeader.position",
+    "WriteRequest.part",
+];
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=chunkserver");
@@ -24,6 +47,9 @@ fn main() -> Result<(), Box<dyn Error>> {
         .fold(tonic_prost_build::configure(), |builder, name| {
             builder.message_attribute(format!(".chunkserver.v1.{name}"), "#[non_exhaustive]")
         });
+    let extensible = EXTENSIBLE_CHOICES.iter().fold(extensible, |builder, name| {
+        builder.enum_attribute(format!(".chunkserver.v1.{name}"), "#[non_exhaustive]")
+    });
     extensible
         .bytes(".")
         .btree_map(".")

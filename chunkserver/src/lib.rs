@@ -13,10 +13,10 @@ mod store;
 mod wire;
 
 pub use api::{
-    Advice, Attributes, ChunkInfo, Condition, DeleteOptions, DriveId, DriveState, DriveStatus,
-    Error, ErrorKind, FlushToken, GetOptions, Health, Lifetime, ListOptions, Page, PoolId,
-    PoolInfo, Progress, PutOptions, Receipt, RequestStats, Result, ScrubReport, Status, Version,
-    ZoneUse, limits,
+    Advice, Attributes, Batch, ChunkDownload, ChunkInfo, ChunkUpload, Chunks, Compose, Condition,
+    DeleteOptions, Deletion, DriveId, DriveState, DriveStatus, Error, ErrorKind, FlushToken,
+    GetOptions, Health, Lifetime, ListOptions, Page, PoolId, PoolInfo, Progress, PutOptions,
+    Receipt, RequestStats, Result, ScrubReport, Source, Status, Version, ZoneUse, limits,
 };
 #[cfg(feature = "grpc")]
 pub use client::{Client, ClientOptions};

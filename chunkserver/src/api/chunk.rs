@@ -68,7 +68,7 @@ pub struct ChunkInfo {
     pub attributes: Attributes,
 }
 
-/// The acknowledgement of a put or an append.
+/// The acknowledgement of a put, an append or a write at an offset.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Receipt {
@@ -76,6 +76,8 @@ pub struct Receipt {
     pub chunk: ChunkInfo,
     /// Present if the write was buffered, and so may not be durable yet.
     pub token: Option<FlushToken>,
+    /// The chunks that the composes of its [batch](crate::PutOptions::batch) made, in their order.
+    pub composed: Vec<ChunkInfo>,
 }
 
 /// Part of a listing.
@@ -84,6 +86,29 @@ pub struct Receipt {
 pub struct Page {
     /// Chunks in byte order of their keys.
     pub chunks: Vec<ChunkInfo>,
-    /// Whether more follow the last of `chunks`.
+    /// With a [delimiter](crate::ListOptions::delimiter), the common prefixes, in byte order.
+    pub prefixes: Vec<String>,
+    /// Whether more follow the last of `chunks` and `prefixes`.
     pub truncated: bool,
+}
+
+impl Page {
+    /// What the next page starts after, or `None` if this is the last.
+    pub fn next(&self) -> Option<&str> {
+        let last_key = self.chunks.last().map(|chunk| &chunk.key);
+        let last = last_key.max(self.prefixes.last());
+        last.filter(|_| self.truncated).map(String::as_str)
+    }
+}
+
+/// One step of deleting a prefix.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Deletion {
+    /// How many chunks it deleted.
+    pub deleted: u64,
+    /// About how many are left. Counting stops at a few million.
+    pub remaining: u64,
+    /// What the next step starts after, or `None` if this was the last.
+    pub next: Option<String>,
 }

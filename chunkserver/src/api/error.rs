@@ -1,26 +1,75 @@
 //! The one error type of the store and the client.
 
+use std::fmt;
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
+
 /// The result of a store or client call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
+type Cause = Box<dyn std::error::Error + Send + Sync>;
+
 /// A failure: a kind for programs, and a message that names the thing, the cause and the way out.
-#[derive(Clone, Debug, thiserror::Error)]
-#[error("{message}")]
+///
+/// The message is complete by itself. If an error of the system or of a library caused the
+/// failure, [`source`](std::error::Error::source) gives that error too.
+#[derive(Clone, Debug)]
 pub struct Error {
     kind: ErrorKind,
     message: String,
+    operation: Option<usize>,
+    /// It is only ever read, so a panic cannot leave it half changed.
+    source: Option<Arc<AssertUnwindSafe<Cause>>>,
 }
 
 impl Error {
     /// Makes an error.
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        let message = message.into();
-        Self { kind, message }
+        Self {
+            kind,
+            message: message.into(),
+            operation: None,
+            source: None,
+        }
     }
 
     /// What went wrong, for a program to act on.
     pub fn kind(&self) -> ErrorKind {
         self.kind
+    }
+
+    /// The operation that made a [`Batch`](crate::Batch) fail, counted from 0.
+    pub fn operation(&self) -> Option<usize> {
+        self.operation
+    }
+
+    pub(crate) fn caused_by(mut self, source: impl Into<Cause>) -> Self {
+        self.source = Some(Arc::new(AssertUnwindSafe(source.into())));
+        self
+    }
+
+    pub(crate) fn in_operation(self, operation: Option<usize>) -> Self {
+        Self { operation, ..self }
+    }
+
+    /// The same failure, of another kind.
+    pub(crate) fn with_kind(self, kind: ErrorKind) -> Self {
+        Self { kind, ..self }
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(index) = self.operation {
+            write!(f, "operation {index} of the batch: ")?;
+        }
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        self.source.as_ref().map(|source| &*source.0 as _)
     }
 }
 
@@ -32,7 +81,7 @@ pub enum ErrorKind {
     InvalidArgument,
     /// No such key or drive.
     NotFound,
-    /// The offset lies past the end of the chunk.
+    /// An offset or a range lies past the end of the chunk.
     OutOfRange,
     /// A version or length condition was not met, or the pool's state rules the request out.
     ConditionFailed,

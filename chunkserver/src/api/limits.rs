@@ -1,7 +1,7 @@
 //! The stated limits. Past one comes an [`InvalidArgument`](crate::ErrorKind::InvalidArgument)
 //! error that names it.
 
-use super::{Attributes, Error, ErrorKind, Result};
+use super::{Error, ErrorKind, Result};
 
 /// The longest key.
 pub const KEY_BYTES_MAX: usize = 1024;
@@ -17,42 +17,18 @@ pub const SHARDS_MAX: usize = 32;
 pub const DRIVES_MAX: usize = 1024;
 /// The most zones on a drive.
 pub const ZONES_MAX: usize = 1 << 20;
-/// The most chunks in one page of a listing.
+/// The most chunks and common prefixes in one page of a listing.
 pub const PAGE_CHUNKS_MAX: usize = 1000;
+/// The most operations in a batch.
+pub const BATCH_OPERATIONS_MAX: usize = 1000;
+/// The most sources and runs of zeros in all the composes of a batch.
+pub const BATCH_PARTS_MAX: usize = 10_000;
+/// The most that the keys and attributes of a batch, and the extents of the chunks that it makes,
+/// add up to. A pool whose stripes hold less has a lower limit.
+pub const BATCH_BYTES_MAX: usize = 2 << 20;
 
-fn invalid(message: String) -> Result<()> {
+pub(super) fn invalid(message: String) -> Result<()> {
     Err(Error::new(ErrorKind::InvalidArgument, message))
-}
-
-pub(crate) fn check_key(key: &str) -> Result<()> {
-    if key.is_empty() || key.len() > KEY_BYTES_MAX {
-        let length = key.len();
-        return invalid(format!(
-            "the key has {length} bytes; the limit is 1 to {KEY_BYTES_MAX} bytes"
-        ));
-    }
-    match key.chars().find(|c| c.is_control()) {
-        Some(c) => invalid(format!(
-            "the key holds the control character {c:?}; keys may hold none"
-        )),
-        None => Ok(()),
-    }
-}
-
-pub(crate) fn check_attributes(attributes: &Attributes) -> Result<()> {
-    let bytes: usize = attributes
-        .iter()
-        .map(|(name, value)| name.len() + value.len())
-        .sum();
-    if bytes > ATTRIBUTE_BYTES_MAX {
-        return invalid(format!(
-            "the attributes have {bytes} bytes; the limit is {ATTRIBUTE_BYTES_MAX} bytes a chunk"
-        ));
-    }
-    if attributes.contains_key("") {
-        return invalid("an attribute has an empty name".into());
-    }
-    Ok(())
 }
 
 pub(crate) fn check_length(length: u64) -> Result<()> {

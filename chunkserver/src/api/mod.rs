@@ -1,13 +1,22 @@
 //! The values that `Store` and `Client` both take and return.
 
+mod batch;
+mod calls;
 mod chunk;
 mod error;
 pub mod limits;
+mod namespace;
 mod options;
 mod status;
 
-pub use chunk::{Attributes, ChunkInfo, FlushToken, Page, Receipt, Version};
+pub use batch::{Batch, Compose, Source};
+pub(crate) use batch::{Operation, Part};
+pub(crate) use calls::Private;
+pub use calls::{ChunkDownload, ChunkUpload, Chunks};
+pub use chunk::{Attributes, ChunkInfo, Deletion, FlushToken, Page, Receipt, Version};
 pub use error::{Error, ErrorKind, Result};
+pub(crate) use namespace::Namespace;
+pub(crate) use options::Position;
 pub use options::{Condition, DeleteOptions, GetOptions, Lifetime, ListOptions, PutOptions};
 pub use status::{
     Advice, DriveId, DriveState, DriveStatus, Health, PoolId, PoolInfo, Progress, RequestStats,

@@ -2,7 +2,27 @@
 
 pub use zone_alloc::Lifetime;
 
-use super::{Attributes, Version, limits};
+use super::{Attributes, Batch, Namespace, Result, Version, limits};
+
+/// Where an upload's bytes go in their chunk.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Position {
+    /// They are the whole chunk.
+    Replace,
+    /// After a chunk of this length.
+    Append(u64),
+    /// Over the chunk's bytes from this offset on.
+    Overwrite(u64),
+}
+
+impl Position {
+    pub fn offset(self) -> u64 {
+        match self {
+            Self::Replace => 0,
+            Self::Append(at) | Self::Overwrite(at) => at,
+        }
+    }
+}
 
 /// What must hold of a key for a write to take effect.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -17,7 +37,7 @@ pub enum Condition {
     IfVersion(Version),
 }
 
-/// Options of a put or an append. The default is durable and unconditional.
+/// Options of a put, an append or a write at an offset. The default is durable and unconditional.
 #[derive(Clone, Debug, Default)]
 pub struct PutOptions {
     pub(crate) condition: Condition,
@@ -25,6 +45,7 @@ pub struct PutOptions {
     pub(crate) lifetime: Lifetime,
     pub(crate) attributes: Attributes,
     pub(crate) length_hint: Option<u64>,
+    pub(crate) batch: Batch,
 }
 
 impl PutOptions {
@@ -51,7 +72,7 @@ impl PutOptions {
         self
     }
 
-    /// Stores a name and value with the chunk. An append adds to those that the chunk has.
+    /// Stores a name and value with the chunk. All but a put add to those that the chunk has.
     pub fn attribute(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
         self.attributes.insert(name.into(), value.into());
         self
@@ -61,6 +82,25 @@ impl PutOptions {
     pub fn length_hint(mut self, length: u64) -> Self {
         self.length_hint = Some(length);
         self
+    }
+
+    /// Commits together with a batch, or not at all. A batch is always durable, so such a write
+    /// is not buffered.
+    pub fn batch(mut self, batch: Batch) -> Self {
+        self.batch = batch;
+        self
+    }
+
+    pub(crate) fn check_limits(
+        &self,
+        namespace: Namespace,
+        key: &str,
+        position: Position,
+    ) -> Result<()> {
+        namespace.check_key(key)?;
+        namespace.check_attributes(&self.attributes)?;
+        limits::check_length((position.offset()).saturating_add(self.length_hint.unwrap_or(0)))?;
+        self.batch.check_limits(namespace, Some(key))
     }
 }
 
@@ -123,6 +163,8 @@ pub struct ListOptions {
     pub(crate) start_after: Option<String>,
     pub(crate) limit: usize,
     pub(crate) lost_only: bool,
+    /// Empty for none.
+    pub(crate) delimiter: String,
 }
 
 impl Default for ListOptions {
@@ -132,6 +174,7 @@ impl Default for ListOptions {
             start_after: None,
             limit: limits::PAGE_CHUNKS_MAX,
             lost_only: false,
+            delimiter: String::new(),
         }
     }
 }
@@ -148,13 +191,20 @@ impl ListOptions {
         self
     }
 
-    /// Lists only keys after this one: pass the last key of a page to get the next.
+    /// Lists only keys and common prefixes after this: pass [`Page::next`](crate::Page::next).
     pub fn start_after(mut self, key: impl Into<String>) -> Self {
         self.start_after = Some(key.into());
         self
     }
 
-    /// Returns at most this many chunks, from 1 to [`limits::PAGE_CHUNKS_MAX`].
+    /// Lists a *common prefix* in place of the keys that hold `delimiter` after the prefix. It is
+    /// their start, up to and including that delimiter. With `/`, they are like directories.
+    pub fn delimiter(mut self, delimiter: impl Into<String>) -> Self {
+        self.delimiter = delimiter.into();
+        self
+    }
+
+    /// Returns at most this many chunks and common prefixes, from 1 to [`limits::PAGE_CHUNKS_MAX`].
     pub fn limit(mut self, limit: usize) -> Self {
         self.limit = limit.clamp(1, limits::PAGE_CHUNKS_MAX);
         self

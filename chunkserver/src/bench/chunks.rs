@@ -4,12 +4,13 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use chunkserver::{ChunkInfo, ErrorKind, GetOptions, ListOptions, PutOptions};
-use futures::{StreamExt, TryStreamExt, stream};
+use chunkserver::{
+    ChunkInfo, Chunks, DeleteOptions, ErrorKind, GetOptions, ListOptions, PutOptions,
+};
+use futures::{TryStreamExt, stream};
 use tokio::time::{Instant, sleep_until};
 
 use super::payload::{PIECE_BYTES_MAX, Payload};
-use super::target::Target;
 
 /// Marks a chunk as a benchmark's, and lets a later run verify it.
 const SEED_ATTRIBUTE: &str = "bench-seed";
@@ -21,6 +22,15 @@ const DELETES_AT_ONCE: usize = 128;
 pub struct Chunk {
     pub id: u64,
     pub seed: u64,
+}
+
+/// Where in its chunk a write goes.
+#[derive(Clone, Copy, Debug)]
+pub enum Place {
+    Whole,
+    /// After a chunk of this length.
+    End(u64),
+    Within(u64),
 }
 
 /// How a writer behaves.
@@ -41,14 +51,14 @@ impl Writer {
 }
 
 /// The chunks under one key prefix. No request made here touches any other key.
-pub struct Chunks<T> {
+pub struct OwnChunks<T> {
     pub target: T,
     pub prefix: String,
     payload: Payload,
     next_number: AtomicU64,
 }
 
-impl<T: Target> Chunks<T> {
+impl<T: Chunks> OwnChunks<T> {
     pub fn new(target: T, prefix: impl Into<String>, payload: Payload) -> Self {
         Self {
             target,
@@ -73,40 +83,59 @@ impl<T: Target> Chunks<T> {
         self.next_number.load(Ordering::Relaxed)
     }
 
-    /// Puts a chunk of `length` bytes, or appends them if there is an `at`.
+    /// Writes `length` bytes of a chunk.
     pub async fn write(
         &self,
         chunk: Chunk,
-        at: Option<u64>,
+        place: Place,
         length: u64,
         writer: Writer,
     ) -> Result<()> {
-        let piece_bytes = writer.piece_bytes.min(PIECE_BYTES_MAX as u64);
-        let started = Instant::now();
-        let pieces =
-            stream::iter((0..length).step_by(piece_bytes as usize)).then(|sent| async move {
-                let bytes = piece_bytes.min(length - sent);
-                if let Some(rate) = writer.bytes_per_s {
-                    let due = Duration::from_secs_f64((sent + bytes) as f64 / rate as f64);
-                    sleep_until(started + due).await;
-                }
-                self.payload
-                    .piece(chunk.seed, at.unwrap_or(0) + sent, bytes)
-            });
+        let key = self.key(chunk);
+        let written = self.send(&key, chunk.seed, place, length, writer).await;
+        written.with_context(|| format!("writing {key}"))
+    }
+
+    async fn send(
+        &self,
+        key: &str,
+        seed: u64,
+        place: Place,
+        length: u64,
+        writer: Writer,
+    ) -> Result<()> {
+        let (started, piece_bytes) = (
+            Instant::now(),
+            writer.piece_bytes.min(PIECE_BYTES_MAX as u64),
+        );
         let options = PutOptions::new()
             .buffered(writer.buffered)
             .length_hint(length)
-            .attribute(SEED_ATTRIBUTE, chunk.seed.to_string());
-        let key = self.key(chunk);
-        let written = self.target.write(&key, at, pieces, options).await;
-        written.with_context(|| format!("writing {key}"))
+            .attribute(SEED_ATTRIBUTE, seed.to_string());
+        let (at, mut upload) = match place {
+            Place::Whole => (0, self.target.put_stream(key, options).await?),
+            Place::End(at) => (at, self.target.append_stream(key, at, options).await?),
+            Place::Within(at) => (at, self.target.write_stream(key, at, options).await?),
+        };
+        for sent in (0..length).step_by(piece_bytes as usize) {
+            let bytes = piece_bytes.min(length - sent);
+            if let Some(rate) = writer.bytes_per_s {
+                let due = Duration::from_secs_f64((sent + bytes) as f64 / rate as f64);
+                sleep_until(started + due).await;
+            }
+            upload
+                .write(self.payload.piece(seed, at + sent, bytes))
+                .await?;
+        }
+        upload.finish().await?;
+        Ok(())
     }
 
     /// Puts new chunks of `length` bytes as fast as the target takes them, without a flush.
     pub async fn put_many(&self, count: u64, length: u64, jobs: usize) -> Result<()> {
         stream::iter((0..count).map(Ok))
             .try_for_each_concurrent(jobs, |_| {
-                self.write(self.unused(), None, length, Writer::FASTEST)
+                self.write(self.unused(), Place::Whole, length, Writer::FASTEST)
             })
             .await
     }
@@ -125,7 +154,11 @@ impl<T: Target> Chunks<T> {
         let key = self.key(chunk);
         let reading = || format!("reading {key}");
         let range = GetOptions::new().offset(offset).length(length);
-        let mut pieces = self.target.read(&key, range).await.with_context(reading)?;
+        let mut pieces = self
+            .target
+            .get_stream(&key, range)
+            .await
+            .with_context(reading)?;
         let mut received = 0;
         while let Some(piece) = pieces.try_next().await.with_context(reading)? {
             let at = offset + received;
@@ -157,10 +190,8 @@ impl<T: Target> Chunks<T> {
                     ),
                 }
             }
-            match page.chunks.last() {
-                Some(last) if page.truncated => options = options.start_after(&last.key),
-                _ => break,
-            }
+            let Some(last) = page.next() else { break };
+            options = options.start_after(last);
         }
         if let Some(last) = found
             .iter()
@@ -188,7 +219,7 @@ impl<T: Target> Chunks<T> {
         stream::iter(stored.into_iter().map(Ok))
             .try_for_each_concurrent(DELETES_AT_ONCE, |(chunk, _)| async move {
                 let key = self.key(chunk);
-                match self.target.delete(&key).await {
+                match self.target.delete(&key, DeleteOptions::new()).await {
                     Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
                     other => other.with_context(|| format!("deleting {key}")),
                 }

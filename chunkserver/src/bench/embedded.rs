@@ -9,7 +9,7 @@ use chunkserver::{FormatOptions, Store};
 use tempfile::TempDir;
 use tokio_util::sync::CancellationToken;
 
-use super::chunks::Chunks;
+use super::chunks::OwnChunks;
 use super::generator::Generator;
 use super::load::{Load, Step};
 use super::payload::Payload;
@@ -57,7 +57,7 @@ pub fn run(args: Args) -> Result<()> {
                     let files = TempDir::with_prefix_in("chunkserver-bench-", &dir)
                         .with_context(|| format!("cannot make drives in {}", dir.display()))?;
                     let store = open(&args.pool, allocator, &files).await?;
-                    let chunks = Chunks::new(store.clone(), "bench/", Payload::incompressible());
+                    let chunks = OwnChunks::new(store.clone(), "bench/", Payload::incompressible());
                     let generator = Generator::new(chunks, &args.load, stop.clone());
                     sweep(&generator, steps, allocator, results).await?;
                     store.close().await?;

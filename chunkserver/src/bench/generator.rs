@@ -15,16 +15,16 @@ use tokio::task::JoinSet;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use super::chunks::{Chunk, Chunks, Writer};
+use super::chunks::{Chunk, OwnChunks, Place, Writer};
 use super::load::{Load, Step, Work};
 use super::row::{DriveCost, Row, Tally};
 use super::target::Target;
 use crate::cli_common::progress;
 
-const SMALL_READS_DEFAULT: u64 = 2000;
+const SMALL_REQUESTS_DEFAULT: u64 = 2000;
 
 pub struct Generator<T> {
-    pub chunks: Chunks<T>,
+    pub chunks: OwnChunks<T>,
     /// Ends the row once the requests in flight have returned.
     stop: CancellationToken,
     load: Load,
@@ -47,7 +47,7 @@ struct Run {
 }
 
 impl<T: Target> Generator<T> {
-    pub fn new(chunks: Chunks<T>, load: &Load, stop: CancellationToken) -> Arc<Self> {
+    pub fn new(chunks: OwnChunks<T>, load: &Load, stop: CancellationToken) -> Arc<Self> {
         Arc::new(Self {
             chunks,
             stop,
@@ -80,6 +80,11 @@ impl<T: Target> Generator<T> {
             self.idle.lock().retain(|chunk| chunk.id < resident);
             return self.chunks.delete_from(resident).await;
         }
+        if let Some(pause) = self.load.pause.filter(|_| step.work == Work::Read) {
+            self.stop
+                .run_until_cancelled(tokio::time::sleep(pause))
+                .await;
+        }
         let present = self.idle.lock().len() as u64;
         if present >= step.chunks {
             return Ok(());
@@ -101,7 +106,7 @@ impl<T: Target> Generator<T> {
         };
         let loaded = self.run(run, jobs).await;
         loaded.context("the benchmark's chunks could not be loaded")?;
-        Ok(self.chunks.target.flush().await?)
+        Ok(self.chunks.target.flush(None).await?)
     }
 
     /// Times a row that has been prepared.
@@ -109,7 +114,7 @@ impl<T: Target> Generator<T> {
         let Step { work, jobs, chunks } = step;
         let tasks = match work {
             Work::Write | Work::Append | Work::Read => chunks,
-            Work::Randread => self.load.ops.unwrap_or(SMALL_READS_DEFAULT),
+            Work::Randread | Work::Randwrite => self.load.ops.unwrap_or(SMALL_REQUESTS_DEFAULT),
             Work::Mixed | Work::Churn => self.load.ops.unwrap_or(chunks),
         };
         let run = self.plan(work, tasks, &format!("{work}, {jobs} jobs"));
@@ -117,7 +122,7 @@ impl<T: Target> Generator<T> {
         let started = Instant::now();
         let mut tally = self.run(run, jobs).await?;
         if work.writes()
-            && let Err(error) = self.chunks.target.flush().await
+            && let Err(error) = self.chunks.target.flush(None).await
         {
             tally.fail(anyhow::Error::new(error).context("flushing"));
         }
@@ -140,7 +145,7 @@ impl<T: Target> Generator<T> {
     fn plan(&self, work: Work, tasks: u64, label: &str) -> Run {
         self.idle.lock().shuffle(&mut *self.random.lock());
         let task_bytes = match work {
-            Work::Randread => self.load.request_bytes(work),
+            Work::Randread | Work::Randwrite => self.load.request_bytes(work),
             _ => self.load.chunk_size,
         };
         Run {
@@ -195,6 +200,7 @@ impl<T: Target> Generator<T> {
                     self.read(chunk, &mut tally).await
                 }
                 (Work::Randread, _) => self.read_anywhere(&mut tally).await,
+                (Work::Randwrite, _) => self.write_anywhere(&run, &mut tally).await,
                 _ => self.put(self.chunks.unused(), &run, &mut tally).await,
             };
             run.bar.inc(tally.bytes - bytes_before);
@@ -221,7 +227,7 @@ impl<T: Target> Generator<T> {
     /// A chunk whose put fails may hold either version, so it is not used again.
     async fn put(&self, chunk: Chunk, run: &Run, tally: &mut Tally) -> Result<()> {
         let length = self.load.chunk_size;
-        let put = self.chunks.write(chunk, None, length, run.writer);
+        let put = self.chunks.write(chunk, Place::Whole, length, run.writer);
         tally.time(length, put).await?;
         tally.written_bytes += length;
         self.idle.lock().push(chunk);
@@ -232,7 +238,7 @@ impl<T: Target> Generator<T> {
         let chunk = self.chunks.unused();
         for (at, length) in self.requests(Work::Append) {
             ensure!(!self.stop.is_cancelled(), "interrupted");
-            let append = self.chunks.write(chunk, Some(at), length, run.writer);
+            let append = self.chunks.write(chunk, Place::End(at), length, run.writer);
             tally.time(length, append).await?;
             tally.written_bytes += length;
         }
@@ -249,13 +255,34 @@ impl<T: Target> Generator<T> {
         Ok(())
     }
 
-    async fn read_anywhere(&self, tally: &mut Tally) -> Result<()> {
+    /// A chunk, and the offset and length of a request in it.
+    fn anywhere(&self, work: Work) -> (Chunk, u64, u64) {
         let chunk = {
             let idle = self.idle.lock();
             idle[self.below(idle.len() as u64) as usize]
         };
-        let length = self.load.request_bytes(Work::Randread);
-        let offset = self.below(self.load.chunk_size / length) * length;
+        let length = self.load.request_bytes(work);
+        (
+            chunk,
+            self.below(self.load.chunk_size / length) * length,
+            length,
+        )
+    }
+
+    /// Writes the bytes that are there already, so that later rows can still verify the chunk. The
+    /// store does the same work for them as for any others.
+    async fn write_anywhere(&self, run: &Run, tally: &mut Tally) -> Result<()> {
+        let (chunk, offset, length) = self.anywhere(Work::Randwrite);
+        let write = self
+            .chunks
+            .write(chunk, Place::Within(offset), length, run.writer);
+        tally.time(length, write).await?;
+        tally.written_bytes += length;
+        Ok(())
+    }
+
+    async fn read_anywhere(&self, tally: &mut Tally) -> Result<()> {
+        let (chunk, offset, length) = self.anywhere(Work::Randread);
         let read = self.chunks.read(chunk, offset, length);
         tally.time(length, read).await
     }

@@ -1,6 +1,7 @@
 //! The flags that describe a load, and the rows that they ask for.
 
 use std::fmt;
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use chunkserver::limits::CHUNK_BYTES_MAX;
@@ -8,7 +9,7 @@ use clap::{ValueEnum, value_parser};
 use serde::Serialize;
 
 use crate::cli_common::output::note;
-use crate::cli_common::units::parse_size;
+use crate::cli_common::units::{parse_duration, parse_size};
 
 const JOBS_MAX: u64 = 65_536;
 const COUNT_MAX: u64 = 100_000_000;
@@ -26,6 +27,8 @@ pub enum Work {
     /// Get --io-size bytes at random places
     #[value(aliases = ["small-read", "random-read"])]
     Randread,
+    /// Overwrite --io-size bytes at random places
+    Randwrite,
     /// Get or overwrite chunks at random, as --read-percent says
     Mixed,
     /// Overwrite chunks at random
@@ -69,12 +72,12 @@ pub struct Load {
     /// Give each row this much for each of its jobs, instead of a fixed number of chunks
     #[arg(long, value_name = "SIZE", conflicts_with = "chunks", value_parser = positive_size)]
     pub size_per_job: Option<u64>,
-    /// The bytes in one request [default: 4KiB for randread, 1MiB for append, the chunk for read]
+    /// The bytes in one request [default: 4KiB at random places, 1MiB for append, the chunk for read]
     ///
     /// A put is one stream whatever this says, fed in pieces of this size up to 1 MiB.
     #[arg(long, value_name = "SIZE", value_parser = length)]
     pub io_size: Option<u64>,
-    /// The requests in a randread, mixed or churn row [default: 2000 for randread, else --chunks]
+    /// The requests in a row that picks at random [default: 2000 small ones, or else --chunks]
     #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..=COUNT_MAX))]
     pub ops: Option<u64>,
     /// The share of a mixed row's requests that are reads
@@ -87,6 +90,9 @@ pub struct Load {
     /// Slow each writer down to this many bytes a second
     #[arg(long, value_name = "SIZE", value_parser = positive_size)]
     pub writer_rate: Option<u64>,
+    /// Leave the pool idle for this long before each read row
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    pub pause: Option<Duration>,
     /// Decides the order of reads and overwrites
     #[arg(long, default_value_t = 1, value_name = "N")]
     pub seed: u64,
@@ -117,7 +123,8 @@ impl Load {
                 chunks <= COUNT_MAX,
                 "--size-per-job makes {chunks} chunks for {jobs} jobs; the limit is {COUNT_MAX}"
             );
-            if chunks < jobs && self.rw != [Work::Randread] {
+            let is_small = |work: &Work| matches!(work, Work::Randread | Work::Randwrite);
+            if chunks < jobs && !self.rw.iter().all(is_small) {
                 note(format_args!(
                     "note: {chunks} chunks cannot keep {jobs} jobs busy"
                 ));
@@ -144,7 +151,7 @@ impl Load {
     /// The bytes in one request of `work`.
     pub fn request_bytes(&self, work: Work) -> u64 {
         let default = match work {
-            Work::Randread => 4096,
+            Work::Randread | Work::Randwrite => 4096,
             Work::Append => 1 << 20,
             _ => self.chunk_size,
         };

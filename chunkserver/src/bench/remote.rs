@@ -7,7 +7,7 @@ use chunkserver::Client;
 use clap::value_parser;
 use tokio_util::sync::CancellationToken;
 
-use super::chunks::Chunks;
+use super::chunks::OwnChunks;
 use super::generator::Generator;
 use super::load::{Load, Step};
 use super::payload::Payload;
@@ -81,13 +81,13 @@ async fn sweep_and_tidy(args: &Args, steps: &[Step], results: &mut Results) -> R
         Some(name) => format!("bench/{name}/"),
         None => fresh_prefix(),
     };
-    let chunks = Chunks::new(client.clone(), prefix, Payload::incompressible());
+    let chunks = OwnChunks::new(client.clone(), prefix, Payload::incompressible());
     let stop = CancellationToken::new();
     let generator = Generator::new(chunks, &args.load, stop.clone());
     generator.adopt().await?;
 
     let _interrupts = Interrupts::cancel(stop)?;
-    let stalled_chunks = Chunks::new(client, fresh_prefix(), Payload::repeating());
+    let stalled_chunks = OwnChunks::new(client, fresh_prefix(), Payload::repeating());
     let swept = async {
         let _stalled = Stalled::start(&args.connection, &stalled_chunks, args.stalled).await?;
         sweep(&generator, steps, results).await
@@ -99,7 +99,7 @@ async fn sweep_and_tidy(args: &Args, steps: &[Step], results: &mut Results) -> R
         tidied = tidy(&generator.chunks).await.and(tidied);
     }
     if let (Err(_), Err(left)) = (&swept, &tidied) {
-        output::note(format_args!("warning: {left:#}"));
+        output::note(format_args!("warning: {}", output::describe(left)));
     }
     swept.and(tidied)
 }
@@ -120,7 +120,7 @@ async fn sweep(
     Ok(())
 }
 
-async fn tidy(chunks: &Chunks<Client>) -> Result<()> {
+async fn tidy(chunks: &OwnChunks<Client>) -> Result<()> {
     let deleted = chunks.delete_from(0).await;
     deleted.with_context(|| format!("keys may be left under {}", chunks.prefix))
 }

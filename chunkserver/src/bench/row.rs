@@ -38,7 +38,8 @@ impl Tally {
 
     pub fn fail(&mut self, error: anyhow::Error) {
         self.errors += 1;
-        self.first_error.get_or_insert_with(|| format!("{error:#}"));
+        self.first_error
+            .get_or_insert_with(|| crate::cli_common::output::describe(&error));
     }
 
     pub fn add(&mut self, other: Self) {

@@ -5,7 +5,7 @@ use chunkserver::client::{Download, Upload};
 use chunkserver::{Client, GetOptions, PutOptions};
 use futures::{StreamExt, TryStreamExt, stream};
 
-use super::chunks::{Chunks, Writer};
+use super::chunks::{OwnChunks, Place, Writer};
 use super::payload::Payload;
 use crate::cli_common::connection::Connection;
 
@@ -24,13 +24,17 @@ pub struct Stalled {
 }
 
 impl Stalled {
-    pub async fn start(server: &Connection, chunks: &Chunks<Client>, count: u16) -> Result<Self> {
+    pub async fn start(
+        server: &Connection,
+        chunks: &OwnChunks<Client>,
+        count: u16,
+    ) -> Result<Self> {
         if count == 0 {
             return Ok(Self::default());
         }
         let unread = chunks.unused();
         chunks
-            .write(unread, None, CHUNK_BYTES, Writer::FASTEST)
+            .write(unread, Place::Whole, CHUNK_BYTES, Writer::FASTEST)
             .await?;
         chunks.target.flush(None).await?;
         let connect = || server.connect_with(server.options().connections(1));

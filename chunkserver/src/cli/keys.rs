@@ -1,16 +1,12 @@
-//! `stat`, `ls`, `rm` and `flush`: the calls that move no chunk bytes.
+//! `stat`, `ls` and `flush`: the calls that neither move nor change chunk bytes.
 
 use anyhow::Result;
-use chunkserver::{ChunkInfo, DeleteOptions, ErrorKind, FlushToken, ListOptions, Version};
-use futures::{StreamExt, stream};
+use chunkserver::{ChunkInfo, FlushToken, ListOptions};
 use serde_json::json;
 
 use super::record::Record;
 use crate::cli_common::connection::Connection;
 use crate::cli_common::output::{self, Format};
-
-/// Deletes that are in flight together share a cache flush.
-const DELETES_AT_ONCE_MAX: usize = 32;
 
 #[derive(clap::Args)]
 pub(super) struct StatArgs {
@@ -32,6 +28,9 @@ pub(super) async fn stat(args: StatArgs) -> Result<()> {
 pub(super) struct ListArgs {
     /// List only keys that start with this
     prefix: Option<String>,
+    /// List what keys share up to this text, such as /, in place of the keys themselves
+    #[arg(long, short, value_name = "TEXT")]
+    delimiter: Option<String>,
     /// List only chunks that are known to be beyond repair
     #[arg(long)]
     lost: bool,
@@ -49,16 +48,22 @@ pub(super) async fn list(args: ListArgs) -> Result<()> {
     let client = args.connection.connect().await?;
     let prefix = args.prefix.as_deref().unwrap_or_default();
     let mut options = ListOptions::new().prefix(prefix).lost_only(args.lost);
+    options = options.delimiter(args.delimiter.clone().unwrap_or_default());
     let mut first = true;
     loop {
         let page = client.list(options.clone()).await?;
         let mut text = String::new();
-        for chunk in &page.chunks {
-            text += &args.entry(chunk, std::mem::take(&mut first))?;
+        let chunks = page.chunks.iter().map(|chunk| (&chunk.key, Some(chunk)));
+        let mut entries: Vec<_> = chunks
+            .chain(page.prefixes.iter().map(|prefix| (prefix, None)))
+            .collect();
+        entries.sort_by_key(|&(key, _)| key);
+        for (key, chunk) in entries {
+            text += &args.entry(key, chunk, std::mem::take(&mut first))?;
         }
         output::bytes(text.as_bytes())?;
-        match page.chunks.last() {
-            Some(last) if page.truncated => options = options.start_after(&last.key),
+        match page.next() {
+            Some(last) => options = options.start_after(last),
             _ if args.format.json => return output::line(if first { "[]" } else { "\n]" }),
             _ => return Ok(()),
         }
@@ -66,86 +71,24 @@ pub(super) async fn list(args: ListArgs) -> Result<()> {
 }
 
 impl ListArgs {
-    fn entry(&self, chunk: &ChunkInfo, first: bool) -> Result<String> {
-        Ok(if self.format.json {
-            let before = if first { '[' } else { ',' };
-            format!("{before}\n{}", serde_json::to_string(&Record::from(chunk))?)
-        } else if self.long {
-            let Record {
-                key,
+    /// A chunk's line, or a common prefix's if there is no chunk.
+    fn entry(&self, key: &str, chunk: Option<&ChunkInfo>, first: bool) -> Result<String> {
+        let before = if first { '[' } else { ',' };
+        Ok(match chunk.map(Record::from) {
+            Some(record) if self.format.json => {
+                format!("{before}\n{}", serde_json::to_string(&record)?)
+            }
+            None if self.format.json => format!("{before}\n{}", json!({ "prefix": key })),
+            Some(Record {
                 length,
                 version,
                 modified,
                 ..
-            } = chunk.into();
-            format!("{length:>11}  {modified}  {version}  {key}\n")
-        } else {
-            format!("{}\n", chunk.key)
+            }) if self.long => format!("{length:>11}  {modified}  {version}  {key}\n"),
+            None if self.long => format!("{:>11}  {:27}  {:13}  {key}\n", "prefix", "-", "-"),
+            _ => format!("{key}\n"),
         })
     }
-}
-
-#[derive(clap::Args)]
-pub(super) struct RemoveArgs {
-    /// The chunks to delete; write -- before one that starts with a dash
-    #[arg(required = true, value_name = "KEY")]
-    keys: Vec<String>,
-    /// Delete only if the chunk is at this version
-    #[arg(long, value_name = "V")]
-    if_version: Option<Version>,
-    #[command(flatten)]
-    format: Format,
-    #[command(flatten)]
-    connection: Connection,
-}
-
-/// Goes on past a key that is refused, and stops at an error that would meet every key.
-pub(super) async fn remove(args: RemoveArgs) -> Result<()> {
-    let client = &args.connection.connect().await?;
-    let options = &match args.if_version {
-        Some(version) => DeleteOptions::new().if_version(version),
-        None => DeleteOptions::new(),
-    };
-    let mut results = stream::iter(&args.keys)
-        .map(|key| async move { (key, client.delete(key, options.clone()).await) })
-        .buffered(DELETES_AT_ONCE_MAX);
-    let (mut deleted, mut refused) = (Vec::new(), Vec::new());
-    while let Some((key, result)) = results.next().await {
-        match result {
-            Ok(()) => deleted.push(key),
-            Err(error) => match error.kind() {
-                ErrorKind::NotFound | ErrorKind::InvalidArgument | ErrorKind::ConditionFailed => {
-                    output::note(format_args!("error: {error}"));
-                    refused.push(key);
-                }
-                ErrorKind::Unavailable => {
-                    let unanswered = &args.keys[deleted.len() + refused.len()..];
-                    anyhow::bail!("{error}\n{}", deletes_in_doubt(unanswered));
-                }
-                _ => return Err(error.into()),
-            },
-        }
-    }
-    let printed = args
-        .format
-        .print_json(&json!({ "deleted": deleted, "refused": refused }));
-    anyhow::ensure!(refused.is_empty(), super::Reported);
-    printed
-}
-
-/// Describes the keys from the one that failed on. The first of them were in flight together.
-fn deletes_in_doubt(unanswered: &[String]) -> String {
-    let (sent, unsent) = unanswered.split_at(unanswered.len().min(DELETES_AT_ONCE_MAX));
-    let keys: Vec<_> = sent.iter().map(|key| format!("{key:?}")).collect();
-    let mut text = format!(
-        "the delete of {} may still have happened, and may show only once the pool has \
-         recovered; check with stat then",
-        keys.join(", ")
-    );
-    if let Some(first) = unsent.first() {
-        text += &format!("\nthe keys from {first:?} on were not tried");
-    }
-    text
 }
 
 #[derive(clap::Args)]

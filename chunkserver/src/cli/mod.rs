@@ -1,8 +1,10 @@
 //! The command line: the list of commands, and how each one starts and ends.
 
 mod admin;
+mod conditions;
 mod demo;
 mod drive;
+mod edit;
 mod format;
 mod get;
 mod keys;
@@ -11,6 +13,7 @@ mod manual;
 mod offline;
 mod put;
 mod record;
+mod remove;
 mod salvage;
 mod serve;
 mod status;
@@ -46,6 +49,16 @@ enum Command {
     Put(put::PutArgs),
     /// Add a file or stdin to the end of a chunk
     Append(put::AppendArgs),
+    /// Overwrite part of a chunk with a file or stdin
+    Write(put::OverwriteArgs),
+    /// Shrink a chunk, or grow it with zeros
+    Truncate(edit::TruncateArgs),
+    /// Rename a chunk, atomically
+    Mv(edit::MoveArgs),
+    /// Copy a chunk, or join several, without moving their bytes
+    Cp(edit::CopyArgs),
+    /// Set and remove a chunk's attributes
+    Attr(edit::AttributeArgs),
     /// Read a chunk, or a range of it
     Get(get::Args),
     /// Describe a chunk
@@ -53,7 +66,7 @@ enum Command {
     /// List keys, in byte order
     Ls(keys::ListArgs),
     /// Delete chunks
-    Rm(keys::RemoveArgs),
+    Rm(remove::Args),
     /// Make buffered writes durable
     Flush(keys::FlushArgs),
     /// Show the pool's health, space and drives
@@ -94,10 +107,15 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Serve(args) => block_on(serve::run(*args))?,
         Command::Put(args) => block_on(put::put(args))?,
         Command::Append(args) => block_on(put::append(args))?,
+        Command::Write(args) => block_on(put::overwrite(args))?,
+        Command::Truncate(args) => block_on(edit::truncate(args))?,
+        Command::Mv(args) => block_on(edit::rename(args))?,
+        Command::Cp(args) => block_on(edit::copy(args))?,
+        Command::Attr(args) => block_on(edit::attributes(args))?,
         Command::Get(args) => block_on(get::run(args))?,
         Command::Stat(args) => block_on(keys::stat(args))?,
         Command::Ls(args) => block_on(keys::list(args))?,
-        Command::Rm(args) => block_on(keys::remove(args))?,
+        Command::Rm(args) => block_on(remove::run(args))?,
         Command::Flush(args) => block_on(keys::flush(args))?,
         Command::Status(args) => block_on(status::run(args))?,
         Command::Scrub(args) => block_on(admin::scrub(args))?,
@@ -120,7 +138,7 @@ pub(crate) fn main() -> ExitCode {
         Err(error) if error.is::<output::ReaderLeft>() => ExitCode::SUCCESS,
         Err(error) if error.is::<Reported>() => ExitCode::FAILURE,
         Err(error) => {
-            output::note(format_args!("error: {error:#}"));
+            output::note(format_args!("error: {}", output::describe(&error)));
             ExitCode::from(if error.is::<Usage>() { 2 } else { 1 })
         }
     }

@@ -1,16 +1,16 @@
-//! `put` and `append`: stream a file or a pipe to the server.
+//! `put`, `append` and `write`: stream a file or a pipe to the server.
 
 use std::fs::File;
 use std::io::{self, Read, Seek};
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use bytes::{Bytes, BytesMut};
-use chunkserver::client::Upload;
-use chunkserver::{Condition, ErrorKind, Lifetime, PutOptions, Version};
+use chunkserver::{ChunkUpload, Chunks, Lifetime, PutOptions};
 use tokio::sync::mpsc;
 
+use super::conditions::{Conditions, explain_doubt};
 use super::record::Record;
 use crate::cli_common::connection::Connection;
 use crate::cli_common::output::Format;
@@ -22,9 +22,6 @@ const PIECES_AHEAD_MAX: usize = 8;
 
 #[derive(clap::Args)]
 pub(super) struct PutArgs {
-    /// Store only if the key does not exist
-    #[arg(long, conflicts_with = "if_version")]
-    if_absent: bool,
     #[command(flatten)]
     write: WriteArgs,
 }
@@ -39,14 +36,22 @@ pub(super) struct AppendArgs {
 }
 
 #[derive(clap::Args)]
+pub(super) struct OverwriteArgs {
+    /// Where the bytes go; a gap after the chunk's end reads as zeros
+    #[arg(long, value_name = "OFFSET", value_parser = parse_size)]
+    at: u64,
+    #[command(flatten)]
+    write: WriteArgs,
+}
+
+#[derive(clap::Args)]
 struct WriteArgs {
     /// The chunk's name; write -- before one that starts with a dash
     key: String,
     /// The file to read, or - for stdin
     file: PathBuf,
-    /// Write only if the chunk is at this version
-    #[arg(long, value_name = "V")]
-    if_version: Option<Version>,
+    #[command(flatten)]
+    conditions: Conditions,
     /// Encode on this machine, and send stripes
     #[arg(long)]
     stripes: bool,
@@ -72,33 +77,37 @@ enum LifetimeName {
     Long,
 }
 
-fn parse_attribute(text: &str) -> Result<(String, String), &'static str> {
+pub(super) fn parse_attribute(text: &str) -> Result<(String, String), &'static str> {
     match text.split_once('=') {
         Some((name, value)) if !name.is_empty() => Ok((name.into(), value.into())),
         _ => Err("write NAME=VALUE"),
     }
 }
 
+#[derive(Clone, Copy)]
+enum Verb {
+    Put,
+    Append(u64),
+    Write(u64),
+}
+
 pub(super) async fn put(args: PutArgs) -> Result<()> {
-    let mut options = args.write.options();
-    if args.if_absent {
-        options = options.condition(Condition::IfAbsent);
-    }
-    args.write.run(None, options).await
+    args.write.run(Verb::Put).await
 }
 
 pub(super) async fn append(args: AppendArgs) -> Result<()> {
-    args.write.run(Some(args.at), args.write.options()).await
+    args.write.run(Verb::Append(args.at)).await
+}
+
+pub(super) async fn overwrite(args: OverwriteArgs) -> Result<()> {
+    args.write.run(Verb::Write(args.at)).await
 }
 
 impl WriteArgs {
     fn options(&self) -> PutOptions {
         let options = PutOptions::new()
             .buffered(self.buffered)
-            .condition(
-                self.if_version
-                    .map_or(Condition::Always, Condition::IfVersion),
-            )
+            .condition(self.conditions.get())
             .lifetime(match self.lifetime {
                 LifetimeName::Short => Lifetime::Short,
                 LifetimeName::Medium => Lifetime::Medium,
@@ -110,7 +119,8 @@ impl WriteArgs {
         })
     }
 
-    async fn run(&self, append_at: Option<u64>, mut options: PutOptions) -> Result<()> {
+    async fn run(&self, verb: Verb) -> Result<()> {
+        let mut options = self.options();
         let input = Input::open(&self.file)
             .with_context(|| format!("cannot read {}", self.file.display()))?;
         if let Some(length) = input.length {
@@ -118,27 +128,20 @@ impl WriteArgs {
         }
         let client_options = self.connection.options().stripes(self.stripes);
         let client = self.connection.connect_with(client_options).await?;
-        let mut upload = match append_at {
-            Some(at) => client.append_stream(&self.key, at, options).await?,
-            None => client.put_stream(&self.key, options).await?,
+        let (chunks, key): (&dyn Chunks, _) = (&client, &self.key);
+        let (what, mut upload) = match verb {
+            Verb::Put => ("put", chunks.put_stream(key, options).await?),
+            Verb::Append(at) => ("append", chunks.append_stream(key, at, options).await?),
+            Verb::Write(at) => ("write", chunks.write_stream(key, at, options).await?),
         };
-        self.send(input, &mut upload).await?;
+        self.send(input, &mut *upload).await?;
         // An upload that fails before its end has stored nothing.
-        let receipt = upload.finish().await.map_err(|error| match error.kind() {
-            ErrorKind::Unavailable => {
-                let (what, key) = (append_at.map_or("put", |_| "append"), &self.key);
-                anyhow!(
-                    "{error}\nthe {what} may still have happened, and may show only once the \
-                     pool has recovered; check with stat {key:?} then"
-                )
-            }
-            _ => error.into(),
-        })?;
+        let receipt = (upload.finish().await).map_err(|error| explain_doubt(error, what, key))?;
         let record = Record::from(&receipt);
         self.format.print(&record, &record)
     }
 
-    async fn send(&self, input: Input, upload: &mut Upload) -> Result<()> {
+    async fn send(&self, input: Input, upload: &mut dyn ChunkUpload) -> Result<()> {
         let bar = progress::bytes(&self.key, input.length);
         let mut pieces = input.read_ahead();
         loop {

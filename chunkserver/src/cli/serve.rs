@@ -46,7 +46,7 @@ pub(super) async fn run(args: Args) -> Result<()> {
     }));
     match serve(&args, &config, &logs).await {
         Err(error) if format == LogFormat::Json && !error.is::<Usage>() => {
-            error!("{error:#}");
+            error!("{}", output::describe(&error));
             Err(Reported.into())
         }
         result => result,
@@ -128,7 +128,7 @@ fn reload(args: &Args, running: &Config, reloader: &Reloader, logs: &Logs) {
                 );
             }
         }
-        Err(error) => error!(cause = format!("{error:#}"), "the next start will fail"),
+        Err(error) => error!(cause = output::describe(&error), "the next start will fail"),
     }
     match reloader.reload() {
         Ok(()) => info!("reloaded certificates and tokens"),

@@ -41,6 +41,18 @@ pub(crate) fn write_error(cause: io::Error, target: impl Display) -> anyhow::Err
     }
 }
 
+/// An error with its causes. The message of one of the library's has its causes already.
+pub(crate) fn describe(error: &anyhow::Error) -> String {
+    let mut messages = Vec::new();
+    for cause in error.chain() {
+        messages.push(cause.to_string());
+        if cause.is::<chunkserver::Error>() {
+            break;
+        }
+    }
+    messages.join(": ")
+}
+
 /// Writes to stdout.
 pub(crate) fn bytes(bytes: &[u8]) -> Result<()> {
     let mut stdout = io::stdout().lock();

@@ -13,7 +13,7 @@ use tonic::Streaming;
 
 use super::link::Link;
 use crate::wire::{check_crc, chunk};
-use crate::{ChunkInfo, Error, ErrorKind, GetOptions, Result};
+use crate::{ChunkDownload, ChunkInfo, Error, ErrorKind, GetOptions, Result};
 
 /// The bytes of one version of a chunk, as a stream of pieces of at most 1 MiB.
 ///
@@ -89,6 +89,12 @@ impl Download {
             }
         }
         Ok(message.data)
+    }
+}
+
+impl ChunkDownload for Download {
+    fn chunk(&self) -> &ChunkInfo {
+        &self.chunk
     }
 }
 

@@ -88,7 +88,13 @@ impl Link {
             Code::PermissionDenied => ErrorKind::PermissionDenied,
             _ => ErrorKind::Unavailable,
         };
-        Error::new(kind, format!("no answer from {}: {cause}", self.url))
+        let message = match status.code() {
+            Code::Unimplemented => {
+                format!("{} does not have this call; upgrade the server", self.url)
+            }
+            _ => format!("no answer from {}: {cause}", self.url),
+        };
+        Error::new(kind, message).caused_by(status)
     }
 }
 
@@ -117,7 +123,7 @@ fn endpoint(uri: Uri, url: &str, options: &ClientOptions) -> Result<Endpoint> {
     let Some(tls) = tls else { return Ok(endpoint) };
     endpoint.tls_config(tls).map_err(|error| {
         let cause = root_cause(&error);
-        invalid(format!("cannot set up TLS for {url}: {cause}"))
+        invalid(format!("cannot set up TLS for {url}: {cause}")).caused_by(error)
     })
 }
 

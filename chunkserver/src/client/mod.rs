@@ -12,6 +12,7 @@
 //! ```
 
 mod admin;
+mod calls;
 mod download;
 mod link;
 mod options;
@@ -30,19 +31,21 @@ use chunkserver_proto::v1 as pb;
 pub use download::Download;
 use link::Link;
 pub use options::ClientOptions;
-use upload::Target;
+
 pub use upload::Upload;
 
-use crate::wire::{chunk, stripe};
+use crate::api::{Namespace, Position};
+use crate::wire::{chunk, edit, stripe};
 use crate::{
     ChunkInfo, DeleteOptions, Error, ErrorKind, FlushToken, GetOptions, ListOptions, Page,
-    PoolInfo, PutOptions, Receipt, Result, limits,
+    PoolInfo, PutOptions, Receipt, Result,
 };
 
 /// Where a server listens unless told otherwise.
 pub const DEFAULT_URL: &str = "http://127.0.0.1:7420";
 
-/// A cheap `Clone + Send + Sync` handle to a remote pool.
+/// A cheap `Clone + Send + Sync` handle to a remote pool. Edits and batches are calls of the
+/// [`Chunks`](crate::Chunks) trait.
 ///
 /// Every frame carries a CRC in both directions. Broken connections are made again by the next
 /// call, but no call is retried: after [`ErrorKind::Unavailable`] a write may or may not have
@@ -72,12 +75,12 @@ impl Client {
             Ok(Err(error)) => {
                 let url = &client.link.url;
                 let Some(cause) = Box::pin(tls::diagnose(url, &options)).await else {
-                    return Err(unreachable(error));
+                    return Err(unreachable(&error).caused_by(error));
                 };
-                return Err(Error::new(
-                    error.kind(),
-                    format!("cannot connect to {url}: {cause}"),
-                ));
+                return Err(
+                    Error::new(error.kind(), format!("cannot connect to {url}: {cause}"))
+                        .caused_by(error),
+                );
             }
             Err(_) => {
                 let (url, timeout) = (&client.link.url, options.connect_timeout);
@@ -106,12 +109,12 @@ impl Client {
         data: impl Into<Bytes>,
         options: PutOptions,
     ) -> Result<Receipt> {
-        upload::whole(self, key, Target::Put, data.into(), options).await
+        upload::whole(self, key, Position::Replace, data.into(), options).await
     }
 
     /// Starts a put whose bytes come in pieces.
     pub async fn put_stream(&self, key: &str, options: PutOptions) -> Result<Upload> {
-        Upload::start(self, key, Target::Put, options)
+        Upload::start(self, key, Position::Replace, options)
     }
 
     /// Adds bytes to a chunk. `at` must be its length; at 0 an absent key is created.
@@ -122,12 +125,12 @@ impl Client {
         data: impl Into<Bytes>,
         options: PutOptions,
     ) -> Result<Receipt> {
-        upload::whole(self, key, Target::Append { at }, data.into(), options).await
+        upload::whole(self, key, Position::Append(at), data.into(), options).await
     }
 
     /// Starts an append whose bytes come in pieces.
     pub async fn append_stream(&self, key: &str, at: u64, options: PutOptions) -> Result<Upload> {
-        Upload::start(self, key, Target::Append { at }, options)
+        Upload::start(self, key, Position::Append(at), options)
     }
 
     /// Reads a chunk, or a range of it, into memory.
@@ -137,13 +140,13 @@ impl Client {
 
     /// Reads a chunk, or a range of it, in pieces.
     pub async fn get_stream(&self, key: &str, options: GetOptions) -> Result<Download> {
-        limits::check_key(key)?;
+        Namespace::Public.check_key(key)?;
         Download::start(self.link.clone(), key, &options).await
     }
 
     /// Describes a chunk.
     pub async fn stat(&self, key: &str) -> Result<ChunkInfo> {
-        limits::check_key(key)?;
+        Namespace::Public.check_key(key)?;
         let request = pb::StatRequest { key: key.into() };
         let reply = self.link.chunks().stat(request).await;
         self.message(reply).map(chunk::decode_chunk)
@@ -152,13 +155,21 @@ impl Client {
     /// Describes a page of chunks. A page of long keys and attributes may end before the limit,
     /// so go by [`Page::truncated`].
     pub async fn list(&self, options: ListOptions) -> Result<Page> {
+        if !options.delimiter.is_empty() {
+            let reply = self
+                .link
+                .chunks()
+                .browse(edit::encode_browse(options))
+                .await;
+            return self.message(reply).map(edit::decode_browsed);
+        }
         let reply = self.link.chunks().list(chunk::encode_list(options)).await;
         self.message(reply).map(chunk::decode_page)
     }
 
     /// Removes a chunk, durably. [`ErrorKind::NotFound`] if there is no such key.
     pub async fn delete(&self, key: &str, options: DeleteOptions) -> Result<()> {
-        limits::check_key(key)?;
+        Namespace::Public.check_key(key)?;
         let request = pb::DeleteRequest {
             key: key.into(),
             if_version: options.if_version.map(u64::from),

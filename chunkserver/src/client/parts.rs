@@ -3,14 +3,14 @@
 use std::sync::Arc;
 
 use bytes::{Bytes, BytesMut};
-use chunkserver_ec::{Codec, crc32c, crc32c_combine};
+use chunkserver_ec::{Codec, crc32c, crc32c_append, crc32c_combine};
 use chunkserver_proto::v1 as pb;
 
 use crate::Attributes;
 use crate::limits::SHARD_BYTES_MAX;
 use crate::wire::{FRAME_BYTES, stripe};
 
-/// A message that follows the header, in a put or an append.
+/// A message that follows the header.
 pub(super) enum Part {
     Frame(pb::Frame),
     Stripe(pb::Stripe),
@@ -18,24 +18,22 @@ pub(super) enum Part {
     End(pb::End),
 }
 
-macro_rules! request_from_part {
-    ($request:ident, $module:ident) => {
-        impl From<Part> for pb::$request {
+macro_rules! into_request_parts {
+    ($($module:ident),*) => {$(
+        impl From<Part> for pb::$module::Part {
             fn from(part: Part) -> Self {
-                let part = match part {
-                    Part::Frame(frame) => pb::$module::Part::Frame(frame),
-                    Part::Stripe(stripe) => pb::$module::Part::Stripe(stripe),
-                    Part::FlushHint => pb::$module::Part::FlushHint(pb::FlushHint {}),
-                    Part::End(end) => pb::$module::Part::End(end),
-                };
-                Self { part: Some(part) }
+                match part {
+                    Part::Frame(frame) => Self::Frame(frame),
+                    Part::Stripe(stripe) => Self::Stripe(stripe),
+                    Part::FlushHint => Self::FlushHint(pb::FlushHint {}),
+                    Part::End(end) => Self::End(end),
+                }
             }
         }
-    };
+    )*};
 }
 
-request_from_part!(PutRequest, put_request);
-request_from_part!(AppendRequest, append_request);
+into_request_parts!(put_request, append_request, write_request);
 
 pub(super) struct Cutter {
     /// Present if the parts are stripes.
@@ -76,6 +74,10 @@ impl Cutter {
     pub fn drain(&mut self) -> Option<Part> {
         let held = self.held.split().freeze();
         self.stripe(held)
+    }
+
+    pub fn crc32c(&self) -> u32 {
+        crc32c_append(self.crc, &self.held)
     }
 
     pub fn end(&self, attributes: Attributes) -> Part {

@@ -1,8 +1,9 @@
-//! Puts and appends, whole or streamed.
+//! Uploads, whole or streamed.
 
 use std::sync::atomic::Ordering;
 use std::{fmt, iter, mem};
 
+use async_trait::async_trait;
 use bytes::Bytes;
 use chunkserver_proto::v1 as pb;
 use futures::{FutureExt, Stream, StreamExt, stream};
@@ -12,16 +13,11 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::Client;
 use super::parts::{Cutter, Part};
-use crate::wire::chunk;
-use crate::{Attributes, Error, ErrorKind, PutOptions, Receipt, Result, limits};
+use crate::api::{Namespace, Position};
+use crate::wire::{chunk, edit};
+use crate::{Attributes, ChunkUpload, Error, ErrorKind, PutOptions, Receipt, Result};
 
-#[derive(Clone, Copy)]
-pub(super) enum Target {
-    Put,
-    Append { at: u64 },
-}
-
-/// A put or an append in progress. Dropping it unfinished stores nothing.
+/// A write in progress. Dropping it unfinished stores nothing.
 ///
 /// It does not wait for the server, so a refusal, such as an unmet condition, comes from a later
 /// call: [`finish`](Self::finish) at the latest. After one error, every call gives that error.
@@ -37,11 +33,11 @@ impl Upload {
     pub(super) fn start(
         client: &Client,
         key: &str,
-        target: Target,
+        position: Position,
         options: PutOptions,
     ) -> Result<Self> {
         let (parts, queue) = mpsc::channel(1);
-        let call = call(client, key, target, options, ReceiverStream::new(queue))?;
+        let call = call(client, key, position, options, ReceiverStream::new(queue))?;
         Ok(Self {
             parts,
             call: Ok(AbortOnDropHandle::new(tokio::spawn(call))),
@@ -73,7 +69,7 @@ impl Upload {
 
     /// Commits the write.
     pub async fn finish(mut self) -> Result<Receipt> {
-        limits::check_attributes(&self.attributes)?;
+        Namespace::Public.check_attributes(&self.attributes)?;
         self.drain().await?;
         let end = self.cutter.end(mem::take(&mut self.attributes));
         self.send(end).await?;
@@ -104,6 +100,29 @@ impl Upload {
     }
 }
 
+#[async_trait]
+impl ChunkUpload for Upload {
+    async fn write(&mut self, data: Bytes) -> Result<()> {
+        Upload::write(self, data).await
+    }
+
+    async fn flush_hint(&mut self) -> Result<()> {
+        Upload::flush_hint(self).await
+    }
+
+    fn set_attribute(&mut self, name: &str, value: &str) {
+        Upload::set_attribute(self, name, value);
+    }
+
+    fn crc32c(&self) -> u32 {
+        self.cutter.crc32c()
+    }
+
+    async fn finish(self: Box<Self>) -> Result<Receipt> {
+        Upload::finish(*self).await
+    }
+}
+
 impl fmt::Debug for Upload {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Upload").finish_non_exhaustive()
@@ -119,7 +138,7 @@ fn interrupted() -> Error {
 pub(super) async fn whole(
     client: &Client,
     key: &str,
-    target: Target,
+    position: Position,
     mut data: Bytes,
     options: PutOptions,
 ) -> Result<Receipt> {
@@ -130,38 +149,53 @@ pub(super) async fn whole(
         let part = open.cut(&mut data).or_else(|| open.drain());
         part.or_else(|| Some(cutter.take()?.end(Attributes::new())))
     });
-    call(client, key, target, options, stream::iter(parts))?.await
+    call(client, key, position, options, stream::iter(parts))?.await
 }
 
 /// Checks the limits at once, and returns the call that sends the header and `parts`.
 fn call(
     client: &Client,
     key: &str,
-    target: Target,
+    position: Position,
     options: PutOptions,
     parts: impl Stream<Item = Part> + Send + 'static,
 ) -> Result<futures::future::BoxFuture<'static, Result<Receipt>>> {
-    limits::check_key(key)?;
-    limits::check_attributes(&options.attributes)?;
-    limits::check_length(options.length_hint.unwrap_or(0))?;
+    options.check_limits(Namespace::Public, key, position)?;
     if options.buffered {
         client.wrote_buffered.store(true, Ordering::Relaxed);
     }
 
     let (client, key) = (client.clone(), key.to_owned());
-    let options = Some(chunk::encode_write_options(options));
     let mut chunks = client.link.chunks();
-    let reply = match target {
-        Target::Put => {
+    // Servers of the first release have only Put and Append.
+    if !options.batch.is_empty() || matches!(position, Position::Overwrite(_)) {
+        let header = stream::iter([edit::write_request(pb::write_request::Part::Header(
+            edit::encode_write_header(key, position, options),
+        ))]);
+        let requests = header.chain(parts.map(|part| edit::write_request(part.into())));
+        let reply = async move {
+            client
+                .message(chunks.write(requests).await)
+                .map(edit::decode_written)
+        };
+        return Ok(reply.boxed());
+    }
+    let options = Some(chunk::encode_write_options(options));
+    let reply = match position {
+        Position::Replace => {
             let part = pb::put_request::Part::Header(pb::PutHeader { key, options });
             let header = stream::iter([pb::PutRequest { part: Some(part) }]);
-            let requests = header.chain(parts.map(pb::PutRequest::from));
+            let requests = header.chain(parts.map(|part| pb::PutRequest {
+                part: Some(part.into()),
+            }));
             async move { chunks.put(requests).await }.boxed()
         }
-        Target::Append { at } => {
+        Position::Append(at) | Position::Overwrite(at) => {
             let part = pb::append_request::Part::Header(pb::AppendHeader { key, options, at });
             let header = stream::iter([pb::AppendRequest { part: Some(part) }]);
-            let requests = header.chain(parts.map(pb::AppendRequest::from));
+            let requests = header.chain(parts.map(|part| pb::AppendRequest {
+                part: Some(part.into()),
+            }));
             async move { chunks.append(requests).await }.boxed()
         }
     };

@@ -80,7 +80,12 @@ impl ServerArgs {
         }
         let reply = if live || self.named {
             let reply = first_status(&connection).await;
-            reply.map_err(|error| format!("no status, so only the host was examined: {error:#}"))
+            reply.map_err(|error| {
+                format!(
+                    "no status, so only the host was examined: {}",
+                    crate::cli_common::output::describe(&error)
+                )
+            })
         } else {
             Err("not asked, as the sysroot is a snapshot; --server adds a server's view".into())
         };

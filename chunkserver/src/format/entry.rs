@@ -66,6 +66,9 @@ pub(crate) struct ChunkRecord {
     /// Some of its bytes are beyond repair.
     #[prost(bool, tag = "10")]
     pub lost: bool,
+    /// Edits have left it in so many extents that it should be written again.
+    #[prost(bool, tag = "11")]
+    pub fragmented: bool,
 }
 
 impl ChunkRecord {
@@ -91,6 +94,7 @@ pub(crate) struct ExtentRecord {
     pub at: u64,
     #[prost(uint64, tag = "2")]
     pub length: u64,
+    /// 0 for a run of zeros, which lies nowhere.
     #[prost(uint64, tag = "3")]
     pub segment: u64,
     /// Where the first stripe starts in the member zones, in 4 KiB blocks.

@@ -22,7 +22,7 @@ use crate::{Error, ErrorKind, Result};
 pub enum Role {
     /// Get, stat and list chunks; see status, metrics, health and reflection.
     Read = 1,
-    /// Put, append, delete and flush.
+    /// Write, edit, delete and flush.
     Write,
     /// Scrub, checkpoint and change drives.
     Admin,
@@ -120,7 +120,9 @@ fn tls(certificate: &Path, key: &Path, client_ca: Option<&Path>) -> Result<Serve
             let authorities = Arc::new(credentials::read_authorities(path)?);
             WebPkiClientVerifier::builder_with_provider(authorities, provider.clone())
                 .build()
-                .map_err(|error| invalid(format!("cannot use {}: {error}", path.display())))?
+                .map_err(|error| {
+                    invalid(format!("cannot use {}: {error}", path.display())).caused_by(error)
+                })?
         }
     };
     ServerConfig::builder_with_provider(provider)
@@ -133,6 +135,7 @@ fn tls(certificate: &Path, key: &Path, client_ca: Option<&Path>) -> Result<Serve
             invalid(format!(
                 "cannot use the certificate {certificate} with the key {key}: {error}"
             ))
+            .caused_by(error)
         })
 }
 

@@ -15,7 +15,7 @@ use super::memory::Seat;
 use super::method::{Handling, Method};
 use super::outbound::{Outbound, Outgoing};
 use super::protocol::{self, Compression};
-use super::{Context, read, relay, write};
+use super::{Context, batch, read, relay, write};
 use crate::wire::error::to_status;
 use crate::{Error, ErrorKind, Result};
 
@@ -82,8 +82,10 @@ async fn handle(
     })?;
     // Each handler is boxed, so that a call pays only for its own state.
     match method.handling {
-        Handling::Put => Box::pin(write::serve(context, false, inbound, outbound)).await?,
-        Handling::Append => Box::pin(write::serve(context, true, inbound, outbound)).await?,
+        Handling::Put | Handling::Append | Handling::Write => {
+            Box::pin(write::serve(context, method.handling, inbound, outbound)).await?
+        }
+        Handling::Batch => Box::pin(batch::serve(context, inbound, outbound)).await?,
         Handling::Get => Box::pin(read::serve(context, inbound, outbound)).await?,
         Handling::Unknown => return Ok(Status::unimplemented("this server has no such method")),
         handling => {

@@ -6,6 +6,7 @@ use bytes::{Buf, Bytes, BytesMut};
 use h2::RecvStream;
 use tokio::time::timeout;
 
+use super::memory::Lease;
 use super::protocol::Compression;
 use crate::wire::invalid;
 use crate::{Error, ErrorKind, Result, limits};
@@ -13,8 +14,8 @@ use crate::{Error, ErrorKind, Result, limits};
 /// What precedes each message: a compression flag and a length.
 pub(super) const PREFIX_BYTES: usize = 5;
 
-/// The longest message that is assembled without a lease. Every valid message other than a frame
-/// or a stripe is far shorter.
+/// The longest message that is assembled without a lease. Every valid message other than a
+/// frame, a stripe or a batch is far shorter.
 pub(super) const SMALL_BYTES_MAX: usize = 16 << 10;
 
 pub(super) struct Inbound {
@@ -74,6 +75,24 @@ impl Inbound {
             bytes.extend_from_slice(&self.some(length - bytes.len()).await?);
         }
         Ok(bytes.freeze())
+    }
+
+    /// Completes a large message of `length`, whose memory is leased.
+    pub async fn assemble(
+        &mut self,
+        mut message: BytesMut,
+        length: usize,
+        lease: &Lease<'_>,
+    ) -> Result<Bytes> {
+        message.reserve(length - message.len());
+        while message.len() < length {
+            tokio::select! {
+                biased;
+                piece = self.some(length - message.len()) => message.extend_from_slice(&piece?),
+                error = lease.forfeited(message.len()) => return Err(error),
+            }
+        }
+        Ok(message.freeze())
     }
 
     /// Waits for unread bytes. False if none will come.

@@ -48,6 +48,7 @@ impl Listener {
                 ErrorKind::Io,
                 format!("cannot listen on {address}: {error}"),
             )
+            .caused_by(error)
         })
     }
 
@@ -116,7 +117,7 @@ async fn resolve(text: &str) -> Result<SocketAddr> {
     let bare = text.trim().trim_end_matches('/');
     let bare = bare.split_once("://").map_or(bare, |(_, rest)| rest);
     let addresses = tokio::net::lookup_host(bare).await;
-    (addresses.map_err(|error| refuse(&error))?)
+    (addresses.map_err(|error| refuse(&error).caused_by(error))?)
         .min_by_key(SocketAddr::is_ipv6)
         .ok_or_else(|| refuse(&"the host has no address"))
 }

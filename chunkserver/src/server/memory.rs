@@ -5,8 +5,9 @@
 //! | 1/10 | bytes that are received and not yet taken, or queued and not yet sent | [`Windows`] |
 //! | 1/16 | stripes, which can be verified only whole | a [`Pool`] |
 //! | 1/64 | listings on their way out | a [`Pool`] |
+//! | 1/64 | large batches and their replies | a [`Pool`] |
 //!
-//! Data frames need neither pool: they pass through in both directions without being assembled.
+//! Data frames need no pool: they pass through in both directions without being assembled.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -25,6 +26,7 @@ const WINDOW_GROWTH_INTERVAL: Duration = Duration::from_millis(250);
 
 /// How long a client may hold a lease that others wait for, without moving any bytes.
 const LEASE_GRACE: Duration = Duration::from_secs(5);
+const LEASE_AWAITED_MAX: Duration = Duration::from_secs(60);
 /// The mean rate, after the grace, below which such a client counts as stalled too.
 const LEASE_BYTES_PER_SECOND_MIN: f64 = 64.0 * 1024.0;
 
@@ -32,6 +34,7 @@ pub(super) struct Memory {
     pub windows: Arc<Windows>,
     pub stripes: Pool,
     pub listings: Pool,
+    pub batches: Pool,
 }
 
 impl Memory {
@@ -41,6 +44,7 @@ impl Memory {
             windows: Arc::new(Windows::new(budget / 10)),
             stripes: Pool::new((budget / 16).max(message_bytes_max)),
             listings: Pool::new((budget / 64).max(2 * LISTING_BYTES_MAX)),
+            batches: Pool::new(budget / 64),
         }
     }
 }
@@ -114,6 +118,7 @@ impl Drop for Seat {
 /// Bytes that streams borrow, first come first served.
 pub(super) struct Pool {
     bytes: Semaphore,
+    bytes_max: usize,
     /// Has a receiver for each stream that waits.
     waiters: watch::Sender<()>,
 }
@@ -128,13 +133,18 @@ impl Pool {
     fn new(bytes: usize) -> Self {
         Self {
             bytes: Semaphore::new(bytes),
+            bytes_max: bytes,
             waiters: watch::Sender::new(()),
         }
     }
 
+    /// A lease that is larger than the pool takes all of it.
     pub async fn lease(&self, bytes: usize) -> Lease<'_> {
         let _waiting = self.waiters.subscribe();
-        let permit = self.bytes.acquire_many(bytes as u32).await;
+        let permit = self
+            .bytes
+            .acquire_many(bytes.min(self.bytes_max) as u32)
+            .await;
         Lease {
             pool: self,
             _bytes: permit.expect("the semaphore is never closed"),
@@ -144,6 +154,23 @@ impl Pool {
 }
 
 impl Lease<'_> {
+    /// Resolves once others have waited for a long time, however busy the holder is.
+    pub async fn outstayed(&self) -> Error {
+        let mut waited = Duration::ZERO;
+        while waited < LEASE_AWAITED_MAX {
+            sleep(LEASE_GRACE).await;
+            let is_awaited = self.pool.waiters.receiver_count() > 0;
+            waited = if is_awaited {
+                waited + LEASE_GRACE
+            } else {
+                Duration::ZERO
+            };
+        }
+        let message = "the upload kept the memory of a large batch from others for a minute; \
+                       upload to a temporary key, and rename that in the batch";
+        Error::new(ErrorKind::Aborted, message)
+    }
+
     /// To be raced against a wait for the client, which has moved `moved_bytes` under this lease.
     /// Resolves once the client is too slow while others wait.
     pub async fn forfeited(&self, moved_bytes: usize) -> Error {

@@ -14,6 +14,8 @@ pub(super) struct Method {
 pub(super) enum Handling {
     Put,
     Append,
+    Write,
+    Batch,
     Get,
     /// One request, and a small reply.
     Brief,
@@ -32,13 +34,17 @@ const HEALTH: &str = "grpc.health.v1.Health";
 const REFLECTION: &str = "grpc.reflection.v1.ServerReflection";
 const REFLECTION_ALPHA: &str = "grpc.reflection.v1alpha.ServerReflection";
 
-static METHODS: [Method; 25] = [
+static METHODS: [Method; 29] = [
     method(CHUNKS, "Put", Write, Handling::Put),
     method(CHUNKS, "Append", Write, Handling::Append),
+    method(CHUNKS, "Write", Write, Handling::Write),
+    method(CHUNKS, "Batch", Write, Handling::Batch),
     method(CHUNKS, "Get", Read, Handling::Get),
     method(CHUNKS, "Stat", Read, Handling::Brief),
     method(CHUNKS, "List", Read, Handling::Listing),
+    method(CHUNKS, "Browse", Read, Handling::Listing),
     method(CHUNKS, "Delete", Write, Handling::Brief),
+    method(CHUNKS, "DeletePrefix", Write, Handling::Brief),
     method(CHUNKS, "Flush", Write, Handling::Brief),
     method(CHUNKS, "Info", Read, Handling::Brief),
     method(ADMIN, "Status", Read, Handling::Listing),

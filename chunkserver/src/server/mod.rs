@@ -13,6 +13,7 @@
 //! ```
 
 mod access;
+mod batch;
 mod call;
 mod connection;
 mod inbound;
@@ -45,7 +46,7 @@ use tonic_health::ServingStatus;
 use tonic_health::server::HealthReporter;
 
 use crate::wire::stripe;
-use crate::{Result, Store};
+use crate::{Chunks, Result, Store};
 
 /// Where a server listens unless told otherwise.
 pub const DEFAULT_ADDRESS: &str = "127.0.0.1:7420";
@@ -61,6 +62,9 @@ pub struct Server {
 
 /// What all connections and calls of a running server share.
 struct Context {
+    /// For the calls on chunks.
+    chunks: Arc<dyn Chunks>,
+    /// For the rest.
     store: Store,
     options: Arc<ServerOptions>,
     access: watch::Receiver<Access>,
@@ -154,6 +158,7 @@ impl Server {
         let budget_bytes = store.status().await?.memory_budget_bytes;
         let message_bytes_max = stripe::message_bytes_max(pool.data_shards + pool.parity_shards);
         Ok(Context {
+            chunks: Arc::new(store.clone()),
             options: self.options.clone(),
             access: self.reloader.subscribe(),
             routes: services::routes(&store, health),

@@ -16,6 +16,7 @@ use super::Context;
 use super::inbound::{Inbound, malformed};
 use super::outbound::{self, Outbound};
 use crate::Result;
+use crate::api::Private;
 use crate::wire::{FRAME_BYTES, chunk};
 
 /// How long a reader may take nothing before it counts as stalled.
@@ -37,12 +38,12 @@ pub(super) async fn serve(
     let request = pb::GetRequest::decode(request).map_err(malformed)?;
     drop(inbound);
 
-    let download = (context.store).get_stream(&request.key, chunk::decode_get(&request));
+    let download = (context.chunks).get_stream(&request.key, chunk::decode_get(&request));
     let mut download = outbound.unless_cancelled(download).await??;
     let mut chunk = Some(chunk::encode_chunk(download.chunk().clone()));
     loop {
         let window = context.memory.windows.current() as usize;
-        download.limit_pieces(window.min(FRAME_BYTES));
+        download.limit_pieces(Private(()), window.min(FRAME_BYTES));
         let bytes = match outbound.unless_cancelled(download.try_next()).await?? {
             Some(bytes) => bytes,
             None if chunk.is_some() => Bytes::new(),
@@ -50,7 +51,7 @@ pub(super) async fn serve(
         };
         let mut piece = Piece {
             bytes,
-            crc: download.piece_crc(),
+            crc: download.piece_crc(Private(())),
             lent: true,
         };
         if window < FRAME_BYTES {

@@ -78,28 +78,40 @@ async fn reply(
 ) -> Result<Status> {
     let mut sent_bytes = 0;
     while let Some(frame) = outbound.unless_cancelled(body.frame()).await? {
-        let mut data = match frame.map(Frame::into_data) {
+        let data = match frame.map(Frame::into_data) {
             Ok(Ok(data)) => data,
             Ok(Err(frame)) => return status(&frame.into_trailers().unwrap_or_default()),
             Err(status) => return Ok(status),
         };
-        while !data.is_empty() {
-            let wanted_bytes = data.len().min(context.memory.windows.current() as usize);
-            let room = match &lease {
-                None => outbound.room(wanted_bytes).await?,
-                Some(lease) => tokio::select! {
-                    biased;
-                    room = outbound.room(wanted_bytes) => room?,
-                    error = lease.forfeited(sent_bytes) => return Err(error),
-                },
-            };
-            // A slice would keep the whole reply alive after its lease has ended.
-            let piece = Bytes::copy_from_slice(&data.split_to(room.bytes.min(wanted_bytes)));
-            sent_bytes += piece.len();
-            outbound.send(room, Bytes::new(), piece)?;
-        }
+        send(context, data, lease.as_ref(), &mut sent_bytes, outbound).await?;
     }
     status(&HeaderMap::new())
+}
+
+/// Sends part of a reply as fast as the client takes it. `sent_bytes` counts under the lease.
+pub(super) async fn send(
+    context: &Context,
+    mut data: Bytes,
+    lease: Option<&Lease<'_>>,
+    sent_bytes: &mut usize,
+    outbound: &mut Outbound,
+) -> Result<()> {
+    while !data.is_empty() {
+        let wanted_bytes = data.len().min(context.memory.windows.current() as usize);
+        let room = match lease {
+            None => outbound.room(wanted_bytes).await?,
+            Some(lease) => tokio::select! {
+                biased;
+                room = outbound.room(wanted_bytes) => room?,
+                error = lease.forfeited(*sent_bytes) => return Err(error),
+            },
+        };
+        // A slice would keep the whole reply alive after its lease has ended.
+        let piece = Bytes::copy_from_slice(&data.split_to(room.bytes.min(wanted_bytes)));
+        *sent_bytes += piece.len();
+        outbound.send(room, Bytes::new(), piece)?;
+    }
+    Ok(())
 }
 
 fn status(trailers: &HeaderMap) -> Result<Status> {

@@ -1,9 +1,11 @@
-//! The tonic services: everything but Put, Append and Get, which `write` and `read` serve.
+//! The tonic services: everything but the calls that `write`, `batch` and `read` serve.
+
+use std::sync::Arc;
 
 use chunkserver_proto::v1 as pb;
 use futures::{StreamExt, stream};
 use pb::admin_server::{Admin, AdminServer};
-use pb::chunks_server::{Chunks, ChunksServer};
+use pb::chunks_server::{self, ChunksServer};
 use tonic::codegen::BoxStream;
 use tonic::service::Routes;
 use tonic::{Request, Response};
@@ -12,8 +14,8 @@ use tonic_health::pb::health_server::HealthServer;
 use tonic_health::server::{HealthReporter, HealthService};
 
 use crate::wire::error::to_status;
-use crate::wire::{admin, chunk, invalid};
-use crate::{DeleteOptions, DriveId, Result, Store};
+use crate::wire::{admin, chunk, edit, invalid};
+use crate::{Chunks, DeleteOptions, DriveId, Result, Store};
 
 type Reply<T> = tonic::Result<Response<T>>;
 
@@ -26,8 +28,8 @@ pub(super) fn routes(store: &Store, health: &HealthReporter) -> Routes {
             .register_encoded_file_descriptor_set(tonic_types::pb::FILE_DESCRIPTOR_SET)
     };
     let health = HealthService::from_health_reporter(health.clone());
-    Routes::new(ChunksServer::new(Service(store.clone())))
-        .add_service(AdminServer::new(Service(store.clone())))
+    Routes::new(ChunksServer::new(ChunkService(Arc::new(store.clone()))))
+        .add_service(AdminServer::new(AdminService(store.clone())))
         .add_service(HealthServer::new(health))
         .add_service(reflection().build_v1().expect(VALID))
         .add_service(reflection().build_v1alpha().expect(VALID))
@@ -41,7 +43,9 @@ pub(super) async fn report_health(health: &HealthReporter, status: ServingStatus
     }
 }
 
-struct Service(Store);
+struct ChunkService(Arc<dyn Chunks>);
+
+struct AdminService(Store);
 
 fn reply<T, M>(outcome: Result<T>, encode: impl FnOnce(T) -> M) -> Reply<M> {
     outcome.map(encode).map(Response::new).map_err(to_status)
@@ -56,7 +60,7 @@ fn required(drive: Option<DriveId>) -> tonic::Result<DriveId> {
 }
 
 #[tonic::async_trait]
-impl Chunks for Service {
+impl chunks_server::Chunks for ChunkService {
     async fn stat(&self, request: Request<pb::StatRequest>) -> Reply<pb::Chunk> {
         let chunk = self.0.stat(&request.get_ref().key).await;
         reply(chunk, chunk::encode_chunk)
@@ -65,6 +69,32 @@ impl Chunks for Service {
     async fn list(&self, request: Request<pb::ListRequest>) -> Reply<pb::ListResponse> {
         let page = self.0.list(chunk::decode_list(request.into_inner())).await;
         reply(page, chunk::encode_page)
+    }
+
+    async fn browse(&self, request: Request<pb::BrowseRequest>) -> Reply<pb::BrowseResponse> {
+        let page = self.0.list(edit::decode_browse(request.into_inner())).await;
+        reply(page, edit::encode_browsed)
+    }
+
+    async fn delete_prefix(
+        &self,
+        request: Request<pb::DeletePrefixRequest>,
+    ) -> Reply<pb::DeletePrefixResponse> {
+        let pb::DeletePrefixRequest {
+            prefix,
+            start_after,
+            all,
+            ..
+        } = request.into_inner();
+        if prefix.is_empty() && !all {
+            return Err(to_status(invalid(
+                "an empty prefix would delete every chunk; set `all` to do that",
+            )));
+        }
+        reply(
+            self.0.delete_some(&prefix, Some(&start_after)).await,
+            edit::encode_deletion,
+        )
     }
 
     async fn delete(&self, request: Request<pb::DeleteRequest>) -> Reply<pb::DeleteResponse> {
@@ -85,7 +115,7 @@ impl Chunks for Service {
 }
 
 #[tonic::async_trait]
-impl Admin for Service {
+impl Admin for AdminService {
     async fn status(&self, _: Request<pb::StatusRequest>) -> Reply<pb::StatusResponse> {
         reply(self.0.status().await, admin::encode_status)
     }

@@ -1,4 +1,4 @@
-//! Put and Append.
+//! Put, Append and Write.
 //!
 //! A frame's bytes go to the store as they arrive, and its CRC is checked after them. That is safe
 //! because nothing is committed before the end, and it means that a frame is never held whole.
@@ -10,10 +10,13 @@ use pb::append_request::Part;
 use prost::Message;
 
 use super::Context;
+use super::batch::{self, Header};
 use super::inbound::{Inbound, SMALL_BYTES_MAX, malformed, not_small};
-use super::outbound::{self, Outbound};
-use crate::wire::{check_crc, chunk, invalid, stripe};
-use crate::{Receipt, Result, Upload};
+use super::method::Handling;
+use super::outbound::Outbound;
+use crate::api::Position;
+use crate::wire::{check_crc, chunk, edit, invalid, stripe};
+use crate::{ChunkUpload, Receipt, Result};
 
 /// The first bytes of protobuf fields that have a length: the field's number, then wire type 2.
 const REQUEST_FRAME_TAG: u8 = 2 << 3 | 2;
@@ -24,26 +27,56 @@ const FIELD_START_BYTES_MAX: usize = 6;
 
 pub(super) async fn serve(
     context: &Context,
-    appending: bool,
-    inbound: Inbound,
+    handling: Handling,
+    mut inbound: Inbound,
     outbound: &mut Outbound,
 ) -> Result<()> {
-    let receipt = outbound.unless_cancelled(receive(context, appending, inbound));
-    let receipt = chunk::encode_receipt(receipt.await??).encode_to_vec();
-    let head = outbound::prefix(receipt.len(), 0);
-    let room = outbound.room(head.len() + receipt.len()).await?;
-    outbound.send(room, head.into(), receipt.into())
+    let work = async {
+        let (header, lease) = match handling {
+            Handling::Write => batch::read_write_header(context, &mut inbound).await?,
+            _ => (read_header(handling, &mut inbound).await?, None),
+        };
+        match lease {
+            // The batch stays in memory for as long as the upload takes.
+            Some(lease) => tokio::select! {
+                biased;
+                receipt = receive(context, header, inbound) => receipt,
+                error = lease.outstayed() => Err(error),
+            },
+            None => receive(context, header, inbound).await,
+        }
+    };
+    let receipt = outbound.unless_cancelled(work).await??;
+    match handling {
+        Handling::Write => batch::reply(context, edit::encode_written(receipt), outbound).await,
+        _ => batch::reply(context, chunk::encode_receipt(receipt), outbound).await,
+    }
 }
 
-async fn receive(context: &Context, appending: bool, mut inbound: Inbound) -> Result<Receipt> {
+async fn read_header(handling: Handling, inbound: &mut Inbound) -> Result<Header> {
     let Some(Part::Header(header)) = inbound.next_small().await?.map(decode).transpose()? else {
-        return Err(invalid("the stream must start with a header"));
+        return Err(batch::no_header());
     };
-    let options = chunk::decode_write_options(header.options.unwrap_or_default());
-    let (store, key) = (&context.store, &header.key);
-    let upload = match appending {
-        true => store.append_stream(key, header.at, options).await?,
-        false => store.put_stream(key, options).await?,
+    let position = match handling {
+        Handling::Append => Position::Append(header.at),
+        _ => Position::Replace,
+    };
+    Ok((
+        header.key,
+        position,
+        chunk::decode_write_options(header.options.unwrap_or_default()),
+    ))
+}
+
+async fn receive(
+    context: &Context,
+    (key, position, options): Header,
+    inbound: Inbound,
+) -> Result<Receipt> {
+    let upload = match position {
+        Position::Replace => context.chunks.put_stream(&key, options).await?,
+        Position::Append(at) => context.chunks.append_stream(&key, at, options).await?,
+        Position::Overwrite(at) => context.chunks.write_stream(&key, at, options).await?,
     };
     let mut writer = Writer {
         context,
@@ -67,7 +100,8 @@ async fn receive(context: &Context, appending: bool, mut inbound: Inbound) -> Re
     }
 }
 
-/// On the wire, a `PutRequest` is an `AppendRequest` whose header lacks `at`.
+/// On the wire, a `PutRequest` is an `AppendRequest` whose header lacks `at`, and a
+/// `WriteRequest` is one with another header.
 fn decode(message: Bytes) -> Result<Part> {
     let request = pb::AppendRequest::decode(message).map_err(malformed)?;
     (request.part).ok_or_else(|| invalid("a message has no part that this server knows"))
@@ -76,7 +110,7 @@ fn decode(message: Bytes) -> Result<Part> {
 struct Writer<'a> {
     context: &'a Context,
     inbound: Inbound,
-    upload: Upload,
+    upload: Box<dyn ChunkUpload>,
 }
 
 impl Writer<'_> {
@@ -112,7 +146,7 @@ impl Writer<'_> {
         let crc = self.upload.crc32c();
         check_crc("the stream's data", end.crc32c.unwrap_or(crc), crc)?;
         for (name, value) in end.attributes {
-            self.upload.set_attribute(name, value);
+            self.upload.set_attribute(&name, &value);
         }
         self.upload.finish().await
     }
@@ -167,17 +201,9 @@ impl Writer<'_> {
         self.check_frame(tail.crc32c, crc_before, data_bytes)
     }
 
-    async fn assemble(&mut self, mut message: BytesMut, length: usize) -> Result<()> {
+    async fn assemble(&mut self, message: BytesMut, length: usize) -> Result<()> {
         let lease = self.context.memory.stripes.lease(length).await;
-        message.reserve(length - message.len());
-        while message.len() < length {
-            tokio::select! {
-                biased;
-                piece = self.inbound.some(length - message.len()) => message.extend_from_slice(&piece?),
-                error = lease.forfeited(message.len()) => return Err(error),
-            }
-        }
-        let message = message.freeze();
+        let message = self.inbound.assemble(message, length, &lease).await?;
         let outline = Outline::decode(message.clone()).map_err(malformed)?;
         if outline.header.is_some() || outline.end.is_some() {
             return Err(not_small(length));

@@ -2,25 +2,30 @@
 
 use std::sync::Arc;
 
+use async_trait::async_trait;
 use bytes::Bytes;
 use futures::FutureExt;
 
 use super::chunk::Chunk;
-use super::engine::Engine;
+use super::engine::{Engine, KeyRange};
 use super::errors::{closed, no_such_key};
+use super::journal::View;
 use super::open::{self, Running};
 use super::options::{FormatOptions, StoreOptions};
 use super::read::{Download, Purpose};
 use super::shared::Shared;
 use super::tasks::{admin, scrub};
 use super::write::{self, Upload};
+use crate::api::{Namespace, Position, Private};
 use crate::device::DriveSource;
 use crate::{
-    ChunkInfo, DeleteOptions, DriveId, Error, ErrorKind, FlushToken, GetOptions, ListOptions, Page,
-    PoolId, PoolInfo, PutOptions, Receipt, Result, ScrubReport, Status, ZoneUse, limits,
+    Batch, ChunkDownload, ChunkInfo, ChunkUpload, Chunks, DeleteOptions, Deletion, DriveId, Error,
+    ErrorKind, FlushToken, GetOptions, ListOptions, Page, PoolId, PoolInfo, PutOptions, Receipt,
+    Result, ScrubReport, Status, ZoneUse,
 };
 
-/// An open pool: a cheap handle that can be cloned and shared between tasks.
+/// An open pool: a cheap handle that can be cloned and shared between tasks. Edits and batches
+/// are calls of the [`Chunks`] trait.
 ///
 /// It runs on the tokio runtime that opened it, which needs its timer enabled. Dropping the last
 /// handle without [`close`](Self::close) is like a crash: buffered writes may be lost.
@@ -28,7 +33,10 @@ use crate::{
 /// A panic within the store, in an allocator for example, stops it as a crash would. Every call is
 /// then `Unavailable`, with the panic's message.
 #[derive(Clone)]
-pub struct Store(Arc<Running>);
+pub struct Store {
+    running: Arc<Running>,
+    namespace: Namespace,
+}
 
 impl std::fmt::Debug for Store {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
@@ -54,7 +62,11 @@ impl Store {
     /// Opens a pool, and recovers it if it was not closed. The drives may come in any order.
     /// Any m may be absent, and more as long as a majority is there and holds the checkpoint.
     pub async fn open(drives: impl DriveSource, options: StoreOptions) -> Result<Store> {
-        Ok(Self(Arc::new(open::open(Box::new(drives), options).await?)))
+        let running = Arc::new(open::open(Box::new(drives), options).await?);
+        Ok(Self {
+            running,
+            namespace: Namespace::Public,
+        })
     }
 
     /// Makes all writes durable, writes a checkpoint and releases the drives. Later calls on any
@@ -65,7 +77,7 @@ impl Store {
     }
 
     pub(super) fn shared(&self) -> &Arc<Shared> {
-        self.0.shared()
+        self.running.shared()
     }
 
     /// Takes a quiet step, unless the store is closing.
@@ -91,12 +103,12 @@ impl Store {
         data: impl Into<Bytes>,
         options: PutOptions,
     ) -> Result<Receipt> {
-        self.write(key, None, data.into(), options).await
+        Chunks::put(self, key, data.into(), options).await
     }
 
     /// Starts a put whose bytes come piece by piece.
     pub async fn put_stream(&self, key: &str, options: PutOptions) -> Result<Upload> {
-        Upload::start(self.shared(), key, None, options).await
+        self.upload(key, Position::Replace, options).await
     }
 
     /// Adds bytes to a chunk, whose length must be `at`. At 0, an absent key is created.
@@ -107,30 +119,16 @@ impl Store {
         data: impl Into<Bytes>,
         options: PutOptions,
     ) -> Result<Receipt> {
-        self.write(key, Some(at), data.into(), options).await
+        Chunks::append(self, key, at, data.into(), options).await
     }
 
     /// Starts an append whose bytes come piece by piece.
     pub async fn append_stream(&self, key: &str, at: u64, options: PutOptions) -> Result<Upload> {
-        Upload::start(self.shared(), key, Some(at), options).await
+        self.upload(key, Position::Append(at), options).await
     }
 
-    async fn write(
-        &self,
-        key: &str,
-        at: Option<u64>,
-        data: Bytes,
-        options: PutOptions,
-    ) -> Result<Receipt> {
-        let mut upload = Upload::start(
-            self.shared(),
-            key,
-            at,
-            options.length_hint(data.len() as u64),
-        )
-        .await?;
-        upload.write(data).await?;
-        upload.finish().await
+    async fn upload(&self, key: &str, position: Position, options: PutOptions) -> Result<Upload> {
+        Upload::start(self.shared(), self.namespace, key, position, options).await
     }
 
     /// Reads a chunk, or a range of it, into memory.
@@ -141,9 +139,11 @@ impl Store {
     /// Starts to read a chunk, or a range of it. All the bytes are of one version, whatever
     /// happens to the key meanwhile.
     pub async fn get_stream(&self, key: &str, options: GetOptions) -> Result<Download> {
-        limits::check_key(key)?;
+        self.namespace.check_key(key)?;
         self.step(|engine| {
-            let chunk = engine.resolve(key).ok_or_else(|| no_such_key(key))?;
+            let chunk = engine
+                .resolve(key, View::Readers)
+                .ok_or_else(|| no_such_key(key))?;
             write::check_condition(
                 key,
                 Some(&chunk),
@@ -175,7 +175,7 @@ impl Store {
 
     /// Describes a chunk.
     pub async fn stat(&self, key: &str) -> Result<ChunkInfo> {
-        limits::check_key(key)?;
+        self.namespace.check_key(key)?;
         self.step(|engine| {
             engine
                 .stat(key)
@@ -186,20 +186,12 @@ impl Store {
 
     /// Lists one page of chunks.
     pub async fn list(&self, options: ListOptions) -> Result<Page> {
-        let chunks = self.step(|engine| Ok(engine.list(&options)))?;
-        let truncated = chunks.len() > options.limit;
-        Ok(Page {
-            chunks: chunks
-                .into_iter()
-                .take(options.limit)
-                .map(Chunk::into_info)
-                .collect(),
-            truncated,
-        })
+        self.step(|engine| Ok(engine.list(self.namespace, &options)))
     }
 
     /// Deletes a chunk, durably. `NotFound` if there is none.
     pub async fn delete(&self, key: &str, options: DeleteOptions) -> Result<()> {
+        self.namespace.check_key(key)?;
         write::delete(self.shared(), key, options).await
     }
 
@@ -302,5 +294,80 @@ impl Store {
     /// Writes a checkpoint now, which shortens the next open.
     pub async fn checkpoint(&self) -> Result<()> {
         self.shared().checkpoint().await
+    }
+}
+
+#[async_trait]
+impl Chunks for Store {
+    async fn put_stream(&self, key: &str, options: PutOptions) -> Result<Box<dyn ChunkUpload>> {
+        Ok(Box::new(
+            self.upload(key, Position::Replace, options).await?,
+        ))
+    }
+
+    async fn append_stream(
+        &self,
+        key: &str,
+        at: u64,
+        options: PutOptions,
+    ) -> Result<Box<dyn ChunkUpload>> {
+        Ok(Box::new(
+            self.upload(key, Position::Append(at), options).await?,
+        ))
+    }
+
+    async fn write_stream(
+        &self,
+        key: &str,
+        at: u64,
+        options: PutOptions,
+    ) -> Result<Box<dyn ChunkUpload>> {
+        Ok(Box::new(
+            self.upload(key, Position::Overwrite(at), options).await?,
+        ))
+    }
+
+    async fn get_stream(&self, key: &str, options: GetOptions) -> Result<Box<dyn ChunkDownload>> {
+        Ok(Box::new(Self::get_stream(self, key, options).await?))
+    }
+
+    async fn get(&self, key: &str, options: GetOptions) -> Result<Bytes> {
+        Self::get(self, key, options).await
+    }
+
+    async fn stat(&self, key: &str) -> Result<ChunkInfo> {
+        Self::stat(self, key).await
+    }
+
+    async fn list(&self, options: ListOptions) -> Result<Page> {
+        Self::list(self, options).await
+    }
+
+    async fn delete(&self, key: &str, options: DeleteOptions) -> Result<()> {
+        Self::delete(self, key, options).await
+    }
+
+    async fn flush(&self, token: Option<FlushToken>) -> Result<()> {
+        Self::flush(self, token).await
+    }
+
+    async fn info(&self) -> Result<PoolInfo> {
+        Self::info(self).await
+    }
+
+    async fn delete_some(&self, prefix: &str, after: Option<&str>) -> Result<Deletion> {
+        let namespace = self.namespace;
+        write::delete_some(self.shared(), KeyRange { namespace, prefix }, after).await
+    }
+
+    async fn batch(&self, batch: Batch) -> Result<Vec<ChunkInfo>> {
+        write::batch(self.shared(), self.namespace, batch).await
+    }
+
+    fn private(&self, _: Private) -> Option<Arc<dyn Chunks>> {
+        Some(Arc::new(Self {
+            running: self.running.clone(),
+            namespace: Namespace::Private,
+        }))
     }
 }

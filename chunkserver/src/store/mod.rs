@@ -44,6 +44,8 @@ mod handle;
 pub mod offline;
 
 #[cfg(test)]
+mod namespace_tests;
+#[cfg(test)]
 mod scale;
 
 pub use handle::Store;

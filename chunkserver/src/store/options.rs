@@ -77,6 +77,7 @@ pub(super) struct Settings {
     pub avoid_slow_drives: bool,
     pub rebuild_grace: Duration,
     pub scrub_interval: Option<Duration>,
+    pub defragment_after: Option<Duration>,
     pub background_share: f64,
     pub seed: Option<u64>,
 }
@@ -102,6 +103,7 @@ impl Default for StoreOptions {
             avoid_slow_drives: true,
             rebuild_grace: Duration::from_secs(600),
             scrub_interval: Some(Duration::from_secs(30 * 24 * 3600)),
+            defragment_after: Some(Duration::from_secs(300)),
             background_share: 0.2,
             seed: None,
         };
@@ -196,6 +198,13 @@ impl StoreOptions {
         self
     }
 
+    /// A chunk that edits have cut into many extents is written again once it has not changed for
+    /// this long, or never. Default: 5 minutes.
+    pub fn defragment_after(mut self, delay: Option<Duration>) -> Self {
+        self.settings.defragment_after = delay;
+        self
+    }
+
     /// The share of a drive's time, above 0 and at most 1, that rebuilds and scrubs may take
     /// while clients want it. Default: 0.2.
     pub fn background_share(mut self, share: f64) -> Self {
@@ -222,6 +231,11 @@ impl Settings {
             (
                 "scrub_interval",
                 self.scrub_interval.unwrap_or(LONGEST),
+                shortest,
+            ),
+            (
+                "defragment_after",
+                self.defragment_after.unwrap_or(LONGEST),
                 shortest,
             ),
         ] {

@@ -76,23 +76,22 @@ pub async fn probe(
     }
 }
 
-pub fn refusal(name: &str, error: &DeviceError) -> Error {
-    let kind = match error {
-        DeviceError::NewerFormat(_) => {
-            return Error::new(
-                ErrorKind::NewerFormat,
-                format!("{name}: {error}; use a newer release"),
-            );
-        }
-        DeviceError::HostShortage(_) => {
-            let message = format!("cannot open {name}, through no fault of the drive: {error}");
-            return Error::new(ErrorKind::Io, message);
-        }
-        DeviceError::HostFull => ErrorKind::PoolFull,
-        DeviceError::Io(_) | DeviceError::Rejected(_) => ErrorKind::Io,
-        _ => ErrorKind::DriveRefused,
+pub fn refusal(name: &str, error: DeviceError) -> Error {
+    let plain = format!("{name}: {error}");
+    let (kind, message) = match error {
+        DeviceError::NewerFormat(_) => (
+            ErrorKind::NewerFormat,
+            format!("{plain}; use a newer release"),
+        ),
+        DeviceError::HostShortage(_) => (
+            ErrorKind::Io,
+            format!("cannot open {name}, through no fault of the drive: {error}"),
+        ),
+        DeviceError::HostFull => (ErrorKind::PoolFull, plain),
+        DeviceError::Io(_) | DeviceError::Rejected(_) => (ErrorKind::Io, plain),
+        _ => (ErrorKind::DriveRefused, plain),
     };
-    Error::new(kind, format!("{name}: {error}"))
+    Error::new(kind, message).caused_by(error)
 }
 
 pub fn check_geometry(name: &str, geometry: &Geometry, info: &DeviceInfo) -> Result<()> {

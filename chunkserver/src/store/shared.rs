@@ -5,9 +5,10 @@
 //! [`Shared::while_open`] and [`Shared::try_step`] turn it into an error for callers. So every
 //! public call goes through one of those two, and every `drop` that takes a step uses the second.
 
+use std::collections::BTreeMap;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Weak};
 
 use bytes::Bytes;
 use futures::FutureExt;
@@ -44,6 +45,7 @@ pub struct Shared {
     pub drive_changes: tokio::sync::Mutex<()>,
     /// Paced writers line up here, and the first of them waits for its allowance.
     pub paced_writers: tokio::sync::Mutex<()>,
+    edit_turns: Mutex<BTreeMap<String, Weak<tokio::sync::Mutex<()>>>>,
     locked: Mutex<Locked>,
     /// Raised for all waiters when the engine may have changed.
     changed: Notify,
@@ -80,6 +82,7 @@ impl Shared {
             write_times: Mutex::default(),
             drive_changes: tokio::sync::Mutex::new(()),
             paced_writers: tokio::sync::Mutex::new(()),
+            edit_turns: Mutex::default(),
             locked: Mutex::new(Locked {
                 engine,
                 is_ticking: false,
@@ -88,6 +91,15 @@ impl Shared {
             #[cfg(test)]
             longest_hold: Mutex::default(),
         })
+    }
+
+    /// Edits that read a chunk line up here, or each would outdate what the others have read.
+    pub fn edit_turn(&self, key: &str) -> Arc<tokio::sync::Mutex<()>> {
+        let mut turns = self.edit_turns.lock();
+        turns.retain(|_, turn| turn.strong_count() > 0);
+        let turn = turns.get(key).and_then(Weak::upgrade).unwrap_or_default();
+        turns.insert(key.into(), Arc::downgrade(&turn));
+        turn
     }
 
     fn with_lock<T>(&self, work: impl FnOnce(&mut Locked) -> T) -> T {

@@ -49,6 +49,7 @@ pub(crate) fn decode_receipt(receipt: pb::Receipt) -> Receipt {
     Receipt {
         chunk: decode_chunk(receipt.chunk.unwrap_or_default()),
         token: receipt.flush_token.map(Into::into),
+        composed: Vec::new(),
     }
 }
 
@@ -88,6 +89,7 @@ pub(crate) fn decode_write_options(options: pb::WriteOptions) -> PutOptions {
         },
         attributes: options.attributes,
         length_hint: options.length_hint,
+        ..PutOptions::default()
     }
 }
 
@@ -152,6 +154,7 @@ pub(crate) fn decode_page(page: pb::ListResponse) -> Page {
     Page {
         chunks: page.chunks.into_iter().map(decode_chunk).collect(),
         truncated: page.truncated,
+        prefixes: Vec::new(),
     }
 }
 

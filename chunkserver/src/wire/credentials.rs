@@ -66,7 +66,8 @@ fn unusable(path: &Path, cause: impl fmt::Display) -> Error {
 }
 
 pub(crate) fn read_text(path: &Path) -> Result<String> {
-    let text = std::fs::read_to_string(path).map_err(|error| unusable(path, error))?;
+    let text =
+        std::fs::read_to_string(path).map_err(|error| unusable(path, &error).caused_by(error))?;
     Ok(text.trim_start_matches('\u{feff}').into())
 }
 

@@ -9,6 +9,8 @@ use tonic_types::{ErrorDetails, StatusExt};
 use crate::{Error, ErrorKind};
 
 const DOMAIN: &str = "chunkserver";
+/// The key in the metadata that names the failed operation of a batch.
+const OPERATION: &str = "operation";
 
 /// A message travels twice, percent-encoded and in base64, in trailers that most gRPC libraries
 /// limit to 8 KiB.
@@ -52,7 +54,11 @@ reasons! {
 
 pub(crate) fn to_status(error: Error) -> Status {
     let (reason, code) = reason_and_code(error.kind());
-    let details = ErrorDetails::with_error_info(reason.as_str_name(), DOMAIN, HashMap::new());
+    let operation = error
+        .operation()
+        .map(|index| (OPERATION.into(), index.to_string()));
+    let details =
+        ErrorDetails::with_error_info(reason.as_str_name(), DOMAIN, HashMap::from_iter(operation));
     let message = super::abridge(error.to_string(), MESSAGE_BYTES_MAX);
     Status::with_error_details(code, message, details)
 }
@@ -64,7 +70,16 @@ pub(crate) fn from_status(status: &Status) -> Option<Error> {
         return None;
     }
     let kind = kind_of(Reason::from_str_name(&info.reason)?)?;
-    Some(Error::new(kind, status.message()))
+    let operation = info
+        .metadata
+        .get(OPERATION)
+        .and_then(|index| index.parse().ok());
+    let lead = Error::new(kind, "").in_operation(operation).to_string();
+    let message = status
+        .message()
+        .strip_prefix(&lead)
+        .unwrap_or(status.message());
+    Some(Error::new(kind, message).in_operation(operation))
 }
 
 #[cfg(test)]

@@ -4,6 +4,7 @@
 pub(crate) mod admin;
 pub(crate) mod chunk;
 pub(crate) mod credentials;
+pub(crate) mod edit;
 pub(crate) mod error;
 pub(crate) mod stripe;
 

@@ -8,6 +8,7 @@ mod daemon;
 mod doctor;
 mod doubt;
 mod drives;
+mod edits;
 mod format;
 mod harness;
 mod host_limits;

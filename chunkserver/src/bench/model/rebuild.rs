@@ -15,7 +15,7 @@ use tokio::time::Instant;
 
 use super::in_virtual_time;
 use super::rack::{Meter, Model, check_zone_rules};
-use crate::bench::chunks::{Chunk, Chunks, Writer};
+use crate::bench::chunks::{Chunk, OwnChunks, Place, Writer};
 use crate::bench::payload::Payload;
 use crate::bench::pool::{Allocator, DATA_SHARDS, SHARDS};
 use crate::bench::results::print_figures;
@@ -160,7 +160,7 @@ async fn measure(args: &Args) -> Result<Figures> {
 async fn load(args: &Args, rack: &SimRack) -> Result<u64> {
     let options = args.model.options(Allocator::Fill, args.seed);
     let store = Store::open(rack.clone(), options.allocator(OnLostDrive::default())).await?;
-    let chunks = Chunks::new(store.clone(), "bench/", Payload::repeating());
+    let chunks = OwnChunks::new(store.clone(), "bench/", Payload::repeating());
     let segment_bytes = args.model.zone_bytes() * DATA_SHARDS;
     let chunk_bytes = CHUNK_BYTES.min(segment_bytes / 4);
     let bar = progress::count("loading", args.lost_zones);
@@ -181,13 +181,20 @@ async fn load(args: &Args, rack: &SimRack) -> Result<u64> {
 async fn fill_and_age(args: &Args, rack: &SimRack, percent: u64) -> Result<u64> {
     let _spinner = progress::spinner("filling the pool");
     let store = Store::open(rack.clone(), args.model.options(Allocator::Fill, args.seed)).await?;
-    let chunks = Chunks::new(store.clone(), "bench/", Payload::repeating());
+    let chunks = OwnChunks::new(store.clone(), "bench/", Payload::repeating());
     let (chunk_bytes, jobs) = (args.model.zone_bytes() / 4, args.model.pool.drives as usize);
     let count = (store.status().await?.capacity_bytes / 100 * percent / chunk_bytes).max(1);
     chunks.put_many(count, chunk_bytes, jobs).await?;
     let mut random = Xoshiro256PlusPlus::seed_from_u64(args.seed);
     let ids = (0..count * args.overwrite_percent / 100).map(|_| Ok(random.random_range(0..count)));
-    let overwrite = |id| chunks.write(Chunk { id, seed: id }, None, chunk_bytes, Writer::FASTEST);
+    let overwrite = |id| {
+        chunks.write(
+            Chunk { id, seed: id },
+            Place::Whole,
+            chunk_bytes,
+            Writer::FASTEST,
+        )
+    };
     stream::iter(ids)
         .try_for_each_concurrent(jobs, overwrite)
         .await?;
@@ -221,7 +228,7 @@ async fn verify(store: Store, rack: &SimRack, written: u64) -> Result<()> {
     for drive in &status.drives[..2] {
         rack.drive(&drive.path).vanish();
     }
-    let chunks = Chunks::new(store, "bench/", Payload::repeating());
+    let chunks = OwnChunks::new(store, "bench/", Payload::repeating());
     let found = chunks.verify_some(CHUNKS_VERIFIED).await? as u64;
     ensure!(found == written, "{found} of {written} chunks are left");
     check_zone_rules(rack)

@@ -9,7 +9,7 @@ use tokio::time::Instant;
 
 use super::in_virtual_time;
 use super::rack::{Meter, Model, check_zone_rules};
-use crate::bench::chunks::Chunks;
+use crate::bench::chunks::OwnChunks;
 use crate::bench::payload::Payload;
 use crate::bench::pool::Allocator;
 use crate::bench::results::print_figures;
@@ -84,7 +84,7 @@ async fn run_up_to_a_checkpoint(args: &Args) -> Result<Crashed> {
     synthesise_index(&store, args.chunks).await?;
 
     // One interval to learn its length, then others until one stops short of its checkpoint.
-    let chunks = Chunks::new(store.clone(), "bench/", Payload::repeating());
+    let chunks = OwnChunks::new(store.clone(), "bench/", Payload::repeating());
     let interval = write_until_checkpoint(&chunks, u64::MAX).await?;
     let mut limit = interval;
     let replayed = loop {
@@ -123,7 +123,7 @@ async fn synthesise_index(store: &Store, chunks: u64) -> Result<()> {
 
 /// Writes up to `limit` chunks, or until the store has written a checkpoint. Returns how many.
 /// Each is flushed, so that no buffer blurs the count.
-async fn write_until_checkpoint(chunks: &Chunks<Store>, limit: u64) -> Result<u64> {
+async fn write_until_checkpoint(chunks: &OwnChunks<Store>, limit: u64) -> Result<u64> {
     let bar = progress::bytes("writing up to a checkpoint", None);
     let store = &chunks.target;
     let before = checkpoints_written(&store.status().await?);
@@ -162,7 +162,7 @@ async fn reopen(args: &Args, crashed: Crashed) -> Result<Figures> {
         status.chunks,
         crashed.chunks
     );
-    let chunks = Chunks::new(store, "bench/", Payload::repeating());
+    let chunks = OwnChunks::new(store, "bench/", Payload::repeating());
     chunks.verify_some(CHUNKS_VERIFIED).await?;
     check_zone_rules(&rack)?;
     Ok(figures)

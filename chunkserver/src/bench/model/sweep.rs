@@ -8,7 +8,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::in_virtual_time;
 use super::rack::{Meter, Model, check_zone_rules};
-use crate::bench::chunks::Chunks;
+use crate::bench::chunks::OwnChunks;
 use crate::bench::generator::Generator;
 use crate::bench::load::{Load, Step};
 use crate::bench::payload::Payload;
@@ -113,7 +113,7 @@ impl Args {
         let rack = self.model.format(seed).await?;
         let store = Store::open(rack.clone(), self.model.options(allocator, seed)).await?;
         let status = store.status().await?;
-        let chunks = Chunks::new(store, "bench/", Payload::repeating());
+        let chunks = OwnChunks::new(store, "bench/", Payload::repeating());
         let generator = Generator::new(chunks, &self.load, CancellationToken::new());
         if let Some(percent) = self.fill_percent {
             let chunks = status.capacity_bytes / 100 * percent / self.load.chunk_size;

@@ -1,20 +1,25 @@
 //! The generator, against a target that can be told to lie.
 
 use std::collections::BTreeMap;
+use std::pin::Pin;
 use std::sync::Arc;
+use std::task::{Context, Poll};
 use std::time::Duration;
 
+use async_trait::async_trait;
 use bytes::Bytes;
 use chunkserver::device::sim::{SimRack, SimSpec};
 use chunkserver::{
-    FormatOptions, GetOptions, ListOptions, Page, PutOptions, Result, Status, Store, StoreOptions,
+    Batch, ChunkDownload, ChunkInfo, ChunkUpload, Chunks, DeleteOptions, Deletion, FlushToken,
+    FormatOptions, GetOptions, ListOptions, Page, PoolInfo, PutOptions, Result, Status, Store,
+    StoreOptions,
 };
 use clap::Parser;
-use futures::{Stream, stream};
+use futures::Stream;
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
-use crate::bench::chunks::Chunks;
+use crate::bench::chunks::OwnChunks;
 use crate::bench::generator::Generator;
 use crate::bench::load::{Load, Work};
 use crate::bench::payload::Payload;
@@ -30,41 +35,87 @@ struct Tampered {
     reads: Mutex<Vec<String>>,
 }
 
-impl Target for Tampered {
-    async fn write(
-        &self,
-        key: &str,
-        at: Option<u64>,
-        pieces: impl Stream<Item = Bytes> + Send,
-        options: PutOptions,
-    ) -> Result<()> {
-        Target::write(&self.store, key, at, pieces, options).await
+struct TamperedDownload(ChunkInfo, Option<Bytes>);
+
+impl Stream for TamperedDownload {
+    type Item = Result<Bytes>;
+
+    fn poll_next(mut self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        Poll::Ready(self.1.take().map(Ok))
+    }
+}
+
+impl ChunkDownload for TamperedDownload {
+    fn chunk(&self) -> &ChunkInfo {
+        &self.0
+    }
+}
+
+#[async_trait]
+impl Chunks for Tampered {
+    async fn put_stream(&self, key: &str, options: PutOptions) -> Result<Box<dyn ChunkUpload>> {
+        Chunks::put_stream(&self.store, key, options).await
     }
 
-    async fn read(
+    async fn append_stream(
         &self,
         key: &str,
-        options: GetOptions,
-    ) -> Result<impl Stream<Item = Result<Bytes>> + Send + Unpin> {
-        self.reads.lock().push(key.into());
-        let mut data = self.store.get(key, options).await?.to_vec();
-        (self.tamper)(&mut data);
-        Ok(stream::iter([Ok(data.into())]))
+        at: u64,
+        options: PutOptions,
+    ) -> Result<Box<dyn ChunkUpload>> {
+        Chunks::append_stream(&self.store, key, at, options).await
+    }
+
+    async fn write_stream(
+        &self,
+        key: &str,
+        at: u64,
+        options: PutOptions,
+    ) -> Result<Box<dyn ChunkUpload>> {
+        Chunks::write_stream(&self.store, key, at, options).await
+    }
+
+    async fn stat(&self, key: &str) -> Result<ChunkInfo> {
+        Chunks::stat(&self.store, key).await
     }
 
     async fn list(&self, options: ListOptions) -> Result<Page> {
-        self.store.list(options).await
+        Chunks::list(&self.store, options).await
     }
 
-    async fn delete(&self, key: &str) -> Result<()> {
-        Target::delete(&self.store, key).await
+    async fn delete(&self, key: &str, options: DeleteOptions) -> Result<()> {
+        Chunks::delete(&self.store, key, options).await
     }
 
-    async fn flush(&self) -> Result<()> {
+    async fn delete_some(&self, prefix: &str, after: Option<&str>) -> Result<Deletion> {
+        Chunks::delete_some(&self.store, prefix, after).await
+    }
+
+    async fn batch(&self, batch: Batch) -> Result<Vec<ChunkInfo>> {
+        Chunks::batch(&self.store, batch).await
+    }
+
+    async fn info(&self) -> Result<PoolInfo> {
+        Chunks::info(&self.store).await
+    }
+
+    async fn get_stream(&self, key: &str, options: GetOptions) -> Result<Box<dyn ChunkDownload>> {
+        self.reads.lock().push(key.into());
+        let mut data = self.store.get(key, options).await?.to_vec();
+        (self.tamper)(&mut data);
+        Ok(Box::new(TamperedDownload(
+            self.store.stat(key).await?,
+            Some(data.into()),
+        )))
+    }
+
+    async fn flush(&self, token: Option<FlushToken>) -> Result<()> {
         tokio::time::sleep(FLUSH_TIME).await;
-        self.store.flush(None).await
+        self.store.flush(token).await
     }
+}
 
+impl Target for Tampered {
     async fn status(&self) -> Result<Status> {
         self.store.status().await
     }
@@ -98,7 +149,7 @@ async fn sweep(
         tamper,
         reads: Mutex::default(),
     };
-    let chunks = Chunks::new(target, "bench/a/", Payload::repeating());
+    let chunks = OwnChunks::new(target, "bench/a/", Payload::repeating());
     let generator = Generator::new(chunks, &load, CancellationToken::new());
     generator.adopt().await.unwrap();
     let mut rows = Vec::new();
@@ -111,16 +162,17 @@ async fn sweep(
 
 #[tokio::test(start_paused = true)]
 async fn every_kind_of_work_moves_the_bytes_that_were_asked_for() {
-    let flags = "--rw write,read,append,churn,mixed,randread --jobs 1,5 --io-size 8000 --ops 30";
+    let flags =
+        "--rw write,randwrite,read,append,churn,mixed,randread --jobs 1,5 --io-size 8000 --ops 30";
     let (rows, _) = sweep(&small_store().await, flags, |_| {}).await;
-    assert_eq!(rows.len(), 12);
+    assert_eq!(rows.len(), 14);
     for row in rows {
         assert_eq!(row.first_error, None);
         let (ops, bytes) = match row.rw {
             Work::Write => (12, 12 * 20_000),
             Work::Read | Work::Append => (36, 12 * 20_000),
             Work::Churn => (30, 30 * 20_000),
-            Work::Randread => (30, 30 * 8000),
+            Work::Randread | Work::Randwrite => (30, 30 * 8000),
             Work::Mixed => {
                 let writes = row.written_bytes / 20_000;
                 assert!((1..20).contains(&writes), "{writes}");

@@ -117,6 +117,10 @@ settings! {
     #[arg(help_heading = "Store", value_name = "DURATION")]
     #[serde(deserialize_with = "parsed")]
     scrub_interval: Schedule,
+    /// How long a heavily edited chunk must rest before it is rewritten, or "never" [default: 5m]
+    #[arg(help_heading = "Store", value_name = "DURATION")]
+    #[serde(deserialize_with = "parsed")]
+    defragment_after: Schedule,
     /// The share of drive time that rebuilds and scrubs may take from clients [default: 20%]
     #[arg(help_heading = "Store", value_name = "SHARE")]
     #[serde(deserialize_with = "parsed")]

@@ -32,10 +32,35 @@ pub(super) struct Totals {
     /// What the chunks count against the capacity.
     pub used_bytes: u64,
     pub lost_keys: BTreeSet<String>,
+    /// The fragmented chunks that can be read, by when they were last changed.
+    pub fragmented: BTreeSet<(u64, ChunkId)>,
+}
+
+/// A chunk in the index, which is decoded only on demand.
+#[derive(Clone, Copy)]
+pub struct Encoded<'a>(&'a [u8]);
+
+impl<'a> Encoded<'a> {
+    pub fn key(self) -> &'a str {
+        str::from_utf8(key_of(self.0)).expect("keys are text")
+    }
+
+    pub fn decode(self) -> Chunk {
+        decode(self.0).into()
+    }
 }
 
 impl Totals {
-    pub fn add(&mut self, charges: Charges, chunk: &ChunkRecord, encoded_bytes: usize) {
+    pub fn add(
+        &mut self,
+        charges: Charges,
+        id: ChunkId,
+        chunk: &ChunkRecord,
+        encoded_bytes: usize,
+    ) {
+        if chunk.fragmented && !chunk.lost {
+            self.fragmented.insert((chunk.modified_micros, id));
+        }
         self.live_bytes += chunk.length;
         self.used_bytes += charges.of_record(chunk, encoded_bytes);
         self.lost_keys.extend(chunk.lost.then(|| chunk.key.clone()));
@@ -99,10 +124,27 @@ impl Catalog {
     }
 
     /// The chunks from a key on, in key order.
-    pub fn chunks_from<'a>(&'a self, key: &str) -> impl Iterator<Item = Chunk> + use<'a> {
+    pub fn chunks_from<'a>(&'a self, key: &str) -> impl Iterator<Item = Encoded<'a>> + use<'a> {
         self.index
             .records_from(key.as_bytes())
-            .map(|(_, record)| decode(record).into())
+            .map(|(_, record)| Encoded(record))
+    }
+
+    /// How many keys from `first` on pass a test that holds up to some key and not after it.
+    /// Counting stops at a few million, to hold the lock briefly.
+    pub fn count_from(&self, first: &str, is_within: impl Fn(&str) -> bool) -> u64 {
+        (self.index).count_from(first.as_bytes(), |record| is_within(Encoded(record).key()))
+    }
+
+    /// The first fragmented chunk after a place in their order, which is by time, and its place.
+    pub fn next_fragmented(
+        &self,
+        after: Option<(u64, ChunkId)>,
+    ) -> Option<((u64, ChunkId), Encoded<'_>)> {
+        let mut places =
+            (self.totals.fragmented).range((after.map_or(Unbounded, Excluded), Unbounded));
+        let place = *places.next()?;
+        Some((place, Encoded(self.index.get_by_id(place.1)?)))
     }
 
     pub fn lost_count(&self) -> u64 {
@@ -136,7 +178,7 @@ impl Catalog {
         if let Some(old) = old {
             self.discount(id, &old);
         }
-        self.totals.add(self.charges, &record, encoded.len());
+        self.totals.add(self.charges, id, &record, encoded.len());
         for reference in references(id, &record, encoded.len()) {
             self.usage.add(reference);
         }
@@ -155,6 +197,7 @@ impl Catalog {
         self.totals.live_bytes -= record.length;
         self.totals.used_bytes -= self.charges.of_record(&record, encoded.len());
         self.totals.lost_keys.remove(&record.key);
+        self.totals.fragmented.remove(&(record.modified_micros, id));
         for reference in references(id, &record, encoded.len()) {
             self.usage.remove(reference);
         }
@@ -290,7 +333,7 @@ impl Catalog {
             );
             assert_eq!(self.index.get_by_id(id), Some(encoded));
             let record = decode(encoded);
-            totals.add(self.charges, &record, encoded.len());
+            totals.add(self.charges, id, &record, encoded.len());
             references(id, &record, encoded.len())
                 .into_iter()
                 .for_each(|reference| usage.add(reference));

@@ -10,6 +10,8 @@ const PAGE_OVERHEAD_BYTES: u64 = 192 + PAGE_BYTES as u64 / 16;
 /// A chunk's slot in its page, its entry in `page_of`, and its place in a segment's list.
 const CHUNK_OVERHEAD_BYTES: u64 = 22;
 
+const COUNTED_PAGES_MAX: usize = 16_384;
+
 type PageId = u32;
 
 pub struct Index {
@@ -112,6 +114,25 @@ impl Index {
         pages
             .flat_map(|page| page.ids().zip(page.records()))
             .skip(skip)
+    }
+
+    /// How many records from a key on pass a test, which holds up to some record and not after it.
+    pub fn count_from(&self, key: &[u8], is_within: impl Fn(&[u8]) -> bool) -> u64 {
+        let (bound, first) = self.page_for(key);
+        let (Ok(mut skip) | Err(mut skip)) = self.pages[first as usize].find(key);
+        let (pages, mut count) = (self.order.range::<[u8], _>((Included(bound), Unbounded)), 0);
+        for (_, &page) in pages.take(COUNTED_PAGES_MAX) {
+            let (page, skip) = (&self.pages[page as usize], std::mem::take(&mut skip));
+            if skip < page.len() && !is_within(page.record(page.len() - 1)) {
+                let within = page
+                    .records()
+                    .skip(skip)
+                    .take_while(|record| is_within(record));
+                return count + within.count() as u64;
+            }
+            count += (page.len() - skip) as u64;
+        }
+        count
     }
 
     /// Stores a record. Returns its key's id, and the record that it replaces.

@@ -148,6 +148,7 @@ impl CatalogLoader {
             totals.live_bytes += part.totals.live_bytes;
             totals.used_bytes += part.totals.used_bytes;
             totals.lost_keys.extend(part.totals.lost_keys);
+            totals.fragmented.extend(part.totals.fragmented);
         }
         let usage = segments.into_iter().filter_map(|id| {
             let Tally {
@@ -231,7 +232,7 @@ fn decode(mut pages: Vec<Page>, mut next_id: ChunkId, charges: Charges) -> Optio
                 .merge(record)
                 .ok()
                 .filter(|()| is_well_formed(&chunk))?;
-            totals.add(charges, &chunk, record.len());
+            totals.add(charges, id, &chunk, record.len());
             found.extend(references(id, &chunk, record.len()));
         }
     }

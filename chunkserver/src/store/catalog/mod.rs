@@ -15,6 +15,6 @@ mod usage;
 
 pub use changes::ChunkChanges;
 pub use charge::Charges;
-pub use chunks::Catalog;
+pub use chunks::{Catalog, Encoded};
 pub use load::CatalogLoader;
 pub use page::ChunkId;

@@ -89,7 +89,11 @@ impl Twins {
                 self.model.remove(&key);
             }
             assert_eq!(
-                self.catalog.chunks_from(&key).next().as_ref(),
+                self.catalog
+                    .chunks_from(&key)
+                    .map(|chunk| chunk.decode())
+                    .next()
+                    .as_ref(),
                 self.model.range(key..).map(|(_, chunk)| chunk).next()
             );
         }
@@ -97,7 +101,12 @@ impl Twins {
 
     fn assert_holds_the_model(&self, catalog: &Catalog) {
         catalog.assert_invariants();
-        assert!(catalog.chunks_from("").eq(self.model.values().cloned()));
+        assert!(
+            catalog
+                .chunks_from("")
+                .map(|chunk| chunk.decode())
+                .eq(self.model.values().cloned())
+        );
         for id in segments() {
             let expected = self.model.values().filter(|chunk| chunk.refers_to(id));
             assert_eq!(

@@ -64,8 +64,10 @@ impl Entry {
         }
     }
 
-    pub fn extents(&self) -> &[Extent] {
-        self.chunk().map_or(&[], |chunk| &chunk.extents)
+    /// Its extents, except runs of zeros.
+    pub fn stored_extents(&self) -> impl Iterator<Item = &Extent> {
+        let extents = self.chunk().into_iter().flat_map(|chunk| &chunk.extents);
+        extents.filter(|extent| !extent.is_zeros())
     }
 
     pub fn to_record(&self) -> EntryRecord {

@@ -9,7 +9,7 @@ use crate::store::ids::{SegmentId, SegmentOffset};
 /// The most that an extent adds to an entry.
 pub const EXTENT_ENCODED_BYTES_MAX: usize = 56;
 
-/// A run of a chunk's bytes in consecutive stripes of one shard size and rotation.
+/// A run of a chunk's bytes in consecutive stripes of one shard size and rotation, or of zeros.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Extent {
     /// Where in the chunk the run starts.
@@ -76,6 +76,20 @@ impl StripeRange {
 }
 
 impl Extent {
+    /// A run of zeros. It has the one segment id that no segment gets.
+    pub fn zeros(range: Range<u64>) -> Self {
+        Self {
+            at: range.start,
+            length: range.end - range.start,
+            shard_blocks: 1,
+            ..Self::default()
+        }
+    }
+
+    pub fn is_zeros(&self) -> bool {
+        self.segment == SegmentId::default()
+    }
+
     pub fn range(&self) -> Range<u64> {
         self.at..self.at + self.length
     }
@@ -86,7 +100,11 @@ impl Extent {
         (at < end).then(|| Self {
             at,
             length: end - at,
-            skip: self.skip + (at - self.at),
+            skip: if self.is_zeros() {
+                0
+            } else {
+                self.skip + (at - self.at)
+            },
             ..*self
         })
     }
@@ -146,7 +164,7 @@ impl Extent {
         };
         same(self) == same(next)
             && self.range().end == next.at
-            && longer.locate(next.at, k) == next.locate(next.at, k)
+            && (self.is_zeros() || longer.locate(next.at, k) == next.locate(next.at, k))
     }
 }
 

@@ -1,5 +1,6 @@
 //! One version of a chunk.
 
+use std::ops::Range;
 use std::time::{Duration, SystemTime};
 
 use super::extent::{Extent, overlay};
@@ -24,6 +25,8 @@ pub struct Chunk {
     pub noted_in: Option<SegmentId>,
     /// Some of the chunk's bytes are beyond repair.
     pub lost: bool,
+    /// Edits have left it in so many extents that it should be written again.
+    pub fragmented: bool,
 }
 
 /// Whether a record from the drives is safe to compute with.
@@ -56,7 +59,8 @@ impl Chunk {
         let mut chunk = Self {
             extents: base.extents,
             noted_in: Some(segment),
-            lost: base.lost,
+            lost: self.lost || base.lost,
+            fragmented: self.fragmented || base.fragmented,
             ..self.without_extents()
         };
         for mut extent in self.extents.iter().copied() {
@@ -64,6 +68,13 @@ impl Chunk {
             overlay(&mut chunk.extents, extent);
         }
         chunk
+    }
+
+    /// The parts of its extents within a range.
+    pub fn extents_in(&self, range: Range<u64>) -> impl Iterator<Item = Extent> {
+        let first = (self.extents).partition_point(|extent| extent.range().end <= range.start);
+        let extents = self.extents[first..].iter();
+        extents.map_while(move |extent| extent.clip(&range))
     }
 
     /// A copy that says what the chunk is, and not where it lies.
@@ -102,6 +113,7 @@ impl Chunk {
             extents: self.extents.iter().map(Into::into).collect(),
             noted_in: noted_in.map_or(0, |segment| segment.0),
             lost: self.lost,
+            fragmented: self.fragmented,
         }
     }
 }
@@ -119,6 +131,7 @@ impl From<ChunkRecord> for Chunk {
             attributes: record.attributes,
             extents: record.extents.iter().map(Into::into).collect(),
             lost: record.lost,
+            fragmented: record.fragmented,
         }
     }
 }

@@ -8,6 +8,34 @@ use crate::{Error, ErrorKind, Result};
 /// Chunk ids have 32 bits, and a chunk takes more than 32 bytes of the index.
 const INDEX_BYTES_MAX: u64 = 32 << 32;
 
+/// An edit that adds no bytes and no chunks may pass the capacity and the limit of the index by
+/// one part in this many, for longer keys, attributes and lists of extents. The cleaner needs
+/// only half of the hundredth that the capacity leaves it.
+const MARGIN_PARTS: u64 = 400;
+
+/// What a transaction adds to the pool. Each figure is negative if it takes more away.
+#[derive(Clone, Copy, Default)]
+pub struct Growth {
+    charge: i64,
+    record_bytes: i64,
+    length: i64,
+    chunks: i64,
+}
+
+impl Growth {
+    /// Whether the transaction only rearranges or shrinks what is there.
+    pub fn adds_nothing(self) -> bool {
+        self.length <= 0 && self.chunks <= 0
+    }
+
+    fn count(&mut self, chunk: &Chunk, charge: u64, sign: i64) {
+        self.charge += sign * charge as i64;
+        self.record_bytes += sign * Charges::nominal_record_bytes(chunk) as i64;
+        self.length += sign * chunk.length as i64;
+        self.chunks += sign;
+    }
+}
+
 impl Engine {
     /// What the chunks, and the writes in flight, count against the capacity.
     pub fn used_bytes(&self) -> u64 {
@@ -41,44 +69,54 @@ impl Engine {
         Ok(())
     }
 
-    /// Checks that `old` can be replaced with `new`, for which `reserved_bytes` are set aside
-    /// already. Returns how much the pool would grow.
-    pub fn admit(&self, old: Option<&Chunk>, new: &Chunk, reserved_bytes: u64) -> Result<u64> {
-        let grows_index = old.is_none_or(|old| {
-            Charges::nominal_record_bytes(new) > Charges::nominal_record_bytes(old)
-        });
+    /// Adds to `growth` that `new` takes the place of `old`.
+    pub fn count_growth(&self, growth: &mut Growth, old: Option<&Chunk>, new: Option<&Chunk>) {
+        let charges = self.catalog.charges();
+        if let Some(old) = old {
+            growth.count(old, charges.of(old), -1);
+        }
+        match new {
+            Some(new) if new.extents.is_empty() => growth.count(new, charges.expected(new), 1),
+            Some(new) => {
+                let stated = new.laid_over(None, self.pool.last_segment_id().next());
+                growth.count(new, charges.of(&stated), 1);
+            }
+            None => {}
+        }
+    }
+
+    /// Checks that the pool can grow by `growth`, for which `reserved_bytes` are set aside
+    /// already. Returns the bytes to set aside now. `is_edit` is false for a put or an append.
+    pub fn admit(&self, growth: Growth, reserved_bytes: u64, is_edit: bool) -> Result<u64> {
+        let has_margin = is_edit && growth.adds_nothing();
+        let with_margin = |limit: u64| limit + u64::from(has_margin) * (limit / MARGIN_PARTS);
         let (index_bytes, limit) = (
             self.catalog.memory_bytes() + self.journal.entry_bytes(),
             self.index_bytes_max(),
         );
-        if grows_index && index_bytes >= limit {
+        if growth.record_bytes > 0 && index_bytes >= with_margin(limit) {
             let message = format!(
                 "the index has reached its limit of {limit} bytes; delete chunks, or raise \
                  index_limit"
             );
             return Err(Error::new(ErrorKind::PoolFull, message));
         }
-        let charges = self.catalog.charges();
-        let growth = charges
-            .expected(new)
-            .saturating_sub(old.map_or(0, |old| charges.of(old)));
-        if growth > reserved_bytes && growth - reserved_bytes > self.writable_bytes() {
-            let (left, capacity) = (
-                self.writable_bytes() + reserved_bytes,
-                self.pool.capacity_bytes(),
-            );
-            let is_narrowed = self.used_bytes() + growth <= capacity + reserved_bytes;
-            let way_out = if is_narrowed {
-                "bring the absent drives back"
-            } else {
-                "add a drive"
-            };
-            let message = format!(
-                "the pool is full: the write needs {growth} bytes, and {left} of {capacity} are \
-                 left; delete chunks, or {way_out}"
-            );
-            return Err(Error::new(ErrorKind::PoolFull, message));
+        let growth = growth.charge.max(0) as u64;
+        let needed = growth.saturating_sub(reserved_bytes);
+        if needed == 0 || needed <= self.writable_bytes() {
+            return Ok(growth);
         }
-        Ok(growth)
+        let capacity = self.pool.capacity_bytes();
+        let way_out = match self.used_bytes() + needed <= with_margin(capacity) {
+            true if has_margin => return Ok(growth),
+            true => "bring the absent drives back",
+            false => "add a drive",
+        };
+        let left = self.writable_bytes() + reserved_bytes;
+        let message = format!(
+            "the pool is full: the write needs {growth} bytes, and {left} of {capacity} are \
+             left; delete chunks, or {way_out}"
+        );
+        Err(Error::new(ErrorKind::PoolFull, message))
     }
 }

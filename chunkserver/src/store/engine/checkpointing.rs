@@ -236,6 +236,7 @@ impl Engine {
     pub fn checkpoint_is_durable(&mut self, increment: Increment, segments: &[SegmentId]) {
         (self.checkpoints.durable, self.checkpoints.stuck) = (increment.number, None);
         self.journal.lift_barrier(increment.number);
+        self.moves.note_recorded(increment.number);
         self.keep_checkpoint_segments(|id| segments.contains(&id));
         self.pool.adopt_lists(increment.listed);
         self.pool.adopt_table(&increment.root.drives);

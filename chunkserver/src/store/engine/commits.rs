@@ -5,7 +5,7 @@ use tokio::sync::oneshot;
 
 use super::run::{Blocked, Durable, Run};
 use super::state::Engine;
-use crate::store::chunk::{Chunk, Entry};
+use crate::store::chunk::{Chunk, Entry, overlay};
 use crate::store::errors::closed;
 use crate::store::ids::{EntryNumber, SegmentOffset};
 use crate::store::journal::{Transaction, Waiter};
@@ -17,12 +17,12 @@ const APPLIED_ENTRIES_MAX: usize = 256;
 
 /// An entry that has its number may yet be replayed, whatever the cause of the error.
 fn in_doubt(error: &Error) -> Error {
-    Error::new(ErrorKind::Unavailable, error.to_string())
+    error.clone().with_kind(ErrorKind::Unavailable)
 }
 
 impl Engine {
-    /// Places the rest of a run, and then a transaction whose first entry gets the run's extents.
-    /// Returns that entry's number.
+    /// Places the rest of a run, and then a transaction. Its first entry gets those of the run's
+    /// extents that lie within its chunk. Returns that entry's number.
     pub fn commit(
         &mut self,
         run: &mut Run,
@@ -39,8 +39,14 @@ impl Engine {
         let logged = Logged::Transaction(self.journal.last().next());
         let (id, entry_bytes) =
             self.place_with_entries(run, logged, sizes.sum(), entries.len(), !is_large)?;
+        let placed = std::mem::take(&mut run.extents);
         if let Some(chunk) = entries[0].chunk_mut() {
-            chunk.extents = std::mem::take(&mut run.extents);
+            for extent in placed
+                .into_iter()
+                .take_while(|extent| extent.at < chunk.length)
+            {
+                overlay(&mut chunk.extents, extent);
+            }
         }
         let open = self.pool.gathering(id);
         let transaction = Transaction {
@@ -60,16 +66,24 @@ impl Engine {
         Ok(number)
     }
 
-    /// Deletes a chunk with no entry, in a pool that has no room for one. The journal must be
-    /// empty. Nothing is acknowledged until a checkpoint has recorded the delete.
-    pub fn delete_without_entry(&mut self, key: &str) {
-        assert!(
-            self.journal.is_empty(),
-            "a delete overtakes pending entries"
-        );
-        self.catalog.remove(key);
+    /// Applies a transaction that writes no bytes, in a pool that has no room for its entries.
+    /// Nothing is acknowledged until a checkpoint has recorded it.
+    pub fn commit_without_log(&mut self, entries: &mut [Entry]) -> Result<(), Blocked> {
+        if !self.journal.is_empty() {
+            return Err(Blocked::Entry(self.all_durable()));
+        }
+        for entry in entries {
+            let Some(chunk) = entry.chunk_mut() else {
+                self.catalog.remove(entry.key());
+                self.events.count("delete_without_entry");
+                continue;
+            };
+            chunk.version = self.journal.skip_number();
+            self.catalog.insert(chunk);
+            self.events.count("edit_without_entry");
+        }
         self.bar_commits();
-        self.events.count("delete_without_entry");
+        Ok(())
     }
 
     /// Asks for every entry up to `number` to be made durable.

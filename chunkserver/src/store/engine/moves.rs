@@ -6,7 +6,7 @@ use std::ops::Range;
 use tokio::time::Instant;
 
 use crate::store::chunk::{Change, Chunk, Entry, Extent, extend};
-use crate::store::ids::{MoveId, SegmentId, SegmentOffset};
+use crate::store::ids::{CheckpointNumber, MoveId, SegmentId, SegmentOffset};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum VictimStage {
@@ -37,9 +37,10 @@ pub(super) struct Note {
     pub segment: Option<SegmentId>,
 }
 
-/// Copies out of one victim, which take effect together or not at all.
+/// Copies that take effect together or not at all.
 pub(super) struct Move {
-    pub victim: SegmentId,
+    /// The segment that they empty. There is none if they defragment a chunk.
+    pub victim: Option<SegmentId>,
     /// The segments that it has written to, and how far each must be durable for its sealed notes.
     pub outputs: BTreeMap<SegmentId, u64>,
     pub notes: VecDeque<Note>,
@@ -52,6 +53,8 @@ pub struct Moves {
     pub(super) victims: BTreeMap<SegmentId, Victim>,
     pub(super) by_id: BTreeMap<MoveId, Move>,
     pub(super) last_id: MoveId,
+    /// For each checkpoint that is not durable, where the copies start that it is the first to record.
+    unrecorded: BTreeMap<CheckpointNumber, BTreeMap<SegmentId, u64>>,
     /// Chunk bytes that the cleaner has copied.
     pub(super) cleaned_bytes: u64,
     /// The space that copying has gained since writers were last given an allowance.
@@ -116,6 +119,28 @@ impl Moves {
                 .and_modify(|offset| *offset = need.offset.max(*offset));
         }
         Entry::new(Change::Note(note.chunk.clone()))
+    }
+
+    pub(super) fn note_unrecorded(
+        &mut self,
+        copy: &Extent,
+        k: usize,
+        checkpoint: CheckpointNumber,
+    ) {
+        let starts = self.unrecorded.entry(checkpoint).or_default();
+        let start = starts.entry(copy.segment).or_insert(u64::MAX);
+        *start = copy.zone_range(k).start.min(*start);
+    }
+
+    pub(super) fn note_recorded(&mut self, durable: CheckpointNumber) {
+        self.unrecorded.retain(|&number, _| number > durable);
+    }
+
+    /// The checkpoint that has to be durable before recovery is sure to find an extent's bytes.
+    pub(super) fn recorded_by(&self, extent: &Extent, k: usize) -> Option<CheckpointNumber> {
+        self.unrecorded.iter().rev().find_map(|(&number, starts)| {
+            (*starts.get(&extent.segment)? < extent.zone_range(k).end).then_some(number)
+        })
     }
 
     pub(super) fn fail_writers_of(&mut self, segment: SegmentId) {

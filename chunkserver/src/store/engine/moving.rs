@@ -62,7 +62,7 @@ impl Engine {
             (bytes as f64 / victim.live_bytes as f64 * dead_bytes as f64) as u64;
     }
 
-    pub fn begin_move(&mut self, victim: SegmentId) -> MoveId {
+    pub fn begin_move(&mut self, victim: Option<SegmentId>) -> MoveId {
         self.moves.last_id.0 += 1;
         let moving = Move {
             victim,
@@ -127,7 +127,7 @@ impl Engine {
     /// Points the next few chunks of a durable move at their copies. Returns true after the last.
     pub fn apply_move(&mut self, id: MoveId) -> bool {
         let victim = self.moves.get_mut(id).victim;
-        if !self.pool.holes().of(victim).is_empty() {
+        if let Some(victim) = victim.filter(|&id| !self.pool.holes().of(id).is_empty()) {
             self.pool
                 .keep_margin_until(victim, self.checkpoints.upcoming());
         }
@@ -143,7 +143,7 @@ impl Engine {
     }
 
     /// Returns how many extents the chunk has.
-    fn apply_note(&mut self, victim: SegmentId, note: &Note) -> usize {
+    fn apply_note(&mut self, victim: Option<SegmentId>, note: &Note) -> usize {
         let segment = note.segment.expect("a flushed move's notes are sealed");
         self.moves.cleaned_bytes += note
             .copied
@@ -161,7 +161,7 @@ impl Engine {
         for extent in chunk
             .extents
             .iter_mut()
-            .filter(|extent| extent.note_segment() == victim)
+            .filter(|extent| Some(extent.note_segment()) == victim)
         {
             extent.set_note_segment(segment);
         }
@@ -173,6 +173,8 @@ impl Engine {
                 .filter_map(|extent| extent.clip(range))
             {
                 extent.set_note_segment(segment);
+                self.moves
+                    .note_unrecorded(&extent, self.config.k, self.checkpoints.upcoming());
                 overlay(&mut chunk.extents, extent);
             }
         }
@@ -185,6 +187,16 @@ impl Engine {
     pub fn end_move(&mut self, id: MoveId) -> (Vec<SegmentId>, impl Sized + use<>) {
         let moving = self.moves.by_id.remove(&id).expect("a move ends once");
         (moving.outputs.into_keys().collect(), moving.notes)
+    }
+
+    /// Notes that the defragmenter has been through the catalog's present version of a chunk.
+    pub fn note_defragmented(&mut self, chunk: Chunk) {
+        self.catalog.insert(&Chunk {
+            fragmented: false,
+            ..chunk
+        });
+        self.events.count("chunk_defragmented");
+        self.checkpoint_if_due();
     }
 
     /// Whether the cleaner could write and free anything now.

@@ -43,6 +43,8 @@ pub struct Run {
     pub extents: Vec<Extent>,
     /// The segment that the run last used.
     pub(super) segment: Option<SegmentId>,
+    /// The segments that a blocked edit is waiting to share.
+    pub(super) awaited: Vec<SegmentId>,
 }
 
 impl Run {
@@ -54,6 +56,7 @@ impl Run {
             pieces: VecDeque::new(),
             extents: Vec::new(),
             segment: None,
+            awaited: Vec::new(),
         }
     }
 

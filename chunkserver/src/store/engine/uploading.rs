@@ -20,6 +20,7 @@ impl Engine {
             staging,
             extents: Vec::new(),
             segment: None,
+            awaited: Vec::new(),
             reserved_bytes: 0,
             waits_for_space: false,
             failure: None,
@@ -32,7 +33,7 @@ impl Engine {
         self.uploads.set_reserved(id, 0);
         let upload = self.uploads.by_id.remove(&id);
         self.uploads.spill_waits &= !self.uploads.is_empty();
-        upload.is_some_and(|upload| !upload.extents.is_empty())
+        upload.is_some_and(|upload| !upload.extents.is_empty() || !upload.awaited.is_empty())
     }
 
     /// Sets capacity aside for an upload, in place of what it had.
@@ -77,6 +78,7 @@ impl Engine {
             .get_mut(&id)
             .expect("a step removes no upload");
         (staging.pieces, upload.extents, upload.segment) = (run.pieces, run.extents, run.segment);
+        upload.awaited = run.awaited;
         upload.waits_for_space = matches!(result, Err(Blocked::Space));
         result
     }
@@ -131,6 +133,7 @@ impl Engine {
             && !self.pool.drives().any_is_recovering()
             && self.pool.retired().is_empty()
             && !self.checkpoints.is_pending()
+            && self.uploads.awaited_segments().next().is_none()
             && self.pool.holes().suspects().is_empty();
         self.fail_for_space(is_quiet && has_given_up);
     }

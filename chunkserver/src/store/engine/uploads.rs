@@ -17,6 +17,8 @@ pub(super) struct UploadState {
     pub extents: Vec<Extent>,
     /// The segment that it last wrote to.
     pub segment: Option<SegmentId>,
+    /// The segments that it is waiting to share. They are not cleaned meanwhile.
+    pub awaited: Vec<SegmentId>,
     /// The capacity set aside for it.
     pub reserved_bytes: u64,
     pub waits_for_space: bool,
@@ -82,12 +84,18 @@ impl Uploads {
         self.refusals
     }
 
-    /// The segments that uploads have bytes in. Some may come twice.
+    /// The segments that uploads have bytes in, or wait to share. Some may come twice.
     pub(super) fn segments(&self) -> impl Iterator<Item = SegmentId> {
+        let extents = self.by_id.values().flat_map(|upload| &upload.extents);
+        extents
+            .map(|extent| extent.segment)
+            .chain(self.awaited_segments())
+    }
+
+    pub(super) fn awaited_segments(&self) -> impl Iterator<Item = SegmentId> {
         self.by_id
             .values()
-            .flat_map(|upload| &upload.extents)
-            .map(|extent| extent.segment)
+            .flat_map(|upload| upload.awaited.iter().copied())
     }
 
     /// The segment that each upload last wrote to.

@@ -6,6 +6,15 @@ use std::ops::Bound::{Included, Unbounded};
 use crate::store::chunk::Entry;
 use crate::store::ids::EntryNumber;
 
+/// Which pending entries count.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum View {
+    /// Those of a key up to its last buffered one.
+    Readers,
+    /// All of them.
+    Writers,
+}
+
 /// What the pending entries that readers see add to the catalog's totals.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Growth {
@@ -65,8 +74,14 @@ impl Keys {
 
     /// The numbers of a key's pending entries that readers see, oldest first.
     pub fn visible(&self, key: &str) -> impl DoubleEndedIterator<Item = EntryNumber> {
-        self.pending(key)
-            .take(self.keys.get(key).map_or(0, |key| key.visible))
+        self.seen_by(key, View::Readers)
+    }
+
+    pub fn seen_by(&self, key: &str, view: View) -> impl DoubleEndedIterator<Item = EntryNumber> {
+        self.pending(key).take(match view {
+            View::Readers => self.keys.get(key).map_or(0, |key| key.visible),
+            View::Writers => usize::MAX,
+        })
     }
 
     /// The keys from `first` on that have pending entries.

@@ -32,6 +32,14 @@ impl LostRanges {
         }
     }
 
+    /// Adds a number that is greater than all others.
+    pub fn extend_to(&mut self, number: EntryNumber) {
+        match self.0.last_entry() {
+            Some(mut last) if last.get().next() == number => drop(last.insert(number)),
+            _ => self.add(number, number),
+        }
+    }
+
     /// The last number of the range that holds `number`.
     pub fn until(&self, number: EntryNumber) -> Option<EntryNumber> {
         let (_, &last) = self.0.range(..=number).next_back()?;

@@ -10,6 +10,7 @@ mod pending;
 mod tests;
 mod transaction;
 
+pub use keys::View;
 pub use lost::LostRanges;
 pub use pending::Journal;
 pub use transaction::{Transaction, Waiter};

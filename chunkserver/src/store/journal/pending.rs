@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use super::keys::{Growth, Keys};
+use super::keys::{Growth, Keys, View};
 use super::lost::LostRanges;
 use super::transaction::{Transaction, Waiter};
 use crate::store::chunk::{Chunk, Entry, Extent, extend};
@@ -148,9 +148,9 @@ impl Journal {
         })
     }
 
-    /// The newest pending entry of a key that readers see.
-    pub fn newest_visible(&self, key: &str) -> Option<&Entry> {
-        Some(self.entry(self.keys.visible(key).next_back()?).0)
+    /// The newest pending entry of a key in a view.
+    pub fn newest_in(&self, key: &str, view: View) -> Option<&Entry> {
+        Some(self.entry(self.keys.seen_by(key, view).next_back()?).0)
     }
 
     /// The keys from `first` on that have pending entries.
@@ -158,25 +158,50 @@ impl Journal {
         self.keys.from(first)
     }
 
-    /// The segments whose gathered stripes hold entries of a key that readers see.
-    pub fn unsealed_visible(&self, key: &str) -> Vec<SegmentId> {
-        let pending = self.keys.visible(key).map(|number| self.entry(number).1);
+    /// The newest entry of a key that readers do not see, and that is part of a group.
+    pub fn unseen_group(&self, key: &str) -> Option<EntryNumber> {
+        let seen = self.keys.visible(key).next_back();
+        let mut unseen = self
+            .keys
+            .pending(key)
+            .rev()
+            .take_while(|&number| Some(number) > seen);
+        unseen.find(|&number| self.entry(number).1.transaction.entries.len() > 1)
+    }
+
+    /// The entries that a view of a key depends on, newest first: appends, and the entry before them.
+    fn deciding(&self, key: &str, view: View) -> impl Iterator<Item = (&Entry, &Pending)> {
+        let entries = self
+            .keys
+            .seen_by(key, view)
+            .rev()
+            .map(|number| self.entry(number));
+        entries.scan(true, |goes_on, found| {
+            std::mem::replace(goes_on, found.0.base.is_some()).then_some(found)
+        })
+    }
+
+    /// The segments whose gathered stripes hold entries that a view of a key depends on.
+    pub fn unsealed(&self, key: &str, view: View) -> Vec<SegmentId> {
+        let pending = self.deciding(key, view).map(|(_, pending)| pending);
         let unsealed = pending.filter(|pending| pending.needs.is_empty());
         unsealed
             .map(|pending| pending.transaction.stripe.segment)
             .collect()
     }
 
-    /// What the entries that readers see make of a key's durable chunk. They must be sealed.
-    pub fn resolve(&self, key: &str, durable: Option<Chunk>) -> Option<Chunk> {
-        self.keys.visible(key).fold(durable, |chunk, number| {
-            let (entry, pending) = self.entry(number);
-            Some(
-                entry
-                    .chunk()?
-                    .laid_over(chunk, pending.transaction.stripe.segment),
-            )
-        })
+    /// What the entries in a view make of a key's durable chunk. They must be sealed.
+    pub fn resolve(&self, key: &str, view: View, durable: Option<Chunk>) -> Option<Chunk> {
+        let entries: Vec<_> = self.deciding(key, view).collect();
+        entries
+            .into_iter()
+            .rfold(durable, |chunk, (entry, pending)| {
+                Some(
+                    entry
+                        .chunk()?
+                        .laid_over(chunk, pending.transaction.stripe.segment),
+                )
+            })
     }
 
     /// Gives a transaction's entries the next numbers, and returns the first. `durable_length`
@@ -219,6 +244,13 @@ impl Journal {
         first
     }
 
+    /// Gives out a number for a change that no log will hold. Replay must not wait for it.
+    pub fn skip_number(&mut self) -> EntryNumber {
+        self.last = self.last.next();
+        self.lost.extend_to(self.last);
+        self.last
+    }
+
     /// Completes the transaction that starts at `first`, whose stripe has been sealed. The stripe
     /// ends at `end` and holds `last_extents`. Returns the entries, and the flushes that they need.
     pub fn seal(
@@ -239,7 +271,7 @@ impl Journal {
                 .iter()
                 .for_each(|&extent| extend(&mut chunk.extents, extent, k));
         }
-        let extents = transaction.entries.iter().flat_map(Entry::extents);
+        let extents = transaction.entries.iter().flat_map(Entry::stored_extents);
         needs.extend(extents.map(|extent| extent.zone_end(k)));
         needs.push(transaction.stripe.segment.at(end));
         needs.sort_unstable_by_key(|need| (need.segment, std::cmp::Reverse(need.offset)));

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tokio::sync::oneshot;
 
-use super::{Journal, LostRanges, Transaction};
+use super::{Journal, LostRanges, Transaction, View};
 use crate::store::chunk::{Change, Chunk, Entry};
 use crate::store::ids::{CheckpointNumber, EntryNumber, SegmentId, SegmentOffset};
 
@@ -126,12 +126,15 @@ fn a_stripe_that_falls_voids_its_whole_transaction_and_all_later_ones() {
 fn readers_see_a_key_up_to_its_last_buffered_entry() {
     let mut journal = Journal::default();
     add(&mut journal, vec![put("old", 150)], 1, false);
-    assert!(journal.newest_visible("old").is_none() && journal.newest("old").is_some());
+    assert!(journal.newest_in("old", View::Readers).is_none() && journal.newest("old").is_some());
     assert_eq!(growth(&journal), (0, 0));
 
     add(&mut journal, vec![put("old", 170)], 1, true);
     add(&mut journal, vec![delete("old")], 1, false);
-    assert_eq!(journal.resolve("old", None).unwrap().length, 170);
+    assert_eq!(
+        journal.resolve("old", View::Readers, None).unwrap().length,
+        170
+    );
     assert_eq!(growth(&journal), (0, 70));
     // The catalog takes the entries over one by one.
     for expected in [(0, 20), (0, 0), (0, 0)] {

@@ -41,7 +41,7 @@ impl Transaction {
         let segments = self
             .entries
             .iter()
-            .flat_map(Entry::extents)
+            .flat_map(Entry::stored_extents)
             .map(|extent| extent.segment);
         segments.filter(|&segment| segment != self.stripe.segment)
     }

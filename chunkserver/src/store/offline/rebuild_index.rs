@@ -256,7 +256,7 @@ fn newest_version<'a>(
     watermark: EntryNumber,
 ) -> (Option<Chunk>, &'a [(Entry, SegmentId)]) {
     let mut entries = all;
-    let is_there = |segment: &Segment, end| segment.length() >= end;
+
     while let Some(((newest, home), older)) = entries.split_last()
         && let Some(newest) = newest.chunk()
     {
@@ -272,21 +272,21 @@ fn newest_version<'a>(
         });
         let mut extents: Vec<_> = related
             .flat_map(|(entry, segment)| {
-                entry
-                    .extents()
-                    .iter()
-                    .map(move |extent| (*extent, *segment))
+                let extents = entry.chunk().into_iter().flat_map(|chunk| &chunk.extents);
+                extents.map(move |extent| (*extent, *segment))
             })
             .filter_map(|(extent, noted_in)| {
-                let segment = pool.segment(extent.segment)?;
-                let mut extent = extent
-                    .clip(&(0..chunk.length))
-                    .filter(|extent| is_there(segment, extent.zone_range(pool.config().k).end))?;
+                let mut extent = extent.clip(&(0..chunk.length))?;
                 extent.set_note_segment(noted_in);
-                Some((
-                    segment.layout().places().count() >= segment.layout().data_shards,
-                    extent,
-                ))
+                if extent.is_zeros() {
+                    return Some((true, extent));
+                }
+                let end = extent.zone_range(pool.config().k).end;
+                let layout = pool
+                    .segment(extent.segment)
+                    .filter(|segment| segment.length() >= end)?
+                    .layout();
+                Some((layout.places().count() >= layout.data_shards, extent))
             })
             .collect();
         // A segment that was freed may live on in a few zones that were not reset.

@@ -3,7 +3,7 @@
 use super::lenient::{recover_leniently, survey};
 use super::rebuild_index::{rebuild_index, table_of_all};
 use crate::device::{Access, DriveSource};
-use crate::store::chunk::Chunk;
+
 use crate::store::errors::no_such_key;
 use crate::store::open::Running;
 use crate::store::options::StoreOptions;
@@ -53,7 +53,7 @@ impl Salvage {
             engine
                 .catalog()
                 .chunks_from("")
-                .map(Chunk::into_info)
+                .map(|chunk| chunk.decode().into_info())
                 .collect()
         })
     }

@@ -56,7 +56,7 @@ impl Survey {
                     | DeviceError::NewerFormat(_)
                     | DeviceError::HostShortage(_)),
                 )) => {
-                    return Err(refusal(&name, &error));
+                    return Err(refusal(&name, error));
                 }
                 Err((name, error)) => survey.unusable.push(format!("{name}: {error}")),
             }

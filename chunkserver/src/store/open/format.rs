@@ -60,7 +60,7 @@ async fn open_all(source: &dyn DriveSource, options: &FormatOptions) -> Result<V
         .into_iter()
         .map(|name| probe(source, name, Access::ReadWrite, Duration::from_secs(60)));
     let drives = join_all(probes).await.into_iter().map(|outcome| {
-        let found = outcome.map_err(|(name, error)| refusal(&name, &error))?;
+        let found = outcome.map_err(|(name, error)| refusal(&name, error))?;
         check_geometry(&found.name, &found.geometry, found.device.info())?;
         if !options.force {
             check_blank(&found)?;
@@ -119,7 +119,7 @@ async fn label(found: &Found, root: Root) -> Result<()> {
     };
     write
         .await
-        .map_err(|error: DeviceError| refusal(&found.name, &error))
+        .map_err(|error: DeviceError| refusal(&found.name, error))
 }
 
 /// Turns the domain limit on if the labels allow it, and warns if they do not, or waste space.

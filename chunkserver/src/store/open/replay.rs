@@ -159,14 +159,13 @@ impl Replay<'_> {
                 .map(|chunk| chunk.version)
         };
         entry.base.is_none_or(|base| present() == Some(base))
-            && entry.extents().iter().all(|extent| self.holds(extent))
+            && entry.stored_extents().all(|extent| self.holds(extent))
     }
 
     fn apply(&mut self, (entry, stripe_end): &Located) {
         let (is_whole, k) = (self.is_whole(entry), self.engine.pool().config().k);
         for end in entry
-            .extents()
-            .iter()
+            .stored_extents()
             .map(|extent| extent.zone_end(k))
             .chain([*stripe_end])
         {
@@ -177,9 +176,8 @@ impl Replay<'_> {
         self.engine.replay(entry, stripe_end.segment);
         if let Some(chunk) = entry.chunk().filter(|_| !is_whole) {
             self.engine.set_lost(chunk, true);
-            chunk
-                .extents
-                .iter()
+            entry
+                .stored_extents()
                 .for_each(|extent| self.engine.pool_mut().note_suspect(extent.segment));
         }
     }

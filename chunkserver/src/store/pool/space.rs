@@ -7,8 +7,8 @@
 use super::state::Pool;
 use crate::DriveId;
 use crate::format::{HEADER_BYTES, ROOT_AREA_BYTES, Role};
-use crate::limits::SHARD_BYTES_MAX;
-use crate::store::chunk::EXTENT_ENCODED_BYTES_MAX;
+use crate::limits::{BATCH_BYTES_MAX, SHARD_BYTES_MAX};
+use crate::store::chunk::{EXTENT_ENCODED_BYTES_MAX, ExtentLimits};
 
 /// Segments outside the capacity, besides the cleaner's reserve: two checkpoints, the cleaner's
 /// three open segments, and two for writes in flight.
@@ -151,10 +151,22 @@ impl Pool {
             .saturating_mul(self.narrow_segment_bytes())
     }
 
-    /// The most extents that a chunk may have, so that its entry fits a stripe.
-    pub fn extents_max(&self) -> usize {
-        let shard_bytes = (self.drives.zone_bytes() as usize - HEADER_BYTES).min(SHARD_BYTES_MAX);
-        ((self.config.k * shard_bytes - (20 << 10)) / EXTENT_ENCODED_BYTES_MAX / 2).min(8192)
+    fn shard_bytes_max(&self) -> usize {
+        (self.drives.zone_bytes() as usize - HEADER_BYTES).min(SHARD_BYTES_MAX)
+    }
+
+    /// The most that the entries of one transaction may take: a stripe of a new segment.
+    pub fn transaction_bytes_max(&self) -> usize {
+        (self.drives.data_shards() * self.shard_bytes_max()).min(BATCH_BYTES_MAX)
+    }
+
+    pub fn extent_limits(&self) -> ExtentLimits {
+        let room = self.config.k * self.shard_bytes_max() - (20 << 10);
+        ExtentLimits {
+            segment_bytes: self.segment_bytes(),
+            extents_max: (room / EXTENT_ENCODED_BYTES_MAX / 2).min(8192),
+            window_bytes: self.config.run_bytes().min(self.segment_bytes()),
+        }
     }
 
     /// How many segments can be written side by side, each on drives of its own.

@@ -11,11 +11,12 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::outlet::{Outlet, PIECE_BYTES_MAX};
 use super::reader::{Purpose, Reader};
+use crate::api::Private;
 use crate::store::chunk::Chunk;
 use crate::store::pool::Pool;
 use crate::store::shared::Shared;
 use crate::store::task_set::Failure;
-use crate::{ChunkInfo, Result};
+use crate::{ChunkDownload, ChunkInfo, Result};
 
 /// The bytes of a get, in pieces of at most 256 KiB. Each has been verified.
 ///
@@ -60,25 +61,26 @@ impl Download {
         &self.chunk
     }
 
-    /// Makes the next pieces no longer than `bytes`. A piece that has been taken is outside the
-    /// budget, so the server takes only what it can send.
-    #[cfg(feature = "grpc")]
-    pub(crate) fn limit_pieces(&mut self, bytes: usize) {
-        self.piece_bytes_max = bytes.max(1);
-    }
-
-    /// The CRC of the last piece, if it follows from those on the drives.
-    #[cfg(feature = "grpc")]
-    pub(crate) fn piece_crc(&self) -> Option<u32> {
-        self.piece_crc
-    }
-
     pub(in crate::store) async fn into_bytes(mut self) -> Result<Bytes> {
         let mut bytes = Vec::with_capacity(self.remaining as usize);
         while let Some(piece) = futures::TryStreamExt::try_next(&mut self).await? {
             bytes.extend_from_slice(&piece);
         }
         Ok(bytes.into())
+    }
+}
+
+impl ChunkDownload for Download {
+    fn chunk(&self) -> &ChunkInfo {
+        &self.chunk
+    }
+
+    fn limit_pieces(&mut self, _: Private, bytes: usize) {
+        self.piece_bytes_max = bytes.max(1);
+    }
+
+    fn piece_crc(&self, _: Private) -> Option<u32> {
+        self.piece_crc
     }
 }
 

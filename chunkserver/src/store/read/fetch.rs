@@ -5,13 +5,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures::future::BoxFuture;
+use futures::future::{BoxFuture, try_join};
 use futures::stream::FuturesUnordered;
-use futures::{FutureExt, StreamExt};
+use futures::{FutureExt, StreamExt, TryFutureExt};
 use tokio::time::{Instant, timeout_at};
 
 use super::sources::Sources;
-use crate::format::{HEADER_BYTES, Header};
+use crate::device::AlignedBuf;
+use crate::format::{CRC_BLOCK_BYTES, HEADER_BYTES, Header};
 use crate::queue::{Class, Fault, Span};
 use crate::store::chunk::StripeRange;
 use crate::store::memory::{Permit, Use};
@@ -42,12 +43,22 @@ pub struct Unreadable {
     pub stripe: Range<u64>,
 }
 
+/// How a fetch asks the drives.
+#[derive(Clone, Copy)]
+pub struct Manner {
+    pub class: Class,
+    pub memory: Use,
+    /// Asks for a header and for blocks far into its shard in two requests, and not for all that
+    /// lies between them. That pays when many short extents are read.
+    pub skips_gaps: bool,
+}
+
 /// The reads of one stripe. They are queued as soon as it is made.
 pub struct Fetch {
     shared: Arc<Shared>,
     pub sources: Arc<Sources>,
     stripe: StripeRange,
-    class: Class,
+    manner: Manner,
     wanted: Vec<(usize, Blocks)>,
     /// Shard indexes, best first.
     order: Vec<usize>,
@@ -57,7 +68,7 @@ pub struct Fetch {
     reads: FuturesUnordered<BoxFuture<'static, Answer>>,
     /// The reads that the caller's permit still covers, and permits for the others.
     prepaid: usize,
-    overdrawn: (Use, Vec<Permit>),
+    overdrawn: Vec<Permit>,
     damaged: Vec<usize>,
     drive_away: bool,
     /// A member was late, and others were asked in its place.
@@ -76,6 +87,14 @@ pub fn memory_bytes(stripe: &StripeRange) -> u64 {
         .sum()
 }
 
+/// What one request would have brought, except that the bytes before `start` are arbitrary.
+fn with_gap(header: &[u8], start: usize, blocks: &[u8]) -> Bytes {
+    let mut buffer = AlignedBuf::new(start + blocks.len());
+    buffer[..HEADER_BYTES].copy_from_slice(header);
+    buffer[start..].copy_from_slice(blocks);
+    buffer.freeze()
+}
+
 impl Fetch {
     /// With `loads`, by member, a read of a whole stripe goes to the least busy k drives.
     pub fn start(
@@ -83,8 +102,7 @@ impl Fetch {
         sources: Arc<Sources>,
         stripe: StripeRange,
         loads: Option<&[u64]>,
-        class: Class,
-        purpose: Use,
+        manner: Manner,
     ) -> Self {
         let (k, width) = (sources.layout.data_shards, sources.width());
         let ranges = decode::shard_ranges(&stripe.payload, stripe.shard_bytes);
@@ -107,7 +125,7 @@ impl Fetch {
             drive_away: sources.awaits_drive,
             sources,
             stripe,
-            class,
+            manner,
             prepaid: wanted.len(),
             wanted,
             order,
@@ -115,7 +133,7 @@ impl Fetch {
             shards: vec![Shard::default(); width],
             asked: vec![Asked::default(); width],
             reads: FuturesUnordered::new(),
-            overdrawn: (purpose, Vec::new()),
+            overdrawn: Vec::new(),
             damaged: Vec::new(),
             has_raced: false,
         };
@@ -138,7 +156,7 @@ impl Fetch {
         (index + self.stripe.rotation) % self.sources.width()
     }
 
-    /// One request brings the header and the shard up to the last of the blocks.
+    /// Asks for the header and the shard up to the last of the blocks.
     fn ask(&mut self, index: usize, blocks: Blocks) {
         self.asked[index].blocks = blocks;
         let Some((queue, zone)) = self.sources.zone(self.member(index)) else {
@@ -146,18 +164,34 @@ impl Fetch {
         };
         let length = HEADER_BYTES + decode::prefix_bytes(blocks, self.stripe.shard_bytes);
         self.asked[index].expected = blocks;
-        self.reads.push(
-            queue
-                .read(zone, self.stripe.offset, length, self.class)
-                .map(move |result| (index, blocks, result))
-                .boxed(),
-        );
+        let read = |start: usize, end: usize| {
+            queue.read(
+                zone,
+                self.stripe.offset + start as u64,
+                end - start,
+                self.manner.class,
+            )
+        };
+        let answer = move |result| (index, blocks, result);
+        let start = HEADER_BYTES + blocks.trailing_zeros() as usize * CRC_BLOCK_BYTES;
+        self.reads
+            .push(if self.manner.skips_gaps && start > HEADER_BYTES {
+                let both = try_join(read(0, HEADER_BYTES), read(start, length));
+                both.map_ok(move |((header, _), (blocks, span))| {
+                    (with_gap(&header, start, &blocks), span)
+                })
+                .map(answer)
+                .boxed()
+            } else {
+                read(0, length).map(answer).boxed()
+            });
         match self.prepaid.checked_sub(1) {
             Some(left) => self.prepaid = left,
-            None => self
-                .overdrawn
-                .1
-                .push(self.shared.memory.overdraw(self.overdrawn.0, length as u64)),
+            None => self.overdrawn.push(
+                self.shared
+                    .memory
+                    .overdraw(self.manner.memory, length as u64),
+            ),
         }
     }
 
@@ -245,7 +279,8 @@ impl Fetch {
 
     async fn gather(&mut self, times: &mut Times) {
         let (mut waiting_since, mut asked_twice) = (Instant::now(), false);
-        let mut late_at = (self.class == Class::Client).then(|| waiting_since + self.patience());
+        let mut late_at =
+            (self.manner.class == Class::Client).then(|| waiting_since + self.patience());
         while !self.is_complete() {
             let answer = match late_at {
                 Some(at) => timeout_at(at, self.reads.next()).await,

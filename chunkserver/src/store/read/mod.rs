@@ -1,5 +1,6 @@
 //! From stripes on the drives to verified bytes.
 
+mod checksum;
 mod download;
 mod fetch;
 mod outlet;
@@ -7,8 +8,9 @@ mod reader;
 mod sources;
 mod walk;
 
+pub use checksum::Checksums;
 pub use download::Download;
-pub use fetch::{Fetch, Unreadable, memory_bytes};
+pub use fetch::{Fetch, Manner, Unreadable, memory_bytes};
 pub use reader::Purpose;
 pub use sources::Sources;
 pub use walk::{Scanned, Seen, Walker};

@@ -9,9 +9,10 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
+use bytes::Bytes;
 use tokio::time::{Instant, timeout};
 
-use super::fetch::{self, Fetch, Unreadable};
+use super::fetch::{self, Fetch, Manner, Unreadable};
 use super::outlet::{Outlet, PIECE_BYTES_MAX};
 use super::sources::Sources;
 use crate::queue::Class;
@@ -21,6 +22,7 @@ use crate::store::ids::SegmentId;
 use crate::store::memory::{Permit, Use};
 use crate::store::pool::{Layout, Pool};
 use crate::store::shared::Shared;
+use crate::store::stripe::Verified;
 use crate::store::times::Times;
 use crate::{Error, ErrorKind, Result};
 
@@ -32,8 +34,9 @@ const PATIENCE: Duration = Duration::from_millis(250);
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Purpose {
     Client,
-    /// An upload that coalesces extents.
+    /// A write that coalesces extents, or needs the CRC of a range.
     Internal,
+    Defragment,
     /// Finding out whether a chunk is lost.
     LossCheck,
 }
@@ -123,6 +126,10 @@ impl Reader {
 
     async fn read(&mut self) -> Result<()> {
         while self.given < self.unasked.end {
+            if self.fetches.is_empty() && self.give_zeros() {
+                self.await_consumer(0).await?;
+                continue;
+            }
             if self.fetches.len() <= 1 && !self.unasked.is_empty() {
                 self.ask_window().await?;
             }
@@ -168,6 +175,25 @@ impl Reader {
             .await?;
         }
         Ok(())
+    }
+
+    /// Gives out some zeros if they come next. Returns whether they did.
+    fn give_zeros(&mut self) -> bool {
+        static ZEROS: [u8; PIECE_BYTES_MAX] = [0; PIECE_BYTES_MAX];
+        let next = self.chunk.extents_in(self.unasked.clone()).next();
+        let Some(zeros) = next.filter(|extent| extent.is_zeros() && extent.at == self.given) else {
+            return false;
+        };
+        let length = zeros.length.min(ZEROS.len() as u64);
+        let piece = Verified::without_crcs(Bytes::from_static(&ZEROS[..length as usize]));
+        let permit = Arc::new(self.shared.memory.overdraw(Use::Read, 0));
+        self.outlet.give(|ready| {
+            ready.pieces.push_back((piece, permit));
+            ready.bytes += length;
+        });
+        self.given += length;
+        self.unasked.start = self.given;
+        true
     }
 
     /// The next stripes to read together: on rotating drives a whole run, to pay for one seek.
@@ -242,6 +268,11 @@ impl Reader {
         } else {
             Class::Background
         };
+        let manner = Manner {
+            class,
+            memory: purpose,
+            skips_gaps: self.chunk.fragmented || self.purpose == Purpose::Internal,
+        };
         let mut segments = BTreeMap::new();
         for &(id, _) in &window {
             segments.entry(id).or_insert_with(|| {
@@ -259,8 +290,7 @@ impl Reader {
                     sources.clone(),
                     stripe,
                     loads.as_deref(),
-                    class,
-                    purpose,
+                    manner,
                 ),
                 share,
             ));
@@ -353,7 +383,14 @@ impl Reader {
             }
             // Its stripe may have fallen this very moment.
             engine.progress();
-            let is_voided = engine.journal().lost().contains(self.chunk.version);
+            // A version that only a checkpoint records has a lost number too.
+            let is_durable = || {
+                engine
+                    .catalog()
+                    .get(&self.chunk.key)
+                    .is_some_and(|chunk| chunk.version == self.chunk.version)
+            };
+            let is_voided = engine.journal().lost().contains(self.chunk.version) && !is_durable();
             let is_retired = engine.pool().segment(segment).is_none();
             if (why.for_now && !self.chunk.lost && !is_retired) || is_voided {
                 return engine

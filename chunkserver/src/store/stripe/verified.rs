@@ -26,6 +26,11 @@ impl Verified {
         Self { bytes, crcs }
     }
 
+    pub fn without_crcs(bytes: Bytes) -> Self {
+        let crcs = VecDeque::new();
+        Self { bytes, crcs }
+    }
+
     /// Takes up to `bytes_max` off the front, with their CRC if they are whole blocks.
     pub fn take(&mut self, bytes_max: usize) -> (Bytes, Option<u32>) {
         let front = self.bytes.split_to(self.bytes.len().min(bytes_max));

@@ -58,7 +58,7 @@ async fn open_spare(shared: &Shared, path: &str) -> Result<(Found, DriveRecord)>
         shared.config.settings.io_timeout,
     )
     .await;
-    let found = found.map_err(|(name, error)| refusal(&name, &error))?;
+    let found = found.map_err(|(name, error)| refusal(&name, error))?;
     let spare = found
         .root()
         .filter(|root| root.pool().is_none())

@@ -6,6 +6,7 @@ pub mod admin;
 mod checkpoint;
 mod cleaner;
 mod commit_loop;
+mod defragment;
 mod drives;
 mod inspect;
 pub mod loss_check;

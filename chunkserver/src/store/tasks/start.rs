@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{checkpoint, cleaner, commit_loop, drives, loss_check, repair, scrub};
+use super::{checkpoint, cleaner, commit_loop, defragment, drives, loss_check, repair, scrub};
 use crate::store::ids::SegmentId;
 use crate::store::shared::Shared;
 
@@ -26,4 +26,5 @@ pub fn start_mending(shared: &Arc<Shared>) {
     shared.tasks.spawn(repair::run(shared.clone()));
     shared.tasks.spawn(loss_check::run(shared.clone()));
     shared.tasks.spawn(scrub::run(shared.clone()));
+    shared.tasks.spawn(defragment::run(shared.clone()));
 }

@@ -3,17 +3,14 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::store::chunk::{Chunk, Extent, overlay};
+use crate::store::chunk::{COALESCED_EXTENTS, Chunk, Extent, ExtentLimits, overlay};
 use crate::store::ids::{EntryNumber, UploadId};
-use crate::store::pool::Pool;
+use crate::store::journal::View;
 use crate::store::read::{Download, Purpose};
 use crate::store::shared::Shared;
 
-/// A chunk may have this many extents, plus one for each [`EXTENT_BYTES`] of its length.
-const EXTENTS_FREE: usize = 32;
-const EXTENT_BYTES: u64 = 4 << 20;
-/// Past that limit, the shortest run of this many is written again as one.
-const COALESCED_EXTENTS: usize = 16;
+/// An append to a chunk that edits have cut up rewrites this many runs, and leaves the rest.
+const APPEND_RUNS_MAX: usize = 4;
 
 /// A range of the chunk to write again, and its bytes.
 type Crowded = (Download, Range<u64>);
@@ -28,7 +25,10 @@ pub fn own_crowded_range(
     shared.look(|engine| {
         let extents = engine.uploads().extents_of(id);
         let own = extents.partition_point(|extent| extent.at < start);
-        let range = crowded_range(engine.pool(), &extents[own..])?;
+        let range = engine
+            .pool()
+            .extent_limits()
+            .crowded_range(&extents[own..])?;
         let draft = Chunk {
             key: key.into(),
             extents: extents.into(),
@@ -48,7 +48,10 @@ pub fn own_crowded_range(
 }
 
 /// The chunk that an append adds to, with the ranges that have been written again as one extent each.
-pub struct BaseCoalescing(Chunk);
+pub struct BaseCoalescing {
+    base: Chunk,
+    runs: usize,
+}
 
 impl BaseCoalescing {
     /// `None` if the chunk has few extents, or is not `length` long.
@@ -59,26 +62,31 @@ impl BaseCoalescing {
                 .catalog()
                 .get(key)
                 .map_or(0, |chunk| chunk.extents.len());
-            let may_be_crowded = durable + latest.pending > EXTENTS_FREE && latest.unseen.is_none();
+            let may_be_crowded =
+                !ExtentLimits::is_few(durable + latest.pending) && latest.unseen.is_none();
             // Resolving writes the key's buffered appends, so it is not done for each of them.
             let is_time = latest.pending.is_multiple_of(COALESCED_EXTENTS / 2);
-            (may_be_crowded && is_time).then(|| engine.resolve(key))?
+            (may_be_crowded && is_time).then(|| engine.resolve(key, View::Readers))?
         });
         base.filter(|base| base.length == length && !base.lost)
-            .map(Self)
+            .map(|base| Self { base, runs: 0 })
     }
 
     pub fn version(&self) -> EntryNumber {
-        self.0.version
+        self.base.version
     }
 
     /// `None` once the extents are within the limit, or if the chunk has changed.
     pub fn next_crowded_range(&mut self, shared: &Arc<Shared>) -> Option<Crowded> {
-        let base = &mut self.0;
+        self.runs += 1;
+        let base = &mut self.base;
         shared.quiet_step(|engine| {
-            let range = crowded_range(engine.pool(), &base.extents)?;
+            let limits = engine.pool().extent_limits();
+            let goes_on =
+                self.runs <= APPEND_RUNS_MAX || base.extents.len() > limits.after_edit(base.length);
+            let range = limits.crowded_range(&base.extents).filter(|_| goes_on)?;
             let current = engine
-                .resolve(&base.key)
+                .resolve(&base.key, View::Readers)
                 .filter(|chunk| chunk.version == base.version)?;
             overlay(
                 &mut base.extents,
@@ -100,17 +108,4 @@ impl BaseCoalescing {
             ))
         })
     }
-}
-
-/// If there are too many extents, the range of the neighbours that cost least to write again.
-fn crowded_range(pool: &Pool, extents: &[Extent]) -> Option<Range<u64>> {
-    let length: u64 = extents.iter().map(|extent| extent.length).sum();
-    let extent_bytes = EXTENT_BYTES.min(pool.segment_bytes() / 8);
-    if extents.len() <= (EXTENTS_FREE + (length / extent_bytes) as usize).min(pool.extents_max()) {
-        return None;
-    }
-    let ranges = extents
-        .windows(COALESCED_EXTENTS)
-        .map(|run| run[0].at..run[COALESCED_EXTENTS - 1].range().end);
-    ranges.min_by_key(|range| range.end - range.start)
 }

@@ -23,6 +23,16 @@ pub fn check_condition(key: &str, chunk: Option<&Chunk>, condition: Condition) -
     Err(Error::new(ErrorKind::ConditionFailed, message))
 }
 
+/// Checks that entries can be made now.
+pub fn check_journal(engine: &mut Engine) -> Result<(), Blocked> {
+    engine.check_can_commit()?;
+    if engine.journal().entry_bytes() >= engine.pool().config().memory_budget / PENDING_BUDGET_PARTS
+    {
+        return Err(Blocked::Entry(engine.durable(engine.journal().middle())));
+    }
+    Ok(())
+}
+
 /// Checks that an entry for `key` can be made now, and returns the chunk that it would follow.
 /// A refusal is never based on an entry that may yet be voided.
 pub fn check_latest(
@@ -30,11 +40,7 @@ pub fn check_latest(
     key: &str,
     check: impl Fn(Option<&Chunk>) -> Result<()>,
 ) -> Result<Option<Chunk>, Blocked> {
-    engine.check_can_commit()?;
-    if engine.journal().entry_bytes() >= engine.pool().config().memory_budget / PENDING_BUDGET_PARTS
-    {
-        return Err(Blocked::Entry(engine.durable(engine.journal().middle())));
-    }
+    check_journal(engine)?;
     let latest = engine.latest(key);
     match (check(latest.chunk.as_ref()), latest.unseen) {
         (Ok(()), _) => Ok(latest.chunk),

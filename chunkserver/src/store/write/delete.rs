@@ -1,49 +1,124 @@
-//! Deleting a chunk, also in a pool that has no room left.
+//! Deleting a chunk or a prefix, also in a pool that has no room left.
 
 use std::sync::Arc;
 
-use super::conditions::{check_condition, check_latest};
-use super::waiting::{retry, wait};
-use crate::store::chunk::{Change, Chunk, Entry};
-use crate::store::engine::{Blocked, Engine, Run};
+use super::conditions::{check_condition, check_journal, check_latest};
+use super::waiting::{retry, wait, wait_for_checkpoint};
+use crate::store::chunk::{Change, Chunk, Entry, entry_allowance_bytes};
+use crate::store::engine::{Blocked, Durable, Engine, KeyRange, Run};
 use crate::store::errors::no_such_key;
+use crate::store::journal::View;
 use crate::store::shared::Shared;
-use crate::{Condition, DeleteOptions, Error, ErrorKind, Result, limits};
+use crate::{Condition, DeleteOptions, Deletion, ErrorKind, Result};
+
+/// One step of deleting a prefix makes this many transactions, which share a flush.
+const STEP_TRANSACTIONS: usize = 32;
+/// Each deletes this many keys at most, to hold the lock briefly.
+const TRANSACTION_KEYS_MAX: usize = 512;
 
 pub async fn delete(shared: &Arc<Shared>, key: &str, options: DeleteOptions) -> Result<()> {
-    limits::check_key(key)?;
-    shared.while_open(remove(shared, key, options)).await
-}
-
-async fn remove(shared: &Arc<Shared>, key: &str, options: DeleteOptions) -> Result<()> {
     let condition = options
         .if_version
         .map_or(Condition::Always, Condition::IfVersion);
     let check = |chunk: Option<&Chunk>| {
         check_condition(key, Some(chunk.ok_or_else(|| no_such_key(key))?), condition)
     };
-    let with_entry = |engine: &mut Engine| {
-        check_latest(engine, key, check)?;
-        let entries = vec![Entry::new(Change::Delete(key.into()))];
-        let number = engine.commit(&mut Run::for_deletes(), entries, false, 0)?;
-        Ok(engine.durable(number))
-    };
-    match retry(shared, || shared.quiet_step(with_entry)).await {
-        Err(error) if error.kind() == ErrorKind::PoolFull => {}
-        durable => return wait(durable?).await,
-    }
+    let choose = |engine: &mut Engine| check_latest(engine, key, check).map(|_| vec![key.into()]);
+    let work = async { wait(remove(shared, choose).await?.durable).await };
+    shared.while_open(work).await
+}
 
-    // A full pool that loses drives can lose the cleaner's reserve with them, and have no zones
-    // for the entry. Checkpoints have their own, so one of them records the delete.
-    let without_entry = |engine: &mut Engine| {
-        check_latest(engine, key, check)?;
-        if !engine.journal().is_empty() {
-            return Err(Blocked::Entry(engine.all_durable()));
+pub async fn delete_some(
+    shared: &Arc<Shared>,
+    range: KeyRange<'_>,
+    after: Option<&str>,
+) -> Result<Deletion> {
+    let work = async {
+        let (mut deletion, mut waits) = (Deletion::default(), Vec::new());
+        deletion.next = after.map(Into::into);
+        for _ in 0..STEP_TRANSACTIONS {
+            let start = range.start(deletion.next.as_deref());
+            let removed = remove(shared, |engine| next_keys(engine, range, &start)).await?;
+            waits.push(removed.durable);
+            (deletion.deleted, deletion.next) =
+                (deletion.deleted + removed.count, removed.last_key);
+            if deletion.next.is_none() {
+                break;
+            }
+            tokio::task::yield_now().await;
         }
-        engine.delete_without_entry(key);
-        Ok(())
+        futures::future::try_join_all(waits.into_iter().map(wait)).await?;
+        if let Some(last) = &deletion.next {
+            let start = range.start(Some(last));
+            deletion.remaining = shared.look(|engine| {
+                engine
+                    .catalog()
+                    .count_from(&start, |key| range.contains(key))
+            });
+        }
+        Ok(deletion)
     };
-    retry(shared, || shared.quiet_step(without_entry)).await?;
-    let saved = shared.checkpoint().await;
-    saved.map_err(|error| Error::new(ErrorKind::Unavailable, error.to_string()))
+    shared.while_open(work).await
+}
+
+/// As many keys as fit the narrowest stripe.
+fn next_keys(
+    engine: &mut Engine,
+    range: KeyRange<'_>,
+    start: &str,
+) -> Result<Vec<String>, Blocked> {
+    check_journal(engine)?;
+    let mut room = engine.pool().transaction_bytes_max() / engine.pool().config().k;
+    let chunks = engine
+        .chunks_in_range(range, start, View::Writers)
+        .take(TRANSACTION_KEYS_MAX);
+    let keys = chunks.map_while(|(key, _)| {
+        let has_room = room > 0;
+        room = room.saturating_sub(2 * key.len() + entry_allowance_bytes(0));
+        has_room.then(|| key.to_owned())
+    });
+    Ok(keys.collect())
+}
+
+struct Removed {
+    count: u64,
+    last_key: Option<String>,
+    durable: Durable,
+}
+
+/// Deletes the keys that `choose` gives, in one transaction.
+async fn remove(
+    shared: &Arc<Shared>,
+    choose: impl Fn(&mut Engine) -> Result<Vec<String>, Blocked>,
+) -> Result<Removed> {
+    let attempt = |has_log: bool| {
+        shared.quiet_step(|engine| {
+            let keys = choose(engine)?;
+            let (count, last_key) = (keys.len() as u64, keys.last().cloned());
+            let mut entries: Vec<_> = keys
+                .into_iter()
+                .map(Change::Delete)
+                .map(Entry::new)
+                .collect();
+            if count > 0 && has_log {
+                engine.commit(&mut Run::for_deletes(), entries, false, 0)?;
+            } else if count > 0 {
+                engine.commit_without_log(&mut entries)?;
+            }
+            let durable = engine.all_durable();
+            Ok(Removed {
+                count,
+                last_key,
+                durable,
+            })
+        })
+    };
+    match retry(shared, || attempt(true)).await {
+        Err(error) if error.kind() == ErrorKind::PoolFull => {}
+        removed => return removed,
+    }
+    // A full pool that loses drives can lose the cleaner's reserve with them, and have no zones
+    // for the entries. Checkpoints have their own, so one of them records the deletes.
+    let removed = retry(shared, || attempt(false)).await?;
+    wait_for_checkpoint(shared).await.map(|()| removed)
 }

@@ -1,13 +1,19 @@
-//! The calls that write: puts, appends, deletes and flushes.
+//! The calls that write: uploads, batches, deletes and flushes.
 
+mod assembly;
 mod coalesce;
+mod commit;
 mod conditions;
 mod delete;
+mod draft;
 mod flush;
+mod plan;
+mod stager;
 mod upload;
 mod waiting;
 
+pub use commit::batch;
 pub use conditions::check_condition;
-pub use delete::delete;
+pub use delete::{delete, delete_some};
 pub use flush::flush;
 pub use upload::Upload;

@@ -75,6 +75,12 @@ pub async fn wait(durable: Durable) -> Result<()> {
     durable.await.unwrap_or_else(|_| Err(closed()))
 }
 
+/// Waits for the checkpoint that records a change which has no entry.
+pub async fn wait_for_checkpoint(shared: &Arc<Shared>) -> Result<()> {
+    let saved = shared.checkpoint().await;
+    saved.map_err(|error| error.with_kind(ErrorKind::Unavailable))
+}
+
 /// Waits for a writer's turn to place `bytes`, while the cleaner sets the pace.
 pub async fn pace(shared: &Arc<Shared>, bytes: u64) {
     if bytes == 0 || !shared.look(Engine::paces_writers) {

@@ -59,7 +59,7 @@ impl FromStr for Engine {
     fn from_str(name: &str) -> crate::Result<Self> {
         let name = serde::de::value::StrDeserializer::<serde::de::value::Error>::new(name);
         Self::deserialize(name).map_err(|error| {
-            crate::Error::new(crate::ErrorKind::InvalidArgument, error.to_string())
+            crate::Error::new(crate::ErrorKind::InvalidArgument, error.to_string()).caused_by(error)
         })
     }
 }

@@ -64,7 +64,7 @@ pub(super) fn prepare(
             prepared.undo();
             let cause = explain(cause, plan);
             let message = format!("cannot prepare {}: {cause}", path.display());
-            return Err(Error::new(ErrorKind::Io, message));
+            return Err(Error::new(ErrorKind::Io, message).caused_by(cause));
         }
     }
     let paths = plans.iter().map(|&(path, _)| path);

@@ -101,7 +101,7 @@ impl<'a> Copier<'a> {
                 .filter(|_| has_slots)
                 .map_or(Lifetime::Medium, |segment| segment.lifetime());
             engine.set_victim_stage(victim, VictimStage::Copying);
-            (engine.begin_move(victim), lifetime)
+            (engine.begin_move(Some(victim)), lifetime)
         });
         let lane = Lane::Cleaner {
             number: self.lane,

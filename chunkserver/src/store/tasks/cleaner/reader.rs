@@ -13,7 +13,7 @@ use crate::store::chunk::{Chunk, StripeRange};
 use crate::store::engine::Engine;
 use crate::store::ids::SegmentId;
 use crate::store::memory::{Permit, Use};
-use crate::store::read::{Fetch, Sources, Unreadable, memory_bytes};
+use crate::store::read::{Fetch, Manner, Sources, Unreadable, memory_bytes};
 use crate::store::shared::Shared;
 use crate::store::times::Times;
 
@@ -68,8 +68,11 @@ pub fn read_stripe(
         sources.clone(),
         stripe,
         loads,
-        Class::Background,
-        Use::CleanerRead,
+        Manner {
+            class: Class::Background,
+            memory: Use::CleanerRead,
+            skips_gaps: false,
+        },
     );
     async move {
         let pieces = fetch.finish(&mut Times::default()).await?;

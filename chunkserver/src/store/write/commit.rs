@@ -1,0 +1,286 @@
+//! Committing an upload, a batch or both: planning, reading what the plan lacks, and planning again.
+
+use std::ops::Range;
+use std::sync::{Arc, OnceLock};
+
+use futures::{StreamExt, TryStreamExt, stream};
+use prost::Message;
+use tokio::time::Instant;
+
+use super::conditions::check_journal;
+use super::draft::Draft;
+use super::plan::{Findings, Plan, Planner};
+use super::stager::Stager;
+use super::waiting::{retry, wait, wait_for_checkpoint};
+use crate::api::{Namespace, Operation, Part};
+use crate::store::chunk::{Chunk, Entry, entry_allowance_bytes};
+use crate::store::engine::{Blocked, Durable, Engine, Run};
+use crate::store::errors::invalid;
+use crate::store::ids::UploadId;
+use crate::store::read::{Checksums, Download, Purpose};
+use crate::store::shared::Shared;
+use crate::{Batch, ChunkInfo, Error, ErrorKind, Lifetime, Result};
+
+/// An edit gives up after it has read CRCs this often, because its sources keep being replaced.
+const READINGS_MAX: usize = 100;
+const RANGES_AT_ONCE: usize = 16;
+
+#[derive(Default)]
+pub struct Committed {
+    /// The upload's chunk, and then those of the composes.
+    pub chunks: Vec<ChunkInfo>,
+    /// Absent if the write is buffered, or there is nothing to wait for.
+    pub durable: Option<Durable>,
+    /// When the drives started on the transaction's stripe.
+    pub dispatched: Option<Arc<OnceLock<Instant>>>,
+}
+
+enum Step {
+    Done(Committed),
+    Read(Vec<(Arc<Checksums>, Arc<Chunk>, Range<u64>)>),
+    /// Each download's bytes belong at that range of the run.
+    Copy(Vec<(Download, Range<u64>)>),
+}
+
+struct Commit<'a> {
+    namespace: Namespace,
+    draft: Option<&'a Draft>,
+    batch: &'a Batch,
+    findings: Findings,
+    /// Why the log could not take the transaction. A checkpoint may still record it.
+    refusal: Option<Error>,
+}
+
+/// Commits an upload together with its batch.
+pub async fn commit(stager: &mut Stager, draft: &Draft) -> Result<Committed> {
+    Commit::new(Namespace::of(&draft.key), Some(draft), &draft.options.batch)
+        .run(stager)
+        .await
+}
+
+pub async fn batch(
+    shared: &Arc<Shared>,
+    namespace: Namespace,
+    batch: Batch,
+) -> Result<Vec<ChunkInfo>> {
+    batch.check_limits(namespace, None)?;
+    let attempt = async |refusal| {
+        let mut stager = Stager::new(shared, Lifetime::default());
+        stager.set_idle(false);
+        let commit = Commit {
+            refusal,
+            ..Commit::new(namespace, None, &batch)
+        };
+        commit.run(&mut stager).await
+    };
+    let work = async {
+        match attempt(None).await {
+            Ok(Committed {
+                chunks,
+                durable: Some(durable),
+                ..
+            }) => wait(durable).await.map(|()| chunks),
+            Err(error) if error.kind() == ErrorKind::PoolFull => {
+                let chunks = attempt(Some(error)).await?.chunks;
+                wait_for_checkpoint(shared).await.map(|()| chunks)
+            }
+            outcome => Ok(outcome?.chunks),
+        }
+    };
+    shared.while_open(work).await
+}
+
+impl<'a> Commit<'a> {
+    fn new(namespace: Namespace, draft: Option<&'a Draft>, batch: &'a Batch) -> Self {
+        Self {
+            namespace,
+            draft,
+            batch,
+            findings: Findings::default(),
+            refusal: None,
+        }
+    }
+
+    /// The first chunk that the transaction may have to read.
+    fn cut_key(&self) -> Option<&'a str> {
+        let overwritten = self.draft.filter(|draft| draft.is_overwrite());
+        let of_operation = |operation: &'a Operation| {
+            let Operation::Compose(_, compose) = operation else {
+                return None;
+            };
+            let is_whole = compose.length.is_none() && compose.parts.len() == 1;
+            compose.parts.iter().find_map(|part| match part {
+                Part::Source(source)
+                    if !is_whole || source.offset > 0 || source.length.is_some() =>
+                {
+                    Some(&source.key)
+                }
+                _ => None,
+            })
+        };
+        let key = overwritten.map(|draft| &draft.key);
+        key.or_else(|| self.batch.operations.iter().find_map(of_operation))
+            .map(String::as_str)
+    }
+
+    async fn run(mut self, stager: &mut Stager) -> Result<Committed> {
+        let (shared, id, mut readings) = (stager.shared.clone(), stager.id, 0);
+        let _turn = match self.cut_key() {
+            Some(key) => Some(shared.edit_turn(key).lock_owned().await),
+            None => None,
+        };
+        while readings <= READINGS_MAX {
+            let attempt = || stager.with_run(|engine, run| self.attempt(&shared, engine, run, id));
+            match retry(&shared, attempt).await? {
+                Step::Done(committed) => return Ok(committed),
+                Step::Read(ranges) => {
+                    self.read_crcs(ranges).await?;
+                    readings += 1;
+                }
+                Step::Copy(downloads) => {
+                    for (download, range) in downloads {
+                        stager.rewrite(download, range).await?;
+                    }
+                }
+            }
+        }
+        let message = "the chunks to edit keep being replaced; try again";
+        Err(Error::new(ErrorKind::Aborted, message))
+    }
+
+    async fn read_crcs(
+        &mut self,
+        ranges: Vec<(Arc<Checksums>, Arc<Chunk>, Range<u64>)>,
+    ) -> Result<()> {
+        let reads = stream::iter(ranges).map(|(checksums, chunk, range)| async move {
+            Ok::<_, Error>((checksums.of(range.clone()).await?, chunk, range))
+        });
+        let mut reads = reads.buffer_unordered(RANGES_AT_ONCE).boxed();
+        while let Some((crc, chunk, range)) = reads.try_next().await? {
+            if let Some(crc) = crc {
+                self.findings.crcs.add(&chunk, range, crc);
+            }
+        }
+        Ok(())
+    }
+
+    fn attempt(
+        &mut self,
+        shared: &Arc<Shared>,
+        engine: &mut Engine,
+        run: &mut Run,
+        id: UploadId,
+    ) -> Result<Step, Blocked> {
+        check_journal(engine)?;
+        let planner = Planner::new(engine, run, &mut self.findings);
+        let plan = planner.plan(self.namespace, self.draft, self.batch)?;
+        if plan.entries.is_empty() {
+            let durable = plan.unseen.map(|number| engine.durable(number));
+            return Ok(Step::Done(Committed {
+                durable,
+                ..Committed::default()
+            }));
+        }
+        let only_deletes = plan.entries.iter().all(|entry| entry.chunk().is_none());
+        let is_edit = !self.batch.is_empty() || self.draft.is_some_and(Draft::is_overwrite);
+        if is_edit && !only_deletes {
+            engine.check_takes_puts()?;
+        }
+        let reserved = engine.admit(plan.growth, engine.uploads().reserved_for(id), is_edit)?;
+        if let Some(refusal) = &self.refusal
+            && (!plan.growth.adds_nothing() || !plan.crowded.is_empty())
+        {
+            return Err(refusal.clone().into());
+        } else if !plan.crowded.is_empty() {
+            return Ok(Step::Copy(start_copies(shared, engine, plan)));
+        } else if is_edit {
+            check_size(engine, run, &plan.entries)?;
+        }
+        if !self.findings.crcs.wanted.is_empty() {
+            return Ok(self.start_reads(shared, engine));
+        }
+        engine.check_can_share(run, plan.entries.iter().flat_map(Entry::stored_extents))?;
+        let mut entries = plan.entries;
+        if self.refusal.is_some() {
+            engine.commit_without_log(&mut entries)?;
+            return Ok(Step::Done(Committed {
+                chunks: describe(&entries),
+                ..Committed::default()
+            }));
+        }
+        let buffered = self.draft.is_some_and(Draft::is_buffered);
+        let number = match only_deletes {
+            true => engine.commit(&mut Run::for_deletes(), entries, false, 0)?,
+            false => engine.commit(run, entries, buffered, reserved)?,
+        };
+        engine.note_committed(id, self.draft.map_or(0, |draft| draft.length));
+        let transaction = engine
+            .journal()
+            .transaction(number)
+            .expect("it is pending until a later step");
+        let (chunks, dispatched) = (
+            describe(&transaction.entries),
+            transaction.dispatched.clone(),
+        );
+        let durable = (!buffered).then(|| engine.durable(number));
+        engine.offer_gathered_stripes(false);
+        Ok(Step::Done(Committed {
+            chunks,
+            durable,
+            dispatched: Some(dispatched),
+        }))
+    }
+
+    fn start_reads(&mut self, shared: &Arc<Shared>, engine: &Engine) -> Step {
+        let mut wanted = std::mem::take(&mut self.findings.crcs.wanted);
+        wanted.sort_by_key(|(chunk, range)| (chunk.version, range.start, range.end));
+        wanted.dedup_by_key(|(chunk, range)| (chunk.version, range.clone()));
+        let mut reads = Vec::new();
+        for ranges in wanted.chunk_by(|a, b| a.0.version == b.0.version) {
+            let checksums = Arc::new(Checksums::new(shared, engine.pool(), ranges[0].0.clone()));
+            let ranges = ranges.iter().cloned();
+            reads.extend(ranges.map(|(chunk, range)| (checksums.clone(), chunk, range)));
+        }
+        Step::Read(reads)
+    }
+}
+
+fn start_copies(shared: &Arc<Shared>, engine: &Engine, plan: Plan) -> Vec<(Download, Range<u64>)> {
+    let downloads = plan.crowded.into_iter().map(|crowded| {
+        let place = crowded.at..crowded.at + (crowded.range.end - crowded.range.start);
+        (
+            Download::start(
+                shared,
+                engine.pool(),
+                crowded.chunk,
+                crowded.range,
+                Purpose::Internal,
+            ),
+            place,
+        )
+    });
+    downloads.collect()
+}
+
+/// A transaction lies in one stripe.
+fn check_size(engine: &Engine, run: &Run, entries: &[Entry]) -> Result<()> {
+    let sizes = entries
+        .iter()
+        .map(|entry| entry.to_record().encoded_len() + entry_allowance_bytes(0));
+    let bytes = sizes.sum::<usize>() + entry_allowance_bytes(run.extents.len() + run.pieces.len());
+    let limit = engine.pool().transaction_bytes_max();
+    if bytes > limit {
+        return Err(invalid(format!(
+            "the keys, attributes and extents of the batch take {bytes} bytes, and the limit of \
+             this pool is {limit}; split the batch"
+        )));
+    }
+    Ok(())
+}
+
+fn describe(entries: &[Entry]) -> Vec<ChunkInfo> {
+    let chunks = entries.iter().filter_map(Entry::chunk);
+    chunks
+        .map(|chunk| chunk.without_extents().into_info())
+        .collect()
+}

@@ -1,0 +1,281 @@
+//! The messages of writes, batches, delimited listings and deleted prefixes.
+
+use chunkserver_proto::v1 as pb;
+use pb::operation::Kind;
+use pb::write_header::Position as WirePosition;
+use prost::Message;
+
+use super::chunk::{self, LISTING_BYTES_MAX};
+use super::invalid;
+use crate::api::{Operation, Part, Position};
+use crate::{
+    Batch, ChunkInfo, Compose, Condition, Deletion, ListOptions, Page, PutOptions, Receipt, Result,
+    Source,
+};
+
+/// Makes a message that may gain fields, and so has no struct literal outside its own crate.
+macro_rules! message {
+    ($type:ty { $($field:ident: $value:expr),* $(,)? }) => {{
+        let mut message = <$type>::default();
+        $(message.$field = $value;)*
+        message
+    }};
+}
+
+fn encode_target(key: String, condition: Condition) -> pb::Target {
+    message!(pb::Target {
+        key: key,
+        if_absent: condition == Condition::IfAbsent,
+        if_version: match condition {
+            Condition::IfVersion(version) => Some(version.into()),
+            _ => None,
+        },
+    })
+}
+
+fn decode_target(target: pb::Target) -> Result<(String, Condition)> {
+    let condition = match (target.if_absent, target.if_version) {
+        (false, None) => Condition::Always,
+        (true, None) => Condition::IfAbsent,
+        (false, Some(version)) => Condition::IfVersion(version.into()),
+        (true, Some(_)) => return Err(invalid("if_absent and if_version are both set; set one")),
+    };
+    Ok((target.key, condition))
+}
+
+fn encode_compose(key: String, compose: Compose) -> pb::Compose {
+    let source = |part| match part {
+        Part::Zeros(length) => message!(pb::Source {
+            length: Some(length),
+            zeros: true
+        }),
+        Part::Source(source) => message!(pb::Source {
+            key: source.key,
+            offset: source.offset,
+            length: source.length,
+            if_version: source.if_version.map(u64::from),
+        }),
+    };
+    message!(pb::Compose {
+        target: Some(encode_target(key, compose.condition)),
+        sources: compose.parts.into_iter().map(source).collect(),
+        length: compose.length,
+        attributes: compose.attributes,
+        unset_attributes: compose.unset.into_iter().collect(),
+        clear_attributes: compose.clears_attributes,
+    })
+}
+
+fn decode_compose(compose: pb::Compose) -> Result<Operation> {
+    let (key, condition) = decode_target(compose.target.unwrap_or_default())?;
+    let part = |source: pb::Source| match (source.zeros, source.length) {
+        (true, Some(length)) if source.key.is_empty() => Ok(Part::Zeros(length)),
+        (true, _) => Err(invalid("a source of zeros has a length, and no key")),
+        (false, length) => Ok(Part::Source(Source {
+            key: source.key,
+            offset: source.offset,
+            length,
+            if_version: source.if_version.map(Into::into),
+        })),
+    };
+    let compose = Compose {
+        parts: compose
+            .sources
+            .into_iter()
+            .map(part)
+            .collect::<Result<_>>()?,
+        length: compose.length,
+        condition,
+        clears_attributes: compose.clear_attributes,
+        unset: compose.unset_attributes.into_iter().collect(),
+        attributes: compose.attributes,
+    };
+    Ok(Operation::Compose(key, compose))
+}
+
+pub(crate) fn encode_batch(batch: Batch) -> pb::BatchRequest {
+    let operations = batch.operations.into_iter().map(|operation| {
+        let kind = match operation {
+            Operation::Check(key, condition) => Kind::Check(encode_target(key, condition)),
+            Operation::CheckEmpty(prefix) => Kind::CheckEmpty(prefix),
+            Operation::Delete(key, condition) => Kind::Delete(encode_target(key, condition)),
+            Operation::Compose(key, compose) => Kind::Compose(encode_compose(key, compose)),
+        };
+        message!(pb::Operation { kind: Some(kind) })
+    });
+    message!(pb::BatchRequest {
+        operations: operations.collect()
+    })
+}
+
+pub(crate) fn decode_batch(request: pb::BatchRequest) -> Result<Batch> {
+    let operations = request
+        .operations
+        .into_iter()
+        .enumerate()
+        .map(|(index, operation)| {
+            let decoded =
+                match operation.kind {
+                    Some(Kind::Check(target)) => decode_target(target)
+                        .map(|(key, condition)| Operation::Check(key, condition)),
+                    Some(Kind::CheckEmpty(prefix)) => Ok(Operation::CheckEmpty(prefix)),
+                    Some(Kind::Delete(target)) => decode_target(target)
+                        .map(|(key, condition)| Operation::Delete(key, condition)),
+                    Some(Kind::Compose(compose)) => decode_compose(compose),
+                    _ => Err(invalid("it is of no kind that this server knows")),
+                };
+            decoded.map_err(|error| error.in_operation(Some(index)))
+        });
+    Ok(Batch {
+        operations: operations.collect::<Result<_>>()?,
+    })
+}
+
+pub(crate) fn encode_composed(chunks: Vec<ChunkInfo>) -> pb::BatchResponse {
+    message!(pb::BatchResponse {
+        composed: chunks.into_iter().map(chunk::encode_chunk).collect()
+    })
+}
+
+pub(crate) fn decode_composed(response: pb::BatchResponse) -> Vec<ChunkInfo> {
+    response
+        .composed
+        .into_iter()
+        .map(chunk::decode_chunk)
+        .collect()
+}
+
+pub(crate) fn write_request(part: pb::write_request::Part) -> pb::WriteRequest {
+    message!(pb::WriteRequest { part: Some(part) })
+}
+
+pub(crate) fn encode_write_header(
+    key: String,
+    position: Position,
+    mut options: PutOptions,
+) -> pb::WriteHeader {
+    message!(pb::WriteHeader {
+        key: key,
+        batch: Some(encode_batch(std::mem::take(&mut options.batch))),
+        options: Some(chunk::encode_write_options(options)),
+        position: Some(match position {
+            Position::Replace => WirePosition::Replace(true),
+            Position::Append(at) => WirePosition::AppendAt(at),
+            Position::Overwrite(at) => WirePosition::At(at),
+        }),
+    })
+}
+
+pub(crate) fn decode_write_header(
+    header: pb::WriteHeader,
+) -> Result<(String, Position, PutOptions)> {
+    let position = match header.position {
+        Some(WirePosition::At(at)) => Position::Overwrite(at),
+        Some(WirePosition::AppendAt(at)) => Position::Append(at),
+        Some(WirePosition::Replace(true)) => Position::Replace,
+        _ => return Err(invalid("the header must set at, append_at or replace")),
+    };
+    let options = chunk::decode_write_options(header.options.unwrap_or_default());
+    Ok((
+        header.key,
+        position,
+        options.batch(decode_batch(header.batch.unwrap_or_default())?),
+    ))
+}
+
+pub(crate) fn encode_written(mut receipt: Receipt) -> pb::WriteResponse {
+    message!(pb::WriteResponse {
+        composed: receipt
+            .composed
+            .drain(..)
+            .map(chunk::encode_chunk)
+            .collect(),
+        receipt: Some(chunk::encode_receipt(receipt)),
+    })
+}
+
+pub(crate) fn decode_written(response: pb::WriteResponse) -> Receipt {
+    Receipt {
+        composed: response
+            .composed
+            .into_iter()
+            .map(chunk::decode_chunk)
+            .collect(),
+        ..chunk::decode_receipt(response.receipt.unwrap_or_default())
+    }
+}
+
+pub(crate) fn encode_browse(options: ListOptions) -> pb::BrowseRequest {
+    message!(pb::BrowseRequest {
+        delimiter: options.delimiter.clone(),
+        list: Some(chunk::encode_list(options)),
+    })
+}
+
+pub(crate) fn decode_browse(request: pb::BrowseRequest) -> ListOptions {
+    chunk::decode_list(request.list.unwrap_or_default()).delimiter(request.delimiter)
+}
+
+/// As much of `page`, in byte order, as fits in [`LISTING_BYTES_MAX`].
+pub(crate) fn encode_browsed(page: Page) -> pb::BrowseResponse {
+    let (mut response, mut bytes) = (pb::BrowseResponse::default(), 0);
+    let mut chunks = page.chunks.into_iter().map(chunk::encode_chunk).peekable();
+    let mut prefixes = page.prefixes.into_iter().peekable();
+    while bytes < LISTING_BYTES_MAX - (32 << 10) {
+        if let Some(chunk) =
+            chunks.next_if(|chunk| prefixes.peek().is_none_or(|prefix| chunk.key < *prefix))
+        {
+            bytes += chunk.encoded_len() + 4;
+            response.chunks.push(chunk);
+        } else if let Some(prefix) = prefixes.next() {
+            bytes += prefix.len() + 4;
+            response.prefixes.push(prefix);
+        } else {
+            break;
+        }
+    }
+    if page.truncated || chunks.peek().is_some() || prefixes.peek().is_some() {
+        let last_key = response.chunks.last().map(|chunk| &chunk.key);
+        response.next = last_key
+            .max(response.prefixes.last())
+            .cloned()
+            .unwrap_or_default();
+    }
+    response
+}
+
+pub(crate) fn decode_browsed(response: pb::BrowseResponse) -> Page {
+    Page {
+        chunks: response
+            .chunks
+            .into_iter()
+            .map(chunk::decode_chunk)
+            .collect(),
+        prefixes: response.prefixes,
+        truncated: !response.next.is_empty(),
+    }
+}
+
+pub(crate) fn encode_delete_prefix(prefix: &str, after: Option<&str>) -> pb::DeletePrefixRequest {
+    message!(pb::DeletePrefixRequest {
+        prefix: prefix.into(),
+        start_after: after.unwrap_or_default().into(),
+        all: prefix.is_empty(),
+    })
+}
+
+pub(crate) fn encode_deletion(deletion: Deletion) -> pb::DeletePrefixResponse {
+    message!(pb::DeletePrefixResponse {
+        deleted: deletion.deleted,
+        remaining: deletion.remaining,
+        next: deletion.next.unwrap_or_default(),
+    })
+}
+
+pub(crate) fn decode_deletion(response: pb::DeletePrefixResponse) -> Deletion {
+    Deletion {
+        deleted: response.deleted,
+        remaining: response.remaining,
+        next: Some(response.next).filter(|key| !key.is_empty()),
+    }
+}
