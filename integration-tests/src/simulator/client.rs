@@ -55,7 +55,8 @@ impl<'a> Clients<'a> {
                 72..80 => self.read_range(key).await?,
                 80..88 => self.read_slowly(key).await?,
                 88..91 => drop(self.stat(key).await?),
-                91..94 => self.list().await?,
+                91..93 => self.list().await?,
+                93 => self.browse().await?,
                 94..97 => self.flush_one().await?,
                 _ => self.flush_all(self.store.flush(None)).await?,
             }

@@ -36,6 +36,8 @@ pub(super) struct Config {
     /// One key in this many is 1 KiB long. Many such keys make a checkpoint of several stripes.
     pub long_key_spacing: usize,
     pub lives: usize,
+    /// How many edits there are to a hundred other changes.
+    pub edit_weight: usize,
     /// Whether the later lives have more faults than the store promises to survive.
     pub reckless: bool,
 }
@@ -112,6 +114,7 @@ impl Config {
             long_key_spacing: dice.pick(&[16, 16, 16, 1]),
             lives: 2 + dice.below(4),
             reckless: dice.chance(0.08),
+            edit_weight: dice.pick(&[0, 30, 30, 150]),
         }
     }
 
@@ -144,6 +147,7 @@ impl Config {
         let commit_ms = dice.pick(&[1, 20, 500]);
         let grace_seconds = dice.pick(&[1, 600]);
         let scrub_seconds = dice.pick(&[None, None, None, Some(120)]);
+        let defragment_ms = dice.pick(&[50, 2000, 300_000]);
         let spread = dice.chance(0.4);
         tracing::info!(
             shard_bytes,
@@ -152,6 +156,7 @@ impl Config {
             commit_ms,
             grace_seconds,
             scrub_seconds,
+            defragment_ms,
             spread
         );
         let options = StoreOptions::new()
@@ -165,6 +170,7 @@ impl Config {
             .io_timeout(IO_TIMEOUT)
             .stall_timeout(STALL_TIMEOUT)
             .rebuild_grace(Duration::from_secs(grace_seconds))
+            .defragment_after(Some(Duration::from_millis(defragment_ms)))
             .scrub_interval(scrub_seconds.map(Duration::from_secs));
         if spread {
             options.allocator(Spread::default())

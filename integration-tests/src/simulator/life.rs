@@ -230,6 +230,8 @@ pub(super) async fn check_recovery(clients: &Clients<'_>, share_read: f64) -> Re
         return choose_keys(world, clients.store).await;
     }
     clients.redeem_old_tokens().await?;
+    clients.list_at_once().await?;
+    world.batches.take();
     for key in 0..world.key_count() {
         let in_doubt = !world.history(key).is_settled();
         if let Some(found) = clients.stat(key).await? {

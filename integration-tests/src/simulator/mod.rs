@@ -4,6 +4,7 @@
 //! Every answer is checked against a model. `docs/testing.md` lists the faults and the checks.
 
 mod aftermath;
+mod batches;
 mod client;
 mod config;
 mod faults;

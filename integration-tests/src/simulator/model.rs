@@ -196,6 +196,14 @@ impl History {
         Ok(state)
     }
 
+    /// Every state that a read may have found if it [identified](Self::identify) `state`.
+    pub fn lookalikes(&self, marks: Marks, floor: Floor, state: usize) -> Vec<usize> {
+        let is_absent = |state: usize| self.states[state].content.is_none();
+        let mut states = self.candidates(marks, floor);
+        states.retain(|&other| other == state || (is_absent(other) && is_absent(state)));
+        states
+    }
+
     pub fn check_info(&mut self, state: usize, info: &ChunkInfo) -> Result<()> {
         let State {
             content,

@@ -6,6 +6,7 @@ use chunkserver::{ChunkInfo, Error, ErrorKind, GetOptions, ListOptions};
 use futures::StreamExt;
 use tokio::time::{Instant, sleep};
 
+use super::batches::check_batches_are_whole;
 use super::client::Clients;
 use super::config::STALL_TIMEOUT;
 use super::model::{Floor, History, Marks};
@@ -145,6 +146,23 @@ impl Clients<'_> {
         let prefix = world.dice.pick(&["", "", "k0", "k01", "z"]);
         let marks: Vec<_> = world.keys.borrow().iter().map(History::marks).collect();
         let limit = world.dice.pick(&[3, 16, 1000]);
+        self.list_prefix(prefix, limit, marks).await
+    }
+
+    /// Lists every key in one page, which must not show part of a batch.
+    pub async fn list_at_once(&self) -> Result<()> {
+        let marks = self
+            .world
+            .keys
+            .borrow()
+            .iter()
+            .map(History::marks)
+            .collect();
+        self.list_prefix("", 1000, marks).await
+    }
+
+    async fn list_prefix(&self, prefix: &str, limit: usize, marks: Vec<Marks>) -> Result<()> {
+        let world = self.world;
         let mut chunks: Vec<ChunkInfo> = Vec::new();
         loop {
             let mut options = ListOptions::new().prefix(prefix).limit(limit);
@@ -163,15 +181,46 @@ impl Clients<'_> {
                 break;
             }
         }
-        let mut chunks = chunks.iter().peekable();
+        let (mut chunks, mut snapshot) = (chunks.iter().peekable(), Vec::new());
         for (history, marks) in world.keys.borrow_mut().iter_mut().zip(marks) {
             if history.key.starts_with(prefix) {
                 let listed = chunks.next_if(|chunk| chunk.key == history.key);
-                history.identify(marks, world.floor(), listed)?;
+                let state = history.identify(marks, world.floor(), listed)?;
+                snapshot.push(history.lookalikes(marks, world.floor(), state));
             }
         }
         let stray = chunks.next();
         ensure!(stray.is_none(), "{stray:?} is unknown or out of order");
+        if prefix.is_empty() && limit >= snapshot.len() {
+            check_batches_are_whole(world, &snapshot)?;
+        }
+        Ok(())
+    }
+
+    /// Compares a listing by a delimiter with a plain one.
+    pub async fn browse(&self) -> Result<()> {
+        let world = self.world;
+        let delimiter = world.dice.pick(&["0", "00", "1", "é"]);
+        let options = ListOptions::new().prefix("k").delimiter(delimiter);
+        // A listing does not wait, so nothing can change between these two.
+        let (Ok(all), Ok(page)) = (
+            self.store.list(ListOptions::new()).await,
+            self.store.list(options).await,
+        ) else {
+            ensure!(world.anything_goes(), "list failed");
+            return Ok(());
+        };
+        let (mut chunks, mut prefixes) = (all.chunks, Vec::new());
+        chunks.retain(|chunk| {
+            let at = chunk.key.find(delimiter);
+            prefixes.extend(at.map(|at| chunk.key[..at + delimiter.len()].to_owned()));
+            at.is_none()
+        });
+        prefixes.dedup();
+        ensure!(
+            page.chunks == chunks && page.prefixes == prefixes,
+            "the listing by {delimiter:?} is {page:?}"
+        );
         Ok(())
     }
 }

@@ -63,6 +63,8 @@ pub(super) struct World {
     pub keys: RefCell<Vec<History>>,
     pub length_max: Cell<usize>,
     pub buffered: RefCell<Vec<Buffered>>,
+    /// For each batch since the last restart, its keys and the states that it gives them.
+    pub batches: RefCell<Vec<Vec<(usize, usize)>>>,
     pub newest_version: Cell<Version>,
     pub harmed: RefCell<BTreeMap<String, Harm>>,
     /// Unharmed drives that the store has called slow in this life, and so may have left out.
@@ -101,6 +103,7 @@ impl World {
             keys: RefCell::default(),
             length_max: Cell::default(),
             buffered: RefCell::default(),
+            batches: RefCell::default(),
             newest_version: Cell::default(),
             harmed: RefCell::default(),
             shunned: RefCell::default(),

@@ -1,11 +1,12 @@
-//! Puts, appends and deletes, and what their answers say about a key.
+//! Puts, appends, overwrites and deletes, and what their answers say about a key.
 
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use bytes::Bytes;
 use chunkserver::{
-    Condition, DeleteOptions, Error, ErrorKind, Lifetime, PutOptions, Receipt, Upload, Version,
+    ChunkUpload, Chunks, Condition, DeleteOptions, Error, ErrorKind, Lifetime, PutOptions, Receipt,
+    Version,
 };
 use tokio::time::{Instant, timeout};
 
@@ -24,26 +25,28 @@ const DELETE_TIME_MAX: Duration = Duration::from_secs(15);
 
 /// What the model says of a write's condition.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Verdict {
+pub(super) enum Verdict {
     Holds,
     Fails,
     Open,
 }
 
 #[derive(Clone)]
-struct Write {
-    key: usize,
-    /// What an append adds to.
-    base: Option<Bytes>,
-    data: Bytes,
-    condition: Condition,
-    verdict: Verdict,
-    buffered: bool,
+pub(super) struct Write {
+    pub key: usize,
+    /// What an append adds to, or an overwrite changes.
+    pub base: Option<Bytes>,
+    /// The offset of an overwrite.
+    pub at: Option<usize>,
+    pub data: Bytes,
+    pub condition: Condition,
+    pub verdict: Verdict,
+    pub buffered: bool,
 }
 
 /// How things stood when a write began.
-struct Start {
-    heals: u64,
+pub(super) struct Start {
+    pub heals: u64,
     version: Version,
 }
 
@@ -57,12 +60,13 @@ impl Clients<'_> {
         let mut write = Write {
             key,
             base: None,
+            at: None,
             data: self.draw_data(world.length_max.get()),
             condition: Condition::Always,
             verdict: Verdict::Holds,
             buffered: dice.chance(0.3),
         };
-        let choice = dice.below(100);
+        let choice = dice.below(100 + world.config.edit_weight);
         if choice < 55 {
             self.send(write).await?;
         } else if let Some(found) = self.stat(key).await? {
@@ -72,7 +76,9 @@ impl Clients<'_> {
                 63..66 => self.race(write).await?,
                 66..70 => self.send_doomed(write).await?,
                 70..86 => self.append(write, &found).await?,
-                _ => self.delete(write, &found).await?,
+                86..100 => self.delete(write, &found).await?,
+                _ if dice.chance(0.5) => self.overwrite(write, &found).await?,
+                _ => self.edit(write, &found).await?,
             }
         }
         world.history(key).busy = false;
@@ -83,6 +89,7 @@ impl Clients<'_> {
         let write = Write {
             key,
             base: None,
+            at: None,
             data,
             condition: Condition::Always,
             verdict: Verdict::Holds,
@@ -91,7 +98,7 @@ impl Clients<'_> {
         self.send_whole(write, false).await
     }
 
-    fn draw_data(&self, length_max: usize) -> Bytes {
+    pub fn draw_data(&self, length_max: usize) -> Bytes {
         let dice = &self.world.dice;
         let length = match dice.below(20) {
             0 => 0,
@@ -104,7 +111,7 @@ impl Clients<'_> {
     }
 
     /// The condition that the key is still as `found`.
-    fn condition_on(&self, key: usize, found: &Found) -> (Condition, Verdict) {
+    pub fn condition_on(&self, key: usize, found: &Found) -> (Condition, Verdict) {
         let condition = match &found.info {
             Some(info) => Condition::IfVersion(info.version),
             None => Condition::IfAbsent,
@@ -165,6 +172,19 @@ impl Clients<'_> {
         self.send(write).await.map(drop)
     }
 
+    async fn overwrite(&self, mut write: Write, found: &Found) -> Result<()> {
+        let (dice, length_max) = (&self.world.dice, self.world.length_max.get());
+        let base = self
+            .world
+            .history(write.key)
+            .content(found.state)
+            .unwrap_or_default();
+        let at = dice.below(dice.pick(&[base.len(), base.len(), length_max]) + 1);
+        write.data = self.draw_data(length_max.saturating_sub(at) / dice.pick(&[1, 8]));
+        (write.base, write.at) = (Some(base), Some(at));
+        self.send(write).await.map(drop)
+    }
+
     async fn delete(&self, write: Write, found: &Found) -> Result<()> {
         let (world, name) = (self.world, self.world.key_name(write.key));
         let mut options = DeleteOptions::new();
@@ -219,12 +239,14 @@ impl Clients<'_> {
         let (name, options) = (self.world.key_name(write.key), self.options(&write));
         let (start, state, data) = (self.start(), self.propose(&write), write.data.clone());
         let call = async {
-            match &write.base {
-                Some(base) => {
-                    let at = base.len() as u64;
-                    self.store.append(&name, at, data, options).await
+            match (write.at, &write.base) {
+                (Some(at), _) => self.store.write(&name, at as u64, data, options).await,
+                (None, Some(base)) => {
+                    self.store
+                        .append(&name, base.len() as u64, data, options)
+                        .await
                 }
-                None => self.store.put(&name, data, options).await,
+                (None, None) => self.store.put(&name, data, options).await,
             }
         };
         let (result, is_short) = if impatient {
@@ -276,15 +298,22 @@ impl Clients<'_> {
     }
 
     /// Sends the bytes in pieces, with pauses, and may give up on the way.
-    async fn upload(&self, write: &Write, stalled: &mut bool) -> Result<Option<Upload>, Error> {
+    async fn upload(
+        &self,
+        write: &Write,
+        stalled: &mut bool,
+    ) -> Result<Option<Box<dyn ChunkUpload>>, Error> {
         let (dice, name) = (&self.world.dice, self.world.key_name(write.key));
         let options = self.options(write);
-        let mut upload = match &write.base {
-            Some(base) => {
-                let at = base.len() as u64;
-                self.store.append_stream(&name, at, options).await?
+        let chunks: &dyn Chunks = self.store;
+        let mut upload = match (write.at, &write.base) {
+            (Some(at), _) => chunks.write_stream(&name, at as u64, options).await?,
+            (None, Some(base)) => {
+                chunks
+                    .append_stream(&name, base.len() as u64, options)
+                    .await?
             }
-            None => self.store.put_stream(&name, options).await?,
+            (None, None) => chunks.put_stream(&name, options).await?,
         };
         let mut rest = write.data.clone();
         while !rest.is_empty() {
@@ -320,7 +349,7 @@ impl Clients<'_> {
         options
     }
 
-    fn start(&self) -> Start {
+    pub fn start(&self) -> Start {
         Start {
             heals: self.world.heals.get(),
             version: self.world.newest_version.get(),
@@ -329,7 +358,13 @@ impl Clients<'_> {
 
     fn propose(&self, write: &Write) -> usize {
         let content = match &write.base {
-            Some(base) => [&base[..], &write.data[..]].concat().into(),
+            Some(base) if write.data.is_empty() => base.clone(),
+            Some(base) => {
+                let (mut content, at) = (base.to_vec(), write.at.unwrap_or(base.len()));
+                content.resize(base.len().max(at + write.data.len()), 0);
+                content[at..][..write.data.len()].copy_from_slice(&write.data);
+                content.into()
+            }
             None => write.data.clone(),
         };
         let length = content.len();
@@ -338,9 +373,10 @@ impl Clients<'_> {
             self.world.history(write.key).last_buffered = state;
         }
         self.world.log(format_args!(
-            "write {}, state {state}: {length} bytes, appended to {:?}, {:?}, buffered {}",
+            "write {}, state {state}: {length} bytes, made of {:?} at {:?}, {:?}, buffered {}",
             self.world.key_name(write.key),
             write.base.as_ref().map(Bytes::len),
+            write.at,
             write.condition,
             write.buffered
         ));
@@ -381,12 +417,16 @@ impl Clients<'_> {
         world.history(key).acknowledge(state, token.is_none());
         let buffered = token.map(|token| Buffered { key, state, token });
         world.buffered.borrow_mut().extend(buffered);
-        world.count(write.base.as_ref().map_or("put", |_| "append"));
+        world.count(match (write.at, &write.base) {
+            (Some(_), _) => "overwrite",
+            (None, Some(_)) => "append",
+            (None, None) => "put",
+        });
         Ok(true)
     }
 
     /// Checks that a write had cause to fail. `state` is its proposal, if it came as far as one.
-    async fn failed(
+    pub async fn failed(
         &self,
         write: &Write,
         state: Option<usize>,

@@ -47,8 +47,8 @@ fn all_methods() -> Vec<String> {
 fn role_needed(path: &str) -> Role {
     match path.rsplit_once('/').unwrap().1 {
         _ if path.starts_with("/grpc.") => Role::Read,
-        "Get" | "Stat" | "List" | "Info" | "Status" | "Report" | "ZoneMap" => Role::Read,
-        "Put" | "Append" | "Delete" | "Flush" => Role::Write,
+        "Get" | "Stat" | "List" | "Browse" | "Info" | "Status" | "Report" | "ZoneMap" => Role::Read,
+        "Put" | "Append" | "Write" | "Batch" | "Delete" | "DeletePrefix" | "Flush" => Role::Write,
         _ => Role::Admin,
     }
 }

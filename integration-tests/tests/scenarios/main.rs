@@ -11,6 +11,8 @@ mod crashes;
 mod delay;
 mod domains;
 mod drives;
+mod edit_costs;
+mod edits;
 mod holes;
 mod opening;
 mod panics;

@@ -2,13 +2,14 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::time::Duration;
 
 use bytes::Bytes;
 use chunkserver::device::sim::{SimCounters, SimDrive, SimRack, SimSpec, Timing};
 use chunkserver::{
-    DeleteOptions, DriveId, DriveState, ErrorKind, FormatOptions, GetOptions, Health, ListOptions,
-    PutOptions, Spread, Store, StoreOptions, ZoneUse,
+    Chunks, Compose, Condition, DeleteOptions, DriveId, DriveState, ErrorKind, FormatOptions,
+    GetOptions, Health, ListOptions, PutOptions, Source, Spread, Store, StoreOptions, ZoneUse,
 };
 use futures::future::join_all;
 use integration_tests::payload::payload;
@@ -236,6 +237,60 @@ impl Rig {
         self.expected.borrow_mut().remove(key);
     }
 
+    pub async fn write(&self, store: &Store, key: &str, at: usize, length: usize) {
+        let data = self.data(length);
+        store
+            .write(key, at as u64, data.clone(), PutOptions::new())
+            .await
+            .unwrap();
+        self.expect_edit(key, |bytes| {
+            bytes.resize(bytes.len().max(at + length), 0);
+            bytes[at..][..length].copy_from_slice(&data);
+        });
+    }
+
+    pub async fn truncate(&self, store: &Store, key: &str, length: usize) {
+        store
+            .truncate(key, length as u64, Condition::Always)
+            .await
+            .unwrap();
+        self.expect_edit(key, |bytes| bytes.resize(length, 0));
+    }
+
+    pub async fn rename(&self, store: &Store, source: &str, key: &str) {
+        store
+            .rename(source.into(), key, Condition::Always)
+            .await
+            .unwrap();
+        let mut expected = self.expected.borrow_mut();
+        let data = expected.remove(source).unwrap();
+        expected.insert(key.into(), data);
+    }
+
+    /// Makes `key` of a range of `source`.
+    pub async fn try_copy(
+        &self,
+        store: &Store,
+        source: &str,
+        range: Range<usize>,
+        key: &str,
+    ) -> chunkserver::Result<()> {
+        let part = Source::new(source)
+            .offset(range.start as u64)
+            .length(range.len() as u64);
+        store.compose(key, Compose::new().source(part)).await?;
+        let data = self.expected.borrow()[source].slice(range);
+        self.expected.borrow_mut().insert(key.into(), data);
+        Ok(())
+    }
+
+    fn expect_edit(&self, key: &str, edit: impl FnOnce(&mut Vec<u8>)) {
+        let mut expected = self.expected.borrow_mut();
+        let mut bytes = Vec::from(expected.remove(key).unwrap_or_default());
+        edit(&mut bytes);
+        expected.insert(key.into(), bytes.into());
+    }
+
     /// Settles a put that a crash cut off: the key must have its old bytes or `data`.
     pub async fn resolve(&self, store: &Store, key: &str, data: Bytes) {
         let found = store.get(key, GetOptions::new()).await;
@@ -254,6 +309,11 @@ impl Rig {
                 Ok(found) => assert!(found == data, "{key} has the wrong bytes"),
                 Err(error) => panic!("get of {key}: {error:?}"),
             }
+            assert_eq!(
+                store.stat(&key).await.unwrap().crc32c,
+                chunkserver_ec::crc32c(&data),
+                "{key}"
+            );
         }
     }
 
@@ -334,6 +394,11 @@ pub async fn id_of(store: &Store, drive: usize) -> DriveId {
     let drives = store.status().await.unwrap().drives;
     let found = drives.iter().find(|drive| drive.serial == serial);
     found.unwrap_or_else(|| panic!("{serial} is no member")).id
+}
+
+pub async fn event(store: &Store, name: &str) -> u64 {
+    let events = store.status().await.unwrap().events;
+    events.get(name).copied().unwrap_or(0)
 }
 
 /// Waits for drives that are back and for the rebuild, after which the pool must be whole.
