@@ -6,6 +6,7 @@ import resource
 import common
 
 AGED = "--zones 120 --zone-size 32MiB --chunk-size 8MiB --fill-percent 80 --rw churn,churn"
+ONE_CHUNK = "model --chunks 1 --jobs 1"
 WIDE_REBUILD = "rebuild --drives 48 --zones 120 --zone-size 16MiB --fill-percent 80"
 
 # Each row of writes is long enough to hold a checkpoint: 10 GB for every 8 drives.
@@ -19,6 +20,7 @@ CASES = {
     "finish-pads": "model --rw write --jobs 16,102 --chunks 200 --finish-pads",
     "allocators": "model --allocator fill,spread --buffered --jobs 32 --chunks 1000",
     "small-reads": "model --rw randread --chunks 100",
+    "small-writes": f"{ONE_CHUNK} --ops 10000 --rw write,read,{'randwrite,' * 11}read --pause 15m",
     "102-buffered": "model --drives 102 --buffered --jobs 102 --chunks 2000",
     "102-durable": "model --drives 102 --rw write --jobs 102 --chunks 2000",
     "healthy": "model --rw write,read --jobs 32 --chunks 200",
