@@ -238,7 +238,22 @@ fn a_full_pool_renames_and_shrinks_even_without_its_reserve() {
             assert_eq!(event(&store, "edit_without_entry").await > 0, !has_reserve);
             let store = rig.restart(store).await;
             rig.verify(&store).await;
-            store.delete_prefix("a").await.unwrap();
+            // The second call finds nothing to delete, and must still wait for the first.
+            let again = async {
+                while store.stat("a0005").await.is_ok() {
+                    sleep(SECOND / 1000).await;
+                }
+                store
+                    .batch(Batch::new().delete("a0005", Condition::Always))
+                    .await
+                    .unwrap();
+                let fork = rig.fork(1);
+                fork.rack.power_loss();
+                assert!(fork.open().await.stat("a0005").await.is_err());
+            };
+            tokio::join!(biased; store.delete_prefix("a"), again)
+                .0
+                .unwrap();
             rig.expected
                 .borrow_mut()
                 .retain(|key, _| !key.starts_with('a'));
@@ -320,5 +335,64 @@ fn salvage_finds_edited_chunks_without_any_root_or_checkpoint() {
             let pieces = salvage.read(&key).unwrap().map_ok(|piece| piece.to_vec());
             assert!(pieces.try_concat().await.unwrap() == data, "{key}");
         }
+    });
+}
+
+#[test]
+fn a_write_ends_although_appends_keep_changing_its_chunk() {
+    scenario(async {
+        let (rig, store) = edited_pool().await;
+        let writes = async {
+            for number in 0..60 {
+                store
+                    .write("whole", number * 7001, "edit".into(), PutOptions::new())
+                    .await
+                    .unwrap();
+            }
+        };
+        let appends = async {
+            for at in 900_000..920_000 {
+                store
+                    .append("whole", at, "x", PutOptions::new().buffered(true))
+                    .await
+                    .unwrap();
+                sleep(SECOND / 500).await;
+            }
+        };
+        tokio::select! {
+            biased;
+            () = writes => {}
+            () = appends => panic!("the writes wait for the appends to end"),
+        }
+        let data = store.get("whole", GetOptions::new()).await.unwrap();
+        assert_eq!(
+            store.stat("whole").await.unwrap().crc32c,
+            chunkserver_ec::crc32c(&data)
+        );
+        drop(rig);
+    });
+}
+
+#[test]
+fn writes_that_only_add_extents_stop_at_the_limit_of_the_index() {
+    scenario(async {
+        let rig = Rig::new().await;
+        let store = Store::open(rig.rack.clone(), rig.options().index_limit(8000))
+            .await
+            .unwrap();
+        let count = rig.fill(&store, "a", 1000).await;
+        for (at, number) in (0..20).flat_map(|at| (0..count).map(move |number| (at, number))) {
+            let key = format!("a{number:04}");
+            let written = store
+                .write(&key, at * 40, "x".into(), PutOptions::new())
+                .await;
+            assert!(
+                written
+                    .err()
+                    .is_none_or(|error| error.kind() == ErrorKind::PoolFull)
+            );
+        }
+        let index_bytes = store.status().await.unwrap().index_bytes;
+        assert!(index_bytes < 2 * 8000, "{index_bytes}");
     });
 }

@@ -27,7 +27,7 @@ impl Charges {
     }
 
     /// What a chunk's record is taken to need, before it is known where the chunk will lie.
-    pub fn nominal_record_bytes(chunk: &Chunk) -> u64 {
+    fn nominal_record_bytes(chunk: &Chunk) -> u64 {
         nominal_record_bytes(&chunk.key, &chunk.attributes, chunk.length)
     }
 

@@ -227,3 +227,15 @@ fn a_segment_that_only_states_a_chunk_cannot_be_freed() {
     catalog.insert(&chunk("empty", 1, &[], 5));
     catalog.remove_segment(SegmentId(5));
 }
+
+#[test]
+fn a_segment_is_not_charged_for_the_extents_that_lie_in_others() {
+    let live_bytes_in_first = |segments: &[u64]| {
+        let mut catalog = Catalog::new(Charges::new(6, 2));
+        (1..=2).for_each(|id| catalog.add_segment(SegmentId(id)));
+        catalog.insert(&chunk("key", 1, segments, 2));
+        catalog.live_bytes_in(SegmentId(1))
+    };
+    let scattered = [&[1][..], &[2; 1000]].concat();
+    assert!(live_bytes_in_first(&scattered) < live_bytes_in_first(&[1, 2]) + 10);
+}

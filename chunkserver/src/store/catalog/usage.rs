@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use prost::Message;
 use smallvec::SmallVec;
 
 use super::page::ChunkId;
@@ -35,9 +36,16 @@ pub fn references(
         .map(|extent| (extent.segment, Some(extent.length)));
     let mut parts: SmallVec<[_; 4]> = data.chain(notes.map(|segment| (segment, None))).collect();
     parts.sort_unstable();
+    // A note lists only the extents that lie in its victim, or that the victim states.
+    let listed_bytes: usize = chunk
+        .extents
+        .iter()
+        .skip(1)
+        .map(|extent| 2 + extent.encoded_len())
+        .sum();
     let by_segment = parts.chunk_by(|a, b| a.0 == b.0).map(|parts| {
         let lengths = parts.iter().filter_map(|&(_, length)| length);
-        let record_bytes = encoded_bytes + entry_allowance_bytes(lengths.clone().count());
+        let record_bytes = encoded_bytes - listed_bytes + entry_allowance_bytes(parts.len());
         Reference {
             segment: SegmentId(parts[0].0),
             bytes: lengths.sum::<u64>() + record_bytes as u64,

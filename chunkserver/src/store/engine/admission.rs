@@ -1,7 +1,7 @@
 //! Whether the pool takes a write: its drives, its capacity and the limit of its index.
 
 use super::state::Engine;
-use crate::store::catalog::Charges;
+use crate::api::Namespace;
 use crate::store::chunk::Chunk;
 use crate::{Error, ErrorKind, Result};
 
@@ -17,7 +17,7 @@ const MARGIN_PARTS: u64 = 400;
 #[derive(Clone, Copy, Default)]
 pub struct Growth {
     charge: i64,
-    record_bytes: i64,
+
     length: i64,
     chunks: i64,
 }
@@ -30,9 +30,11 @@ impl Growth {
 
     fn count(&mut self, chunk: &Chunk, charge: u64, sign: i64) {
         self.charge += sign * charge as i64;
-        self.record_bytes += sign * Charges::nominal_record_bytes(chunk) as i64;
+
         self.length += sign * chunk.length as i64;
-        self.chunks += sign;
+        // An empty private chunk is a record, such as a delete marker, that a full pool still needs.
+        let is_record = chunk.length == 0 && Namespace::of(&chunk.key) == Namespace::Private;
+        self.chunks += if is_record { 0 } else { sign };
     }
 }
 
@@ -94,7 +96,8 @@ impl Engine {
             self.catalog.memory_bytes() + self.journal.entry_bytes(),
             self.index_bytes_max(),
         );
-        if growth.record_bytes > 0 && index_bytes >= with_margin(limit) {
+        // What a chunk is charged beyond its length is a multiple of the size of its record.
+        if growth.charge > growth.length && index_bytes >= with_margin(limit) {
             let message = format!(
                 "the index has reached its limit of {limit} bytes; delete chunks, or raise \
                  index_limit"

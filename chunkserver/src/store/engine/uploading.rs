@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
+use super::reports::CleanerActivity;
 use super::run::{Blocked, Run};
 use super::state::Engine;
 use super::uploads::UploadState;
@@ -129,8 +130,11 @@ impl Engine {
             self.checkpoints.must_shrink = true;
             self.hurry_checkpoint();
         }
+        // A drive that fails every write is for ever about to take writes again.
+        let awaits_drive = self.pool.drives().any_is_recovering()
+            && self.reports.cleaner != CleanerActivity::Hopeless;
         let is_quiet = !has_closed
-            && !self.pool.drives().any_is_recovering()
+            && !awaits_drive
             && self.pool.retired().is_empty()
             && !self.checkpoints.is_pending()
             && self.uploads.awaited_segments().next().is_none()

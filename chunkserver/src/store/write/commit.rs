@@ -7,7 +7,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use prost::Message;
 use tokio::time::Instant;
 
-use super::conditions::check_journal;
+use super::conditions::{check_journal, check_not_barred};
 use super::draft::Draft;
 use super::plan::{Findings, Plan, Planner};
 use super::stager::Stager;
@@ -21,7 +21,7 @@ use crate::store::read::{Checksums, Download, Purpose};
 use crate::store::shared::Shared;
 use crate::{Batch, ChunkInfo, Error, ErrorKind, Lifetime, Result};
 
-/// An edit gives up after it has read CRCs this often, because its sources keep being replaced.
+/// An edit gives up after it has read CRCs or discarded copies this often, because its sources keep being replaced.
 const READINGS_MAX: usize = 100;
 const RANGES_AT_ONCE: usize = 16;
 
@@ -74,18 +74,17 @@ pub async fn batch(
         commit.run(&mut stager).await
     };
     let work = async {
-        match attempt(None).await {
-            Ok(Committed {
-                chunks,
-                durable: Some(durable),
-                ..
-            }) => wait(durable).await.map(|()| chunks),
+        let committed = match attempt(None).await {
             Err(error) if error.kind() == ErrorKind::PoolFull => {
-                let chunks = attempt(Some(error)).await?.chunks;
-                wait_for_checkpoint(shared).await.map(|()| chunks)
+                let committed = attempt(Some(error)).await?;
+                wait_for_checkpoint(shared).await.map(|()| committed)
             }
-            outcome => Ok(outcome?.chunks),
+            outcome => outcome,
+        }?;
+        if let Some(durable) = committed.durable {
+            wait(durable).await?;
         }
+        Ok(committed.chunks)
     };
     shared.while_open(work).await
 }
@@ -129,7 +128,7 @@ impl<'a> Commit<'a> {
             Some(key) => Some(shared.edit_turn(key).lock_owned().await),
             None => None,
         };
-        while readings <= READINGS_MAX {
+        while readings + self.findings.discards <= READINGS_MAX {
             let attempt = || stager.with_run(|engine, run| self.attempt(&shared, engine, run, id));
             match retry(&shared, attempt).await? {
                 Step::Done(committed) => return Ok(committed),
@@ -175,6 +174,7 @@ impl<'a> Commit<'a> {
         let planner = Planner::new(engine, run, &mut self.findings);
         let plan = planner.plan(self.namespace, self.draft, self.batch)?;
         if plan.entries.is_empty() {
+            check_not_barred(engine)?;
             let durable = plan.unseen.map(|number| engine.durable(number));
             return Ok(Step::Done(Committed {
                 durable,
@@ -192,6 +192,7 @@ impl<'a> Commit<'a> {
         {
             return Err(refusal.clone().into());
         } else if !plan.crowded.is_empty() {
+            self.findings.note_copying(&plan.crowded);
             return Ok(Step::Copy(start_copies(shared, engine, plan)));
         } else if is_edit {
             check_size(engine, run, &plan.entries)?;

@@ -33,6 +33,15 @@ pub fn check_journal(engine: &mut Engine) -> Result<(), Blocked> {
     Ok(())
 }
 
+/// For a call that finds nothing to change. What it has found may be a change without an entry,
+/// which is not durable until the bar on commits is lifted.
+pub fn check_not_barred(engine: &Engine) -> Result<(), Blocked> {
+    match engine.journal().is_barred() {
+        true => Err(Blocked::Soon),
+        false => Ok(()),
+    }
+}
+
 /// Checks that an entry for `key` can be made now, and returns the chunk that it would follow.
 /// A refusal is never based on an entry that may yet be voided.
 pub fn check_latest(

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::conditions::{check_condition, check_journal, check_latest};
+use super::conditions::{check_condition, check_journal, check_latest, check_not_barred};
 use super::waiting::{retry, wait, wait_for_checkpoint};
 use crate::store::chunk::{Change, Chunk, Entry, entry_allowance_bytes};
 use crate::store::engine::{Blocked, Durable, Engine, KeyRange, Run};
@@ -100,9 +100,11 @@ async fn remove(
                 .map(Change::Delete)
                 .map(Entry::new)
                 .collect();
-            if count > 0 && has_log {
+            if count == 0 {
+                check_not_barred(engine)?;
+            } else if has_log {
                 engine.commit(&mut Run::for_deletes(), entries, false, 0)?;
-            } else if count > 0 {
+            } else {
                 engine.commit_without_log(&mut entries)?;
             }
             let durable = engine.all_durable();

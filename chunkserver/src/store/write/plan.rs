@@ -26,12 +26,25 @@ const REGION_BYTES: u64 = 2 * limits::CHUNK_BYTES_MAX;
 /// A batch that gathers more extents than this is refused before anything is copied.
 const GATHERED_EXTENTS_MAX: usize = 100_000;
 
+const DISCARDS_MAX: usize = 2;
+
 /// What the earlier plans of a transaction have led to.
 #[derive(Default)]
 pub struct Findings {
     pub crcs: RangeCrcs,
     /// By region, the versions that its copies are of, and the extents that its chunk had last.
     copied: BTreeMap<u64, (Vec<EntryNumber>, usize)>,
+    /// How often copies were dropped, because their source had changed.
+    pub discards: usize,
+}
+
+impl Findings {
+    /// A plan may be dropped before its copies are made, so they are noted only when they begin.
+    pub fn note_copying(&mut self, runs: &[Crowded]) {
+        for run in runs {
+            self.copied.entry(run.at - run.range.start).or_default().1 = run.extents;
+        }
+    }
 }
 
 /// A run of short extents that has to be written again as one.
@@ -41,6 +54,8 @@ pub struct Crowded {
     pub range: Range<u64>,
     /// Where in the run the copy belongs.
     pub at: u64,
+    /// How many extents the whole chunk has.
+    extents: usize,
 }
 
 #[derive(Default)]
@@ -311,6 +326,7 @@ impl<'a> Planner<'a> {
         let (chunk, region) = (&mut assembly.chunk, start..start + REGION_BYTES);
         let (versions, last_count) = self.findings.copied.entry(start).or_default();
         if *versions != assembly.versions {
+            self.findings.discards += usize::from(!versions.is_empty() && *last_count < usize::MAX);
             self.run
                 .extents
                 .retain(|extent| !region.contains(&extent.at));
@@ -331,15 +347,17 @@ impl<'a> Planner<'a> {
         let count = chunk.extents.len();
         let excess =
             (count + assembly.uploaded_extents).saturating_sub(limits.after_edit(chunk.length));
+        // A chunk that others keep changing is left to them, as long as its entry is sure to fit.
+        let is_contested = self.findings.discards >= DISCARDS_MAX && count < limits.extents_max;
         // Copies that have made the list no shorter would not do so a second time.
-        if excess == 0 || count >= *last_count {
+        if excess == 0 || is_contested || count >= *last_count {
             return;
         }
         let runs = ExtentLimits::cheapest_runs(&chunk.extents).into_iter();
         let room = Crowded::AT_ONCE_MAX - self.plan.crowded.len();
         for range in runs.take(excess.div_ceil(COALESCED_EXTENTS - 1).min(room)) {
-            *last_count = count;
             self.plan.crowded.push(Crowded {
+                extents: count,
                 chunk: Chunk {
                     extents: chunk.extents_in(range.clone()).collect(),
                     ..chunk.without_extents()

@@ -138,7 +138,9 @@ impl<'a> Reader<'a> {
         is_stopped: impl Fn() -> bool,
     ) {
         self.send(Order::Begin(victim));
-        let (mut after, mut noted_bytes) = (None, 0);
+        let (mut after, mut noted_bytes, mut copied_bytes) = (None, 0, 0);
+        // A rescue copies shared bytes once for each chunk, which can fill many segments.
+        let segment_bytes = self.shared.look(|engine| engine.pool().segment_bytes());
         while let ids = self.list(victim, &mut after, &wanted).await
             && !ids.is_empty()
         {
@@ -153,11 +155,16 @@ impl<'a> Reader<'a> {
                     .into_iter()
                     .filter_map(|(_, chunk)| chunk.filter(|chunk| chunk.refers_to(victim)))
                 {
-                    if noted_bytes >= self.bookkeeping_bytes {
+                    if noted_bytes >= self.bookkeeping_bytes || copied_bytes > segment_bytes {
                         self.send_window(victim).await;
                         self.send(Order::Apply);
-                        noted_bytes = 0;
+                        (noted_bytes, copied_bytes) = (0, 0);
                     }
+                    let own = chunk
+                        .extents
+                        .iter()
+                        .filter(|extent| extent.segment == victim);
+                    copied_bytes += own.map(|extent| extent.length).sum::<u64>();
                     noted_bytes += note_bytes(&chunk);
                     self.add_chunk(victim, chunk).await;
                 }
