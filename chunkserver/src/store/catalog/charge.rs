@@ -36,9 +36,11 @@ impl Charges {
         chunk.length + self.record_copies * Self::nominal_record_bytes(chunk)
     }
 
-    pub fn of(self, chunk: &Chunk) -> u64 {
+    /// The charge, and the length of the chunk's record.
+    pub fn with_record_bytes(self, chunk: &Chunk) -> (u64, usize) {
         let record = chunk.to_record();
-        self.of_record(&record, record.encoded_len())
+        let bytes = record.encoded_len();
+        (self.of_record(&record, bytes), bytes)
     }
 
     pub(super) fn of_record(self, record: &ChunkRecord, encoded_bytes: usize) -> u64 {

@@ -17,7 +17,7 @@ const MARGIN_PARTS: u64 = 400;
 #[derive(Clone, Copy, Default)]
 pub struct Growth {
     charge: i64,
-
+    record_bytes: i64,
     length: i64,
     chunks: i64,
 }
@@ -28,9 +28,9 @@ impl Growth {
         self.length <= 0 && self.chunks <= 0
     }
 
-    fn count(&mut self, chunk: &Chunk, charge: u64, sign: i64) {
+    fn count(&mut self, chunk: &Chunk, (charge, record_bytes): (u64, usize), sign: i64) {
         self.charge += sign * charge as i64;
-
+        self.record_bytes += sign * record_bytes as i64;
         self.length += sign * chunk.length as i64;
         // An empty private chunk is a record, such as a delete marker, that a full pool still needs.
         let is_record = chunk.length == 0 && Namespace::of(&chunk.key) == Namespace::Private;
@@ -75,13 +75,13 @@ impl Engine {
     pub fn count_growth(&self, growth: &mut Growth, old: Option<&Chunk>, new: Option<&Chunk>) {
         let charges = self.catalog.charges();
         if let Some(old) = old {
-            growth.count(old, charges.of(old), -1);
+            growth.count(old, charges.with_record_bytes(old), -1);
         }
         match new {
-            Some(new) if new.extents.is_empty() => growth.count(new, charges.expected(new), 1),
+            Some(new) if new.extents.is_empty() => growth.count(new, (charges.expected(new), 0), 1),
             Some(new) => {
                 let stated = new.laid_over(None, self.pool.last_segment_id().next());
-                growth.count(new, charges.of(&stated), 1);
+                growth.count(new, charges.with_record_bytes(&stated), 1);
             }
             None => {}
         }
@@ -96,8 +96,10 @@ impl Engine {
             self.catalog.memory_bytes() + self.journal.entry_bytes(),
             self.index_bytes_max(),
         );
-        // What a chunk is charged beyond its length is a multiple of the size of its record.
-        if growth.charge > growth.length && index_bytes >= with_margin(limit) {
+        // What a chunk is charged beyond its length is a multiple of the size of its record, or of
+        // a typical one. Edits alone can make every record grow up to that size.
+        let grows_index = growth.charge > growth.length || (is_edit && growth.record_bytes > 0);
+        if grows_index && index_bytes >= with_margin(limit) {
             let message = format!(
                 "the index has reached its limit of {limit} bytes; delete chunks, or raise \
                  index_limit"
