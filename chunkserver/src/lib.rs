@@ -6,6 +6,8 @@ pub mod client;
 pub mod device;
 mod format;
 mod queue;
+#[cfg(feature = "s3")]
+pub mod s3;
 #[cfg(feature = "grpc")]
 pub mod server;
 mod store;

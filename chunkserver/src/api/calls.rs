@@ -8,7 +8,8 @@ use futures::{Stream, TryStreamExt};
 
 use super::{
     Batch, ChunkInfo, Compose, Condition, DeleteOptions, Deletion, Error, ErrorKind, FlushToken,
-    GetOptions, ListOptions, Page, PoolInfo, PutOptions, Receipt, Result, Source,
+    GetOptions, ListOptions, Page, PoolInfo, Private, PrivateChunks, PutOptions, Receipt, Result,
+    Source,
 };
 
 /// The calls on chunks. [`Store`](crate::Store) and `Client` both have them, with the same
@@ -135,13 +136,10 @@ pub trait Chunks: Send + Sync + 'static {
 
     /// The same calls on the crate's own keys, if this back end has any.
     #[doc(hidden)]
-    fn private(&self, _: Private) -> Option<Arc<dyn Chunks>> {
+    fn private(&self, _: Private) -> Option<Arc<dyn PrivateChunks>> {
         None
     }
 }
-
-/// Only this crate can name or make one, so only it can call the methods that take one.
-pub struct Private(pub(crate) ());
 
 /// A write whose bytes come piece by piece. Dropping it stores nothing.
 #[async_trait]

@@ -7,17 +7,18 @@ mod error;
 pub mod limits;
 mod namespace;
 mod options;
+mod private;
 mod status;
 
 pub use batch::{Batch, Compose, Source};
 pub(crate) use batch::{Operation, Part};
-pub(crate) use calls::Private;
 pub use calls::{ChunkDownload, ChunkUpload, Chunks};
 pub use chunk::{Attributes, ChunkInfo, Deletion, FlushToken, Page, Receipt, Version};
 pub use error::{Error, ErrorKind, Result};
 pub(crate) use namespace::Namespace;
 pub(crate) use options::Position;
 pub use options::{Condition, DeleteOptions, GetOptions, Lifetime, ListOptions, PutOptions};
+pub(crate) use private::{Hold, Private, PrivateChunks, PrivateUpload};
 pub use status::{
     Advice, DriveId, DriveState, DriveStatus, Health, PoolId, PoolInfo, Progress, RequestStats,
     ScrubReport, Status, ZoneUse,

@@ -210,7 +210,8 @@ impl ListOptions {
         self
     }
 
-    /// Lists only chunks that are known to be beyond repair.
+    /// Lists only chunks that are known to be beyond repair. Without a prefix, that includes the
+    /// chunks of S3 objects, whose keys `s3::describe` makes readable.
     pub fn lost_only(mut self, lost_only: bool) -> Self {
         self.lost_only = lost_only;
         self

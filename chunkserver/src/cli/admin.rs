@@ -30,11 +30,12 @@ pub(super) async fn scrub(args: ScrubArgs) -> Result<()> {
     }
     let report = follow(&client, "scrub", |status| status.scrub, client.scrub()).await?;
     let advice = "`chunkserver status` shows which drives to replace";
-    conclude(&report, args.format, advice)
+    conclude(report, args.format, advice)
 }
 
 /// Prints the outcome of a scrub or a check, and fails if damage remains.
-pub(super) fn conclude(report: &ScrubReport, format: Format, advice: &str) -> Result<()> {
+pub(super) fn conclude(mut report: ScrubReport, format: Format, advice: &str) -> Result<()> {
+    name_objects(&mut report.lost_chunks);
     let text = format!(
         "checked          {}\ndamaged shards   {}\nrepaired shards  {}\n{}",
         units::size(report.checked_bytes),
@@ -42,7 +43,7 @@ pub(super) fn conclude(report: &ScrubReport, format: Format, advice: &str) -> Re
         report.repaired_shards,
         lost_chunks(&report.lost_chunks),
     );
-    let printed = format.print(report, text);
+    let printed = format.print(&report, text);
     let lost = report.lost_chunks.len();
     ensure!(
         lost == 0,
@@ -54,6 +55,12 @@ pub(super) fn conclude(report: &ScrubReport, format: Format, advice: &str) -> Re
         "shards still damaged: {damaged}, but no chunk is lost; {advice}"
     );
     printed
+}
+
+/// Gives the chunks of S3 objects the names of their buckets and keys.
+pub(super) fn name_objects(keys: &mut [String]) {
+    keys.iter_mut()
+        .for_each(|key| *key = chunkserver::s3::describe(key));
 }
 
 /// A count, and then the keys, one a line.

@@ -1,7 +1,7 @@
 //! `stat`, `ls` and `flush`: the calls that neither move nor change chunk bytes.
 
 use anyhow::Result;
-use chunkserver::{ChunkInfo, FlushToken, ListOptions};
+use chunkserver::{ChunkInfo, FlushToken, ListOptions, s3};
 use serde_json::json;
 
 use super::record::Record;
@@ -31,7 +31,7 @@ pub(super) struct ListArgs {
     /// List what keys share up to this text, such as /, in place of the keys themselves
     #[arg(long, short, value_name = "TEXT")]
     delimiter: Option<String>,
-    /// List only chunks that are known to be beyond repair
+    /// List only chunks and S3 objects that are known to be beyond repair
     #[arg(long)]
     lost: bool,
     /// Print length, time and version before each key
@@ -47,7 +47,11 @@ pub(super) struct ListArgs {
 pub(super) async fn list(args: ListArgs) -> Result<()> {
     let client = args.connection.connect().await?;
     let prefix = args.prefix.as_deref().unwrap_or_default();
-    let mut options = ListOptions::new().prefix(prefix).lost_only(args.lost);
+    // The server does not know S3 objects by the names that are printed.
+    let is_for_s3 = args.lost && prefix.starts_with("s3:");
+    let mut options = ListOptions::new()
+        .prefix(if is_for_s3 { "" } else { prefix })
+        .lost_only(args.lost);
     options = options.delimiter(args.delimiter.clone().unwrap_or_default());
     let mut first = true;
     loop {
@@ -59,7 +63,10 @@ pub(super) async fn list(args: ListArgs) -> Result<()> {
             .collect();
         entries.sort_by_key(|&(key, _)| key);
         for (key, chunk) in entries {
-            text += &args.entry(key, chunk, std::mem::take(&mut first))?;
+            let name = s3::describe(key);
+            if name.starts_with(prefix) {
+                text += &args.entry(&name, chunk, std::mem::take(&mut first))?;
+            }
         }
         output::bytes(text.as_bytes())?;
         match page.next() {
@@ -74,7 +81,12 @@ impl ListArgs {
     /// A chunk's line, or a common prefix's if there is no chunk.
     fn entry(&self, key: &str, chunk: Option<&ChunkInfo>, first: bool) -> Result<String> {
         let before = if first { '[' } else { ',' };
-        Ok(match chunk.map(Record::from) {
+        let record = chunk.map(|chunk| Record {
+            key,
+            ..chunk.into()
+        });
+        let shown = output::printable(key);
+        Ok(match record {
             Some(record) if self.format.json => {
                 format!("{before}\n{}", serde_json::to_string(&record)?)
             }
@@ -84,9 +96,9 @@ impl ListArgs {
                 version,
                 modified,
                 ..
-            }) if self.long => format!("{length:>11}  {modified}  {version}  {key}\n"),
-            None if self.long => format!("{:>11}  {:27}  {:13}  {key}\n", "prefix", "-", "-"),
-            _ => format!("{key}\n"),
+            }) if self.long => format!("{length:>11}  {modified}  {version}  {shown}\n"),
+            None if self.long => format!("{:>11}  {:27}  {:13}  {shown}\n", "prefix", "-", "-"),
+            _ => format!("{shown}\n"),
         })
     }
 }

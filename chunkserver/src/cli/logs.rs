@@ -3,7 +3,7 @@
 use std::io::{self, IsTerminal};
 
 use tracing::{Event, Level, Subscriber};
-use tracing_subscriber::filter::Targets;
+use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::layer::Context;
 use tracing_subscriber::prelude::*;
 use tracing_subscriber::{Layer, Registry, fmt, reload};
@@ -58,6 +58,7 @@ impl<S: Subscriber> Layer<S> for OnEvent {
 }
 
 /// Other crates stay at warnings: their debug output may hold request headers, and so tokens.
+/// `s3s` would log each refused request as an error, with its headers.
 fn filter(level: LogLevel) -> Targets {
     let level = match level {
         LogLevel::Error => Level::ERROR,
@@ -68,5 +69,6 @@ fn filter(level: LogLevel) -> Targets {
     };
     Targets::new()
         .with_target("chunkserver", level)
+        .with_target("s3s", LevelFilter::OFF)
         .with_default(level.min(Level::WARN))
 }

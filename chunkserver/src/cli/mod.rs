@@ -14,6 +14,7 @@ mod offline;
 mod put;
 mod record;
 mod remove;
+mod s3_key;
 mod salvage;
 mod serve;
 mod status;
@@ -43,8 +44,11 @@ enum Command {
     Demo(demo::Args),
     /// Make a pool of blank drives, or label spares
     Format(format::Args),
-    /// Serve a pool over gRPC
+    /// Serve a pool over gRPC and S3
     Serve(Box<serve::Args>),
+    /// Print a new entry for the file of S3 keys
+    #[command(name = "s3-key")]
+    S3Key(s3_key::Args),
     /// Store a file or stdin as a chunk
     Put(put::PutArgs),
     /// Add a file or stdin to the end of a chunk
@@ -105,6 +109,7 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Demo(args) => block_on(demo::run(args))?,
         Command::Format(args) => block_on(format::run(args))?,
         Command::Serve(args) => block_on(serve::run(*args))?,
+        Command::S3Key(args) => s3_key::run(args)?,
         Command::Put(args) => block_on(put::put(args))?,
         Command::Append(args) => block_on(put::append(args))?,
         Command::Write(args) => block_on(put::overwrite(args))?,

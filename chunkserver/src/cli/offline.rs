@@ -46,7 +46,7 @@ pub(super) async fn check(args: CheckArgs) -> Result<()> {
     let report = offline::check(args.drives.paths()?).await?;
     drop(spinner);
     let advice = "start the server, and run `chunkserver scrub --wait` to repair them";
-    admin::conclude(&report, args.format, advice)
+    admin::conclude(report, args.format, advice)
 }
 
 #[derive(clap::Args)]
@@ -69,7 +69,7 @@ pub(super) async fn recover(args: RecoverArgs) -> Result<()> {
                    you can with `salvage`";
     ensure!(args.accept_loss || args.dry_run, Usage(warning.into()));
     let spinner = progress::spinner("recovering");
-    let (report, outcome) = if args.dry_run {
+    let (mut report, outcome) = if args.dry_run {
         (
             offline::assess_loss(args.drives.paths()?).await?,
             "nothing was changed; --accept-loss gives this up",
@@ -81,6 +81,7 @@ pub(super) async fn recover(args: RecoverArgs) -> Result<()> {
         )
     };
     drop(spinner);
+    admin::name_objects(&mut report.lost_chunks);
     if report.index_rebuilt {
         output::note(
             "warning: no checkpoint could be read, so the index was rebuilt from the stripes; \

@@ -96,7 +96,7 @@ async fn announce(server: &Server, store: &Store, config: &Config) -> Result<()>
         drives = status.drives.len(),
         chunks = status.chunks,
         url = server.url(),
-        metrics_url = server.metrics_url(),
+        metrics_url = server.metrics_url(), s3_url = server.s3_url(),
         "serving"
     );
     let mut text = format!("listening on {}", server.url());
@@ -105,6 +105,7 @@ async fn announce(server: &Server, store: &Store, config: &Config) -> Result<()>
             .metrics_url()
             .map(|url| format!("\nmetrics on {url}")),
     );
+    text.extend(server.s3_url().map(|url| format!("\ns3 on {url}")));
     if let Err(error) = output::line(text) {
         warn!("cannot print the address: {error:#}");
     }

@@ -4,7 +4,9 @@ use std::num::NonZeroU64;
 use std::time::SystemTime;
 
 use anyhow::Result;
-use chunkserver::{Advice, Client, DriveStatus, ErrorKind, Progress, RequestStats, Status};
+use chunkserver::{
+    Advice, Client, DriveStatus, ErrorKind, ListOptions, Progress, RequestStats, Status, s3,
+};
 use serde::Serialize;
 use tokio::time::MissedTickBehavior;
 
@@ -42,12 +44,32 @@ pub(super) async fn run(args: Args) -> Result<()> {
     }
     let status = client.status().await?;
     let text = format!(
-        "{}\n\n{}{}",
+        "{}\n\n{}{}{}",
         summary(&status),
+        first_lost(&client, &status).await?,
         advice(&status),
         drives(&status)
     );
     args.format.print(&status, text)
+}
+
+/// Names a few of the lost chunks and S3 objects, with an empty line after them.
+async fn first_lost(client: &Client, status: &Status) -> Result<String> {
+    const NAMES_MAX: usize = 5;
+    if status.lost_chunks == 0 {
+        return Ok(String::new());
+    }
+    let page = client
+        .list(ListOptions::new().lost_only(true).limit(NAMES_MAX))
+        .await?;
+    let names = page
+        .chunks
+        .iter()
+        .map(|chunk| output::printable(&s3::describe(&chunk.key)));
+    let lines = names
+        .chain(page.truncated.then(|| "and more".into()))
+        .map(|name| format!("lost      {name}\n"));
+    Ok(lines.collect::<String>() + "\n")
 }
 
 async fn watch(client: &Client, args: &Args) -> Result<()> {

@@ -42,6 +42,8 @@ impl fmt::Display for Role {
 pub(super) struct Access {
     pub tls: Option<ServerConfig>,
     grants: Grants,
+    #[cfg(feature = "s3")]
+    pub s3_keys: Arc<crate::s3::Keys>,
 }
 
 enum Grants {
@@ -65,7 +67,19 @@ impl Access {
         let tls = (options.tls.as_ref())
             .map(|(certificate, key)| tls(certificate, key, options.client_ca.as_deref()))
             .transpose()?;
-        Ok(Self { tls, grants })
+        Ok(Self {
+            tls,
+            grants,
+            #[cfg(feature = "s3")]
+            s3_keys: Arc::new(
+                options
+                    .s3
+                    .as_ref()
+                    .map(|s3| s3.read_keys())
+                    .transpose()?
+                    .unwrap_or_default(),
+            ),
+        })
     }
 
     pub fn authorize(&self, headers: &HeaderMap, action: &str, needed: Role) -> Result<()> {
@@ -139,7 +153,7 @@ fn tls(certificate: &Path, key: &Path, client_ca: Option<&Path>) -> Result<Serve
         })
 }
 
-/// Makes a running server read its certificates and tokens again.
+/// Makes a running server read its certificates, tokens and S3 keys again.
 #[derive(Clone)]
 pub struct Reloader {
     options: Arc<ServerOptions>,
@@ -162,8 +176,8 @@ impl Reloader {
 
     /// Reads all the files again. If any is unusable, nothing changes.
     ///
-    /// New tokens count from the next call. Under mutual TLS, clients are asked to connect again,
-    /// so that their certificates are checked anew. Calls in progress go on.
+    /// New tokens and keys count from the next call. Under mutual TLS, clients are asked to connect
+    /// again, so that their certificates are checked anew. Calls in progress go on.
     pub fn reload(&self) -> Result<()> {
         self.access.send_replace(Access::read(&self.options)?);
         Ok(())

@@ -6,11 +6,11 @@ use prost::encoding::{DecodeContext, WireType, decode_key, skip_field};
 use prost::{DecodeError, Message};
 
 use super::inbound::{Inbound, SMALL_BYTES_MAX, malformed};
-use super::memory::Lease;
 use super::outbound::{self, Outbound};
 use super::{Context, relay};
 use crate::api::Position;
 use crate::limits::{BATCH_BYTES_MAX, BATCH_OPERATIONS_MAX, BATCH_PARTS_MAX};
+use crate::wire::lease::Lease;
 use crate::wire::{edit, invalid};
 use crate::{Error, PutOptions, Result};
 
@@ -50,10 +50,10 @@ pub(super) fn no_header() -> Error {
     invalid("the stream must start with a header")
 }
 
-pub(super) async fn read_write_header<'a>(
-    context: &'a Context,
+pub(super) async fn read_write_header(
+    context: &Context,
     inbound: &mut Inbound,
-) -> Result<(Header, Option<Lease<'a>>)> {
+) -> Result<(Header, Option<Lease>)> {
     let (message, lease) = read(context, inbound, HEADER_BATCH).await?;
     let header = FirstRequest::decode(message).map_err(malformed)?.header;
     Ok((
@@ -63,11 +63,11 @@ pub(super) async fn read_write_header<'a>(
 }
 
 /// Reads a message that holds a batch at the path `batch`, and leases the memory to decode it.
-async fn read<'a>(
-    context: &'a Context,
+async fn read(
+    context: &Context,
     inbound: &mut Inbound,
     batch: &[u32],
-) -> Result<(Bytes, Option<Lease<'a>>)> {
+) -> Result<(Bytes, Option<Lease>)> {
     let length = inbound
         .next_length()
         .await?

@@ -6,9 +6,9 @@ use bytes::{Buf, Bytes, BytesMut};
 use h2::RecvStream;
 use tokio::time::timeout;
 
-use super::memory::Lease;
 use super::protocol::Compression;
 use crate::wire::invalid;
+use crate::wire::lease::Lease;
 use crate::{Error, ErrorKind, Result, limits};
 
 /// What precedes each message: a compression flag and a length.
@@ -82,7 +82,7 @@ impl Inbound {
         &mut self,
         mut message: BytesMut,
         length: usize,
-        lease: &Lease<'_>,
+        lease: &Lease,
     ) -> Result<Bytes> {
         message.reserve(length - message.len());
         while message.len() < length {

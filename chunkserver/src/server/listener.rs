@@ -34,12 +34,12 @@ pub(super) struct Listener {
 }
 
 impl Listener {
-    pub async fn bind(text: &str, options: &ServerOptions) -> Result<Self> {
+    pub async fn bind(text: &str, options: &ServerOptions, authenticates: bool) -> Result<Self> {
         let address = resolve(text).await?;
-        if !options.may_listen_on(address.ip()) {
+        if !options.may_listen_on(address.ip(), authenticates) {
             return Err(invalid(format!(
                 "refusing to listen on {address}, which other hosts can reach, without both TLS \
-                 and authentication (tokens or client certificates); set them up, listen on \
+                 and authentication (tokens, S3 keys or client certificates); set them up, listen on \
                  127.0.0.1, or allow it with --insecure"
             )));
         }

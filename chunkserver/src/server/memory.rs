@@ -3,9 +3,9 @@
 //! | Share of the budget | Holds | Bounded by |
 //! |---|---|---|
 //! | 1/10 | bytes that are received and not yet taken, or queued and not yet sent | [`Windows`] |
-//! | 1/16 | stripes, which can be verified only whole | a [`Pool`] |
+//! | 1/16 | stripes, signed chunks and XML, which can be verified only whole | a [`Pool`] |
 //! | 1/64 | listings on their way out | a [`Pool`] |
-//! | 1/64 | large batches and their replies | a [`Pool`] |
+//! | 1/64 | large batches, decoded XML, and their replies | a [`Pool`] |
 //!
 //! Data frames need no pool: they pass through in both directions without being assembled.
 
@@ -13,22 +13,16 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
-use tokio::sync::{Semaphore, SemaphorePermit, watch};
-use tokio::time::{Instant, sleep};
+use tokio::sync::watch;
+use tokio::time::sleep;
 
 use crate::wire::chunk::LISTING_BYTES_MAX;
-use crate::{Error, ErrorKind};
+use crate::wire::lease::Pool;
 
 /// The stream windows to choose from. A window that shrinks does not take back what has already
 /// been sent, so each size but the last has its own quarter of the memory.
 const WINDOWS_BYTES: [u32; 5] = [2 << 20, 512 << 10, 128 << 10, 32 << 10, 16 << 10];
 const WINDOW_GROWTH_INTERVAL: Duration = Duration::from_millis(250);
-
-/// How long a client may hold a lease that others wait for, without moving any bytes.
-const LEASE_GRACE: Duration = Duration::from_secs(5);
-const LEASE_AWAITED_MAX: Duration = Duration::from_secs(60);
-/// The mean rate, after the grace, below which such a client counts as stalled too.
-const LEASE_BYTES_PER_SECOND_MIN: f64 = 64.0 * 1024.0;
 
 pub(super) struct Memory {
     pub windows: Arc<Windows>,
@@ -115,84 +109,11 @@ impl Drop for Seat {
     }
 }
 
-/// Bytes that streams borrow, first come first served.
-pub(super) struct Pool {
-    bytes: Semaphore,
-    bytes_max: usize,
-    /// Has a receiver for each stream that waits.
-    waiters: watch::Sender<()>,
-}
-
-pub(super) struct Lease<'a> {
-    pool: &'a Pool,
-    _bytes: SemaphorePermit<'a>,
-    since: Instant,
-}
-
-impl Pool {
-    fn new(bytes: usize) -> Self {
-        Self {
-            bytes: Semaphore::new(bytes),
-            bytes_max: bytes,
-            waiters: watch::Sender::new(()),
-        }
-    }
-
-    /// A lease that is larger than the pool takes all of it.
-    pub async fn lease(&self, bytes: usize) -> Lease<'_> {
-        let _waiting = self.waiters.subscribe();
-        let permit = self
-            .bytes
-            .acquire_many(bytes.min(self.bytes_max) as u32)
-            .await;
-        Lease {
-            pool: self,
-            _bytes: permit.expect("the semaphore is never closed"),
-            since: Instant::now(),
-        }
-    }
-}
-
-impl Lease<'_> {
-    /// Resolves once others have waited for a long time, however busy the holder is.
-    pub async fn outstayed(&self) -> Error {
-        let mut waited = Duration::ZERO;
-        while waited < LEASE_AWAITED_MAX {
-            sleep(LEASE_GRACE).await;
-            let is_awaited = self.pool.waiters.receiver_count() > 0;
-            waited = if is_awaited {
-                waited + LEASE_GRACE
-            } else {
-                Duration::ZERO
-            };
-        }
-        let message = "the upload kept the memory of a large batch from others for a minute; \
-                       upload to a temporary key, and rename that in the batch";
-        Error::new(ErrorKind::Aborted, message)
-    }
-
-    /// To be raced against a wait for the client, which has moved `moved_bytes` under this lease.
-    /// Resolves once the client is too slow while others wait.
-    pub async fn forfeited(&self, moved_bytes: usize) -> Error {
-        let earned = Duration::from_secs_f64(moved_bytes as f64 / LEASE_BYTES_PER_SECOND_MIN);
-        let allowed = (LEASE_GRACE + earned).saturating_sub(self.since.elapsed());
-        sleep(allowed.min(LEASE_GRACE)).await;
-        while self.pool.waiters.receiver_count() == 0 {
-            sleep(LEASE_GRACE / 20).await;
-        }
-        let message = "the stream stalled within a message while others waited for its memory; \
-                       start it again";
-        Error::new(ErrorKind::Aborted, message)
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use tokio::time::timeout;
 
     use super::*;
-
-    const HOUR: Duration = Duration::from_secs(3600);
 
     #[tokio::test(start_paused = true)]
     async fn streams_that_each_fill_the_window_they_met_stay_within_the_share() {
@@ -209,16 +130,5 @@ mod tests {
         assert_eq!(windows.current(), 16 << 10);
         let _ = timeout(WINDOW_GROWTH_INTERVAL * 3, windows.regrow()).await;
         assert_eq!(windows.current(), 2 << 20);
-    }
-
-    #[tokio::test(start_paused = true)]
-    async fn stalled_lease_is_forfeited_only_when_another_stream_waits() {
-        let pool = Pool::new(10);
-        let lease = pool.lease(10).await;
-        assert!(timeout(HOUR, lease.forfeited(0)).await.is_err());
-        tokio::select! {
-            error = lease.forfeited(0) => assert_eq!(error.kind(), ErrorKind::Aborted),
-            _ = timeout(HOUR, pool.lease(1)) => panic!("the lease was kept"),
-        }
     }
 }

@@ -1,4 +1,4 @@
-//! Serves a [`Store`] over gRPC, with metrics and a status page beside it.
+//! Serves a [`Store`] over gRPC and S3, with metrics and a status page beside it.
 //!
 //! ```no_run
 //! use chunkserver::server::{Server, ServerOptions};
@@ -26,6 +26,8 @@ mod outbound;
 mod protocol;
 mod read;
 mod relay;
+#[cfg(feature = "s3")]
+mod s3;
 mod services;
 mod write;
 
@@ -39,6 +41,8 @@ use listener::Listener;
 use memory::Memory;
 use monitor::Metrics;
 pub use options::ServerOptions;
+#[cfg(feature = "s3")]
+pub use s3::S3Options;
 use tokio::sync::{Semaphore, watch};
 use tokio_util::sync::CancellationToken;
 use tonic::service::Routes;
@@ -58,6 +62,8 @@ pub struct Server {
     reloader: Reloader,
     grpc: Listener,
     monitor: Option<Listener>,
+    #[cfg(feature = "s3")]
+    s3: Option<Listener>,
 }
 
 /// What all connections and calls of a running server share.
@@ -79,7 +85,7 @@ struct Context {
 }
 
 impl Server {
-    /// Reads the certificates and tokens, and binds the addresses. It needs no store, so that a
+    /// Reads the certificates, tokens and keys, and binds the addresses. It needs no store, so that a
     /// mistake shows before a pool is opened.
     ///
     /// An address beyond loopback is refused unless there is both TLS and authentication, or
@@ -88,12 +94,20 @@ impl Server {
         options.check()?;
         let options = Arc::new(options);
         let reloader = Reloader::new(options.clone())?;
-        let grpc = Listener::bind(&options.listen, &options).await?;
+        let grpc = Listener::bind(&options.listen, &options, options.authenticates()).await?;
         let monitor = match &options.metrics_listen {
-            Some(address) => Some(Listener::bind(address, &options).await?),
+            Some(address) => {
+                Some(Listener::bind(address, &options, options.authenticates()).await?)
+            }
             None => None,
         };
         Ok(Self {
+            #[cfg(feature = "s3")]
+            s3: match &options.s3 {
+                // Every S3 request is signed.
+                Some(s3) => Some(Listener::bind(&s3.listen, &options, true).await?),
+                None => None,
+            },
             options,
             reloader,
             grpc,
@@ -116,12 +130,18 @@ impl Server {
         self.monitor.as_ref().map(|monitor| self.url_of(monitor))
     }
 
+    /// The URL of the S3 front, if there is one.
+    #[cfg(feature = "s3")]
+    pub fn s3_url(&self) -> Option<String> {
+        self.s3.as_ref().map(|s3| self.url_of(s3))
+    }
+
     fn url_of(&self, listener: &Listener) -> String {
         let scheme = self.options.tls.as_ref().map_or("http", |_| "https");
         format!("{scheme}://{}", listener.address)
     }
 
-    /// A handle that reloads the certificates and tokens, also while the server runs.
+    /// A handle that reloads the certificates, tokens and keys, also while the server runs.
     pub fn reloader(&self) -> Reloader {
         self.reloader.clone()
     }
@@ -148,6 +168,15 @@ impl Server {
             if let Some(listener) = self.monitor {
                 (listener.run(&context, monitor::CONNECTIONS_MAX, monitor::serve)).await;
             }
+        };
+        #[cfg(feature = "s3")]
+        let monitor = {
+            let front = (self.options.s3.as_ref())
+                .map(|options| s3::front(&context, options))
+                .transpose()?;
+            let s3 =
+                (self.s3.zip(front)).map(|(listener, front)| s3::run(listener, &context, front));
+            futures::future::join(monitor, futures::future::OptionFuture::from(s3))
         };
         tokio::join!(stop, grpc, monitor);
         Ok(())

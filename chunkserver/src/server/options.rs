@@ -13,6 +13,8 @@ use crate::wire::invalid;
 pub struct ServerOptions {
     pub(super) listen: String,
     pub(super) metrics_listen: Option<String>,
+    #[cfg(feature = "s3")]
+    pub(super) s3: Option<super::S3Options>,
     pub(super) tls: Option<(PathBuf, PathBuf)>,
     pub(super) client_ca: Option<PathBuf>,
     pub(super) client_role: Role,
@@ -29,6 +31,8 @@ impl Default for ServerOptions {
         Self {
             listen: DEFAULT_ADDRESS.into(),
             metrics_listen: None,
+            #[cfg(feature = "s3")]
+            s3: None,
             tls: None,
             client_ca: None,
             client_role: Role::Admin,
@@ -58,6 +62,13 @@ impl ServerOptions {
     /// gRPC. Default: off.
     pub fn metrics_listen(mut self, address: impl Into<String>) -> Self {
         self.metrics_listen = Some(address.into());
+        self
+    }
+
+    /// Also serves S3, with the same TLS, limits and memory as gRPC. Default: off.
+    #[cfg(feature = "s3")]
+    pub fn s3(mut self, options: super::S3Options) -> Self {
+        self.s3 = Some(options);
         self
     }
 
@@ -92,7 +103,7 @@ impl ServerOptions {
         self
     }
 
-    /// The most gRPC connections; further ones are closed at once. Default: 2,048.
+    /// The most gRPC connections, and the most S3 ones; further ones are closed at once. Default: 2,048.
     pub fn connections_max(mut self, connections: usize) -> Self {
         self.connections_max = connections;
         self
@@ -130,6 +141,8 @@ impl ServerOptions {
                 )));
             }
         }
+        #[cfg(feature = "s3")]
+        self.s3.iter().try_for_each(super::S3Options::check)?;
         if self.idle_timeout.is_zero() {
             return Err(invalid("the idle timeout must be above zero"));
         }
@@ -141,8 +154,12 @@ impl ServerOptions {
         Ok(())
     }
 
-    pub(super) fn may_listen_on(&self, address: IpAddr) -> bool {
-        let authenticates = self.client_ca.is_some() || !self.token_files.is_empty();
+    /// Whether gRPC and the status page ask who their callers are.
+    pub(super) fn authenticates(&self) -> bool {
+        self.client_ca.is_some() || !self.token_files.is_empty()
+    }
+
+    pub(super) fn may_listen_on(&self, address: IpAddr, authenticates: bool) -> bool {
         let protected = self.tls.is_some() && authenticates;
         address.to_canonical().is_loopback() || protected || self.insecure
     }
@@ -164,10 +181,13 @@ mod tests {
             (ServerOptions::new().insecure(true), true),
         ] {
             for address in ["0.0.0.0", "::"] {
-                assert_eq!(options.may_listen_on(address.parse().unwrap()), allowed);
+                assert_eq!(
+                    options.may_listen_on(address.parse().unwrap(), options.authenticates()),
+                    allowed
+                );
             }
             for address in ["127.0.0.1", "::1", "::ffff:127.0.0.1"] {
-                assert!(options.may_listen_on(address.parse().unwrap()));
+                assert!(options.may_listen_on(address.parse().unwrap(), options.authenticates()));
             }
         }
     }

@@ -11,11 +11,11 @@ use tower::ServiceExt;
 
 use super::Context;
 use super::inbound::{self, Inbound};
-use super::memory::Lease;
 use super::method::Handling;
 use super::outbound::{self, Outbound};
 use crate::wire::chunk::LISTING_BYTES_MAX;
 use crate::wire::error::to_status;
+use crate::wire::lease::Lease;
 use crate::{Error, ErrorKind, Result};
 
 pub(super) async fn serve(
@@ -73,7 +73,7 @@ fn body(first: Option<Bytes>, rest: Option<Inbound>) -> Body {
 async fn reply(
     context: &Context,
     mut body: Body,
-    lease: Option<Lease<'_>>,
+    lease: Option<Lease>,
     outbound: &mut Outbound,
 ) -> Result<Status> {
     let mut sent_bytes = 0;
@@ -92,7 +92,7 @@ async fn reply(
 pub(super) async fn send(
     context: &Context,
     mut data: Bytes,
-    lease: Option<&Lease<'_>>,
+    lease: Option<&Lease>,
     sent_bytes: &mut usize,
     outbound: &mut Outbound,
 ) -> Result<()> {

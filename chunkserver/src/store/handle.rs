@@ -9,6 +9,7 @@ use futures::FutureExt;
 use super::chunk::Chunk;
 use super::engine::{Engine, KeyRange};
 use super::errors::{closed, no_such_key};
+use super::holds::Holds;
 use super::journal::View;
 use super::open::{self, Running};
 use super::options::{FormatOptions, StoreOptions};
@@ -16,7 +17,7 @@ use super::read::{Download, Purpose};
 use super::shared::Shared;
 use super::tasks::{admin, scrub};
 use super::write::{self, Upload};
-use crate::api::{Namespace, Position, Private};
+use crate::api::{Hold, Namespace, Position, Private, PrivateChunks, PrivateUpload};
 use crate::device::DriveSource;
 use crate::{
     Batch, ChunkDownload, ChunkInfo, ChunkUpload, Chunks, DeleteOptions, Deletion, DriveId, Error,
@@ -36,6 +37,7 @@ use crate::{
 pub struct Store {
     running: Arc<Running>,
     namespace: Namespace,
+    holds: Holds,
 }
 
 impl std::fmt::Debug for Store {
@@ -66,6 +68,7 @@ impl Store {
         Ok(Self {
             running,
             namespace: Namespace::Public,
+            holds: Holds::default(),
         })
     }
 
@@ -364,10 +367,27 @@ impl Chunks for Store {
         write::batch(self.shared(), self.namespace, batch).await
     }
 
-    fn private(&self, _: Private) -> Option<Arc<dyn Chunks>> {
+    fn private(&self, _: Private) -> Option<Arc<dyn PrivateChunks>> {
         Some(Arc::new(Self {
-            running: self.running.clone(),
             namespace: Namespace::Private,
+            ..self.clone()
         }))
+    }
+}
+
+#[async_trait]
+impl PrivateChunks for Store {
+    async fn start_put(&self, key: &str, length: u64) -> Result<Box<dyn PrivateUpload>> {
+        Ok(Box::new(
+            Self::put_stream(self, key, PutOptions::new().length_hint(length)).await?,
+        ))
+    }
+
+    async fn hold(&self, name: &str) -> Result<Hold> {
+        Ok(self.holds.hold(name))
+    }
+
+    async fn is_held(&self, name: &str) -> Result<bool> {
+        Ok(self.holds.is_held(name))
     }
 }

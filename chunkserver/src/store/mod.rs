@@ -7,6 +7,7 @@ mod errors;
 mod events;
 #[cfg(test)]
 mod hold_timer;
+mod holds;
 mod ids;
 mod memory;
 mod quorum;

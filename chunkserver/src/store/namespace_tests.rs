@@ -33,7 +33,10 @@ async fn each_namespace_sees_and_changes_only_its_own_keys() {
         .unwrap();
     public.put(" ", "public", PutOptions::new()).await.unwrap();
 
-    for (chunks, foreign, count) in [(&public as &dyn Chunks, &*short, 1), (&*private, " ", 2)] {
+    for (chunks, foreign, count) in [
+        (&public as &dyn Chunks, &*short, 1),
+        (&*private as &dyn Chunks, " ", 2),
+    ] {
         let refusals = [
             chunks.stat(foreign).await.err(),
             chunks.get(foreign, GetOptions::new()).await.err(),

@@ -6,6 +6,7 @@ pub(crate) mod chunk;
 pub(crate) mod credentials;
 pub(crate) mod edit;
 pub(crate) mod error;
+pub(crate) mod lease;
 pub(crate) mod stripe;
 
 use crate::{Error, ErrorKind};

@@ -1,4 +1,4 @@
-//! `salvage`: copy every readable chunk into a directory, with a manifest.
+//! `salvage`: copy every readable chunk and S3 object into a directory, with a manifest.
 
 mod names;
 
@@ -7,9 +7,9 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use chunkserver::ChunkInfo;
 use chunkserver::offline::Salvage;
-use futures::TryStreamExt;
+use chunkserver::s3::{Salvaged, salvaged};
+use futures::{StreamExt, TryStreamExt, stream};
 use indicatif::ProgressBar;
 use names::Names;
 use serde::Serialize;
@@ -105,15 +105,15 @@ async fn copy_all(salvage: &Salvage, directory: &Path, manifest: &Path) -> Resul
     };
     fs::create_dir_all(directory)?;
     let mut manifest = File::create_new(manifest)?;
-    let chunks = salvage.chunks();
+    let found = salvaged(salvage).await;
     let bar = progress::bytes(
         "salvage",
-        Some(chunks.iter().map(|chunk| chunk.length).sum()),
+        Some(found.iter().map(|found| found.chunk.length).sum()),
     );
     let mut names = Names::default();
-    for chunk in &chunks {
+    for found @ Salvaged { chunk, .. } in &found {
         let draft = get::draft_in(directory)?;
-        let outcome = match copy(salvage, chunk, draft.as_file(), &bar).await? {
+        let outcome = match copy(salvage, found, draft.as_file(), &bar).await? {
             Ok(()) => {
                 report.salvaged_chunks += 1;
                 report.salvaged_bytes += chunk.length;
@@ -138,14 +138,13 @@ async fn copy_all(salvage: &Salvage, directory: &Path, manifest: &Path) -> Resul
 /// The outer error is the destination's and ends the run. The inner one costs only this chunk.
 async fn copy(
     salvage: &Salvage,
-    chunk: &ChunkInfo,
+    Salvaged { chunk, keys, .. }: &Salvaged,
     mut file: &File,
     bar: &ProgressBar,
 ) -> io::Result<chunkserver::Result<()>> {
-    let mut download = match salvage.read(&chunk.key) {
-        Ok(download) => download,
-        Err(error) => return Ok(Err(error)),
-    };
+    let mut download = stream::iter(keys)
+        .map(|key| salvage.read(key))
+        .try_flatten();
     loop {
         match download.try_next().await {
             Ok(Some(piece)) => {

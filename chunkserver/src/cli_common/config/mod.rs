@@ -169,6 +169,23 @@ settings! {
     #[serde(deserialize_with = "parsed")]
     shutdown_timeout: Delay,
 
+    /// Where to serve S3 [default: nowhere]
+    #[arg(help_heading = "S3", value_name = "ADDR")]
+    #[serde(deserialize_with = "parsed")]
+    s3_listen: Address,
+
+    /// The keys that may sign S3 requests, as `s3-key` prints them
+    #[arg(help_heading = "S3", value_name = "FILE")]
+    s3_keys_file: PathBuf,
+
+    /// The region that buckets are said to be in [default: us-east-1]
+    #[arg(help_heading = "S3", value_name = "NAME")]
+    s3_region: String,
+
+    /// Also find buckets under host names such as BUCKET.NAME
+    #[arg(help_heading = "S3", value_name = "NAME")]
+    s3_domain: String,
+
     /// The least severe messages to log [default: info]
     #[arg(help_heading = "Logs", value_name = "LEVEL", ignore_case = true)]
     #[serde(deserialize_with = "named")]
@@ -236,6 +253,7 @@ impl Config {
             &mut self.read_token_file,
             &mut self.write_token_file,
             &mut self.admin_token_file,
+            &mut self.s3_keys_file,
         ];
         for file in files.into_iter().flatten() {
             *file = directory.join(&*file);

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, bail, ensure};
 use chunkserver::device::{DriveSource, Paths};
-use chunkserver::server::{Role, ServerOptions};
+use chunkserver::server::{Role, S3Options, ServerOptions};
 use chunkserver::{Fill, Spread, StoreOptions};
 
 use super::{AllocatorName, Config, RoleName};
@@ -20,6 +20,7 @@ trait Builder: Sized {
 
 impl Builder for StoreOptions {}
 impl Builder for ServerOptions {}
+impl Builder for S3Options {}
 
 impl Config {
     pub(crate) fn paths(&self) -> Result<Paths> {
@@ -57,6 +58,21 @@ impl Config {
             .with(self.background_share, |o, v| o.background_share(v.0))
     }
 
+    fn s3_options(&self) -> Result<Option<S3Options>> {
+        let options = match (&self.s3_listen, &self.s3_keys_file) {
+            (Some(listen), Some(keys)) => S3Options::new(&listen.0, keys),
+            (Some(_), None) => bail!(
+                "s3_listen needs s3_keys_file; `chunkserver s3-key` prints an entry for that file"
+            ),
+            (None, _) => return Ok(None),
+        };
+        Ok(Some(
+            options
+                .with(self.s3_region.as_deref(), S3Options::region)
+                .with(self.s3_domain.as_deref(), S3Options::domain),
+        ))
+    }
+
     pub(crate) fn server_options(&self) -> Result<ServerOptions> {
         let options = match (&self.tls_cert, &self.tls_key) {
             (Some(cert), Some(key)) => ServerOptions::new().tls(cert, key),
@@ -72,6 +88,7 @@ impl Config {
             .with(self.listen.as_ref(), |o, v| o.listen(&v.0))
             .with(self.metrics_listen.as_ref(), |o, v| o.metrics_listen(&v.0))
             .with(self.tls_client_ca.as_ref(), ServerOptions::client_ca)
+            .with(self.s3_options()?, ServerOptions::s3)
             .with(role, ServerOptions::client_role)
             .with(self.read_token_file.as_ref(), |o, v| {
                 o.token_file(Role::Read, v)

@@ -58,7 +58,8 @@ fn the_example_shows_a_valid_value_for_every_setting() {
 fn crlf_and_a_byte_order_mark_change_nothing() {
     let text = full_example()
         .replace("\"tls/", "\"/tls/")
-        .replace("\"tokens/", "\"/tokens/");
+        .replace("\"tokens/", "\"/tokens/")
+        .replace("\"s3-keys", "\"/s3-keys");
     let (clean, crlf) = (load(&text).unwrap(), text.replace('\n', "\r\n"));
     for variant in [format!("\u{feff}{text}"), format!("\u{feff}{crlf}"), crlf] {
         assert_eq!(load(&variant).unwrap(), clean);

@@ -21,6 +21,15 @@ pub(in crate::server) struct Metrics {
     connections: IntGauge,
     pub refused_connections: IntCounter,
     pub failed_handshakes: IntCounter,
+    #[cfg(feature = "s3")]
+    pub s3: S3Metrics,
+}
+
+#[cfg(feature = "s3")]
+pub(in crate::server) struct S3Metrics {
+    requests: IntCounterVec,
+    durations: HistogramVec,
+    connections: IntGauge,
 }
 
 /// Counts a call when dropped, also if its connection took it down.
@@ -70,6 +79,8 @@ impl Metrics {
                 "failed_handshakes_total",
                 "TLS handshakes that failed, such as for an unknown certificate.",
             ),
+            #[cfg(feature = "s3")]
+            s3: S3Metrics::new(&registry),
             registry,
         }
     }
@@ -93,6 +104,39 @@ impl Metrics {
         let mut families = super::pool_metrics::collect(status).gather();
         families.extend(self.registry.gather());
         (TextEncoder::new().encode_to_string(&families)).expect("no gathered family is empty")
+    }
+}
+
+#[cfg(feature = "s3")]
+impl S3Metrics {
+    fn new(registry: &Registry) -> Self {
+        let requests = Opts::new("s3_requests_total", "S3 requests that have been answered.");
+        let durations = HistogramOpts::new(
+            "s3_request_duration_seconds",
+            "The time until the reply to an S3 request began.",
+        );
+        let durations = durations.buckets(DURATION_BUCKETS_SECONDS.into());
+        Self {
+            requests: register(
+                registry,
+                IntCounterVec::new(requests, &["operation", "status"]),
+            ),
+            durations: register(registry, HistogramVec::new(durations, &["operation"])),
+            connections: register(
+                registry,
+                IntGauge::new("s3_connections", "Open S3 connections."),
+            ),
+        }
+    }
+
+    pub fn count(&self, operation: &str, status: &str, time: std::time::Duration) {
+        self.requests.with_label_values(&[operation, status]).inc();
+        (self.durations.with_label_values(&[operation])).observe(time.as_secs_f64());
+    }
+
+    pub fn count_connection(&self) -> ConnectionRecord {
+        self.connections.inc();
+        ConnectionRecord(self.connections.clone())
     }
 }
 

@@ -82,7 +82,16 @@ impl Engine {
     pub fn list(&self, namespace: Namespace, options: &ListOptions) -> Page {
         let (prefix, after) = (options.prefix.as_str(), options.start_after.as_deref());
         let range = KeyRange { namespace, prefix };
-        let (mut page, mut next) = (Page::default(), Some(range.start(after)));
+        // The lost chunks of both namespaces are listed, or an operator would never learn of some.
+        let start = match options.lost_only {
+            true => KeyRange {
+                namespace: Namespace::Private,
+                prefix,
+            }
+            .start(after),
+            false => range.start(after),
+        };
+        let (mut page, mut next) = (Page::default(), Some(start));
         while let Some(start) = next.take() {
             for (key, found) in self.listed_from(range, &start, options.lost_only) {
                 let delimiter = Some(&options.delimiter).filter(|delimiter| !delimiter.is_empty());
@@ -99,10 +108,12 @@ impl Engine {
                     next = after_all_of(common);
                     break;
                 }
-                page.chunks.push(match found {
+                let mut chunk = match found {
                     Found::Durable(chunk) => chunk.decode().into_info(),
                     Found::Pending(chunk) => chunk.without_extents().into_info(),
-                });
+                };
+                chunk.attributes.retain(|_, _| range.contains(key));
+                page.chunks.push(chunk);
             }
         }
         page
@@ -120,7 +131,7 @@ impl Engine {
         let keys = self
             .catalog
             .lost_keys_from(start)
-            .take_while(move |key| range.contains(key));
+            .take_while(move |key| key.starts_with(range.prefix));
         let chunks = keys.filter_map(|key| self.catalog.chunks_from(key).next());
         Box::new(chunks.map(|chunk| (chunk.key(), Found::Durable(chunk))))
     }

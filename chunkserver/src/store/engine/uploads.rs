@@ -125,7 +125,7 @@ impl Uploads {
         let reserved = self.by_id.values().map(|upload| upload.reserved_bytes);
         assert_eq!(
             self.reserved_bytes,
-            reserved.sum(),
+            reserved.sum::<u64>(),
             "the uploads' reservations have drifted"
         );
     }

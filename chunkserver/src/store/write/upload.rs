@@ -13,7 +13,7 @@ use super::conditions::check_latest;
 use super::draft::Draft;
 use super::stager::Stager;
 use super::waiting::{retry, wait};
-use crate::api::{Namespace, Position};
+use crate::api::{Namespace, Position, PrivateUpload};
 use crate::store::engine::{Blocked, Engine, Growth};
 use crate::store::shared::Shared;
 use crate::{ChunkUpload, Error, ErrorKind, FlushToken, PutOptions, Receipt, Result, limits};
@@ -238,5 +238,22 @@ impl ChunkUpload for Upload {
 
     async fn finish(self: Box<Self>) -> Result<Receipt> {
         Upload::finish(*self).await
+    }
+}
+
+#[async_trait]
+impl PrivateUpload for Upload {
+    async fn try_finish(&mut self, options: PutOptions) -> Result<Receipt> {
+        let Draft { key, position, .. } = &self.draft;
+        options.check_limits(Namespace::of(key), key, *position)?;
+        self.draft.options = options;
+        let outcome = self.shared().while_open(self.complete()).await;
+        // These refusals come before anything is committed.
+        if let Err(ErrorKind::ConditionFailed | ErrorKind::NotFound) =
+            outcome.as_ref().map_err(Error::kind)
+        {
+            self.end_call();
+        }
+        outcome
     }
 }

@@ -1,0 +1,92 @@
+//! Access control lists. Everything has one owner and is private, and that cannot be changed.
+
+use s3s::dto::{self, AccessControlPolicy, Grant, Grantee, Owner, Permission, Type};
+
+use super::Call;
+use crate::s3::error::Result;
+use crate::s3::model::names::ObjectName;
+
+pub(in crate::s3) const OWNER: &str = "chunkserver";
+
+pub(super) fn owner() -> Option<Owner> {
+    Some(Owner {
+        display_name: Some(OWNER.into()),
+        id: Some(OWNER.into()),
+    })
+}
+
+fn grants() -> Option<Vec<Grant>> {
+    let grantee = Grantee {
+        display_name: Some(OWNER.into()),
+        email_address: None,
+        id: Some(OWNER.into()),
+        type_: Type::from_static(Type::CANONICAL_USER),
+        uri: None,
+    };
+    Some(vec![Grant {
+        grantee: Some(grantee),
+        permission: Some(Permission::from_static(Permission::FULL_CONTROL)),
+    }])
+}
+
+/// A canned list has been checked with the headers.
+fn check_private(policy: Option<AccessControlPolicy>) -> Result<()> {
+    let is_private = |grant: &Grant| {
+        grant
+            .grantee
+            .as_ref()
+            .is_some_and(|grantee| grantee.id.as_deref() == Some(OWNER))
+            && grant
+                .permission
+                .as_ref()
+                .is_some_and(|permission| permission.as_str() == Permission::FULL_CONTROL)
+    };
+    let grants = policy.map(|policy| policy.grants.unwrap_or_default());
+    require!(
+        grants.is_none_or(|grants| !grants.is_empty() && grants.iter().all(is_private)),
+        NotImplemented,
+        "only the private ACL is supported; the roles of keys decide who may do what"
+    );
+    Ok(())
+}
+
+pub(super) async fn get_bucket_acl(
+    call: &mut Call,
+    input: dto::GetBucketAclInput,
+) -> Result<dto::GetBucketAclOutput> {
+    call.settings(&input.bucket).await?;
+    Ok(dto::GetBucketAclOutput {
+        grants: grants(),
+        owner: owner(),
+    })
+}
+
+pub(super) async fn put_bucket_acl(
+    call: &mut Call,
+    input: dto::PutBucketAclInput,
+) -> Result<dto::PutBucketAclOutput> {
+    call.settings(&input.bucket).await?;
+    check_private(input.access_control_policy).map(|()| Default::default())
+}
+
+pub(super) async fn get_object_acl(
+    call: &mut Call,
+    input: dto::GetObjectAclInput,
+) -> Result<dto::GetObjectAclOutput> {
+    let name = ObjectName::new(input.bucket, input.key)?;
+    retrying!(call.find(&name, input.version_id.as_deref()).await)?;
+    Ok(dto::GetObjectAclOutput {
+        grants: grants(),
+        owner: owner(),
+        ..Default::default()
+    })
+}
+
+pub(super) async fn put_object_acl(
+    call: &mut Call,
+    input: dto::PutObjectAclInput,
+) -> Result<dto::PutObjectAclOutput> {
+    let name = ObjectName::new(input.bucket, input.key)?;
+    retrying!(call.find(&name, input.version_id.as_deref()).await)?;
+    check_private(input.access_control_policy).map(|()| Default::default())
+}

@@ -1,0 +1,229 @@
+//! Making, listing and deleting buckets, and their versioning.
+
+use s3s::dto::{self, BucketVersioningStatus};
+
+use super::Call;
+use super::acl::owner;
+use crate::s3::error::{Refusal, Result};
+use crate::s3::keys::Role;
+use crate::s3::model::bucket::{self, Bucket, Settings, Versioning};
+use crate::s3::model::cursor::{Cursor, Scope};
+use crate::s3::model::names::Kind;
+use crate::s3::model::record::{self, SECOND, holding, timestamp};
+use crate::s3::model::upload::Upload;
+use crate::{Batch, Compose, Condition};
+
+/// S3 names this region by no name, and lets a bucket in it be created twice.
+const FIRST_REGION: &str = "us-east-1";
+const PAGE_BUCKETS_MAX: i32 = 10_000;
+
+pub(super) async fn list_buckets(
+    call: &mut Call,
+    input: dto::ListBucketsInput,
+) -> Result<dto::ListBucketsOutput> {
+    let (limit, region) = (
+        input.max_buckets.unwrap_or(PAGE_BUCKETS_MAX),
+        &call.setting.region,
+    );
+    require!(
+        (1..=PAGE_BUCKETS_MAX).contains(&limit),
+        InvalidArgument,
+        "max-buckets must be from 1 to {PAGE_BUCKETS_MAX}"
+    );
+    let scope = Scope {
+        prefix: input.prefix.as_deref().unwrap_or_default(),
+        delimiter: "",
+    };
+    let mut cursor = Cursor::new(
+        call.backend(),
+        Kind::Bucket.prefix(),
+        scope,
+        input.continuation_token.as_deref().unwrap_or_default(),
+    );
+    let (mut buckets, mut continuation_token) = (Vec::<dto::Bucket>::new(), None);
+    while input
+        .bucket_region
+        .as_ref()
+        .is_none_or(|wanted| wanted == region)
+        && let Some(entry) = cursor.next().await?
+    {
+        let Some(chunk) = entry.chunk.filter(|_| call.caller.covers(&entry.name)) else {
+            continue;
+        };
+        if buckets.len() == limit as usize {
+            continuation_token = buckets.last().and_then(|last| last.name.clone());
+            break;
+        }
+        buckets.push(dto::Bucket {
+            bucket_region: Some(region.clone()),
+            creation_date: Some(timestamp(
+                Bucket::of(chunk)?.value.created / SECOND * SECOND,
+            )),
+            name: Some(entry.name),
+        });
+    }
+    Ok(dto::ListBucketsOutput {
+        buckets: Some(buckets),
+        continuation_token,
+        owner: owner(),
+        prefix: input.prefix,
+    })
+}
+
+pub(super) async fn create_bucket(
+    call: &mut Call,
+    input: dto::CreateBucketInput,
+) -> Result<dto::CreateBucketOutput> {
+    let (name, region) = (&input.bucket, &call.setting.region);
+    let configuration = input.create_bucket_configuration.unwrap_or_default();
+    require!(
+        configuration.bucket.is_none() && configuration.location.is_none(),
+        NotImplemented,
+        "directory buckets are not supported"
+    );
+    let wanted = configuration
+        .location_constraint
+        .as_ref()
+        .map_or("", |wanted| wanted.as_str());
+    require!(
+        wanted.is_empty() || wanted == region,
+        InvalidLocationConstraint,
+        "this server's region is {region:?}, not {wanted:?}"
+    );
+    let has_lock = input.object_lock_enabled_for_bucket == Some(true);
+    if has_lock {
+        call.caller
+            .check_role(Role::Admin, "enabling object lock")?;
+    }
+    let versioning = if has_lock {
+        Versioning::Enabled
+    } else {
+        Versioning::Never
+    };
+    let settings = Settings {
+        created: record::now(),
+        versioning,
+        has_lock,
+        ..Settings::default()
+    };
+    let compose = holding(Compose::new().condition(Condition::IfAbsent), &settings);
+    match call
+        .backend()
+        .compose(&bucket::chunk_key(name), compose)
+        .await
+        .map_err(Refusal::from)
+    {
+        Err(refusal) if refusal.is_race() => {
+            require!(
+                region == FIRST_REGION && !has_lock,
+                BucketAlreadyOwnedByYou,
+                "the bucket {name:?} exists already"
+            );
+        }
+        outcome => drop(outcome?),
+    }
+    Ok(dto::CreateBucketOutput {
+        location: Some(format!("/{name}")),
+    })
+}
+
+pub(super) async fn delete_bucket(
+    call: &mut Call,
+    input: dto::DeleteBucketInput,
+) -> Result<dto::DeleteBucketOutput> {
+    retrying!(try_delete(call, &input.bucket).await).map(|()| Default::default())
+}
+
+/// Unfinished uploads do not keep a bucket, and go with it.
+async fn try_delete(call: &Call, name: &str) -> Result<()> {
+    let (backend, mut if_empty) = (call.backend(), Batch::new());
+    let bucket = bucket::load(backend, name).await?;
+    for prefix in [Kind::Current, Kind::Version].map(|kind| kind.prefix_in(name)) {
+        if_empty = if_empty.check_empty(&prefix);
+        let is_empty = Cursor::all(backend, prefix).next().await?.is_none();
+        require!(
+            is_empty,
+            BucketNotEmpty,
+            "the bucket {name:?} still has objects, versions or delete markers"
+        );
+    }
+    let mut uploads = Cursor::all(backend, Kind::Upload.prefix_in(name));
+    while let Some(upload) = uploads.next_chunk().await? {
+        Upload::of(upload)?.abort(backend, if_empty.clone()).await?;
+    }
+    backend
+        .batch(bucket.delete(if_empty.check_empty(Kind::Upload.prefix_in(name))))
+        .await?;
+    Ok(())
+}
+
+pub(super) async fn head_bucket(
+    call: &mut Call,
+    input: dto::HeadBucketInput,
+) -> Result<dto::HeadBucketOutput> {
+    call.settings(&input.bucket).await?;
+    Ok(dto::HeadBucketOutput {
+        bucket_region: Some(call.setting.region.clone()),
+        ..Default::default()
+    })
+}
+
+pub(super) async fn get_bucket_location(
+    call: &mut Call,
+    input: dto::GetBucketLocationInput,
+) -> Result<dto::GetBucketLocationOutput> {
+    call.settings(&input.bucket).await?;
+    let region = Some(call.setting.region.clone()).filter(|region| region != FIRST_REGION);
+    Ok(dto::GetBucketLocationOutput {
+        location_constraint: region.map(Into::into),
+    })
+}
+
+pub(super) async fn get_bucket_versioning(
+    call: &mut Call,
+    input: dto::GetBucketVersioningInput,
+) -> Result<dto::GetBucketVersioningOutput> {
+    let status = match call.settings(&input.bucket).await?.versioning {
+        Versioning::Never => None,
+        Versioning::Enabled => Some(BucketVersioningStatus::ENABLED),
+        Versioning::Suspended => Some(BucketVersioningStatus::SUSPENDED),
+    };
+    Ok(dto::GetBucketVersioningOutput {
+        mfa_delete: None,
+        status: status.map(BucketVersioningStatus::from_static),
+    })
+}
+
+pub(super) async fn put_bucket_versioning(
+    call: &mut Call,
+    input: dto::PutBucketVersioningInput,
+) -> Result<dto::PutBucketVersioningOutput> {
+    let dto::VersioningConfiguration { mfa_delete, status } = input.versioning_configuration;
+    require!(
+        mfa_delete.is_none_or(|mfa| mfa.as_str() == dto::MFADelete::DISABLED),
+        NotImplemented,
+        "MFA delete is not supported"
+    );
+    let versioning = match status.as_ref().map(BucketVersioningStatus::as_str) {
+        Some(BucketVersioningStatus::ENABLED) => Versioning::Enabled,
+        Some(BucketVersioningStatus::SUSPENDED) => Versioning::Suspended,
+        _ => {
+            return Err(refusal!(
+                MalformedXML,
+                "the status must be Enabled or Suspended"
+            ));
+        }
+    };
+    let change = |settings: &mut Settings| {
+        require!(
+            !settings.has_lock || versioning == Versioning::Enabled,
+            InvalidBucketState,
+            "versioning cannot be suspended in a bucket with object lock"
+        );
+        settings.versioning = versioning;
+        Ok(())
+    };
+    call.update_bucket(&input.bucket, change)
+        .await
+        .map(|()| Default::default())
+}

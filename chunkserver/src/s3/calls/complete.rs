@@ -1,0 +1,281 @@
+//! CompleteMultipartUpload. The parts stay where they are, and the object is a list of them.
+
+use s3s::dto::{self, CompletedPart};
+
+use super::conditions::Conditions;
+use super::put::new_version_id;
+use super::{Call, lock, multipart};
+use crate::s3::checksum::{Algorithm, Checksum, etag_of_parts, type_name, with_checksum};
+use crate::s3::error::Result;
+use crate::s3::model::cursor::Cursor;
+use crate::s3::model::history::Content;
+use crate::s3::model::names::{self, ObjectName};
+use crate::s3::model::parts::{Part, PartDigests, PartList};
+use crate::s3::model::upload::Upload;
+use crate::s3::model::version::{Parts, Version};
+use crate::{Batch, Condition};
+
+const PART_BYTES_MIN: u64 = 5 << 20;
+const OBJECT_BYTES_MAX: u64 = 5 << 40;
+/// One batch deletes this many of the parts that the object leaves out.
+const UNUSED_AT_ONCE: usize = 64;
+
+struct Completion {
+    name: ObjectName,
+    id: String,
+    conditions: Conditions,
+    /// In ascending order of their numbers.
+    wanted: Vec<CompletedPart>,
+    size: Option<i64>,
+    checksum_type: Option<dto::ChecksumType>,
+}
+
+/// The parts of an upload, sorted by whether the object takes them.
+#[derive(Default)]
+struct Chosen {
+    list: PartList,
+    used: Vec<(PartDigests, u64)>,
+    unused: Vec<u32>,
+}
+
+pub(super) async fn complete_multipart_upload(
+    call: &mut Call,
+    input: dto::CompleteMultipartUploadInput,
+) -> Result<dto::CompleteMultipartUploadOutput> {
+    let wanted = input
+        .multipart_upload
+        .and_then(|upload| upload.parts)
+        .unwrap_or_default();
+    require!(
+        !wanted.is_empty(),
+        MalformedXML,
+        "the request lists no part"
+    );
+    require!(
+        wanted.is_sorted_by(|a, b| a.part_number < b.part_number),
+        InvalidPartOrder,
+        "the parts must be listed in ascending order, each once"
+    );
+    let completion = Completion {
+        name: ObjectName::new(input.bucket, input.key)?,
+        id: input.upload_id,
+        conditions: Conditions::of_write(input.if_match, input.if_none_match),
+        wanted,
+        size: input.mpu_object_size,
+        checksum_type: input.checksum_type,
+    };
+    let version = retrying!(completion.attempt(call).await)?;
+    let ObjectName { bucket, key } = completion.name;
+    let output = dto::CompleteMultipartUploadOutput {
+        location: Some(format!("/{bucket}/{}", urlencoding::encode(&key))),
+        bucket: Some(bucket),
+        key: Some(key),
+        e_tag: Some(version.e_tag()),
+        version_id: new_version_id(&version),
+        checksum_type: version
+            .checksum
+            .as_ref()
+            .map(|checksum| dto::ChecksumType::from_static(checksum.type_name())),
+        ..Default::default()
+    };
+    Ok(with_checksum!(version.checksum, output))
+}
+
+impl Completion {
+    async fn attempt(&self, call: &Call) -> Result<Version> {
+        let backend = call.backend();
+        let (upload, history) = (
+            multipart::load_own(call, &self.name, &self.id).await,
+            call.history(&self.name).await?,
+        );
+        // A client that has missed the reply asks again.
+        if let Some(current) = history
+            .current
+            .as_ref()
+            .filter(|current| self.has_made(&current.value))
+        {
+            return history
+                .confirm(backend)
+                .await
+                .map(|()| current.value.clone());
+        }
+        let mut upload = upload?;
+        self.conditions.check_write(call, &history)?;
+        upload.freeze(backend).await?;
+        let chosen = self.choose(call).await?;
+        let mut version = self.version(call, &upload, &chosen)?;
+        lock::keep_up_with_default(call, &history.bucket.value, &mut version);
+        let delete = |batch: Batch, &number: &u32| {
+            batch.delete(self.name.part(&self.id, number), Condition::Always)
+        };
+        let mut unused = chosen.unused.chunks(UNUSED_AT_ONCE);
+        let last = unused.next().unwrap_or_default();
+        for numbers in unused {
+            // Another completion may have chosen these parts, and must fail its condition.
+            upload
+                .rewrite(backend, numbers.iter().fold(Batch::new(), delete))
+                .await?;
+        }
+        let batch = last.iter().fold(upload.delete(Batch::new()), delete);
+        let list = chosen.list.encode();
+        let mut content = backend
+            .start_put(&self.name.current(), list.len() as u64)
+            .await?;
+        content.write(list.into()).await?;
+        history
+            .add(backend, version, Content::Upload(&mut *content), batch)
+            .await
+    }
+
+    fn has_made(&self, version: &Version) -> bool {
+        let etags = self
+            .wanted
+            .iter()
+            .map(|part| part.e_tag.as_ref().map_or("", dto::ETag::value));
+        version
+            .parts
+            .as_ref()
+            .is_some_and(|parts| parts.id == self.id)
+            && version.etag == etag_of_parts(etags)
+    }
+
+    async fn choose(&self, call: &Call) -> Result<Chosen> {
+        let (mut chosen, mut wanted) = (Chosen::default(), self.wanted.iter().peekable());
+        let mut stored = Cursor::all(call.backend(), self.name.parts(&self.id));
+        while let Some(chunk) = stored.next_chunk().await? {
+            let (number, part) = (names::part_number(&chunk.key), Part::of(chunk)?);
+            let Some(listed) = wanted.next_if(|listed| listed.part_number == Some(number as i32))
+            else {
+                chosen.unused.push(number);
+                continue;
+            };
+            require!(
+                listed
+                    .e_tag
+                    .as_ref()
+                    .is_some_and(|etag| etag.value() == part.value.etag),
+                InvalidPart,
+                "part {number} has another ETag"
+            );
+            let values = [
+                &listed.checksum_crc32,
+                &listed.checksum_crc32c,
+                &listed.checksum_crc64nvme,
+                &listed.checksum_sha1,
+                &listed.checksum_sha256,
+            ];
+            for (algorithm, value) in Algorithm::ALL.into_iter().zip(values) {
+                let value = value.clone().filter(|value| !value.is_empty());
+                require!(
+                    value.is_none_or(|value| part
+                        .value
+                        .checksums
+                        .contains(&Checksum(algorithm, value))),
+                    InvalidPart,
+                    "part {number} was not uploaded with this {}",
+                    algorithm.name()
+                );
+            }
+            chosen.list.push(number, part.chunk_length);
+            chosen.used.push((part.value, part.chunk_length));
+        }
+        if let Some(missing) = wanted.next() {
+            return Err(refusal!(
+                InvalidPart,
+                "part {} has not been uploaded",
+                missing.part_number.unwrap_or(0)
+            ));
+        }
+        Ok(chosen)
+    }
+
+    fn version(
+        &self,
+        call: &Call,
+        upload: &Upload,
+        Chosen { used, .. }: &Chosen,
+    ) -> Result<Version> {
+        require!(
+            used.iter()
+                .rev()
+                .skip(1)
+                .all(|&(_, size)| size >= PART_BYTES_MIN),
+            EntityTooSmall,
+            "every part but the last needs 5 MiB or more"
+        );
+        let size = used.iter().map(|&(_, size)| size).sum();
+        require!(
+            size <= OBJECT_BYTES_MAX,
+            EntityTooLarge,
+            "the object would have {size} bytes; the limit is 5 TiB"
+        );
+        require!(
+            self.size.is_none_or(|given| given == size as i64),
+            InvalidRequest,
+            "the parts have {size} bytes, and not what x-amz-mp-object-size gives"
+        );
+        Ok(Version {
+            etag: etag_of_parts(used.iter().map(|(digests, _)| digests.etag.as_str())),
+            parts: Some(Parts {
+                id: self.id.clone(),
+                size,
+            }),
+            checksum: self.checksum(call, upload, used)?,
+            ..upload.value.version.clone()
+        })
+    }
+
+    fn checksum(
+        &self,
+        call: &Call,
+        upload: &Upload,
+        parts: &[(PartDigests, u64)],
+    ) -> Result<Option<Checksum>> {
+        let declared = Checksum::of_headers(&call.headers)?;
+        let (algorithm, whole) = match (upload.value.checksum, &declared) {
+            (Some(chosen), _) => chosen,
+            (None, Some(declared)) => (
+                declared.0,
+                declared.0.crc().is_some() && !declared.is_composite(),
+            ),
+            (None, None) => return Ok(None),
+        };
+        require!(
+            self.checksum_type
+                .as_ref()
+                .is_none_or(|given| given.as_str() == type_name(whole)),
+            BadDigest,
+            "the upload's checksum type is {}",
+            type_name(whole)
+        );
+        let values = parts.iter().map(|(digests, size)| {
+            Some((
+                &*digests
+                    .checksums
+                    .iter()
+                    .find(|checksum| checksum.0 == algorithm)?
+                    .1,
+                *size,
+            ))
+        });
+        let values = values.collect::<Option<Vec<_>>>().ok_or_else(|| {
+            refusal!(
+                InvalidRequest,
+                "not every part was uploaded with a {}",
+                algorithm.name()
+            )
+        })?;
+        let checksum = algorithm.of_parts(&values, whole);
+        // Some clients leave out the number of parts.
+        let is_it = |declared: Checksum| {
+            declared.0 == algorithm
+                && (declared == checksum || checksum.1.split('-').next() == Some(&declared.1))
+        };
+        require!(
+            declared.is_none_or(is_it),
+            BadDigest,
+            "the parts do not have the checksum that the request gives"
+        );
+        Ok(Some(checksum))
+    }
+}

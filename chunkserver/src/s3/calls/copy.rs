@@ -1,0 +1,366 @@
+//! CopyObject and UploadPartCopy. Neither writes the bytes again.
+
+use std::ops::Range;
+
+use http::HeaderMap;
+use s3s::dto::{self, CopySource};
+
+use super::call::Found;
+use super::conditions::Conditions;
+use super::put::{self, BODY_BYTES_MAX, new_version_id};
+use super::{Call, multipart};
+use crate::s3::checksum::{Algorithm, Digested, Digests, with_checksum};
+use crate::s3::error::Result;
+use crate::s3::model::bucket::Versioning;
+use crate::s3::model::history::{Content, History};
+use crate::s3::model::names::{Kind, ObjectName};
+use crate::s3::model::parts::{self, PartDigests};
+use crate::s3::model::reading::Opened;
+use crate::s3::model::record::{self, holding};
+use crate::s3::model::version::{Parts, Version, new_id};
+use crate::{Batch, Compose, Condition};
+
+/// So many parts with the longest keys still fit one batch.
+const PARTS_AT_ONCE: usize = 32;
+const BATCHES_AT_ONCE: usize = 32;
+
+struct Origin {
+    name: ObjectName,
+    version_id: Option<Box<str>>,
+    conditions: Conditions,
+}
+
+macro_rules! origin_of {
+    ($call:ident, $input:ident) => {
+        Origin::new(
+            $call,
+            $input.copy_source,
+            Conditions {
+                if_match: $input.copy_source_if_match,
+                if_none_match: $input.copy_source_if_none_match,
+                if_modified_since: $input.copy_source_if_modified_since,
+                if_unmodified_since: $input.copy_source_if_unmodified_since,
+            },
+        )
+    };
+}
+
+impl Origin {
+    fn new(call: &Call, source: CopySource, conditions: Conditions) -> Result<Self> {
+        let CopySource::Bucket {
+            bucket,
+            key,
+            version_id,
+        } = source
+        else {
+            return Err(refusal!(
+                NotImplemented,
+                "the source of a copy must be BUCKET/KEY"
+            ));
+        };
+        call.caller.check_covers(&bucket)?;
+        Ok(Self {
+            name: ObjectName::new(bucket, key)?,
+            version_id,
+            conditions,
+        })
+    }
+
+    async fn open(&self, call: &Call) -> Result<(Found, Opened)> {
+        let found = call.find(&self.name, self.version_id.as_deref()).await?;
+        self.conditions.check(&found.stored.value)?;
+        let opened = Opened::new(call.backend(), &self.name, found.stored.clone()).await?;
+        Ok((found, opened))
+    }
+}
+
+/// Reads a range to find its MD5 and its checksum, unless the version has them already.
+async fn digest(
+    call: &Call,
+    opened: &Opened,
+    range: Range<u64>,
+    algorithm: Option<Algorithm>,
+) -> Result<Digested> {
+    let version = &opened.stored.value;
+    let known = version
+        .checksum
+        .clone()
+        .filter(|checksum| Some(checksum.0) == algorithm);
+    if version.parts.is_none()
+        && range == (0..opened.stored.size())
+        && known.is_some() == algorithm.is_some()
+    {
+        return Ok(Digested {
+            etag: version.etag.clone(),
+            checksums: known.into_iter().collect(),
+        });
+    }
+    let (mut digests, mut reading) = (
+        Digests::new(algorithm),
+        opened.read(call.setting.backend.clone(), range).await?,
+    );
+    while let Some(piece) = reading.next(usize::MAX).await? {
+        digests.add(&piece);
+    }
+    digests.verify(&HeaderMap::new())
+}
+
+/// Whether a directive's header says to replace what the source has.
+fn replaces(call: &Call, header: &str) -> Result<bool> {
+    let directive = call.header(header).unwrap_or("COPY");
+    require!(
+        ["COPY", "REPLACE"].contains(&directive),
+        InvalidArgument,
+        "{header} must be COPY or REPLACE"
+    );
+    Ok(directive == "REPLACE")
+}
+
+pub(super) async fn copy_object(
+    call: &mut Call,
+    input: dto::CopyObjectInput,
+) -> Result<dto::CopyObjectOutput> {
+    let (name, origin) = (
+        ObjectName::new(input.bucket, input.key)?,
+        origin_of!(call, input)?,
+    );
+    let etag = |name| {
+        call.header(name)
+            .map(str::parse)
+            .transpose()
+            .map_err(|_| refusal!(InvalidArgument, "{name} must be an ETag or *"))
+    };
+    let conditions = Conditions::of_write(etag("if-match")?, etag("if-none-match")?);
+    let algorithm = input
+        .checksum_algorithm
+        .map(|name| Algorithm::parse(name.as_str()))
+        .transpose()?;
+    let (version, copy_source_version_id) =
+        retrying!(try_copy(call, &origin, &name, &conditions, algorithm).await)?;
+    let result = dto::CopyObjectResult {
+        e_tag: Some(version.e_tag()),
+        last_modified: Some(version.last_modified()),
+        checksum_type: version
+            .checksum
+            .as_ref()
+            .map(|checksum| dto::ChecksumType::from_static(checksum.type_name())),
+        ..Default::default()
+    };
+    Ok(dto::CopyObjectOutput {
+        version_id: new_version_id(&version),
+        copy_object_result: Some(with_checksum!(version.checksum, result)),
+        copy_source_version_id,
+        ..Default::default()
+    })
+}
+
+/// Returns the new version, and the id of its source.
+async fn try_copy(
+    call: &Call,
+    origin: &Origin,
+    name: &ObjectName,
+    conditions: &Conditions,
+    algorithm: Option<Algorithm>,
+) -> Result<(Version, Option<String>)> {
+    let (found, opened) = origin.open(call).await?;
+    let (source, history) = (&found.stored, call.history(name).await?);
+    conditions.check_write(call, &history)?;
+    let mut version = Version {
+        etag: source.value.etag.clone(),
+        parts: source.value.parts.clone(),
+        checksum: source.value.checksum.clone(),
+        ..put::describe(call, &history.bucket.value)?
+    };
+    if !replaces(call, "x-amz-tagging-directive")? {
+        version.tags = source.value.tags.clone();
+    }
+    if !replaces(call, "x-amz-metadata-directive")? {
+        require!(
+            *name != origin.name || origin.version_id.is_some() || algorithm.is_some(),
+            InvalidRequest,
+            "a copy of an object onto itself must replace its metadata"
+        );
+        version.headers = source.value.headers.clone();
+    }
+    if algorithm.is_some_and(|algorithm| {
+        version
+            .checksum
+            .as_ref()
+            .is_none_or(|checksum| checksum.0 != algorithm)
+    }) {
+        version.checksum = digest(call, &opened, 0..source.size(), algorithm)
+            .await?
+            .checksums
+            .pop();
+    }
+    let backend = call.backend();
+    let version = if source.chunk_key == name.current() && history.versioning() == Versioning::Never
+    {
+        // The version replaces its own source, so it can take over the parts.
+        version.stamp(record::now(), Some(&source.value));
+        let replaced = record::Record {
+            value: version,
+            ..source.clone()
+        };
+        require!(
+            history
+                .current
+                .as_ref()
+                .is_some_and(|current| current.chunk_version == source.chunk_version),
+            OperationAborted,
+            "the object keeps changing"
+        );
+        backend
+            .batch(replaced.save(history.bucket.check(Batch::new())))
+            .await?;
+        replaced.value
+    } else if version.parts.is_some() {
+        copy_parts(call, &opened, &history, version).await?
+    } else {
+        history
+            .add(backend, version, Content::Copy(source), Batch::new())
+            .await?
+    };
+    Ok((version, found.version_id()))
+}
+
+/// The new parts are condemned and held until the copy commits, so a crash leaves none behind.
+async fn copy_parts(
+    call: &Call,
+    source: &Opened,
+    history: &History,
+    mut version: Version,
+) -> Result<Version> {
+    let (backend, name, id) = (call.backend(), &history.name, new_id(record::now() as u64));
+    let hold = backend.hold(&name.parts(&id)).await?;
+    version.parts = Some(Parts {
+        id: id.clone(),
+        size: source.stored.size(),
+    });
+    let copy = async {
+        let condemned = Condition::IfVersion(
+            backend
+                .batch(parts::condemn(Batch::new(), name, &id))
+                .await?[0]
+                .version,
+        );
+        let record = name.with_id(Kind::Garbage, &id);
+        let numbers: Vec<_> = source.parts().map(|(number, _)| number).collect();
+        for numbers in numbers.chunks(PARTS_AT_ONCE * BATCHES_AT_ONCE) {
+            let mut batches = Vec::new();
+            for numbers in numbers.chunks(PARTS_AT_ONCE) {
+                let add = |batch: Batch, &number: &u32| {
+                    batch.compose(
+                        name.part(&id, number),
+                        Compose::new().source(source.part_key(number)),
+                    )
+                };
+                batches.push(
+                    backend.batch(
+                        numbers
+                            .iter()
+                            .fold(Batch::new().check(&record, condemned), add),
+                    ),
+                );
+            }
+            // All must have ended before the hold does.
+            futures::future::join_all(batches)
+                .await
+                .into_iter()
+                .try_for_each(|outcome| outcome.map(drop))?;
+        }
+        history
+            .add(
+                backend,
+                version,
+                Content::Copy(&source.stored),
+                Batch::new().delete(record, condemned),
+            )
+            .await
+    };
+    let outcome = copy.await;
+    drop(hold);
+    if outcome.is_err() {
+        parts::collect_soon(backend, name, &id).await;
+    }
+    outcome
+}
+
+fn parse_range(text: &str, size: u64) -> Result<Range<u64>> {
+    let Ok(dto::Range::Int {
+        first,
+        last: Some(last),
+    }) = dto::Range::parse(text)
+    else {
+        return Err(refusal!(
+            InvalidArgument,
+            "x-amz-copy-source-range must be bytes=FIRST-LAST"
+        ));
+    };
+    require!(
+        last < size,
+        InvalidRange,
+        "the range ends past the source, which has {size} bytes"
+    );
+    Ok(first..last + 1)
+}
+
+pub(super) async fn upload_part_copy(
+    call: &mut Call,
+    input: dto::UploadPartCopyInput,
+) -> Result<dto::UploadPartCopyOutput> {
+    let (name, origin) = (
+        ObjectName::new(input.bucket, input.key)?,
+        origin_of!(call, input)?,
+    );
+    let (id, number) = (&input.upload_id, multipart::part_number(input.part_number)?);
+    let (digested, copy_source_version_id) = retrying!(
+        async {
+            let algorithm = multipart::load_own(call, &name, id)
+                .await?
+                .value
+                .checksum
+                .map(|(algorithm, _)| algorithm);
+            let (found, opened) = origin.open(call).await?;
+            let size = found.stored.size();
+            let range = input
+                .copy_source_range
+                .as_deref()
+                .map_or(Ok(0..size), |text| parse_range(text, size))?;
+            require!(
+                range.end - range.start <= BODY_BYTES_MAX,
+                EntityTooLarge,
+                "a part may have 5 GiB; copy a range"
+            );
+            let digested = digest(call, &opened, range.clone(), algorithm).await?;
+            let digests = PartDigests {
+                etag: digested.etag,
+                checksums: digested.checksums,
+            };
+            let compose = holding(
+                opened.sources(range).fold(Compose::new(), Compose::source),
+                &digests,
+            );
+            let batch = multipart::load_own(call, &name, id).await?.part_batch();
+            call.backend()
+                .batch(batch.compose(name.part(id, number), compose))
+                .await?;
+            Ok((digests, found.version_id()))
+        }
+        .await
+    )?;
+    let result = dto::CopyPartResult {
+        e_tag: Some(dto::ETag::Strong(digested.etag)),
+        last_modified: Some(record::timestamp(record::now())),
+        ..Default::default()
+    };
+    let copy_part_result = Some(with_checksum!(
+        digested.checksums.into_iter().next(),
+        result
+    ));
+    Ok(dto::UploadPartCopyOutput {
+        copy_part_result,
+        copy_source_version_id,
+        ..Default::default()
+    })
+}

@@ -1,0 +1,180 @@
+//! DeleteObject and DeleteObjects.
+
+use futures::future::join_all;
+use s3s::dto::{self, DeletedObject, ETagCondition, Timestamp};
+
+use super::Call;
+use super::conditions::matches;
+use crate::Batch;
+use crate::s3::error::Result;
+use crate::s3::keys::Role;
+use crate::s3::model::bucket::Versioning;
+use crate::s3::model::history::{Content, Stored};
+use crate::s3::model::names::ObjectName;
+use crate::s3::model::record::{self, SECOND, micros_of};
+use crate::s3::model::version::Version;
+
+const OBJECTS_MAX: usize = 1000;
+/// This many keys are deleted together, and share their flushes.
+const KEYS_AT_ONCE: usize = 250;
+
+struct Target {
+    key: String,
+    version_id: Option<String>,
+    if_match: Option<ETagCondition>,
+    if_size: Option<i64>,
+    if_modified_at: Option<Timestamp>,
+}
+
+impl Target {
+    fn check(&self, stored: &Stored) -> Result<()> {
+        let holds = self
+            .if_match
+            .as_ref()
+            .is_none_or(|condition| matches(condition, &stored.value))
+            && self.if_size.is_none_or(|size| size == stored.size() as i64)
+            && self
+                .if_modified_at
+                .clone()
+                .is_none_or(|time| micros_of(time) / SECOND == stored.value.created() / SECOND);
+        require!(
+            holds,
+            PreconditionFailed,
+            "the object does not meet the request's condition"
+        );
+        Ok(())
+    }
+
+    async fn try_delete(&self, call: &Call, bucket: &str) -> Result<DeletedObject> {
+        let (backend, history) = (
+            call.backend(),
+            call.history(&ObjectName::new(bucket, &self.key)?).await?,
+        );
+        if self.version_id.is_some() || history.versioning() != Versioning::Enabled {
+            call.caller.check_role(
+                Role::Write,
+                "deleting a version, or an object without versioning,",
+            )?;
+        }
+        let marker = match &self.version_id {
+            None => {
+                history
+                    .current
+                    .iter()
+                    .try_for_each(|current| self.check(current))?;
+                let marker = history
+                    .add(backend, Version::marker(), Content::None, Batch::new())
+                    .await?;
+                (history.versioning() != Versioning::Never).then_some(marker)
+            }
+            Some(id) => match history.find(backend, id).await? {
+                Some(stored) => {
+                    self.check(&stored)?;
+                    history
+                        .remove(backend, &stored, record::now(), call.bypasses_governance())
+                        .await?;
+                    stored.value.is_marker.then_some(stored.value)
+                }
+                None => history.confirm(backend).await.map(|()| None)?,
+            },
+        };
+        Ok(DeletedObject {
+            key: Some(self.key.clone()),
+            version_id: self.version_id.clone(),
+            delete_marker: marker.is_some().then_some(true),
+            delete_marker_version_id: marker.map(|marker| marker.public_id().into()),
+        })
+    }
+
+    async fn delete(&self, call: &Call, bucket: &str) -> Result<DeletedObject> {
+        retrying!(self.try_delete(call, bucket).await)
+    }
+}
+
+pub(super) async fn delete_object(
+    call: &mut Call,
+    input: dto::DeleteObjectInput,
+) -> Result<dto::DeleteObjectOutput> {
+    let target = Target {
+        key: input.key,
+        version_id: input.version_id,
+        if_match: input.if_match,
+        if_size: input.if_match_size,
+        if_modified_at: input.if_match_last_modified_time,
+    };
+    let deleted = target.delete(call, &input.bucket).await?;
+    Ok(dto::DeleteObjectOutput {
+        delete_marker: deleted.delete_marker,
+        version_id: deleted.version_id.or(deleted.delete_marker_version_id),
+        request_charged: None,
+    })
+}
+
+pub(super) async fn delete_objects(
+    call: &mut Call,
+    input: dto::DeleteObjectsInput,
+) -> Result<dto::DeleteObjectsOutput> {
+    let (call, bucket) = (&*call, &input.bucket);
+    require!(
+        (1..=OBJECTS_MAX).contains(&input.delete.objects.len()),
+        MalformedXML,
+        "the request must name 1 to {OBJECTS_MAX} objects"
+    );
+    call.settings(bucket).await?;
+    let mut targets = Vec::from_iter(input.delete.objects.into_iter().map(|object| Target {
+        key: object.key,
+        version_id: object.version_id,
+        if_match: object.e_tag.map(ETagCondition::ETag),
+        if_size: object.size,
+        if_modified_at: object.last_modified_time,
+    }));
+    // The versions of one key go in turn, or they would race each other.
+    targets.sort_by(|a, b| a.key.cmp(&b.key));
+    let keys: Vec<_> = targets.chunk_by(|a, b| a.key == b.key).collect();
+    let mut outcomes = Vec::new();
+    for keys in keys.chunks(KEYS_AT_ONCE) {
+        let deletes: Vec<_> = keys
+            .iter()
+            .map(|targets| delete_in_turn(call, bucket, targets))
+            .collect();
+        outcomes.extend(join_all(deletes).await.into_iter().flatten());
+    }
+    let (mut deleted, mut errors) = (Vec::new(), Vec::new());
+    for (
+        Target {
+            key, version_id, ..
+        },
+        outcome,
+    ) in targets.into_iter().zip(outcomes)
+    {
+        match outcome {
+            Ok(object) => deleted.push(object),
+            Err(refusal) => errors.push(dto::Error {
+                code: Some(refusal.0.code().as_str().into()),
+                message: Some(refusal.to_string()),
+                key: Some(key),
+                version_id,
+            }),
+        }
+    }
+    let keys = deleted.iter().filter_map(|object| object.key.as_deref());
+    let keys: Vec<_> = keys.collect();
+    tracing::debug!(bucket, ?keys, "the keys that DeleteObjects has deleted");
+    Ok(dto::DeleteObjectsOutput {
+        deleted: (input.delete.quiet != Some(true)).then_some(deleted),
+        errors: Some(errors),
+        request_charged: None,
+    })
+}
+
+async fn delete_in_turn(
+    call: &Call,
+    bucket: &str,
+    targets: &[Target],
+) -> Vec<Result<DeletedObject>> {
+    let mut outcomes = Vec::new();
+    for target in targets {
+        outcomes.push(target.delete(call, bucket).await);
+    }
+    outcomes
+}

@@ -1,0 +1,364 @@
+//! GetObject, HeadObject and GetObjectAttributes.
+
+use std::ops::Range;
+
+use bytes::Bytes;
+use futures::{StreamExt, TryStreamExt, stream};
+use http_body_util::StreamBody;
+use hyper::body::Frame;
+use s3s::dto::{self, Timestamp, TimestampFormat};
+
+use super::Call;
+use super::call::Found;
+use super::conditions::Conditions;
+use super::list::{checksum_type, page_limit};
+use super::lock::hold_name;
+use crate::s3::checksum::{Checksum, with_checksum};
+use crate::s3::error::{Refusal, Result};
+use crate::s3::model::names::ObjectName;
+use crate::s3::model::parts::Part;
+use crate::s3::model::reading::{Opened, Reading};
+use crate::s3::model::record::timestamp;
+use crate::wire::FRAME_BYTES;
+
+/// What a get and a head both ask.
+struct Read {
+    name: ObjectName,
+    version_id: Option<String>,
+    conditions: Conditions,
+    range: Option<dto::Range>,
+    part_number: Option<i32>,
+    /// Headers that the reply is to have in place of the object's own.
+    overrides: [(&'static str, Option<String>); 6],
+}
+
+macro_rules! read_of {
+    ($input:ident) => {
+        Read {
+            name: ObjectName::new($input.bucket, $input.key)?,
+            version_id: $input.version_id,
+            conditions: Conditions {
+                if_match: $input.if_match,
+                if_none_match: $input.if_none_match,
+                if_modified_since: $input.if_modified_since,
+                if_unmodified_since: $input.if_unmodified_since,
+            },
+            range: $input.range,
+            part_number: $input.part_number,
+            overrides: [
+                ("cache-control", $input.response_cache_control),
+                ("content-disposition", $input.response_content_disposition),
+                ("content-encoding", $input.response_content_encoding),
+                ("content-language", $input.response_content_language),
+                ("content-type", $input.response_content_type),
+                (
+                    "expires",
+                    $input
+                        .response_expires
+                        .map(|time| text_of(&time, TimestampFormat::HttpDate)),
+                ),
+            ],
+        }
+    };
+}
+
+fn text_of(time: &Timestamp, format: TimestampFormat) -> String {
+    let mut text = Vec::new();
+    // A year that has no such form leaves the text empty.
+    let _ = time.format(format, &mut text);
+    String::from_utf8_lossy(&text).into()
+}
+
+pub(super) async fn head_object(
+    call: &mut Call,
+    input: dto::HeadObjectInput,
+) -> Result<dto::HeadObjectOutput> {
+    let read = read_of!(input);
+    retrying!(read.begin(call, false).await).map(|_| Default::default())
+}
+
+pub(super) async fn get_object(
+    call: &mut Call,
+    input: dto::GetObjectInput,
+) -> Result<dto::GetObjectOutput> {
+    let read = read_of!(input);
+    let Some(reading) = retrying!(read.begin(call, true).await)? else {
+        return Ok(Default::default());
+    };
+    let (window_bytes, name) = (call.setting.window_bytes.clone(), read.name);
+    let pieces = stream::try_unfold(reading, move |mut reading| {
+        let window = window_bytes();
+        async move {
+            // A slice keeps its whole buffer from the store, so one reader of many gets copies.
+            let own = |piece: Bytes| {
+                if window < FRAME_BYTES {
+                    Bytes::copy_from_slice(&piece)
+                } else {
+                    piece
+                }
+            };
+            Ok::<_, Refusal>(
+                reading
+                    .next(window.min(FRAME_BYTES))
+                    .await?
+                    .map(|piece| (own(piece), reading)),
+            )
+        }
+    });
+    // Once the reply has begun, a failure can only break the connection.
+    let mut pieces = pieces.boxed();
+    let first = pieces.try_next().await?;
+    let rest = pieces.inspect_err(move |error| {
+        tracing::warn!(
+            bucket = name.bucket,
+            key = name.key,
+            error = error.to_string(),
+            "an S3 download broke off"
+        )
+    });
+    let frames = stream::iter(first.map(Ok)).chain(rest).map_ok(Frame::data);
+    Ok(dto::GetObjectOutput {
+        body: Some(s3s::Body::http_body_unsync(StreamBody::new(frames)).into()),
+        ..Default::default()
+    })
+}
+
+impl Read {
+    /// Sets the headers of the reply, and starts to read if it `has_body`.
+    async fn begin(&self, call: &mut Call, has_body: bool) -> Result<Option<Reading>> {
+        require!(
+            self.range.is_none() || self.part_number.is_none(),
+            InvalidRequest,
+            "a request may have a range or a part number, and not both"
+        );
+        let found = call.find(&self.name, self.version_id.as_deref()).await?;
+        let (version, size) = (&found.stored.value, found.stored.size());
+        let (etag, modified) = (
+            format!("\"{}\"", version.etag),
+            text_of(&version.last_modified(), TimestampFormat::HttpDate),
+        );
+        if !self.conditions.is_wanted(version)? {
+            return Err(refusal!(NotModified, "Not Modified")
+                .with_header("etag", &etag)
+                .with_header("last-modified", &modified));
+        }
+        let opened = match has_body || self.part_number.is_some() {
+            true => Some(Opened::new(call.backend(), &self.name, found.stored.clone()).await?),
+            false => None,
+        };
+        call.reply.clear();
+        let is_same = call
+            .header("if-range")
+            .is_none_or(|known| known == etag || known == modified);
+        let (range, checksum) = match (
+            self.range.filter(|_| is_same),
+            self.part_number.zip(opened.as_ref()),
+        ) {
+            (Some(range), _) => {
+                let range = range.check(size).ok().filter(|range| !range.is_empty());
+                let refusal = || {
+                    refusal!(
+                        InvalidRange,
+                        "the range lies outside the object, which has {size} bytes"
+                    )
+                    .with_header("content-range", &format!("bytes */{size}"))
+                };
+                (Some(range.ok_or_else(refusal)?), None)
+            }
+            (_, Some((number, opened))) => select_part(call, opened, number).await?,
+            _ => (None, version.checksum.clone()),
+        };
+        if let Some(Range { start, end }) = range.clone().filter(|range| !range.is_empty()) {
+            call.reply_with("content-range", format!("bytes {start}-{}/{size}", end - 1))?;
+        }
+        let range = range.unwrap_or(0..size);
+        call.reply_with("content-length", range.end - range.start)?;
+        call.reply_with("etag", etag)?;
+        call.reply_with("last-modified", modified)?;
+        if let Some(checksum) =
+            checksum.filter(|_| call.header("x-amz-checksum-mode") == Some("ENABLED"))
+        {
+            call.reply_with(checksum.0.header(), &checksum.1)?;
+            call.reply_with(
+                "x-amz-checksum-type",
+                version.checksum.as_ref().unwrap_or(&checksum).type_name(),
+            )?;
+        }
+        self.describe(call, &found)?;
+        match opened.filter(|_| has_body) {
+            Some(opened) => opened
+                .read(call.setting.backend.clone(), range)
+                .await
+                .map(Some),
+            None => Ok(None),
+        }
+    }
+
+    fn describe(&self, call: &mut Call, found: &Found) -> Result<()> {
+        let version = &found.stored.value;
+        call.reply_with("accept-ranges", "bytes")?;
+        call.reply_with("content-type", "binary/octet-stream")?;
+        (version.headers.iter()).try_for_each(|(name, value)| call.reply_with(name, value))?;
+        let others = [
+            ("x-amz-version-id", found.version_id()),
+            (
+                "x-amz-tagging-count",
+                (!version.tags.is_empty()).then(|| version.tags.len().to_string()),
+            ),
+            (
+                "x-amz-object-lock-mode",
+                version
+                    .retention
+                    .map(|retention| retention.mode.name().into()),
+            ),
+            (
+                "x-amz-object-lock-retain-until-date",
+                version.retention.map(|retention| {
+                    text_of(&timestamp(retention.until), TimestampFormat::DateTime)
+                }),
+            ),
+            (
+                "x-amz-object-lock-legal-hold",
+                version.legal_hold.map(|is_on| hold_name(is_on).into()),
+            ),
+        ];
+        for (name, value) in others.iter().chain(&self.overrides) {
+            value
+                .iter()
+                .try_for_each(|value| call.reply_with(name, value))?;
+        }
+        Ok(())
+    }
+}
+
+/// The range and the checksum of a part. An object that was put whole is its own first part.
+async fn select_part(
+    call: &mut Call,
+    opened: &Opened,
+    wanted: i32,
+) -> Result<(Option<Range<u64>>, Option<Checksum>)> {
+    let version = &opened.stored.value;
+    if version.parts.is_none() && wanted == 1 {
+        return Ok((None, version.checksum.clone()));
+    }
+    call.reply_with("x-amz-mp-parts-count", opened.parts().count())?;
+    // Parts count from 1 here, even if their uploads left numbers out.
+    let index = usize::try_from(wanted)
+        .ok()
+        .and_then(|wanted| wanted.checked_sub(1))
+        .unwrap_or(usize::MAX);
+    let (number, size) = opened
+        .parts()
+        .nth(index)
+        .ok_or_else(|| refusal!(InvalidPart, "the object has no part {wanted}"))?;
+    let start: u64 = opened.parts().take(index).map(|(_, size)| size).sum();
+    Ok((
+        Some(start..start + size),
+        part_checksum(call, opened, number).await?,
+    ))
+}
+
+async fn part_checksum(call: &Call, opened: &Opened, number: u32) -> Result<Option<Checksum>> {
+    let Some(Checksum(algorithm, _)) = opened.stored.value.checksum else {
+        return Ok(None);
+    };
+    let part = Part::read(call.backend(), &opened.part_key(number)).await?;
+    Ok(part.and_then(|part| {
+        part.value
+            .checksums
+            .into_iter()
+            .find(|checksum| checksum.0 == algorithm)
+    }))
+}
+
+pub(super) async fn get_object_attributes(
+    call: &mut Call,
+    input: dto::GetObjectAttributesInput,
+) -> Result<dto::GetObjectAttributesOutput> {
+    let name = ObjectName::new(input.bucket, input.key)?;
+    let names = input
+        .object_attributes
+        .iter()
+        .flat_map(|list| list.as_str().split(','));
+    let asked: Vec<_> = names.map(str::trim).collect();
+    let (found, opened) = retrying!(
+        async {
+            let found = call.find(&name, input.version_id.as_deref()).await?;
+            let opened = Opened::new(call.backend(), &name, found.stored.clone()).await?;
+            Ok((found, opened))
+        }
+        .await
+    )?;
+    let (stored, mut object_parts) = (&found.stored, None);
+    if asked.contains(&"ObjectParts") && stored.value.parts.is_some() {
+        object_parts = Some(
+            describe_parts(
+                call,
+                &opened,
+                input.part_number_marker.unwrap_or(0),
+                page_limit(input.max_parts)?,
+            )
+            .await?,
+        );
+    }
+
+    let checksum = stored
+        .value
+        .checksum
+        .clone()
+        .filter(|_| asked.contains(&"Checksum"));
+    Ok(dto::GetObjectAttributesOutput {
+        checksum: checksum.map(|checksum| {
+            with_checksum!(
+                Some(checksum),
+                dto::Checksum {
+                    checksum_type: checksum_type(stored),
+                    ..Default::default()
+                }
+            )
+        }),
+        e_tag: asked.contains(&"ETag").then(|| stored.value.e_tag()),
+        object_size: asked.contains(&"ObjectSize").then(|| stored.size() as i64),
+        storage_class: asked
+            .contains(&"StorageClass")
+            .then(|| dto::StorageClass::from_static("STANDARD")),
+        last_modified: Some(stored.value.last_modified()),
+        version_id: found.version_id(),
+        object_parts,
+        ..Default::default()
+    })
+}
+
+async fn describe_parts(
+    call: &Call,
+    opened: &Opened,
+    after: i32,
+    limit: i32,
+) -> Result<dto::GetObjectAttributesParts> {
+    let (mut parts, total) = (Vec::new(), opened.parts().count() as i32);
+    for ((number, size), place) in opened
+        .parts()
+        .zip(1..)
+        .skip(after.max(0) as usize)
+        .take(limit as usize)
+    {
+        let part = dto::ObjectPart {
+            part_number: Some(place),
+            size: Some(size as i64),
+            ..Default::default()
+        };
+        parts.push(with_checksum!(
+            part_checksum(call, opened, number).await?,
+            part
+        ));
+    }
+    let last = parts.last().and_then(|part| part.part_number);
+    Ok(dto::GetObjectAttributesParts {
+        is_truncated: Some(last.is_some_and(|last| last < total)),
+        max_parts: Some(limit),
+        next_part_number_marker: last,
+        part_number_marker: Some(after),
+        parts: Some(parts),
+        total_parts_count: Some(total),
+    })
+}

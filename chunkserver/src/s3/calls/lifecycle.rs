@@ -1,0 +1,194 @@
+//! Setting and showing a bucket's lifecycle rules.
+
+use std::collections::BTreeSet;
+
+use s3s::dto::{self, LifecycleRule};
+
+use super::Call;
+use crate::s3::error::Result;
+use crate::s3::model::bucket;
+use crate::s3::model::lifecycle::{self, Filter};
+use crate::s3::model::record::{DAY, micros_of, put_options};
+
+const RULES_MAX: usize = 1000;
+const RULES_BYTES_MAX: usize = 512 << 10;
+
+pub(super) async fn get_bucket_lifecycle_configuration(
+    call: &mut Call,
+    input: dto::GetBucketLifecycleConfigurationInput,
+) -> Result<dto::GetBucketLifecycleConfigurationOutput> {
+    let rules = retrying!(
+        lifecycle::read(
+            call.backend(),
+            &bucket::load(call.backend(), &input.bucket).await?
+        )
+        .await
+    )?;
+    require!(
+        !rules.is_empty(),
+        NoSuchLifecycleConfiguration,
+        "the bucket has no lifecycle rules"
+    );
+    Ok(dto::GetBucketLifecycleConfigurationOutput {
+        rules: Some(rules),
+        ..Default::default()
+    })
+}
+
+pub(super) async fn put_bucket_lifecycle_configuration(
+    call: &mut Call,
+    input: dto::PutBucketLifecycleConfigurationInput,
+) -> Result<dto::PutBucketLifecycleConfigurationOutput> {
+    let (mut rules, mut ids) = (
+        input.lifecycle_configuration.unwrap_or_default().rules,
+        BTreeSet::new(),
+    );
+    require!(
+        (1..=RULES_MAX).contains(&rules.len()),
+        MalformedXML,
+        "there must be 1 to {RULES_MAX} rules"
+    );
+    for rule in &mut rules {
+        let id = rule
+            .id
+            .get_or_insert_with(|| format!("{:016x}", rand::random::<u64>()))
+            .clone();
+        require!(
+            id.chars().count() <= 255 && ids.insert(id),
+            InvalidArgument,
+            "each rule's ID must be its own, of up to 255 characters"
+        );
+        check_filter(rule)?;
+        check_actions(rule)?;
+    }
+    let bytes = lifecycle::encode(rules);
+    require!(
+        bytes.len() <= RULES_BYTES_MAX,
+        InvalidRequest,
+        "the rules have {} bytes; the limit is {RULES_BYTES_MAX}",
+        bytes.len()
+    );
+    save(call, &input.bucket, bytes.into())
+        .await
+        .map(|()| Default::default())
+}
+
+pub(super) async fn delete_bucket_lifecycle(
+    call: &mut Call,
+    input: dto::DeleteBucketLifecycleInput,
+) -> Result<dto::DeleteBucketLifecycleOutput> {
+    save(call, &input.bucket, bytes::Bytes::new())
+        .await
+        .map(|()| Default::default())
+}
+
+async fn save(call: &Call, name: &str, rules: bytes::Bytes) -> Result<()> {
+    retrying!(
+        async {
+            let bucket = bucket::load(call.backend(), name).await?;
+            let options = put_options(&bucket.value).condition(bucket.condition());
+            Ok(call
+                .backend()
+                .put(&bucket.chunk_key, rules.clone(), options)
+                .await?)
+        }
+        .await
+    )?;
+    call.setting.rules_changed.notify_one();
+    Ok(())
+}
+
+/// A filter that could be read in two ways might expire more than was meant.
+fn check_filter(rule: &LifecycleRule) -> Result<()> {
+    let Some(filter) = &rule.filter else {
+        return Ok(());
+    };
+    let given = [
+        rule.prefix.is_some(),
+        filter.and.is_some(),
+        filter.prefix.is_some(),
+        filter.tag.is_some(),
+        filter.object_size_greater_than.is_some(),
+        filter.object_size_less_than.is_some(),
+    ];
+    require!(
+        given.into_iter().filter(|&is_given| is_given).count() <= 1,
+        MalformedXML,
+        "a rule has one prefix or one filter; join several conditions with And"
+    );
+    Ok(())
+}
+
+fn check_actions(rule: &LifecycleRule) -> Result<()> {
+    let moves = rule.transitions.iter().flatten().count()
+        + rule.noncurrent_version_transitions.iter().flatten().count();
+    require!(
+        moves == 0,
+        NotImplemented,
+        "there is one storage class, so transitions are not supported"
+    );
+    require!(
+        ["Enabled", "Disabled"].contains(&rule.status.as_str()),
+        MalformedXML,
+        "a rule's status is Enabled or Disabled"
+    );
+    let mut periods = Vec::new();
+    let mut is_by_key_only = false;
+    if let Some(dto::LifecycleExpiration {
+        date,
+        days,
+        expired_object_delete_marker,
+    }) = &rule.expiration
+    {
+        is_by_key_only = *expired_object_delete_marker == Some(true);
+        let given =
+            usize::from(date.is_some()) + usize::from(days.is_some()) + usize::from(is_by_key_only);
+        require!(
+            given <= 1 && (given == 1 || expired_object_delete_marker.is_some()),
+            MalformedXML,
+            "an expiration has one of Days, Date and ExpiredObjectDeleteMarker"
+        );
+        require!(
+            date.clone().is_none_or(|date| micros_of(date) % DAY == 0),
+            InvalidArgument,
+            "a date must be at midnight in UTC"
+        );
+        periods.push(days.or(Some(1)));
+    }
+    if let Some(older) = &rule.noncurrent_version_expiration {
+        require!(
+            older
+                .newer_noncurrent_versions
+                .is_none_or(|count| (1..=100).contains(&count)),
+            InvalidArgument,
+            "NewerNoncurrentVersions must be from 1 to 100"
+        );
+        periods.push(older.noncurrent_days);
+    }
+    if let Some(abort) = &rule.abort_incomplete_multipart_upload {
+        is_by_key_only = true;
+        periods.push(abort.days_after_initiation);
+    }
+    require!(
+        !periods.is_empty(),
+        InvalidRequest,
+        "a rule needs an action"
+    );
+    require!(
+        periods.iter().all(|days| days.is_some_and(|days| days > 0)),
+        InvalidArgument,
+        "an action needs a number of days above 0"
+    );
+    let Filter {
+        tags,
+        larger_than,
+        smaller_than,
+        ..
+    } = Filter::of(rule);
+    require!(
+        !is_by_key_only || (tags.is_empty() && larger_than.or(smaller_than).is_none()),
+        InvalidRequest,
+        "uploads and delete markers cannot be chosen by tag or by size"
+    );
+    Ok(())
+}

@@ -1,0 +1,408 @@
+//! The listings of objects, versions and uploads.
+
+use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
+use s3s::dto::{self, CommonPrefix, EncodingType};
+
+use super::Call;
+use super::acl::owner;
+use super::multipart::initiator;
+use crate::s3::checksum::type_name;
+use crate::s3::error::Result;
+use crate::s3::model::cursor::{Cursor, Entry, Listed, Scope, Versions};
+use crate::s3::model::history::Stored;
+use crate::s3::model::names::{self, Kind};
+use crate::s3::model::record::timestamp;
+use crate::s3::model::upload::{self, Upload};
+
+const PAGE_ENTRIES_MAX: i32 = 1000;
+/// A page of long keys ends early, so that its reply fits the memory that is leased for it.
+const PAGE_KEY_BYTES_MAX: usize = 256 << 10;
+
+pub(super) fn page_limit(asked: Option<i32>) -> Result<i32> {
+    require!(
+        asked.is_none_or(|limit| limit >= 0),
+        InvalidArgument,
+        "the size of a page cannot be negative"
+    );
+    Ok(asked.unwrap_or(PAGE_ENTRIES_MAX).min(PAGE_ENTRIES_MAX))
+}
+
+/// What all listings ask, and the common prefixes that one has found.
+struct Listing {
+    prefix: String,
+    delimiter: String,
+    encoding_type: Option<EncodingType>,
+    limit: i32,
+    count: i32,
+    key_bytes: usize,
+    prefixes: Vec<CommonPrefix>,
+    is_truncated: bool,
+}
+
+impl Listing {
+    async fn new(
+        call: &Call,
+        bucket: &str,
+        prefix: Option<String>,
+        delimiter: Option<String>,
+        encoding_type: Option<EncodingType>,
+        limit: Option<i32>,
+    ) -> Result<Self> {
+        require!(
+            encoding_type
+                .as_ref()
+                .is_none_or(|encoding| encoding.as_str() == EncodingType::URL),
+            InvalidArgument,
+            "the only encoding-type is url"
+        );
+        let (prefix, delimiter) = (prefix.unwrap_or_default(), delimiter.unwrap_or_default());
+        names::check_delimiter(&delimiter)?;
+        call.settings(bucket).await?;
+        Ok(Self {
+            prefix,
+            delimiter,
+            encoding_type,
+            limit: page_limit(limit)?,
+            count: 0,
+            key_bytes: 0,
+            prefixes: Vec::new(),
+            is_truncated: false,
+        })
+    }
+
+    fn scope(&self) -> Scope<'_> {
+        Scope {
+            prefix: &self.prefix,
+            delimiter: &self.delimiter,
+        }
+    }
+
+    /// Counts an entry that has been found, if the page has room for it.
+    fn takes_another(&mut self, key: &str) -> bool {
+        self.key_bytes += key.len();
+        let has_room = self.count < self.limit && self.key_bytes <= PAGE_KEY_BYTES_MAX;
+        self.count += i32::from(has_room);
+        self.is_truncated = !has_room && self.limit > 0;
+        has_room
+    }
+
+    fn encode(&self, text: &str) -> Option<String> {
+        Some(match self.encoding_type {
+            Some(_) => urlencoding::encode(text).replace("%2F", "/"),
+            None => text.into(),
+        })
+    }
+
+    fn add_prefix(&mut self, prefix: &str) {
+        self.prefixes.push(CommonPrefix {
+            prefix: self.encode(prefix),
+        });
+    }
+
+    fn delimiter(&self) -> Option<String> {
+        self.encode(&self.delimiter)
+            .filter(|delimiter| !delimiter.is_empty())
+    }
+
+    /// The objects after the key `after`, and what the next page starts after if there is one.
+    async fn objects(
+        &mut self,
+        call: &Call,
+        bucket: &str,
+        after: &str,
+        with_owner: bool,
+    ) -> Result<(Vec<dto::Object>, Option<String>)> {
+        let mut cursor = Cursor::new(
+            call.backend(),
+            Kind::Current.prefix_in(bucket),
+            self.scope(),
+            after,
+        );
+        let (mut objects, mut last) = (Vec::new(), None);
+        while let Some(Entry { name, chunk }) = cursor.next().await?
+            && self.takes_another(&name)
+        {
+            match chunk.map(Stored::of).transpose()? {
+                None => self.add_prefix(&name),
+                Some(stored) => objects.push(dto::Object {
+                    key: self.encode(&name),
+                    e_tag: Some(stored.value.e_tag()),
+                    size: Some(stored.size() as i64),
+                    last_modified: Some(stored.value.last_modified()),
+                    owner: owner().filter(|_| with_owner),
+                    storage_class: Some(dto::ObjectStorageClass::from_static("STANDARD")),
+                    checksum_algorithm: algorithms(&stored),
+                    checksum_type: checksum_type(&stored),
+                    restore_status: None,
+                }),
+            }
+            last = Some(name);
+        }
+        Ok((objects, last.filter(|_| self.is_truncated)))
+    }
+}
+
+fn algorithms(stored: &Stored) -> Option<Vec<dto::ChecksumAlgorithm>> {
+    Some(vec![dto::ChecksumAlgorithm::from_static(
+        stored.value.checksum.as_ref()?.0.name(),
+    )])
+}
+
+pub(super) fn checksum_type(stored: &Stored) -> Option<dto::ChecksumType> {
+    Some(dto::ChecksumType::from_static(
+        stored.value.checksum.as_ref()?.type_name(),
+    ))
+}
+
+pub(super) async fn list_objects(
+    call: &mut Call,
+    input: dto::ListObjectsInput,
+) -> Result<dto::ListObjectsOutput> {
+    let mut listing = Listing::new(
+        call,
+        &input.bucket,
+        input.prefix,
+        input.delimiter,
+        input.encoding_type,
+        input.max_keys,
+    )
+    .await?;
+    let marker = input.marker.unwrap_or_default();
+    let (contents, last) = listing.objects(call, &input.bucket, &marker, true).await?;
+    Ok(dto::ListObjectsOutput {
+        name: Some(input.bucket),
+        marker: listing.encode(&marker),
+        next_marker: last.and_then(|last| listing.encode(&last)),
+        max_keys: Some(listing.limit),
+        is_truncated: Some(listing.is_truncated),
+        contents: Some(contents),
+        delimiter: listing.delimiter(),
+        // In this listing alone, clients do not decode the prefix.
+        prefix: Some(listing.prefix),
+        common_prefixes: Some(listing.prefixes),
+        encoding_type: listing.encoding_type,
+        request_charged: None,
+    })
+}
+
+pub(super) async fn list_objects_v2(
+    call: &mut Call,
+    input: dto::ListObjectsV2Input,
+) -> Result<dto::ListObjectsV2Output> {
+    let mut listing = Listing::new(
+        call,
+        &input.bucket,
+        input.prefix,
+        input.delimiter,
+        input.encoding_type,
+        input.max_keys,
+    )
+    .await?;
+    let after = match input
+        .continuation_token
+        .as_deref()
+        .filter(|token| !token.is_empty())
+    {
+        Some(token) => BASE64_URL_SAFE_NO_PAD
+            .decode(token)
+            .ok()
+            .and_then(|key| String::from_utf8(key).ok()),
+        None => Some(input.start_after.clone().unwrap_or_default()),
+    };
+    let after = after.ok_or_else(|| {
+        refusal!(
+            InvalidArgument,
+            "the continuation token is not from a listing"
+        )
+    })?;
+    let (contents, last) = listing
+        .objects(call, &input.bucket, &after, input.fetch_owner == Some(true))
+        .await?;
+    Ok(dto::ListObjectsV2Output {
+        name: Some(input.bucket),
+        prefix: listing.encode(&listing.prefix),
+        start_after: input.start_after.and_then(|key| listing.encode(&key)),
+        continuation_token: input.continuation_token,
+        next_continuation_token: last.map(|last| BASE64_URL_SAFE_NO_PAD.encode(last)),
+        max_keys: Some(listing.limit),
+        key_count: Some(listing.count),
+        is_truncated: Some(listing.is_truncated),
+        contents: Some(contents),
+        delimiter: listing.delimiter(),
+        common_prefixes: Some(listing.prefixes),
+        encoding_type: listing.encoding_type,
+        request_charged: None,
+    })
+}
+
+pub(super) async fn list_object_versions(
+    call: &mut Call,
+    input: dto::ListObjectVersionsInput,
+) -> Result<dto::ListObjectVersionsOutput> {
+    let mut listing = Listing::new(
+        call,
+        &input.bucket,
+        input.prefix,
+        input.delimiter,
+        input.encoding_type,
+        input.max_keys,
+    )
+    .await?;
+    let (after_key, after_id) = (
+        input.key_marker.unwrap_or_default(),
+        input.version_id_marker.filter(|id| !id.is_empty()),
+    );
+    require!(
+        after_id.is_none() || !after_key.is_empty(),
+        InvalidArgument,
+        "a version-id-marker needs a key-marker"
+    );
+    let mut cursor = retrying!(
+        Versions::new(
+            call.backend(),
+            &input.bucket,
+            listing.scope(),
+            &after_key,
+            after_id.as_deref()
+        )
+        .await
+    )?;
+    let (mut versions, mut markers, mut last) = (Vec::new(), Vec::new(), None);
+    while let Some(Listed {
+        key,
+        stored,
+        is_latest,
+    }) = cursor.next().await?
+        && listing.takes_another(&key)
+    {
+        // The id of a null version would no longer say where to go on once it has been deleted.
+        last = Some((
+            listing.encode(&key),
+            stored.as_ref().map(|stored| stored.value.id.clone()),
+        ));
+        let Some(stored) = stored else {
+            listing.add_prefix(&key);
+            continue;
+        };
+        let (key, is_latest) = (listing.encode(&key), Some(is_latest));
+        let (version_id, last_modified) = (
+            Some(stored.value.public_id().into()),
+            Some(stored.value.last_modified()),
+        );
+        if stored.value.is_marker {
+            markers.push(dto::DeleteMarkerEntry {
+                is_latest,
+                key,
+                last_modified,
+                owner: owner(),
+                version_id,
+            });
+        } else {
+            versions.push(dto::ObjectVersion {
+                is_latest,
+                key,
+                last_modified,
+                owner: owner(),
+                version_id,
+                e_tag: Some(stored.value.e_tag()),
+                size: Some(stored.size() as i64),
+                storage_class: Some(dto::ObjectVersionStorageClass::from_static("STANDARD")),
+                checksum_algorithm: algorithms(&stored),
+                checksum_type: checksum_type(&stored),
+                restore_status: None,
+            });
+        }
+    }
+    let (next_key_marker, next_version_id_marker) =
+        last.filter(|_| listing.is_truncated).unwrap_or_default();
+    Ok(dto::ListObjectVersionsOutput {
+        name: Some(input.bucket.clone()),
+        prefix: listing.encode(&listing.prefix),
+        key_marker: listing.encode(&after_key),
+        version_id_marker: Some(after_id.unwrap_or_default()),
+        next_key_marker,
+        next_version_id_marker,
+        max_keys: Some(listing.limit),
+        is_truncated: Some(listing.is_truncated),
+        versions: Some(versions),
+        delete_markers: Some(markers),
+        delimiter: listing.delimiter(),
+        common_prefixes: Some(listing.prefixes),
+        encoding_type: listing.encoding_type,
+        request_charged: None,
+    })
+}
+
+pub(super) async fn list_multipart_uploads(
+    call: &mut Call,
+    input: dto::ListMultipartUploadsInput,
+) -> Result<dto::ListMultipartUploadsOutput> {
+    let mut listing = Listing::new(
+        call,
+        &input.bucket,
+        input.prefix,
+        input.delimiter,
+        input.encoding_type,
+        input.max_uploads,
+    )
+    .await?;
+    let (after_key, after_id) = (
+        input.key_marker.unwrap_or_default(),
+        input.upload_id_marker.unwrap_or_default(),
+    );
+    let after = if after_id.is_empty() {
+        names::after_all_ids(&after_key)
+    } else {
+        names::with_id(&after_key, &after_id)
+    };
+    let mut cursor = Cursor::new(
+        call.backend(),
+        Kind::Upload.prefix_in(&input.bucket),
+        listing.scope(),
+        &after,
+    );
+    let (mut uploads, mut last) = (Vec::new(), None);
+    while let Some(Entry { name, chunk }) = cursor.next().await?
+        && listing.takes_another(&name)
+    {
+        let (key, id) = names::split_id(&name);
+        last = Some((listing.encode(key), Some(id.clone())));
+        match chunk
+            .map(Upload::of)
+            .transpose()?
+            .map(|upload| upload.value)
+        {
+            None => listing.add_prefix(key),
+            Some(state) => uploads.push(dto::MultipartUpload {
+                key: listing.encode(key),
+                initiated: Some(timestamp(upload::initiated(&id))),
+                upload_id: Some(id),
+                initiator: initiator(&state),
+                owner: owner(),
+                storage_class: Some(dto::StorageClass::from_static("STANDARD")),
+                checksum_algorithm: state
+                    .checksum
+                    .map(|(algorithm, _)| dto::ChecksumAlgorithm::from_static(algorithm.name())),
+                checksum_type: state
+                    .checksum
+                    .map(|(_, whole)| dto::ChecksumType::from_static(type_name(whole))),
+            }),
+        }
+    }
+    let (next_key_marker, next_upload_id_marker) = last.unwrap_or_default();
+    Ok(dto::ListMultipartUploadsOutput {
+        bucket: Some(input.bucket),
+        prefix: listing.encode(&listing.prefix),
+        key_marker: listing.encode(&after_key),
+        upload_id_marker: Some(after_id),
+        next_key_marker,
+        next_upload_id_marker,
+        max_uploads: Some(listing.limit),
+        is_truncated: Some(listing.is_truncated),
+        uploads: Some(uploads),
+        delimiter: listing.delimiter(),
+        common_prefixes: Some(listing.prefixes),
+        encoding_type: listing.encoding_type,
+        request_charged: None,
+    })
+}

@@ -1,0 +1,296 @@
+//! Object lock: a bucket's default, and the retention and the legal hold of a version.
+
+use s3s::dto::{self, Timestamp, TimestampFormat};
+
+use super::Call;
+use crate::s3::error::{Refusal, Result};
+use crate::s3::keys::Role;
+use crate::s3::model::bucket::{DefaultRetention, Settings, Versioning};
+use crate::s3::model::names::ObjectName;
+use crate::s3::model::record::{self, Micros, SECOND, micros_of, timestamp};
+use crate::s3::model::version::{Mode, Retention, Version};
+
+const YEARS_MAX: i32 = 100;
+/// As far as the clock of a client may be behind.
+const SKEW: Micros = 900 * SECOND;
+
+pub(super) fn hold_name(is_on: bool) -> &'static str {
+    if is_on { "ON" } else { "OFF" }
+}
+
+fn parse_hold(name: &str) -> Option<bool> {
+    [true, false]
+        .into_iter()
+        .find(|&is_on| hold_name(is_on) == name)
+}
+
+fn retention(mode: Mode, until: Timestamp) -> Result<Retention> {
+    let until = micros_of(until);
+    require!(
+        until > record::now(),
+        InvalidArgument,
+        "the retain-until date must be in the future"
+    );
+    Ok(Retention { mode, until })
+}
+
+impl Call {
+    /// Whether the request asks to bypass governance retention, and may.
+    pub fn bypasses_governance(&self) -> bool {
+        let asks = self
+            .header("x-amz-bypass-governance-retention")
+            .is_some_and(|value| value.eq_ignore_ascii_case("true"));
+        asks && self.caller.role == Role::Admin
+    }
+}
+
+/// Gives a new version the locks that the headers of its request ask for.
+pub(super) fn apply_headers(call: &Call, settings: &Settings, version: &mut Version) -> Result<()> {
+    let [mode, until, hold] = ["mode", "retain-until-date", "legal-hold"]
+        .map(|name| call.header(&format!("x-amz-object-lock-{name}")));
+    if mode.or(until).or(hold).is_some() {
+        settings.check_has_lock()?;
+    }
+    version.legal_hold = hold
+        .map(|name| {
+            parse_hold(name).ok_or_else(|| refusal!(InvalidArgument, "a legal hold is ON or OFF"))
+        })
+        .transpose()?;
+    if mode.or(until).is_none() {
+        return Ok(());
+    }
+    let until = until.and_then(|text| Timestamp::parse(TimestampFormat::DateTime, text).ok());
+    let both = mode.and_then(Mode::parse).zip(until);
+    let (mode, until) = both.ok_or_else(|| {
+        refusal!(
+            InvalidArgument,
+            "a retention needs a mode, GOVERNANCE or COMPLIANCE, and a retain-until date"
+        )
+    })?;
+    let retention = *version.retention.insert(retention(mode, until)?);
+    if settings
+        .default_retention
+        .is_some_and(|default| !retention.is_at_least(default.from(record::now() - SKEW)))
+    {
+        call.caller.check_role(
+            Role::Admin,
+            "a retention that is weaker than the bucket's default",
+        )?;
+    }
+    Ok(())
+}
+
+/// An upload may take so long that the retention which it asked for falls behind the default.
+pub(super) fn keep_up_with_default(call: &Call, settings: &Settings, version: &mut Version) {
+    if let Some((retention, default)) = version.retention.as_mut().zip(settings.default_retention)
+        && call.caller.role < Role::Admin
+    {
+        let least = default.from(record::now() - SKEW);
+        *retention = Retention {
+            mode: retention.mode.max(least.mode),
+            until: retention.until.max(least.until),
+        };
+    }
+}
+
+pub(super) async fn get_object_lock_configuration(
+    call: &mut Call,
+    input: dto::GetObjectLockConfigurationInput,
+) -> Result<dto::GetObjectLockConfigurationOutput> {
+    let settings = call.settings(&input.bucket).await?;
+    require!(
+        settings.has_lock,
+        ObjectLockConfigurationNotFoundError,
+        "object lock is not enabled for this bucket"
+    );
+    let rule = settings
+        .default_retention
+        .map(
+            |DefaultRetention { mode, days, years }| dto::ObjectLockRule {
+                default_retention: Some(dto::DefaultRetention {
+                    days: (days > 0).then_some(days),
+                    mode: Some(dto::ObjectLockRetentionMode::from_static(mode.name())),
+                    years: (years > 0).then_some(years),
+                }),
+            },
+        );
+    let object_lock_enabled = Some(dto::ObjectLockEnabled::from_static(
+        dto::ObjectLockEnabled::ENABLED,
+    ));
+    Ok(dto::GetObjectLockConfigurationOutput {
+        object_lock_configuration: Some(dto::ObjectLockConfiguration {
+            object_lock_enabled,
+            rule,
+        }),
+    })
+}
+
+fn default_retention(default: dto::DefaultRetention) -> Result<DefaultRetention> {
+    let mode = default
+        .mode
+        .and_then(|mode| Mode::parse(mode.as_str()))
+        .filter(|_| default.days.is_some() != default.years.is_some());
+    let mode = mode.ok_or_else(|| {
+        refusal!(
+            MalformedXML,
+            "a default retention has a mode, GOVERNANCE or COMPLIANCE, and either days or years"
+        )
+    })?;
+    let (days, years) = (default.days.unwrap_or(0), default.years.unwrap_or(0));
+    if !(1..=365 * YEARS_MAX).contains(&days) && !(1..=YEARS_MAX).contains(&years) {
+        let message = format!("a default retention lasts from 1 day to {YEARS_MAX} years");
+        return Err(Refusal::custom(
+            http::StatusCode::BAD_REQUEST,
+            "InvalidRetentionPeriod",
+            message,
+        ));
+    }
+    Ok(DefaultRetention { mode, days, years })
+}
+
+pub(super) async fn put_object_lock_configuration(
+    call: &mut Call,
+    input: dto::PutObjectLockConfigurationInput,
+) -> Result<dto::PutObjectLockConfigurationOutput> {
+    let configuration = input.object_lock_configuration.unwrap_or_default();
+    let is_enabled = configuration
+        .object_lock_enabled
+        .is_some_and(|status| status.as_str() == dto::ObjectLockEnabled::ENABLED);
+    require!(
+        is_enabled,
+        MalformedXML,
+        "ObjectLockEnabled must be Enabled; object lock cannot be turned off"
+    );
+    let default = configuration
+        .rule
+        .map(|rule| default_retention(rule.default_retention.unwrap_or_default()))
+        .transpose()?;
+    let change = |settings: &mut Settings| {
+        require!(
+            settings.versioning == Versioning::Enabled,
+            InvalidBucketState,
+            "object lock needs versioning to be enabled"
+        );
+        (settings.has_lock, settings.default_retention) = (true, default);
+        Ok(())
+    };
+    call.update_bucket(&input.bucket, change)
+        .await
+        .map(|()| Default::default())
+}
+
+async fn lockable(call: &Call, name: ObjectName, id: Option<String>) -> Result<Version> {
+    let found = retrying!(call.find(&name, id.as_deref()).await)?;
+    found.history.bucket.value.check_has_lock()?;
+    Ok(found.stored.value)
+}
+
+pub(super) async fn get_object_retention(
+    call: &mut Call,
+    input: dto::GetObjectRetentionInput,
+) -> Result<dto::GetObjectRetentionOutput> {
+    let version = lockable(
+        call,
+        ObjectName::new(input.bucket, input.key)?,
+        input.version_id,
+    )
+    .await?;
+    let Retention { mode, until } = version.retention.ok_or_else(|| {
+        refusal!(
+            NoSuchObjectLockConfiguration,
+            "the version has no retention"
+        )
+    })?;
+    let mode = Some(dto::ObjectLockRetentionMode::from_static(mode.name()));
+    Ok(dto::GetObjectRetentionOutput {
+        retention: Some(dto::ObjectLockRetention {
+            mode,
+            retain_until_date: Some(timestamp(until)),
+        }),
+    })
+}
+
+pub(super) async fn put_object_retention(
+    call: &mut Call,
+    input: dto::PutObjectRetentionInput,
+) -> Result<dto::PutObjectRetentionOutput> {
+    let (name, wanted) = (
+        ObjectName::new(input.bucket, input.key)?,
+        input.retention.unwrap_or_default(),
+    );
+    call.settings(&name.bucket).await?.check_has_lock()?;
+    let new = match (
+        wanted.mode.map(|mode| Mode::parse(mode.as_str())),
+        wanted.retain_until_date,
+    ) {
+        (None, None) => None,
+        (Some(Some(mode)), Some(until)) => Some(retention(mode, until)?),
+        _ => {
+            return Err(refusal!(
+                MalformedXML,
+                "a retention needs a mode, GOVERNANCE or COMPLIANCE, and a retain-until date"
+            ));
+        }
+    };
+    let change = |settings: &Settings, version: &mut Version| {
+        settings.check_has_lock()?;
+        // Clients see the date to the millisecond, and may send that back.
+        let is_extension = new
+            .zip(version.retention)
+            .is_some_and(|(new, old)| new.mode == old.mode && new.until >= old.until / 1000 * 1000);
+        if !is_extension {
+            version.check_not_retained(record::now(), call.bypasses_governance())?;
+        }
+        version.retention = new;
+        Ok(())
+    };
+    call.update(&name, input.version_id.as_deref(), change)
+        .await
+        .map(|_| Default::default())
+}
+
+pub(super) async fn get_object_legal_hold(
+    call: &mut Call,
+    input: dto::GetObjectLegalHoldInput,
+) -> Result<dto::GetObjectLegalHoldOutput> {
+    let version = lockable(
+        call,
+        ObjectName::new(input.bucket, input.key)?,
+        input.version_id,
+    )
+    .await?;
+    let is_on = version.legal_hold.ok_or_else(|| {
+        refusal!(
+            NoSuchObjectLockConfiguration,
+            "no legal hold has been set for the version"
+        )
+    })?;
+    let status = Some(dto::ObjectLockLegalHoldStatus::from_static(hold_name(
+        is_on,
+    )));
+    Ok(dto::GetObjectLegalHoldOutput {
+        legal_hold: Some(dto::ObjectLockLegalHold { status }),
+    })
+}
+
+pub(super) async fn put_object_legal_hold(
+    call: &mut Call,
+    input: dto::PutObjectLegalHoldInput,
+) -> Result<dto::PutObjectLegalHoldOutput> {
+    let name = ObjectName::new(input.bucket, input.key)?;
+    let is_on = input
+        .legal_hold
+        .and_then(|hold| parse_hold(hold.status?.as_str()));
+    require!(
+        is_on.is_some(),
+        MalformedXML,
+        "the status of a legal hold is ON or OFF"
+    );
+    let change = |settings: &Settings, version: &mut Version| {
+        version.legal_hold = is_on;
+        settings.check_has_lock()
+    };
+    call.update(&name, input.version_id.as_deref(), change)
+        .await
+        .map(|_| Default::default())
+}

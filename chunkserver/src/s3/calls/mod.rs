@@ -1,0 +1,84 @@
+//! The S3 calls. Each is a function from its input to its output, in the file of its subject.
+
+mod acl;
+mod bucket;
+mod call;
+mod complete;
+mod conditions;
+mod copy;
+mod delete;
+mod get;
+mod lifecycle;
+mod list;
+mod lock;
+mod multipart;
+mod put;
+mod tags;
+
+use std::sync::Arc;
+
+pub(super) use acl::OWNER;
+use call::Call;
+pub(super) use call::Setting;
+use s3s::{S3, S3Request, S3Response, S3Result, dto};
+
+pub(super) struct Calls(pub Arc<Setting>);
+
+macro_rules! calls {
+    ($($module:ident::$name:ident($input:ident) -> $output:ident;)*) => {
+        #[async_trait::async_trait]
+        impl S3 for Calls {$(
+            async fn $name(&self, request: S3Request<dto::$input>) -> S3Result<S3Response<dto::$output>> {
+                let (mut call, input) = Call::new(&self.0, request)?;
+                let output = $module::$name(&mut call, input).await?;
+                Ok(S3Response::with_headers(output, call.reply))
+            }
+        )*}
+    };
+}
+
+calls! {
+    bucket::list_buckets(ListBucketsInput) -> ListBucketsOutput;
+    bucket::create_bucket(CreateBucketInput) -> CreateBucketOutput;
+    bucket::delete_bucket(DeleteBucketInput) -> DeleteBucketOutput;
+    bucket::head_bucket(HeadBucketInput) -> HeadBucketOutput;
+    bucket::get_bucket_location(GetBucketLocationInput) -> GetBucketLocationOutput;
+    bucket::get_bucket_versioning(GetBucketVersioningInput) -> GetBucketVersioningOutput;
+    bucket::put_bucket_versioning(PutBucketVersioningInput) -> PutBucketVersioningOutput;
+    acl::get_bucket_acl(GetBucketAclInput) -> GetBucketAclOutput;
+    acl::put_bucket_acl(PutBucketAclInput) -> PutBucketAclOutput;
+    acl::get_object_acl(GetObjectAclInput) -> GetObjectAclOutput;
+    acl::put_object_acl(PutObjectAclInput) -> PutObjectAclOutput;
+    tags::get_bucket_tagging(GetBucketTaggingInput) -> GetBucketTaggingOutput;
+    tags::put_bucket_tagging(PutBucketTaggingInput) -> PutBucketTaggingOutput;
+    tags::delete_bucket_tagging(DeleteBucketTaggingInput) -> DeleteBucketTaggingOutput;
+    tags::get_object_tagging(GetObjectTaggingInput) -> GetObjectTaggingOutput;
+    tags::put_object_tagging(PutObjectTaggingInput) -> PutObjectTaggingOutput;
+    tags::delete_object_tagging(DeleteObjectTaggingInput) -> DeleteObjectTaggingOutput;
+    lock::get_object_lock_configuration(GetObjectLockConfigurationInput) -> GetObjectLockConfigurationOutput;
+    lock::put_object_lock_configuration(PutObjectLockConfigurationInput) -> PutObjectLockConfigurationOutput;
+    lock::get_object_retention(GetObjectRetentionInput) -> GetObjectRetentionOutput;
+    lock::put_object_retention(PutObjectRetentionInput) -> PutObjectRetentionOutput;
+    lock::get_object_legal_hold(GetObjectLegalHoldInput) -> GetObjectLegalHoldOutput;
+    lock::put_object_legal_hold(PutObjectLegalHoldInput) -> PutObjectLegalHoldOutput;
+    lifecycle::get_bucket_lifecycle_configuration(GetBucketLifecycleConfigurationInput) -> GetBucketLifecycleConfigurationOutput;
+    lifecycle::put_bucket_lifecycle_configuration(PutBucketLifecycleConfigurationInput) -> PutBucketLifecycleConfigurationOutput;
+    lifecycle::delete_bucket_lifecycle(DeleteBucketLifecycleInput) -> DeleteBucketLifecycleOutput;
+    list::list_objects(ListObjectsInput) -> ListObjectsOutput;
+    list::list_objects_v2(ListObjectsV2Input) -> ListObjectsV2Output;
+    list::list_object_versions(ListObjectVersionsInput) -> ListObjectVersionsOutput;
+    list::list_multipart_uploads(ListMultipartUploadsInput) -> ListMultipartUploadsOutput;
+    get::get_object(GetObjectInput) -> GetObjectOutput;
+    get::head_object(HeadObjectInput) -> HeadObjectOutput;
+    get::get_object_attributes(GetObjectAttributesInput) -> GetObjectAttributesOutput;
+    put::put_object(PutObjectInput) -> PutObjectOutput;
+    copy::copy_object(CopyObjectInput) -> CopyObjectOutput;
+    copy::upload_part_copy(UploadPartCopyInput) -> UploadPartCopyOutput;
+    delete::delete_object(DeleteObjectInput) -> DeleteObjectOutput;
+    delete::delete_objects(DeleteObjectsInput) -> DeleteObjectsOutput;
+    multipart::create_multipart_upload(CreateMultipartUploadInput) -> CreateMultipartUploadOutput;
+    multipart::upload_part(UploadPartInput) -> UploadPartOutput;
+    multipart::abort_multipart_upload(AbortMultipartUploadInput) -> AbortMultipartUploadOutput;
+    multipart::list_parts(ListPartsInput) -> ListPartsOutput;
+    complete::complete_multipart_upload(CompleteMultipartUploadInput) -> CompleteMultipartUploadOutput;
+}

@@ -1,0 +1,242 @@
+//! Beginning and aborting a multipart upload, and adding and listing its parts.
+
+use s3s::dto;
+
+use super::acl::owner;
+use super::conditions::Conditions;
+use super::list::page_limit;
+use super::{Call, put};
+use crate::s3::checksum::{Algorithm, type_name, with_checksum};
+use crate::s3::error::Result;
+use crate::s3::keys::Role;
+use crate::s3::model::cursor::{Cursor, Scope};
+use crate::s3::model::names::{self, Kind, ObjectName};
+use crate::s3::model::parts::{Part, PartDigests};
+use crate::s3::model::record::{self, holding, put_options};
+use crate::s3::model::upload::{self, Upload, UploadState};
+use crate::s3::model::version::new_id;
+use crate::{Batch, Compose};
+
+const PARTS_MAX: i32 = 10_000;
+
+pub(super) fn part_number(number: i32) -> Result<u32> {
+    require!(
+        (1..=PARTS_MAX).contains(&number),
+        InvalidArgument,
+        "a part's number must be from 1 to {PARTS_MAX}"
+    );
+    Ok(number as u32)
+}
+
+pub(super) fn initiator(upload: &UploadState) -> Option<dto::Initiator> {
+    Some(dto::Initiator {
+        display_name: Some(upload.creator.clone()),
+        id: Some(upload.creator.clone()),
+    })
+}
+
+/// An upload that the caller may change.
+pub(super) async fn load_own(call: &Call, name: &ObjectName, id: &str) -> Result<Upload> {
+    let upload = upload::load(call.backend(), name, id).await?;
+    if upload.value.creator != call.caller.access_key {
+        call.caller
+            .check_role(Role::Write, "changing another key's upload")?;
+    }
+    Ok(upload)
+}
+
+/// Whether a checksum of parts is to be that of the whole object's bytes.
+pub(super) fn is_whole(algorithm: Algorithm, asked: Option<&dto::ChecksumType>) -> Result<bool> {
+    let allowed: &[bool] = match algorithm {
+        Algorithm::Crc64Nvme => &[true],
+        Algorithm::Crc32 | Algorithm::Crc32c => &[false, true],
+        Algorithm::Sha1 | Algorithm::Sha256 => &[false],
+    };
+    let found = allowed
+        .iter()
+        .find(|&&whole| asked.is_none_or(|asked| asked.as_str() == type_name(whole)));
+    found.copied().ok_or_else(|| {
+        refusal!(
+            InvalidRequest,
+            "{} cannot have this checksum type",
+            algorithm.name()
+        )
+    })
+}
+
+pub(super) async fn create_multipart_upload(
+    call: &mut Call,
+    input: dto::CreateMultipartUploadInput,
+) -> Result<dto::CreateMultipartUploadOutput> {
+    let (name, id) = (
+        ObjectName::new(input.bucket, input.key)?,
+        new_id(record::now() as u64),
+    );
+    let checksum = match input
+        .checksum_algorithm
+        .map(|name| Algorithm::parse(name.as_str()))
+        .transpose()?
+    {
+        Some(algorithm) => Some((
+            algorithm,
+            is_whole(algorithm, input.checksum_type.as_ref())?,
+        )),
+        None if input.checksum_type.is_some() => {
+            return Err(refusal!(
+                InvalidRequest,
+                "a checksum type needs an algorithm"
+            ));
+        }
+        None => None,
+    };
+    retrying!(
+        async {
+            let history = call.history(&name).await?;
+            Conditions::default().check_write(call, &history)?;
+            let state = UploadState {
+                creator: call.caller.access_key.clone(),
+                version: put::describe(call, &history.bucket.value)?,
+                checksum,
+                is_frozen: false,
+            };
+            let batch = history.bucket.check(Batch::new());
+            Ok(call
+                .backend()
+                .batch(batch.compose(
+                    name.with_id(Kind::Upload, &id),
+                    holding(Compose::new(), &state),
+                ))
+                .await?)
+        }
+        .await
+    )?;
+    Ok(dto::CreateMultipartUploadOutput {
+        bucket: Some(name.bucket),
+        key: Some(name.key),
+        upload_id: Some(id),
+        checksum_algorithm: checksum
+            .map(|(algorithm, _)| dto::ChecksumAlgorithm::from_static(algorithm.name())),
+        checksum_type: checksum.map(|(_, whole)| dto::ChecksumType::from_static(type_name(whole))),
+        ..Default::default()
+    })
+}
+
+pub(super) async fn upload_part(
+    call: &mut Call,
+    input: dto::UploadPartInput,
+) -> Result<dto::UploadPartOutput> {
+    let (name, id, number) = (
+        ObjectName::new(input.bucket, input.key)?,
+        &input.upload_id,
+        part_number(input.part_number)?,
+    );
+    let algorithm = load_own(call, &name, id)
+        .await?
+        .value
+        .checksum
+        .map(|(algorithm, _)| algorithm);
+    let (mut part, digested) = put::receive(
+        call,
+        &name.part(id, number),
+        input.body,
+        input.content_length,
+        algorithm,
+    )
+    .await?;
+    let digests = PartDigests {
+        etag: digested.etag,
+        checksums: digested.checksums,
+    };
+    retrying!(
+        async {
+            let batch = load_own(call, &name, id).await?.part_batch();
+            Ok(part.try_finish(put_options(&digests).batch(batch)).await?)
+        }
+        .await
+    )?;
+    let output = dto::UploadPartOutput {
+        e_tag: Some(dto::ETag::Strong(digests.etag)),
+        ..Default::default()
+    };
+    Ok(digests
+        .checksums
+        .into_iter()
+        .fold(output, |output, checksum| {
+            with_checksum!(Some(checksum), output)
+        }))
+}
+
+pub(super) async fn abort_multipart_upload(
+    call: &mut Call,
+    input: dto::AbortMultipartUploadInput,
+) -> Result<dto::AbortMultipartUploadOutput> {
+    let name = ObjectName::new(input.bucket, input.key)?;
+    retrying!(
+        load_own(call, &name, &input.upload_id)
+            .await?
+            .abort(call.backend(), Batch::new())
+            .await
+    )
+    .map(|()| Default::default())
+}
+
+pub(super) async fn list_parts(
+    call: &mut Call,
+    input: dto::ListPartsInput,
+) -> Result<dto::ListPartsOutput> {
+    let (name, id) = (ObjectName::new(input.bucket, input.key)?, input.upload_id);
+    let state = upload::load(call.backend(), &name, &id).await?.value;
+    let (after, limit) = (
+        input.part_number_marker.unwrap_or(0).clamp(0, PARTS_MAX),
+        page_limit(input.max_parts)?,
+    );
+    let (mut cursor, mut parts) = (
+        Cursor::new(
+            call.backend(),
+            name.parts(&id),
+            Scope::default(),
+            &format!("{after:05}"),
+        ),
+        Vec::new(),
+    );
+    while parts.len() < limit as usize
+        && let Some(chunk) = cursor.next_chunk().await?
+    {
+        let (last_modified, part) = (Some(chunk.modified.into()), Part::of(chunk)?);
+        let listed = dto::Part {
+            part_number: Some(names::part_number(&part.chunk_key) as i32),
+            size: Some(part.chunk_length as i64),
+            e_tag: Some(dto::ETag::Strong(part.value.etag)),
+            last_modified,
+            ..Default::default()
+        };
+        parts.push(
+            part.value
+                .checksums
+                .into_iter()
+                .fold(listed, |listed, checksum| {
+                    with_checksum!(Some(checksum), listed)
+                }),
+        );
+    }
+    Ok(dto::ListPartsOutput {
+        is_truncated: Some(limit > 0 && cursor.peek().await?.is_some()),
+        part_number_marker: Some(after),
+        next_part_number_marker: parts.last().and_then(|part| part.part_number),
+        max_parts: Some(limit),
+        parts: Some(parts),
+        bucket: Some(name.bucket),
+        key: Some(name.key),
+        upload_id: Some(id),
+        initiator: initiator(&state),
+        owner: owner(),
+        storage_class: Some(dto::StorageClass::from_static("STANDARD")),
+        checksum_algorithm: state
+            .checksum
+            .map(|(algorithm, _)| dto::ChecksumAlgorithm::from_static(algorithm.name())),
+        checksum_type: state
+            .checksum
+            .map(|(_, whole)| dto::ChecksumType::from_static(type_name(whole))),
+        ..Default::default()
+    })
+}

@@ -1,0 +1,182 @@
+//! PutObject, and what it shares with the other calls that take bytes or describe an object.
+
+use std::collections::BTreeMap;
+
+use futures::StreamExt;
+use s3s::dto::{self, StreamingBlob};
+
+use super::conditions::Conditions;
+use super::{Call, lock, tags};
+use crate::Batch;
+use crate::api::PrivateUpload;
+use crate::s3::checksum::{Algorithm, Digested, Digests, with_checksum};
+use crate::s3::error::{Refusal, Result};
+use crate::s3::model::bucket::Settings;
+use crate::s3::model::history::Content;
+use crate::s3::model::names::ObjectName;
+use crate::s3::model::version::Version;
+
+/// The most that one request may put, or copy into a part.
+pub(super) const BODY_BYTES_MAX: u64 = 5 << 30;
+const METADATA_BYTES_MAX: usize = 2048;
+const METADATA: &str = "x-amz-meta-";
+const KEPT_HEADERS: [&str; 6] = [
+    "cache-control",
+    "content-disposition",
+    "content-encoding",
+    "content-language",
+    "content-type",
+    "expires",
+];
+
+/// What the headers of a request say about its new object.
+pub(super) fn describe(call: &Call, settings: &Settings) -> Result<Version> {
+    let (mut headers, mut metadata_bytes) = (BTreeMap::<String, String>::new(), 0);
+    for (name, value) in &call.headers {
+        let own_name = name.as_str().strip_prefix(METADATA);
+        if own_name.is_some() || KEPT_HEADERS.contains(&name.as_str()) {
+            let value = str::from_utf8(value.as_bytes())
+                .map_err(|_| refusal!(InvalidArgument, "the header {name} is not UTF-8"))?;
+            metadata_bytes += own_name.map_or(0, |name| name.len() + value.len());
+            headers.insert(name.as_str().into(), value.into());
+        }
+    }
+    require!(
+        metadata_bytes <= METADATA_BYTES_MAX,
+        MetadataTooLarge,
+        "the metadata has {metadata_bytes} bytes; the limit is {METADATA_BYTES_MAX}"
+    );
+    // That encoding is the request's, and not the object's.
+    if let Some(encodings) = headers.remove("content-encoding") {
+        let kept: Vec<_> = encodings
+            .split(',')
+            .filter(|encoding| encoding.trim() != "aws-chunked")
+            .collect();
+        headers.insert("content-encoding".into(), kept.join(",").trim().into());
+    }
+    headers.retain(|name, value| !value.is_empty() || name.starts_with(METADATA));
+    let mut version = Version {
+        headers,
+        tags: tags::of_header(call)?,
+        ..Version::default()
+    };
+    lock::apply_headers(call, settings, &mut version)?;
+    Ok(version)
+}
+
+/// Takes a body into an upload of `chunk_key`, and verifies it. Also computes the checksum `also`.
+pub(super) async fn receive(
+    call: &Call,
+    chunk_key: &str,
+    body: Option<StreamingBlob>,
+    length: Option<i64>,
+    also: Option<Algorithm>,
+) -> Result<(Box<dyn PrivateUpload>, Digested)> {
+    let decoded = call
+        .trailers
+        .as_ref()
+        .and_then(|_| call.header("x-amz-decoded-content-length")?.parse().ok());
+    let length = decoded
+        .or(length)
+        .ok_or_else(|| refusal!(MissingContentLength, "the request needs a Content-Length"))?
+        as u64;
+    require!(
+        length <= BODY_BYTES_MAX,
+        EntityTooLarge,
+        "the body has {length} bytes; the limit is 5 GiB, so upload it in parts"
+    );
+    let (mut digests, mut received) = (Digests::of_request(&call.headers, also)?, 0);
+    let mut upload = call.backend().start_put(chunk_key, length).await?;
+    let mut pieces = futures::stream::iter(body).flatten();
+    while let Some(piece) = pieces.next().await {
+        let piece = piece.map_err(|error| body_refusal(&error.to_string()))?;
+        received += piece.len() as u64;
+        require!(
+            received <= length,
+            InvalidRequest,
+            "the body is longer than the {length} bytes that it declares"
+        );
+        digests.add(&piece);
+        upload.write(piece).await?;
+    }
+    require!(
+        received == length,
+        IncompleteBody,
+        "the body has {received} of the {length} bytes that it declares"
+    );
+    let trailers = call.trailers.as_ref().and_then(s3s::TrailingHeaders::take);
+    Ok((upload, digests.verify(&trailers.unwrap_or_default())?))
+}
+
+/// The types of the errors with which `s3s` ends a body are private, so their text has to do.
+fn body_refusal(cause: &str) -> Refusal {
+    if cause.ends_with("Sha256Mismatch") {
+        Refusal::payload_mismatch()
+    } else if cause.ends_with("SignatureMismatch") {
+        refusal!(
+            SignatureDoesNotMatch,
+            "a chunk of the body does not match its signature"
+        )
+    } else {
+        refusal!(IncompleteBody, "the body is malformed: {cause}")
+    }
+}
+
+/// The id that a write gives its caller.
+pub(super) fn new_version_id(version: &Version) -> Option<String> {
+    version.is_named.then(|| version.id.clone())
+}
+
+pub(super) async fn put_object(
+    call: &mut Call,
+    input: dto::PutObjectInput,
+) -> Result<dto::PutObjectOutput> {
+    let (name, conditions) = (
+        ObjectName::new(input.bucket, input.key)?,
+        Conditions::of_write(input.if_match, input.if_none_match),
+    );
+    let history = call.history(&name).await?;
+    conditions.check_write(call, &history)?;
+    let described = describe(call, &history.bucket.value)?;
+    drop(history);
+    let (mut upload, digested) = receive(
+        call,
+        &name.current(),
+        input.body,
+        input.content_length,
+        None,
+    )
+    .await?;
+    let version = Version {
+        etag: digested.etag,
+        checksum: digested.checksums.into_iter().next(),
+        ..described
+    };
+    let version = retrying!(
+        async {
+            let history = call.history(&name).await?;
+            conditions.check_write(call, &history)?;
+            let mut version = version.clone();
+            lock::keep_up_with_default(call, &history.bucket.value, &mut version);
+            history
+                .add(
+                    call.backend(),
+                    version,
+                    Content::Upload(&mut *upload),
+                    Batch::new(),
+                )
+                .await
+        }
+        .await
+    )?;
+    let output = dto::PutObjectOutput {
+        e_tag: Some(version.e_tag()),
+        version_id: new_version_id(&version),
+        checksum_type: version
+            .checksum
+            .as_ref()
+            .map(|checksum| dto::ChecksumType::from_static(checksum.type_name())),
+        ..Default::default()
+    };
+    Ok(with_checksum!(version.checksum, output))
+}

@@ -1,0 +1,142 @@
+//! The tags of objects and of buckets.
+
+use s3s::dto::{self, Tag};
+
+use super::Call;
+use crate::s3::error::Result;
+use crate::s3::model::bucket::Settings;
+use crate::s3::model::names::ObjectName;
+use crate::s3::model::version::{Tags, Version};
+
+const OBJECT_TAGS_MAX: usize = 10;
+const BUCKET_TAGS_MAX: usize = 50;
+
+fn checked(pairs: impl Iterator<Item = (String, String)>, count_max: usize) -> Result<Tags> {
+    let mut tags = Tags::new();
+    for (name, value) in pairs {
+        require!(
+            (1..=128).contains(&name.chars().count()) && value.chars().count() <= 256,
+            InvalidTag,
+            "a tag has a key of 1 to 128 characters, and a value of up to 256"
+        );
+        require!(
+            tags.insert(name.clone(), value).is_none(),
+            InvalidTag,
+            "the tag {name:?} is given twice"
+        );
+        require!(
+            tags.len() <= count_max,
+            InvalidTag,
+            "the limit is {count_max} tags"
+        );
+    }
+    Ok(tags)
+}
+
+/// The tags that a request gives a new object.
+pub(super) fn of_header(call: &Call) -> Result<Tags> {
+    let pairs = form_urlencoded::parse(call.header("x-amz-tagging").unwrap_or_default().as_bytes());
+    checked(pairs.into_owned(), OBJECT_TAGS_MAX)
+}
+
+fn of_xml(tagging: dto::Tagging, count_max: usize) -> Result<Tags> {
+    let pairs = tagging
+        .tag_set
+        .into_iter()
+        .map(|tag| (tag.key.unwrap_or_default(), tag.value.unwrap_or_default()));
+    checked(pairs, count_max)
+}
+
+fn to_xml(tags: Tags) -> Vec<Tag> {
+    tags.into_iter()
+        .map(|(name, value)| Tag {
+            key: Some(name),
+            value: Some(value),
+        })
+        .collect()
+}
+
+async fn tag_bucket(call: &Call, bucket: &str, tags: Tags) -> Result<()> {
+    let change = |settings: &mut Settings| {
+        settings.tags = tags.clone();
+        Ok(())
+    };
+    call.update_bucket(bucket, change).await
+}
+
+async fn tag_object(
+    call: &Call,
+    name: ObjectName,
+    id: Option<String>,
+    tags: Tags,
+) -> Result<Option<String>> {
+    let change = |_: &Settings, version: &mut Version| {
+        version.tags = tags.clone();
+        Ok(())
+    };
+    call.update(&name, id.as_deref(), change).await
+}
+
+pub(super) async fn get_bucket_tagging(
+    call: &mut Call,
+    input: dto::GetBucketTaggingInput,
+) -> Result<dto::GetBucketTaggingOutput> {
+    let tags = call.settings(&input.bucket).await?.tags;
+    require!(!tags.is_empty(), NoSuchTagSet, "the bucket has no tags");
+    Ok(dto::GetBucketTaggingOutput {
+        tag_set: to_xml(tags),
+    })
+}
+
+pub(super) async fn put_bucket_tagging(
+    call: &mut Call,
+    input: dto::PutBucketTaggingInput,
+) -> Result<dto::PutBucketTaggingOutput> {
+    tag_bucket(call, &input.bucket, of_xml(input.tagging, BUCKET_TAGS_MAX)?)
+        .await
+        .map(|()| Default::default())
+}
+
+pub(super) async fn delete_bucket_tagging(
+    call: &mut Call,
+    input: dto::DeleteBucketTaggingInput,
+) -> Result<dto::DeleteBucketTaggingOutput> {
+    tag_bucket(call, &input.bucket, Tags::new())
+        .await
+        .map(|()| Default::default())
+}
+
+pub(super) async fn get_object_tagging(
+    call: &mut Call,
+    input: dto::GetObjectTaggingInput,
+) -> Result<dto::GetObjectTaggingOutput> {
+    let name = ObjectName::new(input.bucket, input.key)?;
+    let found = retrying!(call.find(&name, input.version_id.as_deref()).await)?;
+    Ok(dto::GetObjectTaggingOutput {
+        version_id: found.version_id(),
+        tag_set: to_xml(found.stored.value.tags),
+    })
+}
+
+pub(super) async fn put_object_tagging(
+    call: &mut Call,
+    input: dto::PutObjectTaggingInput,
+) -> Result<dto::PutObjectTaggingOutput> {
+    let (name, tags) = (
+        ObjectName::new(input.bucket, input.key)?,
+        of_xml(input.tagging, OBJECT_TAGS_MAX)?,
+    );
+    Ok(dto::PutObjectTaggingOutput {
+        version_id: tag_object(call, name, input.version_id, tags).await?,
+    })
+}
+
+pub(super) async fn delete_object_tagging(
+    call: &mut Call,
+    input: dto::DeleteObjectTaggingInput,
+) -> Result<dto::DeleteObjectTaggingOutput> {
+    let name = ObjectName::new(input.bucket, input.key)?;
+    Ok(dto::DeleteObjectTaggingOutput {
+        version_id: tag_object(call, name, input.version_id, Tags::new()).await?,
+    })
+}

@@ -1,0 +1,231 @@
+//! Every operation that is served, with the role that it needs and the parameters that it takes.
+//! Anything else that a request asks for is refused, and never ignored.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use http::HeaderMap;
+use s3s::S3Result;
+use s3s::access::{S3Access, S3AccessContext};
+use s3s::auth::{S3Auth, SecretKey};
+use s3s::host::{S3Host, VirtualHost};
+
+use super::exchange::Shape::{self, Completion, Listing, Plain, Upload};
+use super::exchange::{Exchange, Resources};
+use super::gate;
+use crate::s3::calls::OWNER;
+use crate::s3::checksum::Algorithm;
+use crate::s3::error::Result;
+use crate::s3::keys::Role::{self, Admin, Append, Read, Write};
+use crate::wire::chunk::LISTING_BYTES_MAX;
+
+const READ_PARAMETERS: &str = "versionId partNumber response-cache-control response-content-disposition \
+    response-content-encoding response-content-language response-content-type response-expires";
+
+/// The calls check the rest: what `append` may replace, and who may set a lock.
+pub(in crate::s3) const OPERATIONS: &[(&str, Role, Shape, &str)] = &[
+    (
+        "ListBuckets",
+        Read,
+        Listing,
+        "bucket-region continuation-token max-buckets prefix",
+    ),
+    ("CreateBucket", Write, Plain, ""),
+    ("DeleteBucket", Write, Plain, ""),
+    ("HeadBucket", Read, Plain, ""),
+    ("GetBucketLocation", Read, Plain, "location"),
+    ("GetBucketAcl", Read, Plain, "acl"),
+    ("PutBucketAcl", Write, Plain, "acl"),
+    ("GetBucketTagging", Read, Plain, "tagging"),
+    ("PutBucketTagging", Write, Plain, "tagging"),
+    ("DeleteBucketTagging", Write, Plain, "tagging"),
+    ("GetBucketVersioning", Read, Plain, "versioning"),
+    ("PutBucketVersioning", Admin, Plain, "versioning"),
+    ("GetObjectLockConfiguration", Read, Plain, "object-lock"),
+    ("PutObjectLockConfiguration", Admin, Plain, "object-lock"),
+    (
+        "GetBucketLifecycleConfiguration",
+        Read,
+        Listing,
+        "lifecycle",
+    ),
+    ("PutBucketLifecycleConfiguration", Admin, Plain, "lifecycle"),
+    ("DeleteBucketLifecycle", Admin, Plain, "lifecycle"),
+    (
+        "ListObjects",
+        Read,
+        Listing,
+        "delimiter encoding-type marker max-keys prefix",
+    ),
+    (
+        "ListObjectsV2",
+        Read,
+        Listing,
+        "list-type continuation-token delimiter encoding-type fetch-owner max-keys prefix start-after",
+    ),
+    (
+        "ListObjectVersions",
+        Read,
+        Listing,
+        "versions delimiter encoding-type key-marker max-keys prefix version-id-marker",
+    ),
+    ("GetObject", Read, Plain, READ_PARAMETERS),
+    ("HeadObject", Read, Plain, READ_PARAMETERS),
+    ("GetObjectAttributes", Read, Listing, "attributes versionId"),
+    ("PutObject", Append, Upload, ""),
+    ("CopyObject", Append, Plain, ""),
+    ("DeleteObject", Append, Plain, "versionId"),
+    ("DeleteObjects", Append, Plain, "delete"),
+    ("GetObjectAcl", Read, Plain, "acl versionId"),
+    ("PutObjectAcl", Write, Plain, "acl versionId"),
+    ("GetObjectTagging", Read, Plain, "tagging versionId"),
+    ("PutObjectTagging", Write, Plain, "tagging versionId"),
+    ("DeleteObjectTagging", Write, Plain, "tagging versionId"),
+    ("GetObjectRetention", Read, Plain, "retention versionId"),
+    ("PutObjectRetention", Admin, Plain, "retention versionId"),
+    ("GetObjectLegalHold", Read, Plain, "legal-hold versionId"),
+    ("PutObjectLegalHold", Admin, Plain, "legal-hold versionId"),
+    ("CreateMultipartUpload", Append, Plain, "uploads"),
+    ("UploadPart", Append, Upload, "partNumber uploadId"),
+    ("UploadPartCopy", Append, Plain, "partNumber uploadId"),
+    ("CompleteMultipartUpload", Append, Completion, "uploadId"),
+    ("AbortMultipartUpload", Append, Plain, "uploadId"),
+    (
+        "ListParts",
+        Read,
+        Listing,
+        "uploadId max-parts part-number-marker",
+    ),
+    (
+        "ListMultipartUploads",
+        Read,
+        Listing,
+        "uploads delimiter encoding-type key-marker max-uploads prefix upload-id-marker",
+    ),
+];
+
+/// The `x-amz-` headers that the calls heed, or that ask for nothing.
+const HEADERS: &str = "api-version bucket-object-lock-enabled bypass-governance-retention \
+    checksum-algorithm checksum-mode checksum-type content-sha256 copy-source copy-source-if-match \
+    copy-source-if-modified-since copy-source-if-none-match copy-source-if-unmodified-since \
+    copy-source-range date decoded-content-length max-parts metadata-directive mp-object-size \
+    object-attributes object-lock-legal-hold object-lock-mode object-lock-retain-until-date \
+    optional-object-attributes part-number-marker request-payer sdk-checksum-algorithm tagging \
+    tagging-directive te trailer user-agent if-match-size if-match-last-modified-time";
+
+#[derive(Clone)]
+pub(super) struct Access(pub Arc<Resources>);
+
+#[async_trait]
+impl S3Auth for Access {
+    async fn get_secret_key(&self, access_key: &str) -> S3Result<SecretKey> {
+        Ok((self.0.keys)().get(access_key)?.secret_key.clone())
+    }
+}
+
+#[async_trait]
+impl S3Access for Access {
+    async fn check(&self, context: &mut S3AccessContext<'_>) -> S3Result<()> {
+        let exchange = context
+            .extensions_mut()
+            .get::<Exchange>()
+            .cloned()
+            .unwrap_or_default();
+        if self.admit(context, &exchange)? == Listing {
+            let lease = self.0.listings.lease(LISTING_BYTES_MAX).await;
+            exchange.0.lock().lease = Some(lease);
+        }
+        Ok(())
+    }
+}
+
+impl S3Host for Access {
+    fn parse_host_header<'a>(&'a self, host: &'a str) -> S3Result<VirtualHost<'a>> {
+        let name = host
+            .split(':')
+            .next()
+            .unwrap_or_default()
+            .to_ascii_lowercase();
+        let bucket = (self.0.domain.as_ref())
+            .and_then(|domain| name.strip_suffix(domain)?.strip_suffix('.'));
+        Ok(bucket
+            .map(String::from)
+            .into_iter()
+            .fold(VirtualHost::new(host), VirtualHost::with_bucket))
+    }
+}
+
+impl Access {
+    fn admit(&self, context: &mut S3AccessContext<'_>, exchange: &Exchange) -> Result<Shape> {
+        let credentials = context
+            .credentials()
+            .ok_or_else(|| refusal!(AccessDenied, "the request is not signed"))?;
+        let (key, path) = (
+            (self.0.keys)().get(&credentials.access_key)?,
+            context.s3_path(),
+        );
+        let mut facts = exchange.0.lock();
+        facts.access_key = key.access_key.clone();
+        facts.bucket = path.get_bucket_name().unwrap_or_default().into();
+        facts.key = path.get_object_key().unwrap_or_default().into();
+        path.get_bucket_name()
+            .map_or(Ok(()), |bucket| key.check_covers(bucket))?;
+        let name = context.s3_op().name();
+        let found = OPERATIONS.iter().find(|operation| operation.0 == name);
+        let &(name, role, shape, parameters) =
+            found.ok_or_else(|| refusal!(NotImplemented, "{name} is not supported"))?;
+        (facts.operation, facts.shape) = (name, shape);
+        key.check_role(role, name)?;
+        for (parameter, _) in gate::query(context.uri()) {
+            let is_known = parameter.to_ascii_lowercase().starts_with("x-amz-")
+                || parameters
+                    .split(' ')
+                    .chain(["x-id"])
+                    .any(|known| known == parameter);
+            require!(
+                is_known,
+                NotImplemented,
+                "{name} does not take the parameter {parameter:?}"
+            );
+        }
+        check_headers(context.headers())?;
+        context.extensions_mut().insert(key);
+        Ok(shape)
+    }
+}
+
+fn check_headers(headers: &HeaderMap) -> Result<()> {
+    for (header, value) in headers {
+        let Some(name) = header.as_str().strip_prefix("x-amz-") else {
+            continue;
+        };
+        let is_supported = match name {
+            "expected-bucket-owner" | "source-expected-bucket-owner" => {
+                require!(
+                    value == OWNER,
+                    AccessDenied,
+                    "every bucket's owner is {OWNER:?}"
+                );
+                true
+            }
+            "acl" => ["", "private", "bucket-owner-full-control"]
+                .iter()
+                .any(|known| value == known),
+            "object-ownership" => value == "BucketOwnerEnforced",
+            "storage-class" => value == "STANDARD" || value.is_empty(),
+            _ => {
+                name.starts_with("meta-")
+                    || HEADERS.split(' ').any(|known| known == name)
+                    || Algorithm::ALL
+                        .iter()
+                        .any(|algorithm| header == algorithm.header())
+            }
+        };
+        require!(
+            is_supported,
+            NotImplemented,
+            "the header {header} asks for something that is not supported"
+        );
+    }
+    Ok(())
+}

@@ -1,0 +1,208 @@
+//! A request's body on its way to `s3s`, which asks for it only once the caller has been let in.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::{Bytes, BytesMut};
+use futures::{StreamExt, TryStreamExt, stream};
+use http::HeaderMap;
+use http::header::CONTENT_LENGTH;
+use http_body_util::{BodyExt, StreamBody};
+use hyper::body::{Body as _, Frame};
+use s3s::Body;
+use s3s::crypto::{Checksum, Sha256};
+use tokio::time::timeout;
+
+use super::exchange::{Exchange, Resources, Shape};
+use super::framing::Framing;
+use crate::s3::checksum::{Algorithm, Digests};
+use crate::s3::error::{Refusal, Result};
+use crate::wire::lease::Lease;
+
+/// Enough to complete 10,000 parts with their checksums, or to delete 1,000 long keys.
+const XML_BYTES_MAX: usize = 4 << 20;
+const XML_TAGS_MAX: usize = 128_000;
+/// What a decoded element may take, for each of its tags.
+const TAG_BYTES: usize = 200;
+const UNLEASED_BYTES_MAX: usize = 16 << 10;
+
+/// The bytes as they come from the client.
+pub(super) struct Raw {
+    body: Body,
+    rest: Bytes,
+    idle_timeout: Duration,
+    exchange: Exchange,
+}
+
+impl Raw {
+    /// From 1 to `bytes_max` bytes, or `None` at the end.
+    pub async fn next(&mut self, bytes_max: usize) -> Result<Option<Bytes>> {
+        while self.rest.is_empty() {
+            // Even an empty slice keeps its buffer alive.
+            self.rest = Bytes::new();
+            let piece = timeout(self.idle_timeout, self.body.next()).await;
+            let piece = piece.map_err(|_| {
+                refusal!(
+                    RequestTimeout,
+                    "the body was idle for {:?}, the limit",
+                    self.idle_timeout
+                )
+            })?;
+            self.exchange.0.lock().has_unread_body = piece.is_some() && !self.body.is_end_stream();
+            match piece {
+                Some(piece) => {
+                    self.rest = piece
+                        .map_err(|error| refusal!(IncompleteBody, "the body broke off: {error}"))?
+                }
+                None => return Ok(None),
+            }
+        }
+        Ok(Some(self.rest.split_to(bytes_max.min(self.rest.len()))))
+    }
+
+    /// Like `next`, where the body may not end.
+    pub async fn more(&mut self, bytes_max: usize) -> Result<Bytes> {
+        self.next(bytes_max)
+            .await?
+            .ok_or_else(|| refusal!(IncompleteBody, "the body ends early"))
+    }
+
+    /// Adds to `bytes` until they have `length`. A client that stalls loses its `lease` to others.
+    pub async fn assemble(
+        &mut self,
+        mut bytes: BytesMut,
+        length: usize,
+        lease: Option<&Lease>,
+    ) -> Result<Bytes> {
+        bytes.reserve(length - bytes.len());
+        while bytes.len() < length {
+            let more = self.more(length - bytes.len());
+            let piece = match lease {
+                None => more.await?,
+                Some(lease) => tokio::select! {
+                    biased;
+                    piece = more => piece?,
+                    error = lease.forfeited(bytes.len()) => return Err(error.into()),
+                },
+            };
+            bytes.extend_from_slice(&piece);
+        }
+        Ok(bytes.freeze())
+    }
+}
+
+/// Wraps a body so that it is read in bounded memory and time. A failure is left in the exchange.
+pub(super) fn guard(
+    body: Body,
+    headers: &HeaderMap,
+    resources: &Arc<Resources>,
+    exchange: &Exchange,
+) -> Body {
+    if body.is_end_stream() {
+        return Body::empty();
+    }
+    exchange.0.lock().has_unread_body = true;
+    let raw = Raw {
+        body,
+        rest: Bytes::new(),
+        idle_timeout: resources.idle_timeout,
+        exchange: exchange.clone(),
+    };
+    let (headers, resources, failures) = (headers.clone(), resources.clone(), exchange.clone());
+    let pieces = stream::once(async move {
+        let payload = headers
+            .get("x-amz-content-sha256")
+            .map_or(&[][..], |value| value.as_bytes());
+        let (shape, is_admitted) = {
+            let facts = raw.exchange.0.lock();
+            (facts.shape, !facts.operation.is_empty())
+        };
+        if !is_admitted {
+            // `s3s` would hash the body to check the signature.
+            stream::iter([Err(refusal!(
+                InvalidRequest,
+                "a request with a body needs x-amz-content-sha256"
+            ))])
+            .boxed()
+        } else if shape != Shape::Upload {
+            stream::once(read_xml(raw, headers, resources, shape)).boxed()
+        } else if payload.starts_with(b"STREAMING-") {
+            let framing = Framing::new(raw, resources.bodies.clone());
+            stream::try_unfold(framing, |mut framing| async move {
+                Ok(framing.next().await?.map(|piece| (piece, framing)))
+            })
+            .boxed()
+        } else {
+            stream::try_unfold(raw, |mut raw| async move {
+                Ok(raw.next(usize::MAX).await?.map(|piece| (piece, raw)))
+            })
+            .boxed()
+        }
+    });
+    let frames = pieces
+        .flatten()
+        .map_ok(Frame::data)
+        .map_err(move |refusal: Refusal| {
+            failures.0.lock().failure = Some(refusal);
+            std::io::Error::other("the body could not be read")
+        });
+    Body::http_body_unsync(StreamBody::new(frames).boxed_unsync())
+}
+
+/// Reads a document whole, checks its digests, and leases the memory to decode it.
+async fn read_xml(
+    mut raw: Raw,
+    mut headers: HeaderMap,
+    resources: Arc<Resources>,
+    shape: Shape,
+) -> Result<Bytes> {
+    let length = headers
+        .get(CONTENT_LENGTH)
+        .and_then(|value| value.to_str().ok()?.parse().ok());
+    let length: usize = length
+        .ok_or_else(|| refusal!(MissingContentLength, "a body of XML needs a Content-Length"))?;
+    require!(
+        length <= XML_BYTES_MAX,
+        MaxMessageLengthExceeded,
+        "the XML has {length} bytes; the limit is {XML_BYTES_MAX}"
+    );
+    let lease = match length {
+        ..=UNLEASED_BYTES_MAX => None,
+        _ => Some(resources.bodies.lease(length).await),
+    };
+    let xml = raw
+        .assemble(BytesMut::new(), length, lease.as_ref())
+        .await?;
+    if shape == Shape::Completion {
+        Algorithm::ALL
+            .iter()
+            .for_each(|algorithm| drop(headers.remove(algorithm.header())));
+    }
+    let mut digests = Digests::of_request(&headers, None)?;
+    digests.add(&xml);
+    digests.verify(&HeaderMap::new())?;
+    let signed = headers
+        .get("x-amz-content-sha256")
+        .and_then(|value| hex::decode(value).ok());
+    if signed.is_some_and(|signed| signed != Sha256::checksum(&xml)) {
+        return Err(Refusal::payload_mismatch());
+    }
+    // `s3s` would drop such text, and so turn one key or prefix into another.
+    require!(
+        !xml.windows(2).any(|pair| pair == b"<!"),
+        MalformedXML,
+        "the XML may not hold CDATA, comments or declarations"
+    );
+    let tags = xml.iter().filter(|&&byte| byte == b'<').count();
+    require!(
+        tags <= XML_TAGS_MAX,
+        MalformedXML,
+        "the XML has {tags} tags; the limit is {XML_TAGS_MAX}"
+    );
+    let bytes = 3 * length + TAG_BYTES * tags;
+    if bytes > UNLEASED_BYTES_MAX {
+        let lease = resources.documents.lease(bytes).await;
+        raw.exchange.0.lock().lease = Some(lease);
+    }
+    Ok(xml)
+}

@@ -1,0 +1,122 @@
+//! What is known about one request as it passes through `s3s`, and its line in the log.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::{Method, StatusCode};
+use parking_lot::Mutex;
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
+
+use crate::s3::error::Refusal;
+use crate::s3::keys::Keys;
+use crate::wire::lease::{Lease, Pool};
+
+/// What the front shares with the rest of its server.
+pub(crate) struct Resources {
+    pub region: String,
+    pub domain: Option<String>,
+    pub idle_timeout: Duration,
+    /// Memory for parts of a body that can only be checked whole.
+    pub bodies: Pool,
+    /// Memory for decoded XML.
+    pub documents: Pool,
+    pub listings: Pool,
+    /// The keys as they are now.
+    pub keys: Box<dyn Fn() -> Arc<Keys> + Send + Sync>,
+    /// How many bytes a connection may hold now.
+    pub window_bytes: Arc<dyn Fn() -> usize + Send + Sync>,
+    /// Counts a request that has ended, by its operation, status and duration.
+    pub count: Box<Count>,
+}
+
+type Count = dyn Fn(&str, StatusCode, Duration) + Send + Sync;
+
+/// A client's connection.
+#[derive(Clone)]
+pub(crate) struct Link {
+    pub peer: SocketAddr,
+    /// Cancelling this closes the connection.
+    pub close: CancellationToken,
+}
+
+/// How a call treats the body of its request, and how large its reply may be.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(in crate::s3) enum Shape {
+    /// It may read XML, and its reply is small.
+    #[default]
+    Plain,
+    /// It reads an object's bytes.
+    Upload,
+    /// Like `Plain`, but a checksum in its headers is of the object, and not of the XML.
+    Completion,
+    /// Its reply may be large.
+    Listing,
+}
+
+#[derive(Default)]
+pub(super) struct Facts {
+    /// Empty until the request is known to be signed.
+    pub operation: &'static str,
+    pub shape: Shape,
+    pub access_key: String,
+    pub bucket: String,
+    pub key: String,
+    pub has_unread_body: bool,
+    /// Why the body could not be read. `s3s` would call any such failure an internal error.
+    pub failure: Option<Refusal>,
+    /// Held until the reply has been sent.
+    pub lease: Option<Lease>,
+}
+
+#[derive(Clone, Default)]
+pub(super) struct Exchange(pub Arc<Mutex<Facts>>);
+
+/// Counts and logs a request when dropped, also if its client has gone.
+pub(super) struct Record<'a> {
+    pub resources: &'a Resources,
+    pub exchange: Exchange,
+    pub id: String,
+    pub peer: SocketAddr,
+    pub method: Method,
+    pub started: Instant,
+    pub status: Option<StatusCode>,
+    pub version_id: Option<String>,
+    pub error: Option<String>,
+}
+
+impl Drop for Record<'_> {
+    fn drop(&mut self) {
+        let facts = self.exchange.0.lock();
+        let client_left = StatusCode::from_u16(499).expect("it has three digits");
+        let status = self.status.unwrap_or(client_left);
+        let operation = Some(facts.operation)
+            .filter(|name| !name.is_empty())
+            .unwrap_or("Unknown");
+        (self.resources.count)(operation, status, self.started.elapsed());
+        macro_rules! log {
+            ($level:ident, $message:literal) => {
+                tracing::$level!(
+                    operation,
+                    access_key = facts.access_key,
+                    bucket = facts.bucket,
+                    key = facts.key,
+                    version_id = self.version_id,
+                    status = status.as_u16(),
+                    error = self.error,
+                    peer = %self.peer,
+                    request_id = self.id,
+                    $message
+                )
+            };
+        }
+        if status == StatusCode::INTERNAL_SERVER_ERROR {
+            log!(warn, "an S3 request failed");
+        } else if self.method.is_safe() || facts.access_key.is_empty() {
+            log!(debug, "an S3 request");
+        } else {
+            log!(info, "an S3 request");
+        }
+    }
+}

@@ -1,0 +1,113 @@
+//! Bodies in `aws-chunked` encoding. `s3s` holds each chunk whole, whatever its size, and takes a
+//! body that ends between two chunks for complete.
+
+use bytes::{Bytes, BytesMut};
+
+use super::body::Raw;
+use crate::s3::error::Result;
+use crate::wire::lease::{Lease, Pool};
+
+const SIGNED_CHUNK_BYTES_MAX: usize = 16 << 20;
+const UNLEASED_BYTES_MAX: usize = 16 << 10;
+const LINE_BYTES_MAX: usize = 256;
+
+/// Passes a body on in chunks that are safe to hold. An unsigned chunk is cut up as it arrives,
+/// because some clients send a whole object as one. A signed one needs a lease.
+pub(super) struct Framing {
+    raw: Raw,
+    memory: Pool,
+    /// What is left of the present unsigned chunk.
+    left_bytes: usize,
+    /// Covers the chunk that was passed on last.
+    lease: Option<Lease>,
+    has_ended: bool,
+}
+
+impl Framing {
+    pub fn new(raw: Raw, memory: Pool) -> Self {
+        Self {
+            raw,
+            memory,
+            left_bytes: 0,
+            lease: None,
+            has_ended: false,
+        }
+    }
+
+    pub async fn next(&mut self) -> Result<Option<Bytes>> {
+        self.lease = None;
+        if self.has_ended {
+            // The trailer, which `s3s` limits.
+            return self.raw.next(usize::MAX).await;
+        } else if self.left_bytes == 0 {
+            let line = self.line().await?;
+            let digits = line[..]
+                .split(|byte| b";\r".contains(byte))
+                .next()
+                .unwrap_or_default();
+            let size = str::from_utf8(digits)
+                .ok()
+                .filter(|digits| digits.bytes().all(|digit| digit.is_ascii_hexdigit()));
+            let size = size.and_then(|digits| usize::from_str_radix(digits, 16).ok());
+            let size = size.ok_or_else(|| {
+                refusal!(
+                    InvalidRequest,
+                    "a chunk of the body does not start with its size"
+                )
+            })?;
+            // `s3s` reads no more than 8 digits, and would see other chunks than these.
+            require!(
+                digits.len() <= 8 || (size > 0 && !line.contains(&b';')),
+                InvalidRequest,
+                "the size of a chunk has too many digits"
+            );
+            self.has_ended = size == 0;
+            if self.has_ended {
+                return Ok(Some(line.freeze()));
+            } else if line.contains(&b';') {
+                return self.signed_chunk(line, size).await.map(Some);
+            }
+            self.left_bytes = size;
+        }
+        let piece = self.raw.more(self.left_bytes).await?;
+        self.left_bytes -= piece.len();
+        if self.left_bytes == 0 {
+            require!(
+                self.line().await? == "\r\n",
+                InvalidRequest,
+                "a chunk of the body is longer than it says"
+            );
+        }
+        Ok(Some(
+            [format!("{:x}\r\n", piece.len()).as_bytes(), &piece, b"\r\n"]
+                .concat()
+                .into(),
+        ))
+    }
+
+    async fn line(&mut self) -> Result<BytesMut> {
+        let mut line = BytesMut::new();
+        while !line.ends_with(b"\n") {
+            require!(
+                line.len() < LINE_BYTES_MAX,
+                InvalidRequest,
+                "a chunk of the body starts with too long a line"
+            );
+            line.extend_from_slice(&self.raw.more(1).await?);
+        }
+        Ok(line)
+    }
+
+    async fn signed_chunk(&mut self, line: BytesMut, size: usize) -> Result<Bytes> {
+        require!(
+            size <= SIGNED_CHUNK_BYTES_MAX,
+            EntityTooLarge,
+            "a signed chunk has {size} bytes; the limit is {SIGNED_CHUNK_BYTES_MAX}"
+        );
+        if size > UNLEASED_BYTES_MAX {
+            self.lease = Some(self.memory.lease(size).await);
+        }
+        let length = line.len() + size + 2;
+        self.raw.assemble(line, length, self.lease.as_ref()).await
+    }
+}

@@ -1,0 +1,127 @@
+//! What is refused before `s3s` sees a request: no signature, a weak one, and forms.
+
+use std::borrow::Cow;
+
+use http::header::{AUTHORIZATION, CONTENT_TYPE};
+use http::request::Parts;
+use http::{HeaderName, HeaderValue, Method, Uri};
+
+use crate::s3::error::Result;
+
+const SCHEME: &str = "AWS4-HMAC-SHA256";
+const PARAMETERS_MAX: usize = 64;
+const PRESIGNED_SECONDS_MAX: i64 = 7 * 24 * 3600;
+/// The parameters of a presigned URL that are part of its signature.
+const SIGNATURE_PARAMETERS: [&str; 7] = [
+    "algorithm",
+    "credential",
+    "date",
+    "expires",
+    "signedheaders",
+    "signature",
+    "content-sha256",
+];
+
+pub(super) fn query(uri: &Uri) -> impl Iterator<Item = (Cow<'_, str>, Cow<'_, str>)> {
+    form_urlencoded::parse(uri.query().unwrap_or_default().as_bytes())
+}
+
+/// Also turns the `x-amz-` parameters of the URL into the headers that they stand for.
+pub(super) fn screen(head: &mut Parts) -> Result<()> {
+    require!(
+        query(&head.uri).nth(PARAMETERS_MAX).is_none(),
+        InvalidArgument,
+        "a URL may have {PARAMETERS_MAX} parameters"
+    );
+    let signed = signed_headers(head)?;
+    let is_signed = |name: &str| signed.split(';').any(|signed| signed == name);
+    let names = head.headers.keys().map(HeaderName::as_str);
+    // The hash of the payload is signed whether it is listed or not.
+    let needs_signature =
+        names.filter(|name| name.starts_with("x-amz-") && *name != "x-amz-content-sha256");
+    for name in needs_signature.chain(["host"]) {
+        require!(
+            is_signed(name),
+            AccessDenied,
+            "the header {name} is not signed"
+        );
+    }
+    let content_type = head
+        .headers
+        .get(CONTENT_TYPE)
+        .map_or(&[][..], HeaderValue::as_bytes);
+    let is_form = content_type
+        .trim_ascii()
+        .to_ascii_lowercase()
+        .starts_with(b"multipart/form-data");
+    require!(
+        !(is_form && head.method == Method::POST),
+        NotImplemented,
+        "a POST with a form, or with the content type of one, is not supported"
+    );
+    for (name, value) in query(&head.uri) {
+        let name = name.to_ascii_lowercase();
+        if name
+            .strip_prefix("x-amz-")
+            .is_some_and(|rest| !SIGNATURE_PARAMETERS.contains(&rest))
+            && !is_signed(&name)
+        {
+            let header = HeaderName::try_from(&name)
+                .ok()
+                .zip(HeaderValue::from_bytes(value.as_bytes()).ok());
+            let (header, value) = header.ok_or_else(|| {
+                refusal!(InvalidArgument, "the parameter {name:?} cannot be a header")
+            })?;
+            head.headers.append(header, value);
+        }
+    }
+    Ok(())
+}
+
+/// The names that a signature of version 4 lists. Any other request is refused.
+fn signed_headers(head: &Parts) -> Result<String> {
+    let parameter = |wanted: &str| {
+        query(&head.uri)
+            .find(|(name, _)| name == wanted)
+            .map(|(_, value)| value)
+    };
+    let authorization = head
+        .headers
+        .get(AUTHORIZATION)
+        .map(|value| value.to_str().unwrap_or_default());
+    let is_old = parameter("Signature").is_some()
+        || authorization.is_some_and(|text| text.split(' ').next() != Some(SCHEME));
+    require!(
+        !is_old,
+        InvalidRequest,
+        "only signature version 4 is supported; use {SCHEME}"
+    );
+    match (authorization, parameter("X-Amz-Signature")) {
+        (Some(text), None) => {
+            let listed = text.split_once("SignedHeaders=").unwrap_or_default().1;
+            require!(
+                !listed.contains("SignedHeaders="),
+                InvalidArgument,
+                "a signature has one list of headers"
+            );
+            Ok(listed.split(',').next().unwrap_or_default().trim().into())
+        }
+        (None, Some(_)) => {
+            let seconds = parameter("X-Amz-Expires").and_then(|seconds| seconds.parse().ok());
+            require!(
+                seconds.is_some_and(|seconds| (1..=PRESIGNED_SECONDS_MAX).contains(&seconds)),
+                AccessDenied,
+                "X-Amz-Expires must be from 1 second to 7 days"
+            );
+            Ok(parameter("X-Amz-SignedHeaders").unwrap_or_default().into())
+        }
+        (Some(_), Some(_)) => Err(refusal!(
+            InvalidArgument,
+            "a request may have one signature"
+        )),
+        (None, None) => Err(refusal!(
+            AccessDenied,
+            "this server takes no anonymous requests"
+        )),
+    }
+}

@@ -1,0 +1,15 @@
+//! From an HTTP request to a call, and back. `s3s` routes, checks signatures and speaks XML. This
+//! module refuses what `s3s` would let through, and bounds what it would hold in memory.
+
+mod access;
+mod body;
+mod exchange;
+mod framing;
+mod front;
+mod gate;
+mod upkeep;
+
+#[cfg(test)]
+pub(super) use access::OPERATIONS;
+pub(crate) use exchange::{Link, Resources};
+pub(crate) use front::Front;

@@ -1,0 +1,201 @@
+//! The keys file: who may sign requests, in which role, and for which buckets.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::Arc;
+
+use glob::Pattern;
+use s3s::auth::SecretKey;
+use serde::Deserialize;
+
+use super::error::Result;
+use crate::wire::{credentials, invalid};
+
+/// Each role includes those before it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(super) enum Role {
+    Read,
+    Append,
+    Write,
+    Admin,
+}
+
+pub(super) struct Key {
+    pub access_key: String,
+    pub secret_key: SecretKey,
+    pub role: Role,
+    /// `None` allows all.
+    buckets: Option<Vec<Pattern>>,
+}
+
+#[derive(Default)]
+pub(crate) struct Keys(BTreeMap<String, Arc<Key>>);
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct File {
+    #[serde(default)]
+    key: Vec<Entry>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Entry {
+    access_key: String,
+    /// Of any type, because the error about a wrong type would quote it.
+    secret_key: toml::Value,
+    role: Role,
+    buckets: Option<Vec<String>>,
+}
+
+impl Keys {
+    pub fn read(path: &Path) -> crate::Result<Self> {
+        let keys = Self::parse(&credentials::read_text(path)?);
+        keys.map_err(|cause| invalid(format!("cannot use {}: {cause}", path.display())))
+    }
+
+    pub(super) fn parse(text: &str) -> Result<Self, String> {
+        // The error's own text quotes its line, which may hold a secret.
+        let file: File = toml::from_str(text).map_err(|error| {
+            let before = &text.as_bytes()[..error.span().map_or(0, |span| span.start)];
+            format!(
+                "line {}: {}",
+                before.split(|&byte| byte == b'\n').count(),
+                error.message()
+            )
+        })?;
+        let mut keys = BTreeMap::new();
+        for (entry, number) in file.key.into_iter().zip(1..) {
+            let key = Key::new(entry).map_err(|cause| format!("key {number}: {cause}"))?;
+            if let Some(twin) = keys.insert(key.access_key.clone(), Arc::new(key)) {
+                return Err(format!(
+                    "the access key {:?} is there twice",
+                    twin.access_key
+                ));
+            }
+        }
+        Ok(Self(keys))
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub(super) fn get(&self, access_key: &str) -> Result<Arc<Key>> {
+        let key = self.0.get(access_key).cloned();
+        key.ok_or_else(|| {
+            refusal!(
+                InvalidAccessKeyId,
+                "the access key is not in this server's keys file"
+            )
+        })
+    }
+}
+
+impl Key {
+    fn new(entry: Entry) -> Result<Self, String> {
+        let access_key = entry.access_key.trim();
+        let is_allowed = |c: char| c.is_ascii_alphanumeric() || "-_.@".contains(c);
+        if !(1..=128).contains(&access_key.len()) || !access_key.chars().all(is_allowed) {
+            return Err("an access_key is 1 to 128 letters, digits and characters of -_.@".into());
+        }
+        let secret_key = entry
+            .secret_key
+            .as_str()
+            .map(str::trim)
+            .filter(|secret| !secret.is_empty());
+        let pattern = |text: &String| {
+            Pattern::new(text.trim()).map_err(|error| format!("the pattern {text:?}: {error}"))
+        };
+        Ok(Self {
+            access_key: access_key.into(),
+            secret_key: secret_key
+                .ok_or("the secret_key must be text in quotes, and not empty")?
+                .into(),
+            role: entry.role,
+            buckets: entry
+                .buckets
+                .map(|texts| texts.iter().map(pattern).collect())
+                .transpose()?,
+        })
+    }
+
+    pub fn covers(&self, bucket: &str) -> bool {
+        (self.buckets.as_ref())
+            .is_none_or(|patterns| patterns.iter().any(|pattern| pattern.matches(bucket)))
+    }
+
+    pub fn check_covers(&self, bucket: &str) -> Result<()> {
+        require!(
+            self.covers(bucket),
+            AccessDenied,
+            "this key may not use the bucket {bucket:?}"
+        );
+        Ok(())
+    }
+
+    pub fn check_role(&self, needed: Role, action: &str) -> Result<()> {
+        let name = |role: Role| format!("{role:?}").to_lowercase();
+        require!(
+            self.role >= needed,
+            AccessDenied,
+            "{action} needs the {} role, but this key has {}",
+            name(needed),
+            name(self.role)
+        );
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const ENTRY: &str =
+        "[[key]]\r\naccess_key = ' a '\r\nsecret_key = 'hush'\r\nrole = 'append'\r\n";
+
+    #[test]
+    fn patterns_limit_a_key_and_an_empty_list_allows_nothing() {
+        for (line, allowed) in [
+            ("", [true, true]),
+            ("buckets = ['backup-*']", [true, false]),
+            ("buckets = []", [false, false]),
+        ] {
+            let key = Keys::parse(&format!("{ENTRY}{line}"))
+                .unwrap()
+                .get("a")
+                .unwrap();
+            assert_eq!(
+                ["backup-1", "my-backup-1"].map(|bucket| key.covers(bucket)),
+                allowed
+            );
+        }
+    }
+
+    #[test]
+    fn a_mistake_is_named_and_no_secret_is_shown() {
+        for (text, words) in [
+            (ENTRY.replace("'hush'", "hush"), "line 3"),
+            (ENTRY.replace("'hush'", "'hush"), "line 3"),
+            (
+                ENTRY.replace("'hush'", "4711"),
+                "key 1: the secret_key must be text",
+            ),
+            (
+                ENTRY.replace("append", "root"),
+                "line 4: unknown variant `root`",
+            ),
+            (ENTRY.replace(" a ", "a/b"), "key 1: an access_key"),
+            (format!("{ENTRY}bucket = ['x']"), "unknown field `bucket`"),
+            (format!("{ENTRY}buckets = ['[']"), "the pattern \"[\""),
+            (ENTRY.repeat(2), "\"a\" is there twice"),
+        ] {
+            let error = Keys::parse(&text).err().unwrap();
+            assert!(
+                error.contains(words) && !error.contains("hush") && !error.contains("4711"),
+                "{error}"
+            );
+        }
+    }
+}

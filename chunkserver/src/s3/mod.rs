@@ -1,0 +1,24 @@
+//! The S3 front. [`ServerOptions::s3`](crate::server::ServerOptions::s3) turns it on.
+//!
+//! Buckets, objects and uploads are chunks whose keys no other call can change. This module's
+//! public items name those chunks for people, and put objects together after a salvage.
+
+// From the bottom up: `model` keeps buckets and objects in chunks, `calls` answers each S3 call
+// with it, and `http` screens requests and passes them through the `s3s` crate.
+#[macro_use]
+mod error;
+
+mod checksum;
+mod keys;
+mod model;
+
+mod calls;
+mod http;
+mod salvage;
+#[cfg(test)]
+mod tests;
+
+pub(crate) use http::{Front, Link, Resources};
+pub(crate) use keys::Keys;
+pub use model::names::describe;
+pub use salvage::{Salvaged, salvaged};

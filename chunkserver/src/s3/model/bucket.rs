@@ -1,0 +1,70 @@
+//! A bucket's settings. The bytes of its chunk are its lifecycle rules.
+
+use serde::{Deserialize, Serialize};
+
+use super::Backend;
+use super::names::Kind;
+use super::record::{DAY, Micros, Record};
+use super::version::{Mode, Retention, Tags};
+use crate::s3::error::Result;
+
+pub type Bucket = Record<Settings>;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Settings {
+    pub created: Micros,
+    pub versioning: Versioning,
+    /// Once set, this stays, and so does enabled versioning.
+    pub has_lock: bool,
+    pub default_retention: Option<DefaultRetention>,
+    pub tags: Tags,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Versioning {
+    #[default]
+    Never,
+    Enabled,
+    Suspended,
+}
+
+/// One of the two periods is 0.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct DefaultRetention {
+    pub mode: Mode,
+    pub days: i32,
+    pub years: i32,
+}
+
+impl DefaultRetention {
+    pub fn from(self, now: Micros) -> Retention {
+        // Every leap day that the years could hold counts.
+        let days = self.days + 365 * self.years + (self.years + 3) / 4;
+        Retention {
+            mode: self.mode,
+            until: now + Micros::from(days) * DAY,
+        }
+    }
+}
+
+pub fn chunk_key(bucket: &str) -> String {
+    Kind::Bucket.prefix() + bucket
+}
+
+pub async fn load(backend: &Backend, name: &str) -> Result<Bucket> {
+    let bucket = Bucket::read(backend, &chunk_key(name)).await?;
+    bucket.ok_or_else(|| refusal!(NoSuchBucket, "there is no bucket {name:?}"))
+}
+
+impl Settings {
+    pub fn check_has_lock(&self) -> Result<()> {
+        require!(
+            self.has_lock,
+            InvalidRequest,
+            "object lock is not enabled for this bucket"
+        );
+        Ok(())
+    }
+}

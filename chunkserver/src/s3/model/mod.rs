@@ -1,0 +1,20 @@
+//! Buckets, objects, versions and uploads, kept in private chunks.
+//!
+//! Nothing here holds a lock or any state. Each change is one batch whose conditions name the
+//! chunks that it has read, so a change that loses a race fails whole and is made again.
+
+pub mod bucket;
+pub mod cursor;
+pub mod history;
+pub mod lifecycle;
+pub mod names;
+pub mod parts;
+pub mod reading;
+pub mod record;
+pub mod upload;
+pub mod version;
+
+use crate::api::PrivateChunks;
+
+/// The private keys of a back end.
+pub(super) type Backend = dyn PrivateChunks;

@@ -1,0 +1,190 @@
+//! Reading a range of one version, which may lie in thousands of chunks.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures::TryStreamExt;
+
+use super::Backend;
+use super::history::{History, Stored};
+use super::names::ObjectName;
+use super::parts::PartList;
+use crate::api::{Hold, Private};
+use crate::s3::error::Result;
+use crate::{ChunkDownload, ErrorKind, GetOptions, Source};
+
+/// This many parts are read at once, so that their seeks overlap.
+const PARTS_AT_ONCE: usize = 3;
+
+/// A version whose bytes can be found. If it has parts, they stay until this is dropped.
+#[derive(Clone)]
+pub struct Opened {
+    pub name: ObjectName,
+    pub stored: Stored,
+    parts: Option<(String, PartList, Hold)>,
+}
+
+/// A range of one chunk.
+struct Span {
+    key: String,
+    range: Range<u64>,
+    /// Absent for a part, which never changes.
+    version: Option<crate::Version>,
+}
+
+impl Opened {
+    /// It is a race if the version has moved or gone.
+    pub async fn new(backend: &Backend, name: &ObjectName, stored: Stored) -> Result<Self> {
+        let mut parts = None;
+        if let Some(id) = stored.value.parts.as_ref().map(|parts| parts.id.clone()) {
+            // If the list is still there after this, the parts were not condemned before it.
+            let hold = backend.hold(&name.parts(&id)).await?;
+            parts = Some((id, PartList::read(backend, &stored).await?, hold));
+        }
+        Ok(Self {
+            name: name.clone(),
+            stored,
+            parts,
+        })
+    }
+
+    /// The number and the size of each part. There are none if the object was put whole.
+    pub fn parts(&self) -> impl Iterator<Item = (u32, u64)> + Clone + Send + use<> {
+        let list = self.parts.as_ref().map(|(_, list, _)| list.clone());
+        list.unwrap_or_default().into_parts()
+    }
+
+    pub fn part_key(&self, number: u32) -> String {
+        self.name
+            .part(self.parts.as_ref().map_or("", |(id, ..)| id), number)
+    }
+
+    fn spans(&self, range: Range<u64>) -> Box<dyn Iterator<Item = Span> + Send> {
+        let Some((id, _, hold)) = &self.parts else {
+            let (key, version) = (
+                self.stored.chunk_key.clone(),
+                Some(self.stored.chunk_version),
+            );
+            return Box::new(
+                [Span {
+                    key,
+                    range,
+                    version,
+                }]
+                .into_iter(),
+            );
+        };
+        let (name, id, hold, mut end) = (self.name.clone(), id.clone(), hold.clone(), 0);
+        Box::new(self.parts().filter_map(move |(number, size)| {
+            let (_hold, start) = (&hold, end);
+            end += size;
+            let range = range.start.clamp(start, end) - start..range.end.clamp(start, end) - start;
+            (!range.is_empty()).then(|| Span {
+                key: name.part(&id, number),
+                range,
+                version: None,
+            })
+        }))
+    }
+
+    /// What a compose takes to make a chunk of `range`.
+    pub fn sources(&self, range: Range<u64>) -> impl Iterator<Item = Source> + use<> {
+        self.spans(range).map(
+            |Span {
+                 key,
+                 range,
+                 version,
+             }| {
+                let source = Source::new(key)
+                    .offset(range.start)
+                    .length(range.end - range.start);
+                version.into_iter().fold(source, Source::if_version)
+            },
+        )
+    }
+
+    /// It is a race if the version was put whole, and has moved or gone.
+    pub async fn read(&self, backend: Arc<Backend>, range: Range<u64>) -> Result<Reading> {
+        let mut reading = Reading {
+            backend,
+            name: self.name.clone(),
+            id: self.stored.value.id.clone(),
+            unread: self.spans(range),
+            open: VecDeque::new(),
+        };
+        reading.open_more().await?;
+        Ok(reading)
+    }
+}
+
+pub struct Reading {
+    backend: Arc<Backend>,
+    name: ObjectName,
+    /// Of the version.
+    id: String,
+    /// It also holds the parts.
+    unread: Box<dyn Iterator<Item = Span> + Send>,
+    /// Each download, and what it has yet to give.
+    open: VecDeque<(Box<dyn ChunkDownload>, Span)>,
+}
+
+async fn open(backend: &Backend, span: &Span) -> crate::Result<Box<dyn ChunkDownload>> {
+    let options = GetOptions::new()
+        .offset(span.range.start)
+        .length(span.range.end - span.range.start);
+    backend
+        .get_stream(
+            &span.key,
+            span.version
+                .into_iter()
+                .fold(options, GetOptions::if_version),
+        )
+        .await
+}
+
+impl Reading {
+    async fn open_more(&mut self) -> crate::Result<()> {
+        while self.open.len() < PARTS_AT_ONCE
+            && let Some(span) = self.unread.next()
+        {
+            self.open
+                .push_back((open(&*self.backend, &span).await?, span));
+        }
+        Ok(())
+    }
+
+    /// The next piece, of `bytes_max` at most. It is a slice of a larger buffer.
+    pub async fn next(&mut self, bytes_max: usize) -> Result<Option<Bytes>> {
+        let mut was_aborted = false;
+        while let Some((download, span)) = self.open.front_mut() {
+            download.limit_pieces(Private(()), bytes_max);
+            match download.try_next().await {
+                Ok(Some(piece)) => {
+                    span.range.start += piece.len() as u64;
+                    return Ok(Some(piece));
+                }
+                Ok(None) => {
+                    self.open.pop_front();
+                    self.open_more().await?;
+                }
+                // The download held up the cleaner while it waited for its turn or its client.
+                Err(error)
+                    if error.kind() == ErrorKind::Aborted
+                        && !std::mem::replace(&mut was_aborted, true) =>
+                {
+                    if span.version.is_some() {
+                        // The version may have moved to another chunk meanwhile.
+                        let history = History::load(&*self.backend, &self.name).await?;
+                        let stored = history.find(&*self.backend, &self.id).await?.ok_or(error)?;
+                        (span.key, span.version) = (stored.chunk_key, Some(stored.chunk_version));
+                    }
+                    *download = open(&*self.backend, span).await?;
+                }
+                Err(error) => return Err(error.into()),
+            }
+        }
+        Ok(None)
+    }
+}

@@ -1,0 +1,79 @@
+//! An unfinished multipart upload.
+//!
+//! A part commits on the condition that its upload's record is unchanged. Completing the upload
+//! first *freezes* that record, so the parts that it then lists cannot change unnoticed: a part
+//! that meets a frozen record thaws it, and the completion fails its condition and starts again.
+
+use serde::{Deserialize, Serialize};
+
+use super::names::{Kind, ObjectName};
+use super::record::{Micros, Record};
+use super::version::{Version, is_id, order_of};
+use super::{Backend, bucket, parts};
+use crate::Batch;
+use crate::s3::checksum::Algorithm;
+use crate::s3::error::Result;
+
+pub type Upload = Record<UploadState>;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct UploadState {
+    /// The access key that began it.
+    pub creator: String,
+    /// What the object is to have.
+    pub version: Version,
+    /// The checksum that it is to have, and whether that is of its whole bytes.
+    pub checksum: Option<(Algorithm, bool)>,
+    pub is_frozen: bool,
+}
+
+/// When the upload with this id began.
+pub fn initiated(id: &str) -> Micros {
+    order_of(id) as Micros
+}
+
+pub async fn load(backend: &Backend, name: &ObjectName, id: &str) -> Result<Upload> {
+    if is_id(id)
+        && let Some(upload) = Upload::read(backend, &name.with_id(Kind::Upload, id)).await?
+    {
+        return Ok(upload);
+    }
+    bucket::load(backend, &name.bucket).await?;
+    Err(refusal!(
+        NoSuchUpload,
+        "there is no such upload; it may have been completed or aborted"
+    ))
+}
+
+impl Upload {
+    /// What a part commits with.
+    pub fn part_batch(mut self) -> Batch {
+        match std::mem::take(&mut self.value.is_frozen) {
+            true => self.save(Batch::new()),
+            false => self.check(Batch::new()),
+        }
+    }
+
+    pub async fn freeze(&mut self, backend: &Backend) -> Result<()> {
+        if !std::mem::replace(&mut self.value.is_frozen, true) {
+            self.rewrite(backend, Batch::new()).await?;
+        }
+        Ok(())
+    }
+
+    /// Gives the record a new version, together with the deletes of `batch`.
+    pub async fn rewrite(&mut self, backend: &Backend, batch: Batch) -> Result<()> {
+        self.chunk_version = backend.batch(self.save(batch)).await?[0].version;
+        Ok(())
+    }
+
+    /// Ends the upload, together with the operations of `batch`, and deletes its parts.
+    pub async fn abort(&self, backend: &Backend, batch: Batch) -> Result<()> {
+        let (_, name, id) = ObjectName::parse(&self.chunk_key).expect("the key of an upload");
+        backend
+            .batch(parts::condemn(self.delete(batch), &name, &id))
+            .await?;
+        parts::collect_soon(backend, &name, &id).await;
+        Ok(())
+    }
+}

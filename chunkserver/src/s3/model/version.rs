@@ -1,0 +1,158 @@
+//! What is known about one version of an object, and what locks it.
+
+use std::collections::BTreeMap;
+use std::ops::Not;
+
+use s3s::dto::{ETag, Timestamp};
+use serde::{Deserialize, Serialize};
+
+use super::record::{Micros, SECOND, timestamp};
+use crate::s3::checksum::Checksum;
+use crate::s3::error::Result;
+
+pub type Tags = BTreeMap<String, String>;
+
+/// Every object's is in the index, so the names are short and defaults are left out.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Version {
+    /// Newer versions of a key have lesser ids.
+    #[serde(rename = "i", skip_serializing_if = "String::is_empty")]
+    pub id: String,
+    /// It was written with versioning enabled. S3 calls any other version `null`.
+    #[serde(rename = "v", skip_serializing_if = "Not::not")]
+    pub is_named: bool,
+    #[serde(rename = "d", skip_serializing_if = "Not::not")]
+    pub is_marker: bool,
+    #[serde(rename = "e", skip_serializing_if = "String::is_empty")]
+    pub etag: String,
+    /// Present if the chunk's bytes are a list of parts, and not the object's own.
+    #[serde(rename = "p", skip_serializing_if = "Option::is_none")]
+    pub parts: Option<Parts>,
+    #[serde(rename = "c", skip_serializing_if = "Option::is_none")]
+    pub checksum: Option<Checksum>,
+    /// Those that a get gives back, users' metadata included.
+    #[serde(rename = "h", skip_serializing_if = "BTreeMap::is_empty")]
+    pub headers: BTreeMap<String, String>,
+    #[serde(rename = "t", skip_serializing_if = "BTreeMap::is_empty")]
+    pub tags: Tags,
+    #[serde(rename = "r", skip_serializing_if = "Option::is_none")]
+    pub retention: Option<Retention>,
+    #[serde(rename = "l", skip_serializing_if = "Option::is_none")]
+    pub legal_hold: Option<bool>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Parts {
+    /// Of the upload that made them. No two versions share parts.
+    pub id: String,
+    pub size: u64,
+}
+
+/// The weaker mode comes first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Mode {
+    Governance,
+    Compliance,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Retention {
+    pub mode: Mode,
+    pub until: Micros,
+}
+
+/// An id that sorts by `order`, and is never made twice.
+pub fn new_id(order: u64) -> String {
+    format!("{order:016x}{:08x}", rand::random::<u32>())
+}
+
+pub fn is_id(text: &str) -> bool {
+    text.len() == 24
+        && text
+            .bytes()
+            .all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
+}
+
+pub fn order_of(id: &str) -> u64 {
+    u64::from_str_radix(id.get(..16).unwrap_or_default(), 16).unwrap_or_default()
+}
+
+impl Mode {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Governance => "GOVERNANCE",
+            Self::Compliance => "COMPLIANCE",
+        }
+    }
+
+    pub fn parse(name: &str) -> Option<Self> {
+        [Self::Governance, Self::Compliance]
+            .into_iter()
+            .find(|mode| mode.name() == name)
+    }
+}
+
+impl Retention {
+    pub fn is_at_least(self, other: Self) -> bool {
+        self.mode >= other.mode && self.until >= other.until
+    }
+}
+
+impl Version {
+    pub fn marker() -> Self {
+        Self {
+            is_marker: true,
+            ..Self::default()
+        }
+    }
+
+    /// Gives it an id that makes it newer than `newest`, even if the clock has been set back.
+    pub fn stamp(&mut self, now: Micros, newest: Option<&Self>) {
+        let created = now.max(newest.map_or(0, |newest| newest.created() + 1));
+        self.id = new_id(!(created as u64));
+    }
+
+    pub fn created(&self) -> Micros {
+        !order_of(&self.id) as Micros
+    }
+
+    /// In whole seconds, which is all that a header holds.
+    pub fn last_modified(&self) -> Timestamp {
+        timestamp(self.created() / SECOND * SECOND)
+    }
+
+    pub fn public_id(&self) -> &str {
+        if self.is_named { &self.id } else { "null" }
+    }
+
+    pub fn e_tag(&self) -> ETag {
+        ETag::Strong(self.etag.clone())
+    }
+
+    /// Fails if a retention is in force that `bypasses_governance` does not lift.
+    pub fn check_not_retained(&self, now: Micros, bypasses_governance: bool) -> Result<()> {
+        if let Some(Retention { mode, until }) =
+            self.retention.filter(|retention| retention.until > now)
+        {
+            require!(
+                mode == Mode::Governance && bypasses_governance,
+                AccessDenied,
+                "the version is under {} retention until {}",
+                mode.name(),
+                time::OffsetDateTime::from(timestamp(until))
+            );
+        }
+        Ok(())
+    }
+
+    pub fn check_not_locked(&self, now: Micros, bypasses_governance: bool) -> Result<()> {
+        require!(
+            self.legal_hold != Some(true),
+            AccessDenied,
+            "the version is under a legal hold"
+        );
+        self.check_not_retained(now, bypasses_governance)
+    }
+}

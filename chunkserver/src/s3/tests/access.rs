@@ -1,0 +1,236 @@
+//! Signatures, roles, bucket patterns, and what is not supported.
+
+use super::request::Request;
+use super::rig::Rig;
+use crate::s3::http::OPERATIONS;
+use crate::s3::model::record::SECOND;
+
+const ROLES: [&str; 4] = ["read", "append", "write", "admin"];
+
+/// Each operation, the least role that may send it, and a request.
+const CALLS: &str = "\
+    ListBuckets read GET /, CreateBucket write PUT /new, DeleteBucket write DELETE /box, \
+    HeadBucket read HEAD /box, GetBucketLocation read GET /box?location, \
+    GetBucketAcl read GET /box?acl, PutBucketAcl write PUT /box?acl, \
+    GetBucketTagging read GET /box?tagging, PutBucketTagging write PUT /box?tagging, \
+    DeleteBucketTagging write DELETE /box?tagging, GetBucketVersioning read GET /box?versioning, \
+    PutBucketVersioning admin PUT /box?versioning, \
+    GetObjectLockConfiguration read GET /box?object-lock, \
+    PutObjectLockConfiguration admin PUT /box?object-lock, \
+    GetBucketLifecycleConfiguration read GET /box?lifecycle, \
+    PutBucketLifecycleConfiguration admin PUT /box?lifecycle, \
+    DeleteBucketLifecycle admin DELETE /box?lifecycle, ListObjects read GET /box, \
+    ListObjectsV2 read GET /box?list-type=2, ListObjectVersions read GET /box?versions, \
+    GetObject read GET /box/a, HeadObject read HEAD /box/a, \
+    GetObjectAttributes read GET /box/a?attributes, PutObject append PUT /box/a, \
+    CopyObject append PUT /box/b, DeleteObject append DELETE /box/b, \
+    DeleteObjects append POST /box?delete, GetObjectAcl read GET /box/a?acl, \
+    PutObjectAcl write PUT /box/a?acl, GetObjectTagging read GET /box/a?tagging, \
+    PutObjectTagging write PUT /box/a?tagging, DeleteObjectTagging write DELETE /box/a?tagging, \
+    GetObjectRetention read GET /box/a?retention, PutObjectRetention admin PUT /box/a?retention, \
+    GetObjectLegalHold read GET /box/a?legal-hold, PutObjectLegalHold admin PUT /box/a?legal-hold, \
+    CreateMultipartUpload append POST /box/a?uploads, \
+    UploadPart append PUT /box/a?partNumber=1&uploadId=1, \
+    UploadPartCopy append PUT /box/a?partNumber=1&uploadId=1, \
+    CompleteMultipartUpload append POST /box/a?uploadId=1, \
+    AbortMultipartUpload append DELETE /box/a?uploadId=1, ListParts read GET /box/a?uploadId=1, \
+    ListMultipartUploads read GET /box?uploads";
+
+fn copying<'a>(request: Request<'a>, source: &str) -> Request<'a> {
+    request.header("x-amz-copy-source", source)
+}
+
+#[tokio::test(start_paused = true)]
+async fn each_call_refuses_a_bad_signature_a_low_role_and_a_foreign_bucket() {
+    let rig = Rig::new().await;
+    rig.set_versioning("Enabled").await;
+    rig.call("PUT /box/a").body("kept").await.ok();
+    let calls = CALLS
+        .split(", ")
+        .map(|call| Vec::from_iter(call.splitn(3, ' ')));
+    assert!(
+        calls
+            .clone()
+            .map(|call| call[0])
+            .eq(OPERATIONS.iter().map(|known| known.0))
+    );
+    for call in calls {
+        let (name, role, line) = (call[0], call[1], call[2]);
+        let request = || {
+            if name.contains("Copy") {
+                copying(rig.call(line), "box/a")
+            } else {
+                rig.call(line)
+            }
+        };
+        let before = rig.chunks(String::new()).await;
+        request().send().await.refused("AccessDenied");
+        request().by("stranger").await.refused("InvalidAccessKeyId");
+        let mut forged = request();
+        forged.secret = "guess";
+        forged.await.refused("SignatureDoesNotMatch");
+        for lower in ROLES.into_iter().take_while(|&lower| lower != role) {
+            let message = request().by(lower).await.all("Message").concat();
+            assert_eq!(
+                message,
+                format!("{name} needs the {role} role, but this key has {lower}")
+            );
+        }
+        match name {
+            "ListBuckets" => assert!(request().by("outsider").await.ok().all("Name").is_empty()),
+            _ => request().by("outsider").await.refused("AccessDenied"),
+        }
+        assert_eq!(rig.chunks(String::new()).await, before, "{name}");
+        let reply = request().by(role).await;
+        assert!(
+            reply.status != 403 && reply.status < 500,
+            "{name}: {reply:?}"
+        );
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_copy_cannot_read_a_bucket_outside_the_patterns() {
+    let rig = Rig::new().await;
+    rig.call("PUT /box/a").body("private").await.ok();
+    rig.call("PUT /other").by("outsider").await.ok();
+    let (url, _) = rig.upload("/other/a", &[]).await;
+    for line in ["PUT /other/a".into(), format!("PUT {url}&partNumber=1")] {
+        for source in ["box/a", "/box/a", "box%2Fa", "%62ox/a"] {
+            copying(rig.call(&line), source)
+                .by("outsider")
+                .await
+                .refused("AccessDenied");
+        }
+        copying(rig.call(&line), "other/../box/a")
+            .by("outsider")
+            .await
+            .refused("NoSuchKey");
+    }
+    let hosted = || rig.call("GET /a").header("host", "box.s3.test:7422");
+    assert_eq!(hosted().await.body, "private");
+    hosted().by("outsider").await.refused("AccessDenied");
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_append_role_destroys_nothing() {
+    let rig = Rig::new().await;
+    let append = |line: &str| rig.call(line).by("append");
+    append("PUT /box/a").body("first").await.ok();
+    append("PUT /box/b").await.ok();
+    let (url, xml) = rig.upload("/box/c", &["part".into()]).await;
+    for versioning in [None, Some("Suspended")] {
+        if let Some(status) = versioning {
+            rig.set_versioning(status).await;
+        }
+        for request in [
+            append("PUT /box/a"),
+            copying(append("PUT /box/a"), "box/b"),
+            append("POST /box/a?uploads"),
+            append("DELETE /box/a"),
+            append("POST /box?delete").body("<Delete><Object><Key>a</Key></Object></Delete>"),
+            append(&format!("PUT {url}&partNumber=1")),
+            append(&format!("POST {url}")).body(xml.clone()),
+            append(&format!("DELETE {url}")),
+        ] {
+            request.await.refused("AccessDenied");
+        }
+    }
+    rig.set_versioning("Enabled").await;
+    for id in [
+        append("PUT /box/a").await.version(),
+        append("DELETE /box/a").await.version(),
+        "null".into(),
+    ] {
+        append(&format!("DELETE /box/a?versionId={id}"))
+            .await
+            .refused("AccessDenied");
+    }
+    assert_eq!(append("GET /box/a?versionId=null").await.body, "first");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_signature_covers_every_header_and_does_not_last() {
+    let rig = Rig::new().await;
+    rig.call("PUT /box/a").body("text").await.ok();
+    let aged = |seconds| {
+        let mut request = rig.call("GET /box/a");
+        request.time -= seconds * SECOND;
+        request
+    };
+    assert_eq!(aged(3000).presigned(3600).send().await.body, "text");
+    aged(3700)
+        .presigned(3600)
+        .send()
+        .await
+        .refused("AccessDenied");
+    aged(0)
+        .presigned(604_801)
+        .send()
+        .await
+        .refused("AccessDenied");
+    aged(1000).await.refused("RequestTimeTooSkewed");
+    for request in [
+        rig.call("PUT /box/b").signed(),
+        rig.call("PUT /box/b").presigned(60),
+    ] {
+        copying(request, "box/a")
+            .send()
+            .await
+            .refused("AccessDenied");
+    }
+    let signature = aged(0).dated().signature();
+    for decoy in [
+        "AWS4-HMAC-SHA256SignedHeaders=host;x-amz-date;x-amz-te,",
+        "AWS4-HMAC-SHA256 Credential=SignedHeaders=host;x-amz-date;x-amz-te,",
+    ] {
+        let value = format!("{decoy} SignedHeaders=host;x-amz-date, Signature={signature}");
+        let reply = aged(0)
+            .dated()
+            .header("x-amz-te", 1)
+            .header("authorization", value)
+            .send()
+            .await;
+        assert!(reply.all("Message")[0].contains("signature"), "{reply:?}");
+    }
+    aged(0)
+        .header("authorization", "AWS admin:AAAA")
+        .send()
+        .await
+        .refused("InvalidRequest");
+}
+
+#[tokio::test(start_paused = true)]
+async fn what_is_not_supported_is_never_ignored() {
+    let rig = Rig::new().await;
+    for (name, value) in [
+        ("acl", "public-read"),
+        ("grant-read", "id=someone"),
+        ("server-side-encryption", "AES256"),
+        ("server-side-encryption-customer-algorithm", "AES256"),
+        ("storage-class", "GLACIER"),
+        ("website-redirect-location", "/b"),
+        ("write-offset-bytes", "0"),
+        ("checksum-xxhash64", "AAAAAAAAAAA="),
+    ] {
+        rig.call("PUT /box/a")
+            .header(&format!("x-amz-{name}"), value)
+            .await
+            .refused("NotImplemented");
+    }
+    for line in [
+        "PUT /box?policy",
+        "PUT /box?website",
+        "PUT /box?encryption",
+        "DELETE /box?novelty",
+        "PUT /box/a?x-amz-acl=public-read",
+    ] {
+        rig.call(line).await.refused("NotImplemented");
+    }
+    let form = rig
+        .call("POST /box")
+        .header("content-type", "multipart/form-data; boundary=x");
+    form.await.refused("NotImplemented");
+    rig.call("HEAD /box").await.ok();
+    rig.assert_empty().await;
+}

@@ -1,0 +1,142 @@
+//! The S3 listener: its HTTP/1.1 connections, and what the front gets from the server.
+
+mod options;
+
+use std::convert::Infallible;
+use std::io;
+use std::net::SocketAddr;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use hyper::body::Incoming;
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper_util::rt::{TokioIo, TokioTimer};
+pub use options::S3Options;
+use socket2::SockRef;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+use tokio::time::timeout;
+
+use super::Context;
+use super::listener::{self, Io, Listener};
+use crate::Result;
+use crate::s3::{Front, Link, Resources};
+
+/// The bounds of a connection's buffer. The lower one is also sure to hold a request's headers.
+const BUFFER_BYTES_MIN: usize = 32 << 10;
+const BUFFER_BYTES_MAX: usize = 512 << 10;
+/// How long a client may go on sending a body that has been refused, and how long it may pause.
+const LINGER: Duration = Duration::from_secs(30);
+const LINGER_PAUSE: Duration = Duration::from_secs(1);
+
+pub(super) fn front(context: &Arc<Context>, options: &S3Options) -> Result<Front> {
+    let (access, windows, counting) = (
+        context.access.clone(),
+        context.memory.windows.clone(),
+        context.clone(),
+    );
+    let resources = Resources {
+        region: options.region.clone(),
+        domain: options.domain.clone(),
+        idle_timeout: context.options.idle_timeout,
+        bodies: context.memory.stripes.clone(),
+        documents: context.memory.batches.clone(),
+        listings: context.memory.listings.clone(),
+        keys: Box::new(move || access.borrow().s3_keys.clone()),
+        window_bytes: Arc::new(move || windows.current() as usize),
+        count: Box::new(move |operation, status, time| {
+            counting.metrics.s3.count(operation, status.as_str(), time)
+        }),
+    };
+    Front::new(&*context.chunks, resources)
+}
+
+/// Serves until the server stops.
+pub(super) async fn run(listener: Listener, context: &Arc<Context>, front: Front) {
+    let front = Arc::new(front);
+    let serve = |context, socket, peer| serve(front.clone(), context, socket, peer);
+    tokio::join!(
+        listener.run(context, context.options.connections_max, serve),
+        context.stopping.run_until_cancelled(front.keep_up()),
+    );
+}
+
+async fn serve(
+    front: Arc<Front>,
+    context: Arc<Context>,
+    socket: TcpStream,
+    peer: SocketAddr,
+) -> io::Result<()> {
+    let _seat = context.memory.windows.seat();
+    let _counted = context.metrics.s3.count_connection();
+    // This ends a download whose client takes nothing.
+    SockRef::from(&socket).set_tcp_user_timeout(Some(context.options.idle_timeout))?;
+    let retired = retired(&context);
+    let handshake = Box::pin(listener::secure(&context, socket, "http/1.1"));
+    let Some(io) = context.stopping.run_until_cancelled(handshake).await else {
+        return Ok(());
+    };
+    let (mut io, link) = (
+        io?,
+        Link {
+            peer,
+            close: Default::default(),
+        },
+    );
+    let exchanges = exchange(&front, &context, &link, &mut io, retired);
+    let Some(outcome) = link.close.run_until_cancelled(exchanges).await else {
+        return Ok(());
+    };
+    context
+        .stopping
+        .run_until_cancelled(timeout(LINGER, drain(io)))
+        .await;
+    outcome.map_err(io::Error::other)
+}
+
+/// Resolves when the server stops, or the client's certificate has to be checked anew.
+fn retired(context: &Context) -> impl Future<Output = ()> {
+    let mut access = context.access.clone();
+    access.mark_unchanged();
+    async move {
+        tokio::select! {
+            () = context.stopping.cancelled() => {}
+            _ = access.changed(), if context.options.client_ca.is_some() => {}
+        }
+    }
+}
+
+async fn exchange(
+    front: &Front,
+    context: &Context,
+    link: &Link,
+    io: &mut Box<dyn Io>,
+    retired: impl Future<Output = ()>,
+) -> hyper::Result<()> {
+    // Boxed, so that an idle connection does not pay for the state of a request.
+    let service = service_fn(|request: http::Request<Incoming>| {
+        Box::pin(async { Ok::<_, Infallible>(front.answer(request.map(Into::into), link).await) })
+    });
+    let window = context.memory.windows.current() as usize;
+    let mut connection = pin!(
+        http1::Builder::new()
+            .timer(TokioTimer::new())
+            .header_read_timeout(context.options.idle_timeout)
+            .max_buf_size(window.clamp(BUFFER_BYTES_MIN, BUFFER_BYTES_MAX))
+            .serve_connection(TokioIo::new(io), service)
+    );
+    tokio::select! {
+        outcome = &mut connection => return outcome,
+        () = retired => connection.as_mut().graceful_shutdown(),
+    }
+    connection.await
+}
+
+/// Closing a socket with unread bytes resets it, and the client may then miss its last reply.
+async fn drain(mut io: Box<dyn Io>) {
+    let _ = io.shutdown().await;
+    let mut bytes = vec![0; 8 << 10];
+    while let Ok(Ok(1..)) = timeout(LINGER_PAUSE, io.read(&mut bytes)).await {}
+}

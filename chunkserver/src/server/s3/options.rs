@@ -1,0 +1,67 @@
+//! Where the S3 front listens, and for whom.
+
+use std::path::PathBuf;
+
+use crate::Result;
+use crate::s3::Keys;
+use crate::wire::invalid;
+
+/// Options of [`ServerOptions::s3`](crate::server::ServerOptions::s3).
+#[derive(Clone, Debug)]
+pub struct S3Options {
+    pub(in crate::server) listen: String,
+    keys_file: PathBuf,
+    pub(super) region: String,
+    pub(super) domain: Option<String>,
+}
+
+impl S3Options {
+    /// Serves S3 on `HOST:PORT` to the keys in a TOML file. Port 0 picks a free one.
+    pub fn new(listen: impl Into<String>, keys_file: impl Into<PathBuf>) -> Self {
+        Self {
+            listen: listen.into(),
+            keys_file: keys_file.into(),
+            region: "us-east-1".into(),
+            domain: None,
+        }
+    }
+
+    /// The region that buckets are said to be in. Default: `us-east-1`.
+    pub fn region(mut self, region: &str) -> Self {
+        self.region = region.trim().into();
+        self
+    }
+
+    /// Also takes the bucket from a host name such as `BUCKET.domain`. Default: only from the path.
+    pub fn domain(mut self, domain: &str) -> Self {
+        self.domain = Some(domain.trim().trim_matches('.').to_ascii_lowercase());
+        self
+    }
+
+    pub(in crate::server) fn read_keys(&self) -> Result<Keys> {
+        Keys::read(&self.keys_file)
+    }
+
+    /// A reload may revoke every key, but to start with none is a mistake.
+    pub(in crate::server) fn check(&self) -> Result<()> {
+        for (what, name) in [
+            ("region", Some(&self.region)),
+            ("domain", self.domain.as_ref()),
+        ] {
+            let is_allowed = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
+            if let Some(name) = name.filter(|name| name.is_empty() || !name.chars().all(is_allowed))
+            {
+                return Err(invalid(format!(
+                    "the S3 {what} {name:?} must be a name of letters, digits and characters of -_."
+                )));
+            }
+        }
+        if self.read_keys()?.is_empty() {
+            let path = self.keys_file.display();
+            return Err(invalid(format!(
+                "{path} holds no key, so no S3 client could connect; add what `chunkserver s3-key` prints"
+            )));
+        }
+        Ok(())
+    }
+}
