@@ -97,3 +97,73 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "Calls to {{ $labels.instance }} keep failing with {{ $labels.code }}."
+
+  # Every gateway reports the whole cluster.
+  - name: chunkserver-cluster
+    rules:
+      - alert: ChunkserverCatalogDown
+        expr: chunkserver_cluster_catalog_up == 0
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.instance }} cannot reach the catalog, so all its calls fail."
+
+      - alert: ChunkserverCatalogInDoubt
+        expr: max by (job) (chunkserver_cluster_catalog_in_doubt) == 1
+        labels: { severity: critical }
+        annotations:
+          summary: "The catalog seems to be restored from a backup, so no space is freed."
+          description: "`chunkserver cluster status` says what to do."
+
+      - alert: ChunkserverClusterDataLoss
+        expr: max by (job) (chunkserver_cluster_lost_chunks) > 0
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "Chunks of the cluster lack too many shards to be read."
+          description: "`chunkserver cluster status` says what to do."
+
+      - alert: ChunkserverClusterNoRedundancy
+        expr: min by (job) (chunkserver_cluster_failures_tolerated) == 0
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: "One more host failure makes data unreadable."
+          description: "`chunkserver cluster status` says what to do."
+
+      - alert: ChunkserverClusterReadOnly
+        expr: chunkserver_cluster_health{health="read_only"} == 1
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.instance }} reaches too few hosts to take writes."
+
+      - alert: ChunkserverNodeAway
+        expr: max by (job, node, url) (chunkserver_cluster_node_state{state="away"}) == 1
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "Node {{ $labels.node }} ({{ $labels.url }}) does not answer."
+
+      - alert: ChunkserverRepairsWait
+        expr: min by (job) (chunkserver_cluster_repairs) > 0
+        for: 24h
+        labels: { severity: warning }
+        annotations:
+          summary: "Blobs have waited for repair for a day."
+          description: "`chunkserver cluster status` says what to do."
+
+      - alert: ChunkserverCatalogLessSafe
+        expr: min by (job) (chunkserver_cluster_catalog_failures_tolerated - chunkserver_cluster_parity_shards) < 0
+        for: 1h
+        labels: { severity: warning }
+        annotations:
+          summary: "The catalog survives fewer host failures than the data."
+          description: "`chunkserver cluster status` says what to do."
+
+      - alert: ChunkserverClusterNearlyFull
+        expr: max by (job) (chunkserver_cluster_live_bytes / chunkserver_cluster_capacity_bytes) > 0.9
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: "The cluster is {{ $value | humanizePercentage }} full."

@@ -3,6 +3,8 @@
 mod api;
 #[cfg(feature = "grpc")]
 pub mod client;
+#[cfg(feature = "cluster")]
+pub mod cluster;
 pub mod device;
 mod format;
 mod queue;
@@ -18,9 +20,12 @@ pub use api::{
     Advice, Attributes, Batch, ChunkDownload, ChunkInfo, ChunkUpload, Chunks, Compose, Condition,
     DeleteOptions, Deletion, DriveId, DriveState, DriveStatus, Error, ErrorKind, FlushToken,
     GetOptions, Health, Lifetime, ListOptions, Page, PoolId, PoolInfo, Progress, PutOptions,
-    Receipt, RequestStats, Result, ScrubReport, Source, Status, Version, ZoneUse, limits,
+    Receipt, RequestStats, Result, Salvageable, ScrubReport, Source, Status, Version, ZoneUse,
+    limits,
 };
 #[cfg(feature = "grpc")]
 pub use client::{Client, ClientOptions};
+#[cfg(feature = "cluster")]
+pub use cluster::{Cluster, ClusterOptions};
 pub use store::{Download, FormatOptions, Store, StoreOptions, Upload, offline};
 pub use zone_alloc::{self as alloc, Fill, Spread};

@@ -2,3 +2,5 @@
 
 pub mod payload;
 pub mod simulator;
+#[cfg(feature = "daemon")]
+pub mod trial;

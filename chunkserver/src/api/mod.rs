@@ -8,6 +8,8 @@ pub mod limits;
 mod namespace;
 mod options;
 mod private;
+pub(crate) mod rules;
+mod salvage;
 mod status;
 
 pub use batch::{Batch, Compose, Source};
@@ -19,6 +21,7 @@ pub(crate) use namespace::Namespace;
 pub(crate) use options::Position;
 pub use options::{Condition, DeleteOptions, GetOptions, Lifetime, ListOptions, PutOptions};
 pub(crate) use private::{Hold, Private, PrivateChunks, PrivateUpload};
+pub use salvage::Salvageable;
 pub use status::{
     Advice, DriveId, DriveState, DriveStatus, Health, PoolId, PoolInfo, Progress, RequestStats,
     ScrubReport, Status, ZoneUse,

@@ -1,6 +1,7 @@
 //! The command line: the list of commands, and how each one starts and ends.
 
 mod admin;
+mod cluster;
 mod conditions;
 mod demo;
 mod drive;
@@ -25,7 +26,7 @@ use anyhow::Result;
 use clap::{Parser, Subcommand};
 use rustix::process::Resource;
 
-use crate::cli_common::config::{LogFormat, LogLevel};
+use crate::cli_common::config::{Daemon, LogFormat, LogLevel};
 use crate::cli_common::output;
 use crate::cli_common::process::{self, block_on};
 use crate::cli_common::usage::Usage;
@@ -45,7 +46,13 @@ enum Command {
     /// Make a pool of blank drives, or label spares
     Format(format::Args),
     /// Serve a pool over gRPC and S3
+    #[command(mut_args = |flag| Daemon::Node.adapt(flag))]
     Serve(Box<serve::Args>),
+    /// Serve a cluster of nodes over gRPC and S3
+    #[command(mut_args = |flag| Daemon::Gateway.adapt(flag))]
+    Gateway(Box<serve::Args>),
+    /// Make, change and inspect a cluster of nodes
+    Cluster(cluster::Args),
     /// Print a new entry for the file of S3 keys
     #[command(name = "s3-key")]
     S3Key(s3_key::Args),
@@ -108,7 +115,9 @@ fn run(command: Command) -> Result<ExitCode> {
     match command {
         Command::Demo(args) => block_on(demo::run(args))?,
         Command::Format(args) => block_on(format::run(args))?,
-        Command::Serve(args) => block_on(serve::run(*args))?,
+        Command::Serve(args) => block_on(serve::run(*args, Daemon::Node))?,
+        Command::Gateway(args) => block_on(serve::run(*args, Daemon::Gateway))?,
+        Command::Cluster(args) => block_on(cluster::run(args))?,
         Command::S3Key(args) => s3_key::run(args)?,
         Command::Put(args) => block_on(put::put(args))?,
         Command::Append(args) => block_on(put::append(args))?,

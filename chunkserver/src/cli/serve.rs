@@ -1,17 +1,20 @@
-//! `serve`: the daemon's life, from its configuration to its last flush.
+//! `serve` and `gateway`: a daemon's life, from its configuration to its last flush.
 
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use chunkserver::Store;
+
+use chunkserver::device::Paths;
 use chunkserver::server::{Reloader, Server};
+use chunkserver::{Cluster, ClusterOptions, Store};
+use futures::FutureExt;
 use sd_notify::NotifyState;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::{debug, error, info, warn};
 
 use super::Reported;
 use super::logs::Logs;
-use crate::cli_common::config::{Config, LogFormat};
+use crate::cli_common::config::{Config, Daemon, LogFormat};
 use crate::cli_common::output;
 use crate::cli_common::process::{self, Stop};
 use crate::cli_common::usage::Usage;
@@ -35,8 +38,15 @@ impl Args {
     }
 }
 
-pub(super) async fn run(args: Args) -> Result<()> {
+/// What a daemon serves.
+enum Backend {
+    Pool(Store),
+    Cluster(Cluster),
+}
+
+pub(super) async fn run(args: Args, daemon: Daemon) -> Result<()> {
     let config = args.settings()?;
+    daemon.check(&config)?;
     let format = config.log_format.unwrap_or_default();
     let logs = Logs::start_watching(config.log_level.unwrap_or_default(), format, extend_timeout);
     // A restart recovers from a broken invariant. Serving on with one task dead may not.
@@ -44,7 +54,7 @@ pub(super) async fn run(args: Args) -> Result<()> {
         error!(backtrace = %std::backtrace::Backtrace::capture(), "{panic}");
         std::process::abort();
     }));
-    match serve(&args, &config, &logs).await {
+    match serve(&args, daemon, &config, &logs).await {
         Err(error) if format == LogFormat::Json && !error.is::<Usage>() => {
             error!("{}", output::describe(&error));
             Err(Reported.into())
@@ -53,22 +63,24 @@ pub(super) async fn run(args: Args) -> Result<()> {
     }
 }
 
-async fn serve(args: &Args, config: &Config, logs: &Logs) -> Result<()> {
+async fn serve(args: &Args, daemon: Daemon, config: &Config, logs: &Logs) -> Result<()> {
     let mut stop = Stop::listen()?;
     let mut hangup = signal(SignalKind::hangup())?;
     debug!(?config, "settings");
-    let paths = config.paths()?;
+    let open = match daemon {
+        Daemon::Node => open_pool(config.paths()?, config).boxed_local(),
+        Daemon::Gateway => connect(config.cluster_options()?).boxed_local(),
+    };
     let server = Server::bind(config.server_options()?).await?;
     if config.lock_memory == Some(true) {
         process::lock_memory()?;
     }
-    info!(version = env!("CARGO_PKG_VERSION"), "opening the pool");
-    let store = tokio::select! {
-        store = Store::open(paths, config.store_options()) => store?,
+    let backend = tokio::select! {
+        backend = open => backend?,
         // An open may be cut short at any point, and nothing has been acknowledged yet.
         () = stop.requested() => return Ok(()),
     };
-    announce(&server, &store, config).await?;
+    announce(&server, &backend, config).await?;
 
     let reloader = server.reloader();
     let until_stopped = async move {
@@ -76,20 +88,48 @@ async fn serve(args: &Args, config: &Config, logs: &Logs) -> Result<()> {
         info!("stopping");
         notify(&[NotifyState::Stopping]);
     };
-    let mut serving = std::pin::pin!(server.serve(store.clone(), until_stopped));
+    let mut serving = match &backend {
+        Backend::Pool(store) => server.serve(store.clone(), until_stopped).boxed_local(),
+        Backend::Cluster(cluster) => server
+            .serve_cluster(cluster.clone(), until_stopped)
+            .boxed_local(),
+    };
     let served = loop {
         tokio::select! {
             served = &mut serving => break served,
             _ = hangup.recv() => reload(args, config, &reloader, logs),
         }
     };
-    close(&store).await?;
+    if let Backend::Pool(store) = &backend {
+        close(store).await?;
+    }
     Ok(served?)
 }
 
-async fn announce(server: &Server, store: &Store, config: &Config) -> Result<()> {
-    let status = store.status().await?;
-    crate::doctor::log_static_findings(&status, config.engine.unwrap_or_default());
+async fn open_pool(paths: Paths, config: &Config) -> Result<Backend> {
+    info!(version = env!("CARGO_PKG_VERSION"), "opening the pool");
+    Ok(Backend::Pool(
+        Store::open(paths, config.store_options()).await?,
+    ))
+}
+
+async fn connect(options: ClusterOptions) -> Result<Backend> {
+    info!(
+        version = env!("CARGO_PKG_VERSION"),
+        "connecting to the catalog"
+    );
+    Ok(Backend::Cluster(Cluster::connect(options).await?))
+}
+
+async fn announce(server: &Server, backend: &Backend, config: &Config) -> Result<()> {
+    let status = match backend {
+        Backend::Pool(store) => {
+            let status = store.status().await?;
+            crate::doctor::log_static_findings(&status, config.engine.unwrap_or_default());
+            status
+        }
+        Backend::Cluster(cluster) => cluster.status().await?.into(),
+    };
     info!(
         pool = %status.pool_id,
         health = ?status.health,

@@ -43,11 +43,18 @@ pub(super) async fn run(args: Args) -> Result<()> {
         return watch(&client, &args).await;
     }
     let status = client.status().await?;
+    if status.drives.is_empty() {
+        let (health, advice) = (word(status.health), advice(&status.advice));
+        let text = format!(
+            "health    {health}\n\n{advice}This is a gateway. `chunkserver cluster status` shows its nodes."
+        );
+        return args.format.print(&status, text);
+    }
     let text = format!(
         "{}\n\n{}{}{}",
         summary(&status),
         first_lost(&client, &status).await?,
-        advice(&status),
+        advice(&status.advice),
         drives(&status)
     );
     args.format.print(&status, text)
@@ -95,7 +102,7 @@ async fn watch(client: &Client, args: &Args) -> Result<()> {
 }
 
 /// The word that JSON has for a health or a state.
-fn word(value: impl Serialize) -> String {
+pub(super) fn word(value: impl Serialize) -> String {
     let value = serde_json::to_value(value).unwrap_or_default();
     value.as_str().unwrap_or_default().into()
 }
@@ -104,7 +111,7 @@ fn or_dash(text: &str) -> String {
     if text.is_empty() { "-" } else { text }.into()
 }
 
-fn percent(part: u64, whole: u64) -> String {
+pub(super) fn percent(part: u64, whole: u64) -> String {
     format!("{:.1}%", 100.0 * part as f64 / whole.max(1) as f64)
 }
 
@@ -142,8 +149,8 @@ fn job_progress(job: Progress, advice: Option<&Advice>) -> String {
 }
 
 /// Each problem and what to do about it, with an empty line after each.
-fn advice(status: &Status) -> String {
-    let lines = status.advice.iter().map(|advice| {
+pub(super) fn advice(all: &[Advice]) -> String {
+    let lines = all.iter().map(|advice| {
         let [subject, problem, action] =
             [&advice.subject, &advice.problem, &advice.action].map(|text| output::printable(text));
         format!("problem   {subject}: {problem}\nto do     {action}\n\n")

@@ -64,11 +64,7 @@ impl Client {
     /// `url` may lack the port, which is then 7420, and the scheme, which is then `https` if
     /// `options` name certificates and `http` if not.
     pub async fn connect(url: &str, options: ClientOptions) -> Result<Self> {
-        let mut client = Self {
-            link: Arc::new(Link::new(url, &options)?),
-            codec: None,
-            wrote_buffered: Arc::default(),
-        };
+        let mut client = Self::unconnected(url, &options)?;
         let pool = match tokio::time::timeout(options.connect_timeout, client.info()).await {
             Ok(Ok(pool)) => pool,
             Ok(Err(error)) if error.kind() != ErrorKind::Unavailable => return Err(error),
@@ -91,6 +87,21 @@ impl Client {
             client.codec = Some(Arc::new(stripe::codec(&pool)?));
         }
         Ok(client)
+    }
+
+    /// A client that connects with its first call.
+    pub(crate) fn unconnected(url: &str, options: &ClientOptions) -> Result<Self> {
+        Ok(Self {
+            link: Arc::new(Link::new(url, options)?),
+            codec: None,
+            wrote_buffered: Arc::default(),
+        })
+    }
+
+    /// With its scheme and its port.
+    #[cfg(feature = "cluster")]
+    pub(crate) fn url(&self) -> &str {
+        &self.link.url
     }
 
     /// Flushes, if this client or a clone made a buffered write. The connections close when the

@@ -36,12 +36,7 @@ fn host(uri: &Uri) -> &str {
 }
 
 fn authorities(options: &ClientOptions) -> Result<RootCertStore> {
-    if let Some(path) = &options.ca_file {
-        return credentials::read_authorities(path);
-    }
-    let mut system = RootCertStore::empty();
-    system.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-    Ok(system)
+    credentials::trusted(options.ca_file.as_deref())
 }
 
 /// Says why TLS fails with a server, and what to do. `None` if TLS is not the trouble.

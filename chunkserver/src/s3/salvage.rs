@@ -10,8 +10,7 @@ use super::model::history::Stored;
 use super::model::names::{Kind, ObjectName, describe};
 use super::model::parts::PartList;
 use super::model::record::timestamp;
-use crate::ChunkInfo;
-use crate::offline::Salvage;
+use crate::{ChunkInfo, Salvageable};
 
 /// A chunk, or a version of an S3 object.
 #[derive(Clone, Debug)]
@@ -19,13 +18,14 @@ use crate::offline::Salvage;
 pub struct Salvaged {
     /// An object has the key that [`describe`] gives, and its headers and ETag as attributes.
     pub chunk: ChunkInfo,
-    /// The keys to [read](Salvage::read) one after another for its bytes.
-    pub keys: Vec<String>,
+    /// What to [read](Salvageable::read) one after another for its bytes. `None` stands for a part
+    /// that was not found.
+    pub pieces: Vec<Option<ChunkInfo>>,
 }
 
 /// All that is worth saving. Parts that no readable object lists come by themselves, unless they
 /// were about to be deleted. Delete markers and the settings of buckets are left out.
-pub async fn salvaged(salvage: &Salvage) -> Vec<Salvaged> {
+pub async fn salvaged(salvage: &dyn Salvageable) -> Vec<Salvaged> {
     let (mut found, mut objects) = (Vec::new(), Vec::new());
     let (mut parts, mut condemned) = (BTreeMap::new(), BTreeSet::new());
     for chunk in salvage.chunks() {
@@ -33,7 +33,7 @@ pub async fn salvaged(salvage: &Salvage) -> Vec<Salvaged> {
             None => found.push(alone(chunk)),
             Some((Kind::Garbage, name, id)) => drop(condemned.insert(name.parts(&id))),
             Some((Kind::Part, name, id)) if !condemned.contains(&name.parts(&id)) => {
-                drop(parts.insert(chunk.key.clone(), chunk))
+                parts.entry(chunk.key.clone()).or_insert(chunk);
             }
             Some((Kind::Current, name, _)) => objects.push((name, chunk)),
             Some((Kind::Version, name, id)) if !id.is_empty() => objects.push((name, chunk)),
@@ -42,7 +42,7 @@ pub async fn salvaged(salvage: &Salvage) -> Vec<Salvaged> {
     }
     let mut joined = BTreeSet::new();
     for (name, chunk) in objects {
-        let (stored, mut object) = (Stored::of(chunk.clone()), alone(chunk));
+        let (stored, mut object) = (Stored::of(chunk.clone()), alone(chunk.clone()));
         match stored {
             Ok(stored) if stored.value.is_marker => continue,
             Ok(stored) => {
@@ -53,13 +53,15 @@ pub async fn salvaged(salvage: &Salvage) -> Vec<Salvaged> {
                     .chunk
                     .attributes
                     .insert("etag".into(), stored.value.etag.clone());
-                if let Some(keys) = part_keys(salvage, &name, &stored).await {
-                    let known: Vec<_> = keys.iter().filter_map(|key| parts.get(key)).collect();
-                    object.chunk.crc32c = known
+                if let Some(keys) = part_keys(salvage, &name, &stored, &chunk).await {
+                    object.pieces = keys.iter().map(|key| parts.get(key).cloned()).collect();
+                    object.chunk.crc32c = object
+                        .pieces
                         .iter()
+                        .flatten()
                         .fold(0, |crc, part| crc32c_combine(crc, part.crc32c, part.length));
-                    joined.extend(keys.iter().cloned());
-                    (object.chunk.length, object.keys) = (stored.size(), keys);
+                    joined.extend(keys);
+                    object.chunk.length = stored.size();
                 }
             }
             Err(_) => {}
@@ -77,7 +79,7 @@ pub async fn salvaged(salvage: &Salvage) -> Vec<Salvaged> {
 
 fn alone(chunk: ChunkInfo) -> Salvaged {
     Salvaged {
-        keys: vec![chunk.key.clone()],
+        pieces: vec![Some(chunk.clone())],
         chunk: ChunkInfo {
             key: describe(&chunk.key),
             ..chunk
@@ -86,9 +88,14 @@ fn alone(chunk: ChunkInfo) -> Salvaged {
 }
 
 /// `None` if the version has no parts, or its list cannot be read.
-async fn part_keys(salvage: &Salvage, name: &ObjectName, stored: &Stored) -> Option<Vec<String>> {
+async fn part_keys(
+    salvage: &dyn Salvageable,
+    name: &ObjectName,
+    stored: &Stored,
+    chunk: &ChunkInfo,
+) -> Option<Vec<String>> {
     let id = &stored.value.parts.as_ref()?.id;
-    let pieces = salvage.read(&stored.chunk_key).ok()?.map_ok(Vec::from);
+    let pieces = salvage.read(chunk).map_ok(Vec::from);
     let list = PartList::decode(&pieces.try_concat().await.ok()?).ok()?;
     Some(
         list.into_parts()

@@ -1,4 +1,4 @@
-//! Serves a [`Store`] over gRPC and S3, with metrics and a status page beside it.
+//! Serves a [`Store`] or a cluster over gRPC and S3, with metrics and a status page beside it.
 //!
 //! ```no_run
 //! use chunkserver::server::{Server, ServerOptions};
@@ -13,6 +13,7 @@
 //! ```
 
 mod access;
+mod backend;
 mod batch;
 mod call;
 mod connection;
@@ -36,6 +37,7 @@ use std::sync::Arc;
 
 use access::Access;
 pub use access::{Reloader, Role};
+use backend::Backend;
 use chunkserver_ec::Codec;
 use listener::Listener;
 use memory::Memory;
@@ -71,7 +73,7 @@ struct Context {
     /// For the calls on chunks.
     chunks: Arc<dyn Chunks>,
     /// For the rest.
-    store: Store,
+    backend: Backend,
     options: Arc<ServerOptions>,
     access: watch::Receiver<Access>,
     routes: Routes,
@@ -151,9 +153,23 @@ impl Server {
     ///
     /// The store stays open: [`close`](Store::close) it afterwards.
     pub async fn serve(self, store: Store, shutdown: impl Future<Output = ()>) -> Result<()> {
+        self.run(Backend::Pool(store), shutdown).await
+    }
+
+    /// Like [`serve`](Self::serve), as a gateway to a cluster. The calls on drives are refused.
+    #[cfg(feature = "cluster")]
+    pub async fn serve_cluster(
+        self,
+        cluster: crate::Cluster,
+        shutdown: impl Future<Output = ()>,
+    ) -> Result<()> {
+        self.run(Backend::Cluster(cluster), shutdown).await
+    }
+
+    async fn run(self, backend: Backend, shutdown: impl Future<Output = ()>) -> Result<()> {
         let health = HealthReporter::new();
         services::report_health(&health, ServingStatus::Serving).await;
-        let context = Arc::new(self.context(store, &health).await?);
+        let context = Arc::new(self.context(backend, &health).await?);
 
         let stop = async {
             tokio::select! {
@@ -182,22 +198,22 @@ impl Server {
         Ok(())
     }
 
-    async fn context(&self, store: Store, health: &HealthReporter) -> Result<Context> {
-        let pool = store.info().await?;
-        let budget_bytes = store.status().await?.memory_budget_bytes;
+    async fn context(&self, backend: Backend, health: &HealthReporter) -> Result<Context> {
+        let pool = backend.chunks().info().await?;
+        let budget_bytes = backend.status().await?.memory_budget_bytes;
         let message_bytes_max = stripe::message_bytes_max(pool.data_shards + pool.parity_shards);
         Ok(Context {
-            chunks: Arc::new(store.clone()),
+            chunks: backend.chunks(),
             options: self.options.clone(),
             access: self.reloader.subscribe(),
-            routes: services::routes(&store, health),
+            routes: services::routes(&backend, health),
             codec: stripe::codec(&pool)?,
             message_bytes_max,
             memory: Memory::new(budget_bytes, message_bytes_max),
             streams: Semaphore::new(self.options.streams_max),
             metrics: Metrics::new(),
             stopping: CancellationToken::new(),
-            store,
+            backend,
         })
     }
 }

@@ -13,13 +13,14 @@ use tonic_health::ServingStatus;
 use tonic_health::pb::health_server::HealthServer;
 use tonic_health::server::{HealthReporter, HealthService};
 
+use super::backend::Backend;
 use crate::wire::error::to_status;
 use crate::wire::{admin, chunk, edit, invalid};
 use crate::{Chunks, DeleteOptions, DriveId, Result, Store};
 
 type Reply<T> = tonic::Result<Response<T>>;
 
-pub(super) fn routes(store: &Store, health: &HealthReporter) -> Routes {
+pub(super) fn routes(backend: &Backend, health: &HealthReporter) -> Routes {
     const VALID: &str = "the descriptors were made by a protobuf compiler";
     let reflection = || {
         tonic_reflection::server::Builder::configure()
@@ -28,8 +29,8 @@ pub(super) fn routes(store: &Store, health: &HealthReporter) -> Routes {
             .register_encoded_file_descriptor_set(tonic_types::pb::FILE_DESCRIPTOR_SET)
     };
     let health = HealthService::from_health_reporter(health.clone());
-    Routes::new(ChunksServer::new(ChunkService(Arc::new(store.clone()))))
-        .add_service(AdminServer::new(AdminService(store.clone())))
+    Routes::new(ChunksServer::new(ChunkService(backend.chunks())))
+        .add_service(AdminServer::new(AdminService(backend.clone())))
         .add_service(HealthServer::new(health))
         .add_service(reflection().build_v1().expect(VALID))
         .add_service(reflection().build_v1alpha().expect(VALID))
@@ -45,7 +46,13 @@ pub(super) async fn report_health(health: &HealthReporter, status: ServingStatus
 
 struct ChunkService(Arc<dyn Chunks>);
 
-struct AdminService(Store);
+struct AdminService(Backend);
+
+impl AdminService {
+    fn store(&self) -> tonic::Result<&Store> {
+        self.0.store().map_err(to_status)
+    }
+}
 
 fn reply<T, M>(outcome: Result<T>, encode: impl FnOnce(T) -> M) -> Reply<M> {
     outcome.map(encode).map(Response::new).map_err(to_status)
@@ -125,24 +132,27 @@ impl Admin for AdminService {
     }
 
     async fn zone_map(&self, request: Request<pb::DriveRequest>) -> Reply<pb::ZoneMapResponse> {
-        let zones = self.0.zone_map(required(request.get_ref().drive)?).await;
+        let zones = self
+            .store()?
+            .zone_map(required(request.get_ref().drive)?)
+            .await;
         reply(zones, |zones| pb::ZoneMapResponse {
             zones: admin::encode_zones(&zones),
         })
     }
 
     async fn start_scrub(&self, _: Request<pb::ScrubRequest>) -> Reply<pb::Done> {
-        done(self.0.start_scrub().await)
+        done(self.store()?.start_scrub().await)
     }
 
     async fn scrub(&self, _: Request<pb::ScrubRequest>) -> Reply<BoxStream<pb::ScrubResponse>> {
-        reply(self.0.scrub().await, |report| {
+        reply(self.store()?.scrub().await, |report| {
             stream::iter(admin::encode_scrub(report)).map(Ok).boxed()
         })
     }
 
     async fn add_drive(&self, request: Request<pb::AddDriveRequest>) -> Reply<pb::NewDrive> {
-        let added = self.0.add_drive(&request.get_ref().path).await;
+        let added = self.store()?.add_drive(&request.get_ref().path).await;
         reply(added, |drive| pb::NewDrive { drive })
     }
 
@@ -151,17 +161,21 @@ impl Admin for AdminService {
         request: Request<pb::ReplaceDriveRequest>,
     ) -> Reply<pb::NewDrive> {
         let pb::ReplaceDriveRequest { drive, path } = request.into_inner();
-        let added = self.0.replace_drive(required(drive)?, &path).await;
+        let added = self.store()?.replace_drive(required(drive)?, &path).await;
         reply(added, |drive| pb::NewDrive { drive })
     }
 
     async fn drain_drive(&self, request: Request<pb::DriveRequest>) -> Reply<pb::Done> {
-        done(self.0.drain_drive(required(request.get_ref().drive)?).await)
+        done(
+            self.store()?
+                .drain_drive(required(request.get_ref().drive)?)
+                .await,
+        )
     }
 
     async fn cancel_drain(&self, request: Request<pb::DriveRequest>) -> Reply<pb::Done> {
         done(
-            self.0
+            self.store()?
                 .cancel_drain(required(request.get_ref().drive)?)
                 .await,
         )
@@ -169,18 +183,22 @@ impl Admin for AdminService {
 
     async fn label_drive(&self, request: Request<pb::LabelDriveRequest>) -> Reply<pb::Done> {
         let pb::LabelDriveRequest { drive, domain, .. } = request.into_inner();
-        done(self.0.label_drive(required(drive)?, &domain).await)
+        done(self.store()?.label_drive(required(drive)?, &domain).await)
     }
 
     async fn fail_drive(&self, request: Request<pb::DriveRequest>) -> Reply<pb::Done> {
-        done(self.0.fail_drive(required(request.get_ref().drive)?).await)
+        done(
+            self.store()?
+                .fail_drive(required(request.get_ref().drive)?)
+                .await,
+        )
     }
 
     async fn wait_for_rebuild(&self, _: Request<pb::WaitForRebuildRequest>) -> Reply<pb::Done> {
-        done(self.0.wait_for_rebuild().await)
+        done(self.store()?.wait_for_rebuild().await)
     }
 
     async fn checkpoint(&self, _: Request<pb::CheckpointRequest>) -> Reply<pb::Done> {
-        done(self.0.checkpoint().await)
+        done(self.store()?.checkpoint().await)
     }
 }

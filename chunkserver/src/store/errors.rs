@@ -1,5 +1,6 @@
 //! Errors that several parts of the store return.
 
+pub use crate::api::rules::{no_such_key, ruled_out};
 use crate::{DriveId, Error, ErrorKind};
 
 pub fn invalid(message: String) -> Error {
@@ -15,15 +16,6 @@ pub fn panicked(cause: &str) -> Error {
     let message =
         format!("the store has stopped after a panic ({cause}); close it and open it again");
     Error::new(ErrorKind::Unavailable, message)
-}
-
-/// The pool's present state does not allow what was asked.
-pub fn ruled_out(message: String) -> Error {
-    Error::new(ErrorKind::ConditionFailed, message)
-}
-
-pub fn no_such_key(key: &str) -> Error {
-    Error::new(ErrorKind::NotFound, format!("there is no chunk {key:?}"))
 }
 
 pub fn no_such_drive(id: DriveId) -> Error {

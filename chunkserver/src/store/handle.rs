@@ -20,9 +20,9 @@ use super::write::{self, Upload};
 use crate::api::{Hold, Namespace, Position, Private, PrivateChunks, PrivateUpload};
 use crate::device::DriveSource;
 use crate::{
-    Batch, ChunkDownload, ChunkInfo, ChunkUpload, Chunks, DeleteOptions, Deletion, DriveId, Error,
-    ErrorKind, FlushToken, GetOptions, ListOptions, Page, PoolId, PoolInfo, PutOptions, Receipt,
-    Result, ScrubReport, Status, ZoneUse,
+    Batch, ChunkDownload, ChunkInfo, ChunkUpload, Chunks, DeleteOptions, Deletion, DriveId,
+    FlushToken, GetOptions, ListOptions, Page, PoolId, PoolInfo, PutOptions, Receipt, Result,
+    ScrubReport, Status, Version, ZoneUse,
 };
 
 /// An open pool: a cheap handle that can be cloned and shared between tasks. Edits and batches
@@ -147,30 +147,12 @@ impl Store {
             let chunk = engine
                 .resolve(key, View::Readers)
                 .ok_or_else(|| no_such_key(key))?;
-            write::check_condition(
-                key,
-                Some(&chunk),
-                options
-                    .if_version
-                    .map_or_else(Default::default, crate::Condition::IfVersion),
-            )?;
-            let (start, length) = (options.offset, chunk.length);
-            if start > length {
-                return Err(Error::new(
-                    ErrorKind::OutOfRange,
-                    format!(
-                        "offset {start} lies past the end of {key:?}, which has {length} bytes"
-                    ),
-                ));
-            }
-            let end = start
-                .saturating_add(options.length.unwrap_or(length))
-                .min(length);
+            let range = options.range_in(key, Version(chunk.version.0), chunk.length)?;
             Ok(Download::start(
                 self.shared(),
                 engine.pool(),
                 chunk,
-                start..end,
+                range,
                 Purpose::Client,
             ))
         })

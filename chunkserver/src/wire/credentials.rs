@@ -151,3 +151,13 @@ pub(crate) fn read_authorities(path: &Path) -> Result<RootCertStore> {
     }
     Ok(authorities)
 }
+
+/// The authorities in a file, or else the system's.
+pub(crate) fn trusted(file: Option<&Path>) -> Result<RootCertStore> {
+    if let Some(path) = file {
+        return read_authorities(path);
+    }
+    let mut system = RootCertStore::empty();
+    system.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+    Ok(system)
+}

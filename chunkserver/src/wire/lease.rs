@@ -90,7 +90,14 @@ impl Lease {
         self.awaited_after(time_for(length)).await
     }
 
-    async fn awaited_after(&self, allowed: Duration) -> Error {
+    /// Whether the holder has had its turn, and others wait.
+    #[cfg(feature = "cluster")]
+    pub fn has_had_its_turn(&self) -> bool {
+        self.since.elapsed() > LEASE_GRACE && self.pool.waiters.receiver_count() > 0
+    }
+
+    /// Resolves once the `allowed` time has passed, and others wait.
+    pub async fn awaited_after(&self, allowed: Duration) -> Error {
         sleep(allowed).await;
         while self.pool.waiters.receiver_count() == 0 {
             sleep(LEASE_GRACE / 20).await;

@@ -19,7 +19,7 @@ class Boto3(unittest.TestCase):
         self.s3 = boto3.client("s3", endpoint_url=os.environ["AWS_ENDPOINT_URL"])
         self.bucket = "boto-" + os.urandom(4).hex()
         self.s3.create_bucket(Bucket=self.bucket)
-        self.at = {"Bucket": self.bucket, "Key": "a b+c/ü%20\x01"}
+        self.at = {"Bucket": self.bucket, "Key": "a b+c/ü%20&<"}
 
     def test_an_object_comes_back_with_its_md5_headers_and_tags(self):
         body = os.urandom(3 * MIB)

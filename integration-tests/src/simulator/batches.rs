@@ -1,5 +1,7 @@
 //! Batches, renames, copies and truncations, and the check that no batch shows in part.
 
+use std::cell::Cell;
+
 use anyhow::{Result, ensure};
 use bytes::Bytes;
 use chunkserver::{Batch, ChunkInfo, Chunks, Compose, Condition, ErrorKind, PutOptions, Source};
@@ -17,6 +19,16 @@ struct Held {
     name: String,
     condition: Condition,
     content: Option<Bytes>,
+}
+
+impl Held {
+    /// A write that was cut off may still change the key, and then a range of it might not exist.
+    fn source(&self) -> Source {
+        match self.condition {
+            Condition::IfVersion(version) => Source::new(&self.name).if_version(version),
+            _ => Source::new(&self.name),
+        }
+    }
 }
 
 /// What a batch makes of a key.
@@ -130,11 +142,7 @@ impl Clients<'_> {
             let offset = dice.below(bytes.len() + 1);
             let length = dice.below(room.min(bytes.len() - offset) + 1);
             content.extend_from_slice(&bytes[offset..][..length]);
-            compose = compose.source(
-                Source::new(&source.name)
-                    .offset(offset as u64)
-                    .length(length as u64),
-            );
+            compose = compose.source(source.source().offset(offset as u64).length(length as u64));
         }
         Change::Compose(compose, content.into())
     }
@@ -200,6 +208,23 @@ impl Clients<'_> {
                 None => self.store.batch(batch).await,
             }
         };
+        // Other clients may free some space a moment later.
+        let was_full = Cell::new(false);
+        let call = async {
+            let result = call.await;
+            if result
+                .as_ref()
+                .is_err_and(|error| error.kind() == ErrorKind::PoolFull)
+            {
+                was_full.set(
+                    self.store
+                        .status()
+                        .await
+                        .is_ok_and(|status| status.used_bytes >= status.capacity_bytes),
+                );
+            }
+            result
+        };
         let result = if world.dice.chance(0.05) {
             let Ok(result) = timeout(world.dice.millis(20), call).await else {
                 world.count("write_cancelled");
@@ -227,10 +252,8 @@ impl Clients<'_> {
             && grows_by <= 0
             && ["rename", "truncate"].contains(&what)
         {
-            let status = world.status(self.store).await?;
-            let has_shrunk = status.used_bytes >= status.capacity_bytes
-                || world.reshaped.get()
-                || start.heals != world.heals.get();
+            let has_shrunk =
+                was_full.get() || world.reshaped.get() || start.heals != world.heals.get();
             ensure!(
                 has_shrunk || world.anything_goes(),
                 "a full pool refused a {what}: {error}"

@@ -224,7 +224,12 @@ impl World {
     /// members on one. Then it must hold its acknowledgements, which `forks` checks.
     fn check_delay_costs_nothing(&self, status: &Status) -> Result<()> {
         let count = |name| status.events.get(name).copied().unwrap_or(0);
-        let failures = count("drive_missing") + count("damage_found") + count("drive_found_stale");
+        // A move may come upon a stripe that a power loss has torn. Until that hole is known to
+        // expose no chunk, the store claims no protection.
+        let failures = count("drive_missing")
+            + count("damage_found")
+            + count("drive_found_stale")
+            + count("hole_found");
         let now = (failures, count("member_ended"));
         let is_calm = self.worst_harm() <= Some(Harm::Slowed) && !self.anything_goes();
         let is_whole = status.failures_tolerated == status.parity_shards;

@@ -11,6 +11,7 @@ use chunkserver::{
 use chunkserver_ec::crc32c;
 use futures::future::join_all;
 use futures::{StreamExt, TryStreamExt};
+use integration_tests::trial::Trial;
 use rand::{RngExt, SeedableRng};
 use rand_xoshiro::Xoshiro256PlusPlus;
 
@@ -590,6 +591,20 @@ macro_rules! against_every_back_end {
             async fn client() {
                 let node = super::Node::start().await;
                 super::$test(&node.client().await).await;
+            }
+
+            #[tokio::test]
+            #[ignore = "needs PostgreSQL"]
+            async fn cluster() {
+                let trial = super::Trial::start("data=2 parity=1 nodes=3 gateways=0", "");
+                super::$test(&trial.cluster().await).await;
+            }
+
+            #[tokio::test]
+            #[ignore = "needs PostgreSQL"]
+            async fn cluster_gateway() {
+                let trial = super::Trial::start("data=2 parity=1 nodes=3 gateways=1", "");
+                super::$test(&trial.client("gateway-1").await).await;
             }
         }
     )*};

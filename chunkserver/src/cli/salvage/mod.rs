@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use chunkserver::offline::Salvage;
 use chunkserver::s3::{Salvaged, salvaged};
+use chunkserver::{Error, ErrorKind, Salvageable};
 use futures::{StreamExt, TryStreamExt, stream};
 use indicatif::ProgressBar;
 use names::Names;
@@ -63,24 +64,39 @@ enum Outcome {
 }
 
 pub(super) async fn run(args: Args) -> Result<()> {
-    let manifest = args.to.join(MANIFEST);
+    let warning = "the checkpoint or part of the log could not be read, so deleted chunks may have come back, \
+     and a chunk may be at an earlier version";
+    save(
+        Salvage::open(args.drives.paths()?),
+        warning,
+        &args.to,
+        args.format,
+    )
+    .await
+}
+
+/// Copies out all that a `search` finds. `warning` is shown if that may be too much.
+pub(super) async fn save(
+    search: impl Future<Output = chunkserver::Result<impl Salvageable>>,
+    warning: &str,
+    directory: &Path,
+    format: Format,
+) -> Result<()> {
+    let manifest = directory.join(MANIFEST);
     ensure!(
         !manifest.exists(),
         "{} already exists; choose another directory for --to",
         manifest.display()
     );
     let spinner = progress::spinner("looking for chunks");
-    let salvage = Salvage::open(args.drives.paths()?).await?;
+    let salvage = search.await?;
     drop(spinner);
     if !salvage.is_exact() {
-        output::note(
-            "warning: the checkpoint or part of the log could not be read, so deleted chunks may have come back, \
-             and a chunk may be at an earlier version",
-        );
+        output::note(format_args!("warning: {warning}"));
     }
-    let report = process::interruptible(copy_all(&salvage, &args.to, &manifest))
+    let report = process::interruptible(copy_all(&salvage, directory, &manifest))
         .await
-        .with_context(|| format!("salvage to {} stopped", args.to.display()))?;
+        .with_context(|| format!("salvage to {} stopped", directory.display()))?;
     let text = format!(
         "salvaged chunks  {}, holding {}\nmanifest         {}\n{}",
         report.salvaged_chunks,
@@ -88,7 +104,7 @@ pub(super) async fn run(args: Args) -> Result<()> {
         report.manifest,
         admin::lost_chunks(&report.lost_chunks),
     );
-    let printed = args.format.print(&report, text);
+    let printed = format.print(&report, text);
     let lost = report.lost_chunks.len();
     ensure!(
         lost == 0,
@@ -97,7 +113,7 @@ pub(super) async fn run(args: Args) -> Result<()> {
     printed
 }
 
-async fn copy_all(salvage: &Salvage, directory: &Path, manifest: &Path) -> Result<Report> {
+async fn copy_all(salvage: &dyn Salvageable, directory: &Path, manifest: &Path) -> Result<Report> {
     let mut report = Report {
         exact: salvage.is_exact(),
         manifest: manifest.display().to_string(),
@@ -137,13 +153,19 @@ async fn copy_all(salvage: &Salvage, directory: &Path, manifest: &Path) -> Resul
 
 /// The outer error is the destination's and ends the run. The inner one costs only this chunk.
 async fn copy(
-    salvage: &Salvage,
-    Salvaged { chunk, keys, .. }: &Salvaged,
+    salvage: &dyn Salvageable,
+    Salvaged { chunk, pieces, .. }: &Salvaged,
     mut file: &File,
     bar: &ProgressBar,
 ) -> io::Result<chunkserver::Result<()>> {
-    let mut download = stream::iter(keys)
-        .map(|key| salvage.read(key))
+    let mut download = stream::iter(pieces)
+        .map(|piece| match piece {
+            Some(piece) => Ok(salvage.read(piece)),
+            None => Err(Error::new(
+                ErrorKind::DataLoss,
+                "a part of the object was not found",
+            )),
+        })
         .try_flatten();
     loop {
         match download.try_next().await {

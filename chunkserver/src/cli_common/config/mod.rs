@@ -1,5 +1,6 @@
-//! The settings of `serve`. Every key of the file is also a flag, and the flag wins.
+//! The settings of `serve` and `gateway`. Every key of the file is also a flag, and the flag wins.
 
+mod daemon;
 mod options;
 #[cfg(test)]
 mod tests;
@@ -12,8 +13,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use chunkserver::device::Engine;
 use clap::ValueEnum;
+pub(crate) use daemon::Daemon;
 use serde::Deserialize;
-use value::{Address, Delay, Period, Schedule, ShardSize, Share, Size, named, parsed};
+use value::{Address, Delay, Period, Schedule, Secret, ShardSize, Share, Size, named, parsed};
 
 /// Declares the settings, and how one set of them is laid over another.
 macro_rules! settings {
@@ -60,6 +62,50 @@ settings! {
     #[arg(value_name = "ADDR")]
     #[serde(deserialize_with = "parsed")]
     metrics_listen: Address,
+    /// The most memory for buffers [default: 1 GiB per 8 drives, at most 4 GiB or 1/4 of RAM; 1 GiB for a gateway]
+    #[arg(value_name = "SIZE")]
+    #[serde(deserialize_with = "parsed")]
+    memory_budget: Size,
+    /// Keep the server's pages out of swap
+    #[arg(value_name = "BOOL", hide_possible_values = true)]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    lock_memory: bool,
+
+    /// The catalog, as postgresql://USER@HOST,HOST/DATABASE
+    #[arg(help_heading = "Cluster", value_name = "URL")]
+    #[serde(deserialize_with = "parsed")]
+    catalog: Secret,
+    /// Demand TLS of the catalog, and trust these certificates (PEM)
+    #[arg(help_heading = "Cluster", value_name = "FILE")]
+    catalog_tls_ca: PathBuf,
+    /// The most connections to the catalog [default: 16]
+    #[arg(help_heading = "Cluster", value_name = "N")]
+    #[serde(deserialize_with = "parsed")]
+    catalog_connections: NonZeroUsize,
+    /// A file with the token for the nodes, of the write role
+    #[arg(help_heading = "Cluster", value_name = "FILE")]
+    node_token_file: PathBuf,
+    /// The certificates to trust for https:// nodes (PEM)
+    #[arg(help_heading = "Cluster", value_name = "FILE")]
+    node_tls_ca: PathBuf,
+    /// The certificate to show to the nodes, for mutual TLS (PEM)
+    #[arg(help_heading = "Cluster", value_name = "FILE")]
+    node_tls_cert: PathBuf,
+    /// Its private key (PEM)
+    #[arg(help_heading = "Cluster", value_name = "FILE")]
+    node_tls_key: PathBuf,
+    /// How long a node may be away before its shards are rebuilt on others [default: 1h]
+    #[arg(help_heading = "Cluster", value_name = "DURATION")]
+    #[serde(deserialize_with = "parsed")]
+    repair_grace: Delay,
+    /// The most that this gateway reads each second for repairs and rewrites [default: 200MB]
+    #[arg(help_heading = "Cluster", value_name = "SIZE")]
+    #[serde(deserialize_with = "parsed")]
+    repair_rate: Size,
+    /// How long shards stay once nothing needs them [default: 1h]
+    #[arg(help_heading = "Cluster", value_name = "DURATION")]
+    #[serde(deserialize_with = "parsed")]
+    garbage_grace: Period,
 
     /// How stripes are placed in zones [default: fill]
     #[arg(help_heading = "Store", ignore_case = true)]
@@ -69,18 +115,10 @@ settings! {
     #[arg(help_heading = "Store")]
     #[serde(deserialize_with = "parsed")]
     engine: Engine,
-    /// The most memory for buffers [default: 1 GiB per 8 drives, at most 4 GiB or 1/4 of RAM]
-    #[arg(help_heading = "Store", value_name = "SIZE")]
-    #[serde(deserialize_with = "parsed")]
-    memory_budget: Size,
     /// The size of the index past which puts are refused [default: 1/4 of RAM]
     #[arg(help_heading = "Store", value_name = "SIZE")]
     #[serde(deserialize_with = "parsed")]
     index_limit: Size,
-    /// Keep the server's pages out of swap
-    #[arg(help_heading = "Store", value_name = "BOOL", hide_possible_values = true)]
-    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
-    lock_memory: bool,
     /// The longest that a commit waits to share a cache flush [default: 500ms]
     #[arg(help_heading = "Store", value_name = "DURATION")]
     #[serde(deserialize_with = "parsed")]
@@ -173,15 +211,12 @@ settings! {
     #[arg(help_heading = "S3", value_name = "ADDR")]
     #[serde(deserialize_with = "parsed")]
     s3_listen: Address,
-
     /// The keys that may sign S3 requests, as `s3-key` prints them
     #[arg(help_heading = "S3", value_name = "FILE")]
     s3_keys_file: PathBuf,
-
     /// The region that buckets are said to be in [default: us-east-1]
     #[arg(help_heading = "S3", value_name = "NAME")]
     s3_region: String,
-
     /// Also find buckets under host names such as BUCKET.NAME
     #[arg(help_heading = "S3", value_name = "NAME")]
     s3_domain: String,
@@ -254,6 +289,11 @@ impl Config {
             &mut self.write_token_file,
             &mut self.admin_token_file,
             &mut self.s3_keys_file,
+            &mut self.catalog_tls_ca,
+            &mut self.node_token_file,
+            &mut self.node_tls_ca,
+            &mut self.node_tls_cert,
+            &mut self.node_tls_key,
         ];
         for file in files.into_iter().flatten() {
             *file = directory.join(&*file);

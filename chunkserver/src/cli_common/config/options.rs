@@ -3,7 +3,7 @@
 use anyhow::{Result, bail, ensure};
 use chunkserver::device::{DriveSource, Paths};
 use chunkserver::server::{Role, S3Options, ServerOptions};
-use chunkserver::{Fill, Spread, StoreOptions};
+use chunkserver::{ClientOptions, ClusterOptions, Fill, Spread, StoreOptions};
 
 use super::{AllocatorName, Config, RoleName};
 use crate::cli_common::usage::Usage;
@@ -21,6 +21,8 @@ trait Builder: Sized {
 impl Builder for StoreOptions {}
 impl Builder for ServerOptions {}
 impl Builder for S3Options {}
+impl Builder for ClientOptions {}
+impl Builder for ClusterOptions {}
 
 impl Config {
     pub(crate) fn paths(&self) -> Result<Paths> {
@@ -56,6 +58,37 @@ impl Config {
             .with(self.scrub_interval, |o, v| o.scrub_interval(v.0))
             .with(self.defragment_after, |o, v| o.defragment_after(v.0))
             .with(self.background_share, |o, v| o.background_share(v.0))
+    }
+
+    /// How a gateway reaches its nodes.
+    pub(crate) fn node_options(&self) -> Result<ClientOptions> {
+        ensure!(
+            self.node_tls_cert.is_some() == self.node_tls_key.is_some(),
+            "only one of node_tls_cert and node_tls_key is set; set both, or neither"
+        );
+        Ok(ClientOptions::new()
+            .with(self.node_token_file.as_ref(), ClientOptions::token_file)
+            .with(self.node_tls_ca.as_ref(), ClientOptions::ca_file)
+            .with(
+                self.node_tls_cert.as_ref().zip(self.node_tls_key.as_ref()),
+                |o, (cert, key)| o.identity_files(cert, key),
+            ))
+    }
+
+    pub(crate) fn cluster_options(&self) -> Result<ClusterOptions> {
+        let Some(catalog) = &self.catalog else {
+            bail!(Usage("no catalog is given; set --catalog, CHUNKSERVER_CATALOG, or `catalog` in a --config file".into()));
+        };
+        Ok(ClusterOptions::new(&catalog.0)
+            .nodes(self.node_options()?)
+            .with(self.catalog_tls_ca.as_ref(), ClusterOptions::catalog_ca)
+            .with(self.catalog_connections, |o, v| {
+                o.catalog_connections(v.get())
+            })
+            .with(self.memory_budget, |o, v| o.memory_budget(v.0))
+            .with(self.repair_grace, |o, v| o.repair_grace(v.0))
+            .with(self.repair_rate, |o, v| o.repair_rate(v.0))
+            .with(self.garbage_grace, |o, v| o.garbage_grace(v.0)))
     }
 
     fn s3_options(&self) -> Result<Option<S3Options>> {

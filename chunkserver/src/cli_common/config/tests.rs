@@ -6,6 +6,8 @@ use super::*;
 
 const EXAMPLE: &str = include_str!("../../../../packaging/chunkserver.toml");
 
+const GATEWAY_EXAMPLE: &str = include_str!("../../../../packaging/gateway.toml");
+
 #[derive(Parser)]
 struct Flags {
     #[command(flatten)]
@@ -21,11 +23,15 @@ fn load(text: &str) -> Result<Config, String> {
 
 /// The example, with every setting switched on.
 fn full_example() -> String {
+    switched_on(EXAMPLE)
+}
+
+fn switched_on(example: &'static str) -> String {
     let uncomment = |line: &'static str| match line.strip_prefix('#') {
         Some(setting) if setting.starts_with(char::is_alphabetic) => setting,
         _ => line,
     };
-    EXAMPLE
+    example
         .lines()
         .map(uncomment)
         .collect::<Vec<_>>()
@@ -47,7 +53,18 @@ fn the_example_shows_a_valid_value_for_every_setting() {
         .get_arguments()
         .map(|arg| arg.get_id().as_str())
         .collect();
-    assert_eq!(config.differences(&Config::default()), settings);
+    let gateway = load(&switched_on(GATEWAY_EXAMPLE)).unwrap();
+    for (daemon, own, other) in [
+        (Daemon::Node, &config, &gateway),
+        (Daemon::Gateway, &gateway, &config),
+    ] {
+        daemon.check(own).unwrap();
+        daemon.check(other).unwrap_err();
+    }
+    assert_eq!(
+        config.clone().over(gateway).differences(&Config::default()),
+        settings
+    );
     assert_eq!(config.memory_budget, Some(Size(1 << 30)));
     assert_eq!(config.background_share, Some(Share(0.2)));
     let month = Duration::from_secs(30 * 24 * 3600);

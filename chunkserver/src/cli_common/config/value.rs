@@ -113,6 +113,23 @@ impl FromStr for Share {
     }
 }
 
+/// Text that may hold a password, and so is never shown.
+#[derive(Clone, PartialEq)]
+pub(crate) struct Secret(pub String);
+
+impl FromStr for Secret {
+    type Err = String;
+    fn from_str(text: &str) -> Result<Self, String> {
+        Ok(Self(text.into()))
+    }
+}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Secret(..)")
+    }
+}
+
 /// `HOST:PORT`.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Address(pub String);

@@ -7,6 +7,7 @@ use http::header::{CONNECTION, CONTENT_RANGE};
 use http::{HeaderValue, Request, Response, StatusCode};
 use s3s::Body;
 use s3s::service::{S3Service, S3ServiceBuilder};
+use s3s::xml::Deserializer;
 use tokio::time::Instant;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
@@ -119,9 +120,13 @@ impl Record<'_> {
             .filter(|_| !response.status().is_success())
         {
             let xml = String::from_utf8_lossy(&xml);
-            let text =
-                |name: &str| Some(xml.split_once(&format!("<{name}>"))?.1.split_once('<')?.0);
-            self.error = text("Message").or(text("Code")).map(Into::into);
+            let text = |name: &str| {
+                let element = &xml.as_bytes()[xml.find(&format!("<{name}>"))?..];
+                Deserializer::new(element)
+                    .named_element(name, Deserializer::content)
+                    .ok()
+            };
+            self.error = text("Message").or(text("Code"));
             let end = format!("<RequestId>{}</RequestId></Error>", self.id);
             *response.body_mut() = xml.replace("</Error>", &end).into();
         }

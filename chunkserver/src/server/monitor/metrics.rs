@@ -7,8 +7,6 @@ use prometheus::{
 use tokio::time::Instant;
 use tonic::Code;
 
-use crate::Status;
-
 const DURATION_BUCKETS_SECONDS: [f64; 15] = [
     0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 15.0, 60.0,
 ];
@@ -100,8 +98,8 @@ impl Metrics {
         ConnectionRecord(self.connections.clone())
     }
 
-    pub(super) fn render(&self, status: &Status) -> String {
-        let mut families = super::pool_metrics::collect(status).gather();
+    pub(super) fn render(&self, others: Registry) -> String {
+        let mut families = others.gather();
         families.extend(self.registry.gather());
         (TextEncoder::new().encode_to_string(&families)).expect("no gathered family is empty")
     }

@@ -1,5 +1,7 @@
 //! The HTTP listener for people and Prometheus: `/` and `/metrics`.
 
+#[cfg(feature = "cluster")]
+mod gateway;
 mod metrics;
 mod page;
 mod pool_metrics;
@@ -87,15 +89,24 @@ async fn content(
         let message = "these pages are read-only".into();
         return Err((StatusCode::METHOD_NOT_ALLOWED, message));
     }
-    let status = context.store.status().await;
+    #[cfg(feature = "cluster")]
+    if let super::Backend::Cluster(cluster) = &context.backend {
+        return gateway::content(context, cluster, request.uri().path()).await;
+    }
+    let status = context.backend.status().await;
     let status = status.map_err(|error| (StatusCode::SERVICE_UNAVAILABLE, error.to_string()))?;
     match request.uri().path() {
-        "/metrics" => Ok((prometheus::TEXT_FORMAT, context.metrics.render(&status))),
+        "/metrics" => Ok((
+            prometheus::TEXT_FORMAT,
+            context.metrics.render(pool_metrics::collect(&status)),
+        )),
         "/" => {
             let mut maps = Vec::new();
             for drive in &status.drives {
                 // A drive may have left the pool since the snapshot.
-                let zones = context.store.zone_map(drive.id).await.unwrap_or_default();
+                let zones = async { context.backend.store()?.zone_map(drive.id).await }
+                    .await
+                    .unwrap_or_default();
                 maps.push(zone_map::draw(&zones));
                 tokio::task::yield_now().await;
             }

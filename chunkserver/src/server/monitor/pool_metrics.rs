@@ -9,7 +9,7 @@ use super::{health_name, state_name};
 use crate::{DriveState, DriveStatus, Health, Status};
 
 /// A metric's name, its help, and how to read it. Names that end in `_total` are counters.
-type Row<T> = (&'static str, &'static str, fn(&T) -> f64);
+pub(super) type Row<T> = (&'static str, &'static str, fn(&T) -> f64);
 
 #[rustfmt::skip]
 const POOL: [Row<Status>; 15] = [
@@ -47,7 +47,7 @@ const DRIVE: [Row<DriveStatus>; 13] = [
     ("drive_bad_zones", "Zones that have gone offline or read-only.", |d| d.bad_zones.into()),
 ];
 
-const HEALTHS: [Health; 4] = [
+pub(super) const HEALTHS: [Health; 4] = [
     Health::Ok,
     Health::Degraded,
     Health::ReadOnly,
@@ -62,13 +62,13 @@ const STATES: [DriveState; 5] = [
     DriveState::Failed,
 ];
 
-enum Family {
+pub(super) enum Family {
     Counter(CounterVec),
     Gauge(GaugeVec),
 }
 
 impl Family {
-    fn new(registry: &Registry, name: &str, help: &str, labels: &[&str]) -> Self {
+    pub fn new(registry: &Registry, name: &str, help: &str, labels: &[&str]) -> Self {
         let options = Opts::new(name, help);
         match name.ends_with("_total") {
             true => Self::Counter(register(registry, CounterVec::new(options, labels))),
@@ -76,7 +76,7 @@ impl Family {
         }
     }
 
-    fn add(&self, labels: &[&str], value: f64) {
+    pub fn add(&self, labels: &[&str], value: f64) {
         match self {
             Self::Counter(family) => family.with_label_values(labels).inc_by(value.max(0.0)),
             Self::Gauge(family) => family.with_label_values(labels).set(value),
@@ -191,10 +191,10 @@ mod tests {
             path: "a\\\"} 1\nforged 1".into(),
             ..DriveStatus::default()
         };
-        let text = Metrics::new().render(&Status {
+        let text = Metrics::new().render(collect(&Status {
             drives: vec![drive],
             ..Status::default()
-        });
+        }));
         assert!(text.contains(r#"path="a\\\"} 1\nforged 1""#), "{text}");
         assert!(!text.contains("\nforged"));
     }

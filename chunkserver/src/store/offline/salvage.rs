@@ -1,5 +1,9 @@
 //! Reading chunks out of a pool that will not open.
 
+use bytes::Bytes;
+use futures::stream::{self, BoxStream};
+use futures::{StreamExt, TryStreamExt};
+
 use super::lenient::{recover_leniently, survey};
 use super::rebuild_index::{rebuild_index, table_of_all};
 use crate::device::{Access, DriveSource};
@@ -8,7 +12,7 @@ use crate::store::errors::no_such_key;
 use crate::store::open::Running;
 use crate::store::options::StoreOptions;
 use crate::store::read::{Download, Purpose};
-use crate::{ChunkInfo, Result};
+use crate::{ChunkInfo, Result, Salvageable};
 
 /// Reads what is left of a pool, however damaged, and writes nothing.
 pub struct Salvage {
@@ -72,5 +76,21 @@ impl Salvage {
                 Purpose::LossCheck,
             ))
         })
+    }
+}
+
+impl Salvageable for Salvage {
+    fn chunks(&self) -> Vec<ChunkInfo> {
+        Self::chunks(self)
+    }
+
+    fn read(&self, chunk: &ChunkInfo) -> BoxStream<'_, Result<Bytes>> {
+        stream::iter([Self::read(self, &chunk.key)])
+            .try_flatten()
+            .boxed()
+    }
+
+    fn is_exact(&self) -> bool {
+        self.is_exact
     }
 }

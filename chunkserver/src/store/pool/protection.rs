@@ -254,6 +254,7 @@ impl Pool {
     pub fn note_hole(&mut self, id: SegmentId, hole: Range<u64>) {
         if self.edit_segment(id).is_some() {
             self.holes.add(id, hole);
+            self.events.count("hole_found");
         }
     }
 

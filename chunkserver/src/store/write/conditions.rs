@@ -2,25 +2,13 @@
 
 use crate::store::chunk::Chunk;
 use crate::store::engine::{Blocked, Engine};
-use crate::{Condition, Error, ErrorKind, Result};
+use crate::{Condition, Result, Version};
 
 /// New entries wait once those that are not durable take one part in this many of the budget.
 const PENDING_BUDGET_PARTS: u64 = 64;
 
 pub fn check_condition(key: &str, chunk: Option<&Chunk>, condition: Condition) -> Result<()> {
-    let message = match (condition, chunk) {
-        (Condition::IfAbsent, Some(chunk)) => {
-            format!("{key:?} exists already, at version {}", chunk.version.0)
-        }
-        (Condition::IfVersion(version), Some(chunk)) if chunk.version.0 != version.0 => {
-            format!("{key:?} is at version {}, not {version}", chunk.version.0)
-        }
-        (Condition::IfVersion(version), None) => {
-            format!("{key:?} does not exist, so it is not at version {version}")
-        }
-        _ => return Ok(()),
-    };
-    Err(Error::new(ErrorKind::ConditionFailed, message))
+    condition.check(key, chunk.map(|chunk| Version(chunk.version.0)))
 }
 
 /// Checks that entries can be made now.

@@ -3,7 +3,6 @@
 use super::conditions::check_condition;
 use crate::api::{Namespace, Position};
 use crate::store::chunk::Chunk;
-use crate::store::errors::ruled_out;
 use crate::store::ids::EntryNumber;
 use crate::{PutOptions, Result};
 
@@ -30,15 +29,7 @@ impl Draft {
     pub fn check(&self, chunk: Option<&Chunk>) -> Result<()> {
         let key = &self.key;
         check_condition(key, chunk, self.options.condition)?;
-        Err(ruled_out(match (self.position, chunk) {
-            (Position::Append(at), Some(chunk)) if chunk.length != at => {
-                format!("{key:?} has {} bytes, not {at}", chunk.length)
-            }
-            (Position::Append(at @ 1..), None) => {
-                format!("{key:?} does not exist, so it does not have {at} bytes")
-            }
-            _ => return Ok(()),
-        }))
+        self.position.check(key, chunk.map(|chunk| chunk.length))
     }
 
     /// What `old` would become if the upload had `length` bytes, without extents, CRC or version.

@@ -13,7 +13,7 @@ mod upload;
 mod waiting;
 
 pub use commit::batch;
-pub use conditions::check_condition;
+
 pub use delete::{delete, delete_some};
 pub use flush::flush;
 pub use upload::Upload;

@@ -12,19 +12,17 @@ use chunkserver_ec::crc32c_combine;
 use super::assembly::{Assembly, RangeCrcs};
 use super::conditions::check_condition;
 use super::draft::Draft;
-use crate::api::{Namespace, Operation, Part, Position};
+use crate::api::{Namespace, Operation, Part, Position, rules};
 use crate::store::chunk::{COALESCED_EXTENTS, Change, Chunk, Entry, Extent, ExtentLimits, extend};
 use crate::store::engine::{Blocked, Engine, Growth, KeyRange, Run};
-use crate::store::errors::{invalid, no_such_key, ruled_out};
+use crate::store::errors::no_such_key;
 use crate::store::ids::EntryNumber;
 use crate::store::journal::View;
-use crate::{Batch, Compose, Condition, Error, ErrorKind, Result, Source, limits};
+use crate::{Batch, Compose, Condition, Result, Version, limits};
 
 /// Each chunk of a transaction has a region of this length in the run, for the copies that are
 /// made for it. The first region holds the upload's own bytes.
 const REGION_BYTES: u64 = 2 * limits::CHUNK_BYTES_MAX;
-/// A batch that gathers more extents than this is refused before anything is copied.
-const GATHERED_EXTENTS_MAX: usize = 100_000;
 
 const DISCARDS_MAX: usize = 2;
 
@@ -156,11 +154,7 @@ impl<'a> Planner<'a> {
             return Ok(());
         };
         self.latest(&key);
-        let prefix = range.prefix;
-        Err(ruled_out(format!(
-            "the prefix {prefix:?} is not empty: it has {key:?}"
-        ))
-        .into())
+        Err(rules::not_empty(range.prefix, &key).into())
     }
 
     /// Waits while a key has an entry of a group that readers do not see. A buffered write that
@@ -270,28 +264,20 @@ impl<'a> Planner<'a> {
         let k = self.engine.pool().config().k;
         for part in &compose.parts {
             let filled = assembly.chunk.length;
-            let fitting = |length: u64| {
-                let length = length.min(compose.length.unwrap_or(u64::MAX) - filled);
-                limits::check_length(filled.saturating_add(length)).map(|()| length)
-            };
+
             match part {
-                Part::Zeros(length) => assembly.add_zeros(fitting(*length)?, k),
+                Part::Zeros(length) => assembly.add_zeros(compose.fitting(filled, *length)?, k),
                 Part::Source(source) => {
                     let chunk = self
                         .resolve(&source.key)?
                         .ok_or_else(|| no_such_key(&source.key))?;
-                    let range = source.offset..source.offset + fitting(length_of(source, &chunk)?)?;
+                    let length = source.length_in(Version(chunk.version.0), chunk.length)?;
+                    let range = source.offset..source.offset + compose.fitting(filled, length)?;
                     assembly.add_range(self.engine, &mut self.findings.crcs, &chunk, range);
                     attributes.get_or_insert_with(|| chunk.attributes.clone());
                 }
             }
-            if self.gathered_extents + assembly.chunk.extents.len() > GATHERED_EXTENTS_MAX {
-                return Err(invalid(format!(
-                    "the batch's sources are in more than {GATHERED_EXTENTS_MAX} extents, the \
-                     limit; join fewer at a time"
-                ))
-                .into());
-            }
+            rules::check_gathered_extents(self.gathered_extents + assembly.chunk.extents.len())?;
         }
         assembly.add_zeros(
             compose
@@ -299,12 +285,7 @@ impl<'a> Planner<'a> {
                 .map_or(0, |length| length - assembly.chunk.length),
             k,
         );
-        let mut attributes = attributes
-            .filter(|_| !compose.clears_attributes)
-            .unwrap_or_default();
-        attributes.retain(|name, _| !compose.unset.contains(name));
-        attributes.extend(compose.attributes.clone());
-        Namespace::of(key).check_attributes(&attributes)?;
+        let attributes = compose.attributes_from(key, attributes)?;
         (assembly.chunk.key, assembly.chunk.attributes) = (key.into(), attributes);
         self.add_assembly(old.as_ref(), assembly, region);
         Ok(())
@@ -372,27 +353,4 @@ impl<'a> Planner<'a> {
 impl Crowded {
     /// One plan starts to read this many.
     const AT_ONCE_MAX: usize = 16;
-}
-
-/// The length of a source's range, if the chunk is at the right version and holds all of it.
-fn length_of(source: &Source, chunk: &Chunk) -> Result<u64> {
-    let Source {
-        key,
-        offset,
-        length,
-        if_version,
-    } = source;
-    let condition = if_version.map_or(Condition::Always, Condition::IfVersion);
-    check_condition(key, Some(chunk), condition)?;
-    let what = match (chunk.length.checked_sub(*offset), *length) {
-        (Some(rest), None) => return Ok(rest),
-        (Some(rest), Some(length)) if length <= rest => return Ok(length),
-        (_, Some(length)) => format!("the range of {length} bytes at {offset} ends"),
-        (None, None) => format!("offset {offset} lies"),
-    };
-    let message = format!(
-        "{what} past the end of {key:?}, which has {} bytes",
-        chunk.length
-    );
-    Err(Error::new(ErrorKind::OutOfRange, message))
 }

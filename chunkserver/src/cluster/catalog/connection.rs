@@ -1,0 +1,204 @@
+//! One connection to PostgreSQL, and how it is made.
+
+use std::collections::HashMap;
+use std::error::Error as _;
+use std::future::poll_fn;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, SystemTime};
+
+use deadpool::managed::{self, Metrics, RecycleError, RecycleResult};
+use tokio::time::timeout;
+use tokio_postgres::config::{LoadBalanceHosts, SslMode, TargetSessionAttrs};
+use tokio_postgres::error::{Severity, SqlState};
+use tokio_postgres::types::ToSql;
+use tokio_postgres::{AsyncMessage, Client, Config, Row, Statement};
+use tokio_postgres_rustls::MakeRustlsConnect;
+use tokio_rustls::rustls::ClientConfig;
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::cluster::options::ClusterOptions;
+use crate::wire::{credentials, invalid};
+use crate::{Error, ErrorKind, Result};
+
+pub type Params<'a> = &'a [&'a (dyn ToSql + Sync)];
+
+/// How long one statement may take, and the wait for a connection.
+pub const TIMEOUT: Duration = Duration::from_secs(10);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// A paused gateway must lose its locks. Every statement is meant to use indexes, also if it was
+/// prepared while the tables were small.
+const SETTINGS: &str = "
+    set synchronous_commit = on; set default_transaction_isolation = 'read committed';
+    set statement_timeout = '10s'; set idle_in_transaction_session_timeout = '5s';
+    set client_min_messages = warning; set jit = off; set enable_seqscan = off;
+    set enable_bitmapscan = off; set enable_hashjoin = off; set enable_mergejoin = off";
+
+pub struct Connector {
+    config: Config,
+    tls: MakeRustlsConnect,
+}
+
+pub struct Connection {
+    client: Client,
+    _driver: AbortOnDropHandle<()>,
+    statements: HashMap<&'static str, Statement>,
+    /// PostgreSQL only warns when it has stopped waiting for a commit to be replicated.
+    was_warned: Arc<AtomicBool>,
+    /// When its server started. That tells one run of one server from all others.
+    pub server: SystemTime,
+    /// A statement has failed, or was dropped before its end.
+    is_spoiled: bool,
+    pub is_in_transaction: bool,
+}
+
+pub fn unavailable(cause: impl std::fmt::Display) -> Error {
+    Error::new(
+        ErrorKind::Unavailable,
+        format!("the catalog is not available: {cause}"),
+    )
+}
+
+fn describe(error: tokio_postgres::Error) -> Error {
+    let cause = match (error.as_db_error(), error.source()) {
+        (Some(refusal), _) => refusal.message().into(),
+        (None, Some(source)) => format!("{error}: {source}"),
+        (None, None) => error.to_string(),
+    };
+    match error.code() {
+        Some(&SqlState::UNDEFINED_TABLE) => {
+            invalid("the database holds no catalog; run `chunkserver cluster init`")
+        }
+        _ => unavailable(cause),
+    }
+    .caused_by(error)
+}
+
+impl Connector {
+    pub fn new(options: &ClusterOptions) -> Result<Self> {
+        // Certificates are always verified, and the parser knows only one word for TLS.
+        let url = options
+            .catalog
+            .replace("=verify-full", "=require")
+            .replace("=verify-ca", "=require");
+        let mut config: Config = url.parse().map_err(|error: tokio_postgres::Error| {
+            let cause = error.source().map(ToString::to_string).unwrap_or_default();
+            invalid(format!(
+                "the catalog's URL is malformed: {cause}; write postgresql://USER@HOST/DATABASE"
+            ))
+        })?;
+        let has_tls = options.catalog_ca.is_some() || config.get_ssl_mode() == SslMode::Require;
+        config
+            .ssl_mode(if has_tls {
+                SslMode::Require
+            } else {
+                SslMode::Disable
+            })
+            .application_name("chunkserver")
+            .connect_timeout(CONNECT_TIMEOUT)
+            .target_session_attrs(TargetSessionAttrs::ReadWrite)
+            // Otherwise a first host that hangs would hide the others.
+            .load_balance_hosts(LoadBalanceHosts::Random);
+        let tls = ClientConfig::builder_with_provider(credentials::provider())
+            .with_safe_default_protocol_versions()
+            .expect("the provider supports TLS 1.2 or 1.3")
+            .with_root_certificates(credentials::trusted(options.catalog_ca.as_deref())?);
+        Ok(Self {
+            config,
+            tls: MakeRustlsConnect::new(tls.with_no_client_auth()),
+        })
+    }
+
+    async fn connect(&self) -> Result<Connection, tokio_postgres::Error> {
+        let (client, mut socket) = self.config.connect(self.tls.clone()).await?;
+        let was_warned = Arc::new(AtomicBool::new(false));
+        let flag = was_warned.clone();
+        // A warning is seen here before the reply that follows it is passed on.
+        let driver = AbortOnDropHandle::new(tokio::spawn(async move {
+            while let Some(Ok(message)) = poll_fn(|context| socket.poll_message(context)).await {
+                if let AsyncMessage::Notice(notice) = message
+                    && notice.parsed_severity() == Some(Severity::Warning)
+                {
+                    tracing::warn!(warning = notice.message(), "the catalog warns");
+                    flag.store(true, Ordering::SeqCst);
+                }
+            }
+        }));
+        client.batch_execute(SETTINGS).await?;
+        let server = client
+            .query_one("select pg_postmaster_start_time()", &[])
+            .await?
+            .get(0);
+        // One that greets every connection says nothing about a commit.
+        was_warned.store(false, Ordering::SeqCst);
+        Ok(Connection {
+            client,
+            _driver: driver,
+            statements: HashMap::new(),
+            was_warned,
+            server,
+            is_spoiled: false,
+            is_in_transaction: false,
+        })
+    }
+}
+
+impl managed::Manager for Connector {
+    type Type = Connection;
+    type Error = Error;
+
+    async fn create(&self) -> Result<Connection> {
+        let connected = timeout(HANDSHAKE_TIMEOUT, self.connect()).await;
+        connected
+            .map_err(|_| unavailable("no host that takes writes answers"))?
+            .map_err(describe)
+    }
+
+    async fn recycle(&self, connection: &mut Connection, _: &Metrics) -> RecycleResult<Error> {
+        match connection.is_reusable() {
+            true => Ok(()),
+            false => Err(RecycleError::message("it is closed")),
+        }
+    }
+}
+
+impl Connection {
+    pub fn is_reusable(&self) -> bool {
+        !self.is_spoiled && !self.is_in_transaction && !self.client.is_closed()
+    }
+
+    pub async fn query(&mut self, sql: &'static str, params: Params<'_>) -> Result<Vec<Row>> {
+        self.is_spoiled = true;
+        let (client, statements) = (&self.client, &mut self.statements);
+        let work = async {
+            if !statements.contains_key(sql) {
+                statements.insert(sql, client.prepare(sql).await?);
+            }
+            client.query(&statements[sql], params).await
+        };
+        let outcome = timeout(TIMEOUT, work).await.ok();
+        self.conclude(outcome)
+    }
+
+    /// Runs statements without parameters, for as long as they take.
+    pub async fn run_script(&mut self, sql: &str) -> Result<()> {
+        self.is_spoiled = true;
+        let outcome = self.client.batch_execute(sql).await;
+        self.conclude(Some(outcome))
+    }
+
+    fn conclude<T>(&mut self, outcome: Option<Result<T, tokio_postgres::Error>>) -> Result<T> {
+        let value = outcome
+            .ok_or_else(|| unavailable(format!("no answer in {TIMEOUT:?}")))?
+            .map_err(describe)?;
+        if self.was_warned.load(Ordering::SeqCst) {
+            return Err(unavailable(
+                "it has warned that a commit may not be replicated",
+            ));
+        }
+        self.is_spoiled = false;
+        Ok(value)
+    }
+}

@@ -1,0 +1,119 @@
+//! How to reach a cluster, and the pace of its background work.
+
+use std::fmt;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use crate::wire::invalid;
+use crate::{ClientOptions, Result};
+
+/// A lease must be stored before the blobs that it keeps can go.
+const GARBAGE_GRACE_MIN: Duration = Duration::from_secs(3);
+const LEASE_TIME_MAX: Duration = Duration::from_secs(60);
+
+/// Options of [`Cluster::connect`](super::Cluster::connect).
+#[derive(Clone)]
+pub struct ClusterOptions {
+    pub(super) catalog: String,
+    pub(super) catalog_ca: Option<PathBuf>,
+    pub(super) catalog_connections: usize,
+    pub(super) nodes: ClientOptions,
+    pub(super) memory_budget: u64,
+    pub(super) has_upkeep: bool,
+    pub(super) repair_grace: Duration,
+    pub(super) repair_bytes_per_second: u64,
+    pub(super) garbage_grace: Duration,
+}
+
+impl ClusterOptions {
+    /// The defaults, for the catalog at a URL such as `postgresql://user@host1,host2/database`.
+    /// Of several hosts, the one that takes writes is used.
+    pub fn new(catalog: &str) -> Self {
+        Self {
+            catalog: catalog.trim().into(),
+            catalog_ca: None,
+            catalog_connections: 16,
+            nodes: ClientOptions::new(),
+            memory_budget: 1 << 30,
+            has_upkeep: true,
+            repair_grace: Duration::from_secs(3600),
+            repair_bytes_per_second: 200_000_000,
+            garbage_grace: Duration::from_secs(3600),
+        }
+    }
+
+    /// Demands TLS of the catalog, and trusts the certificates in this PEM file. With only
+    /// `sslmode=require` in the URL, the system's are trusted.
+    pub fn catalog_ca(mut self, path: impl Into<PathBuf>) -> Self {
+        self.catalog_ca = Some(path.into());
+        self
+    }
+
+    /// The most connections to the catalog. Default: 16.
+    pub fn catalog_connections(mut self, connections: usize) -> Self {
+        self.catalog_connections = connections;
+        self
+    }
+
+    /// The token and the certificates for the nodes. The token needs the write role.
+    pub fn nodes(mut self, options: ClientOptions) -> Self {
+        self.nodes = options.stripes(false);
+        self
+    }
+
+    /// The most memory for uploads and downloads. Default: 1 GiB.
+    pub fn memory_budget(mut self, bytes: u64) -> Self {
+        self.memory_budget = bytes;
+        self
+    }
+
+    /// Whether to share in repairs, scrubs and garbage collection. Some user of the cluster must.
+    /// Default: on.
+    pub fn upkeep(mut self, has_upkeep: bool) -> Self {
+        self.has_upkeep = has_upkeep;
+        self
+    }
+
+    /// How long a node may be away before its shards are rebuilt on others. Default: 1 hour.
+    pub fn repair_grace(mut self, grace: Duration) -> Self {
+        self.repair_grace = grace;
+        self
+    }
+
+    /// The most bytes that repairs and rewrites read each second. Default: 200 MB.
+    pub fn repair_rate(mut self, bytes_per_second: u64) -> Self {
+        self.repair_bytes_per_second = bytes_per_second;
+        self
+    }
+
+    /// How long shards stay once nothing needs them: 3 s or more. Default: 1 hour.
+    pub fn garbage_grace(mut self, grace: Duration) -> Self {
+        self.garbage_grace = grace;
+        self
+    }
+
+    /// How long a gateway may be silent before its writes, reads and repairs are given up.
+    pub(super) fn lease_time(&self) -> Duration {
+        self.garbage_grace.min(LEASE_TIME_MAX)
+    }
+
+    pub(super) fn check(&self) -> Result<()> {
+        let refusal = if self.garbage_grace < GARBAGE_GRACE_MIN {
+            "the garbage grace must be 3 s or more"
+        } else if !(1..=1024).contains(&self.catalog_connections) {
+            "the connections to the catalog must be 1 to 1,024"
+        } else if self.memory_budget == 0 || self.repair_bytes_per_second == 0 {
+            "the memory budget and the repair rate must be above zero"
+        } else {
+            return Ok(());
+        };
+        Err(invalid(refusal))
+    }
+}
+
+/// The URL may hold a password.
+impl fmt::Debug for ClusterOptions {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ClusterOptions").finish_non_exhaustive()
+    }
+}

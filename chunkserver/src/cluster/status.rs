@@ -1,0 +1,315 @@
+//! What a cluster reports about itself, with advice.
+
+use std::collections::BTreeSet;
+
+use serde::Serialize;
+use tokio_postgres::Row;
+
+use super::names::NodeId;
+use super::shared::Shared;
+use super::view::{Member, Role, View};
+use crate::{Advice, Health, PoolId, Result, Status};
+
+/// A snapshot of a cluster.
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct ClusterStatus {
+    /// The cluster's identity.
+    pub cluster_id: PoolId,
+    /// k: the data shards of a blob.
+    pub data_shards: usize,
+    /// m: its parity shards.
+    pub parity_shards: usize,
+    /// The state of the cluster as a whole.
+    pub health: Health,
+    /// How many more hosts the worst-off data can lose.
+    pub failures_tolerated: usize,
+    /// How many standbys must have a commit of the catalog before it returns.
+    pub catalog_failures_tolerated: usize,
+    /// The catalog seems to be restored from a backup, so nothing is deleted.
+    pub is_catalog_in_doubt: bool,
+    /// How many chunks there are.
+    pub chunks: u64,
+    /// How many of them lack too many shards to be read. Counting stops at 100,000.
+    pub lost_chunks: u64,
+    /// The sum of their lengths.
+    pub live_bytes: u64,
+    /// What users can store.
+    pub capacity_bytes: u64,
+    /// How many blobs wait for repair or for a drain. Counting stops at 100,000.
+    pub repairs: u64,
+    /// What is wrong and what to do about it, the most urgent first.
+    pub advice: Vec<Advice>,
+    /// Every node, by id.
+    pub nodes: Vec<NodeStatus>,
+}
+
+/// A snapshot of one node.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct NodeStatus {
+    /// Its number in the cluster.
+    pub id: NodeId,
+    /// The identity of its pool.
+    pub pool_id: PoolId,
+    /// Its address.
+    pub url: String,
+    /// Its failure domain.
+    pub domain: String,
+    /// Its state.
+    pub state: NodeState,
+    /// Whether any chunk still needs a shard on it.
+    pub holds_shards: bool,
+    /// Whether it is being compared with the catalog, or is due for that.
+    pub is_scrubbing: bool,
+    /// The capacity of its pool.
+    pub capacity_bytes: u64,
+    /// How much of that is free, if it answers.
+    pub writable_bytes: Option<u64>,
+}
+
+/// The state of one node.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum NodeState {
+    /// In full use.
+    Online,
+    /// It does not answer. It is taken back when it returns.
+    Away,
+    /// Still read, while its shards move to other nodes.
+    Draining,
+    /// Given up by the operator.
+    Failed,
+}
+
+const SUMMARY: &str = "
+    select doubt,
+        (select sum(chunks)::bigint from totals) as chunks,
+        (select sum(bytes)::bigint from totals) as bytes,
+        (select count(*) from (select from repairs limit 100000) counted) as repairs,
+        (select count(distinct key) from (select key from repairs join uses using (blob) where spare < 0 limit 100000) counted) as lost,
+        (select min(spare) from repairs where exists (select from shards where is_lost)) as spare,
+        current_setting('synchronous_standby_names') as standbys,
+        current_setting('fsync')::boolean as has_fsync,
+        array(select id from nodes where exists (
+            select from shards join blobs on blobs.id = blob where node = nodes.id and dead_since is null
+        )) as holders,
+        array(select id from nodes where scrub_due <= now()) as scrubbing
+    from cluster";
+
+/// How many standbys a value of `synchronous_standby_names` makes a commit wait for.
+fn standbys_awaited(names: &str) -> usize {
+    let names = names.trim().to_lowercase();
+    let count = names.split_once('(').map(|(count, _)| {
+        count
+            .trim_start_matches("any")
+            .trim_start_matches("first")
+            .trim()
+    });
+    count
+        .and_then(|count| count.parse().ok())
+        .unwrap_or(usize::from(!names.is_empty()))
+}
+
+fn describe(member: &Member, row: &Row) -> NodeStatus {
+    let (id, sight) = (member.node.id, member.node.sight().ok());
+    NodeStatus {
+        id,
+        pool_id: PoolId(member.pool.as_u128()),
+        url: member.node.client.url().into(),
+        domain: member.domain.clone(),
+        state: match (member.role, sight) {
+            (Role::Failed, _) => NodeState::Failed,
+            (_, None) => NodeState::Away,
+            (Role::Draining, _) => NodeState::Draining,
+            (Role::Active, _) => NodeState::Online,
+        },
+        holds_shards: row.get::<_, Vec<NodeId>>("holders").contains(&id),
+        is_scrubbing: row.get::<_, Vec<NodeId>>("scrubbing").contains(&id),
+        capacity_bytes: member.capacity_bytes,
+        writable_bytes: sight.map(|sight| sight.writable_bytes),
+    }
+}
+
+pub(super) async fn read(shared: &Shared) -> Result<ClusterStatus> {
+    let (view, rows) = (shared.view(), shared.catalog.run(SUMMARY, &[]).await?);
+    let row = rows
+        .first()
+        .ok_or_else(|| super::node::away("the catalog is empty; is it being restored?".into()))?;
+    let count = |name| row.get::<_, i64>(name) as u64;
+    let nodes = Vec::from_iter(view.members.values().map(|member| describe(member, row)));
+    let missed = nodes.iter().filter(|node| {
+        node.holds_shards && matches!(node.state, NodeState::Away | NodeState::Failed)
+    });
+    let spare = row
+        .get::<_, Option<i32>>("spare")
+        .map_or(view.parity_shards, |spare| spare.max(0) as usize);
+    let mut status = ClusterStatus {
+        cluster_id: PoolId(u128::from(shared.names.0 as u64)),
+        data_shards: view.data_shards,
+        parity_shards: view.parity_shards,
+        health: Health::Ok,
+        failures_tolerated: spare
+            .saturating_sub(BTreeSet::from_iter(missed.map(|node| &node.domain)).len()),
+        catalog_failures_tolerated: standbys_awaited(row.get("standbys")),
+        is_catalog_in_doubt: row.get::<_, Option<&str>>("doubt").is_some(),
+        chunks: count("chunks"),
+        lost_chunks: count("lost"),
+        live_bytes: count("bytes"),
+        capacity_bytes: view.capacity_bytes(),
+        repairs: count("repairs"),
+        advice: Vec::new(),
+        nodes,
+    };
+    let is_short = status.failures_tolerated < view.parity_shards
+        || status
+            .nodes
+            .iter()
+            .any(|node| node.state == NodeState::Away);
+    status.health = match view.width_now() {
+        _ if status.lost_chunks > 0 => Health::DataLoss,
+        Err(_) => Health::ReadOnly,
+        Ok(width) if is_short || width < view.data_shards => Health::Degraded,
+        Ok(_) => Health::Ok,
+    };
+    status.advice = advise(&status, &view, row);
+    Ok(status)
+}
+
+fn advise(status: &ClusterStatus, view: &View, row: &Row) -> Vec<Advice> {
+    let mut all = Vec::new();
+    let mut add = |subject: &str, problem: String, action: &str| {
+        all.push(Advice {
+            subject: subject.into(),
+            problem,
+            action: action.into(),
+        })
+    };
+    if let Some(doubt) = row.get::<_, Option<&str>>("doubt") {
+        let action = "restore a newer backup if there is one; otherwise save what was written since with `cluster salvage`, and run `cluster accept-catalog`";
+        add(
+            "catalog",
+            format!("it seems to be restored from a backup, so no shard is deleted: {doubt}"),
+            action,
+        );
+    }
+    if status.lost_chunks > 0 {
+        let action = "bring back the nodes that are away; otherwise list the chunks with `chunkserver ls --lost`, and put them again or remove them";
+        add(
+            "chunks",
+            format!("{} lack too many shards to be read", status.lost_chunks),
+            action,
+        );
+    }
+    for (node, member) in status.nodes.iter().zip(view.members.values()) {
+        let (id, subject) = (node.id, format!("node {} ({})", node.id, node.url));
+        match (node.state, member.node.sight()) {
+            (NodeState::Away, Err(error)) => add(
+                &subject,
+                error.to_string(),
+                &format!("bring it back, or give it up with `cluster fail {id}`"),
+            ),
+            (NodeState::Failed | NodeState::Draining, _) if node.holds_shards => add(
+                &subject,
+                "its shards are still to move".into(),
+                "keep a gateway running",
+            ),
+            (NodeState::Online, Ok(sight)) if sight.health != Health::Ok => add(
+                &subject,
+                "its own pool is not healthy".into(),
+                "run `chunkserver status` against it",
+            ),
+            (NodeState::Online, Ok(sight)) if sight.writable_bytes < node.capacity_bytes / 10 => {
+                add(
+                    &subject,
+                    "it is over 90% full".into(),
+                    "add drives or nodes, or delete chunks",
+                )
+            }
+            _ => {}
+        }
+    }
+    let (domains, width) = (
+        BTreeSet::from_iter(
+            status
+                .nodes
+                .iter()
+                .filter(|node| node.state == NodeState::Online)
+                .map(|node| &node.domain),
+        )
+        .len(),
+        view.data_shards + view.parity_shards,
+    );
+    if domains < width {
+        let effect = if domains > view.parity_shards {
+            "new data takes more space, and repairs wait"
+        } else {
+            "writes fail"
+        };
+        add(
+            "hosts",
+            format!("{domains} of the {width} that a blob needs are online, so {effect}"),
+            "bring nodes back, or add some with `cluster add`",
+        );
+    }
+    let (standbys, parity) = (status.catalog_failures_tolerated, view.parity_shards);
+    if !row.get::<_, bool>("has_fsync") {
+        add(
+            "catalog",
+            "PostgreSQL runs without fsync, so a power loss can destroy it".into(),
+            "set fsync = on",
+        );
+    } else if standbys < parity {
+        let action = format!(
+            "turn on strict synchronous replication, with synchronous_node_count = {parity}"
+        );
+        add(
+            "catalog",
+            format!(
+                "it is less safe than the data: a commit waits for {standbys} standbys, and the data survives {parity} hosts"
+            ),
+            &action,
+        );
+    }
+    all
+}
+
+/// For clients that take a gateway for a node.
+impl From<ClusterStatus> for Status {
+    fn from(cluster: ClusterStatus) -> Self {
+        Self {
+            pool_id: cluster.cluster_id,
+            data_shards: cluster.data_shards,
+            parity_shards: cluster.parity_shards,
+            allocator: "cluster".into(),
+            health: cluster.health,
+            failures_tolerated: cluster.failures_tolerated,
+            advice: cluster.advice,
+            chunks: cluster.chunks,
+            lost_chunks: cluster.lost_chunks,
+            live_bytes: cluster.live_bytes,
+            used_bytes: cluster.live_bytes,
+            capacity_bytes: cluster.capacity_bytes,
+            ..Self::default()
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_standbys_of_a_commit_are_read_from_each_form_of_the_setting() {
+        for (names, count) in [
+            ("", 0),
+            ("*", 1),
+            ("a, b", 1),
+            ("2 (a,b)", 2),
+            ("ANY 2 (a,b,c)", 2),
+            ("FIRST 3(a,b,c)", 3),
+            ("\"a(1)\"", 1),
+        ] {
+            assert_eq!(super::standbys_awaited(names), count, "{names}");
+        }
+    }
+}

@@ -1,0 +1,247 @@
+//! A catalog that is away, restored, newer or lost, and the credentials for it and the nodes.
+
+use std::fs;
+use std::time::Duration;
+
+use chunkserver::{DeleteOptions, ErrorKind, GetOptions, PutOptions};
+use integration_tests::trial::{Trial, until};
+use tokio::time::sleep;
+
+use crate::ledger::{HASTY, content, put, verify};
+
+async fn check_restore(back_up: impl Fn(&Trial), restore: impl Fn(&Trial), cause: &str) {
+    let trial = Trial::start("data=2 parity=1 nodes=3 gateways=2", HASTY);
+    let gateway = trial.client("gateway-1").await;
+    put(&gateway, 0..4).await;
+    back_up(&trial);
+    let epoch = trial.sql("select epoch from cluster");
+    until("a write succeeds", async || {
+        gateway
+            .put("4", content(4), PutOptions::new())
+            .await
+            .is_ok()
+    })
+    .await;
+    put(&gateway, 5..8).await;
+    let version = gateway.stat("7").await.unwrap().version;
+    let mark = format!(
+        "chunkserver ls --server {} --json | jq '[.[].attributes.epoch // 0 | tonumber] | max > {epoch}'",
+        trial.address("node-1")
+    );
+    until("the nodes have a newer mark", async || {
+        trial.ok(&mark) == "true"
+    })
+    .await;
+    let before = trial.shards(1..=3).await;
+
+    // One gateway lives through the restore, and the other starts after it.
+    trial.control("kill KILL gateway-2");
+    restore(&trial);
+    trial.control("up gateway-2");
+    let gateway = trial.client("gateway-2").await;
+    assert_eq!(
+        gateway.stat("7").await.unwrap_err().kind(),
+        ErrorKind::NotFound
+    );
+    verify(&gateway, 0..4).await;
+    gateway.delete("3", DeleteOptions::new()).await.unwrap();
+    trial.ok("chunkserver cluster scrub --wait");
+    for number in 100..220 {
+        put(&gateway, [4 * number]).await;
+        sleep(Duration::from_millis(100)).await;
+    }
+    assert!(gateway.stat("400").await.unwrap().version > version);
+    let after = trial.shards(1..=3).await;
+    assert!(before.iter().all(|key| after.contains(key)));
+    let status = trial.ok("chunkserver cluster status");
+    assert!(
+        status.contains("restored from a backup") && status.contains(cause),
+        "{status}"
+    );
+
+    trial.ok("chunkserver cluster accept-catalog");
+    trial.refused("chunkserver cluster accept-catalog", "not in doubt");
+    let needed = trial.sql("select count(*) from shards join uses using (blob)");
+    until("only what the catalog knows is left", async || {
+        trial.shards(1..=3).await.len().to_string() == needed
+    })
+    .await;
+    verify(&gateway, [0, 1, 2, 400]).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs PostgreSQL"]
+async fn a_catalog_from_an_older_dump_deletes_nothing_until_it_is_accepted() {
+    let back_up =
+        |trial: &Trial| drop(trial.ok("pg_dump -Fc -f catalog.dump $CHUNKSERVER_CATALOG"));
+    let restore = |trial: &Trial| {
+        trial.control("kill STOP gateway-1");
+        trial.ok("pg_restore --clean --if-exists --single-transaction -d $CHUNKSERVER_CATALOG catalog.dump");
+        trial.control("kill CONT gateway-1");
+    };
+    check_restore(back_up, restore, "no shard is deleted").await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs PostgreSQL"]
+async fn a_catalog_from_older_files_deletes_nothing_until_it_is_accepted() {
+    let while_stopped = |trial: &Trial, code| {
+        trial.control("kill KILL catalog-1");
+        trial.ok(code);
+        trial.control("up catalog-1");
+        trial.ok("for _ in {1..600}; do psql $CHUNKSERVER_CATALOG -c '' && break; sleep 0.1; done");
+    };
+    let back_up = |trial: &Trial| {
+        while_stopped(
+            trial,
+            "rm catalog/catalog-1/postmaster.pid; cp -a catalog/catalog-1 backup",
+        )
+    };
+    let restore = |trial: &Trial| {
+        while_stopped(
+            trial,
+            "rm -r catalog/catalog-1; mv backup catalog/catalog-1",
+        )
+    };
+    check_restore(back_up, restore, "the nodes have seen epoch").await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs PostgreSQL"]
+async fn without_the_catalog_calls_are_unavailable_and_a_salvage_still_works() {
+    let trial = Trial::start("data=2 parity=1 nodes=3 gateways=1", "");
+    let gateway = trial.client("gateway-1").await;
+    put(&gateway, 0..4).await;
+    gateway
+        .append("1", content(1).len() as u64, "more", PutOptions::new())
+        .await
+        .unwrap();
+    gateway.put("2", "newer", PutOptions::new()).await.unwrap();
+    trial.ok("head -c 20M /dev/urandom >object; aws s3 mb s3://box; aws s3 cp object s3://box/a");
+    let metrics = format!(
+        "curl -fsS --noproxy '*' http://{}/metrics",
+        trial.address("metrics-1")
+    );
+    trial.ok(&format!("{metrics} >metrics; promtool check metrics <metrics; grep -x 'chunkserver_cluster_failures_tolerated 1' metrics"));
+    assert!(
+        trial
+            .ok("chunkserver cluster status")
+            .contains("less safe than the data")
+    );
+    trial.ok("chunkserver bench run --chunks 4 --chunk-size 1MiB");
+    trial.refused("chunkserver scrub", "this is a gateway");
+
+    for signal in ["STOP", "KILL"] {
+        trial.control(&format!("kill {signal} catalog-1"));
+        let (stat, get, put) = tokio::join!(
+            gateway.stat("1"),
+            gateway.get("1", GetOptions::new()),
+            gateway.put("1", "x", PutOptions::new())
+        );
+        for error in [stat.unwrap_err(), get.unwrap_err(), put.unwrap_err()] {
+            assert!(
+                error.kind() == ErrorKind::Unavailable && error.to_string().contains("the catalog"),
+                "{error}"
+            );
+        }
+    }
+    trial.ok(&format!(
+        "{metrics} | grep -x 'chunkserver_cluster_catalog_up 0'"
+    ));
+    trial.ok(&format!(
+        "unset CHUNKSERVER_CATALOG; chunkserver cluster salvage --to out {} {}",
+        trial.address("node-1"),
+        trial.address("node-3")
+    ));
+    let saved = |name: &str| fs::read(trial.path(name)).unwrap();
+    assert!(saved("out/1") == [&content(1)[..], b"more"].concat() && saved("out/3") == content(3));
+    assert!(saved("out/2") == b"newer" && saved("out/2~1") == content(2));
+    assert!(saved("out/s3%3A%2F%2Fbox%2Fa") == saved("object"));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs PostgreSQL"]
+async fn a_newer_schema_is_refused_untouched() {
+    let trial = Trial::start("data=1 parity=1 nodes=2 gateways=1", "");
+    let gateway = trial.client("gateway-1").await;
+    trial.refused("chunkserver cluster init", "holds a catalog already");
+    trial.refused(
+        "chunkserver cluster init --data 2 --parity 2",
+        "no layout for a cluster",
+    );
+    trial.refused(
+        "chunkserver cluster status --catalog $superuser_url",
+        "cluster init",
+    );
+    trial.sql("update cluster set schema_version = 99");
+    until("the gateway has stopped using it", async || {
+        gateway.stat("a").await.unwrap_err().kind() == ErrorKind::NewerFormat
+    })
+    .await;
+    let dump = "pg_dump $CHUNKSERVER_CATALOG | grep -v restrict";
+    let before = trial.ok(dump);
+    for command in [
+        "cluster status",
+        "cluster fail 1",
+        "gateway --listen 127.0.0.1:0",
+    ] {
+        trial.refused(&format!("chunkserver {command}"), "schema version 99");
+    }
+    assert_eq!(trial.ok(dump), before);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs PostgreSQL"]
+async fn the_catalog_and_the_nodes_are_reached_with_tls_and_tokens() {
+    let trial = Trial::start("data=1 parity=1 nodes=2 gateways=1", "");
+    for name in ["own", "other"] {
+        let made = rcgen::generate_simple_self_signed(["127.0.0.1".into()]).unwrap();
+        fs::write(trial.path(&format!("{name}.crt")), made.cert.pem()).unwrap();
+        fs::write(
+            trial.path(&format!("{name}.key")),
+            made.signing_key.serialize_pem(),
+        )
+        .unwrap();
+    }
+    trial.refused("chunkserver cluster status --catalog-tls-ca own.crt", "TLS");
+    trial.ok(
+        "echo hush >token; data=catalog/catalog-1; for end in crt key; do install -m 600 own.$end $data/server.$end; done
+         chown --reference $data $data/server.*; echo 'ssl = on' >>$data/postgresql.conf; sed -i 's/^host /hostssl /' $data/pg_hba.conf
+         printf 'catalog_tls_ca = \"own.crt\"\\nnode_tls_ca = \"own.crt\"\\nnode_token_file = \"token\"\\n' >gateway.toml",
+    );
+    trial.control("stop");
+    for node in ["node-1", "node-2"] {
+        trial.redefine(node, |command| {
+            command + "--tls-cert own.crt --tls-key own.key --write-token-file token"
+        });
+    }
+    trial.control("up catalog-1 node-1 node-2");
+    until("the catalog is up", async || {
+        trial
+            .shell("psql $CHUNKSERVER_CATALOG -c ''")
+            .status
+            .success()
+    })
+    .await;
+    trial.refused("chunkserver cluster status", "no encryption");
+    trial.refused(
+        "chunkserver cluster status --catalog-tls-ca other.crt",
+        "certificate",
+    );
+    for node in ["node-1", "node-2"] {
+        let add = format!("chunkserver cluster add https://{}", trial.address(node));
+        trial.refused(
+            &format!("{add} --catalog-tls-ca own.crt --node-tls-ca own.crt"),
+            "needs a token",
+        );
+        trial.ok(&format!("{add} --config gateway.toml"));
+    }
+    trial.redefine("gateway-1", |command| {
+        command + "--config gateway.toml --log-level trace"
+    });
+    trial.control("up gateway-1");
+    let gateway = trial.client("gateway-1").await;
+    put(&gateway, 0..4).await;
+    verify(&gateway, 0..4).await;
+    trial.ok("password=${CHUNKSERVER_CATALOG%@*}; test $(grep -c -e hush -e ${password##*:} log/gateway-1) = 0");
+}

@@ -1,0 +1,10 @@
+//! Clusters of real processes. They need what `packaging/trial-cluster` needs, so they are ignored
+//! by default; `.ci/run cluster` runs them.
+#![cfg(feature = "daemon")]
+
+mod catalog;
+mod garbage;
+mod history;
+mod hosts;
+mod ledger;
+mod link;
