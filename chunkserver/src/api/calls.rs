@@ -12,8 +12,8 @@ use super::{
     Source,
 };
 
-/// The calls on chunks. [`Store`](crate::Store) and `Client` both have them, with the same
-/// results and errors, so code that takes a `&dyn Chunks` works with either.
+/// The calls on chunks. [`Store`](crate::Store), `Client` and `Cluster` have them, with the same
+/// results and errors, so code that takes a `&dyn Chunks` works with each.
 ///
 /// To implement it, use the `async-trait` crate.
 #[async_trait]

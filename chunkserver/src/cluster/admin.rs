@@ -2,12 +2,12 @@
 
 use uuid::Uuid;
 
-use super::catalog::{Catalog, schema};
+use super::catalog::{Catalog, blobs, schema};
 use super::handle::Cluster;
 use super::names::NodeId;
 use super::options::ClusterOptions;
 use super::status::{self, ClusterStatus};
-use super::tasks::survey::NUMBERS_SKIPPED;
+
 use super::view::Role;
 use crate::api::rules::ruled_out;
 use crate::wire::invalid;
@@ -20,7 +20,7 @@ const EPOCHS_SKIPPED: i64 = 1 << 20;
 const ADD: &str = "
     insert into nodes (pool, url, domain, capacity_bytes) values ($1, $2, coalesce($3, $4), $5)
     on conflict (pool) do update set url = $2, domain = coalesce($3, nodes.domain), capacity_bytes = $5,
-        state = 'active', away_since = null, is_overdue = false, queued_to = null, scrubbed_to = null, scrub_due = now()
+        state = 'active', away_since = null, is_overdue = false, scrubbed_to = null, scrub_due = now()
     where coalesce($3, nodes.domain) = nodes.domain or nodes.state = 'removed' or (
         not exists (select from shards where node = nodes.id) and not exists (select from intents where nodes.id = any(intents.nodes))
     )
@@ -90,6 +90,7 @@ impl Cluster {
                 "{url} holds shards, so its domain cannot change; drain it first"
             ))
         })?;
+        blobs::queue_anew(&shared.catalog, row.get(0)).await?;
         self.survey.run(shared).await.map(|()| row.get(0))
     }
 
@@ -125,13 +126,14 @@ impl Cluster {
     }
 
     async fn set_state(&self, node: NodeId, state: &str) -> Result<()> {
-        let sql = "update nodes set state = $2, queued_to = null where id = $1 and state <> 'removed' returning id";
+        let sql = "update nodes set state = $2 where id = $1 and state <> 'removed' returning id";
         self.shared
             .catalog
             .run(sql, &[&node, &state])
             .await?
             .first()
             .ok_or_else(|| no_such_node(node))?;
+        blobs::queue_anew(&self.shared.catalog, node).await?;
         self.survey.run(&self.shared).await
     }
 
@@ -157,14 +159,11 @@ impl Cluster {
         }
         let sql = "
             update cluster set doubt = null, home = catalog_home(), epoch = greatest(epoch, $1) + $2 where doubt is not null
-            returning setval('numbers', greatest($3, nextval('numbers')) + $4)";
+            returning skip_numbers($3)";
         if self
             .shared
             .catalog
-            .run(
-                sql,
-                &[&mark.epoch, &EPOCHS_SKIPPED, &mark.number, &NUMBERS_SKIPPED],
-            )
+            .run(sql, &[&mark.epoch, &EPOCHS_SKIPPED, &mark.number])
             .await?
             .is_empty()
         {

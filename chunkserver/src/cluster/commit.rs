@@ -18,12 +18,15 @@ use super::plan::{Before, Change, Draft};
 use super::shared::Shared;
 use super::writer::{MIRRORED_BYTES_MAX, NewBlob};
 use crate::api::{Namespace, Operation, Part};
+use crate::wire::invalid;
 use crate::{Batch, ChunkInfo, Error, ErrorKind, Result};
 
 /// As many as the table `totals` has rows.
 const SLOTS: u32 = 512;
 /// An edit gives up after it has read CRCs this often, because its sources keep being replaced.
 const READINGS_MAX: usize = 100;
+/// Enough for two of the longest lists.
+const EXTENT_BYTES_MAX: i64 = 8 << 20;
 const BLOBS_AT_ONCE: usize = 16;
 /// A chunk with more extents than this is rewritten without a rest.
 const URGENT_EXTENTS: usize = 4096;
@@ -97,6 +100,11 @@ const LOCK: &str = "
     select count(case when is_exclusive then pg_advisory_xact_lock(slot)::text else pg_advisory_xact_lock_shared(slot)::text end)
     from unnest($1::integer[], $2::boolean[]) wanted (slot, is_exclusive)";
 
+const LOAD: &str = "
+    select key, version, length, crc32c, modified, attributes,
+        case when sum(octet_length(extents)) over () <= $2 then extents end as extents
+    from chunks where key = any($1)";
+
 const FIRST_KEYS: &str = "
     select (select key from chunks where key >= low and key < high order by key limit 1)
     from unnest($1::bytea[], $2::bytea[]) with ordinality ranges (low, high, number) order by number";
@@ -139,9 +147,15 @@ impl<'a> Transaction<'a> {
         );
         session.query(LOCK, &[&slots, &are_exclusive]).await?;
         let keys = Vec::from_iter(scope.keys.keys().map(|key| key.as_bytes()));
-        let rows = session
-            .query("select * from chunks where key = any($1)", &[&keys])
-            .await?;
+        let rows = session.query(LOAD, &[&keys, &EXTENT_BYTES_MAX]).await?;
+        if rows
+            .iter()
+            .any(|row| row.get::<_, Option<&[u8]>>("extents").is_none())
+        {
+            return Err(invalid(format!(
+                "the extents of the batch's chunks take more than {EXTENT_BYTES_MAX} bytes, the limit; split the batch"
+            )));
+        }
         before.chunks = rows
             .iter()
             .map(Stored::of)

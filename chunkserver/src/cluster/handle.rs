@@ -26,6 +26,7 @@ use crate::{
 
 /// One step of deleting a prefix takes most locks, so it is kept short.
 const DELETES_AT_ONCE: usize = 1000;
+const DELETED_EXTENT_BYTES: i64 = 256 << 10;
 /// The keys that are left are counted up to this many.
 const REMAINING_MAX: i64 = 50_000;
 
@@ -158,14 +159,25 @@ impl Chunks for Cluster {
     async fn delete_some(&self, prefix: &str, after: Option<&str>) -> Result<Deletion> {
         let KeyRange { start, end } = KeyRange::new(self.namespace, prefix, after);
         let sql = "
-            select array(select key from chunks where key >= $1 and key < $2 order by key limit $3),
+            select array(
+                    select key from (
+                        select key, sum(octet_length(extents)) over (order by key) - octet_length(extents) as before
+                        from (select * from chunks where key >= $1 and key < $2 order by key limit $3) page
+                    ) sized where before < $5 order by key
+                ),
                 (select count(*) from (select from chunks where key >= $1 and key < $2 order by key limit $4) counted)";
         let rows = self
             .shared
             .catalog
             .read(
                 sql,
-                &[&start, &end, &(DELETES_AT_ONCE as i64), &REMAINING_MAX],
+                &[
+                    &start,
+                    &end,
+                    &(DELETES_AT_ONCE as i64),
+                    &REMAINING_MAX,
+                    &DELETED_EXTENT_BYTES,
+                ],
             )
             .await?;
         let keys = Vec::from_iter(

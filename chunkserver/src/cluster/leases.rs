@@ -34,8 +34,9 @@ pub struct Lease {
     token: Uuid,
 }
 
+const ROWS_AT_ONCE: usize = 5000;
+
 const STORE: &str = "
-    with released as (delete from leases where token = any($4))
     insert into leases select name, token, now() + make_interval(secs => $3)
     from unnest($1::bytea[], $2::uuid[]) held (name, token)
     on conflict (name, token) do update set expires = excluded.expires";
@@ -76,7 +77,6 @@ impl Leases {
                     &vec![name],
                     &vec![lease.token],
                     &self.lease_time.as_secs_f64(),
-                    &Vec::<Uuid>::new(),
                 ],
             )
             .await?;
@@ -103,12 +103,14 @@ impl Leases {
             }
             std::mem::take(&mut table.released)
         };
-        if !names.is_empty() || !released.is_empty() {
+        for (names, tokens) in names.chunks(ROWS_AT_ONCE).zip(tokens.chunks(ROWS_AT_ONCE)) {
             catalog
-                .run(
-                    STORE,
-                    &[&names, &tokens, &self.lease_time.as_secs_f64(), &released],
-                )
+                .run(STORE, &[&names, &tokens, &self.lease_time.as_secs_f64()])
+                .await?;
+        }
+        if !released.is_empty() {
+            catalog
+                .run("delete from leases where token = any($1)", &[&released])
                 .await?;
         }
         Ok(())

@@ -9,6 +9,7 @@ use tokio::time::{Instant, sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 use uuid::Uuid;
 
+use super::catalog::Mark;
 use super::names::{Names, NodeId};
 use crate::{
     Batch, ChunkInfo, Chunks, Client, ClientOptions, Compose, Condition, Error, ErrorKind, Health,
@@ -21,14 +22,6 @@ const PROBE_TIMEOUT: Duration = Duration::from_secs(5);
 const STATUS_INTERVAL: Duration = Duration::from_secs(10);
 /// How long a node that was late is read last.
 const SLOW_TIME: Duration = Duration::from_secs(10);
-
-/// How far the catalog has come. The nodes keep it, so that an older catalog is noticed.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Mark {
-    pub epoch: i64,
-    /// About the greatest version of that time.
-    pub number: i64,
-}
 
 /// What a probe has found.
 #[derive(Clone, Copy, Default)]
@@ -108,7 +101,22 @@ impl Node {
         pool: Uuid,
         wanted_mark: watch::Receiver<Mark>,
     ) -> Result<Self> {
-        let node = Self::unwatched(id, Client::unconnected(url, options)?);
+        let node = match Client::unconnected(url, options) {
+            Ok(client) => Self::unwatched(id, client),
+            // The other nodes must still be used, and this one's URL must be open to correction.
+            Err(error) => {
+                let node = Self::unwatched(id, Client::unconnected(url, &ClientOptions::new())?);
+                tracing::warn!(
+                    node = id,
+                    cause = error.to_string(),
+                    "a node cannot be used"
+                );
+                node.state
+                    .sight
+                    .send_replace(Some(Err(away(error.to_string()))));
+                return Ok(node);
+            }
+        };
         let client = Client::unconnected(url, &options.clone().connections(1))?;
         let prober = Prober {
             client,

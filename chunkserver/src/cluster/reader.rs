@@ -164,7 +164,17 @@ impl Reader {
         for source in &mut self.sources {
             source.open.take_if(|open| open.2 != stripes.start);
         }
-        let found = self.gather(stripes, wanted).await;
+        let has_old_failures = self.sources.iter().any(|source| source.failure.is_some());
+        let mut found = self.gather(stripes.clone(), wanted).await;
+        let is_short = found.iter().flatten().count() < self.layout.data_shards
+            && wanted.iter().any(|&index| found[index].is_none());
+        if is_short && has_old_failures {
+            // A shard that failed in an earlier stripe may have this one.
+            self.sources
+                .iter_mut()
+                .for_each(|source| (source.failure, source.open) = (None, None));
+            found = self.gather(stripes, wanted).await;
+        }
         let present = Vec::from_iter(
             found
                 .iter()

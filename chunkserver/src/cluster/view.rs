@@ -5,8 +5,9 @@ use std::sync::Arc;
 
 use uuid::Uuid;
 
+use super::catalog::Mark;
 use super::names::NodeId;
-use super::node::{Mark, Node, away};
+use super::node::{Node, away};
 use crate::{Error, ErrorKind, Health, Result};
 
 /// A shard needs this much room beyond its length, for its node's records.
@@ -153,20 +154,23 @@ impl View {
             .collect())
     }
 
-    /// The greatest mark on the nodes that answer, and whether those are most of them.
+    /// The greatest mark on the nodes that answer, and whether most of those that are to stay do.
     pub fn mark(&self) -> (Mark, bool) {
-        let members = self
+        let marks = self
             .members
             .values()
-            .filter(|member| member.role != Role::Failed);
-        let marks = Vec::from_iter(
-            members
-                .clone()
-                .filter_map(|member| Some(member.node.sight().ok()?.mark)),
-        );
+            .filter_map(|member| Some(member.node.sight().ok()?.mark));
+        let active = self
+            .members
+            .values()
+            .filter(|member| member.role == Role::Active);
+        let answering = active
+            .clone()
+            .filter(|member| member.node.sight().is_ok())
+            .count();
         (
-            marks.iter().copied().max().unwrap_or_default(),
-            2 * marks.len() > members.count(),
+            marks.max().unwrap_or_default(),
+            2 * answering > active.count(),
         )
     }
 }

@@ -108,6 +108,36 @@ async fn a_catalog_from_older_files_deletes_nothing_until_it_is_accepted() {
 
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs PostgreSQL"]
+async fn a_restored_catalog_finds_the_shards_that_have_moved_since_its_backup() {
+    let trial = Trial::start("data=2 parity=1 nodes=6 gateways=1", HASTY);
+    let cluster = trial.cluster().await;
+    put(&cluster, 0..20).await;
+    trial.ok("pg_dump -Fc -f catalog.dump $CHUNKSERVER_CATALOG; for node in 1 2 3; do chunkserver cluster drain $node --wait; done");
+    until("the old nodes are empty", async || {
+        trial.shards(1..=3).await.is_empty()
+    })
+    .await;
+    let moved = trial.shards(4..=6).await;
+    trial.control("kill KILL gateway-1");
+    drop(cluster);
+    trial.ok("pg_restore --clean --if-exists --single-transaction -d $CHUNKSERVER_CATALOG catalog.dump; chunkserver cluster accept-catalog");
+    trial.control("up gateway-1");
+    let cluster = trial.cluster().await;
+    until("the scrub and its repairs have ended", async || {
+        let status = cluster.status().await.unwrap();
+        status.repairs == 0 && status.nodes.iter().all(|node| !node.is_scrubbing)
+    })
+    .await;
+    until("the garbage has gone", async || {
+        trial.sql("select count(*) from garbage") == "0"
+    })
+    .await;
+    assert_eq!(trial.shards(1..=6).await.len(), moved.len());
+    verify(&cluster, 0..20).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs PostgreSQL"]
 async fn without_the_catalog_calls_are_unavailable_and_a_salvage_still_works() {
     let trial = Trial::start("data=2 parity=1 nodes=3 gateways=1", "");
     let gateway = trial.client("gateway-1").await;

@@ -137,6 +137,14 @@ async fn scattered_narrow_and_mostly_dead_chunks_are_rewritten_and_keep_their_ve
             .await
             .unwrap();
     }
+    let mut sparse = vec![0; 200_001];
+    for at in (0..sparse.len()).step_by(10_000) {
+        sparse[at] = 1;
+        gateway
+            .write("sparse", at as u64, vec![1].into(), PutOptions::new())
+            .await
+            .unwrap();
+    }
     gateway
         .put("cut", content(7), PutOptions::new())
         .await
@@ -166,7 +174,7 @@ async fn scattered_narrow_and_mostly_dead_chunks_are_rewritten_and_keep_their_ve
 
     let tidy = "select count(*), min(data_shards), sum(length) = sum(used_bytes) from blobs";
     until("each chunk is one whole blob", async || {
-        trial.sql(tidy) == "4|2|t"
+        trial.sql(tidy) == "5|2|t"
     })
     .await;
     assert_eq!(gateway.list(Default::default()).await.unwrap(), before);
@@ -175,6 +183,7 @@ async fn scattered_narrow_and_mostly_dead_chunks_are_rewritten_and_keep_their_ve
         ("cut", content(7).slice(..200_000)),
         ("cut too", content(7).slice(..200_000)),
         ("narrow", content(11)),
+        ("sparse", sparse.into()),
     ] {
         assert!(
             gateway.get(key, GetOptions::new()).await.unwrap() == data,

@@ -298,3 +298,29 @@ async fn two_hosts_mirror_and_a_refused_write_leaves_the_old_version() {
         until_away(&cluster, 0).await;
     }
 }
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs PostgreSQL"]
+async fn one_of_two_lost_shards_is_mended_when_only_its_domain_has_a_node() {
+    let trial = Trial::start("data=3 parity=2 nodes=6 gateways=1", HASTY);
+    let cluster = trial.cluster().await;
+    trial.ok("chunkserver cluster drain 6 --wait");
+    put(&cluster, (0..12).map(|number| 4 * number + 1)).await;
+    trial.control("kill KILL node-1 node-2");
+    until("both are overdue", async || {
+        trial.sql("select count(*) from nodes where is_overdue") == "2"
+    })
+    .await;
+    cluster
+        .add_node(&trial.address("node-6"), Some("node-2"))
+        .await
+        .unwrap();
+    until("the second has been replaced", async || {
+        cluster.status().await.unwrap().failures_tolerated == 1
+    })
+    .await;
+    assert_eq!(
+        trial.sql("select count(*) from shards where node = 6"),
+        "12"
+    );
+}

@@ -8,6 +8,12 @@ create function catalog_home() returns text language sql stable as $$
   select system_identifier || '/' || 'numbers'::regclass::oid from pg_control_system()
 $$;
 
+-- Moves the numbers past all that a lost catalog has given. The clock passes those that were given
+-- after an earlier restore, when the marks stood still.
+create function skip_numbers(mark bigint) returns bigint language sql as $$
+  select setval('numbers', greatest(nextval('numbers'), mark + (1::bigint << 32), (extract(epoch from now()) * 1e6)::bigint))
+$$;
+
 create table cluster (
   is_only_row boolean primary key default true check (is_only_row),
   schema_version integer not null,
@@ -19,6 +25,8 @@ create table cluster (
   epoch_began timestamptz not null default now(),
   epoch_number bigint not null default 0,
   home text not null,
+  -- The start of the server that was last compared with the marks of most nodes.
+  compared_server timestamptz,
   -- Why the catalog is taken for a restored one. Nothing is deleted while this is set.
   doubt text
 );
@@ -34,10 +42,13 @@ create table nodes (
   is_overdue boolean not null default false,
   is_gone boolean not null generated always as (is_overdue or state in ('failed', 'removed')) stored,
   capacity_bytes bigint not null,
-  -- The blobs up to which its shards have been queued for repair, and compared with the node.
+  -- The blob up to which a pass has queued its shards for repair, and when the last pass ended.
+  -- Without that time a pass is wanted at once, because some node's state has changed.
   queued_to uuid,
+  queued_at timestamptz default now(),
+  -- The blob up to which its shards have been compared with the node.
   scrubbed_to uuid,
-  scrub_due timestamptz not null default now() + interval '7 days'
+  scrub_due timestamptz not null default now()
 );
 
 create table chunks (
@@ -110,7 +121,8 @@ create table repairs (
   blob uuid primary key,
   -- How many more shards it can lose, or -1 if it has lost too many.
   spare integer not null,
-  due timestamptz not null default now()
+  due timestamptz not null default now(),
+  failures integer not null default 0
 );
 create index on repairs (spare, due);
 

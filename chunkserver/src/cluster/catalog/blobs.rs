@@ -59,13 +59,28 @@ pub async fn find(catalog: &Catalog, id: BlobId) -> Result<Option<Blob>> {
     Ok(Blob::of(&catalog.run(FIND, &[&id]).await?))
 }
 
-/// Queues the live ones of some blobs, by how many more shards each can lose.
+/// Queues those of the live blobs $1 that need work, by how many more shards each can lose. With
+/// $2, one whose repair has failed is tried again at once.
 pub const QUEUE: &str = "
     insert into repairs (blob, spare)
-    select id, greatest(-1, (select count(*) from shards join nodes on nodes.id = node
-        where blob = blobs.id and not is_lost and not is_gone) - data_shards)
-    from blobs where id = any($1) and dead_since is null order by id
-    on conflict (blob) do update set spare = excluded.spare where repairs.spare <> excluded.spare";
+    select id, greatest(-1, kept - data_shards) from blobs, lateral (
+        select count(*) filter (where not is_lost and not is_gone) as kept, bool_or(is_lost or is_gone or state <> 'active') as is_unsound
+        from shards join nodes on nodes.id = node where blob = blobs.id
+    ) counted
+    where id = any($1) and dead_since is null and (is_unsound or exists (select from repairs where blob = id)) order by id
+    on conflict (blob) do update set spare = excluded.spare,
+        due = case when $2 and repairs.failures > 0 then now() else repairs.due end,
+        failures = case when $2 then 0 else repairs.failures end
+    where repairs.spare <> excluded.spare or ($2 and repairs.failures > 0)";
+
+/// After a node has changed its state, its blobs and all that wait for a host are judged again.
+pub async fn queue_anew(catalog: &Catalog, node: NodeId) -> Result<()> {
+    let sql = "
+        update nodes set queued_to = null, queued_at = null where id in (
+            select id from nodes where id = $1 or is_gone or state <> 'active' order by id for update
+        )";
+    catalog.run(sql, &[&node]).await.map(drop)
+}
 
 /// Notes that a node lacks these shards, and queues their blobs.
 pub async fn note_lost(
@@ -88,7 +103,7 @@ pub async fn note_lost(
         .iter()
         .map(|row| row.get(0))
         .collect();
-    session.query(QUEUE, &[&blobs]).await?;
+    session.query(QUEUE, &[&blobs, &true]).await?;
     if !blobs.is_empty() {
         tracing::warn!(node, count = blobs.len(), "a node has lost shards");
     }

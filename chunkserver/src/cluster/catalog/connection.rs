@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, SystemTime};
 
 use deadpool::managed::{self, Metrics, RecycleError, RecycleResult};
+use parking_lot::Mutex;
 use tokio::time::timeout;
 use tokio_postgres::config::{LoadBalanceHosts, SslMode, TargetSessionAttrs};
 use tokio_postgres::error::{Severity, SqlState};
@@ -17,6 +18,7 @@ use tokio_postgres_rustls::MakeRustlsConnect;
 use tokio_rustls::rustls::ClientConfig;
 use tokio_util::task::AbortOnDropHandle;
 
+use super::doubt::Mark;
 use crate::cluster::options::ClusterOptions;
 use crate::wire::{credentials, invalid};
 use crate::{Error, ErrorKind, Result};
@@ -33,12 +35,15 @@ const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
 const SETTINGS: &str = "
     set synchronous_commit = on; set default_transaction_isolation = 'read committed';
     set statement_timeout = '10s'; set idle_in_transaction_session_timeout = '5s';
+    set tcp_user_timeout = '10s'; set tcp_keepalives_idle = 10;
     set client_min_messages = warning; set jit = off; set enable_seqscan = off;
     set enable_bitmapscan = off; set enable_hashjoin = off; set enable_mergejoin = off";
 
 pub struct Connector {
     config: Config,
     tls: MakeRustlsConnect,
+    /// The greatest that this process knows of, once it has looked.
+    pub mark: Mutex<Option<Mark>>,
 }
 
 pub struct Connection {
@@ -107,6 +112,7 @@ impl Connector {
             .with_root_certificates(credentials::trusted(options.catalog_ca.as_deref())?);
         Ok(Self {
             config,
+            mark: Mutex::new(None),
             tls: MakeRustlsConnect::new(tls.with_no_client_auth()),
         })
     }
@@ -151,9 +157,15 @@ impl managed::Manager for Connector {
 
     async fn create(&self) -> Result<Connection> {
         let connected = timeout(HANDSHAKE_TIMEOUT, self.connect()).await;
-        connected
+        let mut connection = connected
             .map_err(|_| unavailable("no host that takes writes answers"))?
-            .map_err(describe)
+            .map_err(describe)?;
+        // A restored catalog must move its versions on before it takes a write.
+        let mark = *self.mark.lock();
+        if let Some(mark) = mark {
+            connection.compare(mark).await?;
+        }
+        Ok(connection)
     }
 
     async fn recycle(&self, connection: &mut Connection, _: &Metrics) -> RecycleResult<Error> {

@@ -7,6 +7,7 @@
 pub mod blobs;
 pub mod chunks;
 mod connection;
+mod doubt;
 pub mod schema;
 
 use std::sync::OnceLock;
@@ -14,6 +15,7 @@ use std::time::SystemTime;
 
 use connection::{Connector, Params, TIMEOUT, unavailable};
 use deadpool::managed::{Object, Pool, PoolError};
+pub use doubt::Mark;
 use tokio::sync::Mutex;
 use tokio::time::{Instant, timeout};
 use tokio_postgres::Row;
@@ -71,6 +73,22 @@ impl Catalog {
         let mut session = self.session().await?;
         let rows = session.query(sql, params).await?;
         session.confirm().await.map(|()| rows)
+    }
+
+    /// Puts the catalog in doubt if it is behind `mark`, or one that was given earlier. Returns
+    /// the greater of those.
+    pub async fn compare(&self, mark: Mark) -> Result<Mark> {
+        let mark = {
+            let mut known = self.pool.manager().mark.lock();
+            let greater = mark.max(known.unwrap_or_default());
+            *known.insert(greater)
+        };
+        self.session()
+            .await?
+            .connection()
+            .compare(mark)
+            .await
+            .map(|()| mark)
     }
 
     pub async fn begin(&self) -> Result<Session<'_>> {

@@ -3,10 +3,12 @@
 use std::sync::Arc;
 
 use futures::future::join_all;
+use tokio::time::timeout;
 
 use super::survey::is_trusted;
 use crate::cluster::intent;
 use crate::cluster::names::{BlobId, IntentId, NodeId};
+use crate::cluster::node::away;
 use crate::cluster::shared::Shared;
 use crate::cluster::view::{Member, Role};
 use crate::{Batch, Chunks, Condition, Result};
@@ -76,20 +78,22 @@ pub async fn step(shared: Arc<Shared>) -> Result<bool> {
         "select id from nodes where exists (select from garbage where node = id and due < now())";
     let due = catalog.run(due, &[]).await?;
     let members = due.iter().filter_map(|row| view.members.get(&row.get(0)));
-    for count in join_all(Vec::from_iter(
+    let deleted = join_all(Vec::from_iter(
         members.map(|member| delete_from(&shared, member)),
     ))
-    .await
-    {
-        counts.push(count?);
-    }
+    .await;
+    counts.extend(deleted.iter().flatten());
     for row in catalog.run(REMOVE_NODES, &[]).await? {
         tracing::info!(
             node = row.get::<_, NodeId>(0),
             "a node has left the cluster"
         );
     }
-    Ok(counts.contains(&(ROWS_AT_ONCE as usize)))
+    // One node's failure does not slow the others down.
+    match deleted.into_iter().find_map(Result::err) {
+        _ if counts.contains(&(ROWS_AT_ONCE as usize)) => Ok(true),
+        failure => failure.map_or(Ok(false), Err),
+    }
 }
 
 /// The garbage of a node that has failed is only forgotten.
@@ -112,7 +116,12 @@ async fn delete_from(shared: &Shared, Member { node, role, .. }: &Member) -> Res
             batch.delete(shared.names.shard(*blob, *intent), Condition::Always)
         };
         let batch = blobs.iter().zip(&intents).fold(batch, delete);
-        node.watch(node.client.batch(batch)).await?;
+        let deleted = timeout(
+            shared.options.lease_time(),
+            node.watch(node.client.batch(batch)),
+        )
+        .await;
+        deleted.map_err(|_| away(format!("node {} is slow to delete", node.id)))??;
     }
     shared
         .catalog

@@ -4,6 +4,7 @@ mod garbage;
 mod repair;
 mod rewrite;
 mod scrub;
+mod strays;
 pub mod survey;
 
 use std::sync::Arc;

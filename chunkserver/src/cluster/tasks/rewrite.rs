@@ -1,7 +1,6 @@
 //! Copying bytes to a new blob: those of a scattered chunk, and those in a blob that is mostly
 //! dead, or that was written narrow while hosts were away. The chunk keeps its version.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use crate::cluster::catalog::chunks::{self, Stored};
@@ -75,7 +74,7 @@ fn choose(extents: &Extents, blob: Option<BlobId>) -> Vec<(u64, Extent)> {
     let (all, mut end) = (extents.as_slice(), 0);
     let is_short = |index: usize| {
         all.get(index)
-            .is_some_and(|extent| extent.blob.is_some() && extent.length < SHORT_BYTES)
+            .is_some_and(|extent| extent.length < SHORT_BYTES)
     };
     let chosen = all.iter().enumerate().filter_map(|(index, &extent)| {
         end += extent.length;
@@ -108,9 +107,11 @@ async fn copy(
     // One lease covers the reads too, because waiting for a second could take for ever.
     let _memory = shared.memory_for(u64::MAX).await;
     for (_, extent) in chosen {
-        let blob = shared
-            .blob(extent.blob.expect("zeros are not chosen"))
-            .await?;
+        let Some(blob) = extent.blob else {
+            writer.write(&vec![0; extent.length as usize]).await?;
+            continue;
+        };
+        let blob = shared.blob(blob).await?;
         let (mut reader, mut left) = (
             shared.reader(&blob)?,
             extent.offset..extent.offset + extent.length,
@@ -145,33 +146,31 @@ async fn copy(
 /// Points at the copy all extents that still lie within what was copied. The chunk may have been
 /// edited meanwhile.
 fn relocated(extents: &Extents, chosen: &[(u64, Extent)], copy: BlobId) -> Extents {
-    let (mut copied, mut end) = (BTreeMap::<_, Vec<_>>::new(), 0);
-    for (at, old) in chosen {
-        copied
-            .entry(old.blob)
-            .or_default()
-            .push((at.wrapping_sub(old.offset), *old, end));
-        end += old.length;
-    }
-    let mut at = 0u64;
-    let relocate = |extent: &Extent| {
-        let shift = at.wrapping_sub(extent.offset);
-        at += extent.length;
-        let covers = |old: &Extent| {
-            old.offset <= extent.offset && extent.offset + extent.length <= old.offset + old.length
-        };
-        let found = copied
-            .get(&extent.blob)
-            .into_iter()
-            .flatten()
-            .find(|(old_shift, old, _)| *old_shift == shift && covers(old));
-        found.map_or(*extent, |(_, old, start)| Extent {
+    let starts = Vec::from_iter(chosen.iter().scan(0, |end, (_, old)| {
+        Some(std::mem::replace(end, *end + old.length))
+    }));
+    let mut end = 0;
+    let relocate = |&extent: &Extent| {
+        let at = end;
+        end += extent.length;
+        let index = chosen
+            .partition_point(|&(start, _)| start <= at)
+            .checked_sub(1)?;
+        let (old, skipped) = (chosen[index].1, at - chosen[index].0);
+        let is_same = old.blob == extent.blob
+            && (old.blob.is_none() || old.offset + skipped == extent.offset);
+        (is_same && skipped + extent.length <= old.length).then(|| Extent {
             blob: Some(copy),
-            offset: start + extent.offset - old.offset,
-            ..*extent
+            offset: starts[index] + skipped,
+            ..extent
         })
     };
-    extents.as_slice().iter().map(relocate).collect()
+    let all = extents.as_slice();
+    all.iter()
+        .map(relocate)
+        .zip(all)
+        .map(|(moved, &extent)| moved.unwrap_or(extent))
+        .collect()
 }
 
 async fn swap(shared: &Shared, key: &str, chosen: &[(u64, Extent)], copy: &NewBlob) -> Result<()> {

@@ -4,9 +4,10 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::future::join_all;
 use tokio::time::sleep;
 
-use super::survey::is_trusted;
+use super::strays;
 use crate::cluster::catalog::blobs;
 use crate::cluster::names::{self, BlobId, IntentId};
 use crate::cluster::node::Node;
@@ -16,14 +17,6 @@ use crate::{ErrorKind, Health, ListOptions, Page, Result, limits};
 
 const PAGE_PAUSE: Duration = Duration::from_millis(20);
 const LOSS_INTERVAL: Duration = Duration::from_secs(5);
-
-/// One snapshot sees a shard's intent or its blob, because one transaction turns one into the other.
-const CONDEMN_ORPHANS: &str = "
-    insert into garbage select $1, blob, intent, now() + make_interval(secs => $4)
-    from unnest($2::uuid[], $3::bigint[]) listed (blob, intent)
-    where not exists (select from shards where node = $1 and blob = listed.blob and intent = listed.intent)
-        and not exists (select from intents where id = listed.intent)
-    on conflict do nothing";
 
 const ADVANCE: &str = "
     update nodes set scrubbed_to = $3, scrub_due = case when $3::uuid is null then now() + interval '7 days' else scrub_due end
@@ -108,20 +101,12 @@ async fn compare(shared: &Shared, node: &Node, after: BlobId) -> Result<Option<B
         .await?;
     blobs::note_lost(&shared.catalog, node.id, &lost).await?;
 
-    let (blobs, intents): (Vec<_>, Vec<_>) = listed
-        .difference(&known)
-        .filter(is_compared)
-        .copied()
-        .unzip();
-    if !blobs.is_empty() && is_trusted(shared).await? {
-        shared
-            .catalog
-            .run(
-                CONDEMN_ORPHANS,
-                &[&node.id, &blobs, &intents, &shared.grace_seconds()],
-            )
-            .await?;
-    }
+    strays::settle(
+        shared,
+        node,
+        &Vec::from_iter(listed.difference(&known).filter(is_compared).copied()),
+    )
+    .await?;
     Ok(end)
 }
 
@@ -129,20 +114,29 @@ async fn compare(shared: &Shared, node: &Node, after: BlobId) -> Result<Option<B
 pub async fn note_listed_losses(shared: Arc<Shared>) -> Result<bool> {
     sleep(LOSS_INTERVAL).await;
     let view = shared.view();
-    for node in view.members.values().map(|member| &member.node) {
-        let has_losses = node
+    let members = view.members.values().filter(|member| {
+        member
+            .node
             .sight()
-            .is_ok_and(|sight| sight.health == Health::DataLoss);
-        let mut next = has_losses.then(|| {
-            ListOptions::new()
-                .prefix(shared.names.shards())
-                .lost_only(true)
-        });
-        while let Some(options) = next {
-            let page = node.watch(node.client.list(options.clone())).await?;
-            blobs::note_lost(&shared.catalog, node.id, &Vec::from_iter(shards_of(&page))).await?;
-            next = page.next().map(|last| options.start_after(last));
-        }
+            .is_ok_and(|sight| sight.health == Health::DataLoss)
+    });
+    let outcomes = join_all(Vec::from_iter(
+        members.map(|member| note_losses_of(&shared, &member.node)),
+    ))
+    .await;
+    outcomes.into_iter().collect::<Result<()>>().map(|()| false)
+}
+
+async fn note_losses_of(shared: &Shared, node: &Node) -> Result<()> {
+    let mut next = Some(
+        ListOptions::new()
+            .prefix(shared.names.shards())
+            .lost_only(true),
+    );
+    while let Some(options) = next {
+        let page = node.watch(node.client.list(options.clone())).await?;
+        blobs::note_lost(&shared.catalog, node.id, &Vec::from_iter(shards_of(&page))).await?;
+        next = page.next().map(|last| options.start_after(last));
     }
-    Ok(false)
+    Ok(())
 }

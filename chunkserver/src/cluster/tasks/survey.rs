@@ -1,7 +1,7 @@
 //! Keeps a gateway's view of the nodes fresh, and notices a catalog that has been restored.
 //!
-//! Only a new epoch could hide that the catalog is behind the nodes' marks. So one begins only
-//! after most nodes' marks have been compared with the catalog, in the same statement.
+//! Only a new epoch could hide that the catalog is behind the nodes' marks. So a server begins its
+//! first only after most nodes' marks have been compared with it, in the same statement.
 
 use std::sync::Arc;
 
@@ -10,14 +10,11 @@ use tokio::sync::{Mutex, watch};
 use tokio_postgres::Row;
 
 use crate::Result;
-use crate::cluster::catalog::schema;
+use crate::cluster::catalog::{Mark, blobs, schema};
 use crate::cluster::names::NodeId;
-use crate::cluster::node::{Mark, Node, away};
+use crate::cluster::node::{Node, away};
 use crate::cluster::shared::Shared;
 use crate::cluster::view::{Member, Role, View};
-
-/// Versions skip this many numbers after a restore, so that none of the lost ones is given again.
-pub const NUMBERS_SKIPPED: i64 = 1 << 32;
 
 #[derive(Default)]
 pub struct Survey {
@@ -25,32 +22,27 @@ pub struct Survey {
     turn: Mutex<()>,
 }
 
-const DOUBT: &str = "
-    update cluster set doubt = case when epoch < $1
-        then format('the nodes have seen epoch %s, and the catalog was at epoch %s', $1, epoch)
-        else 'its tables were made anew, or on another server' end
-    where doubt is null and (epoch < $1 or home <> catalog_home())
-    returning doubt, setval('numbers', greatest($2, nextval('numbers')) + $3)";
-
 const NEXT_EPOCH: &str = "
-    update cluster set epoch = epoch + 1, epoch_began = now(), epoch_number = (select last_value from numbers)
-    where doubt is null and epoch >= $1 and home = catalog_home()
-        and epoch_number <> (select last_value from numbers) and epoch_began < now() - interval '1 second'
+    update cluster set epoch = epoch + 1, epoch_began = now(), epoch_number = (select last_value from numbers),
+        compared_server = pg_postmaster_start_time()
+    where doubt is null and epoch >= $1 and home = catalog_home() and epoch_began < now() - interval '1 second'
+        and case when compared_server = pg_postmaster_start_time()
+            then epoch_number <> (select last_value from numbers) else $2 end
     returning epoch, epoch_number";
 
 /// A node counts as away until some gateway reaches it.
 const NOTE_SIGHTS: &str = "
     update nodes set away_since = case when capacity is null then coalesce(away_since, now()) end,
         is_overdue = capacity is null and coalesce(away_since, now()) <= now() - make_interval(secs => $3),
-        capacity_bytes = coalesce(capacity, capacity_bytes),
-        queued_to = case when state = 'active' then null else queued_to end
+        capacity_bytes = coalesce(capacity, capacity_bytes)
     from (
-        select id, capacity from unnest($1::integer[], $2::bigint[]) seen (id, capacity) join nodes using (id)
+        select id, capacity, is_overdue as was_overdue from unnest($1::integer[], $2::bigint[]) seen (id, capacity) join nodes using (id)
         where case when capacity is null
             then away_since is null or (not is_overdue and away_since <= now() - make_interval(secs => $3))
             else away_since is not null or capacity <> capacity_bytes end
         for update of nodes skip locked
-    ) changed where nodes.id = changed.id";
+    ) changed where nodes.id = changed.id
+    returning nodes.id, is_overdue <> was_overdue";
 
 impl Survey {
     pub async fn run(&self, shared: &Shared) -> Result<()> {
@@ -65,19 +57,8 @@ impl Survey {
         .await;
         shared.set_view(view.clone());
         let (mark, is_of_most) = view.mark();
-        let mark = mark.max(*self.wanted_mark.borrow());
-        if let Some(row) = shared
-            .catalog
-            .run(DOUBT, &[&mark.epoch, &mark.number, &NUMBERS_SKIPPED])
-            .await?
-            .first()
-        {
-            let cause: &str = row.get(0);
-            tracing::error!(
-                cause,
-                "the catalog seems to be restored from a backup, so nothing is deleted until `chunkserver cluster accept-catalog`"
-            );
-        }
+        let written = *self.wanted_mark.borrow();
+        let mark = shared.catalog.compare(mark.max(written)).await?;
         if !shared.options.has_upkeep {
             return Ok(());
         }
@@ -93,7 +74,7 @@ impl Survey {
             .iter()
             .map(|(id, member)| (*id, capacity(member)))
             .unzip();
-        shared
+        for row in shared
             .catalog
             .run(
                 NOTE_SIGHTS,
@@ -103,13 +84,17 @@ impl Survey {
                     &shared.options.repair_grace.as_secs_f64(),
                 ],
             )
-            .await?;
-        if is_of_most
-            && let Some(row) = shared
-                .catalog
-                .run(NEXT_EPOCH, &[&mark.epoch])
-                .await?
-                .first()
+            .await?
+        {
+            if row.get(1) {
+                blobs::queue_anew(&shared.catalog, row.get(0)).await?;
+            }
+        }
+        if let Some(row) = shared
+            .catalog
+            .run(NEXT_EPOCH, &[&mark.epoch, &is_of_most])
+            .await?
+            .first()
         {
             self.wanted_mark.send_replace(Mark {
                 epoch: row.get(0),
@@ -166,7 +151,8 @@ impl Survey {
         };
         let role = match row.get("state") {
             "active" => Role::Active,
-            "draining" => Role::Draining,
+            // One that has been turned off will never delete its garbage.
+            "draining" if !row.get::<_, bool>("is_gone") => Role::Draining,
             _ => Role::Failed,
         };
         Ok(Member {
