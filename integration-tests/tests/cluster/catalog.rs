@@ -128,8 +128,10 @@ async fn a_restored_catalog_finds_the_shards_that_have_moved_since_its_backup() 
         status.repairs == 0 && status.nodes.iter().all(|node| !node.is_scrubbing)
     })
     .await;
-    until("the garbage has gone", async || {
-        trial.sql("select count(*) from garbage") == "0"
+    // A repair may have raced the scrub, and left a shard too many.
+    until("no shard is left over", async || {
+        trial.ok("chunkserver cluster scrub --wait");
+        trial.shards(1..=6).await.len() <= moved.len()
     })
     .await;
     assert_eq!(trial.shards(1..=6).await.len(), moved.len());

@@ -304,7 +304,7 @@ async fn two_hosts_mirror_and_a_refused_write_leaves_the_old_version() {
 async fn one_of_two_lost_shards_is_mended_when_only_its_domain_has_a_node() {
     let trial = Trial::start("data=3 parity=2 nodes=6 gateways=1", HASTY);
     let cluster = trial.cluster().await;
-    trial.ok("chunkserver cluster drain 6 --wait");
+    cluster.drain_node(6).await.unwrap();
     put(&cluster, (0..12).map(|number| 4 * number + 1)).await;
     trial.control("kill KILL node-1 node-2");
     until("both are overdue", async || {

@@ -5,11 +5,11 @@ use serde::Serialize;
 use super::lenient::{recover_leniently, survey};
 use crate::device::{Access, DriveSource};
 use crate::format::{EPOCH_MAX, Role, epoch_start};
+use crate::store::close::close;
 use crate::store::open::begin_epoch;
 use crate::store::options::StoreOptions;
 use crate::store::pool::{Drive, Drives};
 use crate::store::tasks::loss_check::check_chunks;
-use crate::store::tasks::roots;
 use crate::store::tasks::verify::lost_keys;
 use crate::{DriveId, Result};
 
@@ -119,10 +119,14 @@ async fn recover_with(drives: impl DriveSource, access: Access) -> Result<LossRe
             Vec::new(),
         )
         .await?;
-        roots::settle(shared).await;
+
         Ok(report)
     };
     let outcome = running.open_with(work).await;
+    // A clean stop lists no zones. A torn sector in a listed one could leave the next open in doubt.
+    if outcome.is_ok() && access == Access::ReadWrite {
+        close(shared).await?;
+    }
     shared.tasks.end().await;
     outcome
 }
