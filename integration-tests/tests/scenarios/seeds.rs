@@ -82,3 +82,11 @@ fn a_seed_replays_exactly() {
     assert_eq!(first, again.join().unwrap());
     assert_ne!(first[0], first[1]);
 }
+
+/// An old copy of a drive, and a sector that the power loss has torn at the start of a free zone.
+#[test]
+fn a_pool_opens_after_a_recovery_over_torn_sectors() {
+    let summary = run_seeds(16712..16713, 1, |_, _| {});
+    assert!(summary.failures.is_empty(), "{:#?}", summary.failures);
+    assert!(summary.counters["run.open_in_doubt_over_torn_sectors"] > 0);
+}
