@@ -37,7 +37,8 @@ impl Cluster {
         let (k, m) = (data_shards, parity_shards);
         if m == 0 || (k <= m && k != 1) || k.saturating_add(m) > limits::SHARDS_MAX {
             return Err(invalid(format!(
-                "{k}+{m} is no layout for a cluster: it needs 1 or more parity shards, more data shards than that or else 1 for mirrors, and 32 shards at most"
+                "{k}+{m} is no layout for a cluster: it needs 1 or more parity shards, more data shards \
+                 than that or else 1 for mirrors, and 32 shards at most"
             )));
         }
         schema::create(&Catalog::new(&options)?, k as i32, m as i32).await
@@ -155,7 +156,11 @@ impl Cluster {
         self.survey.run(&self.shared).await?;
         let (mark, is_of_most) = self.shared.view().mark();
         if !is_of_most {
-            return Err(ruled_out("most nodes must answer, to tell how far the catalog had come; see `chunkserver cluster status`".into()));
+            return Err(ruled_out(
+                "most nodes must answer, to tell how far the catalog had come; see \
+                `chunkserver cluster status`"
+                    .into(),
+            ));
         }
         let sql = "
             update cluster set doubt = null, home = catalog_home(), epoch = greatest(epoch, $1) + $2 where doubt is not null

@@ -8,7 +8,7 @@ use tokio::task::JoinSet;
 
 use super::catalog::chunks::{self, KeyRange};
 use super::catalog::{Catalog, schema};
-use super::commit::{Scope, Transaction, commit};
+use super::commit::commit;
 use super::download::Download;
 use super::leases;
 use super::names::Names;
@@ -16,6 +16,7 @@ use super::options::ClusterOptions;
 use super::plan::Change;
 use super::shared::Shared;
 use super::tasks::{self, survey::Survey};
+use super::transaction::{Scope, Transaction};
 use super::upload::Upload;
 use crate::api::rules::no_such_key;
 use crate::api::{Hold, Namespace, Position, Private, PrivateChunks, PrivateUpload};

@@ -33,7 +33,8 @@ pub const END: &str = "
 
 impl Intent {
     pub async fn begin(shared: &Shared, blob: BlobId, nodes: &[Arc<Node>]) -> Result<Self> {
-        let sql = "insert into intents (blob, nodes, expires) values ($1, $2, now() + make_interval(secs => $3)) returning id";
+        let sql = "insert into intents (blob, nodes, expires) values ($1, $2, now() + \
+            make_interval(secs => $3)) returning id";
         let nodes = Vec::from_iter(nodes.iter().map(|node| node.id));
         let id: IntentId = shared
             .catalog
@@ -84,7 +85,8 @@ pub async fn fulfil(
             .len()
             != ids.len()
     {
-        let message = "the write was given up, because its gateway was silent for too long or a node has left; start it again";
+        let message = "the write was given up, because its gateway was silent for too long or a node \
+            has left; start it again";
         return Err(Error::new(ErrorKind::Aborted, message));
     }
     Ok(())

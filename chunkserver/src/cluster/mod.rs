@@ -30,6 +30,8 @@ mod intent;
 
 mod writer;
 
+mod transaction;
+
 mod commit;
 mod download;
 

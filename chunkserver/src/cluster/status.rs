@@ -187,7 +187,8 @@ fn advise(status: &ClusterStatus, view: &View, row: &Row) -> Vec<Advice> {
         })
     };
     if let Some(doubt) = row.get::<_, Option<&str>>("doubt") {
-        let action = "restore a newer backup if there is one; otherwise save what was written since with `cluster salvage`, and run `cluster accept-catalog`";
+        let action = "restore a newer backup if there is one; otherwise save what was written since \
+            with `cluster salvage`, and run `cluster accept-catalog`";
         add(
             "catalog",
             format!("it seems to be restored from a backup, so no shard is deleted: {doubt}"),
@@ -195,7 +196,8 @@ fn advise(status: &ClusterStatus, view: &View, row: &Row) -> Vec<Advice> {
         );
     }
     if status.lost_chunks > 0 {
-        let action = "bring back the nodes that are away; otherwise list the chunks with `chunkserver ls --lost`, and put them again or remove them";
+        let action = "bring back the nodes that are away; otherwise list the chunks with `chunkserver \
+            ls --lost`, and put them again or remove them";
         add(
             "chunks",
             format!("{} lack too many shards to be read", status.lost_chunks),
@@ -267,7 +269,8 @@ fn advise(status: &ClusterStatus, view: &View, row: &Row) -> Vec<Advice> {
         add(
             "catalog",
             format!(
-                "it is less safe than the data: a commit waits for {standbys} standbys, and the data survives {parity} hosts"
+                "it is less safe than the data: a commit waits for {standbys} standbys, and the data \
+                 survives {parity} hosts"
             ),
             &action,
         );

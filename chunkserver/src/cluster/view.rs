@@ -143,7 +143,8 @@ impl View {
         candidates.retain(|(.., member)| domains.insert(&member.domain));
         if candidates.len() < count {
             let message = format!(
-                "the pool is full: {count} hosts must have room for a shard of {shard_bytes} bytes, and {} have; delete chunks, or add a node",
+                "the pool is full: {count} hosts must have room for a shard of {shard_bytes} bytes, and \
+                 {} have; delete chunks, or add a node",
                 candidates.len()
             );
             return Err(Error::new(ErrorKind::PoolFull, message));

@@ -3,7 +3,7 @@
 use std::fs;
 use std::time::Duration;
 
-use chunkserver::{DeleteOptions, ErrorKind, GetOptions, PutOptions};
+use chunkserver::{Chunks, DeleteOptions, ErrorKind, GetOptions, PutOptions};
 use integration_tests::trial::{Trial, until};
 use tokio::time::sleep;
 
@@ -276,4 +276,47 @@ async fn the_catalog_and_the_nodes_are_reached_with_tls_and_tokens() {
     put(&gateway, 0..4).await;
     verify(&gateway, 0..4).await;
     trial.ok("password=${CHUNKSERVER_CATALOG%@*}; test $(grep -c -e hush -e ${password##*:} log/gateway-1) = 0");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs PostgreSQL"]
+async fn a_commit_that_is_not_replicated_is_neither_acknowledged_nor_read() {
+    let trial = Trial::start("data=1 parity=1 nodes=2 gateways=0", "");
+    let cluster = trial.cluster().await;
+    put(&cluster, [0]).await;
+    let as_superuser = |sql: &str| {
+        trial.ok(&format!(
+            "psql -XAt $superuser_url -c \"{sql}\" -c 'select pg_reload_conf()'"
+        ))
+    };
+    as_superuser("alter system set synchronous_standby_names = 'absent'");
+    until("commits wait", async || {
+        trial.sql("show synchronous_standby_names") == "absent"
+    })
+    .await;
+    let cancel = "select pg_cancel_backend(pid) from pg_stat_activity where wait_event = 'SyncRep'";
+    let delete = tokio::spawn({
+        let cluster = cluster.clone();
+        async move { cluster.delete("0", DeleteOptions::new()).await }
+    });
+    until("the delete is visible", async || {
+        as_superuser(cancel);
+        trial.sql("select count(*) from chunks") == "0"
+    })
+    .await;
+    let error = delete.await.unwrap().unwrap_err();
+    assert!(
+        error.to_string().contains("may not be replicated"),
+        "{error}"
+    );
+    let (stat, again) = tokio::join!(cluster.stat("0"), cluster.delete("0", DeleteOptions::new()));
+    assert_eq!(
+        [stat.unwrap_err().kind(), again.unwrap_err().kind()],
+        [ErrorKind::Unavailable; 2]
+    );
+    as_superuser("alter system reset synchronous_standby_names");
+    until("reads go on", async || {
+        cluster.stat("0").await.unwrap_err().kind() == ErrorKind::NotFound
+    })
+    .await;
 }

@@ -191,3 +191,20 @@ async fn scattered_narrow_and_mostly_dead_chunks_are_rewritten_and_keep_their_ve
         );
     }
 }
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs PostgreSQL"]
+async fn an_s3_download_outlives_a_delete_through_another_gateway() {
+    let trial = Trial::start("data=2 parity=1 nodes=3 gateways=2", HASTY);
+    trial.ok(
+        "head -c 100M /dev/urandom >object; aws s3 mb s3://box; aws s3 cp object s3://box/a
+         export AWS_CONFIG_FILE=aws.conf; aws configure set s3.signature_version s3v4
+         curl -fsS --noproxy '*' $(aws s3 presign s3://box/a) | {
+           dd bs=1 count=1 status=none; touch began; until [[ -f resume ]]; do sleep 0.1; done; cat
+         } >copy 2>/dev/null &
+         until [[ -f began ]]; do sleep 0.1; done
+         aws --endpoint-url ${AWS_ENDPOINT_URL%0}1 s3 rb --force s3://box
+         sleep 15; touch resume; wait; cmp object copy",
+    );
+    until_empty(&trial, 3).await;
+}

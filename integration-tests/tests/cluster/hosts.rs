@@ -1,10 +1,14 @@
 //! Nodes that die, leave, move and lose shards.
 
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+
 use chunkserver::cluster::NodeState;
 use chunkserver::{
     Chunks, Cluster, DeleteOptions, ErrorKind, GetOptions, Health, ListOptions, PutOptions,
 };
 use integration_tests::trial::{Trial, until};
+use rustix::fs::{SeekFrom, seek};
 
 use crate::ledger::{HASTY, Load, content, noise, put, verify};
 
@@ -323,4 +327,48 @@ async fn one_of_two_lost_shards_is_mended_when_only_its_domain_has_a_node() {
         trial.sql("select count(*) from shards where node = 6"),
         "12"
     );
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs PostgreSQL"]
+async fn a_shard_that_its_node_lists_as_lost_is_repaired() {
+    const BLOCK: [u8; 4096] = [0xa5; 4096];
+    let trial = Trial::start("data=1 parity=1 nodes=2 gateways=1", HASTY);
+    let (cluster, data) = (trial.cluster().await, BLOCK.repeat(30));
+    cluster
+        .put("a", data.clone().into(), PutOptions::new())
+        .await
+        .unwrap();
+    let before = trial.shards([1]).await;
+    trial.control("kill KILL node-1");
+    for drive in 0..4 {
+        let file = File::options()
+            .read(true)
+            .write(true)
+            .open(trial.path(&format!("node-1/drive{drive}")))
+            .unwrap();
+        let (mut offset, mut block) = (0, [0; 4096]);
+        while let Ok(start) = seek(&file, SeekFrom::Data(offset)) {
+            file.read_exact_at(&mut block, start).unwrap();
+            if block == BLOCK {
+                file.write_all_at(b"rot", start).unwrap();
+            }
+            offset = start + 4096;
+        }
+    }
+    trial.control("up node-1");
+    trial.refused(
+        &format!(
+            "chunkserver scrub --wait --server {}",
+            trial.address("node-1")
+        ),
+        "beyond repair",
+    );
+    until(
+        "a new shard has replaced it",
+        async || matches!(&trial.shards([1]).await[..], [only] if *only != before[0]),
+    )
+    .await;
+    trial.control("kill KILL node-2");
+    assert!(cluster.get("a", GetOptions::new()).await.unwrap() == data);
 }

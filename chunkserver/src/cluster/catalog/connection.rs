@@ -18,7 +18,7 @@ use tokio_postgres_rustls::MakeRustlsConnect;
 use tokio_rustls::rustls::ClientConfig;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::doubt::Mark;
+use super::doubt::{DOUBT, Mark};
 use crate::cluster::options::ClusterOptions;
 use crate::wire::{credentials, invalid};
 use crate::{Error, ErrorKind, Result};
@@ -192,6 +192,23 @@ impl Connection {
         };
         let outcome = timeout(TIMEOUT, work).await.ok();
         self.conclude(outcome)
+    }
+
+    /// Puts the catalog in doubt if it has not reached `mark`, or has moved.
+    pub async fn compare(&mut self, mark: Mark) -> Result<()> {
+        if let Some(row) = self
+            .query(DOUBT, &[&mark.epoch, &mark.number])
+            .await?
+            .first()
+        {
+            let cause: &str = row.get(0);
+            tracing::error!(
+                cause,
+                "the catalog seems to be restored from a backup, so nothing is deleted until \
+                 `chunkserver cluster accept-catalog`"
+            );
+        }
+        Ok(())
     }
 
     /// Runs statements without parameters, for as long as they take.

@@ -50,7 +50,8 @@ pub async fn create(catalog: &Catalog, data_shards: i32, parity_shards: i32) -> 
         return Err(ruled_out("the database holds a catalog already".into()));
     }
     session.connection().run_script(MIGRATIONS[0]).await?;
-    let sql = "insert into cluster (schema_version, id, data_shards, parity_shards, home) values (1, $1, $2, $3, catalog_home())";
+    let sql = "insert into cluster (schema_version, id, data_shards, parity_shards, home) values (1, \
+        $1, $2, $3, catalog_home())";
     session
         .query(sql, &[&rand::random::<i64>(), &data_shards, &parity_shards])
         .await?;

@@ -4,12 +4,12 @@
 use std::sync::Arc;
 
 use crate::cluster::catalog::chunks::{self, Stored};
-use crate::cluster::commit::{Scope, Transaction};
 use crate::cluster::extents::{Extent, Extents};
 use crate::cluster::layout::{Footer, Run};
 use crate::cluster::names::BlobId;
 use crate::cluster::plan::Change;
 use crate::cluster::shared::Shared;
+use crate::cluster::transaction::{Scope, Transaction};
 use crate::cluster::writer::{NewBlob, Writer};
 use crate::{ErrorKind, Lifetime, Result};
 

@@ -5,6 +5,7 @@ use s3s::dto::{self, AccessControlPolicy, Grant, Grantee, Owner, Permission, Typ
 use super::Call;
 use crate::s3::error::Result;
 use crate::s3::model::names::ObjectName;
+use crate::s3::model::upload::UploadState;
 
 pub(in crate::s3) const OWNER: &str = "chunkserver";
 
@@ -12,6 +13,13 @@ pub(super) fn owner() -> Option<Owner> {
     Some(Owner {
         display_name: Some(OWNER.into()),
         id: Some(OWNER.into()),
+    })
+}
+
+pub(super) fn initiator(upload: &UploadState) -> Option<dto::Initiator> {
+    Some(dto::Initiator {
+        display_name: Some(upload.creator.clone()),
+        id: Some(upload.creator.clone()),
     })
 }
 

@@ -4,8 +4,7 @@ use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use s3s::dto::{self, CommonPrefix, EncodingType};
 
 use super::Call;
-use super::acl::owner;
-use super::multipart::initiator;
+use super::acl::{initiator, owner};
 use crate::s3::checksum::type_name;
 use crate::s3::error::Result;
 use crate::s3::model::cursor::{Cursor, Entry, Listed, Scope, Versions};

@@ -2,7 +2,7 @@
 
 use s3s::dto;
 
-use super::acl::owner;
+use super::acl::{initiator, owner};
 use super::conditions::Conditions;
 use super::list::page_limit;
 use super::{Call, put};
@@ -26,13 +26,6 @@ pub(super) fn part_number(number: i32) -> Result<u32> {
         "a part's number must be from 1 to {PARTS_MAX}"
     );
     Ok(number as u32)
-}
-
-pub(super) fn initiator(upload: &UploadState) -> Option<dto::Initiator> {
-    Some(dto::Initiator {
-        display_name: Some(upload.creator.clone()),
-        id: Some(upload.creator.clone()),
-    })
 }
 
 /// An upload that the caller may change.

@@ -1,7 +1,6 @@
 //! A request's body on its way to `s3s`, which asks for it only once the caller has been let in.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
 use futures::{StreamExt, TryStreamExt, stream};
@@ -11,13 +10,12 @@ use http_body_util::{BodyExt, StreamBody};
 use hyper::body::{Body as _, Frame};
 use s3s::Body;
 use s3s::crypto::{Checksum, Sha256};
-use tokio::time::timeout;
 
 use super::exchange::{Exchange, Resources, Shape};
 use super::framing::Framing;
+use super::raw::Raw;
 use crate::s3::checksum::{Algorithm, Digests};
 use crate::s3::error::{Refusal, Result};
-use crate::wire::lease::Lease;
 
 /// Enough to complete 10,000 parts with their checksums, or to delete 1,000 long keys.
 const XML_BYTES_MAX: usize = 4 << 20;
@@ -25,71 +23,6 @@ const XML_TAGS_MAX: usize = 128_000;
 /// What a decoded element may take, for each of its tags.
 const TAG_BYTES: usize = 200;
 const UNLEASED_BYTES_MAX: usize = 16 << 10;
-
-/// The bytes as they come from the client.
-pub(super) struct Raw {
-    body: Body,
-    rest: Bytes,
-    idle_timeout: Duration,
-    exchange: Exchange,
-}
-
-impl Raw {
-    /// From 1 to `bytes_max` bytes, or `None` at the end.
-    pub async fn next(&mut self, bytes_max: usize) -> Result<Option<Bytes>> {
-        while self.rest.is_empty() {
-            // Even an empty slice keeps its buffer alive.
-            self.rest = Bytes::new();
-            let piece = timeout(self.idle_timeout, self.body.next()).await;
-            let piece = piece.map_err(|_| {
-                refusal!(
-                    RequestTimeout,
-                    "the body was idle for {:?}, the limit",
-                    self.idle_timeout
-                )
-            })?;
-            self.exchange.0.lock().has_unread_body = piece.is_some() && !self.body.is_end_stream();
-            match piece {
-                Some(piece) => {
-                    self.rest = piece
-                        .map_err(|error| refusal!(IncompleteBody, "the body broke off: {error}"))?
-                }
-                None => return Ok(None),
-            }
-        }
-        Ok(Some(self.rest.split_to(bytes_max.min(self.rest.len()))))
-    }
-
-    /// Like `next`, where the body may not end.
-    pub async fn more(&mut self, bytes_max: usize) -> Result<Bytes> {
-        self.next(bytes_max)
-            .await?
-            .ok_or_else(|| refusal!(IncompleteBody, "the body ends early"))
-    }
-
-    /// Adds to `bytes` until they have `length`. A client that stalls loses its `lease` to others.
-    pub async fn assemble(
-        &mut self,
-        mut bytes: BytesMut,
-        length: usize,
-        lease: Option<&Lease>,
-    ) -> Result<Bytes> {
-        bytes.reserve(length - bytes.len());
-        while bytes.len() < length {
-            let more = self.more(length - bytes.len());
-            let piece = match lease {
-                None => more.await?,
-                Some(lease) => tokio::select! {
-                    biased;
-                    piece = more => piece?,
-                    error = lease.forfeited(bytes.len()) => return Err(error.into()),
-                },
-            };
-            bytes.extend_from_slice(&piece);
-        }
-        Ok(bytes.freeze())
-    }
-}
 
 /// Wraps a body so that it is read in bounded memory and time. A failure is left in the exchange.
 pub(super) fn guard(
@@ -102,12 +35,7 @@ pub(super) fn guard(
         return Body::empty();
     }
     exchange.0.lock().has_unread_body = true;
-    let raw = Raw {
-        body,
-        rest: Bytes::new(),
-        idle_timeout: resources.idle_timeout,
-        exchange: exchange.clone(),
-    };
+    let raw = Raw::new(body, resources.idle_timeout, exchange.clone());
     let (headers, resources, failures) = (headers.clone(), resources.clone(), exchange.clone());
     let pieces = stream::once(async move {
         let payload = headers

@@ -3,7 +3,7 @@
 
 use bytes::{Bytes, BytesMut};
 
-use super::body::Raw;
+use super::raw::Raw;
 use crate::s3::error::Result;
 use crate::wire::lease::{Lease, Pool};
 

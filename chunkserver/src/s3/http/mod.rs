@@ -7,6 +7,7 @@ mod exchange;
 mod framing;
 mod front;
 mod gate;
+mod raw;
 mod upkeep;
 
 #[cfg(test)]

@@ -1,0 +1,86 @@
+//! A request's bytes as they come from the client.
+
+use std::time::Duration;
+
+use bytes::{Bytes, BytesMut};
+use futures::StreamExt;
+use hyper::body::Body as _;
+use s3s::Body;
+use tokio::time::timeout;
+
+use super::exchange::Exchange;
+use crate::s3::error::Result;
+use crate::wire::lease::Lease;
+
+pub(super) struct Raw {
+    body: Body,
+    rest: Bytes,
+    idle_timeout: Duration,
+    pub exchange: Exchange,
+}
+
+impl Raw {
+    pub fn new(body: Body, idle_timeout: Duration, exchange: Exchange) -> Self {
+        Self {
+            body,
+            rest: Bytes::new(),
+            idle_timeout,
+            exchange,
+        }
+    }
+
+    /// From 1 to `bytes_max` bytes, or `None` at the end.
+    pub async fn next(&mut self, bytes_max: usize) -> Result<Option<Bytes>> {
+        while self.rest.is_empty() {
+            // Even an empty slice keeps its buffer alive.
+            self.rest = Bytes::new();
+            let piece = timeout(self.idle_timeout, self.body.next()).await;
+            let piece = piece.map_err(|_| {
+                refusal!(
+                    RequestTimeout,
+                    "the body was idle for {:?}, the limit",
+                    self.idle_timeout
+                )
+            })?;
+            self.exchange.0.lock().has_unread_body = piece.is_some() && !self.body.is_end_stream();
+            match piece {
+                Some(piece) => {
+                    self.rest = piece
+                        .map_err(|error| refusal!(IncompleteBody, "the body broke off: {error}"))?
+                }
+                None => return Ok(None),
+            }
+        }
+        Ok(Some(self.rest.split_to(bytes_max.min(self.rest.len()))))
+    }
+
+    /// Like `next`, where the body may not end.
+    pub async fn more(&mut self, bytes_max: usize) -> Result<Bytes> {
+        self.next(bytes_max)
+            .await?
+            .ok_or_else(|| refusal!(IncompleteBody, "the body ends early"))
+    }
+
+    /// Adds to `bytes` until they have `length`. A client that stalls loses its `lease` to others.
+    pub async fn assemble(
+        &mut self,
+        mut bytes: BytesMut,
+        length: usize,
+        lease: Option<&Lease>,
+    ) -> Result<Bytes> {
+        bytes.reserve(length - bytes.len());
+        while bytes.len() < length {
+            let more = self.more(length - bytes.len());
+            let piece = match lease {
+                None => more.await?,
+                Some(lease) => tokio::select! {
+                    biased;
+                    piece = more => piece?,
+                    error = lease.forfeited(bytes.len()) => return Err(error.into()),
+                },
+            };
+            bytes.extend_from_slice(&piece);
+        }
+        Ok(bytes.freeze())
+    }
+}
