@@ -22,7 +22,8 @@ const ADD: &str = "
     on conflict (pool) do update set url = $2, domain = coalesce($3, nodes.domain), capacity_bytes = $5,
         state = 'active', away_since = null, is_overdue = false, scrubbed_to = null, scrub_due = now()
     where coalesce($3, nodes.domain) = nodes.domain or nodes.state = 'removed' or (
-        not exists (select from shards where node = nodes.id) and not exists (select from intents where nodes.id = any(intents.nodes))
+        not exists (select from shards where node = nodes.id) and not exists (select from intents
+            where nodes.id = any(intents.nodes))
     )
     returning id";
 
@@ -163,7 +164,8 @@ impl Cluster {
             ));
         }
         let sql = "
-            update cluster set doubt = null, home = catalog_home(), epoch = greatest(epoch, $1) + $2 where doubt is not null
+            update cluster set doubt = null, home = catalog_home(), epoch = greatest(epoch, $1) + $2
+                where doubt is not null
             returning skip_numbers($3)";
         if self
             .shared

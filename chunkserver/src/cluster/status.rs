@@ -88,7 +88,8 @@ const SUMMARY: &str = "
         (select sum(chunks)::bigint from totals) as chunks,
         (select sum(bytes)::bigint from totals) as bytes,
         (select count(*) from (select from repairs limit 100000) counted) as repairs,
-        (select count(distinct key) from (select key from repairs join uses using (blob) where spare < 0 limit 100000) counted) as lost,
+        (select count(distinct key) from (select key from repairs join uses using (blob)
+            where spare < 0 limit 100000) counted) as lost,
         (select min(spare) from repairs where exists (select from shards where is_lost)) as spare,
         current_setting('synchronous_standby_names') as standbys,
         current_setting('fsync')::boolean as has_fsync,

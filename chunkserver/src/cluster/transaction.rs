@@ -93,7 +93,8 @@ impl<'a> Scope<'a> {
 }
 
 const LOCK: &str = "
-    select count(case when is_exclusive then pg_advisory_xact_lock(slot)::text else pg_advisory_xact_lock_shared(slot)::text end)
+    select count(case when is_exclusive then pg_advisory_xact_lock(slot)::text
+        else pg_advisory_xact_lock_shared(slot)::text end)
     from unnest($1::integer[], $2::boolean[]) wanted (slot, is_exclusive)";
 
 const LOAD: &str = "
@@ -109,12 +110,14 @@ const FIRST_KEYS: &str = "
 const STORE: &str = "
     with deleted as (delete from chunks where key = any($1)),
     unused as (
-        delete from uses using unnest($2::uuid[], $3::bytea[]) old (blob, key) where uses.blob = old.blob and uses.key = old.key
+        delete from uses using unnest($2::uuid[], $3::bytea[]) old (blob, key) where uses.blob = old.blob
+            and uses.key = old.key
     ),
     used as (insert into uses select * from unnest($4::uuid[], $5::bytea[])),
     counted as (update totals set chunks = chunks + $7, bytes = bytes + $8 where slot = $6)
     insert into chunks
-    select key, nextval('numbers'), length, crc32c, clock_timestamp(), attributes, extents, now() + make_interval(secs => rest)
+    select key, nextval('numbers'), length, crc32c, clock_timestamp(), attributes, extents,
+        now() + make_interval(secs => rest)
     from unnest($9::bytea[], $10::bigint[], $11::integer[], $12::bytea[], $13::bytea[], $14::float8[])
         new (key, length, crc32c, attributes, extents, rest)
     on conflict (key) do update set length = excluded.length, crc32c = excluded.crc32c,

@@ -64,10 +64,12 @@ pub async fn find(catalog: &Catalog, id: BlobId) -> Result<Option<Blob>> {
 pub const QUEUE: &str = "
     insert into repairs (blob, spare)
     select id, greatest(-1, kept - data_shards) from blobs, lateral (
-        select count(*) filter (where not is_lost and not is_gone) as kept, bool_or(is_lost or is_gone or state <> 'active') as is_unsound
+        select count(*) filter (where not is_lost and not is_gone) as kept,
+            bool_or(is_lost or is_gone or state <> 'active') as is_unsound
         from shards join nodes on nodes.id = node where blob = blobs.id
     ) counted
-    where id = any($1) and dead_since is null and (is_unsound or exists (select from repairs where blob = id)) order by id
+    where id = any($1) and dead_since is null and (is_unsound or exists (select
+        from repairs where blob = id)) order by id
     on conflict (blob) do update set spare = excluded.spare,
         due = case when $2 and repairs.failures > 0 then now() else repairs.due end,
         failures = case when $2 then 0 else repairs.failures end

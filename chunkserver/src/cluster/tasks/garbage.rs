@@ -39,7 +39,8 @@ const BURY_BLOBS: &str = "
 /// Takes rows for a while, so that gateways share the work.
 const CLAIM: &str = "
     update garbage set due = now() + make_interval(secs => $3) where (node, blob, intent) in (
-        select node, blob, intent from garbage where node = $1 and due < now() order by due limit $2 for update skip locked
+        select node, blob, intent from garbage where node = $1 and due < now()
+            order by due limit $2 for update skip locked
     ) returning blob, intent";
 
 const FORGET: &str = "

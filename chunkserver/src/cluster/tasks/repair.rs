@@ -30,7 +30,8 @@ const ADVANCE: &str = "
 
 /// Each failure doubles the wait, so that blobs which cannot be mended leave time for the others.
 const POSTPONE: &str = "
-    update repairs set due = now() + make_interval(secs => $2 * 2 ^ least(failures, 10)), failures = failures + 1 where blob = $1";
+    update repairs set due = now() + make_interval(secs => $2 * 2 ^ least(failures, 10)),
+        failures = failures + 1 where blob = $1";
 
 const DONE: &str = "
     delete from repairs where blob = $1 and not exists (
@@ -56,7 +57,8 @@ const UNSOUND: &str = "
 /// Whether no other shard of the blob $1 shares a domain with one of the shards $2.
 const IS_SPREAD: &str = "
     select not exists (
-        select from shards join nodes on id = node where blob = $1 group by domain having count(*) > 1 and bool_or(shard = any($2))
+        select from shards join nodes on id = node where blob = $1 group by domain having count(*) > 1
+            and bool_or(shard = any($2))
     )";
 
 /// Queues the next page of blobs for each node that has a pass.

@@ -24,7 +24,8 @@ const CLAIM_CHUNK: &str = "
 
 const CLAIM_BLOB: &str = "
     update blobs set rewrite_due = now() + make_interval(secs => $1) where id = (
-        select id from blobs where rewrite_due <= now() and dead_since is null order by rewrite_due limit 1 for update skip locked
+        select id from blobs where rewrite_due <= now() and dead_since is null
+            order by rewrite_due limit 1 for update skip locked
     ) returning id, (select key from uses where blob = id limit 1)";
 
 pub async fn step(shared: Arc<Shared>) -> Result<bool> {

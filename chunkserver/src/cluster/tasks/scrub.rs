@@ -19,7 +19,8 @@ const PAGE_PAUSE: Duration = Duration::from_millis(20);
 const LOSS_INTERVAL: Duration = Duration::from_secs(5);
 
 const ADVANCE: &str = "
-    update nodes set scrubbed_to = $3, scrub_due = case when $3::uuid is null then now() + interval '7 days' else scrub_due end
+    update nodes set scrubbed_to = $3, scrub_due = case when $3::uuid is null then now() + interval '7 days'
+        else scrub_due end
     where id = $1 and scrubbed_to is not distinct from $2";
 
 fn shards_of(page: &Page) -> BTreeSet<(BlobId, IntentId)> {

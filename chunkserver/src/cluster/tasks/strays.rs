@@ -14,7 +14,8 @@ use crate::{ErrorKind, Result};
 /// Those of the shards $2, $3 on the node $1 that nothing names, and whether their blobs exist. One
 /// snapshot sees a shard's intent or what became of it, because one transaction ends the intent.
 const STRAYS: &str = "
-    select blob, intent, exists (select from blobs where id = blob) from unnest($2::uuid[], $3::bigint[]) listed (blob, intent)
+    select blob, intent, exists (select from blobs where id = blob)
+        from unnest($2::uuid[], $3::bigint[]) listed (blob, intent)
     where not exists (select from shards where node = $1 and blob = listed.blob and intent = listed.intent)
         and not exists (select from garbage where node = $1 and blob = listed.blob and intent = listed.intent)
         and not exists (select from intents where id = listed.intent)";

@@ -36,7 +36,8 @@ const NOTE_SIGHTS: &str = "
         is_overdue = capacity is null and coalesce(away_since, now()) <= now() - make_interval(secs => $3),
         capacity_bytes = coalesce(capacity, capacity_bytes)
     from (
-        select id, capacity, is_overdue as was_overdue from unnest($1::integer[], $2::bigint[]) seen (id, capacity) join nodes using (id)
+        select id, capacity, is_overdue as was_overdue
+            from unnest($1::integer[], $2::bigint[]) seen (id, capacity) join nodes using (id)
         where case when capacity is null
             then away_since is null or (not is_overdue and away_since <= now() - make_interval(secs => $3))
             else away_since is not null or capacity <> capacity_bytes end
