@@ -4,8 +4,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use chunkserver::Cluster;
 use chunkserver::cluster::{ClusterStatus, NodeId, NodeState, NodeStatus, Salvage};
+use chunkserver::{Advice, Cluster};
 use serde_json::json;
 
 use super::salvage;
@@ -259,12 +259,17 @@ async fn wait(
             "chunks that lack too many shards: {}; `chunkserver ls --lost` names them",
             status.lost_chunks
         );
-        if let Some(hosts) = status
-            .advice
-            .iter()
-            .find(|advice| advice.subject == "hosts" && status.repairs > 0)
+        let is_obstacle = |advice: &&Advice| {
+            ["hosts", "repairs"].contains(&&*advice.subject) && status.repairs > 0
+        };
+        if let Some(Advice {
+            subject,
+            problem,
+            action,
+            ..
+        }) = status.advice.iter().find(is_obstacle)
         {
-            bail!("hosts: {}; {}", hosts.problem, hosts.action);
+            bail!("{subject}: {problem}; {action}");
         }
         spinner.set_prefix(format!(
             "waiting for the gateways; blobs to repair: {}",

@@ -88,6 +88,7 @@ const SUMMARY: &str = "
         (select sum(chunks)::bigint from totals) as chunks,
         (select sum(bytes)::bigint from totals) as bytes,
         (select count(*) from (select from repairs limit 100000) counted) as repairs,
+        (select count(*) from (select failures from repairs limit 100000) counted where failures >= 3) as stuck,
         (select count(distinct key) from (select key from repairs join uses using (blob)
             where spare < 0 limit 100000) counted) as lost,
         (select min(spare) from repairs where exists (select from shards where is_lost)) as spare,
@@ -254,6 +255,14 @@ fn advise(status: &ClusterStatus, view: &View, row: &Row) -> Vec<Advice> {
             "hosts",
             format!("{domains} of the {width} that a blob needs are online, so {effect}"),
             "bring nodes back, or add some with `cluster add`",
+        );
+    }
+    if let stuck @ 1.. = row.get::<_, i64>("stuck") {
+        let action = "see that other hosts have room; a gateway logs each cause at the debug level";
+        add(
+            "repairs",
+            format!("those of {stuck} blobs keep failing"),
+            action,
         );
     }
     let (standbys, parity) = (status.catalog_failures_tolerated, view.parity_shards);

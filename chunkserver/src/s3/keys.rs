@@ -6,7 +6,8 @@ use std::sync::Arc;
 
 use glob::Pattern;
 use s3s::auth::SecretKey;
-use serde::Deserialize;
+use serde::de::IntoDeserializer;
+use serde::{Deserialize, Deserializer};
 
 use super::error::Result;
 use crate::wire::{credentials, invalid};
@@ -45,8 +46,18 @@ struct Entry {
     access_key: String,
     /// Of any type, because the error about a wrong type would quote it.
     secret_key: toml::Value,
+    #[serde(deserialize_with = "role_in_any_case")]
     role: Role,
     buckets: Option<Vec<String>>,
+}
+
+fn role_in_any_case<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Role, D::Error> {
+    Role::deserialize(
+        String::deserialize(deserializer)?
+            .trim()
+            .to_lowercase()
+            .into_deserializer(),
+    )
 }
 
 impl Keys {
@@ -153,7 +164,7 @@ mod tests {
     use super::*;
 
     const ENTRY: &str =
-        "[[key]]\r\naccess_key = ' a '\r\nsecret_key = 'hush'\r\nrole = 'append'\r\n";
+        "[[key]]\r\naccess_key = ' a '\r\nsecret_key = 'hush'\r\nrole = 'Append'\r\n";
 
     #[test]
     fn patterns_limit_a_key_and_an_empty_list_allows_nothing() {
@@ -183,7 +194,7 @@ mod tests {
                 "key 1: the secret_key must be text",
             ),
             (
-                ENTRY.replace("append", "root"),
+                ENTRY.replace("Append", "root"),
                 "line 4: unknown variant `root`",
             ),
             (ENTRY.replace(" a ", "a/b"), "key 1: an access_key"),
