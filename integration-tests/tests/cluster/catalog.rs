@@ -155,6 +155,18 @@ async fn without_the_catalog_calls_are_unavailable_and_a_salvage_still_works() {
         trial.address("metrics-1")
     );
     trial.ok(&format!("{metrics} >metrics; promtool check metrics <metrics; grep -x 'chunkserver_cluster_failures_tolerated 1' metrics"));
+    let rules = include_str!("../../../packaging/alerts.yml")
+        .split_once("name: chunkserver-cluster")
+        .unwrap()
+        .1;
+    for name in rules
+        .split(|c: char| !c.is_ascii_alphanumeric() && c != '_')
+        .filter(|word| word.starts_with("chunkserver_"))
+    {
+        trial.ok(&format!(
+            "grep -q '^# TYPE {name} ' metrics || {{ echo {name} >&2; false; }}"
+        ));
+    }
     assert!(
         trial
             .ok("chunkserver cluster status")

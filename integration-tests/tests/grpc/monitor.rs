@@ -34,6 +34,8 @@ async fn alert_rules_use_only_metrics_that_exist() {
     node.client().await.label_drive(0, "left").await.unwrap();
     let metrics = node.http("GET /metrics", "").await;
     let rules = include_str!("../../../packaging/alerts.yml");
+    // The tests of clusters check the rest against a gateway.
+    let (rules, _) = rules.split_once("name: chunkserver-cluster").unwrap();
     let words = rules.split(|c: char| !c.is_ascii_alphanumeric() && c != '_');
     let names: Vec<_> = words.filter(|w| w.starts_with("chunkserver_")).collect();
     assert!(!names.is_empty());
