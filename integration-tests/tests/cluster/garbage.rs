@@ -198,7 +198,7 @@ async fn an_s3_download_outlives_a_delete_through_another_gateway() {
     let trial = Trial::start("data=2 parity=1 nodes=3 gateways=2", HASTY);
     trial.ok(
         "head -c 100M /dev/urandom >object; aws s3 mb s3://box; aws s3 cp object s3://box/a
-         export AWS_CONFIG_FILE=aws.conf; aws configure set s3.signature_version s3v4
+         export AWS_CONFIG_FILE=$PWD/aws.conf; aws configure set s3.signature_version s3v4
          curl -fsS --noproxy '*' $(aws s3 presign s3://box/a) | {
            dd bs=1 count=1 status=none; touch began; until [[ -f resume ]]; do sleep 0.1; done; cat
          } >copy 2>/dev/null &

@@ -340,7 +340,8 @@ async fn a_shard_that_its_node_lists_as_lost_is_repaired() {
         .await
         .unwrap();
     let before = trial.shards([1]).await;
-    trial.control("kill KILL node-1");
+    // After a crash, the node would take the damage for a write that was cut off.
+    trial.control("stop");
     for drive in 0..4 {
         let file = File::options()
             .read(true)
@@ -356,7 +357,7 @@ async fn a_shard_that_its_node_lists_as_lost_is_repaired() {
             offset = start + 4096;
         }
     }
-    trial.control("up node-1");
+    trial.control("up");
     trial.refused(
         &format!(
             "chunkserver scrub --wait --server {}",
@@ -370,5 +371,13 @@ async fn a_shard_that_its_node_lists_as_lost_is_repaired() {
     )
     .await;
     trial.control("kill KILL node-2");
-    assert!(cluster.get("a", GetOptions::new()).await.unwrap() == data);
+    assert!(
+        trial
+            .cluster()
+            .await
+            .get("a", GetOptions::new())
+            .await
+            .unwrap()
+            == data
+    );
 }
