@@ -219,6 +219,11 @@ def catalog(binary: Path, _: str) -> str:
         with running(
             binary, tempfile.gettempdir(), "data=2", "parity=1", "nodes=4"
         ) as trial:
+            # The first scrub would take the filler's shards for lost ones.
+            while (
+                trial.sql("select count(*) from nodes where scrub_due <= now()") != "0"
+            ):
+                time.sleep(0.1)
             trial.sql(FILL.format(count=count, stride=2**60 // count))
             trial.sql("vacuum analyze")
             size = int(trial.sql("select pg_database_size(current_database())"))

@@ -37,7 +37,7 @@ impl ClusterOptions {
             memory_budget: 1 << 30,
             has_upkeep: true,
             repair_grace: Duration::from_secs(3600),
-            repair_bytes_per_second: 200_000_000,
+            repair_bytes_per_second: 1_000_000_000,
             garbage_grace: Duration::from_secs(3600),
         }
     }
@@ -80,7 +80,7 @@ impl ClusterOptions {
         self
     }
 
-    /// The most bytes that repairs and rewrites read each second. Default: 200 MB.
+    /// The most bytes that repairs and rewrites read each second. Default: 1 GB.
     pub fn repair_rate(mut self, bytes_per_second: u64) -> Self {
         self.repair_bytes_per_second = bytes_per_second;
         self

@@ -98,7 +98,7 @@ settings! {
     #[arg(help_heading = "Cluster", value_name = "DURATION")]
     #[serde(deserialize_with = "parsed")]
     repair_grace: Delay,
-    /// The most that this gateway reads each second for repairs and rewrites [default: 200MB]
+    /// The most that this gateway reads each second for repairs and rewrites [default: 1GB]
     #[arg(help_heading = "Cluster", value_name = "SIZE")]
     #[serde(deserialize_with = "parsed")]
     repair_rate: Size,
