@@ -167,6 +167,8 @@ async fn cost_of_a_page() {
         fill(&rig, "deleted", count, true).await;
         fill(&rig, "present", count, false).await;
         rig.store.checkpoint().await.unwrap();
+        // The store's background work shares this thread, and would count as the listing's.
+        tokio::time::sleep(std::time::Duration::from_secs(600)).await;
         let middle = count / 2;
         for (query, entries) in [
             ("list-type=2".into(), 1000),
