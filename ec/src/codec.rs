@@ -6,17 +6,14 @@
 
 use reed_solomon_erasure::galois_8;
 
+use crate::kernel::{Kernel, Sums, Weights};
 use crate::{Error, Result};
 
 /// The most data and parity shards in a stripe.
 pub const SHARDS_MAX: usize = 32;
 
-/// All outputs are computed for this much of the sources before moving on, so that the sources
-/// come from memory once and then from the first-level cache.
-const TILE_BYTES: usize = 4096;
-
-/// The factor of each source in one output shard.
-type Weights = [u8; SHARDS_MAX];
+/// How much parity [`Codec::verify`] computes at a time.
+const VERIFIED_BYTES: usize = 4096;
 
 /// A Reed-Solomon code with k data shards and m parity shards, numbered in that order.
 #[derive(Clone, Debug)]
@@ -35,7 +32,6 @@ impl Codec {
                 parity: parity_shards,
             });
         }
-        check_cpu()?;
         let sources: Vec<u8> = (0..data_shards as u8).collect();
         let parity_weights = (data_shards..shards)
             .map(|target| weights(&sources, target as u8))
@@ -60,12 +56,12 @@ impl Codec {
     pub fn encode(&self, data: &[&[u8]], parity: &mut [&mut [u8]]) -> Result<()> {
         check_count(data.len(), self.data_shards)?;
         check_count(parity.len(), self.parity_shards())?;
-        let length = common_length(data, parity.iter().map(|shard| shard.len()))?;
-        for (start, end) in tiles(length) {
-            for (weights, shard) in self.parity_weights.iter().zip(parity.iter_mut()) {
-                weighted_sum(weights, data, start, &mut shard[start..end]);
-            }
-        }
+        common_length(data, parity.iter().map(|shard| shard.len()))?;
+        Kernel::best().run(&mut Sums {
+            rows: &self.parity_weights,
+            sources: data,
+            outputs: parity,
+        });
         Ok(())
     }
 
@@ -74,14 +70,15 @@ impl Codec {
         check_count(shards.len(), self.data_shards + self.parity_shards())?;
         let (data, parity) = shards.split_at(self.data_shards);
         let length = common_length(data, parity.iter().map(|shard| shard.len()))?;
-        let mut scratch = [0; TILE_BYTES];
-        for (start, end) in tiles(length) {
-            let expected = &mut scratch[..end - start];
-            for (weights, shard) in self.parity_weights.iter().zip(parity) {
-                weighted_sum(weights, data, start, expected);
-                if *expected != shard[start..end] {
-                    return Ok(false);
-                }
+        let mut scratch = vec![[0; VERIFIED_BYTES]; parity.len()];
+        for start in (0..length).step_by(VERIFIED_BYTES) {
+            let tile = start..length.min(start + VERIFIED_BYTES);
+            let data: Vec<_> = data.iter().map(|shard| &shard[tile.clone()]).collect();
+            let mut expected: Vec<_> = scratch.iter_mut().map(|s| &mut s[..tile.len()]).collect();
+            self.encode(&data, &mut expected)?;
+            let mut pairs = expected.iter().zip(parity);
+            if pairs.any(|(expected, shard)| **expected != shard[tile.clone()]) {
+                return Ok(false);
             }
         }
         Ok(true)
@@ -107,16 +104,17 @@ impl Codec {
             }
             (indices[slot], sources[slot]) = (point, shard);
         }
-        let length = common_length(&sources[..k], wanted.iter().map(|(_, shard)| shard.len()))?;
+        common_length(&sources[..k], wanted.iter().map(|(_, shard)| shard.len()))?;
         let rows = wanted
             .iter()
             .map(|(index, _)| Ok(weights(&indices[..k], self.point(*index)?)))
             .collect::<Result<Vec<_>>>()?;
-        for (start, end) in tiles(length) {
-            for (weights, (_, shard)) in rows.iter().zip(wanted.iter_mut()) {
-                weighted_sum(weights, &sources[..k], start, &mut shard[start..end]);
-            }
-        }
+        let mut outputs: Vec<_> = wanted.iter_mut().map(|(_, shard)| &mut **shard).collect();
+        Kernel::best().run(&mut Sums {
+            rows: &rows,
+            sources: &sources[..k],
+            outputs: &mut outputs,
+        });
         Ok(())
     }
 
@@ -128,6 +126,12 @@ impl Codec {
         }
         Ok(index as u8)
     }
+}
+
+/// Names the instructions that compute parity on this processor, such as `AVX2`. It is for the benchmark.
+#[doc(hidden)]
+pub fn kernel_name() -> &'static str {
+    Kernel::best().name()
 }
 
 /// Lagrange's weights for the value at `target`, given those at the distinct `sources`.
@@ -144,21 +148,6 @@ fn weights(sources: &[u8], target: u8) -> Weights {
     weights
 }
 
-/// Fills `tile`, which is not empty, from the bytes at `start` of each source.
-fn weighted_sum(weights: &Weights, sources: &[&[u8]], start: usize, tile: &mut [u8]) {
-    let end = start + tile.len();
-    galois_8::mul_slice(weights[0], &sources[0][start..end], tile);
-    for (&weight, source) in weights.iter().zip(sources).skip(1) {
-        galois_8::mul_slice_xor(weight, &source[start..end], tile);
-    }
-}
-
-fn tiles(length: usize) -> impl Iterator<Item = (usize, usize)> {
-    (0..length)
-        .step_by(TILE_BYTES)
-        .map(move |start| (start, length.min(start + TILE_BYTES)))
-}
-
 fn check_count(given: usize, needed: usize) -> Result<()> {
     if given != needed {
         return Err(Error::ShardCount { given, needed });
@@ -173,20 +162,4 @@ fn common_length(sources: &[&[u8]], outputs: impl Iterator<Item = usize>) -> Res
         Some(other) => Err(Error::ShardLength { first, other }),
         None => Ok(first),
     }
-}
-
-/// On x86-64, `simd-accel` compiles its C with `-march=haswell` and checks nothing at run time.
-/// Elsewhere it uses only what the target always has.
-fn check_cpu() -> Result<()> {
-    #[cfg(target_arch = "x86_64")]
-    for (feature, present) in [
-        ("AVX2", is_x86_feature_detected!("avx2")),
-        ("BMI1", is_x86_feature_detected!("bmi1")),
-        ("BMI2", is_x86_feature_detected!("bmi2")),
-    ] {
-        if !present {
-            return Err(Error::UnsupportedCpu(feature));
-        }
-    }
-    Ok(())
 }

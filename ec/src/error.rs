@@ -17,11 +17,8 @@ pub enum Error {
         /// The m that was asked for.
         parity: usize,
     },
-    /// The processor cannot run the SIMD routines.
-    #[error(
-        "this processor lacks {0}, which the parity routines need; use an Intel Haswell (2013), \
-         an AMD Excavator (2015) or newer, and let a virtual machine see the host's features"
-    )]
+    /// Never returned: the codec runs on any processor.
+    #[error("this processor lacks {0}")]
     UnsupportedCpu(&'static str),
     /// The call got the wrong number of shards.
     #[error("{given} shards were given where {needed} are needed")]

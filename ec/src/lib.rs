@@ -17,7 +17,12 @@
 mod codec;
 mod crc;
 mod error;
+mod kernel;
+// Only `chunkserver` uses this. It is here because it has to be optimised in test builds too.
+#[cfg(feature = "md5")]
+#[doc(hidden)]
+pub mod md5;
 
-pub use codec::{Codec, SHARDS_MAX};
+pub use codec::{Codec, SHARDS_MAX, kernel_name};
 pub use crc::{crc32c, crc32c_append, crc32c_combine};
 pub use error::{Error, Result};

@@ -142,6 +142,16 @@ proptest::proptest! {
     }
 
     #[test]
+    fn the_crc_matches_the_crc32c_crate_at_any_length_and_alignment(
+        before in any::<u32>(),
+        start in 0..64usize,
+        length in proptest::prop_oneof![8100..8300usize, 0..300_000usize],
+    ) {
+        let bytes = &noise(before, start + length)[start..];
+        assert_eq!(crc32c_append(before, bytes), crc32c::crc32c_append(before, bytes));
+    }
+
+    #[test]
     fn combine_matches_the_crc32c_crate_at_any_length(
         (first, second, bits) in any::<(u32, u32, usize)>(),
         shift in 0..usize::BITS,

@@ -10,10 +10,13 @@ type InitTables = unsafe extern "C" fn(c_int, c_int, *const u8, *mut u8);
 /// `ec_encode_data(length, k, rows, tables, sources, outputs)`.
 type EncodeData =
     unsafe extern "C" fn(c_int, c_int, c_int, *const u8, *const *const u8, *const *mut u8);
+/// `crc32_iscsi(bytes, length, state)` of `crc.h`.
+type Crc32Iscsi = unsafe extern "C" fn(*const u8, c_int, u32) -> u32;
 
 /// Multiplies six shards by one matrix of two rows.
 pub struct Isal {
     encode_data: EncodeData,
+    crc32_iscsi: Crc32Iscsi,
     tables: [u8; 32 * 6 * 2],
     _library: Library,
 }
@@ -30,10 +33,17 @@ impl Isal {
             init_tables(6, 2, matrix.as_ptr(), tables.as_mut_ptr());
             Ok(Self {
                 encode_data: *library.get(b"ec_encode_data")?,
+                crc32_iscsi: *library.get(b"crc32_iscsi")?,
                 tables,
                 _library: library,
             })
         }
+    }
+
+    pub fn crc32c(&self, bytes: &[u8]) -> u32 {
+        let length = c_int::try_from(bytes.len()).unwrap();
+        // SAFETY: it reads `length` bytes, and nothing else.
+        !unsafe { (self.crc32_iscsi)(bytes.as_ptr(), length, !0) }
     }
 
     pub fn multiply(&self, sources: [&[u8]; 6], outputs: [&mut [u8]; 2]) {

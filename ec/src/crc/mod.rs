@@ -1,5 +1,13 @@
 //! CRC32C (Castagnoli).
 
+#[cfg(target_arch = "x86_64")]
+mod x86;
+
+use crc_fast::{CrcAlgorithm, Digest};
+
+/// From this length on `crc-fast` is well ahead, because it also uses the vector units.
+const LONG_BYTES_MIN: usize = 8 << 10;
+
 /// The generator polynomial without its top term. Bit 31 is x^0, as in a CRC.
 const POLYNOMIAL: u32 = 0x82f6_3b78;
 const ONE: u32 = 1 << 31;
@@ -23,12 +31,19 @@ static SHIFTS: [[u32; 256]; 8] = {
 
 /// The CRC32C of `data`.
 pub fn crc32c(data: &[u8]) -> u32 {
-    crc32c::crc32c(data)
+    crc32c_append(0, data)
 }
 
 /// The CRC32C of the bytes whose CRC is `crc`, followed by `data`.
 pub fn crc32c_append(crc: u32, data: &[u8]) -> u32 {
-    crc32c::crc32c_append(crc, data)
+    #[cfg(target_arch = "x86_64")]
+    let (crc, data) = x86::append_spans(crc, data);
+    if data.len() < LONG_BYTES_MIN {
+        return crc32c::crc32c_append(crc, data);
+    }
+    let mut digest = Digest::new_with_init_state(CrcAlgorithm::Crc32Iscsi, u64::from(!crc));
+    digest.update(data);
+    digest.finalize() as u32
 }
 
 /// The CRC32C of two runs of bytes, one after the other, from their CRCs.
@@ -51,8 +66,12 @@ const fn multiply(left: u32, mut right: u32) -> u32 {
     let mut power = 0;
     while power < 32 {
         product ^= right & ((left >> (31 - power)) & 1).wrapping_neg();
-        right = (right >> 1) ^ (POLYNOMIAL & (right & 1).wrapping_neg());
+        right = times_x(right);
         power += 1;
     }
     product
+}
+
+const fn times_x(value: u32) -> u32 {
+    (value >> 1) ^ (POLYNOMIAL & (value & 1).wrapping_neg())
 }
