@@ -1,5 +1,6 @@
 //! The default choice of a segment's members.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use rand::{RngExt, SeedableRng};
@@ -12,8 +13,11 @@ use crate::{Candidate, ZoneAddress, ZoneRequest, placeable_in_domains};
 /// It keeps to the limit on members in one failure domain.
 ///
 /// Before chance come, in this order: domains and drives so empty that leaving them out would
-/// strand space, failure domains that hold the fewest members so far, and drives with the fewest
-/// open segments. Random members let a rebuild read from every drive of the pool.
+/// strand space, failure domains that hold the fewest members so far, drives with no open segment,
+/// and of the others those that may overlap, with the least backlog and the fewest open segments.
+/// While most drives are in use, idle ones come from the domains that have most of them, so that
+/// those left over can still form a segment. Random members let a rebuild read from every drive of
+/// the pool.
 pub fn pick_zones(request: &ZoneRequest<'_>) -> Vec<ZoneAddress> {
     let mut rng = Xoshiro256PlusPlus::seed_from_u64(request.seed);
     let members_max = request.domain_members_max.unwrap_or(request.count);
@@ -39,6 +43,13 @@ pub fn pick_zones(request: &ZoneRequest<'_>) -> Vec<ZoneAddress> {
         .collect();
     draws.sort_by(|a, b| a.0.total_cmp(&b.0));
 
+    let is_idle = |candidate: &&Candidate| candidate.open_segments == 0;
+    let idle = || request.candidates.iter().filter(is_idle);
+    let mut idle_per_domain: BTreeMap<&str, usize> = BTreeMap::new();
+    if 2 * idle().count() < request.candidates.len() {
+        idle().for_each(|candidate| *idle_per_domain.entry(&candidate.domain).or_default() += 1);
+    }
+
     let mut per_domain: BTreeMap<&str, usize> = BTreeMap::new();
     let mut zones = Vec::with_capacity(request.count);
     while zones.len() < request.count {
@@ -53,7 +64,12 @@ pub fn pick_zones(request: &ZoneRequest<'_>) -> Vec<ZoneAddress> {
                         members >= quotas[domain],
                         candidate.free_zones < placeable,
                         if domain.is_empty() { 0 } else { members },
-                        candidate.open_segments,
+                        (candidate.open_segments > 0).then_some((
+                            !candidate.may_overlap,
+                            candidate.backlog_bytes,
+                            candidate.open_segments,
+                        )),
+                        Reverse(idle_per_domain.get(domain)),
                         index,
                     )
                 })
@@ -150,6 +166,39 @@ mod tests {
                 placed += 1;
             }
             assert_eq!(placed, placeable_in_domains(&domains, 8, 2), "{domains:?}");
+        }
+    }
+
+    #[test]
+    fn a_segment_that_has_to_overlap_takes_the_idle_drives_and_those_with_least_backlog() {
+        let mut candidates = drives(&[50; 14]);
+        for candidate in &mut candidates {
+            candidate.open_segments = usize::from(candidate.drive >= 6);
+            candidate.backlog_bytes = u64::from(100 - candidate.drive);
+        }
+        let mut picked: Vec<_> = pick(&candidates, 1).iter().map(|zone| zone.drive).collect();
+        picked.sort_unstable();
+        assert_eq!(picked, [0, 1, 2, 3, 4, 5, 12, 13]);
+
+        (6..9).for_each(|drive| candidates[drive].may_overlap = true);
+        let mut picked: Vec<_> = pick(&candidates, 1).iter().map(|zone| zone.drive).collect();
+        picked.sort_unstable();
+        assert_eq!(picked, [0, 1, 2, 3, 4, 5, 7, 8]);
+    }
+
+    #[test]
+    fn a_busy_pool_leaves_its_idle_drives_spread_over_the_domains() {
+        let mut candidates = drives(&[50; 36]);
+        for candidate in &mut candidates {
+            candidate.domain = (candidate.drive % 6).to_string();
+            candidate.open_segments = usize::from(candidate.drive >= 14);
+        }
+        for seed in 0..50 {
+            let mut per_shelf = [0; 6];
+            for zone in pick(&candidates, seed) {
+                per_shelf[zone.drive as usize % 6] += 1;
+            }
+            assert_eq!(per_shelf, [2, 2, 1, 1, 1, 1]);
         }
     }
 

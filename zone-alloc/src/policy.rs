@@ -13,7 +13,8 @@ pub trait Allocator: Send + 'static {
         crate::pick_zones(request)
     }
 
-    /// Picks the segment that takes a writer's next bytes.
+    /// Picks the segment that takes a writer's next bytes. Bytes that are written together stay
+    /// there until it is full.
     fn choose_segment(&mut self, request: &SegmentRequest<'_>) -> Placement;
 
     /// Says whether to write buffered bytes now. Whatever the answer, the store writes them when
@@ -70,6 +71,10 @@ pub struct Candidate {
     pub free_zones: u64,
     /// How many segments are being written to it.
     pub open_segments: usize,
+    /// The bytes that wait to be read or written there.
+    pub backlog_bytes: u64,
+    /// Whether the segment is for [`Placement::Overlap`], and this is one of the drives for that.
+    pub may_overlap: bool,
     /// The zones to choose from, in ascending order. Never empty.
     pub offered_zones: Vec<u32>,
 }
@@ -88,6 +93,15 @@ pub struct SegmentRequest<'a> {
     pub can_open: bool,
     /// Whether enough drives for a whole segment have no open segment.
     pub drives_idle: bool,
+    /// Whether fewer drives than that are idle, and a new segment may share a few busy ones.
+    pub can_overlap: bool,
+    /// What a new segment would meet, on the drives that have no open segment and then on those
+    /// with the least backlog, among those few if it overlaps.
+    pub new_segment: OpenSegment,
+    /// How many of `segments` a drive holds, on average.
+    pub segments_per_drive: f64,
+    /// The share of the drives' time that clients have lately taken, from 0 to 1.
+    pub busy_share: f64,
 }
 
 /// A segment that takes stripes.
@@ -96,12 +110,20 @@ pub struct SegmentRequest<'a> {
 pub struct OpenSegment {
     /// The bytes that wait to be written at its busiest drive.
     pub backlog_bytes: u64,
+    /// The mean of that over its drives.
+    pub mean_backlog_bytes: u64,
+    /// The share of its drives that would have to seek, because they last got another segment's
+    /// stripe. It is 0 on drives that do not seek.
+    pub seeking_share: f64,
     /// The bytes of each member that wait to be written.
     pub unwritten_bytes: u64,
     /// The bytes of small chunks that wait for more to share their stripe.
     pub gathered_bytes: u64,
     /// How many unfinished writers last wrote to it.
     pub writers: usize,
+    /// How many of those were too slow for their chunk to be kept in memory until its end. The
+    /// rest of such a chunk is read without a seek only if it follows here.
+    pub spilled_writers: usize,
 }
 
 /// Where a writer's next bytes go.
@@ -112,6 +134,10 @@ pub enum Placement {
     Segment(usize),
     /// To a new segment. Needs [`SegmentRequest::can_open`].
     NewSegment,
+    /// To a new segment on the idle drives and a few busy ones. The store keeps such segments to
+    /// one small group of drives, so that the others need not seek. Needs
+    /// [`SegmentRequest::can_overlap`].
+    Overlap,
 }
 
 /// Bytes in memory that could be written now: one writer's, or a stripe of small chunks.

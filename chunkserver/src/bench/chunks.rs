@@ -54,6 +54,8 @@ impl Writer {
 pub struct OwnChunks<T> {
     pub target: T,
     pub prefix: String,
+    /// Whether the bytes that are read are compared with those that were written.
+    pub compares: bool,
     payload: Payload,
     next_number: AtomicU64,
 }
@@ -63,6 +65,7 @@ impl<T: Chunks> OwnChunks<T> {
         Self {
             target,
             prefix: prefix.into(),
+            compares: true,
             payload,
             next_number: AtomicU64::new(0),
         }
@@ -162,7 +165,9 @@ impl<T: Chunks> OwnChunks<T> {
         let mut received = 0;
         while let Some(piece) = pieces.try_next().await.with_context(reading)? {
             let at = offset + received;
-            if let Some(wrong) = self.payload.first_wrong_byte(chunk.seed, at, &piece) {
+            if self.compares
+                && let Some(wrong) = self.payload.first_wrong_byte(chunk.seed, at, &piece)
+            {
                 bail!("{key} came back with a wrong byte at offset {wrong}");
             }
             received += piece.len() as u64;

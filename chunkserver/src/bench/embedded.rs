@@ -1,20 +1,21 @@
-//! `bench embedded`: the store in this process, on emulated drives, in real time.
+//! `bench embedded`: the store in this process, on emulated or free drives, in real time.
 
-use std::path::PathBuf;
-use std::sync::Arc;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use chunkserver::device::{Emulation, Paths};
+use chunkserver::device::{DriveSource, Emulation, Paths};
 use chunkserver::{FormatOptions, Store};
 use tempfile::TempDir;
 use tokio_util::sync::CancellationToken;
 
 use super::chunks::OwnChunks;
+use super::free_drives::FreeDrives;
 use super::generator::Generator;
-use super::load::{Load, Step};
+use super::load::{Load, Step, Work};
 use super::payload::Payload;
 use super::pool::{Allocator, Pool};
 use super::results::{Output, Results};
+use super::row::ratio;
 use super::signals::Interrupts;
 use crate::cli_common::process::block_on;
 
@@ -24,6 +25,9 @@ pub struct Args {
     /// Where to make the drives' files, which are removed afterwards [default: $TMPDIR]
     #[arg(long, value_name = "DIR")]
     dir: Option<PathBuf>,
+    /// Use drives that take no time and no processor work, and that hold in memory what is to be read
+    #[arg(long, conflicts_with = "dir")]
+    free_drives: bool,
     /// The allocators to run, each on pools of its own
     #[arg(long, value_delimiter = ',', default_value = "fill")]
     allocator: Vec<Allocator>,
@@ -38,12 +42,15 @@ pub struct Args {
 pub fn run(args: Args) -> Result<()> {
     let steps = args.load.steps()?;
     let dir = args.dir.clone().unwrap_or_else(std::env::temp_dir);
+    let drives = match args.free_drives {
+        true => "drives that cost nothing".into(),
+        false => format!("emulated drives in {}", dir.display()),
+    };
     let notes = vec![
         args.load.describe(),
         format!(
-            "Real time, incompressible bytes. {} emulated drives in {}. Cores: {}.",
+            "Real time, incompressible bytes. {} {drives}. Cores: {}.",
             args.pool.drives,
-            dir.display(),
             std::thread::available_parallelism()?
         ),
     ];
@@ -53,14 +60,16 @@ pub fn run(args: Args) -> Result<()> {
             let stop = CancellationToken::new();
             let _interrupts = Interrupts::cancel(stop.clone())?;
             for &allocator in &args.allocator {
-                for steps in Step::by_pool(&steps) {
-                    let files = TempDir::with_prefix_in("chunkserver-bench-", &dir)
-                        .with_context(|| format!("cannot make drives in {}", dir.display()))?;
-                    let store = open(&args.pool, allocator, &files).await?;
-                    let chunks = OwnChunks::new(store.clone(), "bench/", Payload::incompressible());
-                    let generator = Generator::new(chunks, &args.load, stop.clone());
-                    sweep(&generator, steps, allocator, results).await?;
-                    store.close().await?;
+                let mut run = Run {
+                    args: &args,
+                    allocator,
+                    stop: &stop,
+                    results,
+                };
+                if args.free_drives {
+                    run.on_free_drives(&steps).await?;
+                } else {
+                    run.on_files(&steps, &dir).await?;
                 }
             }
             Ok(())
@@ -68,24 +77,57 @@ pub fn run(args: Args) -> Result<()> {
     })
 }
 
-async fn open(pool: &Pool, allocator: Allocator, files: &TempDir) -> Result<Store> {
-    let paths = Paths::new((0..pool.drives).map(|n| files.path().join(format!("drive{n}"))));
-    paths.prepare(Some(Emulation::new()), false).await?;
-    Store::format(paths.clone(), FormatOptions::new()).await?;
-    Ok(Store::open(paths, pool.options(allocator)).await?)
+/// The rows of one allocator.
+struct Run<'a> {
+    args: &'a Args,
+    allocator: Allocator,
+    stop: &'a CancellationToken,
+    results: &'a mut Results,
 }
 
-async fn sweep(
-    generator: &Arc<Generator<Store>>,
-    steps: &[Step],
-    allocator: Allocator,
-    results: &mut Results,
-) -> Result<()> {
-    for &step in steps {
-        generator.prepare(step).await?;
-        let mut row = generator.measure(step).await?;
-        row.allocator = Some(allocator.to_string());
-        results.rows.push(row);
+impl Run<'_> {
+    async fn on_files(&mut self, steps: &[Step], dir: &Path) -> Result<()> {
+        for steps in Step::by_pool(steps) {
+            let files = TempDir::with_prefix_in("chunkserver-bench-", dir)
+                .with_context(|| format!("cannot make drives in {}", dir.display()))?;
+            let names = (0..self.args.pool.drives).map(|n| files.path().join(format!("drive{n}")));
+            let paths = Paths::new(names);
+            paths.prepare(Some(Emulation::new()), false).await?;
+            self.measure(self.open(paths).await?, steps).await?;
+        }
+        Ok(())
     }
-    Ok(())
+
+    /// A row of `write` has a pool to itself, which keeps nothing. The other rows load their own.
+    async fn on_free_drives(&mut self, steps: &[Step]) -> Result<()> {
+        for steps in steps.chunk_by(|step, next| step.work != Work::Write && !next.work.creates()) {
+            let drives = FreeDrives::new(self.args.pool.drives);
+            let store = self.open(drives.clone()).await?;
+            if steps[0].work == Work::Write {
+                drives.discard_writes();
+            }
+            self.measure(store, steps).await?;
+        }
+        Ok(())
+    }
+
+    async fn open(&self, drives: impl DriveSource + Clone) -> Result<Store> {
+        Store::format(drives.clone(), FormatOptions::new()).await?;
+        Ok(Store::open(drives, self.args.pool.options(self.allocator)).await?)
+    }
+
+    async fn measure(&mut self, store: Store, steps: &[Step]) -> Result<()> {
+        let chunks = OwnChunks::new(store.clone(), "bench/", Payload::incompressible());
+        let generator = Generator::new(chunks, &self.args.load, self.stop.clone());
+        for &step in steps {
+            generator.prepare(step).await?;
+            let lock_before = store.lock_time();
+            let mut row = generator.measure(step).await?;
+            let lock_ms = (store.lock_time() - lock_before).as_secs_f64() * 1e3;
+            row.lock_ms_per_gb = Some(ratio(lock_ms, row.bytes as f64 / 1e9));
+            row.allocator = Some(self.allocator.to_string());
+            self.results.rows.push(row);
+        }
+        Ok(store.close().await?)
+    }
 }

@@ -11,13 +11,14 @@ use parking_lot::Mutex;
 use rand::seq::SliceRandom;
 use rand::{RngExt, SeedableRng};
 use rand_xoshiro::Xoshiro256PlusPlus;
+use rustix::time::{ClockId, clock_gettime};
 use tokio::task::JoinSet;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use super::chunks::{Chunk, OwnChunks, Place, Writer};
 use super::load::{Load, Step, Work};
-use super::row::{DriveCost, Row, Tally};
+use super::row::{DriveCost, Row, Tally, ratio};
 use super::target::Target;
 use crate::cli_common::progress;
 
@@ -46,8 +47,14 @@ struct Run {
     strict: bool,
 }
 
+fn cpu_seconds() -> f64 {
+    let time = clock_gettime(ClockId::ProcessCPUTime);
+    time.tv_sec as f64 + time.tv_nsec as f64 / 1e9
+}
+
 impl<T: Target> Generator<T> {
-    pub fn new(chunks: OwnChunks<T>, load: &Load, stop: CancellationToken) -> Arc<Self> {
+    pub fn new(mut chunks: OwnChunks<T>, load: &Load, stop: CancellationToken) -> Arc<Self> {
+        chunks.compares = !load.no_compare;
         Arc::new(Self {
             chunks,
             stop,
@@ -119,7 +126,7 @@ impl<T: Target> Generator<T> {
         };
         let run = self.plan(work, tasks, &format!("{work}, {jobs} jobs"));
         let before = self.status().await?;
-        let started = Instant::now();
+        let (started, cpu_before) = (Instant::now(), cpu_seconds());
         let mut tally = self.run(run, jobs).await?;
         if work.writes()
             && let Err(error) = self.chunks.target.flush(None).await
@@ -127,6 +134,7 @@ impl<T: Target> Generator<T> {
             tally.fail(anyhow::Error::new(error).context("flushing"));
         }
         let mut row = Row::new(work, jobs, tally, started.elapsed());
+        row.cpu_s_per_gb = Some(ratio(cpu_seconds() - cpu_before, row.bytes as f64 / 1e9));
         // A server that died during the row has already given it errors to report.
         if let (Some(before), Ok(Some(after))) = (before, self.status().await) {
             row.cost = Some(DriveCost::between(&before, &after, row.ops));

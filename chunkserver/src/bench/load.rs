@@ -87,6 +87,9 @@ pub struct Load {
     /// Acknowledge writes from memory; a row still ends with a flush, which is timed
     #[arg(long)]
     pub buffered: bool,
+    /// Leave what is read to its CRCs, and save the time of comparing it with what was written
+    #[arg(long)]
+    pub no_compare: bool,
     /// Slow each writer down to this many bytes a second
     #[arg(long, value_name = "SIZE", value_parser = positive_size)]
     pub writer_rate: Option<u64>,
@@ -162,9 +165,14 @@ impl Load {
     pub fn describe(&self) -> String {
         let size = indicatif::BinaryBytes(self.chunk_size);
         let acknowledged = if self.buffered { "buffered" } else { "durable" };
+        let checked = if self.no_compare {
+            "checked by CRC only"
+        } else {
+            "verified"
+        };
         let mut text = format!(
             "Chunks of {size}, {acknowledged} writes timed through the last flush. \
-             Every byte read is verified. MB is 10^6 bytes."
+             Every byte read is {checked}. MB is 10^6 bytes."
         );
         if let Some(rate) = self.writer_rate {
             text += &format!(" Each writer is held to {:.1} MB/s.", rate as f64 / 1e6);

@@ -2,6 +2,7 @@
 
 mod chunks;
 mod embedded;
+mod free_drives;
 mod generator;
 mod load;
 mod model;

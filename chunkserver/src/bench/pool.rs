@@ -11,6 +11,10 @@ use super::load::positive_size;
 pub const DATA_SHARDS: u64 = 6;
 pub const SHARDS: u64 = 8;
 
+/// The zones of a 30 TB drive.
+pub const FULL_ZONES: u32 = 111_760;
+pub const FULL_ZONE_BYTES: u64 = 256 << 20;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Allocator {
     Fill,

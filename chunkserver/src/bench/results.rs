@@ -82,6 +82,10 @@ const COLUMNS: &[Column] = &[
     (">per seek", |row| {
         Some(size(row.cost.as_ref()?.bytes_per_seek))
     }),
+    (">CPU s/GB", |row| Some(format!("{:.3}", row.cpu_s_per_gb?))),
+    (">lock ms/GB", |row| {
+        Some(format!("{:.1}", row.lock_ms_per_gb?))
+    }),
     (">errors", |row| Some(row.errors.to_string())),
 ];
 

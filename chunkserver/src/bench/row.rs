@@ -71,6 +71,12 @@ pub struct Row {
     pub seconds: f64,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub allocator: Option<String>,
+    /// The processor time of this whole process. A modelled row has none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cpu_s_per_gb: Option<f64>,
+    /// How long the lock of a store in this process was held.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub lock_ms_per_gb: Option<f64>,
     #[serde(flatten)]
     pub cost: Option<DriveCost>,
     #[serde(flatten)]
@@ -102,6 +108,8 @@ impl Row {
             written_bytes: tally.written_bytes,
             seconds,
             allocator: None,
+            cpu_s_per_gb: None,
+            lock_ms_per_gb: None,
             cost: None,
             model: None,
         }

@@ -8,10 +8,11 @@ use std::task::{Context, Poll, ready};
 use bytes::Bytes;
 use chunkserver_ec::{crc32c, crc32c_combine};
 use chunkserver_proto::v1 as pb;
-use futures::{Stream, StreamExt, TryStreamExt};
-use tonic::Streaming;
+use futures::{Stream, TryStreamExt, stream};
 
 use super::link::Link;
+use super::replies::Replies;
+use super::requests;
 use crate::wire::{check_crc, chunk};
 use crate::{ChunkDownload, ChunkInfo, Error, ErrorKind, GetOptions, Result};
 
@@ -25,7 +26,7 @@ pub struct Download {
     /// The message that brought `chunk`, until its bytes are given out.
     first: Option<pb::GetResponse>,
     /// `None` once the stream has ended.
-    messages: Option<Streaming<pb::GetResponse>>,
+    messages: Option<Replies>,
     remaining: u64,
     /// Of the bytes so far, if the range is the whole chunk.
     crc: Option<u32>,
@@ -33,9 +34,9 @@ pub struct Download {
 
 impl Download {
     pub(super) async fn start(link: Arc<Link>, key: &str, options: &GetOptions) -> Result<Self> {
-        let reply = link.chunks().get(chunk::encode_get(key, options)).await;
-        let mut messages = reply.map_err(|status| link.error(status))?.into_inner();
-        let first = messages.message().await;
+        let request = requests::body(&chunk::encode_get(key, options), stream::empty());
+        let mut messages = link.start("Get", request).await?;
+        let first = messages.next::<pb::GetResponse>().await;
         let mut first = first.map_err(|status| link.error(status))?;
         let chunk = (first.as_mut().and_then(|first| first.chunk.take()))
             .map(chunk::decode_chunk)
@@ -106,7 +107,7 @@ impl Stream for Download {
         while let Some(messages) = &mut this.messages {
             let message = match this.first.take() {
                 Some(first) => Some(Ok(first)),
-                None => ready!(messages.poll_next_unpin(cx)),
+                None => ready!(messages.poll_next(cx)).transpose(),
             };
             let item = match message {
                 Some(Ok(message)) => match this.verify(message) {

@@ -1,19 +1,26 @@
 //! The connections to a server, and the errors of the way there.
 
 use std::error::Error as _;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use chunkserver_proto::v1::admin_client::AdminClient;
 use chunkserver_proto::v1::chunks_client::ChunksClient;
-use http::Uri;
-use tonic::metadata::AsciiMetadataValue;
+use chunkserver_proto::v1::chunks_server::SERVICE_NAME;
+use http::header::{AUTHORIZATION, CONTENT_TYPE, TE};
+use http::{HeaderMap, HeaderValue, Uri, Version};
+use prost::Message;
+use tonic::body::Body;
+use tonic::metadata::MetadataMap;
 use tonic::service::Interceptor;
 use tonic::service::interceptor::InterceptedService;
 use tonic::transport::{Channel, Endpoint};
 use tonic::{Code, Request, Status};
+use tower::ServiceExt;
 
 use super::options::{ClientOptions, TokenSource};
+use super::replies::Replies;
 use crate::wire::{self, credentials, invalid};
 use crate::{Error, ErrorKind, Result};
 
@@ -64,8 +71,39 @@ impl Link {
     }
 
     fn next_transport(&self) -> Transport {
+        InterceptedService::new(self.next_channel(), self.bearer.clone())
+    }
+
+    fn next_channel(&self) -> Channel {
         let index = self.calls.fetch_add(1, Ordering::Relaxed) % self.channels.len();
-        InterceptedService::new(self.channels[index].clone(), self.bearer.clone())
+        self.channels[index].clone()
+    }
+
+    /// Starts a call of the `Chunks` service whose messages are encoded already.
+    pub async fn start(&self, method: &str, body: Body) -> Result<Replies> {
+        let request = http::Request::post(format!("/{SERVICE_NAME}/{method}"))
+            .version(Version::HTTP_2)
+            .header(TE, HeaderValue::from_static("trailers"))
+            .header(CONTENT_TYPE, HeaderValue::from_static("application/grpc"));
+        let mut request = request
+            .body(body)
+            .expect("the path and the headers are valid");
+        self.bearer.add_to(request.headers_mut());
+        let response = self.next_channel().oneshot(request).await;
+        let replies = response.map_err(|error| Status::from_error(error.into()));
+        replies
+            .and_then(Replies::new)
+            .map_err(|status| self.error(status))
+    }
+
+    /// Makes such a call, if it has one reply.
+    pub async fn exchange<T: Message + Default>(
+        self: Arc<Self>,
+        method: &str,
+        body: Body,
+    ) -> Result<T> {
+        let reply = self.start(method, body).await?.only().await;
+        reply.map_err(|status| self.error(status))
     }
 
     /// The server's own error, or else one that says what happened on the way.
@@ -129,7 +167,7 @@ fn endpoint(uri: Uri, url: &str, options: &ClientOptions) -> Result<Endpoint> {
 
 /// Adds the token to each call. The value is marked sensitive, which keeps it out of `Debug`.
 #[derive(Clone, Debug)]
-pub(super) struct Bearer(Option<AsciiMetadataValue>);
+pub(super) struct Bearer(Option<HeaderValue>);
 
 impl Bearer {
     fn new(source: Option<&TokenSource>) -> Result<Self> {
@@ -141,7 +179,7 @@ impl Bearer {
                     .ok_or_else(|| invalid(format!("{} holds no token", path.display())))?
             }
         };
-        match token.authorization().parse::<AsciiMetadataValue>() {
+        match token.authorization().parse::<HeaderValue>() {
             Ok(mut value) if token.is_well_formed() => {
                 value.set_sensitive(true);
                 Ok(Self(Some(value)))
@@ -149,14 +187,21 @@ impl Bearer {
             _ => Err(invalid(credentials::TOKEN_RULE)),
         }
     }
+
+    fn add_to(&self, headers: &mut HeaderMap) {
+        headers.extend(self.0.clone().map(|token| (AUTHORIZATION, token)));
+    }
 }
 
 impl Interceptor for Bearer {
-    fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, Status> {
-        if let Some(value) = &self.0 {
-            let metadata = request.metadata_mut();
-            metadata.insert("authorization", value.clone());
-        }
-        Ok(request)
+    fn call(&mut self, request: Request<()>) -> Result<Request<()>, Status> {
+        let (metadata, extensions, ()) = request.into_parts();
+        let mut headers = metadata.into_headers();
+        self.add_to(&mut headers);
+        Ok(Request::from_parts(
+            MetadataMap::from_headers(headers),
+            extensions,
+            (),
+        ))
     }
 }

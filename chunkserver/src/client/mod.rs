@@ -17,6 +17,8 @@ mod download;
 mod link;
 mod options;
 mod parts;
+mod replies;
+mod requests;
 mod tls;
 mod upload;
 mod url;

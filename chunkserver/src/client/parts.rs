@@ -11,29 +11,7 @@ use crate::limits::SHARD_BYTES_MAX;
 use crate::wire::{FRAME_BYTES, stripe};
 
 /// A message that follows the header.
-pub(super) enum Part {
-    Frame(pb::Frame),
-    Stripe(pb::Stripe),
-    FlushHint,
-    End(pb::End),
-}
-
-macro_rules! into_request_parts {
-    ($($module:ident),*) => {$(
-        impl From<Part> for pb::$module::Part {
-            fn from(part: Part) -> Self {
-                match part {
-                    Part::Frame(frame) => Self::Frame(frame),
-                    Part::Stripe(stripe) => Self::Stripe(stripe),
-                    Part::FlushHint => Self::FlushHint(pb::FlushHint {}),
-                    Part::End(end) => Self::End(end),
-                }
-            }
-        }
-    )*};
-}
-
-into_request_parts!(put_request, append_request, write_request);
+pub(super) type Part = pb::append_request::Part;
 
 pub(super) struct Cutter {
     /// Present if the parts are stripes.

@@ -6,13 +6,13 @@ use std::{fmt, iter, mem};
 use async_trait::async_trait;
 use bytes::Bytes;
 use chunkserver_proto::v1 as pb;
-use futures::{FutureExt, Stream, StreamExt, stream};
+use futures::{FutureExt, Stream, TryFutureExt, stream};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::Client;
 use super::parts::{Cutter, Part};
+use super::{Client, requests};
 use crate::api::{Namespace, Position};
 use crate::wire::{chunk, edit};
 use crate::{Attributes, ChunkUpload, Error, ErrorKind, PutOptions, Receipt, Result};
@@ -59,7 +59,7 @@ impl Upload {
     /// Says that nothing more is coming soon, so the server should write what it holds.
     pub async fn flush_hint(&mut self) -> Result<()> {
         self.drain().await?;
-        self.send(Part::FlushHint).await
+        self.send(Part::FlushHint(pb::FlushHint {})).await
     }
 
     /// Stores a name and value with the chunk, such as a digest that is known only at the end.
@@ -165,41 +165,30 @@ fn call(
         client.wrote_buffered.store(true, Ordering::Relaxed);
     }
 
-    let (client, key) = (client.clone(), key.to_owned());
-    let mut chunks = client.link.chunks();
+    let (link, key) = (client.link.clone(), key.to_owned());
     // Servers of the first release have only Put and Append.
     if !options.batch.is_empty() || matches!(position, Position::Overwrite(_)) {
-        let header = stream::iter([edit::write_request(pb::write_request::Part::Header(
-            edit::encode_write_header(key, position, options),
-        ))]);
-        let requests = header.chain(parts.map(|part| edit::write_request(part.into())));
-        let reply = async move {
-            client
-                .message(chunks.write(requests).await)
-                .map(edit::decode_written)
-        };
-        return Ok(reply.boxed());
+        let header = edit::encode_write_header(key, position, options);
+        let header = edit::write_request(pb::write_request::Part::Header(header));
+        let reply = link.exchange("Write", requests::body(&header, parts));
+        return Ok(reply.map_ok(edit::decode_written).boxed());
     }
     let options = Some(chunk::encode_write_options(options));
-    let reply = match position {
+    let (method, body) = match position {
         Position::Replace => {
-            let part = pb::put_request::Part::Header(pb::PutHeader { key, options });
-            let header = stream::iter([pb::PutRequest { part: Some(part) }]);
-            let requests = header.chain(parts.map(|part| pb::PutRequest {
-                part: Some(part.into()),
+            let part = Some(pb::put_request::Part::Header(pb::PutHeader {
+                key,
+                options,
             }));
-            async move { chunks.put(requests).await }.boxed()
+            ("Put", requests::body(&pb::PutRequest { part }, parts))
         }
         Position::Append(at) | Position::Overwrite(at) => {
-            let part = pb::append_request::Part::Header(pb::AppendHeader { key, options, at });
-            let header = stream::iter([pb::AppendRequest { part: Some(part) }]);
-            let requests = header.chain(parts.map(|part| pb::AppendRequest {
-                part: Some(part.into()),
-            }));
-            async move { chunks.append(requests).await }.boxed()
+            let part = Some(Part::Header(pb::AppendHeader { key, options, at }));
+            ("Append", requests::body(&pb::AppendRequest { part }, parts))
         }
     };
-    Ok(reply
-        .map(move |reply| client.message(reply).map(chunk::decode_receipt))
+    Ok(link
+        .exchange(method, body)
+        .map_ok(chunk::decode_receipt)
         .boxed())
 }

@@ -108,6 +108,8 @@ pub(crate) struct Counters {
     pub busy: Duration,
     /// The part of `busy` up to the last completion, which the other totals account for.
     pub at_work: Duration,
+    /// The part of `at_work` that ended in a client's request.
+    pub for_clients: Duration,
     pub queued: Duration,
     pub at_device: Duration,
 }
@@ -151,6 +153,8 @@ struct Inner {
     wake: Notify,
     /// Bytes announced or asked for and not yet transferred, to be read without the lock.
     backlog: Arc<AtomicU64>,
+    /// The stream that last announced a write.
+    last_stream: AtomicU64,
 }
 
 impl Queue {
@@ -171,6 +175,7 @@ impl Queue {
             state,
             wake: Notify::new(),
             backlog,
+            last_stream: AtomicU64::new(0),
         }));
         (queue.clone(), task::serve(queue, device))
     }
@@ -324,6 +329,7 @@ impl std::ops::Add for Counters {
             errors: self.errors + other.errors,
             busy: self.busy + other.busy,
             at_work: self.at_work + other.at_work,
+            for_clients: self.for_clients + other.for_clients,
             queued: self.queued + other.queued,
             at_device: self.at_device + other.at_device,
         }

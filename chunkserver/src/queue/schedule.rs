@@ -20,6 +20,11 @@ const READ_DEADLINE: Duration = Duration::from_secs(1);
 const SWEEP_MIN: Duration = Duration::from_millis(200);
 /// A read this close ahead of the head belongs to the same sweep.
 const SWEEP_GAP_BYTES: u64 = 2 << 20;
+/// Contiguous writes are merged until they have this much. A longer request would give its memory
+/// back late, and count as backlog when the drive has nearly done it.
+const MERGE_BYTES: u64 = 4 << 20;
+/// After a seek, clients' writes to that zone go ahead of older ones until this much has moved.
+const RUN_BYTES: u64 = 12 << 20;
 /// Requests at once to a drive without seeks.
 const SOLID_STATE_DEPTH: usize = 8;
 
@@ -164,6 +169,8 @@ pub(super) struct Turns {
     background: BackgroundRun,
     /// Where the last read or write ended.
     head: (u32, u64),
+    /// What has moved since the last seek.
+    run_bytes: u64,
 }
 
 impl Turns {
@@ -208,7 +215,9 @@ impl State {
             _ => None,
         };
         if let Some((zone, offset, length)) = moved {
-            self.counters.seeks += u64::from(self.turns.head != (zone, offset));
+            let seeks = self.turns.head != (zone, offset);
+            self.counters.seeks += u64::from(seeks);
+            self.turns.run_bytes = length + if seeks { 0 } else { self.turns.run_bytes };
             let at_end = offset + length == self.geometry.zone_bytes;
             self.turns.head = if at_end {
                 (zone + 1, 0)
@@ -327,11 +336,14 @@ impl State {
             }
             let write = stream.ready.get(&stream.written).map(|write| write.queued);
             let since = write.or(stream.is_drained().then_some(stream.opened))?;
-            // Among equally old writes, the one that continues the last saves a seek.
+            // The write that continues the last saves a seek.
+            let continues = self.turns.head == (stream.zone, stream.written);
+            let has_turn = continues && !background && self.turns.run_bytes < RUN_BYTES;
             Some((
                 stream.class != Class::Urgent,
+                !has_turn,
                 since,
-                self.turns.head != (stream.zone, stream.written),
+                !continues,
                 id,
             ))
         });
@@ -375,13 +387,8 @@ impl State {
                 Request::Reset(zone),
             );
         }
-        let merge_bytes_max = if class == Class::Background {
-            4 << 20
-        } else {
-            12 << 20
-        };
         let (mut parts, mut replies, mut length) = (Vec::new(), Vec::new(), 0);
-        while length < merge_bytes_max
+        while length < MERGE_BYTES
             && parts.len() < 512
             && let Some(write) = stream.ready.remove(&(offset + length))
         {

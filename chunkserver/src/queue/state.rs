@@ -364,7 +364,11 @@ impl State {
             started: flight.started,
             ended: Instant::now(),
         };
-        self.counters.at_work += span.ended - std::mem::replace(&mut self.busy_since, span.ended);
+        let worked = span.ended - std::mem::replace(&mut self.busy_since, span.ended);
+        self.counters.at_work += worked;
+        if flight.class == Class::Client {
+            self.counters.for_clients += worked;
+        }
         if self.in_flight.is_empty() && self.condition == Condition::Hung {
             self.condition = Condition::Readable;
             self.context.active.notify_one();

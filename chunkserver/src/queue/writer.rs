@@ -1,5 +1,7 @@
 //! The handle through which one zone is filled.
 
+use std::sync::atomic::Ordering;
+
 use bytes::Bytes;
 use tokio::sync::{oneshot, watch};
 use tokio::time::Instant;
@@ -29,6 +31,13 @@ impl ZoneWriter {
     /// Says that writes up to `end` will come. Reads of them wait, and so do flushes that can.
     pub(crate) fn announce(&self, end: u64) {
         self.queue.0.state.lock().announce(self.id, end);
+        self.queue.0.last_stream.store(self.id, Ordering::Relaxed);
+    }
+
+    /// Whether the drive would have to come back from another zone for a write announced now.
+    pub(crate) fn needs_seek(&self) -> bool {
+        let queue = &self.queue.0;
+        queue.info.rotational && queue.last_stream.load(Ordering::Relaxed) != self.id
     }
 
     /// Queues a write at once.

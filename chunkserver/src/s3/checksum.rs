@@ -1,12 +1,14 @@
 //! MD5 and S3's five checksums: what a request declares, and what its bytes give.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use bytes::Bytes;
 use crc_fast::CrcAlgorithm;
 use http::HeaderMap;
 use s3s::crypto::{self, Checksum as _};
 use serde::{Deserialize, Serialize};
 
 use super::error::Result;
+use super::md5::{Md5Lanes, Md5Stream};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -163,7 +165,7 @@ impl<C: crypto::Checksum + Send> Hasher for C {
 
 /// Hashes a body, and compares the results with what its request has declared.
 pub(super) struct Digests {
-    md5: crypto::Md5,
+    md5: Md5Stream,
     hashers: Vec<(Algorithm, Box<dyn Hasher>)>,
     declared_md5: Option<Vec<u8>>,
     declared: Option<Checksum>,
@@ -180,7 +182,7 @@ pub(super) struct Digested {
 
 impl Digests {
     /// Declares nothing, and computes the MD5 and `algorithms`.
-    pub fn new(algorithms: impl IntoIterator<Item = Algorithm>) -> Self {
+    pub fn new(lanes: &Md5Lanes, algorithms: impl IntoIterator<Item = Algorithm>) -> Self {
         let mut hashers: Vec<(Algorithm, _)> = Vec::new();
         for algorithm in algorithms {
             if hashers.iter().all(|&(other, _)| other != algorithm) {
@@ -188,7 +190,7 @@ impl Digests {
             }
         }
         Self {
-            md5: crypto::Md5::new(),
+            md5: Md5Stream::new(lanes),
             hashers,
             declared_md5: None,
             declared: None,
@@ -197,7 +199,11 @@ impl Digests {
     }
 
     /// Computes what the headers declare, and `also`.
-    pub fn of_request(headers: &HeaderMap, also: Option<Algorithm>) -> Result<Self> {
+    pub fn of_request(
+        lanes: &Md5Lanes,
+        headers: &HeaderMap,
+        also: Option<Algorithm>,
+    ) -> Result<Self> {
         let text = |name| {
             headers
                 .get(name)
@@ -228,19 +234,17 @@ impl Digests {
             declared_md5: md5,
             declared,
             in_trailer,
-            ..Self::new(algorithms.into_iter().flatten())
+            ..Self::new(lanes, algorithms.into_iter().flatten())
         })
     }
 
-    pub fn add(&mut self, bytes: &[u8]) {
-        self.md5.update(bytes);
-        self.hashers
-            .iter_mut()
-            .for_each(|(_, hasher)| hasher.add(bytes));
+    pub async fn add(&mut self, piece: &Bytes) -> Result<()> {
+        (self.hashers.iter_mut()).for_each(|(_, hasher)| hasher.add(piece));
+        self.md5.add(piece.clone()).await
     }
 
-    pub fn verify(self, trailers: &HeaderMap) -> Result<Digested> {
-        let md5 = self.md5.finalize();
+    pub async fn verify(self, trailers: &HeaderMap) -> Result<Digested> {
+        let md5 = self.md5.finish().await?;
         require!(
             self.declared_md5.is_none_or(|declared| declared == md5),
             BadDigest,
@@ -284,13 +288,13 @@ mod tests {
     use super::*;
 
     fn digest(algorithm: Algorithm, bytes: &[u8]) -> Checksum {
-        let mut digests = Digests::new([algorithm]);
-        digests.add(bytes);
-        digests
-            .verify(&HeaderMap::new())
-            .unwrap()
-            .checksums
-            .remove(0)
+        let mut digests = Digests::new(&Md5Lanes::default(), [algorithm]);
+        let digested = async {
+            digests.add(&Bytes::copy_from_slice(bytes)).await?;
+            digests.verify(&HeaderMap::new()).await
+        };
+        let digested = futures::executor::block_on(digested);
+        digested.unwrap().checksums.remove(0)
     }
 
     #[test]

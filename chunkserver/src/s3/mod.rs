@@ -10,6 +10,7 @@ mod error;
 
 mod checksum;
 mod keys;
+mod md5;
 mod model;
 
 mod calls;

@@ -7,12 +7,9 @@ use h2::RecvStream;
 use tokio::time::timeout;
 
 use super::protocol::Compression;
-use crate::wire::invalid;
 use crate::wire::lease::Lease;
+use crate::wire::{PREFIX_BYTES, invalid};
 use crate::{Error, ErrorKind, Result, limits};
-
-/// What precedes each message: a compression flag and a length.
-pub(super) const PREFIX_BYTES: usize = 5;
 
 /// The longest message that is assembled without a lease. Every valid message other than a
 /// frame, a stripe or a batch is far shorter.

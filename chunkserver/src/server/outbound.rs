@@ -14,8 +14,9 @@ use http::{HeaderMap, HeaderValue, Response, StatusCode};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 
-use super::inbound::{self, PREFIX_BYTES};
+use super::inbound;
 use super::memory::Seat;
+use crate::wire::PREFIX_BYTES;
 use crate::{Error, Result};
 
 /// Enough that the socket has one to write while the next is made. An open window alone is no
@@ -75,6 +76,15 @@ impl Outbound {
 
     /// Waits until the client can take some of `wanted_bytes`.
     pub async fn room(&mut self, wanted_bytes: usize) -> Result<Room> {
+        self.room_for_at_least(1, wanted_bytes).await
+    }
+
+    /// Waits until the client can take `least_bytes` of `wanted_bytes`, which may be never.
+    pub async fn room_for_at_least(
+        &mut self,
+        least_bytes: usize,
+        wanted_bytes: usize,
+    ) -> Result<Room> {
         let idle_timeout = self.idle_timeout;
         let room = async {
             let place = self.queue.clone().acquire_owned();
@@ -82,7 +92,7 @@ impl Outbound {
             let place = place.expect("the semaphore is never closed");
             let stream = self.stream()?;
             stream.reserve_capacity(wanted_bytes);
-            while stream.capacity() == 0 {
+            while stream.capacity() < least_bytes {
                 let capacity = poll_fn(|cx| stream.poll_capacity(cx)).await;
                 (capacity.ok_or_else(|| inbound::broken("the client closed it"))?)
                     .map_err(inbound::broken)?;

@@ -14,13 +14,15 @@ use tokio::time::timeout;
 
 use super::Context;
 use super::inbound::{Inbound, malformed};
-use super::outbound::{self, Outbound};
+use super::outbound::{self, Outbound, Room};
 use crate::Result;
 use crate::api::Private;
 use crate::wire::{FRAME_BYTES, chunk};
 
 /// How long a reader may take nothing before it counts as stalled.
 const STALL: Duration = Duration::from_millis(100);
+/// Some clients open their window again only when it is nearly used up.
+const WHOLE_PIECE_WAIT: Duration = Duration::from_millis(20);
 /// A nearly closed window is overshot rather than filled with tiny messages.
 const FRAME_BYTES_MIN: usize = 8 << 10;
 /// More than a message's prefix, CRC, tags and lengths take.
@@ -41,6 +43,7 @@ pub(super) async fn serve(
     let download = (context.chunks).get_stream(&request.key, chunk::decode_get(&request));
     let mut download = outbound.unless_cancelled(download).await??;
     let mut chunk = Some(chunk::encode_chunk(download.chunk().clone()));
+    let mut client_window = ClientWindow::Unknown;
     loop {
         let window = context.memory.windows.current() as usize;
         download.limit_pieces(Private(()), window.min(FRAME_BYTES));
@@ -58,8 +61,36 @@ pub(super) async fn serve(
             piece.give_back();
         }
         while chunk.is_some() || !piece.bytes.is_empty() {
-            send_some(outbound, chunk.take(), &mut piece).await?;
+            send_some(outbound, chunk.take(), &mut piece, &mut client_window).await?;
         }
+    }
+}
+
+/// What the client's window has shown of itself.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum ClientWindow {
+    Unknown,
+    /// It has taken a piece whole, so it is worth waiting for room for the next. A piece that is
+    /// cut needs its CRC computed again.
+    Wide,
+    /// Such a wait has failed.
+    Slow,
+}
+
+impl ClientWindow {
+    async fn room(&mut self, outbound: &mut Outbound, wanted_bytes: usize) -> Result<Room> {
+        if *self == Self::Wide {
+            let whole = outbound.room_for_at_least(wanted_bytes, wanted_bytes);
+            match timeout(WHOLE_PIECE_WAIT, whole).await {
+                Ok(room) => return room,
+                Err(_) => *self = Self::Slow,
+            }
+        }
+        let room = outbound.room(wanted_bytes).await?;
+        if *self == Self::Unknown && room.bytes > FRAME_BYTES {
+            *self = Self::Wide;
+        }
+        Ok(room)
     }
 }
 
@@ -85,10 +116,11 @@ async fn send_some(
     outbound: &mut Outbound,
     chunk: Option<pb::Chunk>,
     piece: &mut Piece,
+    window: &mut ClientWindow,
 ) -> Result<()> {
     let head_bytes = OVERHEAD_BYTES + chunk.as_ref().map_or(0, Message::encoded_len);
     let wanted_bytes = head_bytes + piece.bytes.len();
-    let room = match timeout(STALL, outbound.room(wanted_bytes)).await {
+    let room = match timeout(STALL, window.room(outbound, wanted_bytes)).await {
         Ok(room) => room?,
         Err(_) => {
             piece.give_back();

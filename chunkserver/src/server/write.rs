@@ -15,13 +15,11 @@ use super::inbound::{Inbound, SMALL_BYTES_MAX, malformed, not_small};
 use super::method::Handling;
 use super::outbound::Outbound;
 use crate::api::Position;
-use crate::wire::{check_crc, chunk, edit, invalid, stripe};
+use crate::wire::{FRAME_DATA_TAG, REQUEST_FRAME_TAG, check_crc, chunk, edit, invalid, stripe};
 use crate::{ChunkUpload, Receipt, Result};
 
-/// The first bytes of protobuf fields that have a length: the field's number, then wire type 2.
-const REQUEST_FRAME_TAG: u8 = 2 << 3 | 2;
+/// The first byte of an upload's stripe: the field's number, then wire type 2.
 const REQUEST_STRIPE_TAG: u8 = 3 << 3 | 2;
-const FRAME_DATA_TAG: u8 = 1 << 3 | 2;
 /// Enough for a tag and a length of up to 2^35.
 const FIELD_START_BYTES_MAX: usize = 6;
 

@@ -211,6 +211,12 @@ impl Store {
         })
     }
 
+    /// How long the store's lock has been held since it opened. It is for `chunkserver bench`.
+    #[doc(hidden)]
+    pub fn lock_time(&self) -> std::time::Duration {
+        self.shared().lock_time()
+    }
+
     /// What each zone of a drive is used for. Empty if the drive has not been seen.
     pub async fn zone_map(&self, drive: DriveId) -> Result<Vec<ZoneUse>> {
         let refreshed = self.shared().in_steps(Engine::refresh_zone_maps);

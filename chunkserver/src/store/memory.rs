@@ -6,6 +6,12 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
 
+/// A waiter with an [`Urgency`] is passed by no more than this many younger ones.
+const PASSES_MAX: usize = 64;
+
+/// Tells, whenever it is asked, how many bytes wait at the least busy drive that a read would use.
+pub type Urgency = Box<dyn Fn() -> u64 + Send>;
+
 /// What memory is for.
 ///
 /// Each of the cleaner's two uses has a sixteenth of the budget to itself, since uploads may hold
@@ -38,13 +44,18 @@ struct Inner {
 struct Books {
     used: [u64; 4],
     next_ticket: u64,
-    /// For each use, by ticket and then by arrival.
-    waiting: [BTreeMap<(u64, u64), Waiter>; 4],
+    waiting: [Line; 4],
 }
+
+/// The waiters for one use, by ticket and then by arrival.
+type Line = BTreeMap<(u64, u64), Waiter>;
 
 struct Waiter {
     bytes: u64,
     reply: oneshot::Sender<Permit>,
+    urgency: Option<Urgency>,
+    /// How many younger waiters have been served before it.
+    passes: usize,
 }
 
 /// A share of the budget, until it is dropped.
@@ -117,13 +128,34 @@ impl Memory {
     }
 
     pub async fn take(&self, purpose: Use, bytes: u64, ticket: u64) -> Permit {
+        self.wait(purpose, bytes, ticket, None).await
+    }
+
+    /// Among reads that wait together, those for drives that are running out of work go first.
+    pub async fn take_for_read(&self, bytes: u64, urgency: Option<Urgency>) -> Permit {
+        self.wait(Use::Read, bytes, self.ticket(), urgency).await
+    }
+
+    async fn wait(
+        &self,
+        purpose: Use,
+        bytes: u64,
+        ticket: u64,
+        urgency: Option<Urgency>,
+    ) -> Permit {
         if let Some(permit) = self.try_take(purpose, bytes) {
             return permit;
         }
         let (reply, answer) = oneshot::channel();
         self.settle(|books| {
             let arrival = books.ticket();
-            books.waiting[purpose as usize].insert((ticket, arrival), Waiter { bytes, reply });
+            let waiter = Waiter {
+                bytes,
+                reply,
+                urgency,
+                passes: 0,
+            };
+            books.waiting[purpose as usize].insert((ticket, arrival), waiter);
         });
         self.0.short.notify_one();
         answer.await.expect("a waiter is kept until it is served")
@@ -214,8 +246,27 @@ impl Memory {
         if !self.within_pool(books, purpose, bytes) {
             return None;
         }
-        Some((purpose, books.waiting[purpose as usize].remove(&order)?))
+        let line = &mut books.waiting[purpose as usize];
+        let chosen = most_urgent(line, bytes).unwrap_or(order);
+        (line.range_mut(..chosen)).for_each(|(_, passed)| passed.passes += 1);
+        Some((purpose, line.remove(&chosen)?))
     }
+}
+
+/// The waiter near the front that most needs the `bytes` which the first could have now.
+fn most_urgent(line: &Line, bytes: u64) -> Option<(u64, u64)> {
+    // The first has been passed at least as often as any other.
+    let (_, first) = line.first_key_value()?;
+    let near = line
+        .iter()
+        .take(PASSES_MAX)
+        .filter(|_| first.passes < PASSES_MAX);
+    let ranked = near.map_while(|(&order, waiter)| Some((order, waiter, waiter.urgency.as_ref()?)));
+    let fitting = ranked.filter(|(_, waiter, _)| waiter.bytes <= bytes);
+    let (_, order) = fitting
+        .map(|(order, _, urgency)| (urgency(), order))
+        .min()?;
+    Some(order)
 }
 
 impl Books {
@@ -250,6 +301,27 @@ mod tests {
         drop(released);
         let served = first.now_or_never();
         assert!(served.is_some() && second.now_or_never().is_none());
+    }
+
+    #[test]
+    fn reads_for_idle_drives_go_first_but_no_read_is_passed_for_ever() {
+        let memory = Memory::new(1600, Arc::default());
+        let mut held = memory.try_take(Use::Read, 1400);
+        let read = |backlog: u64| {
+            let mut read = (memory.take_for_read(1400, Some(Box::new(move || backlog)))).boxed();
+            assert!((&mut read).now_or_never().is_none());
+            read
+        };
+        let mut at_busy_drives = read(9);
+        for _ in 0..PASSES_MAX {
+            let at_idle_drives = read(0);
+            drop(held);
+            held = at_idle_drives.now_or_never();
+            assert!(held.is_some() && (&mut at_busy_drives).now_or_never().is_none());
+        }
+        let _at_idle_drives = read(0);
+        drop(held);
+        assert!(at_busy_drives.now_or_never().is_some());
     }
 
     #[test]

@@ -9,6 +9,7 @@ use std::collections::BTreeMap;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use futures::FutureExt;
@@ -50,13 +51,15 @@ pub struct Shared {
     /// Raised for all waiters when the engine may have changed.
     changed: Notify,
     #[cfg(test)]
-    pub longest_hold: Mutex<Option<std::time::Duration>>,
+    pub longest_hold: Mutex<Option<Duration>>,
 }
 
 struct Locked {
     engine: Engine,
     /// The commit loop has been asked to keep its timer running.
     is_ticking: bool,
+    /// How long the lock has been held so far, by the real clock.
+    held: Duration,
 }
 
 impl Shared {
@@ -86,6 +89,7 @@ impl Shared {
             locked: Mutex::new(Locked {
                 engine,
                 is_ticking: false,
+                held: Duration::ZERO,
             }),
             changed: Notify::new(),
             #[cfg(test)]
@@ -104,6 +108,7 @@ impl Shared {
 
     fn with_lock<T>(&self, work: impl FnOnce(&mut Locked) -> T) -> T {
         let mut locked = self.locked.lock();
+        let taken = Instant::now();
         #[cfg(test)]
         let _timer = super::hold_timer::HoldTimer::start(&self.longest_hold);
         // The failure is recorded before the lock is released, so the next holder sees it.
@@ -111,8 +116,13 @@ impl Shared {
             catch_unwind(AssertUnwindSafe(|| work(&mut locked)))
                 .map_err(|panic| self.tasks.fail(panic))
         });
+        locked.held += taken.elapsed();
         // This does not run the panic hook, which has seen the first panic.
         outcome.unwrap_or_else(|error| resume_unwind(Box::new(error.to_string())))
+    }
+
+    pub fn lock_time(&self) -> Duration {
+        self.locked.lock().held
     }
 
     /// Reads the engine under its lock.
@@ -131,8 +141,10 @@ impl Shared {
     /// that clients take all the time, and for attempts that waiters repeat. Whatever else such a
     /// step starts ends at the drives or in a timer, and the commit loop then wakes everyone.
     pub fn quiet_step<T>(self: &Arc<Self>, step: impl FnOnce(&mut Engine) -> T) -> T {
-        let (result, effects, has_moved, needs_loop) =
-            self.with_lock(|Locked { engine, is_ticking }| {
+        let (result, effects, has_moved, needs_loop) = self.with_lock(
+            |Locked {
+                 engine, is_ticking, ..
+             }| {
                 let before = engine.landmarks();
                 let result = step(engine);
                 let starts_ticking = !*is_ticking && engine.needs_ticks();
@@ -144,7 +156,8 @@ impl Shared {
                     engine.landmarks() != before,
                     needs_loop,
                 )
-            });
+            },
+        );
         let Effects { stripes, replies } = effects;
         stripes.into_iter().for_each(|stripe| self.dispatch(stripe));
         replies
@@ -253,13 +266,15 @@ impl Shared {
     fn dispatch(self: &Arc<Self>, stripe: SealedStripe) {
         let SealedStripe {
             header,
-            pieces,
+            mut pieces,
             log,
             zones,
             unwritten,
             dispatched,
         } = stripe;
         let member_bytes = header.end() - header.offset;
+        let first = pieces.first_mut();
+        let known_crcs = first.map_or(Vec::new(), |first| std::mem::take(&mut first.block_crcs));
         let (mut parts, permits): (Vec<Bytes>, Vec<_>) = pieces
             .into_iter()
             .map(|piece| (piece.data, piece.permit))
@@ -275,7 +290,12 @@ impl Shared {
         let shared = self.clone();
         self.tasks.spawn(async move {
             let offset = header.offset;
-            let shards = encode(shared.config.codec(header.data_shards), header, parts);
+            let shards = encode(
+                shared.config.codec(header.data_shards),
+                header,
+                parts,
+                &known_crcs,
+            );
             let writes = zones
                 .iter()
                 .zip(shards)

@@ -18,6 +18,13 @@ pub(crate) const FRAME_BYTES: usize = 256 << 10;
 /// The largest HTTP/2 frame that either end accepts. It holds a whole data frame.
 pub(crate) const HTTP2_FRAME_BYTES_MAX: u32 = 512 << 10;
 
+/// What precedes each message: a compression flag and a length.
+pub(crate) const PREFIX_BYTES: usize = 5;
+
+/// The first bytes of an upload's frame and of its data: the field's number, then wire type 2.
+pub(crate) const REQUEST_FRAME_TAG: u8 = 2 << 3 | 2;
+pub(crate) const FRAME_DATA_TAG: u8 = 1 << 3 | 2;
+
 pub(crate) fn invalid(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::InvalidArgument, message)
 }

@@ -91,6 +91,14 @@ fn finishes_that_pad_cost_the_modelled_smr_drives_nothing() {
 }
 
 #[test]
+fn modelled_drives_can_stand_in_shelves() {
+    let line = "model --rw write --zones 64 --chunk-size 6MiB --chunks 8 --drives 12 --json";
+    let shelved = bench(&format!("{line} --shelves 4")).exits(0, "each a failure domain: 4");
+    assert_eq!(rows(shelved, 1)[0]["errors"], 0);
+    bench(&format!("{line} --shelves 0")).exits(2, "--shelves");
+}
+
+#[test]
 fn a_modelled_rebuild_rewrites_the_zones_that_were_lost() {
     for drives in [8, 12] {
         let line = format!("rebuild --drives {drives} --zones 64 --zone-size 1MiB --lost-zones 4");
@@ -122,5 +130,16 @@ fn impossible_loads_are_usage_errors_that_name_the_flag() {
         ("model --chunks 1 --size-per-job 1GiB", "--size-per-job"),
     ] {
         bench(line).exits(2, cause);
+    }
+}
+
+#[test]
+fn free_drives_give_back_what_was_written_and_rows_count_cpu_and_lock_time() {
+    let line = "embedded --free-drives --drives 20 --rw write,read,append,randread --jobs 3 \
+                --chunks 6 --chunk-size 7MB --ops 20 --json";
+    for row in rows(bench(line), 4) {
+        for field in ["cpu_s_per_gb", "lock_ms_per_gb"] {
+            assert!(row[field].as_f64().unwrap() > 0.0, "{row}");
+        }
     }
 }

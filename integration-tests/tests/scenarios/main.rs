@@ -16,6 +16,7 @@ mod edits;
 mod holes;
 mod opening;
 mod panics;
+mod placement;
 mod rig;
 mod scrub;
 mod seeds;

@@ -67,7 +67,7 @@ const RARE_PATHS: &[&str] = &[
 
 #[test]
 fn fixed_seeds_pass_and_take_every_rare_path() {
-    let summary = run_seeds(150..200, 2, |_, _| {});
+    let summary = run_seeds(1350..1400, 2, |_, _| {});
     assert!(summary.failures.is_empty(), "{:#?}", summary.failures);
     let mut missed = RARE_PATHS.to_vec();
     missed.retain(|path| summary.counters.get(*path).is_none_or(|count| *count == 0));

@@ -10,11 +10,8 @@ use indicatif::BinaryBytes;
 
 use crate::bench::load::positive_size;
 use crate::bench::payload::Payload;
-use crate::bench::pool::{Allocator, Pool};
+use crate::bench::pool::{Allocator, FULL_ZONE_BYTES, FULL_ZONES, Pool};
 use crate::bench::row::ratio;
-
-const FULL_ZONES: u32 = 111_760;
-const FULL_ZONE_BYTES: u64 = 256 << 20;
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
 enum Kind {
@@ -39,6 +36,9 @@ pub struct Model {
     /// Make finishing a zone take as long as writing the rest of it, instead of 2 ms
     #[arg(long)]
     finish_pads: bool,
+    /// Deal the drives out to this many shelves, each of which is a failure domain
+    #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..))]
+    shelves: Option<u64>,
 }
 
 fn zone_size(text: &str) -> Result<u64> {
@@ -82,10 +82,15 @@ impl Model {
     /// Formats a rack of new drives.
     pub async fn format(&self, seed: u64) -> Result<SimRack> {
         let rack = SimRack::new(seed);
+        let mut options = FormatOptions::new().seed(seed);
         for number in 0..self.pool.drives {
-            rack.add(format!("drive{number}"), self.spec());
+            let name = format!("drive{number}");
+            if let Some(shelves) = self.shelves {
+                options = options.domain(&name, format!("shelf{}", number % shelves));
+            }
+            rack.add(name, self.spec());
         }
-        Store::format(rack.clone(), FormatOptions::new().seed(seed)).await?;
+        Store::format(rack.clone(), options).await?;
         Ok(rack)
     }
 
@@ -118,6 +123,9 @@ impl Model {
         }
         if self.finish_pads {
             notes.push("Finishing a zone takes as long as writing the rest of it.".into());
+        }
+        if let Some(shelves) = self.shelves {
+            notes.push(format!("Shelves, each a failure domain: {shelves}."));
         }
         notes
     }

@@ -129,6 +129,7 @@ impl Args {
             check_zone_rules(&rack)?;
             let raw_mb_per_s = raw_mb_per_s(&row, &meter, self.model.pool.drives);
             row.allocator = Some(allocator.to_string());
+            row.cpu_s_per_gb = None;
             row.model = Some(Modelled {
                 modelled: true,
                 drive: self.model.drive_name().into(),

@@ -184,6 +184,15 @@ async fn every_kind_of_work_moves_the_bytes_that_were_asked_for() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn without_comparing_only_a_wrong_length_is_an_error() {
+    let flags = "--rw read --no-compare";
+    let (rows, _) = sweep(&small_store().await, flags, |data| data[0] ^= 1).await;
+    assert_eq!((rows[0].ops, rows[0].errors), (12, 0));
+    let (rows, _) = sweep(&small_store().await, flags, |data| data.truncate(9)).await;
+    assert_eq!((rows[0].ops, rows[0].errors), (0, 12));
+}
+
+#[tokio::test(start_paused = true)]
 async fn wrong_missing_and_surplus_bytes_are_errors_and_count_for_nothing() {
     let store = small_store().await;
     let tampers: [fn(&mut Vec<u8>); 3] = [

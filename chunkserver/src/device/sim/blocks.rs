@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use chunkserver_ec::{crc32c, crc32c_append};
 use rand::Rng as _;
 
 use super::Rng;
@@ -24,25 +25,27 @@ pub(super) fn noise(rng: &mut Rng) -> Block {
 /// Finds an earlier block with the same bytes. What it finds affects only memory use.
 #[derive(Default)]
 pub(super) struct Deduplicator {
-    by_crc: HashMap<u32, Block>,
+    /// By the CRC of a block's two ends, which spares a pass over the rest.
+    by_sample: HashMap<u32, Block>,
     /// The table is swept of unused blocks whenever it has doubled.
     sweep_at: usize,
 }
 
 impl Deduplicator {
     pub(super) fn share(&mut self, bytes: &[u8]) -> Block {
-        let crc = chunkserver_ec::crc32c(bytes);
-        if let Some(block) = self.by_crc.get(&crc)
+        let crc = crc32c_append(crc32c(&bytes[..16]), &bytes[BLOCK_BYTES - 16..]);
+        if let Some(block) = self.by_sample.get(&crc)
             && block[..] == *bytes
         {
             return block.clone();
         }
-        if self.by_crc.len() >= self.sweep_at {
-            self.by_crc.retain(|_, block| Arc::strong_count(block) > 1);
-            self.sweep_at = 2 * self.by_crc.len() + 1024;
+        if self.by_sample.len() >= self.sweep_at {
+            self.by_sample
+                .retain(|_, block| Arc::strong_count(block) > 1);
+            self.sweep_at = 2 * self.by_sample.len() + 1024;
         }
         let block = copy(bytes);
-        self.by_crc.insert(crc, block.clone());
+        self.by_sample.insert(crc, block.clone());
         block
     }
 }
@@ -60,6 +63,6 @@ mod tests {
             assert_eq!(blocks.share(&bytes)[..], bytes);
         }
         assert!(Arc::ptr_eq(&kept, &blocks.share(&[1; BLOCK_BYTES])));
-        assert!(blocks.by_crc.len() < 1100);
+        assert!(blocks.by_sample.len() < 1100);
     }
 }

@@ -10,6 +10,7 @@ use crate::Batch;
 use crate::api::PrivateChunks;
 use crate::s3::error::Result;
 use crate::s3::keys::Key;
+use crate::s3::md5::Md5Lanes;
 use crate::s3::model::bucket::{self, Settings, Versioning};
 use crate::s3::model::history::{History, Stored};
 use crate::s3::model::names::ObjectName;
@@ -21,6 +22,7 @@ pub(in crate::s3) struct Setting {
     /// How many bytes a connection may hold now.
     pub window_bytes: Arc<dyn Fn() -> usize + Send + Sync>,
     pub rules_changed: Notify,
+    pub md5_lanes: Md5Lanes,
 }
 
 pub(super) struct Call {

@@ -96,13 +96,13 @@ async fn digest(
         });
     }
     let (mut digests, mut reading) = (
-        Digests::new(algorithm),
+        Digests::new(&call.setting.md5_lanes, algorithm),
         opened.read(call.setting.backend.clone(), range).await?,
     );
     while let Some(piece) = reading.next(usize::MAX).await? {
-        digests.add(&piece);
+        digests.add(&piece).await?;
     }
-    digests.verify(&HeaderMap::new())
+    digests.verify(&HeaderMap::new()).await
 }
 
 /// Whether a directive's header says to replace what the source has.

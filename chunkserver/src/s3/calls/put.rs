@@ -85,7 +85,10 @@ pub(super) async fn receive(
         EntityTooLarge,
         "the body has {length} bytes; the limit is 5 GiB, so upload it in parts"
     );
-    let (mut digests, mut received) = (Digests::of_request(&call.headers, also)?, 0);
+    let (mut digests, mut received) = (
+        Digests::of_request(&call.setting.md5_lanes, &call.headers, also)?,
+        0,
+    );
     let mut upload = call.backend().start_put(chunk_key, length).await?;
     let mut pieces = futures::stream::iter(body).flatten();
     while let Some(piece) = pieces.next().await {
@@ -96,7 +99,7 @@ pub(super) async fn receive(
             InvalidRequest,
             "the body is longer than the {length} bytes that it declares"
         );
-        digests.add(&piece);
+        digests.add(&piece).await?;
         upload.write(piece).await?;
     }
     require!(
@@ -105,7 +108,7 @@ pub(super) async fn receive(
         "the body has {received} of the {length} bytes that it declares"
     );
     let trailers = call.trailers.as_ref().and_then(s3s::TrailingHeaders::take);
-    Ok((upload, digests.verify(&trailers.unwrap_or_default())?))
+    Ok((upload, digests.verify(&trailers.unwrap_or_default()).await?))
 }
 
 /// The types of the errors with which `s3s` ends a body are private, so their text has to do.

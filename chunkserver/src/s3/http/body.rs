@@ -16,6 +16,7 @@ use super::framing::Framing;
 use super::raw::Raw;
 use crate::s3::checksum::{Algorithm, Digests};
 use crate::s3::error::{Refusal, Result};
+use crate::s3::md5::Md5Lanes;
 
 /// Enough to complete 10,000 parts with their checksums, or to delete 1,000 long keys.
 const XML_BYTES_MAX: usize = 4 << 20;
@@ -106,9 +107,9 @@ async fn read_xml(
             .iter()
             .for_each(|algorithm| drop(headers.remove(algorithm.header())));
     }
-    let mut digests = Digests::of_request(&headers, None)?;
-    digests.add(&xml);
-    digests.verify(&HeaderMap::new())?;
+    let mut digests = Digests::of_request(&Md5Lanes::default(), &headers, None)?;
+    digests.add(&xml).await?;
+    digests.verify(&HeaderMap::new()).await?;
     let signed = headers
         .get("x-amz-content-sha256")
         .and_then(|value| hex::decode(value).ok());

@@ -39,6 +39,7 @@ impl Front {
             region: resources.region.clone(),
             window_bytes: resources.window_bytes.clone(),
             rules_changed: Default::default(),
+            md5_lanes: Default::default(),
         });
         let resources = Arc::new(resources);
         let (access, mut builder) = (

@@ -6,7 +6,7 @@ use crate::limits::SHARD_BYTES_MAX;
 use crate::store::chunk::{Extent, entry_allowance_bytes, extend};
 use crate::store::errors::{closed, invalid};
 use crate::store::ids::SegmentId;
-use crate::store::pool::{Lane, Logged, NotOpened};
+use crate::store::pool::{Choice, Group, Lane, Logged, NotOpened, OpenSegment};
 
 impl Engine {
     /// Places the run's pieces. The cleaner keeps back what would not fill a stripe.
@@ -117,13 +117,21 @@ impl Engine {
     }
 
     fn segment_for(&mut self, run: &mut Run, small: bool) -> Result<SegmentId, Blocked> {
+        let is_accepting = |&id: &SegmentId| {
+            self.pool
+                .open_segment(id)
+                .is_some_and(OpenSegment::is_accepting)
+        };
+        if let Some(id) = run.segment.filter(|_| run.is_settled).filter(is_accepting) {
+            return Ok(id);
+        }
         let lane = run.lane;
         let takes = |other: Lane| other == lane || (lane == Lane::Deletes && other.is_log());
         let open = self
             .pool
             .open_where(|open| open.is_accepting() && takes(open.lane()));
         let id = match lane {
-            _ if open.is_empty() => self.open_segment(lane)?,
+            _ if open.is_empty() => self.open_segment(lane, None)?,
             Lane::Client(_) => {
                 let space = self.space();
                 if self.pool.has_outgrown_reserve(&open, &space) {
@@ -131,14 +139,17 @@ impl Engine {
                 }
                 let chosen = self.pool.choose_segment(
                     &open,
-                    self.uploads.last_segments(),
+                    self.uploads.last_writes(),
                     run.segment,
                     small,
                     &space,
                 );
-                chosen
-                    .or_else(|| self.open_segment(lane).ok())
-                    .unwrap_or(open[0])
+                match chosen {
+                    Choice::Open(id) => id,
+                    Choice::New(group) => {
+                        self.open_segment(lane, group.as_ref()).unwrap_or(open[0])
+                    }
+                }
             }
             Lane::Deletes | Lane::Cleaner { .. } => {
                 let is_gathering = |&&id: &&SegmentId| {
@@ -152,12 +163,12 @@ impl Engine {
         if let Some(moving) = run.part_of {
             self.moves.add_output(moving, id);
         }
-        run.segment = Some(id);
+        (run.segment, run.is_settled) = (Some(id), matches!(lane, Lane::Client(_)));
         Ok(id)
     }
 
     /// Opens a segment. A lane of the cleaner that cannot have its own shares another lane's.
-    fn open_segment(&mut self, lane: Lane) -> Result<SegmentId, Blocked> {
+    fn open_segment(&mut self, lane: Lane, group: Option<&Group>) -> Result<SegmentId, Blocked> {
         if self.closing {
             return Err(closed().into());
         }
@@ -165,7 +176,7 @@ impl Engine {
         let is_sibling =
             |other: Lane| !lane.is_log() && !other.is_log() && other.lifetime() == lane.lifetime();
         loop {
-            let refusal = match self.pool.open_for(lane, &self.space()) {
+            let refusal = match self.pool.open_for(lane, group, &self.space()) {
                 Ok(id) => {
                     self.catalog.add_segment(id);
                     self.checkpoint_if_due();

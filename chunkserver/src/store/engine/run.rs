@@ -43,6 +43,8 @@ pub struct Run {
     pub extents: Vec<Extent>,
     /// The segment that the run last used.
     pub(super) segment: Option<SegmentId>,
+    /// The allocator has chosen that segment in this step.
+    pub(super) is_settled: bool,
     /// The segments that a blocked edit is waiting to share.
     pub(super) awaited: Vec<SegmentId>,
 }
@@ -56,6 +58,7 @@ impl Run {
             pieces: VecDeque::new(),
             extents: Vec::new(),
             segment: None,
+            is_settled: false,
             awaited: Vec::new(),
         }
     }

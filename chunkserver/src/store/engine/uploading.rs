@@ -21,6 +21,7 @@ impl Engine {
             staging,
             extents: Vec::new(),
             segment: None,
+            is_spilled: false,
             awaited: Vec::new(),
             reserved_bytes: 0,
             waits_for_space: false,
@@ -45,6 +46,7 @@ impl Engine {
     /// Notes that an upload has committed `length` bytes. Its transaction has its reservation now.
     pub fn note_committed(&mut self, id: UploadId, length: u64) {
         self.uploads.set_reserved(id, 0);
+        (self.uploads.by_id.entry(id)).and_modify(|upload| upload.is_spilled = false);
         self.uploads.written_bytes += length;
     }
 
@@ -87,6 +89,8 @@ impl Engine {
     /// Places what an upload that is not running has staged. Returns false if something is left.
     pub fn spill(&mut self, id: UploadId, staging: &mut Staging) -> bool {
         self.events.count("upload_spilled");
+        let is_long = staging.piece_bytes() >= self.config.stripe_bytes() / 2;
+        (self.uploads.by_id.entry(id)).and_modify(|upload| upload.is_spilled |= is_long);
         let result = self.with_run(id, staging, Self::place);
         self.uploads.spill_waits |= matches!(result, Err(Blocked::Space));
         staging.pieces.is_empty()

@@ -7,6 +7,7 @@ use parking_lot::Mutex;
 
 use crate::store::chunk::Extent;
 use crate::store::ids::{SegmentId, SegmentOffset, UploadId};
+use crate::store::pool::LastWrite;
 use crate::store::staging::Staging;
 use crate::{Error, Lifetime};
 
@@ -17,6 +18,8 @@ pub(super) struct UploadState {
     pub extents: Vec<Extent>,
     /// The segment that it last wrote to.
     pub segment: Option<SegmentId>,
+    /// A long run of it has been written before its end, to free its memory.
+    pub is_spilled: bool,
     /// The segments that it is waiting to share. They are not cleaned meanwhile.
     pub awaited: Vec<SegmentId>,
     /// The capacity set aside for it.
@@ -98,9 +101,13 @@ impl Uploads {
             .flat_map(|upload| upload.awaited.iter().copied())
     }
 
-    /// The segment that each upload last wrote to.
-    pub(super) fn last_segments(&self) -> impl Iterator<Item = SegmentId> {
-        self.by_id.values().filter_map(|upload| upload.segment)
+    pub(super) fn last_writes(&self) -> impl Iterator<Item = LastWrite> {
+        self.by_id.values().filter_map(|upload| {
+            Some(LastWrite {
+                segment: upload.segment?,
+                is_spilled: upload.is_spilled,
+            })
+        })
     }
 
     pub(super) fn set_reserved(&mut self, id: UploadId, bytes: u64) {

@@ -264,6 +264,11 @@ impl Drive {
         Slots { clients, cleaner }
     }
 
+    /// The bytes that wait to be read or written.
+    pub fn backlog_bytes(&self) -> u64 {
+        self.queue.as_ref().map_or(0, Queue::backlog_bytes)
+    }
+
     pub fn counters(&self) -> Counters {
         self.past + self.queue.as_ref().map(Queue::counters).unwrap_or_default()
     }

@@ -1,5 +1,6 @@
 //! Drives, the segments on them, and free space. The pool knows no keys.
 
+mod choosing;
 mod destinations;
 mod domains;
 mod drive;
@@ -13,6 +14,7 @@ mod members;
 mod needs;
 mod open_segment;
 mod opening;
+mod overlap;
 mod protection;
 mod records;
 mod retired;
@@ -25,6 +27,7 @@ mod tests;
 mod writing;
 mod zone_map;
 
+pub use choosing::{Choice, LastWrite};
 pub use destinations::Fit;
 pub use drive::Drive;
 pub use drives::Drives;
@@ -32,6 +35,7 @@ pub use layout::{Layout, Member, Segment};
 pub use needs::RepairRoom;
 pub use open_segment::{Lane, Logged, OpenSegment, SealedStripe, SegmentWriter};
 pub use opening::NotOpened;
+pub use overlap::Group;
 pub use sizing::Sizing;
 pub use space::Space;
 pub use state::Pool;

@@ -121,6 +121,8 @@ pub struct OpenSegment {
     last_source: u64,
     /// The segments that checkpoints needed when this one was opened.
     pub(super) reserve: u64,
+    /// Its number, from 1, among the segments that an overlapping group has opened. Otherwise 0.
+    pub(super) turn: u32,
     gathered: Gathered,
 }
 
@@ -138,6 +140,7 @@ impl OpenSegment {
             unwritten: Arc::default(),
             last_source: 0,
             reserve,
+            turn: 0,
             gathered: Gathered::default(),
         }
     }
@@ -161,6 +164,10 @@ impl OpenSegment {
 
     pub fn is_flushed(&self) -> bool {
         self.durable == self.end
+    }
+
+    pub fn is_rotational(&self) -> bool {
+        (self.writer.live_zones()).any(|zone| zone.queue().info().rotational)
     }
 
     pub fn has_member_on(&self, drive: DriveId) -> bool {

@@ -1,17 +1,16 @@
-//! Choosing and opening segments: on which drives, within which reserves and zone limits.
+//! Opening segments: on which drives, within which reserves and zone limits.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
 use rand::RngExt;
-use zone_alloc::{
-    Allocator, Candidate, Fill, Placement, SegmentRequest, ZoneAddress, ZoneRequest, pick_zones,
-};
+use zone_alloc::{Candidate, ZoneAddress, ZoneRequest, pick_zones};
 
 use super::drive::Drive;
 use super::layout::{Layout, Segment};
 use super::open_segment::{Lane, OpenSegment, SegmentWriter};
+use super::overlap::Group;
 use super::space::Space;
 use super::state::Pool;
 use crate::format::{Header, Kind, Role};
@@ -39,7 +38,7 @@ pub enum NotOpened {
 
 type OpenCounts = BTreeMap<DriveId, usize>;
 
-fn has_slot(drive: &Drive, lane: Lane, open: &OpenCounts) -> bool {
+pub(super) fn has_slot(drive: &Drive, lane: Lane, open: &OpenCounts) -> bool {
     let slots = drive.slots();
     open.get(&drive.id()).copied().unwrap_or(0)
         < if lane.is_log() {
@@ -56,6 +55,7 @@ fn candidate(drive: &Drive, listed: bool, open_segments: usize) -> Option<Candid
     candidate.domain.clone_from(&drive.record.domain);
     candidate.free_zones = drive.free.count();
     candidate.open_segments = open_segments;
+    candidate.backlog_bytes = drive.backlog_bytes();
     candidate.offered_zones = if listed {
         drive.free.listed().take(OFFERED_ZONES).collect()
     } else {
@@ -66,7 +66,7 @@ fn candidate(drive: &Drive, listed: bool, open_segments: usize) -> Option<Candid
 
 impl Pool {
     /// How many open segments of the lanes that pass a test each drive has.
-    fn open_per_drive(&self, test: impl Fn(Lane) -> bool) -> OpenCounts {
+    pub(super) fn open_per_drive(&self, test: impl Fn(Lane) -> bool) -> OpenCounts {
         let mut counts = BTreeMap::new();
         for open in self
             .open
@@ -86,80 +86,6 @@ impl Pool {
             && open
                 .iter()
                 .any(|id| self.open[id].reserve < space.coming_reserve)
-    }
-
-    /// Asks the allocator which of a client lane's `open` segments takes a writer's next bytes, or
-    /// `None` for a new one. `writers` gives the segment that each unfinished upload last used.
-    pub fn choose_segment(
-        &mut self,
-        open: &[SegmentId],
-        writers: impl Iterator<Item = SegmentId>,
-        previous: Option<SegmentId>,
-        small: bool,
-        space: &Space,
-    ) -> Option<SegmentId> {
-        let mut segments = vec![zone_alloc::OpenSegment::default(); open.len()];
-        for (segment, id) in segments.iter_mut().zip(open) {
-            let open = &self.open[id];
-            let backlogs = open
-                .writer
-                .live_zones()
-                .map(|zone| zone.queue().backlog_bytes());
-            segment.backlog_bytes = backlogs.max().unwrap_or(0);
-            segment.unwritten_bytes = open.unwritten_bytes();
-            segment.gathered_bytes = open.gathered_bytes() as u64;
-        }
-        let index_of = |id: SegmentId| open.binary_search(&id).ok();
-        writers
-            .filter_map(index_of)
-            .for_each(|index| segments[index].writers += 1);
-        let mut request = SegmentRequest::default();
-        request.segments = &segments;
-        request.previous = previous.and_then(index_of);
-        request.small = small;
-        self.describe_room(self.open[&open[0]].lane, space, &mut request);
-        let mut placement = self.allocator.choose_segment(&request);
-        let is_allowed = match placement {
-            Placement::Segment(index) => index < open.len(),
-            Placement::NewSegment => request.can_open,
-            _ => false,
-        };
-        if !is_allowed {
-            self.events.count("allocator_overruled");
-            placement = Fill::default().choose_segment(&request);
-        }
-        if let Placement::Segment(index) = placement {
-            Some(open[index])
-        } else {
-            None
-        }
-    }
-
-    /// Says whether a client lane may open another segment, and could do so on idle drives.
-    fn describe_room(&self, lane: Lane, space: &Space, request: &mut SegmentRequest<'_>) {
-        let drives = self.drives.eligible();
-        let width = self.drives.width_on(drives.iter().copied());
-        let (open, own) = (
-            self.open_per_drive(Lane::is_log),
-            self.open_per_drive(|other| other == lane),
-        );
-        let ready = drives
-            .iter()
-            .copied()
-            .filter(|drive| has_slot(drive, lane, &open) && drive.free.listed().next().is_some());
-        // Space in open segments cannot be cleaned. So only a pool with plenty opens more
-        // segments than it takes to keep all drives busy.
-        let is_needed = request.segments.len() < drives.len() / self.config.width();
-        let plenty = if is_needed {
-            1
-        } else {
-            space.cleaner_reserve + self.open.len() as u64
-        };
-        request.can_open = drives.len() >= self.config.min_write_shards
-            && self.drives.reach(ready.clone()) >= width
-            && space.free > space.client_floor() + plenty;
-        let idle = ready.filter(|drive| !own.contains_key(&drive.id()));
-        request.drives_idle = self.drives.reach(idle) >= width;
     }
 
     /// Leaves out draining drives and those that fail a test, while a segment can still have k
@@ -217,15 +143,23 @@ impl Pool {
         }
     }
 
-    /// Opens a segment with m parity shards, and as many data shards as the drives allow.
-    pub fn open_for(&mut self, lane: Lane, space: &Space) -> Result<SegmentId, NotOpened> {
+    /// Opens a segment with m parity shards, and as many data shards as the drives allow. It
+    /// prefers the drives of a `group`.
+    pub fn open_for(
+        &mut self,
+        lane: Lane,
+        group: Option<&Group>,
+        space: &Space,
+    ) -> Result<SegmentId, NotOpened> {
         let drives = self.drives_for(lane, space)?;
         let width = self.drives.width_on(drives.iter().copied());
         let is_rival = |other: Lane| other.is_log() == lane.is_log();
         let open = self.open_per_drive(is_rival);
         let offers = drives.into_iter().filter_map(|drive| {
             let open_segments = open.get(&drive.id()).copied().unwrap_or(0);
-            candidate(drive, lane.is_log(), open_segments)
+            let mut offer = candidate(drive, lane.is_log(), open_segments)?;
+            offer.may_overlap = group.is_some_and(|group| group.drives.contains(&drive.id()));
+            Some(offer)
         });
         let mut offers: Vec<_> = offers.collect();
         if self.width_among(&offers) < width || (lane.is_log() && !self.may_open_log(width)) {
@@ -248,10 +182,9 @@ impl Pool {
             writer.id(),
             self.config.min_write_shards - (self.config.k - writer.header.data_shards),
         );
-        self.open.insert(
-            id,
-            OpenSegment::new(lane, writer, shards_min, space.coming_reserve),
-        );
+        let mut segment = OpenSegment::new(lane, writer, shards_min, space.coming_reserve);
+        segment.turn = group.map_or(0, |group| group.turns.saturating_add(1));
+        self.open.insert(id, segment);
         Ok(id)
     }
 

@@ -8,6 +8,7 @@ use rand_xoshiro::Xoshiro256PlusPlus;
 use roaring::RoaringTreemap;
 use zone_alloc::{Allocator, Buffer};
 
+use super::choosing::BusyShare;
 use super::drives::Drives;
 use super::holes::Holes;
 use super::layout::Segment;
@@ -27,6 +28,7 @@ pub struct Pool {
     pub(super) allocator: Box<dyn Allocator>,
     pub(super) rng: Xoshiro256PlusPlus,
     pub(super) drives: Drives,
+    pub(super) busy_share: BusyShare,
 
     pub(super) segments: BTreeMap<SegmentId, Segment>,
     /// The last id given out.
@@ -81,6 +83,7 @@ impl Pool {
             allocator,
             rng: Xoshiro256PlusPlus::seed_from_u64(seed),
             drives,
+            busy_share: BusyShare::new(),
             segments: BTreeMap::new(),
             last_id: SegmentId::default(),
             checkpoint_segments: BTreeSet::new(),

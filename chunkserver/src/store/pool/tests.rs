@@ -190,7 +190,7 @@ async fn clients_open_only_listed_zones_and_leave_the_reserves_to_the_cleaner() 
     let mut pool = pool(5).await;
     let client = Lane::Client(Lifetime::Medium);
     assert!(matches!(
-        pool.open_for(client, &pool.space(1)),
+        pool.open_for(client, None, &pool.space(1)),
         Err(NotOpened::Unlisted)
     ));
     while pool.space(1).has_room_for_clients() {
@@ -200,7 +200,7 @@ async fn clients_open_only_listed_zones_and_leave_the_reserves_to_the_cleaner() 
     pool.adopt_lists(lists);
     pool.begin_epoch(1000);
     assert!(matches!(
-        pool.open_for(client, &pool.space(1)),
+        pool.open_for(client, None, &pool.space(1)),
         Err(NotOpened::NoSpace)
     ));
 
@@ -208,7 +208,7 @@ async fn clients_open_only_listed_zones_and_leave_the_reserves_to_the_cleaner() 
         number: 0,
         lifetime: Lifetime::Medium,
     };
-    let opened = std::iter::from_fn(|| pool.open_for(cleaner, &pool.space(1)).ok()).count();
+    let opened = std::iter::from_fn(|| pool.open_for(cleaner, None, &pool.space(1)).ok()).count();
     let space = pool.space(1);
     assert_eq!(
         (opened as u64, space.free),

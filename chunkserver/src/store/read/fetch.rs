@@ -11,8 +11,7 @@ use futures::{FutureExt, StreamExt, TryFutureExt};
 use tokio::time::{Instant, timeout_at};
 
 use super::sources::Sources;
-use crate::device::AlignedBuf;
-use crate::format::{CRC_BLOCK_BYTES, HEADER_BYTES, Header};
+use crate::format::{HEADER_BYTES, Header};
 use crate::queue::{Class, Fault, Span};
 use crate::store::chunk::StripeRange;
 use crate::store::memory::{Permit, Use};
@@ -24,8 +23,18 @@ use crate::store::times::Times;
 /// A read is raced against parity after this many times the usual wait at its segment's drives.
 const LATE_FACTOR: u32 = 3;
 const LATE_MIN: Duration = Duration::from_millis(50);
+/// A read of up to this much within one shard is one request, on any drive.
+const SMALL_READ_BYTES_MAX: usize = 16 << 10;
 
-type Answer = (usize, Blocks, Result<(Bytes, Span), Fault>);
+type Answer = (usize, Blocks, Result<(Found, Span), Fault>);
+
+/// What a member gave, before any of it is checked.
+struct Found {
+    header: Bytes,
+    /// Where in the shard `data` begins.
+    start: usize,
+    data: Bytes,
+}
 
 #[derive(Clone, Copy, Default)]
 struct Asked {
@@ -49,7 +58,8 @@ pub struct Manner {
     pub class: Class,
     pub memory: Use,
     /// Asks for a header and for blocks far into its shard in two requests, and not for all that
-    /// lies between them. That pays when many short extents are read.
+    /// lies between them. That pays when many short extents are read. Drives that do not seek
+    /// are asked in this way for all but small reads.
     pub skips_gaps: bool,
 }
 
@@ -81,18 +91,9 @@ pub fn memory_bytes(stripe: &StripeRange) -> u64 {
     ranges
         .iter()
         .map(|(_, range)| {
-            (HEADER_BYTES + decode::prefix_bytes(decode::blocks_of(range), stripe.shard_bytes))
-                as u64
+            (HEADER_BYTES + decode::span(decode::blocks_of(range), stripe.shard_bytes).end) as u64
         })
         .sum()
-}
-
-/// What one request would have brought, except that the bytes before `start` are arbitrary.
-fn with_gap(header: &[u8], start: usize, blocks: &[u8]) -> Bytes {
-    let mut buffer = AlignedBuf::new(start + blocks.len());
-    buffer[..HEADER_BYTES].copy_from_slice(header);
-    buffer[start..].copy_from_slice(blocks);
-    buffer.freeze()
 }
 
 impl Fetch {
@@ -115,9 +116,10 @@ impl Fetch {
         order.sort_by_key(|&index| {
             let member = (index + stripe.rotation) % width;
             let is_extra = wanted.iter().all(|&(wanted, _)| wanted != index);
-            // Decoding costs processor time, so parity has to be ahead by a few shards.
+            // Decoding costs processor time, so parity has to be well ahead. The lead is the same
+            // for a run's last, shorter stripe, which must come from the same drives.
             let load = loads.map_or(0, |loads| loads[member])
-                + u64::from(is_extra) * 4 * stripe.shard_bytes as u64;
+                + u64::from(is_extra) * 2 * shared.config.settings.shard_bytes as u64;
             (sources.reluctance(member, stripe.end()), load)
         });
         let mut fetch = Self {
@@ -156,13 +158,16 @@ impl Fetch {
         (index + self.stripe.rotation) % self.sources.width()
     }
 
-    /// Asks for the header and the shard up to the last of the blocks.
+    /// Asks for the header and the blocks.
     fn ask(&mut self, index: usize, blocks: Blocks) {
         self.asked[index].blocks = blocks;
         let Some((queue, zone)) = self.sources.zone(self.member(index)) else {
             return;
         };
-        let length = HEADER_BYTES + decode::prefix_bytes(blocks, self.stripe.shard_bytes);
+        let Range { start, end } = decode::span(blocks, self.stripe.shard_bytes);
+        let is_small = self.stripe.payload.len() <= SMALL_READ_BYTES_MAX;
+        let skips_gap = self.manner.skips_gaps || !(is_small || queue.info().rotational);
+        let length = HEADER_BYTES + end;
         self.asked[index].expected = blocks;
         let read = |start: usize, end: usize| {
             queue.read(
@@ -173,18 +178,31 @@ impl Fetch {
             )
         };
         let answer = move |result| (index, blocks, result);
-        let start = HEADER_BYTES + blocks.trailing_zeros() as usize * CRC_BLOCK_BYTES;
-        self.reads
-            .push(if self.manner.skips_gaps && start > HEADER_BYTES {
-                let both = try_join(read(0, HEADER_BYTES), read(start, length));
-                both.map_ok(move |((header, _), (blocks, span))| {
-                    (with_gap(&header, start, &blocks), span)
-                })
+        self.reads.push(if skips_gap && start > 0 {
+            let both = try_join(read(0, HEADER_BYTES), read(HEADER_BYTES + start, length));
+            both.map_ok(move |((header, _), (data, span))| {
+                (
+                    Found {
+                        header,
+                        start,
+                        data,
+                    },
+                    span,
+                )
+            })
+            .map(answer)
+            .boxed()
+        } else {
+            let found = |mut data: Bytes| Found {
+                header: data.split_to(HEADER_BYTES),
+                start: 0,
+                data,
+            };
+            read(0, length)
+                .map_ok(move |(data, span)| (found(data), span))
                 .map(answer)
                 .boxed()
-            } else {
-                read(0, length).map(answer).boxed()
-            });
+        });
         match self.prepaid.checked_sub(1) {
             Some(left) => self.prepaid = left,
             None => self.overdrawn.push(
@@ -204,8 +222,8 @@ impl Fetch {
                 .iter()
                 .zip(&self.asked)
                 .map(|(shard, asked)| Shard {
-                    data: Bytes::new(),
                     good: shard.good | asked.expected,
+                    ..Shard::default()
                 });
             if decode::is_decodable(
                 &hoped.collect::<Vec<_>>(),
@@ -225,8 +243,8 @@ impl Fetch {
         if self.asked[index].blocks == blocks {
             self.asked[index].expected = 0;
         }
-        let data = match result {
-            Ok((data, _)) => data,
+        let found = match result {
+            Ok((found, _)) => found,
             Err(fault) => {
                 self.asked[index].failed = true;
                 match fault {
@@ -241,7 +259,7 @@ impl Fetch {
         };
         let Some(header) = self
             .sources
-            .header(&data, member, self.stripe.offset)
+            .header(&found.header, member, self.stripe.offset)
             .filter(is_this_stripe)
         else {
             self.asked[index].failed = true;
@@ -250,7 +268,8 @@ impl Fetch {
         let shard = Shard::verify(
             self.header.get_or_insert(header),
             index,
-            data.slice(HEADER_BYTES..),
+            found.start,
+            found.data,
             blocks,
         );
         if !shard.has(blocks) {

@@ -207,7 +207,7 @@ impl Reader {
             .min(cap)
             .min(fair_share)
             .min(self.window_bytes_max);
-        let mut window = Vec::new();
+        let (mut window, mut has_seeks) = (Vec::new(), true);
         while at < self.unasked.end
             && at - self.unasked.start < window_bytes
             && window.len() < WINDOW_STRIPES_MAX
@@ -236,8 +236,14 @@ impl Reader {
             };
             if window.is_empty() && !self.sources(layout).is_rotational() {
                 window_bytes = window_bytes.min(shared.config.stripe_bytes() as u64);
+                has_seeks = false;
             }
-            let stripe = extent.locate(at, shared.config.k);
+            let mut stripe = extent.locate(at, shared.config.k);
+            if !has_seeks && stripe.payload.len() < stripe.shard_bytes {
+                // Decoding the end of one shard with the start of the next would read whole shards.
+                let shard_end = (stripe.payload.start + 1).next_multiple_of(stripe.shard_bytes);
+                stripe.payload.end = stripe.payload.end.min(shard_end);
+            }
             at += stripe.payload.len() as u64;
             window.push((extent.segment, stripe));
         }
@@ -258,7 +264,10 @@ impl Reader {
         let started = Instant::now();
         let mut permit = match memory.try_take(purpose, bytes) {
             Some(permit) => permit,
-            None if self.fetches.is_empty() => memory.take(purpose, bytes, memory.ticket()).await,
+            None if self.fetches.is_empty() => {
+                let urgency = self.sources(&self.pins[&window[0].0]).urgency();
+                memory.take_for_read(bytes, urgency).await
+            }
             None => return Ok(()),
         };
         self.times.queue += started.elapsed();

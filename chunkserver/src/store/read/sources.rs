@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use crate::format::Header;
 use crate::queue::Queue;
+use crate::store::memory::Urgency;
 use crate::store::pool::{Layout, Pool};
 
 /// A segment's members as they are now. It pins the segment.
@@ -52,6 +53,18 @@ impl Sources {
             .iter()
             .map(|queue| queue.as_ref().map_or(0, Queue::backlog_bytes));
         self.is_rotational().then(|| loads.collect())
+    }
+
+    /// For a read that waits for memory. `None` on drives that do not seek.
+    pub fn urgency(&self) -> Option<Urgency> {
+        let wanted = self
+            .queues
+            .iter()
+            .zip(&self.shunned)
+            .filter(|(_, shunned)| !**shunned);
+        let queues: Vec<_> = wanted.filter_map(|(queue, _)| queue.clone()).collect();
+        let least_backlog = move || queues.iter().map(Queue::backlog_bytes).min().unwrap_or(0);
+        self.is_rotational().then(|| Box::new(least_backlog) as _)
     }
 
     pub fn width(&self) -> usize {

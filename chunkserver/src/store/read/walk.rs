@@ -347,7 +347,7 @@ impl Walker {
             header.shard_on(member),
             decode::blocks_of(&(0..header.shard_bytes)),
         );
-        shards[index] = Shard::verify(header, index, bytes.slice(HEADER_BYTES..), blocks);
+        shards[index] = Shard::verify(header, index, 0, bytes.slice(HEADER_BYTES..), blocks);
         Ok(if shards[index].has(blocks) {
             Seen::Whole
         } else {

@@ -20,9 +20,10 @@ pub fn each(blocks: Blocks) -> impl Iterator<Item = usize> + Clone {
     (0..Blocks::BITS as usize).filter(move |block| blocks >> block & 1 == 1)
 }
 
-/// How much of a shard, from its start, holds the blocks.
-pub fn prefix_bytes(blocks: Blocks, shard_bytes: usize) -> usize {
-    ((Blocks::BITS - blocks.leading_zeros()) as usize * CRC_BLOCK_BYTES).min(shard_bytes)
+/// From the start of the first of the blocks to the end of the last.
+pub fn span(blocks: Blocks, shard_bytes: usize) -> Range<usize> {
+    let end = (Blocks::BITS - blocks.leading_zeros()) as usize * CRC_BLOCK_BYTES;
+    blocks.trailing_zeros() as usize * CRC_BLOCK_BYTES..end.min(shard_bytes)
 }
 
 /// The data shards that hold a range of the payload, and the range within each.
@@ -42,9 +43,11 @@ pub fn shard_ranges(payload: &Range<usize>, shard_bytes: usize) -> Vec<(usize, R
         .collect()
 }
 
-/// The start of a shard, and which of its blocks match their CRCs.
+/// Part of a shard, and which of its blocks match their CRCs.
 #[derive(Clone, Default)]
 pub struct Shard {
+    /// Where in the shard `data` begins.
+    pub start: usize,
     pub data: Bytes,
     pub good: Blocks,
 }
@@ -53,16 +56,28 @@ fn block_range(header: &Header, block: usize) -> Range<usize> {
     block * CRC_BLOCK_BYTES..header.shard_bytes.min((block + 1) * CRC_BLOCK_BYTES)
 }
 
+/// A range of a shard, counted from `start`.
+fn from(start: usize, range: &Range<usize>) -> Range<usize> {
+    range.start - start..range.end - start
+}
+
 impl Shard {
-    pub fn verify(header: &Header, index: usize, data: Bytes, blocks: Blocks) -> Self {
+    /// `data` is the shard `index` from `start` on, which is not past the first of the `blocks`.
+    pub fn verify(
+        header: &Header,
+        index: usize,
+        start: usize,
+        data: Bytes,
+        blocks: Blocks,
+    ) -> Self {
         let matches = |&block: &usize| {
-            data.get(block_range(header, block))
+            data.get(from(start, &block_range(header, block)))
                 .is_some_and(|bytes| crc32c(bytes) == header.crc(index, block))
         };
         let good = each(blocks)
             .filter(matches)
             .fold(0, |good, block| good | 1 << block);
-        Self { data, good }
+        Self { start, data, good }
     }
 
     pub fn has(&self, blocks: Blocks) -> bool {
@@ -86,38 +101,36 @@ pub fn rebuild(codec: &Codec, header: &Header, shards: &mut [Shard], wanted: &[(
         .iter()
         .filter(|&&(index, blocks)| !shards[index].has(blocks));
     let new = |&(index, blocks): &(usize, Blocks)| {
-        (
-            index,
-            blocks,
-            AlignedBuf::new(prefix_bytes(blocks, header.shard_bytes)),
-        )
+        let span = span(blocks, header.shard_bytes);
+        (index, blocks, span.start, AlignedBuf::new(span.len()))
     };
     let mut rebuilt: Vec<_> = lacking.map(new).collect();
-    for block in each(rebuilt.iter().fold(0, |all, &(_, blocks, _)| all | blocks)) {
+    for block in each(rebuilt.iter().fold(0, |all, &(_, blocks, ..)| all | blocks)) {
         let range = block_range(header, block);
         let good = shards
             .iter()
             .enumerate()
             .filter(|(_, shard)| shard.has(1 << block));
         let present: Vec<(usize, &[u8])> = good
-            .map(|(index, shard)| (index, &shard.data[range.clone()]))
+            .map(|(index, shard)| (index, &shard.data[from(shard.start, &range)]))
             .collect();
         let mut outputs = Vec::new();
-        for (index, _, buffer) in rebuilt
+        for (index, _, start, buffer) in rebuilt
             .iter_mut()
-            .filter(|(_, blocks, _)| blocks >> block & 1 == 1)
+            .filter(|(_, blocks, ..)| blocks >> block & 1 == 1)
         {
+            let output = &mut buffer[from(*start, &range)];
             match present.iter().find(|(other, _)| other == index) {
-                Some((_, bytes)) => buffer[range.clone()].copy_from_slice(bytes),
-                None => outputs.push((*index, &mut buffer[range.clone()])),
+                Some((_, bytes)) => output.copy_from_slice(bytes),
+                None => outputs.push((*index, output)),
             }
         }
         if !outputs.is_empty() && codec.reconstruct(&present, &mut outputs).is_err() {
             outputs.into_iter().for_each(|(_, bytes)| bytes.fill(0));
         }
     }
-    for (index, blocks, buffer) in rebuilt {
-        shards[index] = Shard::verify(header, index, buffer.freeze(), blocks);
+    for (index, blocks, start, buffer) in rebuilt {
+        shards[index] = Shard::verify(header, index, start, buffer.freeze(), blocks);
     }
 }
 
@@ -135,13 +148,10 @@ pub fn payload(
         .collect();
     rebuild(codec, header, shards, &wanted);
     let piece = |(index, range): (usize, Range<usize>)| {
-        shards[index].has(blocks_of(&range)).then(|| {
-            Verified::new(
-                header,
-                index,
-                &range,
-                shards[index].data.slice(range.clone()),
-            )
+        let shard = &shards[index];
+        shard.has(blocks_of(&range)).then(|| {
+            let bytes = shard.data.slice(from(shard.start, &range));
+            Verified::new(header, index, &range, bytes)
         })
     };
     ranges.into_iter().map(piece).collect()

@@ -18,13 +18,21 @@ fn padded(mut parts: Vec<Bytes>, header: &Header) -> Vec<Bytes> {
     parts
 }
 
-/// Makes the header and shard of each member from the parts of a payload.
-pub fn encode(codec: &Codec, mut header: Header, parts: Vec<Bytes>) -> Vec<Vec<Bytes>> {
+/// Makes the header and shard of each member from the parts of a payload. `known_crcs` are those
+/// of the whole CRC blocks at the payload's start, as far as they are known.
+pub fn encode(
+    codec: &Codec,
+    mut header: Header,
+    parts: Vec<Bytes>,
+    known_crcs: &[u32],
+) -> Vec<Vec<Bytes>> {
     let (k, width, shard_bytes) = (header.data_shards, header.members.len(), header.shard_bytes);
     let data = AlignedBuf::join(padded(parts, &header), k * shard_bytes);
     let mut parity = AlignedBuf::new((width - k) * shard_bytes);
     let blocks = header.blocks_per_shard();
     header.crcs = vec![0; width * blocks];
+    // The payload's blocks are the shards' only if a shard is a whole number of them.
+    let known_crcs = Some(known_crcs).filter(|_| shard_bytes.is_multiple_of(CRC_BLOCK_BYTES));
     // Block by block, so that the CRCs find the bytes in the cache where parity left them.
     for block in 0..blocks {
         let range = block * CRC_BLOCK_BYTES..shard_bytes.min((block + 1) * CRC_BLOCK_BYTES);
@@ -45,7 +53,9 @@ pub fn encode(codec: &Codec, mut header: Header, parts: Vec<Bytes>) -> Vec<Vec<B
             .chain(outputs.iter().map(|bytes| &**bytes))
             .enumerate()
         {
-            header.crcs[shard * blocks + block] = crc32c(bytes);
+            let index = shard * blocks + block;
+            let known = known_crcs.and_then(|crcs| crcs.get(index).copied());
+            header.crcs[index] = known.unwrap_or_else(|| crc32c(bytes));
         }
     }
     let mut headers = AlignedBuf::new(width * HEADER_BYTES);
@@ -94,7 +104,7 @@ mod tests {
             crcs: Vec::new(),
         };
         let codec = Codec::new(6, 2).unwrap();
-        for member in encode(&codec, header, vec![Bytes::from_static(b"hello")]) {
+        for member in encode(&codec, header, vec![Bytes::from_static(b"hello")], &[]) {
             assert!(member[1] != [0; 4096][..] && member[1] != [0xff; 4096][..]);
         }
     }

@@ -11,6 +11,8 @@ pub struct Piece {
     /// Where in the chunk the bytes belong.
     pub at: u64,
     pub data: Bytes,
+    /// Of each whole CRC block from the start of `data` on, or none.
+    pub block_crcs: Vec<u32>,
     /// Covers the parity and headers of these bytes too.
     pub permit: Option<Arc<Permit>>,
 }
@@ -20,8 +22,10 @@ impl Piece {
         let front = Self {
             at: self.at,
             data: self.data.split_to(bytes),
+            block_crcs: Vec::new(),
             permit: self.permit.clone(),
         };
+        self.block_crcs.clear();
         self.at += bytes as u64;
         front
     }

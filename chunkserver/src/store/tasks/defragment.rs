@@ -129,6 +129,7 @@ async fn copy(
         run.pieces.push_back(Piece {
             at,
             data,
+            block_crcs: Vec::new(),
             permit: None,
         });
         place(shared, id, |engine| engine.place(&mut run)).await?;

@@ -8,7 +8,6 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::waiting::{pace, retry};
-use crate::device::AlignedBuf;
 use crate::store::engine::{Blocked, Engine, Run};
 use crate::store::ids::UploadId;
 use crate::store::memory::Use;
@@ -72,9 +71,9 @@ impl Stager {
             .quiet_step(|engine| engine.with_run(self.id, &mut staging, step))
     }
 
-    /// Copies the start of `data`, which belongs at `at`, and says how much. If it is known,
-    /// `coming` is how many bytes there will be from `at` on.
-    pub async fn stage(&mut self, at: u64, data: &[u8], coming: Option<u64>) -> usize {
+    /// Copies the start of `data`, which belongs at `at`, and returns how much and its CRC. If it
+    /// is known, `coming` is how many bytes there will be from `at` on.
+    pub async fn stage(&mut self, at: u64, data: &[u8], coming: Option<u64>) -> (usize, u32) {
         let config = &self.shared.config;
         let stripe_bytes = self.data_shards * config.settings.shard_bytes;
         loop {
@@ -86,15 +85,13 @@ impl Stager {
                     .filter(|partial| partial.filled < partial.buffer.len())
                 {
                     let started = Instant::now();
-                    let count = data.len().min(partial.buffer.len() - partial.filled);
-                    partial.buffer[partial.filled..][..count].copy_from_slice(&data[..count]);
-                    partial.filled += count;
+                    let (count, crc) = partial.fill(data);
                     if partial.filled == stripe_bytes {
                         staging.cut();
                     }
                     self.times.process += started.elapsed();
                     self.staged_bytes += count as u64;
-                    return count;
+                    return (count, crc);
                 }
                 let filled = staging.partial.as_ref().map_or(0, |partial| partial.filled);
                 let guess = (4 * self.staged_bytes as usize)
@@ -106,16 +103,10 @@ impl Stager {
             let bytes = config.narrow_encoded_bytes(wanted, self.data_shards);
             let permit = self.shared.memory.take(Use::Write, bytes, self.id.0).await;
             self.times.queue += started.elapsed();
-            let mut larger = Partial {
-                at,
-                buffer: AlignedBuf::new(wanted),
-                filled: 0,
-                permit,
-            };
+            let mut larger = Partial::new(at, wanted, permit);
             let mut staging = self.staging.lock();
             if let Some(old) = staging.partial.take() {
-                larger.buffer[..old.filled].copy_from_slice(&old.buffer[..old.filled]);
-                (larger.at, larger.filled) = (old.at, old.filled);
+                larger.take_over(old);
             }
             staging.partial = Some(larger);
         }
@@ -164,7 +155,7 @@ impl Stager {
         while let Some(piece) = download.try_next().await? {
             let mut data = &piece[..];
             while !data.is_empty() {
-                let staged = self.stage(at, data, Some(range.end - at)).await;
+                let (staged, _) = self.stage(at, data, Some(range.end - at)).await;
                 at += staged as u64;
                 data = &data[staged..];
             }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use chunkserver_ec::crc32c_append;
+use chunkserver_ec::crc32c_combine;
 use tokio::time::Instant;
 
 use super::coalesce::{BaseCoalescing, own_crowded_range};
@@ -87,10 +87,8 @@ impl Upload {
             let coming = (draft.options.length_hint)
                 .and_then(|hint| hint.checked_sub(draft.length))
                 .filter(|&left| left >= data.len() as u64);
-            let staged = self.stager.stage(start + draft.length, data, coming).await;
-            let started = Instant::now();
-            draft.crc32c = crc32c_append(draft.crc32c, &data[..staged]);
-            self.stager.times.process += started.elapsed();
+            let (staged, crc) = self.stager.stage(start + draft.length, data, coming).await;
+            draft.crc32c = crc32c_combine(draft.crc32c, crc, staged as u64);
             draft.length += staged as u64;
             data = &data[staged..];
             self.offer(false).await?;

@@ -182,6 +182,7 @@ impl Chain {
             config.codec(k),
             header,
             vec![self.unwritten.split_to(payload_bytes).freeze()],
+            &[],
         );
         let writes = last
             .writer

@@ -347,6 +347,7 @@ impl Moving {
             self.run.pieces.push_back(Piece {
                 at,
                 data,
+                block_crcs: Vec::new(),
                 permit: None,
             });
             at += length;
