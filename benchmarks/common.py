@@ -15,6 +15,8 @@ from typing import Any
 Row = dict[str, Any]
 
 RELEASE_BINARY = Path(__file__).resolve().parent.parent / "target/release/chunkserver"
+# For comparisons with other programs: the size of a chunk, the chunks in a run, and the jobs.
+LOADS = {"64MiB": (64 << 20, 32, 8), "64KiB": (64 << 10, 8192, 32)}
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:

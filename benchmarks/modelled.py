@@ -7,6 +7,7 @@ import common
 
 AGED = "--zones 120 --zone-size 32MiB --chunk-size 8MiB --fill-percent 80 --rw churn,churn"
 ONE_CHUNK = "model --chunks 1 --jobs 1"
+LONG = "--rw write --buffered --jobs 102 --chunks 8000"
 WIDE_REBUILD = "rebuild --drives 48 --zones 120 --zone-size 16MiB --fill-percent 80"
 
 # Each row of writes is long enough to hold a checkpoint: 10 GB for every 8 drives.
@@ -23,6 +24,9 @@ CASES = {
     "small-writes": f"{ONE_CHUNK} --ops 10000 --rw write,read,{'randwrite,' * 11}read --pause 15m",
     "102-buffered": "model --drives 102 --buffered --jobs 102 --chunks 2000",
     "102-durable": "model --drives 102 --rw write --jobs 102 --chunks 2000",
+    "102-long": f"model --drives 102 {LONG}",
+    "102-shelves": f"model --drives 102 --shelves 6 {LONG}",
+    "60-long": f"model --drives 60 {LONG}",
     "healthy": "model --rw write,read --jobs 32 --chunks 200",
     "slow-writers": "model --rw read --jobs 32 --chunks 200 --writer-rate 10MB",
     "two-gone": "model --rw read --jobs 32 --chunks 200 --drives-gone 2",

@@ -25,7 +25,8 @@ def draw(axes: plt.Axes, rows: list[Row]) -> None:
         label = f"{allocator.capitalize()}, {rw}"
         axes.plot(places, rates, STYLES[rw], c=COLOURS[allocator], ms=4, label=label)
     axes.set_xticks(range(len(jobs)), jobs)
-    axes.set(xlabel="jobs", ylabel="modelled MB/s", ylim=(0, None))
+    top = 1.08 * max(row["mb_per_s"] for row in rows)
+    axes.set(xlabel="jobs", ylabel="modelled MB/s", ylim=(0, top))
     axes.grid(axis="y", alpha=0.3)
 
 

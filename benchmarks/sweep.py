@@ -17,8 +17,8 @@ import common
 from common import Row
 
 JOBS = "1,2,4,8,10,20,30,40,60,80,102"
-# Enough to make the first and last requests of a row count for little. Only the rows on 8 drives
-# are long enough to hold a checkpoint.
+# Enough to make the first and last requests of a row count for little. On a fresh pool, only the
+# rows on 8 drives are long enough to hold a checkpoint.
 CHUNKS = {8: 192, 60: 600, 102: 1020}
 # A pool can only be filled by writing to it, so the half-full ones have small drives.
 ZONES = {8: 256, 60: 64, 102: 48}

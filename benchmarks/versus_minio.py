@@ -12,11 +12,9 @@ from statistics import median
 
 import common
 import minio_peer
-from common import Row, Server
+from common import LOADS, Row, Server
 
 PHASES = ["write", "read", "read, 2 drives gone"]
-# The chunk's size, the chunks in a run, and the jobs.
-LOADS = {"64MiB": (64 << 20, 32, 8), "64KiB": (64 << 10, 8192, 32)}
 
 
 def measure(
