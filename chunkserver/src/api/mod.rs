@@ -3,6 +3,7 @@
 mod batch;
 mod calls;
 mod chunk;
+pub(crate) mod clock;
 mod error;
 pub mod limits;
 mod namespace;
@@ -16,6 +17,7 @@ pub use batch::{Batch, Compose, Source};
 pub(crate) use batch::{Operation, Part};
 pub use calls::{ChunkDownload, ChunkUpload, Chunks};
 pub use chunk::{Attributes, ChunkInfo, Deletion, FlushToken, Page, Receipt, Version};
+pub use clock::Clocks;
 pub use error::{Error, ErrorKind, Result};
 pub(crate) use namespace::Namespace;
 pub(crate) use options::Position;
