@@ -26,13 +26,14 @@ pub struct Request<'a> {
     body: Body,
     pub access_key: &'static str,
     pub secret: &'static str,
+    pub region: &'static str,
     pub time: Micros,
 }
 
 #[derive(Debug)]
 pub struct Reply {
     pub status: u16,
-    headers: HeaderMap,
+    pub headers: HeaderMap,
     pub body: Bytes,
 }
 
@@ -67,6 +68,7 @@ impl<'a> Request<'a> {
             body: Body::empty(),
             access_key: "admin",
             secret: SECRET,
+            region: "us-east-1",
             time: record::now(),
         };
         request.header("host", "s3.test").body("")
@@ -98,7 +100,7 @@ impl<'a> Request<'a> {
     }
 
     fn scope(&self) -> String {
-        format!("{}/us-east-1/s3/aws4_request", &self.date()[..8])
+        format!("{}/{}/s3/aws4_request", &self.date()[..8], self.region)
     }
 
     /// `kind` follows the name of the algorithm.
@@ -265,7 +267,7 @@ impl Reply {
 
     #[track_caller]
     pub fn header(&self, name: &str) -> String {
-        self.headers[name].to_str().unwrap().into()
+        String::from_utf8(self.headers[name].as_bytes().into()).unwrap()
     }
 
     #[track_caller]
