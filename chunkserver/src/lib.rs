@@ -19,9 +19,9 @@ mod wire;
 pub use api::{
     Advice, Attributes, Batch, ChunkDownload, ChunkInfo, ChunkUpload, Chunks, Clocks, Compose,
     Condition, DeleteOptions, Deletion, DriveId, DriveState, DriveStatus, Error, ErrorKind,
-    FlushToken, GetOptions, Health, Lifetime, ListOptions, Page, PoolId, PoolInfo, Progress,
-    PutOptions, Receipt, RequestStats, Result, Salvageable, ScrubReport, Source, Status, Version,
-    ZoneUse, limits,
+    FlushToken, GetOptions, Health, Lifetime, ListOptions, OnLoss, Page, PoolId, PoolInfo,
+    Progress, PutOptions, Receipt, RequestStats, Result, Salvageable, ScrubReport, Source, Status,
+    Version, ZoneUse, limits,
 };
 #[cfg(feature = "grpc")]
 pub use client::{Client, ClientOptions};

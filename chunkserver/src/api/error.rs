@@ -18,6 +18,7 @@ pub struct Error {
     kind: ErrorKind,
     message: String,
     operation: Option<usize>,
+    needs_accept_loss: bool,
     /// It is only ever read, so a panic cannot leave it half changed.
     source: Option<Arc<AssertUnwindSafe<Cause>>>,
 }
@@ -29,6 +30,7 @@ impl Error {
             kind,
             message: message.into(),
             operation: None,
+            needs_accept_loss: false,
             source: None,
         }
     }
@@ -41,6 +43,17 @@ impl Error {
     /// The operation that made a [`Batch`](crate::Batch) fail, counted from 0.
     pub fn operation(&self) -> Option<usize> {
         self.operation
+    }
+
+    /// Whether the call was refused only because it would give data up. The message says what, and
+    /// [`OnLoss::Accept`](crate::OnLoss::Accept) lets the call go ahead. The kind is `ConditionFailed`.
+    pub fn needs_accept_loss(&self) -> bool {
+        self.needs_accept_loss
+    }
+
+    pub(crate) fn needing_accept_loss(mut self, needs_accept_loss: bool) -> Self {
+        self.needs_accept_loss = needs_accept_loss;
+        self
     }
 
     pub(crate) fn caused_by(mut self, source: impl Into<Cause>) -> Self {

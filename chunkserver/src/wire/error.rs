@@ -11,6 +11,8 @@ use crate::{Error, ErrorKind};
 const DOMAIN: &str = "chunkserver";
 /// The key in the metadata that names the failed operation of a batch.
 const OPERATION: &str = "operation";
+/// The key in the metadata that marks a call which was refused because it would give data up.
+const NEEDS_ACCEPT_LOSS: &str = "needs_accept_loss";
 
 /// A message travels twice, percent-encoded and in base64, in trailers that most gRPC libraries
 /// limit to 8 KiB.
@@ -57,8 +59,11 @@ pub(crate) fn to_status(error: Error) -> Status {
     let operation = error
         .operation()
         .map(|index| (OPERATION.into(), index.to_string()));
-    let details =
-        ErrorDetails::with_error_info(reason.as_str_name(), DOMAIN, HashMap::from_iter(operation));
+    let mut metadata: HashMap<String, String> = HashMap::from_iter(operation);
+    if error.needs_accept_loss() {
+        metadata.insert(NEEDS_ACCEPT_LOSS.into(), "true".into());
+    }
+    let details = ErrorDetails::with_error_info(reason.as_str_name(), DOMAIN, metadata);
     let message = super::abridge(error.to_string(), MESSAGE_BYTES_MAX);
     Status::with_error_details(code, message, details)
 }
@@ -79,7 +84,8 @@ pub(crate) fn from_status(status: &Status) -> Option<Error> {
         .message()
         .strip_prefix(&lead)
         .unwrap_or(status.message());
-    Some(Error::new(kind, message).in_operation(operation))
+    let error = Error::new(kind, message).in_operation(operation);
+    Some(error.needing_accept_loss(info.metadata.contains_key(NEEDS_ACCEPT_LOSS)))
 }
 
 #[cfg(test)]
@@ -101,6 +107,18 @@ mod tests {
             let status = Status::from_header_map(&trailers(Error::new(kind, "é 100%")));
             let error = from_status(&status.unwrap()).unwrap();
             assert_eq!((error.kind(), error.to_string()), (kind, "é 100%".into()));
+        }
+    }
+
+    #[test]
+    fn only_a_refusal_to_lose_data_arrives_as_one() {
+        let refusal = crate::OnLoss::Refuse.permit("that costs a chunk", "wait");
+        let other = Error::new(ErrorKind::ConditionFailed, "the version differs");
+        for (error, is_refusal) in [(refusal.unwrap_err(), true), (other, false)] {
+            let status = Status::from_header_map(&trailers(error)).unwrap();
+            let error = from_status(&status).unwrap();
+            assert_eq!(error.kind(), ErrorKind::ConditionFailed);
+            assert_eq!(error.needs_accept_loss(), is_refusal);
         }
     }
 
