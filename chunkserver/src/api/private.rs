@@ -1,10 +1,11 @@
 //! The calls that only this crate makes. It exports none of these names.
 
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use async_trait::async_trait;
 
-use super::{ChunkUpload, Chunks, PutOptions, Receipt, Result};
+use super::{ChunkUpload, Chunks, Clocks, PutOptions, Receipt, Result};
 
 /// Only this crate can name or make one, so only it can call the methods that take one.
 pub struct Private(pub(crate) ());
@@ -23,6 +24,12 @@ pub trait PrivateChunks: Chunks {
 
     /// Whether anyone holds the name.
     async fn is_held(&self, name: &str) -> Result<bool>;
+
+    /// The host's clock and the store's.
+    fn clocks(&self) -> Clocks;
+
+    /// Sets the store's clock, durably. Locks end by it, so call this only through `s3::accept_clock`.
+    async fn set_clock(&self, time: SystemTime) -> Result<()>;
 }
 
 /// A put that keeps its bytes when it loses a race.

@@ -6,6 +6,8 @@ use std::time::SystemTime;
 
 use serde::{Serialize, Serializer};
 
+use super::Clocks;
+
 /// A drive's number in its pool. It is stored on the drive, and never given to another.
 pub type DriveId = u32;
 
@@ -100,6 +102,8 @@ pub struct Status {
     pub last_scrub: Option<SystemTime>,
     /// No pass has ended for twice the scrub interval.
     pub scrub_overdue: bool,
+    /// The host's clock and the store's. `None` without buckets, since only S3 goes by them.
+    pub clocks: Option<Clocks>,
     /// How many chunks there are.
     pub chunks: u64,
     /// How many of them are known to be beyond repair.
@@ -140,7 +144,7 @@ fn serialize_time<S: Serializer>(
     time: &Option<SystemTime>,
     serializer: S,
 ) -> Result<S::Ok, S::Error> {
-    let text = time.map(|time| humantime::format_rfc3339_seconds(time).to_string());
+    let text = time.map(super::clock::date);
     text.serialize(serializer)
 }
 

@@ -2,12 +2,14 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use async_trait::async_trait;
 use tokio::task::JoinSet;
 
 use super::catalog::chunks::{self, KeyRange};
 use super::catalog::{Catalog, schema};
+use super::clock::ClusterClock;
 use super::commit::commit;
 use super::download::Download;
 use super::leases;
@@ -21,8 +23,8 @@ use super::upload::Upload;
 use crate::api::rules::no_such_key;
 use crate::api::{Hold, Namespace, Position, Private, PrivateChunks, PrivateUpload};
 use crate::{
-    Batch, ChunkDownload, ChunkInfo, ChunkUpload, Chunks, Condition, DeleteOptions, Deletion,
-    FlushToken, GetOptions, ListOptions, Page, PoolId, PoolInfo, PutOptions, Result,
+    Batch, ChunkDownload, ChunkInfo, ChunkUpload, Chunks, Clocks, Condition, DeleteOptions,
+    Deletion, FlushToken, GetOptions, ListOptions, Page, PoolId, PoolInfo, PutOptions, Result,
 };
 
 /// One step of deleting a prefix takes most locks, so it is kept short.
@@ -62,10 +64,9 @@ impl Cluster {
                 .get::<_, Option<_>>(0)
                 .unwrap_or(0),
         );
-        let (shared, survey) = (
-            Arc::new(Shared::new(options, catalog, names)),
-            Arc::<Survey>::default(),
-        );
+        let clock = ClusterClock::load(&catalog).await?;
+        let shared = Arc::new(Shared::new(options, catalog, names, clock));
+        let survey = Arc::<Survey>::default();
         survey.run(&shared).await?;
         Ok(Self {
             _tasks: Arc::new(tasks::start(&shared, survey.clone())),
@@ -252,5 +253,13 @@ impl PrivateChunks for Cluster {
 
     async fn is_held(&self, name: &str) -> Result<bool> {
         leases::is_held(&self.shared.catalog, name.as_bytes()).await
+    }
+
+    fn clocks(&self) -> Clocks {
+        self.shared.clock.read()
+    }
+
+    async fn set_clock(&self, time: SystemTime) -> Result<()> {
+        self.shared.clock.set(&self.shared.catalog, time).await
     }
 }

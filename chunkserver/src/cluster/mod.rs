@@ -20,6 +20,7 @@ mod catalog;
 mod node;
 mod plan;
 
+mod clock;
 mod leases;
 mod reader;
 mod view;

@@ -8,6 +8,7 @@ use tokio::time::{Instant, sleep_until};
 
 use super::catalog::Catalog;
 use super::catalog::blobs::{self, Blob};
+use super::clock::ClusterClock;
 use super::layout::CELL_BYTES;
 use super::leases::Leases;
 use super::names::{self, BlobId, Names};
@@ -25,6 +26,7 @@ pub struct Shared {
     pub catalog: Catalog,
     pub names: Names,
     pub leases: Leases,
+    pub clock: ClusterClock,
     view: Mutex<Arc<View>>,
     memory: Pool,
     /// When background work may read again.
@@ -32,7 +34,12 @@ pub struct Shared {
 }
 
 impl Shared {
-    pub fn new(options: ClusterOptions, catalog: Catalog, names: Names) -> Self {
+    pub fn new(
+        options: ClusterOptions,
+        catalog: Catalog,
+        names: Names,
+        clock: ClusterClock,
+    ) -> Self {
         Self {
             leases: Leases::new(options.lease_time()),
             view: Mutex::default(),
@@ -41,6 +48,7 @@ impl Shared {
             options,
             catalog,
             names,
+            clock,
         }
     }
 

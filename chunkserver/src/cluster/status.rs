@@ -8,7 +8,7 @@ use tokio_postgres::Row;
 use super::names::NodeId;
 use super::shared::Shared;
 use super::view::{Member, Role, View};
-use crate::{Advice, Health, PoolId, Result, Status};
+use crate::{Advice, Clocks, Health, PoolId, Result, Status};
 
 /// A snapshot of a cluster.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
@@ -28,6 +28,8 @@ pub struct ClusterStatus {
     pub catalog_failures_tolerated: usize,
     /// The catalog seems to be restored from a backup, so nothing is deleted.
     pub is_catalog_in_doubt: bool,
+    /// This host's clock and the store's. `None` without buckets, since only S3 goes by them.
+    pub clocks: Option<Clocks>,
     /// How many chunks there are.
     pub chunks: u64,
     /// How many of them lack too many shards to be read. Counting stops at 100,000.
@@ -85,6 +87,7 @@ pub enum NodeState {
 
 const SUMMARY: &str = "
     select doubt,
+        coalesce((select get_byte(key, 0) = 1 from chunks order by key limit 1), false) as has_buckets,
         (select sum(chunks)::bigint from totals) as chunks,
         (select sum(bytes)::bigint from totals) as bytes,
         (select count(*) from (select from repairs limit 100000) counted) as repairs,
@@ -156,6 +159,9 @@ pub(super) async fn read(shared: &Shared) -> Result<ClusterStatus> {
             .saturating_sub(BTreeSet::from_iter(missed.map(|node| &node.domain)).len()),
         catalog_failures_tolerated: standbys_awaited(row.get("standbys")),
         is_catalog_in_doubt: row.get::<_, Option<&str>>("doubt").is_some(),
+        clocks: row
+            .get::<_, bool>("has_buckets")
+            .then(|| shared.clock.read()),
         chunks: count("chunks"),
         lost_chunks: count("lost"),
         live_bytes: count("bytes"),
@@ -176,6 +182,9 @@ pub(super) async fn read(shared: &Shared) -> Result<ClusterStatus> {
         Ok(_) => Health::Ok,
     };
     status.advice = advise(&status, &view, row);
+    status
+        .advice
+        .extend(status.clocks.and_then(|_| shared.clock.advice()));
     Ok(status)
 }
 
@@ -299,6 +308,7 @@ impl From<ClusterStatus> for Status {
             health: cluster.health,
             failures_tolerated: cluster.failures_tolerated,
             advice: cluster.advice,
+            clocks: cluster.clocks,
             chunks: cluster.chunks,
             lost_chunks: cluster.lost_chunks,
             live_bytes: cluster.live_bytes,

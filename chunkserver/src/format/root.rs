@@ -64,6 +64,9 @@ pub(crate) struct Root {
     pub log_width_min: u32,
     #[prost(message, repeated, tag = "15")]
     pub notes: Vec<DriveNote>,
+    /// The store's clock, in microseconds since 1970.
+    #[prost(uint64, optional, tag = "20")]
+    pub clock_micros: Option<u64>,
 }
 
 /// What was last seen of a drive. Unlike its record, this changes all the time.

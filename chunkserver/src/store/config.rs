@@ -5,10 +5,11 @@ use std::path::Path;
 use chunkserver_ec::Codec;
 use tokio::time::Instant;
 
-use super::clock::Clock;
+use super::clock::{HostClock, PoolClock};
 use super::errors::invalid;
 use super::options::Settings;
 use crate::Result;
+use crate::api::clock::to_micros;
 use crate::device::BLOCK_BYTES;
 use crate::format::HEADER_BYTES;
 use crate::limits::{SHARD_BYTES_MAX, SHARDS_MAX};
@@ -33,7 +34,7 @@ pub struct PoolConfig {
     /// For 1 to k data shards: segments narrow when drives are slow or away.
     codecs: Vec<Codec>,
     pub opened: Instant,
-    clock: Clock,
+    pub clock: PoolClock,
 }
 
 pub fn check_label(label: &str) -> Result<()> {
@@ -102,6 +103,8 @@ impl PoolConfig {
         }
         settings.shard_bytes = shard_bytes
             .min((memory_budget / shards) as usize / BLOCK_BYTES * BLOCK_BYTES - HEADER_BYTES);
+        let host_clock = (settings.host_clock.clone())
+            .unwrap_or_else(|| HostClock::new(settings.seed.is_some()));
         let codecs =
             (1..=k).map(|data| Codec::new(data, m).map_err(|error| invalid(error.to_string())));
         Ok(Self {
@@ -114,7 +117,7 @@ impl PoolConfig {
             index_limit: settings.index_limit.unwrap_or(quarter_of_ram),
             codecs: codecs.collect::<Result<_>>()?,
             opened: Instant::now(),
-            clock: Clock::new(settings.seed.is_some()),
+            clock: PoolClock::new(host_clock),
             settings,
         })
     }
@@ -159,7 +162,7 @@ impl PoolConfig {
 
     /// The time of day, in microseconds since 1970. It steps, back too, when the clock is set.
     pub fn now_micros(&self) -> u64 {
-        self.clock.now_micros()
+        to_micros(self.clock.host())
     }
 }
 

@@ -1,6 +1,7 @@
 //! The handle through which an open store is used.
 
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -20,7 +21,7 @@ use super::write::{self, Upload};
 use crate::api::{Hold, Namespace, Position, Private, PrivateChunks, PrivateUpload};
 use crate::device::DriveSource;
 use crate::{
-    Batch, ChunkDownload, ChunkInfo, ChunkUpload, Chunks, DeleteOptions, Deletion, DriveId,
+    Batch, ChunkDownload, ChunkInfo, ChunkUpload, Chunks, Clocks, DeleteOptions, Deletion, DriveId,
     FlushToken, GetOptions, ListOptions, Page, PoolId, PoolInfo, PutOptions, Receipt, Result,
     ScrubReport, Status, Version, ZoneUse,
 };
@@ -377,5 +378,14 @@ impl PrivateChunks for Store {
 
     async fn is_held(&self, name: &str) -> Result<bool> {
         Ok(self.holds.is_held(name))
+    }
+
+    fn clocks(&self) -> Clocks {
+        self.shared().config.clock.read()
+    }
+
+    async fn set_clock(&self, time: SystemTime) -> Result<()> {
+        self.shared().config.clock.set(time);
+        self.checkpoint().await
     }
 }

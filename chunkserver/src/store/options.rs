@@ -1,9 +1,12 @@
 //! Options of formatting and opening a pool.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
 
 use zone_alloc::{Allocator, Fill};
+
+use super::clock::HostClock;
 
 /// Options of [`Store::format`](crate::Store::format). The default is 6+2.
 #[derive(Clone, Debug)]
@@ -80,6 +83,7 @@ pub(super) struct Settings {
     pub defragment_after: Option<Duration>,
     pub background_share: f64,
     pub seed: Option<u64>,
+    pub host_clock: Option<HostClock>,
 }
 
 impl Settings {
@@ -106,6 +110,7 @@ impl Default for StoreOptions {
             defragment_after: Some(Duration::from_secs(300)),
             background_share: 0.2,
             seed: None,
+            host_clock: None,
         };
         Self {
             allocator: Box::new(Fill::default()),
@@ -215,6 +220,12 @@ impl StoreOptions {
     /// Derives all randomness from a seed, for tests that must replay exactly.
     pub fn seed(mut self, seed: u64) -> Self {
         self.settings.seed = Some(seed);
+        self
+    }
+
+    /// Takes the host's time of day from `now`, for tests of a clock that goes wrong.
+    pub fn host_clock(mut self, now: impl Fn() -> SystemTime + Send + Sync + 'static) -> Self {
+        self.settings.host_clock = Some(HostClock(Arc::new(now)));
         self
     }
 }

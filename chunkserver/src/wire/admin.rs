@@ -90,6 +90,7 @@ pub(crate) fn decode_status(status: pb::StatusResponse) -> Result<Status> {
         advice: Vec::new(),
         last_scrub: None,
         scrub_overdue: false,
+        clocks: None,
         reads: decode_stats(status.reads.unwrap_or_default()),
         writes: decode_stats(status.writes.unwrap_or_default()),
         rebuild: status.rebuild.map(decode_progress),

@@ -5,7 +5,7 @@ use crate::api::rules::ruled_out;
 use crate::{Error, ErrorKind, Result};
 
 /// Each makes the next version from the one before.
-const MIGRATIONS: [&str; 1] = [include_str!("1.sql")];
+const MIGRATIONS: [&str; 2] = [include_str!("1.sql"), include_str!("2.sql")];
 const VERSION: i32 = MIGRATIONS.len() as i32;
 
 pub fn check(version: i32) -> Result<()> {

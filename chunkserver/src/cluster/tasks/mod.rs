@@ -29,6 +29,13 @@ pub fn start(shared: &Arc<Shared>, survey: Arc<survey::Survey>) -> JoinSet<()> {
     repeat(&mut tasks, shared, "leases", |shared| async move {
         shared.leases.renew(&shared.catalog).await.map(|()| false)
     });
+    repeat(&mut tasks, shared, "clock", |shared| async move {
+        shared.clock.refresh(&shared.catalog).await?;
+        if shared.options.has_upkeep {
+            shared.clock.save_if_due(&shared.catalog).await?;
+        }
+        Ok(false)
+    });
     if shared.options.has_upkeep {
         repeat(&mut tasks, shared, "garbage", garbage::step);
         repeat(&mut tasks, shared, "queue of repairs", repair::queue);

@@ -9,7 +9,7 @@ use crate::s3::keys::Role;
 use crate::s3::model::bucket::{self, Bucket, Settings, Versioning};
 use crate::s3::model::cursor::{Cursor, Scope};
 use crate::s3::model::names::Kind;
-use crate::s3::model::record::{self, SECOND, holding, timestamp};
+use crate::s3::model::record::{SECOND, holding, timestamp};
 use crate::s3::model::upload::Upload;
 use crate::{Batch, Compose, Condition};
 
@@ -101,7 +101,7 @@ pub(super) async fn create_bucket(
         Versioning::Never
     };
     let settings = Settings {
-        created: record::now(),
+        created: call.now().shown,
         versioning,
         has_lock,
         ..Settings::default()

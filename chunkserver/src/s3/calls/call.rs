@@ -14,6 +14,7 @@ use crate::s3::md5::Md5Lanes;
 use crate::s3::model::bucket::{self, Settings, Versioning};
 use crate::s3::model::history::{History, Stored};
 use crate::s3::model::names::ObjectName;
+use crate::s3::model::time::Now;
 use crate::s3::model::version::Version;
 
 pub(in crate::s3) struct Setting {
@@ -62,6 +63,10 @@ impl Call {
 
     pub fn backend(&self) -> &dyn PrivateChunks {
         &*self.setting.backend
+    }
+
+    pub fn now(&self) -> Now {
+        Now::of(self.backend())
     }
 
     pub fn header(&self, name: &str) -> Option<&str> {

@@ -197,7 +197,7 @@ async fn try_copy(
     let version = if source.chunk_key == name.current() && history.versioning() == Versioning::Never
     {
         // The version replaces its own source, so it can take over the parts.
-        version.stamp(record::now(), Some(&source.value));
+        version.stamp(call.now(), Some(&source.value));
         let replaced = record::Record {
             value: version,
             ..source.clone()
@@ -231,7 +231,11 @@ async fn copy_parts(
     history: &History,
     mut version: Version,
 ) -> Result<Version> {
-    let (backend, name, id) = (call.backend(), &history.name, new_id(record::now() as u64));
+    let (backend, name, id) = (
+        call.backend(),
+        &history.name,
+        new_id(call.now().later as u64),
+    );
     let hold = backend.hold(&name.parts(&id)).await?;
     version.parts = Some(Parts {
         id: id.clone(),
@@ -351,7 +355,7 @@ pub(super) async fn upload_part_copy(
     )?;
     let result = dto::CopyPartResult {
         e_tag: Some(dto::ETag::Strong(digested.etag)),
-        last_modified: Some(record::timestamp(record::now())),
+        last_modified: Some(record::timestamp(call.now().shown)),
         ..Default::default()
     };
     let copy_part_result = Some(with_checksum!(

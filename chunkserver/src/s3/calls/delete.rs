@@ -11,7 +11,7 @@ use crate::s3::keys::Role;
 use crate::s3::model::bucket::Versioning;
 use crate::s3::model::history::{Content, Stored};
 use crate::s3::model::names::ObjectName;
-use crate::s3::model::record::{self, SECOND, micros_of};
+use crate::s3::model::record::{SECOND, micros_of};
 use crate::s3::model::version::Version;
 
 const OBJECTS_MAX: usize = 1000;
@@ -28,15 +28,14 @@ struct Target {
 
 impl Target {
     fn check(&self, stored: &Stored) -> Result<()> {
-        let holds = self
-            .if_match
-            .as_ref()
-            .is_none_or(|condition| matches(condition, &stored.value))
-            && self.if_size.is_none_or(|size| size == stored.size() as i64)
-            && self
-                .if_modified_at
-                .clone()
-                .is_none_or(|time| micros_of(time) / SECOND == stored.value.created() / SECOND);
+        let holds =
+            self.if_match
+                .as_ref()
+                .is_none_or(|condition| matches(condition, &stored.value))
+                && self.if_size.is_none_or(|size| size == stored.size() as i64)
+                && self.if_modified_at.clone().is_none_or(|time| {
+                    micros_of(time) / SECOND == stored.value.modified() / SECOND
+                });
         require!(
             holds,
             PreconditionFailed,
@@ -71,7 +70,12 @@ impl Target {
                 Some(stored) => {
                     self.check(&stored)?;
                     history
-                        .remove(backend, &stored, record::now(), call.bypasses_governance())
+                        .remove(
+                            backend,
+                            &stored,
+                            call.now().earlier,
+                            call.bypasses_governance(),
+                        )
                         .await?;
                     stored.value.is_marker.then_some(stored.value)
                 }

@@ -7,7 +7,7 @@ use crate::s3::error::{Refusal, Result};
 use crate::s3::keys::Role;
 use crate::s3::model::bucket::{DefaultRetention, Settings, Versioning};
 use crate::s3::model::names::ObjectName;
-use crate::s3::model::record::{self, Micros, SECOND, micros_of, timestamp};
+use crate::s3::model::record::{Micros, SECOND, micros_of, timestamp};
 use crate::s3::model::version::{Mode, Retention, Version};
 
 const YEARS_MAX: i32 = 100;
@@ -24,10 +24,10 @@ fn parse_hold(name: &str) -> Option<bool> {
         .find(|&is_on| hold_name(is_on) == name)
 }
 
-fn retention(mode: Mode, until: Timestamp) -> Result<Retention> {
+fn retention(call: &Call, mode: Mode, until: Timestamp) -> Result<Retention> {
     let until = micros_of(until);
     require!(
-        until > record::now(),
+        until > call.now().host,
         InvalidArgument,
         "the retain-until date must be in the future"
     );
@@ -67,10 +67,10 @@ pub(super) fn apply_headers(call: &Call, settings: &Settings, version: &mut Vers
             "a retention needs a mode, GOVERNANCE or COMPLIANCE, and a retain-until date"
         )
     })?;
-    let retention = *version.retention.insert(retention(mode, until)?);
+    let retention = *version.retention.insert(retention(call, mode, until)?);
     if settings
         .default_retention
-        .is_some_and(|default| !retention.is_at_least(default.from(record::now() - SKEW)))
+        .is_some_and(|default| !retention.is_at_least(default.from(call.now().host - SKEW)))
     {
         call.caller.check_role(
             Role::Admin,
@@ -85,7 +85,7 @@ pub(super) fn keep_up_with_default(call: &Call, settings: &Settings, version: &m
     if let Some((retention, default)) = version.retention.as_mut().zip(settings.default_retention)
         && call.caller.role < Role::Admin
     {
-        let least = default.from(record::now() - SKEW);
+        let least = default.from(call.now().later - SKEW);
         *retention = Retention {
             mode: retention.mode.max(least.mode),
             until: retention.until.max(least.until),
@@ -224,7 +224,7 @@ pub(super) async fn put_object_retention(
         wanted.retain_until_date,
     ) {
         (None, None) => None,
-        (Some(Some(mode)), Some(until)) => Some(retention(mode, until)?),
+        (Some(Some(mode)), Some(until)) => Some(retention(call, mode, until)?),
         _ => {
             return Err(refusal!(
                 MalformedXML,
@@ -239,7 +239,7 @@ pub(super) async fn put_object_retention(
             .zip(version.retention)
             .is_some_and(|(new, old)| new.mode == old.mode && new.until >= old.until / 1000 * 1000);
         if !is_extension {
-            version.check_not_retained(record::now(), call.bypasses_governance())?;
+            version.check_not_retained(call.now().earlier, call.bypasses_governance())?;
         }
         version.retention = new;
         Ok(())

@@ -12,7 +12,7 @@ use crate::s3::keys::Role;
 use crate::s3::model::cursor::{Cursor, Scope};
 use crate::s3::model::names::{self, Kind, ObjectName};
 use crate::s3::model::parts::{Part, PartDigests};
-use crate::s3::model::record::{self, holding, put_options};
+use crate::s3::model::record::{holding, put_options};
 use crate::s3::model::upload::{self, Upload, UploadState};
 use crate::s3::model::version::new_id;
 use crate::{Batch, Compose};
@@ -63,7 +63,7 @@ pub(super) async fn create_multipart_upload(
 ) -> Result<dto::CreateMultipartUploadOutput> {
     let (name, id) = (
         ObjectName::new(input.bucket, input.key)?,
-        new_id(record::now() as u64),
+        new_id(call.now().later as u64),
     );
     let checksum = match input
         .checksum_algorithm

@@ -2,13 +2,16 @@
 
 use std::time::Duration;
 
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 
 use crate::s3::calls::Setting;
-use crate::s3::model::record::{DAY, now};
+use crate::s3::model::record::DAY;
+use crate::s3::model::time::Now;
 use crate::s3::model::{lifecycle, parts};
 
 const GARBAGE_INTERVAL: Duration = Duration::from_secs(5);
+/// Either clock may be set at any time, so a midnight is looked for and not waited for.
+const CLOCK_INTERVAL: Duration = Duration::from_secs(1);
 const RETRY_PAUSE: Duration = Duration::from_secs(600);
 
 pub(super) async fn run(setting: &Setting) {
@@ -22,10 +25,9 @@ pub(super) async fn run(setting: &Setting) {
     };
     let expire = async {
         loop {
-            let started = now();
-            // Every period of a rule ends at a midnight.
+            let started = Now::of(&*setting.backend).earlier;
             let pause = match lifecycle::expire_all(&*setting.backend, started).await {
-                Ok(()) => Duration::from_micros(((started / DAY + 1) * DAY - now()).max(0) as u64),
+                Ok(()) => Duration::MAX,
                 Err(error) => {
                     tracing::warn!(
                         error = error.to_string(),
@@ -34,7 +36,18 @@ pub(super) async fn run(setting: &Setting) {
                     RETRY_PAUSE
                 }
             };
-            let _ = timeout(pause, setting.rules_changed.notified()).await;
+            // Every period of a rule ends at a midnight.
+            let next_day = async {
+                while Now::of(&*setting.backend).earlier / DAY == started / DAY {
+                    sleep(CLOCK_INTERVAL).await;
+                }
+            };
+            tokio::select! {
+                biased;
+                () = setting.rules_changed.notified() => {}
+                () = next_day => {}
+                () = sleep(pause) => {}
+            }
         }
     };
     tokio::join!(collect, expire);

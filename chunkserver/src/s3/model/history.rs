@@ -11,6 +11,7 @@ use super::bucket::{self, Bucket, Versioning};
 use super::names::{Kind, ObjectName};
 use super::parts;
 use super::record::{self, Micros, Record, holding, unchanged};
+use super::time::Now;
 use super::version::{Version, is_id};
 use crate::api::PrivateUpload;
 use crate::s3::error::{Refusal, Result};
@@ -155,7 +156,8 @@ impl History {
         content: Content<'_>,
         batch: Batch,
     ) -> Result<Version> {
-        let (now, mut change) = (record::now(), Change::new(self, batch));
+        let now = Now::of(backend);
+        let mut change = Change::new(self, batch);
         version.stamp(now, self.latest().map(|latest| &latest.value));
         version.is_named = self.versioning() == Versioning::Enabled;
         if let Some(default) = self
@@ -164,10 +166,10 @@ impl History {
             .default_retention
             .filter(|_| !version.is_marker)
         {
-            version.retention.get_or_insert(default.from(now));
+            version.retention.get_or_insert(default.from(now.later));
         }
         if let Some(replaced) = self.replaced(backend).await? {
-            change.destroy(&replaced, now, false)?;
+            change.destroy(&replaced, now.earlier, false)?;
         }
         if let Some(current) = self.current.as_ref().filter(|_| change.keeps_current) {
             change.add_older(&current.value, Compose::new().source(current.source()));

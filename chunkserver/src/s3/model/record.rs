@@ -1,7 +1,5 @@
 //! A value that is kept as JSON in one attribute of a chunk, and the time that such values hold.
 
-use std::time::SystemTime;
-
 use s3s::dto::Timestamp;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -19,8 +17,10 @@ pub type Micros = i64;
 pub const SECOND: Micros = 1_000_000;
 pub const DAY: Micros = 24 * 3600 * SECOND;
 
+/// The real time, as a client knows it. The server goes by [`Now`](super::time::Now).
+#[cfg(test)]
 pub fn now() -> Micros {
-    micros_of(SystemTime::now().into())
+    micros_of(std::time::SystemTime::now().into())
 }
 
 pub fn micros_of(time: Timestamp) -> Micros {

@@ -6,7 +6,8 @@ use std::ops::Not;
 use s3s::dto::{ETag, Timestamp};
 use serde::{Deserialize, Serialize};
 
-use super::record::{Micros, SECOND, timestamp};
+use super::record::{DAY, Micros, SECOND, timestamp};
+use super::time::Now;
 use crate::s3::checksum::Checksum;
 use crate::s3::error::Result;
 
@@ -19,6 +20,9 @@ pub struct Version {
     /// Newer versions of a key have lesser ids.
     #[serde(rename = "i", skip_serializing_if = "String::is_empty")]
     pub id: String,
+    /// When it was put, if that is not the second that its id gives.
+    #[serde(rename = "m", skip_serializing_if = "Option::is_none")]
+    pub modified: Option<Micros>,
     /// It was written with versioning enabled. S3 calls any other version `null`.
     #[serde(rename = "v", skip_serializing_if = "Not::not")]
     pub is_named: bool,
@@ -108,19 +112,32 @@ impl Version {
         }
     }
 
-    /// Gives it an id that makes it newer than `newest`, even if the clock has been set back.
-    pub fn stamp(&mut self, now: Micros, newest: Option<&Self>) {
-        let created = now.max(newest.map_or(0, |newest| newest.created() + 1));
-        self.id = new_id(!(created as u64));
+    /// Dates it, and gives it an id that makes it newer than `newest`, whatever that one's date.
+    pub fn stamp(&mut self, now: Now, newest: Option<&Self>) {
+        let after_newest = newest.map_or(0, |newest| newest.time_in_id() + 1);
+        let time_in_id = now.later.max(after_newest);
+        self.id = new_id(!(time_in_id as u64));
+        self.modified = Some(now.shown).filter(|shown| shown / SECOND != time_in_id / SECOND);
     }
 
-    pub fn created(&self) -> Micros {
+    fn time_in_id(&self) -> Micros {
         !order_of(&self.id) as Micros
+    }
+
+    /// When it was put, as clients are told.
+    pub fn modified(&self) -> Micros {
+        self.modified.unwrap_or(self.time_in_id())
+    }
+
+    /// When its lifecycle periods start: never before the later clock's time at the put. The id
+    /// gives that time, unless it had to pass the id of a version that is dated in the future.
+    pub fn created(&self) -> Micros {
+        self.time_in_id().min(self.modified() + DAY)
     }
 
     /// In whole seconds, which is all that a header holds.
     pub fn last_modified(&self) -> Timestamp {
-        timestamp(self.created() / SECOND * SECOND)
+        timestamp(self.modified() / SECOND * SECOND)
     }
 
     pub fn public_id(&self) -> &str {

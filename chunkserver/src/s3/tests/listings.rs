@@ -10,7 +10,8 @@ use rand_xoshiro::Xoshiro256PlusPlus;
 use super::rig::Rig;
 use crate::device::sim::SimSpec;
 use crate::s3::model::names::{Kind, ObjectName};
-use crate::s3::model::record::{holding, now};
+use crate::s3::model::record::holding;
+use crate::s3::model::time::Now;
 use crate::s3::model::version::Version;
 use crate::{Batch, Compose};
 
@@ -133,7 +134,7 @@ async fn fill(rig: &Rig, prefix: &str, count: usize, are_deleted: bool) {
             is_named: true,
             ..Version::default()
         };
-        version.stamp(now(), None);
+        version.stamp(Now::of(&*rig.backend), None);
         if !are_deleted {
             return batch.compose(name.current(), holding(Compose::new(), &version));
         }
@@ -141,7 +142,7 @@ async fn fill(rig: &Rig, prefix: &str, count: usize, are_deleted: bool) {
             is_named: true,
             ..Version::marker()
         };
-        marker.stamp(now(), Some(&version));
+        marker.stamp(Now::of(&*rig.backend), Some(&version));
         for version in [Version::default(), version, marker] {
             batch = batch.compose(
                 name.with_id(Kind::Version, &version.id),

@@ -68,9 +68,11 @@ impl Rig {
     }
 
     pub async fn open(rack: SimRack) -> Self {
-        let store = Store::open(rack.clone(), StoreOptions::new())
-            .await
-            .unwrap();
+        Self::open_with(rack, StoreOptions::new()).await
+    }
+
+    pub async fn open_with(rack: SimRack, options: StoreOptions) -> Self {
+        let store = Store::open(rack.clone(), options).await.unwrap();
         let keys = Arc::new(keys());
         let resources = Resources {
             region: "us-east-1".into(),

@@ -46,6 +46,8 @@ impl Engine {
         let urgent = [self.on_loss(), self.on_writes()].into_iter().flatten();
         let others = [
             self.on_rebuild(),
+            self.clocks_in_use()
+                .and_then(|clocks| clocks.advice("this host")),
             self.on_domains(),
             self.on_space(),
             self.on_index(),

@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use tokio::time::Instant;
+
 use super::state::Engine;
 use crate::Error;
 use crate::format::{Listed, Role, Root, SegmentRecord, Summary};
@@ -74,7 +76,8 @@ impl Engine {
         let is_due = checkpoints.bytes_since >= self.checkpoint_interval().max(1)
             || checkpoints.entry_bytes_since >= budget / ENTRIES_BUDGET_PARTS
             || self.catalog.changed_memory_bytes() >= budget / CHANGES_BUDGET_PARTS
-            || self.pool.changed_count() >= 8 * STEP_SEGMENTS_MAX;
+            || self.pool.changed_count() >= 8 * STEP_SEGMENTS_MAX
+            || self.clock_is_due_for_saving();
         if is_due && !checkpoints.is_pending() {
             self.want_checkpoint();
         }
@@ -199,6 +202,7 @@ impl Engine {
             checkpoints.bytes_since,
             checkpoints.entry_bytes_since,
         ) = (number, 0, 0);
+        checkpoints.started_at = Some(Instant::now());
         if dead.len() == FREED_SEGMENTS_MAX {
             self.hurry_checkpoint();
         }

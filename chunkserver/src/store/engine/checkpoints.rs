@@ -2,6 +2,8 @@
 //!
 //! A checkpoint that fails keeps its number, and the next does all that it would have.
 
+use tokio::time::Instant;
+
 use crate::Error;
 use crate::format::DriveRecord;
 use crate::store::ids::CheckpointNumber;
@@ -12,6 +14,7 @@ pub struct Checkpoints {
     /// The last one that commits or free zones wait for.
     pub(super) hurried: CheckpointNumber,
     pub(super) started: CheckpointNumber,
+    pub(super) started_at: Option<Instant>,
     pub(super) durable: CheckpointNumber,
     /// Why none can be written at present.
     pub(super) stuck: Option<Error>,

@@ -27,6 +27,7 @@ mod sealing;
 mod sharing;
 mod state;
 mod status;
+mod timekeeping;
 mod uploading;
 mod uploads;
 

@@ -84,6 +84,7 @@ impl Engine {
                 .ended_micros
                 .map(|micros| UNIX_EPOCH + Duration::from_micros(micros)),
             scrub_overdue: self.scrub_is_overdue(),
+            clocks: self.clocks_in_use(),
             advice: self.advice(),
             chunks: self.catalog.chunk_count().strict_add_signed(growth.chunks),
             lost_chunks: self.catalog.lost_count(),

@@ -58,6 +58,7 @@ pub async fn begin_epoch(
     }
     let (epoch, start) = (claimed_epoch + 1, epoch_start(claimed_epoch + 1));
     shared.step(|engine| {
+        engine.start_clock(adopted.clock_micros);
         engine.begin_epoch(
             recovered.watermark,
             recovered.lost,

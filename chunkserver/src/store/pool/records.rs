@@ -8,6 +8,7 @@ use super::drive::Drive;
 use super::layout::Segment;
 use super::listing::Listing;
 use super::state::Pool;
+use crate::api::clock::to_micros;
 use crate::format::{ROOT_AREA_BYTES, Root, SegmentRecord};
 use crate::store::ids::SegmentId;
 
@@ -59,6 +60,7 @@ impl Pool {
             wants_domain_limit: self.drives.limit.is_wanted,
             log_width_min: listing.width_min as u32,
             notes: staying.map(Drive::note).collect(),
+            clock_micros: Some(to_micros(self.config.clock.read().store)),
             ..Root::default()
         };
         // The paths are only a help to the operator, and the checkpoint's segments need the room.
