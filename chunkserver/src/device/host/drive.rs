@@ -39,6 +39,9 @@ pub(super) struct Drive {
     has_first_report: AtomicBool,
     /// Reads and writes go here, if it is set. All other calls go to the workers.
     ring: Option<Ring>,
+    /// The kernel has handed a request back to the ring undone. A throttled drive would be charged
+    /// twice for each such request, so from then on all go to the workers.
+    avoids_ring: AtomicBool,
     workers: Arc<Workers>,
 }
 
@@ -79,6 +82,7 @@ impl Drive {
             },
             access,
             ring: engine.ring_for(&medium)?,
+            avoids_ring: AtomicBool::new(false),
             medium: Arc::new(medium),
             kind: Arc::new(kind),
             zones: Zones::new(report),
@@ -139,20 +143,39 @@ impl Drive {
     }
 
     fn ring_request(&self) -> Option<Request<'_>> {
+        if self.avoids_ring.load(Ordering::Relaxed) {
+            return None;
+        }
         self.ring.as_ref()?.request(&self.medium)
     }
 
+    /// Whether the ring gave a request up for a reason that a blocking call would have waited
+    /// out: a busy drive (`EAGAIN`), or no kernel thread to carry it out (`ECANCELED`).
+    fn must_repeat<T>(&self, result: &io::Result<T>) -> bool {
+        let errno = result.as_ref().err().and_then(Errno::from_io_error);
+        let is_undone = matches!(errno, Some(Errno::AGAIN | Errno::CANCELED | Errno::INTR));
+        if is_undone && !self.avoids_ring.swap(true, Ordering::Relaxed) {
+            let serial = &self.info.serial;
+            tracing::info!(
+                serial,
+                "io_uring does not wait for a busy drive, so it now uses threads"
+            );
+        }
+        is_undone
+    }
+
     async fn read_at(&self, position: u64, length: usize) -> io::Result<AlignedBuf> {
-        match self.ring_request() {
-            Some(request) => request.read(position, length).await,
-            None if self.medium.is_memory && length <= INLINE_READ_BYTES_MAX => {
-                self.medium.read(position, length)
-            }
-            None => {
-                let read = move |medium: &Medium, _: &Kind| medium.read(position, length);
-                self.blocking(read).await
+        if let Some(request) = self.ring_request() {
+            let result = request.read(position, length).await;
+            if !self.must_repeat(&result) {
+                return result;
             }
         }
+        if self.medium.is_memory && length <= INLINE_READ_BYTES_MAX {
+            return self.medium.read(position, length);
+        }
+        let read = move |medium: &Medium, _: &Kind| medium.read(position, length);
+        self.blocking(read).await
     }
 
     async fn append(
@@ -176,13 +199,16 @@ impl Drive {
         };
         let position = self.position(zone, offset);
         let append = Append::new(position, parts, self.medium.is_direct, call_bytes_max);
-        match self.ring_request() {
-            Some(request) => request.write(append, claim).await,
-            None => {
-                let write = |medium: &Medium, _: &Kind| (append.write_to(&medium.file), claim);
-                self.blocking(write).await
-            }
+        let Some(request) = self.ring_request() else {
+            let write = |medium: &Medium, _: &Kind| (append.write_to(&medium.file), claim);
+            return self.blocking(write).await;
+        };
+        let (result, rest, claim) = request.write(append, claim).await;
+        if !self.must_repeat(&result) {
+            return (result, claim);
         }
+        let resume = move |medium: &Medium, kind: &Kind| (kind.resume(medium, zone, rest), claim);
+        self.blocking(resume).await
     }
 
     /// Takes a zone to `target`, which is empty or full.
@@ -286,6 +312,22 @@ impl Kind {
             Self::Kernel(_) => Ok(()),
             Self::Emulated(emulated) => emulated.begin(medium, zone),
         }
+    }
+
+    /// Ends a write whose last call failed. Part of that call may have reached the drive, and a
+    /// zone takes no byte twice, so the write goes on from the zone's pointer.
+    fn resume(&self, medium: &Medium, zone: u32, mut rest: Append) -> io::Result<()> {
+        if let Self::Kernel(kernel) = self {
+            let found = kernel.report_one(medium, zone).ok_or(Errno::IO)?;
+            let pointer = match found.state {
+                ZoneState::Empty => 0,
+                ZoneState::Active { write_pointer } => write_pointer,
+                ZoneState::Full => found.capacity,
+                _ => return Err(Errno::IO.into()),
+            };
+            rest.skip_to(kernel.zone(zone).start + pointer)?;
+        }
+        rest.write_to(&medium.file)
     }
 
     fn reset(&self, medium: &Medium, zone: u32) -> io::Result<()> {

@@ -47,6 +47,18 @@ impl Append {
         Ok(())
     }
 
+    /// Leaves out the bytes before `position`, which the medium has already.
+    pub fn skip_to(&mut self, position: u64) -> io::Result<()> {
+        let left_bytes: u64 = self.parts.iter().map(|part| part.len() as u64).sum();
+        match position.checked_sub(self.position) {
+            Some(0) => Ok(()),
+            Some(written) if written <= left_bytes => self.advance(written as usize),
+            _ => Err(io::Error::other(
+                "the zone's write pointer lies outside the write that was interrupted",
+            )),
+        }
+    }
+
     pub(super) fn next_call(&self) -> Option<(u64, Vec<Bytes>)> {
         let mut room = self.call_bytes_max;
         let fitting = self.parts.iter().take(PARTS_MAX).map_while(|part| {
@@ -96,6 +108,20 @@ mod tests {
             }
             assert_eq!(medium, data);
         }
+    }
+
+    #[test]
+    fn an_interrupted_write_goes_on_only_from_a_pointer_within_it() {
+        let rest = |pointer| {
+            let parts = vec![Bytes::from("abc"), Bytes::from("def")];
+            let mut append = Append::new(100, parts, false, usize::MAX);
+            append.skip_to(pointer).ok()?;
+            Some(append.next_call().map(|(at, parts)| (at, parts.concat())))
+        };
+        assert_eq!(rest(100), Some(Some((100, b"abcdef".into()))));
+        assert_eq!(rest(104), Some(Some((104, b"ef".into()))));
+        assert_eq!(rest(106), Some(None));
+        assert_eq!([rest(99), rest(107)], [None, None]);
     }
 
     #[test]

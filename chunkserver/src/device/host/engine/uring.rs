@@ -120,19 +120,21 @@ impl Request<'_> {
         ring.run(read).await
     }
 
-    /// Holds `claim` until the kernel is done with the write.
-    pub async fn write(self, append: Append, claim: Claim) -> (io::Result<()>, Claim) {
+    /// Holds `claim` until the kernel is done with the write. Also returns what is left of the
+    /// write, from the call that failed on.
+    pub async fn write(self, mut append: Append, claim: Claim) -> (io::Result<()>, Append, Claim) {
         let Self { ring, file, medium } = self;
         let write = async move || {
             let _locked = medium;
-            (write_all(File::from_std(file), append).await, claim)
+            let result = write_all(File::from_std(file), &mut append).await;
+            (result, append, claim)
         };
         ring.run(write).await
     }
 }
 
 /// `writev_at_all` would panic at a short write that ends between two parts.
-async fn write_all(file: File, mut append: Append) -> io::Result<()> {
+async fn write_all(file: File, append: &mut Append) -> io::Result<()> {
     while let Some((position, parts)) = append.next_call() {
         append.advance(file.writev_at(parts, position).await.0?)?;
     }
