@@ -1,9 +1,12 @@
 //! `truncate`, `mv`, `cp` and `attr`: the edits that send no bytes.
 
-use anyhow::Result;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, ensure};
 use chunkserver::{ChunkInfo, Chunks, Client, Compose, Condition, GetOptions, Source, Version};
 
 use super::conditions::{Conditions, explain_doubt};
+use super::input::Input;
 use super::put::parse_attribute;
 use super::record::Record;
 use crate::cli_common::connection::Connection;
@@ -67,17 +70,43 @@ pub(super) struct MoveArgs {
     /// Only if SOURCE is at this version
     #[arg(long, value_name = "V")]
     if_source_version: Option<Version>,
+    /// Only if SOURCE has the length and the CRC32C of this file
+    #[arg(long, value_name = "FILE", conflicts_with = "if_source_version")]
+    if_source_matches: Option<PathBuf>,
     #[command(flatten)]
     edit: EditArgs,
 }
 
 pub(super) async fn rename(args: MoveArgs) -> Result<()> {
-    let source = args
-        .if_source_version
+    let version = match &args.if_source_matches {
+        Some(path) => Some(matching_version(&args.source, path, &args.edit.connection).await?),
+        None => args.if_source_version,
+    };
+    let source = version
         .into_iter()
         .fold(Source::new(args.source), Source::if_version);
     let call = async |client: Client, condition| client.rename(source, &args.key, condition).await;
     args.edit.run("rename", &args.key, call).await
+}
+
+/// The version of a chunk, if that has the bytes of a file.
+async fn matching_version(key: &str, path: &Path, connection: &Connection) -> Result<Version> {
+    let mut input = Input::open(path)?;
+    let chunk = connection.connect().await?.stat(key).await?;
+    let mut length = 0;
+    let mut crc = 0;
+    while let Some(piece) = input.next().await? {
+        length += piece.len() as u64;
+        crc = crc32c::crc32c_append(crc, &piece);
+    }
+    ensure!(
+        chunk.length == length && chunk.crc32c == crc,
+        "{key:?} ({} bytes) differs from {} ({length} bytes), so it was not renamed; if the file \
+         is the right one, remove {key:?} and upload it again",
+        chunk.length,
+        path.display()
+    );
+    Ok(chunk.version)
 }
 
 #[derive(clap::Args)]

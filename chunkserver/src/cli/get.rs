@@ -48,8 +48,7 @@ pub(super) async fn run(args: Args) -> Result<()> {
                     kept.with_context(cannot_write)?;
                 }
                 copy(&args, draft.as_file()).await?;
-                draft.persist(&path).with_context(cannot_write)?;
-                Ok(())
+                replace_durably(draft, &path).with_context(cannot_write)
             })
             .await
         }
@@ -79,6 +78,17 @@ async fn copy(args: &Args, mut file: &File) -> Result<()> {
         bar.inc(piece.len() as u64);
     }
     Ok(())
+}
+
+/// Gives a draft its final name. A power loss leaves the old file or the whole new one.
+fn replace_durably(draft: NamedTempFile, path: &Path) -> io::Result<()> {
+    draft.as_file().sync_all()?;
+    let file = draft.persist(path)?;
+    match File::open(path.parent().unwrap_or(Path::new("."))) {
+        Ok(directory) => directory.sync_all(),
+        // A directory that may be written but not read can only be synced with its filesystem.
+        Err(_) => Ok(rustix::fs::syncfs(file)?),
+    }
 }
 
 /// Makes a hidden file that is removed again unless it is given its final name.

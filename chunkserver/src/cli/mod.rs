@@ -8,6 +8,7 @@ mod drive;
 mod edit;
 mod format;
 mod get;
+mod input;
 mod keys;
 mod logs;
 mod manual;

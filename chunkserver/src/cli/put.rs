@@ -1,24 +1,17 @@
 //! `put`, `append` and `write`: stream a file or a pipe to the server.
 
-use std::fs::File;
-use std::io::{self, Read, Seek};
-use std::os::fd::AsFd;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
-use bytes::{Bytes, BytesMut};
+use anyhow::Result;
 use chunkserver::{ChunkUpload, Chunks, Lifetime, PutOptions};
-use tokio::sync::mpsc;
 
 use super::conditions::{Conditions, explain_doubt};
+use super::input::Input;
 use super::record::Record;
 use crate::cli_common::connection::Connection;
 use crate::cli_common::output::Format;
 use crate::cli_common::progress;
 use crate::cli_common::units::parse_size;
-
-const PIECE_BYTES_MAX: usize = 1 << 20;
-const PIECES_AHEAD_MAX: usize = 8;
 
 #[derive(clap::Args)]
 pub(super) struct PutArgs {
@@ -121,8 +114,7 @@ impl WriteArgs {
 
     async fn run(&self, verb: Verb) -> Result<()> {
         let mut options = self.options();
-        let input = Input::open(&self.file)
-            .with_context(|| format!("cannot read {}", self.file.display()))?;
+        let input = Input::open(&self.file)?;
         if let Some(length) = input.length {
             options = options.length_hint(length);
         }
@@ -141,64 +133,12 @@ impl WriteArgs {
         self.format.print(&record, &record)
     }
 
-    async fn send(&self, input: Input, upload: &mut dyn ChunkUpload) -> Result<()> {
+    async fn send(&self, mut input: Input, upload: &mut dyn ChunkUpload) -> Result<()> {
         let bar = progress::bytes(&self.key, input.length);
-        let mut pieces = input.read_ahead();
-        loop {
-            let piece = pieces.recv().await.context("the reading thread died")?;
-            let piece = piece.with_context(|| format!("cannot read {}", self.file.display()))?;
-            if piece.is_empty() {
-                return Ok(());
-            }
+        while let Some(piece) = input.next().await? {
             bar.inc(piece.len() as u64);
             upload.write(piece).await?;
         }
-    }
-}
-
-struct Input {
-    file: File,
-    /// What is left to read, if the file can tell.
-    length: Option<u64>,
-}
-
-impl Input {
-    fn open(path: &Path) -> Result<Self> {
-        let mut file = match path.to_str() {
-            Some("-") => File::from(io::stdin().as_fd().try_clone_to_owned()?),
-            _ => File::open(path)?,
-        };
-        let metadata = file.metadata()?;
-        ensure!(!metadata.is_dir(), "it is a directory");
-        // Files under /proc claim to be empty.
-        let length = if metadata.is_file() && metadata.len() > 0 {
-            Some(metadata.len().saturating_sub(file.stream_position()?))
-        } else {
-            None
-        };
-        Ok(Self { file, length })
-    }
-
-    /// Passes on each read as it comes, so that a slow pipe keeps its upload alive. An empty
-    /// piece marks the end.
-    fn read_ahead(mut self) -> mpsc::Receiver<io::Result<Bytes>> {
-        let (sender, receiver) = mpsc::channel(PIECES_AHEAD_MAX);
-        std::thread::spawn(move || {
-            let mut buffer = BytesMut::new();
-            loop {
-                if buffer.is_empty() {
-                    buffer = BytesMut::zeroed(PIECE_BYTES_MAX);
-                }
-                let piece = match self.file.read(&mut buffer) {
-                    Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
-                    read => read.map(|length| buffer.split_to(length).freeze()),
-                };
-                let more = piece.as_ref().is_ok_and(|piece| !piece.is_empty());
-                if sender.blocking_send(piece).is_err() || !more {
-                    return;
-                }
-            }
-        });
-        receiver
+        Ok(())
     }
 }

@@ -1,10 +1,14 @@
 //! `write`, `truncate`, `mv`, `cp`, `attr`, and `ls` and `rm` by prefix.
 
-use std::fs;
+use std::fs::{self, File};
+use std::io::Seek;
+use std::os::unix::fs::FileExt;
+use std::process::{Command, Stdio};
 
+use rustix::process::Signal;
 use serde_json::json;
 
-use crate::harness::Pool;
+use crate::harness::{MIB, Pool, Process, chunkserver, noise, run, wait_until};
 
 #[test]
 fn edits_last_through_a_kill_and_are_salvaged() {
@@ -104,4 +108,64 @@ fn prefixes_are_listed_like_directories_and_deleted_whole() {
     assert_eq!(daemon.run(&["ls"]).ok().text(), "a\nd0\nf/3\n");
     daemon.run(&["rm", "--prefix", "", "--all"]).ok();
     assert_eq!(daemon.status()["chunks"], 0);
+}
+
+#[test]
+fn a_put_of_a_file_that_changes_meanwhile_stores_nothing() {
+    let pool = Pool::new(8);
+    let daemon = pool.serve(&[]);
+    daemon.put("k", b"old");
+    let changes: [fn(&File); 3] = [
+        |file| file.set_len(MIB as u64).unwrap(),
+        |file| file.write_all_at(b"more", 64 * MIB as u64).unwrap(),
+        |file| file.write_all_at(b"other", 0).unwrap(),
+    ];
+    for change in changes {
+        let mut file = File::create_new(pool.path("file")).unwrap();
+        file.set_len(64 * MIB as u64).unwrap();
+        file.set_modified(std::time::UNIX_EPOCH).unwrap();
+        // The command shares the file's position, and cannot get far while the server is stopped.
+        daemon.process.signal(Signal::STOP);
+        let mut put = daemon.command(&["put", "k", "-"]);
+        put.stdin(file.try_clone().unwrap()).stderr(Stdio::piped());
+        let put = Process(put.spawn().unwrap());
+        wait_until("it reads", || file.stream_position().unwrap() > 0);
+        change(&file);
+        daemon.process.signal(Signal::CONT);
+        put.finish(b"").exits(1, "changed while");
+        daemon.assert_holds("k", b"old");
+        fs::remove_file(pool.path("file")).unwrap();
+    }
+}
+
+#[test]
+fn the_resumable_upload_of_the_manual_publishes_only_the_whole_file() {
+    let manual = include_str!("../../../docs/edits.md");
+    let (_, rest) = manual.split_once("```sh\n").unwrap();
+    let (lines, _) = rest.split_once("```").unwrap();
+    let script = format!("chunkserver() {{ \"$BINARY\" \"$@\"; }}\n{lines}");
+    let pool = Pool::new(8);
+    let daemon = pool.serve(&[]);
+    let upload = || {
+        let mut shell = Command::new("bash");
+        shell.args(["-c", &script]).current_dir(pool.path(""));
+        shell.env("BINARY", chunkserver().get_program());
+        run(shell.env("CHUNKSERVER_URL", &daemon.url), b"")
+    };
+    let data = noise(0, 5000);
+    daemon.put("images/disk.img", b"old");
+    daemon.put("tmp/disk.img", &data[..1000]);
+
+    upload().exits(1, "disk.img");
+    daemon.assert_holds("images/disk.img", b"old");
+    for changed in [&data[..500], &noise(1, 1000), &noise(1, 3000)] {
+        fs::write(pool.path("disk.img"), changed).unwrap();
+        upload().exits(1, "differs");
+        daemon.assert_holds("images/disk.img", b"old");
+    }
+
+    daemon.put("tmp/disk.img", &data[..1000]);
+    fs::write(pool.path("disk.img"), &data).unwrap();
+    upload().ok();
+    daemon.assert_holds("images/disk.img", &data);
 }
