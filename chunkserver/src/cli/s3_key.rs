@@ -1,6 +1,11 @@
 //! `s3-key`: a new entry for the keys file.
 
-use anyhow::Result;
+use std::fs::{File, Permissions};
+use std::io;
+use std::os::fd::AsFd;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+
+use anyhow::{Context, Result};
 use clap::ValueEnum;
 use glob::Pattern;
 use rand::distr::{Alphanumeric, SampleString};
@@ -44,7 +49,21 @@ struct Entry<'a> {
     buckets: Vec<&'a str>,
 }
 
+/// If stdout is a file that is open to all users, closes it to them before a secret goes there.
+fn make_output_private() -> io::Result<()> {
+    let file = File::from(io::stdout().as_fd().try_clone_to_owned()?);
+    let metadata = file.metadata()?;
+    if !metadata.is_file() || metadata.mode() & 0o007 == 0 {
+        return Ok(());
+    }
+    // A group other than the default one was chosen, most likely for the server.
+    let has_default_group = metadata.gid() == rustix::process::getegid().as_raw();
+    let kept = if has_default_group { 0o700 } else { 0o740 };
+    file.set_permissions(Permissions::from_mode(metadata.mode() & kept))
+}
+
 pub(super) fn run(args: Args) -> Result<()> {
+    make_output_private().context("all users may read the output, and that cannot be changed")?;
     let random = |length| Alphanumeric.sample_string(&mut rand::rng(), length);
     let entry = Entry {
         access_key: random(20).to_uppercase(),

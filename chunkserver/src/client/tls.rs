@@ -27,7 +27,7 @@ pub(super) fn config(uri: &Uri, options: &ClientOptions) -> Result<ClientTlsConf
     credentials::read_identity(certificate, key)?;
     Ok(tls.identity(Identity::from_pem(
         credentials::read_text(certificate)?,
-        credentials::read_text(key)?,
+        credentials::read_secret(key)?,
     )))
 }
 

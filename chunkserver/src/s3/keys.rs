@@ -62,7 +62,7 @@ fn role_in_any_case<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Role, 
 
 impl Keys {
     pub fn read(path: &Path) -> crate::Result<Self> {
-        let keys = Self::parse(&credentials::read_text(path)?);
+        let keys = Self::parse(&credentials::read_secret(path)?);
         keys.map_err(|cause| invalid(format!("cannot use {}: {cause}", path.display())))
     }
 

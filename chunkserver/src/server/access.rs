@@ -16,21 +16,24 @@ use crate::wire::credentials::{self, Token};
 use crate::wire::invalid;
 use crate::{Error, ErrorKind, Result};
 
-/// What a caller may do. Each role includes those before it.
+/// What a caller may do. Each role includes the lesser ones: monitor, read, write, admin.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
 pub enum Role {
-    /// Get, stat and list chunks; see status, metrics, health and reflection.
+    /// Get, stat and list chunks.
     Read = 1,
     /// Write, edit, delete and flush.
     Write,
     /// Scrub, checkpoint and change drives.
     Admin,
+    /// See status, metrics, health and reflection, and nothing of any chunk.
+    Monitor = 0,
 }
 
 impl fmt::Display for Role {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
+            Self::Monitor => "monitor",
             Self::Read => "read",
             Self::Write => "write",
             Self::Admin => "admin",
@@ -49,6 +52,8 @@ pub(super) struct Access {
 enum Grants {
     /// To whoever gets a connection.
     Everyone(Role),
+    /// The authority's certificates are for S3 clients, and none was said to be good for gRPC.
+    Nobody,
     Tokens(Vec<(Token, Role)>),
 }
 
@@ -59,10 +64,12 @@ impl Access {
             let in_file = credentials::read_tokens(path)?;
             tokens.extend(in_file.into_iter().map(|token| (token, *role)));
         }
-        let grants = match (options.token_files.is_empty(), &options.client_ca) {
-            (false, _) => Grants::Tokens(tokens),
-            (true, Some(_)) => Grants::Everyone(options.client_role),
-            (true, None) => Grants::Everyone(Role::Admin),
+        let grants = match (&options.client_ca, options.client_role) {
+            _ if !options.token_files.is_empty() => Grants::Tokens(tokens),
+            (Some(_), Some(role)) => Grants::Everyone(role),
+            (Some(_), None) if options.serves_s3() => Grants::Nobody,
+            // Without any credentials, the connection has checked who its user is.
+            _ => Grants::Everyone(Role::Admin),
         };
         let tls = (options.tls.as_ref())
             .map(|(certificate, key)| tls(certificate, key, options.client_ca.as_deref()))
@@ -86,12 +93,25 @@ impl Access {
         let role = match &self.grants {
             Grants::Everyone(role) => *role,
             Grants::Tokens(tokens) => authenticate(tokens, headers)?,
+            Grants::Nobody => {
+                let message = "this server also serves S3, so a client certificate alone gives no \
+                               gRPC role; give the server token files, or set tls_client_role";
+                return Err(Error::new(ErrorKind::PermissionDenied, message));
+            }
         };
         if role < needed {
             let message = format!("{action} needs the {needed} role, but the caller has {role}");
             return Err(Error::new(ErrorKind::PermissionDenied, message));
         }
         Ok(())
+    }
+
+    /// Without token files, whoever gets a connection may see the metrics and the status page.
+    pub fn authorize_monitoring(&self, headers: &HeaderMap) -> Result<()> {
+        match &self.grants {
+            Grants::Tokens(tokens) => authenticate(tokens, headers).map(drop),
+            Grants::Everyone(_) | Grants::Nobody => Ok(()),
+        }
     }
 }
 
@@ -101,13 +121,15 @@ fn authenticate(tokens: &[(Token, Role)], headers: &HeaderMap) -> Result<Role> {
     let presented = presented_token(headers).ok_or_else(|| {
         refuse("this server needs a token; send it as \"authorization: Bearer TOKEN\"")
     })?;
+    // 0 stands for no match.
+    let level = |role: Role| role as u8 + 1;
     let granted = |(token, role): &(Token, Role)| {
-        u8::conditional_select(&0, &(*role as u8), token.matches(&presented))
+        u8::conditional_select(&0, &level(*role), token.matches(&presented))
     };
     let highest = tokens.iter().map(granted).max();
-    [Role::Read, Role::Write, Role::Admin]
+    [Role::Monitor, Role::Read, Role::Write, Role::Admin]
         .into_iter()
-        .find(|role| Some(*role as u8) == highest)
+        .find(|role| Some(level(*role)) == highest)
         .ok_or_else(|| refuse("the token is not in any of this server's token files"))
 }
 

@@ -1,6 +1,5 @@
 //! One call: admission, its handler, and its final status.
 
-use std::net::SocketAddr;
 use std::sync::Arc;
 
 use h2::RecvStream;
@@ -11,6 +10,7 @@ use tokio::time::sleep;
 use tonic::{Code, Status};
 
 use super::inbound::Inbound;
+use super::listener::Peer;
 use super::memory::Seat;
 use super::method::{Handling, Method};
 use super::outbound::{Outbound, Outgoing};
@@ -19,9 +19,16 @@ use super::{Context, batch, read, relay, write};
 use crate::wire::error::to_status;
 use crate::{Error, ErrorKind, Result};
 
+/// The client of a connection.
+pub(super) struct Caller {
+    pub peer: Peer,
+    /// Set if it is a user of this host who may make no call.
+    pub refusal: Option<Error>,
+}
+
 pub(super) async fn serve(
     context: Arc<Context>,
-    peer: SocketAddr,
+    caller: Arc<Caller>,
     seat: Seat,
     request: Request<RecvStream>,
     respond: SendResponse<Outgoing>,
@@ -42,13 +49,14 @@ pub(super) async fn serve(
             () = async { sleep(timeout.unwrap_or_default()).await }, if timeout.is_some() => {
                 Ok(Status::deadline_exceeded("the call's grpc-timeout has passed"))
             }
-            outcome = handle(&context, method, head, inbound, &mut outbound) => outcome,
+            outcome = handle(&context, &caller, method, head, inbound, &mut outbound) => outcome,
         },
         Err(error) => Err(error),
     };
     let status = (compression.refusal()).unwrap_or_else(|| outcome.unwrap_or_else(to_status));
     record.code = status.code();
     let (method, code, reason) = (method.name, status.code(), status.message());
+    let peer = caller.peer.address;
     match code {
         Code::Ok => {}
         Code::DataLoss | Code::Internal => {
@@ -69,12 +77,18 @@ pub(super) async fn serve(
 
 async fn handle(
     context: &Context,
+    caller: &Caller,
     method: &Method,
     head: Parts,
     inbound: Inbound,
     outbound: &mut Outbound,
 ) -> Result<Status> {
+    if let Some(refusal) = &caller.refusal {
+        return Err(refusal.clone());
+    }
     (context.access.borrow()).authorize(&head.headers, method.name, method.role)?;
+    let _busy = caller.peer.activity.begin_request();
+    caller.peer.activity.note_authenticated();
     let _admitted = context.streams.try_acquire().map_err(|_| {
         let limit = context.options.streams_max;
         let message = format!("the server is at its limit of {limit} streams; try again later");

@@ -5,7 +5,6 @@
 
 use std::collections::HashMap;
 use std::io;
-use std::net::SocketAddr;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,7 +16,8 @@ use tokio::net::TcpStream;
 use tokio::task::{self, JoinSet};
 use tokio::time::{Instant, MissedTickBehavior, interval, sleep, timeout};
 
-use super::listener::{self, HANDSHAKE_TIMEOUT, Io};
+use super::call::Caller;
+use super::listener::{self, HANDSHAKE_TIMEOUT, Io, Peer};
 use super::outbound::Outgoing;
 use super::{Context, call};
 use crate::wire::HTTP2_FRAME_BYTES_MAX;
@@ -35,7 +35,7 @@ const LINGER: Duration = Duration::from_millis(500);
 
 struct Connection {
     context: Arc<Context>,
-    peer: SocketAddr,
+    caller: Arc<Caller>,
     h2: h2::server::Connection<Box<dyn Io>, Outgoing>,
     calls: JoinSet<()>,
     flows: HashMap<task::Id, FlowControl>,
@@ -49,13 +49,16 @@ struct Connection {
     retired: Option<Instant>,
 }
 
-pub(super) async fn serve(
-    context: Arc<Context>,
-    socket: TcpStream,
-    peer: SocketAddr,
-) -> io::Result<()> {
-    let _seat = context.memory.windows.seat();
+pub(super) async fn serve(context: Arc<Context>, socket: TcpStream, peer: Peer) -> io::Result<()> {
     let _counted = context.metrics.count_connection();
+    if !listener::await_first_byte(&context, &socket, HANDSHAKE_TIMEOUT).await? {
+        return Ok(());
+    }
+    let refusal = match &context.local_users {
+        Some(users) => users.refusal(&socket).await?,
+        None => None,
+    };
+    let _seat = context.memory.windows.seat();
     let mut access = context.access.clone();
     access.mark_unchanged();
     let reloaded = async move {
@@ -86,7 +89,7 @@ pub(super) async fn serve(
     };
     let connection = Connection {
         context,
-        peer,
+        caller: Arc::new(Caller { peer, refusal }),
         h2: h2?,
         calls: JoinSet::new(),
         flows: HashMap::new(),
@@ -156,7 +159,13 @@ impl Connection {
         }
         let flow = request.body_mut().flow_control().clone();
         let seat = self.context.memory.windows.seat();
-        let call = call::serve(self.context.clone(), self.peer, seat, request, respond);
+        let call = call::serve(
+            self.context.clone(),
+            self.caller.clone(),
+            seat,
+            request,
+            respond,
+        );
         self.flows.insert(self.calls.spawn(call).id(), flow);
     }
 

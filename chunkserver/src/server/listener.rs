@@ -1,5 +1,6 @@
 //! A listening socket with a bounded number of connections, and their TLS handshakes.
 
+use std::collections::HashMap;
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -8,10 +9,11 @@ use std::time::Duration;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
-use tokio::task::JoinSet;
-use tokio::time::{sleep, timeout};
+use tokio::task::{self, AbortHandle, JoinSet};
+use tokio::time::{Instant, sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 
+use super::activity::Activity;
 use super::{Context, ServerOptions};
 use crate::wire::invalid;
 use crate::{Error, ErrorKind, Result};
@@ -26,6 +28,28 @@ const KEEPALIVE: TcpKeepalive = TcpKeepalive::new().with_time(Duration::from_sec
 pub(super) trait Io: AsyncRead + AsyncWrite + Send + Unpin {}
 
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
+
+/// The other end of a connection.
+pub(super) struct Peer {
+    pub address: SocketAddr,
+    pub activity: Activity,
+}
+
+/// The connections that count against a listener's limit.
+#[derive(Default)]
+struct Admitted(HashMap<task::Id, (Activity, AbortHandle)>);
+
+impl Admitted {
+    /// Closes the connection that is missed least, if there is one that may be closed.
+    fn close_one(&mut self) -> bool {
+        let now = Instant::now();
+        let all = self.0.iter();
+        let ranked = all.filter_map(|(id, (activity, _))| Some((activity.rank(now)?, *id)));
+        let least = ranked.min_by(|(one, _), (other, _)| one.cmp(other));
+        let removed = least.and_then(|(_, id)| self.0.remove(&id));
+        removed.map(|(_, task)| task.abort()).is_some()
+    }
+}
 
 #[derive(Debug)]
 pub(super) struct Listener {
@@ -65,40 +89,53 @@ impl Listener {
     }
 
     /// Runs `serve` on each connection until the server stops, then gives them the shutdown
-    /// timeout to end.
+    /// timeout to end. At the limit, a new connection takes the place of an idle one.
     pub async fn run<F>(
         self,
         context: &Arc<Context>,
         connections_max: usize,
-        serve: impl Fn(Arc<Context>, TcpStream, SocketAddr) -> F,
+        serve: impl Fn(Arc<Context>, TcpStream, Peer) -> F,
     ) where
         F: Future<Output = io::Result<()>> + Send + 'static,
     {
         let mut connections = JoinSet::new();
+        let mut admitted = Admitted::default();
         loop {
             let accepted = tokio::select! {
                 biased;
                 () = context.stopping.cancelled() => break,
-                Some(_) = connections.join_next() => continue,
+                Some(ended) = connections.join_next_with_id() => {
+                    admitted.0.remove(&ended.map_or_else(|error| error.id(), |(id, ())| id));
+                    continue;
+                }
                 accepted = self.socket.accept() => accepted,
             };
-            match accepted {
-                Ok(_) if connections.len() >= connections_max => {
-                    context.metrics.refused_connections.inc();
-                }
-                Ok((socket, peer)) => {
-                    let connection = serve(context.clone(), socket, peer);
-                    connections.spawn(async move {
-                        if let Err(error) = connection.await {
-                            tracing::debug!(%peer, %error, "a connection broke");
-                        }
-                    });
-                }
+            let (socket, address) = match accepted {
+                Ok(accepted) => accepted,
                 Err(error) => {
                     tracing::warn!(address = %self.address, %error, "cannot accept a connection");
                     sleep(ACCEPT_PAUSE).await;
+                    continue;
+                }
+            };
+            if admitted.0.len() >= connections_max {
+                context.metrics.refused_connections.inc();
+                if !admitted.close_one() {
+                    continue;
                 }
             }
+            let activity = Activity::new();
+            let peer = Peer {
+                address,
+                activity: activity.clone(),
+            };
+            let connection = serve(context.clone(), socket, peer);
+            let task = connections.spawn(async move {
+                if let Err(error) = connection.await {
+                    tracing::debug!(peer = %address, %error, "a connection broke");
+                }
+            });
+            admitted.0.insert(task.id(), (activity, task));
         }
         drop(self);
         let all_ended = async { while connections.join_next().await.is_some() {} };
@@ -120,6 +157,20 @@ async fn resolve(text: &str) -> Result<SocketAddr> {
     (addresses.map_err(|error| refuse(&error).caused_by(error))?)
         .min_by_key(SocketAddr::is_ipv6)
         .ok_or_else(|| refuse(&"the host has no address"))
+}
+
+/// Waits until the client has sent something. Until then its connection needs no share of the
+/// memory. `false` if the server stops first.
+pub(super) async fn await_first_byte(
+    context: &Context,
+    socket: &TcpStream,
+    patience: Duration,
+) -> io::Result<bool> {
+    let readable = timeout(patience, socket.readable());
+    match context.stopping.run_until_cancelled(readable).await {
+        Some(outcome) => outcome?.map(|()| true),
+        None => Ok(false),
+    }
 }
 
 /// Sets a new connection up, with TLS for the application protocol `alpn` if the server has TLS.

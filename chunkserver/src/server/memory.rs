@@ -23,6 +23,8 @@ use crate::wire::lease::Pool;
 /// been sent, so each size but the last has its own quarter of the memory.
 const WINDOWS_BYTES: [u32; 5] = [2 << 20, 512 << 10, 128 << 10, 32 << 10, 16 << 10];
 const WINDOW_GROWTH_INTERVAL: Duration = Duration::from_millis(250);
+/// How long a client may leave a listing unread while others wait for its memory.
+const READER_PAUSE_MAX: Duration = Duration::from_secs(2);
 
 pub(super) struct Memory {
     pub windows: Arc<Windows>,
@@ -37,7 +39,8 @@ impl Memory {
         Self {
             windows: Arc::new(Windows::new(budget / 10)),
             stripes: Pool::new((budget / 16).max(message_bytes_max)),
-            listings: Pool::new((budget / 64).max(2 * LISTING_BYTES_MAX)),
+            listings: Pool::new((budget / 64).max(2 * LISTING_BYTES_MAX))
+                .pause_max(READER_PAUSE_MAX),
             batches: Pool::new(budget / 64),
         }
     }

@@ -1,7 +1,7 @@
 //! Every method that the server answers, with the role that it needs. One that is not listed here
 //! cannot be reached.
 
-use super::Role::{self, Admin, Read, Write};
+use super::Role::{self, Admin, Monitor, Read, Write};
 
 pub(super) struct Method {
     service: &'static str,
@@ -46,10 +46,10 @@ static METHODS: [Method; 29] = [
     method(CHUNKS, "Delete", Write, Handling::Brief),
     method(CHUNKS, "DeletePrefix", Write, Handling::Brief),
     method(CHUNKS, "Flush", Write, Handling::Brief),
-    method(CHUNKS, "Info", Read, Handling::Brief),
-    method(ADMIN, "Status", Read, Handling::Listing),
-    method(ADMIN, "Report", Read, Handling::Listing),
-    method(ADMIN, "ZoneMap", Read, Handling::Listing),
+    method(CHUNKS, "Info", Monitor, Handling::Brief),
+    method(ADMIN, "Status", Monitor, Handling::Listing),
+    method(ADMIN, "Report", Monitor, Handling::Listing),
+    method(ADMIN, "ZoneMap", Monitor, Handling::Listing),
     method(ADMIN, "StartScrub", Admin, Handling::Brief),
     method(ADMIN, "Scrub", Admin, Handling::OpenEnded),
     method(ADMIN, "AddDrive", Admin, Handling::Brief),
@@ -60,14 +60,14 @@ static METHODS: [Method; 29] = [
     method(ADMIN, "FailDrive", Admin, Handling::Brief),
     method(ADMIN, "WaitForRebuild", Admin, Handling::OpenEnded),
     method(ADMIN, "Checkpoint", Admin, Handling::Brief),
-    method(HEALTH, "Check", Read, Handling::Brief),
-    method(HEALTH, "Watch", Read, Handling::OpenEnded),
+    method(HEALTH, "Check", Monitor, Handling::Brief),
+    method(HEALTH, "Watch", Monitor, Handling::OpenEnded),
     reflection(REFLECTION),
     reflection(REFLECTION_ALPHA),
 ];
 
 /// One name for all other paths, so that callers cannot add metric labels.
-static UNKNOWN: Method = method("", "Unknown", Read, Handling::Unknown);
+static UNKNOWN: Method = method("", "Unknown", Monitor, Handling::Unknown);
 
 const fn method(
     service: &'static str,
@@ -84,7 +84,7 @@ const fn method(
 }
 
 const fn reflection(service: &'static str) -> Method {
-    method(service, "ServerReflectionInfo", Read, Handling::Dialogue)
+    method(service, "ServerReflectionInfo", Monitor, Handling::Dialogue)
 }
 
 impl Method {

@@ -13,12 +13,14 @@
 //! ```
 
 mod access;
+mod activity;
 mod backend;
 mod batch;
 mod call;
 mod connection;
 mod inbound;
 mod listener;
+mod local_users;
 mod memory;
 mod method;
 mod monitor;
@@ -40,6 +42,7 @@ pub use access::{Reloader, Role};
 use backend::Backend;
 use chunkserver_ec::Codec;
 use listener::Listener;
+use local_users::LocalUsers;
 use memory::Memory;
 use monitor::Metrics;
 pub use options::ServerOptions;
@@ -63,6 +66,7 @@ pub struct Server {
     options: Arc<ServerOptions>,
     reloader: Reloader,
     grpc: Listener,
+    local_users: Option<Arc<LocalUsers>>,
     monitor: Option<Listener>,
     #[cfg(feature = "s3")]
     s3: Option<Listener>,
@@ -76,6 +80,8 @@ struct Context {
     backend: Backend,
     options: Arc<ServerOptions>,
     access: watch::Receiver<Access>,
+    /// Set if gRPC callers are told apart by their user, for want of credentials.
+    local_users: Option<Arc<LocalUsers>>,
     routes: Routes,
     codec: Codec,
     message_bytes_max: usize,
@@ -97,6 +103,14 @@ impl Server {
         let options = Arc::new(options);
         let reloader = Reloader::new(options.clone())?;
         let grpc = Listener::bind(&options.listen, &options, options.authenticates()).await?;
+        let local_users = if options.authenticates() {
+            None
+        } else if grpc.address.ip().to_canonical().is_loopback() {
+            Some(Arc::new(LocalUsers::new(grpc.address.port())?))
+        } else {
+            tracing::warn!(address = %grpc.address, "everyone who reaches gRPC is an admin");
+            None
+        };
         let monitor = match &options.metrics_listen {
             Some(address) => {
                 Some(Listener::bind(address, &options, options.authenticates()).await?)
@@ -113,6 +127,7 @@ impl Server {
             options,
             reloader,
             grpc,
+            local_users,
             monitor,
         })
     }
@@ -206,6 +221,7 @@ impl Server {
             chunks: backend.chunks(),
             options: self.options.clone(),
             access: self.reloader.subscribe(),
+            local_users: self.local_users.clone(),
             routes: services::routes(&backend, health),
             codec: stripe::codec(&pool)?,
             message_bytes_max,

@@ -8,7 +8,8 @@ use super::{DEFAULT_ADDRESS, Role};
 use crate::Result;
 use crate::wire::invalid;
 
-/// Options of [`Server::bind`](super::Server::bind). The default serves anyone on loopback.
+/// Options of [`Server::bind`](super::Server::bind). By default it listens on loopback, and lets
+/// in only root and the user that it runs as.
 #[derive(Clone, Debug)]
 pub struct ServerOptions {
     pub(super) listen: String,
@@ -17,7 +18,7 @@ pub struct ServerOptions {
     pub(super) s3: Option<super::S3Options>,
     pub(super) tls: Option<(PathBuf, PathBuf)>,
     pub(super) client_ca: Option<PathBuf>,
-    pub(super) client_role: Role,
+    pub(super) client_role: Option<Role>,
     pub(super) token_files: Vec<(Role, PathBuf)>,
     pub(super) insecure: bool,
     pub(super) connections_max: usize,
@@ -35,7 +36,7 @@ impl Default for ServerOptions {
             s3: None,
             tls: None,
             client_ca: None,
-            client_role: Role::Admin,
+            client_role: None,
             token_files: Vec::new(),
             insecure: false,
             connections_max: 2048,
@@ -84,26 +85,30 @@ impl ServerOptions {
         self
     }
 
-    /// The role that a client certificate grants when there are no token files. Default: admin.
+    /// The role that a client certificate grants when there are no token files. Default: admin, but
+    /// none if S3 is served, whose clients have certificates of the same authority.
     pub fn client_role(mut self, role: Role) -> Self {
-        self.client_role = role;
+        self.client_role = Some(role);
         self
     }
 
     /// Grants `role` to each token in a file: one a line, with `#` starting a comment line. With
-    /// any such file, every call needs a token.
+    /// any such file, every call needs a token. A file that other users may read is refused, as are
+    /// such files of TLS and S3 keys.
     pub fn token_file(mut self, role: Role, path: impl Into<PathBuf>) -> Self {
         self.token_files.push((role, path.into()));
         self
     }
 
-    /// Allows addresses beyond loopback without TLS and authentication.
+    /// Allows addresses beyond loopback without TLS and authentication. If gRPC listens on such
+    /// an address without authentication, everyone who reaches it is an admin.
     pub fn insecure(mut self, insecure: bool) -> Self {
         self.insecure = insecure;
         self
     }
 
-    /// The most gRPC connections, and the most S3 ones; further ones are closed at once. Default: 2,048.
+    /// The most gRPC connections, and the most S3 ones; a further one takes the place of an idle
+    /// one, or is closed at once if there is none. Default: 2,048.
     pub fn connections_max(mut self, connections: usize) -> Self {
         self.connections_max = connections;
         self
@@ -152,6 +157,13 @@ impl ServerOptions {
             ));
         }
         Ok(())
+    }
+
+    pub(super) fn serves_s3(&self) -> bool {
+        #[cfg(feature = "s3")]
+        return self.s3.is_some();
+        #[cfg(not(feature = "s3"))]
+        false
     }
 
     /// Whether gRPC and the status page ask who their callers are.

@@ -73,7 +73,7 @@ fn body(first: Option<Bytes>, rest: Option<Inbound>) -> Body {
 async fn reply(
     context: &Context,
     mut body: Body,
-    lease: Option<Lease>,
+    mut lease: Option<Lease>,
     outbound: &mut Outbound,
 ) -> Result<Status> {
     let mut sent_bytes = 0;
@@ -83,6 +83,9 @@ async fn reply(
             Ok(Err(frame)) => return status(&frame.into_trailers().unwrap_or_default()),
             Err(status) => return Ok(status),
         };
+        if let Some(lease) = lease.as_mut().filter(|_| sent_bytes == 0) {
+            lease.keep_for_reply(data.len());
+        }
         send(context, data, lease.as_ref(), &mut sent_bytes, outbound).await?;
     }
     status(&HeaderMap::new())

@@ -1,6 +1,9 @@
 //! Reads tokens, certificates and keys. No error here quotes a file's contents.
 
 use std::fmt;
+use std::fs::File;
+use std::io::Read;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -65,16 +68,44 @@ fn unusable(path: &Path, cause: impl fmt::Display) -> Error {
     invalid(format!("cannot use {}: {cause}", path.display()))
 }
 
+/// Reads a file that holds secrets. Refuses one that all users may read or write.
+pub(crate) fn read_secret(path: &Path) -> Result<String> {
+    let file = open(path)?;
+    let metadata = file.metadata().map_err(|error| unreadable(path, error))?;
+    if metadata.is_file() && metadata.mode() & 0o006 != 0 {
+        let mode = metadata.mode() & 0o777;
+        let cause = format!(
+            "it holds secrets, and its mode {mode:04o} opens it to all users; chmod it to 600, \
+             or to 640 with a group that is only for its reader"
+        );
+        return Err(unusable(path, cause));
+    }
+    read_all(path, file)
+}
+
 pub(crate) fn read_text(path: &Path) -> Result<String> {
-    let text =
-        std::fs::read_to_string(path).map_err(|error| unusable(path, &error).caused_by(error))?;
+    read_all(path, open(path)?)
+}
+
+fn unreadable(path: &Path, error: std::io::Error) -> Error {
+    unusable(path, &error).caused_by(error)
+}
+
+fn open(path: &Path) -> Result<File> {
+    File::open(path).map_err(|error| unreadable(path, error))
+}
+
+fn read_all(path: &Path, mut file: File) -> Result<String> {
+    let mut text = String::new();
+    let read = file.read_to_string(&mut text);
+    read.map_err(|error| unreadable(path, error))?;
     Ok(text.trim_start_matches('\u{feff}').into())
 }
 
 /// One token a line. Blank lines, and those that start with `#`, are skipped.
 pub(crate) fn read_tokens(path: &Path) -> Result<Vec<Token>> {
     let mut tokens = Vec::new();
-    for (number, line) in (1..).zip(read_text(path)?.lines().map(str::trim)) {
+    for (number, line) in (1..).zip(read_secret(path)?.lines().map(str::trim)) {
         if line.is_empty() || line.starts_with('#') {
             continue;
         }
@@ -96,7 +127,7 @@ fn read_certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
 }
 
 fn read_key(path: &Path) -> Result<PrivateKeyDer<'static>> {
-    PrivateKeyDer::from_pem_slice(read_text(path)?.as_bytes())
+    PrivateKeyDer::from_pem_slice(read_secret(path)?.as_bytes())
         .map_err(|_| unusable(path, "it holds no unencrypted private key in PEM form"))
 }
 

@@ -1,9 +1,11 @@
 //! Memory for messages that must be held whole, and taking it back from clients that stall.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
+use parking_lot::Mutex;
+use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep};
 
 use crate::{Error, ErrorKind};
@@ -14,43 +16,113 @@ const LEASE_AWAITED_MAX: Duration = Duration::from_secs(60);
 /// The mean rate, after the grace, below which such a client counts as stalled too.
 const LEASE_BYTES_PER_SECOND_MIN: f64 = 64.0 * 1024.0;
 
-/// Bytes that streams borrow, first come first served.
+/// Bytes that streams borrow.
+///
+/// The stream that has waited longest and the one that came last take turns. So none waits for
+/// ever, and a newcomer need not wait until each of a crowd of stalled clients has had its lease
+/// and lost it.
 #[derive(Clone)]
 pub(crate) struct Pool {
-    bytes: Arc<Semaphore>,
+    queue: Arc<Mutex<Queue>>,
     bytes_max: usize,
-    /// Has a receiver for each stream that waits.
-    waiters: watch::Sender<()>,
+    pause_max: Duration,
+}
+
+#[derive(Default)]
+struct Queue {
+    free_bytes: usize,
+    /// By ticket, which is the order of arrival.
+    waiters: BTreeMap<u64, Waiter>,
+    last_ticket: u64,
+    is_turn_of_newest: bool,
+}
+
+struct Waiter {
+    bytes: usize,
+    granted: oneshot::Sender<()>,
 }
 
 pub(crate) struct Lease {
     pool: Pool,
-    _bytes: OwnedSemaphorePermit,
+    ticket: u64,
+    bytes: usize,
     since: Instant,
 }
 
 impl Pool {
     pub fn new(bytes: usize) -> Self {
+        let queue = Queue {
+            free_bytes: bytes,
+            ..Queue::default()
+        };
         Self {
-            bytes: Arc::new(Semaphore::new(bytes)),
+            queue: Arc::new(Mutex::new(queue)),
             bytes_max: bytes,
-            waiters: watch::Sender::new(()),
+            pause_max: LEASE_GRACE,
         }
+    }
+
+    /// Sets the longest pause that a client may make while others wait.
+    pub fn pause_max(mut self, pause: Duration) -> Self {
+        self.pause_max = pause;
+        self
     }
 
     /// A lease that is larger than the pool takes all of it.
     pub async fn lease(&self, bytes: usize) -> Lease {
-        let _waiting = self.waiters.subscribe();
-        let permit = self
-            .bytes
-            .clone()
-            .acquire_many_owned(bytes.min(self.bytes_max) as u32)
-            .await;
-        Lease {
+        let bytes = bytes.min(self.bytes_max);
+        let (granted, grant) = oneshot::channel();
+        let ticket = self.queue.lock().join(Waiter { bytes, granted });
+        // Made before the wait, so that a stream that gives up leaves the queue.
+        let mut lease = Lease {
             pool: self.clone(),
-            _bytes: permit.expect("the semaphore is never closed"),
+            ticket,
+            bytes,
             since: Instant::now(),
+        };
+        grant.await.expect("only its own lease withdraws a waiter");
+        lease.since = Instant::now();
+        lease
+    }
+
+    fn is_awaited(&self) -> bool {
+        !self.queue.lock().waiters.is_empty()
+    }
+}
+
+impl Queue {
+    fn join(&mut self, waiter: Waiter) -> u64 {
+        self.last_ticket += 1;
+        self.waiters.insert(self.last_ticket, waiter);
+        self.grant();
+        self.last_ticket
+    }
+
+    /// Serves waiters until the one whose turn it is does not fit.
+    fn grant(&mut self) {
+        loop {
+            let next = match self.is_turn_of_newest {
+                true => self.waiters.last_entry(),
+                false => self.waiters.first_entry(),
+            };
+            let Some(next) = next.filter(|next| next.get().bytes <= self.free_bytes) else {
+                return;
+            };
+            let waiter = next.remove();
+            self.free_bytes -= waiter.bytes;
+            self.is_turn_of_newest = !self.is_turn_of_newest && !self.waiters.is_empty();
+            let _ = waiter.granted.send(());
         }
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        let mut queue = self.pool.queue.lock();
+        if queue.waiters.remove(&self.ticket).is_none() {
+            queue.free_bytes += self.bytes;
+        }
+        queue.grant();
     }
 }
 
@@ -60,13 +132,23 @@ fn time_for(bytes: usize) -> Duration {
 }
 
 impl Lease {
+    /// Gives back what a finished reply of this length does not need. The time that its client
+    /// has to take it starts now.
+    pub fn keep_for_reply(&mut self, length: usize) {
+        let spare_bytes = self.bytes.saturating_sub(length);
+        self.bytes -= spare_bytes;
+        self.since = Instant::now();
+        let mut queue = self.pool.queue.lock();
+        queue.free_bytes += spare_bytes;
+        queue.grant();
+    }
+
     /// Resolves once others have waited for a long time, however busy the holder is.
     pub async fn outstayed(&self) -> Error {
         let mut waited = Duration::ZERO;
         while waited < LEASE_AWAITED_MAX {
             sleep(LEASE_GRACE).await;
-            let is_awaited = self.pool.waiters.receiver_count() > 0;
-            waited = if is_awaited {
+            waited = if self.pool.is_awaited() {
                 waited + LEASE_GRACE
             } else {
                 Duration::ZERO
@@ -81,25 +163,19 @@ impl Lease {
     /// Resolves once the client is too slow while others wait.
     pub async fn forfeited(&self, moved_bytes: usize) -> Error {
         let allowed = time_for(moved_bytes).saturating_sub(self.since.elapsed());
-        self.awaited_after(allowed.min(LEASE_GRACE)).await
-    }
-
-    /// Resolves once a client should have moved `length` bytes from now on, and others wait.
-    #[cfg(feature = "s3")]
-    pub async fn overdue(&self, length: usize) -> Error {
-        self.awaited_after(time_for(length)).await
+        self.awaited_after(allowed.min(self.pool.pause_max)).await
     }
 
     /// Whether the holder has had its turn, and others wait.
     #[cfg(feature = "cluster")]
     pub fn has_had_its_turn(&self) -> bool {
-        self.since.elapsed() > LEASE_GRACE && self.pool.waiters.receiver_count() > 0
+        self.since.elapsed() > LEASE_GRACE && self.pool.is_awaited()
     }
 
     /// Resolves once the `allowed` time has passed, and others wait.
     pub async fn awaited_after(&self, allowed: Duration) -> Error {
         sleep(allowed).await;
-        while self.pool.waiters.receiver_count() == 0 {
+        while !self.pool.is_awaited() {
             sleep(LEASE_GRACE / 20).await;
         }
         let message = "the stream stalled within a message while others waited for its memory; \
@@ -115,6 +191,21 @@ mod tests {
     use super::*;
 
     const HOUR: Duration = Duration::from_secs(3600);
+
+    #[tokio::test(start_paused = true)]
+    async fn the_oldest_and_the_newest_waiter_take_turns_and_one_that_gives_up_costs_nothing() {
+        let pool = Pool::new(10);
+        let held = pool.lease(10).await;
+        assert!(timeout(HOUR, pool.lease(10)).await.is_err());
+        let order = Mutex::new(Vec::new());
+        let waiters = (0..5).map(async |number| {
+            let _lease = pool.lease(10).await;
+            order.lock().push(number);
+        });
+        tokio::join!(biased; futures::future::join_all(waiters), async { drop(held) });
+        assert_eq!(*order.lock(), [0, 4, 1, 3, 2]);
+        assert_eq!(pool.queue.lock().free_bytes, 10);
+    }
 
     #[tokio::test(start_paused = true)]
     async fn stalled_lease_is_forfeited_only_when_another_stream_waits() {

@@ -8,6 +8,7 @@ use std::time::Duration;
 use rustix::process::Signal;
 use serde_json::Value;
 
+use crate::access::write_private;
 use crate::harness::{MIB, Pool, Process, chunkserver, noise, run, wait_until};
 
 #[test]
@@ -35,7 +36,7 @@ fn a_file_configures_the_server_and_sighup_reloads_tokens() {
         allocator = 'fill'\r\nmemory_budget = '300 MiB'\r\nwrite_token_file = 'tokens'\r\n\
         log_format = 'json'\r\nlog_level = 'trace'\r\n";
     fs::create_dir(pool.path("etc")).unwrap();
-    let write = |name, text: &str| fs::write(pool.path(name), text).unwrap();
+    let write = |name, text: &str| write_private(&pool, name, text);
     write("etc/c.toml", config);
     write("etc/tokens", "old-secret-0123456789\n");
     write("old", "old-secret-0123456789\n");
@@ -91,11 +92,8 @@ fn tls_settings_and_flags_give_mutual_tls_with_a_role() {
     for name in ["server", "client"] {
         let identity = rcgen::generate_simple_self_signed(["127.0.0.1".into()]).unwrap();
         fs::write(pool.path(&format!("{name}.pem")), identity.cert.pem()).unwrap();
-        fs::write(
-            pool.path(&format!("{name}.key")),
-            identity.signing_key.serialize_pem(),
-        )
-        .unwrap();
+        let key = identity.signing_key.serialize_pem();
+        write_private(&pool, &format!("{name}.key"), &key);
     }
     let daemon = pool.serve(&[
         "--tls-cert=server.pem",

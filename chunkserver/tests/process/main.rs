@@ -1,9 +1,11 @@
 //! Tests of the `chunkserver` binary, on emulated drives in temporary directories.
 
+mod access;
 mod bench;
 mod chunks;
 mod commands;
 mod crashes;
+mod crowds;
 mod daemon;
 mod doctor;
 mod doubt;

@@ -1,7 +1,5 @@
 //! Tokens, roles, and the addresses that need them.
 
-use std::fs;
-
 use chunkserver::server::{Role, Server, ServerOptions};
 use chunkserver::{ClientOptions, ErrorKind, PutOptions};
 use prost::Message;
@@ -9,16 +7,16 @@ use prost_types::FileDescriptorSet;
 use tempfile::TempDir;
 use tonic::Code;
 
-use crate::harness::{Node, call, kind};
+use crate::harness::{Node, call, kind, write_private};
 
-const ROLES: [Role; 3] = [Role::Read, Role::Write, Role::Admin];
+const ROLES: [Role; 4] = [Role::Monitor, Role::Read, Role::Write, Role::Admin];
 
 /// A file for each role, named after it, with the token `ROLE-secret`.
 fn tokens() -> (TempDir, ServerOptions) {
     let directory = TempDir::new().unwrap();
     let options = ROLES.iter().fold(ServerOptions::new(), |options, role| {
         let path = directory.path().join(role.to_string());
-        fs::write(&path, format!("{role}-secret\n")).unwrap();
+        write_private(&path, format!("{role}-secret\n"));
         options.token_file(*role, path)
     });
     (directory, options)
@@ -46,8 +44,9 @@ fn all_methods() -> Vec<String> {
 /// A method that is not named here must need the admin role.
 fn role_needed(path: &str) -> Role {
     match path.rsplit_once('/').unwrap().1 {
-        _ if path.starts_with("/grpc.") => Role::Read,
-        "Get" | "Stat" | "List" | "Browse" | "Info" | "Status" | "Report" | "ZoneMap" => Role::Read,
+        _ if path.starts_with("/grpc.") => Role::Monitor,
+        "Info" | "Status" | "Report" | "ZoneMap" => Role::Monitor,
+        "Get" | "Stat" | "List" | "Browse" => Role::Read,
         "Put" | "Append" | "Write" | "Batch" | "Delete" | "DeletePrefix" | "Flush" => Role::Write,
         _ => Role::Admin,
     }
@@ -102,6 +101,7 @@ async fn metrics_and_page_need_a_token_too() {
         for (headers, status) in [
             ("", "401"),
             ("authorization: Bearer other\r\n", "401"),
+            ("authorization: Bearer monitor-secret\r\n", "200"),
             ("authorization: Bearer read-secret\r\n", "200"),
             // me:read-secret
             ("authorization: Basic bWU6cmVhZC1zZWNyZXQ=\r\n", "200"),
@@ -115,11 +115,10 @@ async fn metrics_and_page_need_a_token_too() {
 async fn token_file_may_be_saved_by_any_editor() {
     let directory = TempDir::new().unwrap();
     let path = directory.path().join("tokens");
-    fs::write(
+    write_private(
         &path,
         "\u{feff}first\r\n\r\n#comment\r\n  second \t\r\nlast",
-    )
-    .unwrap();
+    );
     let node = Node::with(ServerOptions::new().token_file(Role::Read, &path)).await;
     for token in ["first", "second", "last\n"] {
         node.connect(ClientOptions::new().token(token))
@@ -140,8 +139,8 @@ async fn reload_changes_tokens_on_open_connections_unless_a_file_is_bad() {
     let connect = async |token| node.connect(ClientOptions::new().token(token)).await;
     let writer = connect("write-secret").await.unwrap();
 
-    fs::write(directory.path().join("write"), "").unwrap();
-    fs::write(directory.path().join("admin"), "new-secret\nbad secret\n").unwrap();
+    write_private(directory.path().join("write"), "");
+    write_private(directory.path().join("admin"), "new-secret\nbad secret\n");
     let error = node.reloader.reload().unwrap_err().to_string();
     assert!(
         error.contains("admin: line 2") && !error.contains("secret"),
@@ -153,7 +152,7 @@ async fn reload_changes_tokens_on_open_connections_unless_a_file_is_bad() {
         ErrorKind::Unauthenticated
     );
 
-    fs::write(directory.path().join("admin"), "new-secret\n").unwrap();
+    write_private(directory.path().join("admin"), "new-secret\n");
     node.reloader.reload().unwrap();
     assert_eq!(kind(writer.stat("k").await), ErrorKind::Unauthenticated);
     connect("new-secret")

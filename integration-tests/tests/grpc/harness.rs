@@ -1,7 +1,10 @@
 //! A server in this process, over simulated drives.
 
 use std::fmt::Debug;
+use std::fs::{self, Permissions};
 use std::net::SocketAddr;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -133,6 +136,12 @@ impl Node {
 pub async fn eventually<T>(what: &str, work: impl Future<Output = T>) -> T {
     let outcome = tokio::time::timeout(Duration::from_secs(300), work).await;
     outcome.unwrap_or_else(|_| panic!("gave up waiting for {what}"))
+}
+
+/// Writes a file that only its owner may read.
+pub fn write_private(path: impl AsRef<Path>, text: impl AsRef<[u8]>) {
+    fs::write(&path, text).unwrap();
+    fs::set_permissions(path, Permissions::from_mode(0o600)).unwrap();
 }
 
 pub fn noise(seed: u64, length: usize) -> Bytes {

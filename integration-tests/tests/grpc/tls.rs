@@ -8,7 +8,7 @@ use chunkserver::{Client, ClientOptions, ErrorKind, GetOptions, PutOptions};
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 use tempfile::TempDir;
 
-use crate::harness::{MIB, Node, eventually, kind, noise};
+use crate::harness::{MIB, Node, eventually, kind, noise, write_private};
 
 /// The key on the curve P-521 whose secret is the number 1.
 const P521_KEY: &str = "-----BEGIN PRIVATE KEY-----
@@ -25,7 +25,7 @@ struct Authority {
 
 /// As a Windows editor would save it.
 fn save(path: &Path, pem: &str) {
-    fs::write(path, format!("\u{feff}{}", pem.replace('\n', "\r\n"))).unwrap();
+    write_private(path, format!("\u{feff}{}", pem.replace('\n', "\r\n")));
 }
 
 impl Authority {
@@ -127,7 +127,7 @@ async fn mutual_tls_refuses_an_unknown_or_absent_certificate() {
 async fn certificate_does_not_stand_in_for_a_token() {
     let (ours, _, directory) = authorities();
     let tokens = directory.path().join("tokens");
-    fs::write(&tokens, "secret").unwrap();
+    write_private(&tokens, "secret");
     let options = ours.server().client_ca(&ours.path);
     let node = Node::with(options.token_file(Role::Read, tokens)).await;
     let options = ours.identify(ours.trusting());
@@ -180,7 +180,7 @@ async fn unusable_files_are_named() {
     let (ours, _, directory) = authorities();
     let (certificate, key) = ours.issue("server");
     let empty = directory.path().join("empty");
-    fs::write(&empty, "").unwrap();
+    write_private(&empty, "");
     let options = || ServerOptions::new().listen("127.0.0.1:0");
     for (options, words) in [
         (

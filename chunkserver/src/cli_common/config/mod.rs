@@ -1,16 +1,16 @@
 //! The settings of `serve` and `gateway`. Every key of the file is also a flag, and the flag wins.
 
 mod daemon;
+mod file;
 mod options;
 #[cfg(test)]
 mod tests;
 pub(crate) mod value;
 
-use std::fs;
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use chunkserver::device::Engine;
 use clap::ValueEnum;
 pub(crate) use daemon::Daemon;
@@ -173,11 +173,14 @@ settings! {
     /// Demand client certificates from this authority (PEM)
     #[arg(help_heading = "Access", value_name = "FILE")]
     tls_client_ca: PathBuf,
-    /// What a client certificate allows when there are no token files [default: admin]
+    /// What a client certificate allows when there are no token files [default: admin; nothing if S3 is served]
     #[arg(help_heading = "Access", value_name = "ROLE", ignore_case = true)]
     #[serde(deserialize_with = "named")]
     tls_client_role: RoleName,
-    /// Tokens that may read, one a line
+    /// Tokens that may see only status and metrics, one a line
+    #[arg(help_heading = "Access", value_name = "FILE")]
+    monitor_token_file: PathBuf,
+    /// Tokens that may also read chunks
     #[arg(help_heading = "Access", value_name = "FILE")]
     read_token_file: PathBuf,
     /// Tokens that may also write and delete
@@ -186,11 +189,11 @@ settings! {
     /// Tokens that may also scrub and manage drives
     #[arg(help_heading = "Access", value_name = "FILE")]
     admin_token_file: PathBuf,
-    /// Listen beyond loopback even without TLS and authentication
+    /// Listen beyond loopback even without TLS and authentication; without authentication, all who reach gRPC there are admins
     #[arg(help_heading = "Access", value_name = "BOOL", hide_possible_values = true)]
     #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     insecure: bool,
-    /// The most connections at once [default: 2048]
+    /// The most connections at once; idle ones make way for new ones [default: 2048]
     #[arg(help_heading = "Access", value_name = "N")]
     #[serde(deserialize_with = "parsed")]
     connections_max: NonZeroUsize,
@@ -239,6 +242,7 @@ pub(crate) enum AllocatorName {
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
 pub(crate) enum RoleName {
+    Monitor,
     Read,
     Write,
     Admin,
@@ -264,9 +268,7 @@ pub(crate) enum LogFormat {
 impl Config {
     /// Reads a file. Relative paths in it count from its directory.
     pub(crate) fn load(path: &Path) -> Result<Self> {
-        let text = fs::read_to_string(path)
-            .with_context(|| format!("cannot read the configuration {}", path.display()))?;
-        let mut config: Self = toml::from_str(&text).with_context(|| path.display().to_string())?;
+        let mut config = file::read(path)?;
         config.anchor(path.parent().unwrap_or(Path::new("")));
         Ok(config)
     }
@@ -285,6 +287,7 @@ impl Config {
             &mut self.tls_cert,
             &mut self.tls_key,
             &mut self.tls_client_ca,
+            &mut self.monitor_token_file,
             &mut self.read_token_file,
             &mut self.write_token_file,
             &mut self.admin_token_file,

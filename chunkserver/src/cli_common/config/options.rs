@@ -113,6 +113,7 @@ impl Config {
             _ => bail!("only one of tls_cert and tls_key is set; set both, or neither"),
         };
         let role = self.tls_client_role.map(|name| match name {
+            RoleName::Monitor => Role::Monitor,
             RoleName::Read => Role::Read,
             RoleName::Write => Role::Write,
             RoleName::Admin => Role::Admin,
@@ -123,6 +124,9 @@ impl Config {
             .with(self.tls_client_ca.as_ref(), ServerOptions::client_ca)
             .with(self.s3_options()?, ServerOptions::s3)
             .with(role, ServerOptions::client_role)
+            .with(self.monitor_token_file.as_ref(), |o, v| {
+                o.token_file(Role::Monitor, v)
+            })
             .with(self.read_token_file.as_ref(), |o, v| {
                 o.token_file(Role::Read, v)
             })

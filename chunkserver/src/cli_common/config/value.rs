@@ -124,6 +124,15 @@ impl FromStr for Secret {
     }
 }
 
+impl Secret {
+    /// Whether this address of a database has a password, before its `@` or as a parameter.
+    pub(super) fn holds_password(&self) -> bool {
+        let rest = self.0.split_once("://").map_or(&*self.0, |(_, rest)| rest);
+        let user = rest.rsplit_once('@').map_or("", |(user, _)| user);
+        user.contains(':') || rest.replace(' ', "").contains("password=")
+    }
+}
+
 impl fmt::Debug for Secret {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("Secret(..)")

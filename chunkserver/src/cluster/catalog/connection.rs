@@ -89,7 +89,10 @@ impl Connector {
             .replace("=verify-full", "=require")
             .replace("=verify-ca", "=require");
         let mut config: Config = url.parse().map_err(|error: tokio_postgres::Error| {
-            let cause = error.source().map(ToString::to_string).unwrap_or_default();
+            // After a mistyped scheme, the parser quotes the URL as the name of an option.
+            let cause = error.source().map(ToString::to_string);
+            let cause = cause.filter(|cause| !cause.contains([':', '@', '/']));
+            let cause = cause.as_deref().unwrap_or("it cannot be parsed");
             invalid(format!(
                 "the catalog's URL is malformed: {cause}; write postgresql://USER@HOST/DATABASE"
             ))

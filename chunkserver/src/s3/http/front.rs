@@ -1,15 +1,20 @@
 //! Answering one request.
 
+use std::convert::Infallible;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use http::header::{CONNECTION, CONTENT_RANGE};
+use futures::StreamExt;
+use http::header::{CONNECTION, CONTENT_LENGTH, CONTENT_RANGE};
 use http::{HeaderValue, Request, Response, StatusCode};
+use http_body_util::StreamBody;
+use hyper::body::Frame;
 use s3s::Body;
 use s3s::service::{S3Service, S3ServiceBuilder};
 use s3s::xml::Deserializer;
+use tokio::sync::mpsc;
 use tokio::time::Instant;
-use tokio_util::sync::{CancellationToken, DropGuard};
+use tokio_stream::wrappers::ReceiverStream;
 
 use super::access::Access;
 use super::exchange::{Exchange, Link, Record, Resources};
@@ -23,6 +28,12 @@ use crate::{Chunks, Result};
 
 /// A reply that is no longer than this gives its lease back before it is sent.
 const UNLEASED_BYTES_MAX: usize = 16 << 10;
+/// A longer reply leaves in pieces, which show whether its client is reading.
+const PIECE_BYTES: usize = 8 << 10;
+
+/// Marks the reply to a request with a valid signature.
+#[derive(Clone)]
+struct Signed;
 
 pub(crate) struct Front {
     service: S3Service,
@@ -61,6 +72,11 @@ impl Front {
         upkeep::run(&self.setting).await;
     }
 
+    /// Whether this reply is to a request with a valid signature.
+    pub fn was_signed(response: &Response<Body>) -> bool {
+        response.extensions().get::<Signed>().is_some()
+    }
+
     pub async fn answer(&self, request: Request<Body>, link: &Link) -> Response<Body> {
         let ((mut head, body), exchange) = (request.into_parts(), Exchange::default());
         let mut record = Record {
@@ -94,6 +110,9 @@ impl Front {
                 .headers_mut()
                 .insert(CONNECTION, HeaderValue::from_static("close"));
         }
+        if !facts.access_key.is_empty() {
+            response.extensions_mut().insert(Signed);
+        }
         let lease = facts.lease.take();
         drop(facts);
         record.note(&mut response);
@@ -101,7 +120,9 @@ impl Front {
             .zip(response.body().bytes())
             .filter(|(_, bytes)| bytes.len() > UNLEASED_BYTES_MAX)
         {
-            *response.body_mut() = leased(bytes, lease, link).into();
+            let length = HeaderValue::from(bytes.len());
+            response.headers_mut().insert(CONTENT_LENGTH, length);
+            *response.body_mut() = leased(bytes, lease, link);
         }
         response
     }
@@ -161,27 +182,24 @@ fn render(refusal: Refusal) -> Response<Body> {
         .expect("a vector takes any XML")
 }
 
-/// Keeps the lease until the bytes are sent. If others wait for it too long, the connection closes.
-fn leased(bytes: Bytes, lease: Lease, link: &Link) -> Bytes {
-    struct Owner(
-        Bytes,
-        #[expect(dead_code, reason = "it acts when dropped")] DropGuard,
-    );
-    impl AsRef<[u8]> for Owner {
-        fn as_ref(&self) -> &[u8] {
-            &self.0
-        }
-    }
-    let (sent, close, length) = (CancellationToken::new(), link.close.clone(), bytes.len());
-    let bytes = Bytes::from_owner(Owner(bytes, sent.clone().drop_guard()));
+/// Keeps the lease until the bytes are sent. If the client stalls while others wait for that
+/// memory, its connection closes.
+fn leased(bytes: Bytes, mut lease: Lease, link: &Link) -> Body {
+    lease.keep_for_reply(bytes.len());
+    let (sender, pieces) = mpsc::channel(1);
+    let close = link.close.clone();
     tokio::spawn(async move {
-        if sent
-            .run_until_cancelled(lease.overdue(length))
-            .await
-            .is_some()
-        {
-            close.cancel();
+        for (number, piece) in bytes.chunks(PIECE_BYTES).enumerate() {
+            let room = tokio::select! {
+                biased;
+                room = sender.reserve() => room,
+                _ = lease.forfeited(number * PIECE_BYTES) => return close.cancel(),
+            };
+            let Ok(room) = room else { return };
+            // A slice would keep the whole reply alive after its lease has ended.
+            room.send(Frame::data(Bytes::copy_from_slice(piece)));
         }
     });
-    bytes
+    let frames = ReceiverStream::new(pieces).map(Ok::<_, Infallible>);
+    Body::http_body_unsync(StreamBody::new(frames))
 }

@@ -9,7 +9,6 @@ mod zone_map;
 
 use std::convert::Infallible;
 use std::io;
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -22,24 +21,21 @@ pub(super) use metrics::Metrics;
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
-use super::{Context, Role, listener};
+use super::Context;
+use super::listener::{self, Peer};
 use crate::{DriveState, Health};
 
-pub(super) const CONNECTIONS_MAX: usize = 64;
+pub(super) const CONNECTIONS_MAX: usize = 256;
 /// A connection carries one request, and lasts no longer than this.
 const CONNECTION_TIMEOUT: Duration = Duration::from_secs(30);
 const HEADER_BYTES_MAX: usize = 32 << 10;
 /// The page has no script, and fetches nothing.
 const CONTENT_POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'";
 
-pub(super) async fn serve(
-    context: Arc<Context>,
-    socket: TcpStream,
-    _: SocketAddr,
-) -> io::Result<()> {
+pub(super) async fn serve(context: Arc<Context>, socket: TcpStream, peer: Peer) -> io::Result<()> {
     let exchange = async {
         let io = listener::secure(&context, socket, "http/1.1").await?;
-        let service = service_fn(|request| answer(&context, request));
+        let service = service_fn(|request| answer(&context, &peer, request));
         let connection = http1::Builder::new()
             .keep_alive(false)
             .max_buf_size(HEADER_BYTES_MAX)
@@ -54,8 +50,10 @@ pub(super) async fn serve(
 
 async fn answer(
     context: &Context,
+    peer: &Peer,
     request: Request<Incoming>,
 ) -> Result<Response<String>, Infallible> {
+    let _busy = peer.activity.begin_request();
     let response = Response::builder()
         .header(header::CACHE_CONTROL, "no-store")
         .header(header::CONTENT_SECURITY_POLICY, CONTENT_POLICY)
@@ -83,7 +81,7 @@ async fn content(
     request: &Request<Incoming>,
 ) -> Result<(&'static str, String), (StatusCode, String)> {
     (context.access.borrow())
-        .authorize(request.headers(), "monitoring", Role::Read)
+        .authorize_monitoring(request.headers())
         .map_err(|error| (StatusCode::UNAUTHORIZED, error.to_string()))?;
     if ![Method::GET, Method::HEAD].contains(request.method()) {
         let message = "these pages are read-only".into();

@@ -4,12 +4,13 @@ mod options;
 
 use std::convert::Infallible;
 use std::io;
-use std::net::SocketAddr;
-use std::pin::pin;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
+use std::task::{self, Poll};
 use std::time::Duration;
 
-use hyper::body::Incoming;
+use bytes::Bytes;
+use hyper::body::{Body, Frame, Incoming, SizeHint};
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
@@ -20,7 +21,8 @@ use tokio::net::TcpStream;
 use tokio::time::timeout;
 
 use super::Context;
-use super::listener::{self, Io, Listener};
+use super::activity::{Activity, Busy};
+use super::listener::{self, Io, Listener, Peer};
 use crate::Result;
 use crate::s3::{Front, Link, Resources};
 
@@ -67,10 +69,13 @@ async fn serve(
     front: Arc<Front>,
     context: Arc<Context>,
     socket: TcpStream,
-    peer: SocketAddr,
+    peer: Peer,
 ) -> io::Result<()> {
-    let _seat = context.memory.windows.seat();
     let _counted = context.metrics.s3.count_connection();
+    if !listener::await_first_byte(&context, &socket, context.options.idle_timeout).await? {
+        return Ok(());
+    }
+    let _seat = context.memory.windows.seat();
     // This ends a download whose client takes nothing.
     SockRef::from(&socket).set_tcp_user_timeout(Some(context.options.idle_timeout))?;
     let retired = retired(&context);
@@ -78,14 +83,12 @@ async fn serve(
     let Some(io) = context.stopping.run_until_cancelled(handshake).await else {
         return Ok(());
     };
-    let (mut io, link) = (
-        io?,
-        Link {
-            peer,
-            close: Default::default(),
-        },
-    );
-    let exchanges = exchange(&front, &context, &link, &mut io, retired);
+    let mut io = io?;
+    let link = Link {
+        peer: peer.address,
+        close: Default::default(),
+    };
+    let exchanges = exchange(&front, &context, &link, &peer.activity, &mut io, retired);
     let Some(outcome) = link.close.run_until_cancelled(exchanges).await else {
         return Ok(());
     };
@@ -112,12 +115,22 @@ async fn exchange(
     front: &Front,
     context: &Context,
     link: &Link,
+    activity: &Activity,
     io: &mut Box<dyn Io>,
     retired: impl Future<Output = ()>,
 ) -> hyper::Result<()> {
     // Boxed, so that an idle connection does not pay for the state of a request.
     let service = service_fn(|request: http::Request<Incoming>| {
-        Box::pin(async { Ok::<_, Infallible>(front.answer(request.map(Into::into), link).await) })
+        Box::pin(async {
+            let busy = activity.begin_request();
+            let response = front.answer(request.map(Into::into), link).await;
+            if Front::was_signed(&response) {
+                activity.note_authenticated();
+            }
+            let is_download = Front::was_signed(&response) && response.body().bytes().is_none();
+            let busy = is_download.then_some(busy);
+            Ok::<_, Infallible>(response.map(|body| Reply { body, _busy: busy }))
+        })
     });
     let window = context.memory.windows.current() as usize;
     let mut connection = pin!(
@@ -132,6 +145,32 @@ async fn exchange(
         () = retired => connection.as_mut().graceful_shutdown(),
     }
     connection.await
+}
+
+/// A reply's body. A download's request lasts until that has been sent.
+struct Reply {
+    body: s3s::Body,
+    _busy: Option<Busy>,
+}
+
+impl Body for Reply {
+    type Data = Bytes;
+    type Error = s3s::StdError;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        context: &mut task::Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, Self::Error>>> {
+        Pin::new(&mut self.body).poll_frame(context)
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
+    }
 }
 
 /// Closing a socket with unread bytes resets it, and the client may then miss its last reply.
