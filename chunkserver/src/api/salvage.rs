@@ -13,6 +13,6 @@ pub trait Salvageable: Sync {
     /// Reads one of them.
     fn read(&self, chunk: &ChunkInfo) -> BoxStream<'_, Result<Bytes>>;
 
-    /// False if deleted chunks and older versions may be among them.
+    /// False if chunks may be missing, or deleted chunks and older versions may be among them.
     fn is_exact(&self) -> bool;
 }

@@ -28,9 +28,12 @@ pub(super) struct Args {
     /// Parity shards in a stripe: how many drives may fail
     #[arg(long, value_name = "M", default_value_t = 2)]
     parity: u8,
-    /// Overwrite drives that hold a pool or other data
+    /// Overwrite drives that hold other data, or one drive of a pool
     #[arg(long)]
     force: bool,
+    /// Let --force erase several drives of the pool with this id, and so its data; may be repeated
+    #[arg(long, requires = "force", value_name = "ID")]
+    erase_pool: Vec<String>,
     /// Make no pool, but label the drives for `drive add` and `drive replace`
     #[arg(long)]
     spare: bool,
@@ -56,6 +59,11 @@ pub(super) async fn run(args: Args) -> Result<()> {
     // Preparing may wipe drives, so everything that can be refused without them comes first.
     let options = args.options(&names)?;
     let spinner = progress::spinner("formatting");
+    if args.force {
+        // A slip in the list of drives is reported before the flag that would erase them is offered.
+        paths.check(args.emulation(), true).await?;
+        options.check_erasure(paths.clone()).await?;
+    }
     let prepared = paths.prepare(args.emulation(), args.force).await?;
     let formatted = if args.spare {
         Store::format_spare(paths, options).await.map(|()| None)
@@ -102,6 +110,7 @@ impl Args {
             "{count} drives are named; the limit is {DRIVES_MAX}"
         );
         let options = FormatOptions::new().shards(data, parity).force(self.force);
+        let options = (self.erase_pool.iter()).fold(options, FormatOptions::erase_pool);
         let domains = assign_domains(&self.domains, names)?.into_iter();
         Ok(domains.fold(options, |options, (drive, label)| {
             options.domain(drive, label)

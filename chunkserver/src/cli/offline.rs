@@ -51,7 +51,7 @@ pub(super) async fn check(args: CheckArgs) -> Result<()> {
 
 #[derive(clap::Args)]
 pub(super) struct RecoverArgs {
-    /// Give up, for good, whatever the named drives cannot supply
+    /// Give up whatever the named drives cannot supply
     #[arg(long)]
     accept_loss: bool,
     /// List what --accept-loss would give up, and write nothing
@@ -64,7 +64,7 @@ pub(super) struct RecoverArgs {
 }
 
 pub(super) async fn recover(args: RecoverArgs) -> Result<()> {
-    let warning = "recover gives up data for good, so it needs --accept-loss; first reattach \
+    let warning = "recover gives up data, so it needs --accept-loss; first reattach \
                    every drive that still works, see the cost with --dry-run, and copy out what \
                    you can with `salvage`";
     ensure!(args.accept_loss || args.dry_run, Usage(warning.into()));
@@ -85,7 +85,7 @@ pub(super) async fn recover(args: RecoverArgs) -> Result<()> {
     if report.index_rebuilt {
         output::note(
             "warning: no checkpoint could be read, so the index was rebuilt from the stripes; \
-             chunks may be missing from it, and deleted ones may have come back",
+             a chunk whose record is lost too cannot be listed, and deleted ones may have come back",
         );
     }
     if report.last_writes_unknown {
@@ -94,16 +94,22 @@ pub(super) async fn recover(args: RecoverArgs) -> Result<()> {
              deletes may be undone, even if they were acknowledged",
         );
     }
-    if report.lost_entries > 0 {
+    if report.lost_entries > 0 && !report.index_rebuilt {
         output::note(
             "warning: the lost entries were acknowledged puts, appends or deletes of unknown keys; \
              those keys are as they were before",
         );
     }
+    let entries = match report.lost_entries {
+        count if report.index_rebuilt => {
+            format!("about {count}: their chunks are given up too, and cannot be named")
+        }
+        count if report.last_writes_unknown => format!("{count}, and maybe the last ones"),
+        count => count.to_string(),
+    };
     let text = format!(
-        "lost drives      {:?}\nlost entries     {}\n{}\n{outcome}",
+        "lost drives      {:?}\nlost entries     {entries}\n{}\n{outcome}",
         report.lost_drives,
-        report.lost_entries,
         admin::lost_chunks(&report.lost_chunks),
     );
     args.format.print(&report, text)

@@ -14,6 +14,7 @@ pub struct FormatOptions {
     pub(super) data_shards: usize,
     pub(super) parity_shards: usize,
     pub(super) force: bool,
+    pub(super) erased_pools: Vec<String>,
     pub(super) domains: BTreeMap<String, String>,
     pub(super) seed: Option<u64>,
 }
@@ -24,6 +25,7 @@ impl Default for FormatOptions {
             data_shards: 6,
             parity_shards: 2,
             force: false,
+            erased_pools: Vec::new(),
             domains: BTreeMap::new(),
             seed: None,
         }
@@ -42,9 +44,17 @@ impl FormatOptions {
         self
     }
 
-    /// Overwrites drives that hold a pool or other data.
+    /// Overwrites drives that hold other data, and one drive of a pool. More drives of one pool
+    /// need [`erase_pool`](Self::erase_pool) too.
     pub fn force(mut self, force: bool) -> Self {
         self.force = force;
+        self
+    }
+
+    /// Lets [`force`](Self::force) erase any number of drives of the pool with this id, which is a
+    /// [`PoolId`](crate::PoolId) or its text. It may be given for several pools.
+    pub fn erase_pool(mut self, id: impl ToString) -> Self {
+        self.erased_pools.push(id.to_string().to_ascii_lowercase());
         self
     }
 

@@ -76,6 +76,10 @@ fn force_overwrites_a_pool_but_no_drive_in_use_or_named_twice() {
     daemon.put("k", b"data");
     pool.format(&["--force"]).exits(1, "in use");
     daemon.assert_holds("k", b"data");
+    let erase = format!(
+        "--erase-pool={}",
+        daemon.status()["pool_id"].as_str().unwrap()
+    );
     daemon.stop();
 
     symlink("drive3", pool.path("link")).unwrap();
@@ -93,7 +97,7 @@ fn force_overwrites_a_pool_but_no_drive_in_use_or_named_twice() {
         .exits(1, "zones");
     assert_eq!(pool.fingerprint(), before);
 
-    pool.format(&["--force"]).ok();
+    pool.format(&["--force", &erase]).ok();
     assert_eq!(pool.serve(&[]).status()["chunks"], 0);
 }
 

@@ -192,11 +192,12 @@ async fn without_the_catalog_calls_are_unavailable_and_a_salvage_still_works() {
     trial.ok(&format!(
         "{metrics} | grep -x 'chunkserver_cluster_catalog_up 0'"
     ));
-    trial.ok(&format!(
+    let salvage = format!(
         "unset CHUNKSERVER_CATALOG; chunkserver cluster salvage --to out {} {}",
         trial.address("node-1"),
         trial.address("node-3")
-    ));
+    );
+    trial.refused(&salvage, "not exact");
     let saved = |name: &str| fs::read(trial.path(name)).unwrap();
     assert!(saved("out/1") == [&content(1)[..], b"more"].concat() && saved("out/3") == content(3));
     assert!(saved("out/2") == b"newer" && saved("out/2~1") == content(2));

@@ -2,8 +2,9 @@
 
 mod names;
 
-use std::fs::{self, File};
+use std::fs::{DirBuilder, File};
 use std::io::{self, Write};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -16,17 +17,17 @@ use names::Names;
 use serde::Serialize;
 use tempfile::NamedTempFile;
 
+use super::admin;
 use super::offline::Drives;
 use super::record::Record;
-use super::{admin, get};
-use crate::cli_common::output::{self, Format};
+use crate::cli_common::output::Format;
 use crate::cli_common::{process, progress, units};
 
 const MANIFEST: &str = "manifest.jsonl";
 
 #[derive(clap::Args)]
 pub(super) struct Args {
-    /// The directory to fill; it is created, and nothing in it is overwritten
+    /// The directory to fill; it is created for you alone, and nothing in it is overwritten
     #[arg(long, value_name = "DIR")]
     to: PathBuf,
     #[command(flatten)]
@@ -40,7 +41,7 @@ struct Report {
     salvaged_chunks: u64,
     salvaged_bytes: u64,
     lost_chunks: Vec<String>,
-    /// False if deleted chunks may have come back.
+    /// False if chunks may be missing, be at an earlier version, or have been deleted.
     exact: bool,
     manifest: String,
 }
@@ -64,21 +65,22 @@ enum Outcome {
 }
 
 pub(super) async fn run(args: Args) -> Result<()> {
-    let warning = "the checkpoint or part of the log could not be read, so deleted chunks may have come back, \
-     and a chunk may be at an earlier version";
+    let doubt = "the checkpoint or part of the log could not be used, so chunks may be missing \
+                 without being named, a chunk may be at an earlier version, and deleted chunks may \
+                 have come back; name every drive that still works";
     save(
         Salvage::open(args.drives.paths()?),
-        warning,
+        doubt,
         &args.to,
         args.format,
     )
     .await
 }
 
-/// Copies out all that a `search` finds. `warning` is shown if that may be too much.
+/// Copies out all that a `search` finds. If that is not exact, it then fails and gives `doubt`.
 pub(super) async fn save(
     search: impl Future<Output = chunkserver::Result<impl Salvageable>>,
-    warning: &str,
+    doubt: &str,
     directory: &Path,
     format: Format,
 ) -> Result<()> {
@@ -91,25 +93,29 @@ pub(super) async fn save(
     let spinner = progress::spinner("looking for chunks");
     let salvage = search.await?;
     drop(spinner);
-    if !salvage.is_exact() {
-        output::note(format_args!("warning: {warning}"));
-    }
     let report = process::interruptible(copy_all(&salvage, directory, &manifest))
         .await
         .with_context(|| format!("salvage to {} stopped", directory.display()))?;
     let text = format!(
-        "salvaged chunks  {}, holding {}\nmanifest         {}\n{}",
+        "salvaged chunks  {}, holding {}\nmanifest         {}\nexact            {}\n{}",
         report.salvaged_chunks,
         units::size(report.salvaged_bytes),
         report.manifest,
+        if report.exact { "yes" } else { "no" },
         admin::lost_chunks(&report.lost_chunks),
     );
     let printed = format.print(&report, text);
     let lost = report.lost_chunks.len();
-    ensure!(
-        lost == 0,
-        "chunks that could not be read: {lost}; the manifest says why"
-    );
+    let mut problems = Vec::new();
+    if lost > 0 {
+        problems.push(format!(
+            "chunks that could not be read: {lost}; the manifest says why"
+        ));
+    }
+    if !report.exact {
+        problems.push(format!("the copy is not exact: {doubt}"));
+    }
+    ensure!(problems.is_empty(), "{}", problems.join("; and "));
     printed
 }
 
@@ -119,8 +125,11 @@ async fn copy_all(salvage: &dyn Salvageable, directory: &Path, manifest: &Path) 
         manifest: manifest.display().to_string(),
         ..Report::default()
     };
-    fs::create_dir_all(directory)?;
-    let mut manifest = File::create_new(manifest)?;
+    let mut builder = DirBuilder::new();
+    builder.recursive(true).mode(0o700).create(directory)?;
+    let mut options = File::options();
+    options.write(true).create_new(true).mode(0o600);
+    let mut manifest = options.open(manifest)?;
     let found = salvaged(salvage).await;
     let bar = progress::bytes(
         "salvage",
@@ -128,7 +137,8 @@ async fn copy_all(salvage: &dyn Salvageable, directory: &Path, manifest: &Path) 
     );
     let mut names = Names::default();
     for found @ Salvaged { chunk, .. } in &found {
-        let draft = get::draft_in(directory)?;
+        // Only its owner may read a temporary file, and it keeps that mode under its final name.
+        let draft = NamedTempFile::with_prefix_in(".chunkserver-", directory)?;
         let outcome = match copy(salvage, found, draft.as_file(), &bar).await? {
             Ok(()) => {
                 report.salvaged_chunks += 1;

@@ -63,12 +63,31 @@ impl Paths {
     /// passed. With an `emulation`, missing paths become sparse files, and they and ordinary block
     /// devices become emulated drives. Zoned block devices keep their own zones.
     ///
+    /// With `force`, an emulated drive whose zones are to change is emptied, whatever pool it belongs
+    /// to. [`FormatOptions::check_erasure`](crate::FormatOptions::check_erasure) guards
+    /// against that.
+    ///
     /// The work runs on a thread of its own, and goes on if the future is dropped.
     pub async fn prepare(&self, emulation: Option<Emulation>, force: bool) -> Result<Prepared> {
+        self.with_paths(move |paths| prepare::prepare(paths, emulation, force))
+            .await
+    }
+
+    /// Refuses what [`prepare`](Self::prepare) would refuse, and changes nothing.
+    pub async fn check(&self, emulation: Option<Emulation>, force: bool) -> Result<()> {
+        self.with_paths(move |paths| prepare::check(paths, emulation, force))
+            .await
+    }
+
+    /// Expands the patterns, and does some `work` with the paths on a thread of its own.
+    async fn with_paths<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&[PathBuf]) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
         let failed = |error| Error::new(ErrorKind::Io, DeviceError::from(error).to_string());
         let workers = Workers::new().map_err(failed)?;
         let entries = self.entries.clone();
-        let prepare = move || {
+        let expand_and_work = move || {
             let mut paths = Vec::new();
             for entry in &entries {
                 let found = expand(entry).map_err(failed)?;
@@ -78,9 +97,9 @@ impl Paths {
                 }
                 paths.extend(found);
             }
-            prepare::prepare(&paths, emulation, force)
+            work(&paths)
         };
-        workers.run(prepare).await
+        workers.run(expand_and_work).await
     }
 }
 

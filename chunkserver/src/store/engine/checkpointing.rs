@@ -232,7 +232,10 @@ impl Engine {
             },
             lost: self.journal.lost().clone(),
             listed,
-            root: self.pool.next_root(&listing),
+            root: Root {
+                chunk_count: self.catalog.chunk_count(),
+                ..self.pool.next_root(&listing)
+            },
         }
     }
 

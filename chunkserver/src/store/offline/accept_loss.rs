@@ -2,6 +2,7 @@
 
 use serde::Serialize;
 
+use super::left_out::check_none_left_out;
 use super::lenient::{recover_leniently, survey};
 use crate::device::{Access, DriveSource};
 use crate::format::{EPOCH_MAX, Role, epoch_start};
@@ -23,7 +24,8 @@ const UNSEEN_EPOCHS_MAX: u32 = 1 << 16;
 pub struct LossReport {
     /// Keys of chunks whose bytes cannot be read. They stay listed as lost until deleted.
     pub lost_chunks: Vec<String>,
-    /// Acknowledged commits and deletes whose log entries are gone, so their keys are unknown.
+    /// Acknowledged commits and deletes whose log entries are gone, so their keys are unknown. If
+    /// the index was rebuilt, this is an estimate of the chunks that vanish without being listed.
     pub lost_entries: u64,
     /// Drives that were given up.
     pub lost_drives: Vec<DriveId>,
@@ -35,7 +37,8 @@ pub struct LossReport {
 }
 
 /// Lets a pool open without what is lost. It needs a majority of the drives. If more than m are
-/// absent, they are given up for good.
+/// absent, they are given up. It refuses if a drive that is not among `drives` answers at the path
+/// where the pool last saw it.
 pub async fn accept_loss(drives: impl DriveSource) -> Result<LossReport> {
     recover_with(drives, Access::ReadWrite).await
 }
@@ -59,6 +62,7 @@ fn check_can_open_afterwards(drives: &Drives) -> Result<()> {
 async fn recover_with(drives: impl DriveSource, access: Access) -> Result<LossReport> {
     let survey = survey(&drives, access).await?;
     let (mut root, mut claimed_epoch) = (survey.newest_root()?, survey.claimed_epoch());
+    check_none_left_out(&drives, &survey, &root).await?;
     survey.check_present(&root)?;
     let (mut report, old_table) = (LossReport::default(), root.drives.clone());
     let (has_quorum, absent) = (survey.check_quorum(&root).is_ok(), survey.absent(&root));

@@ -22,7 +22,12 @@ pub async fn recover_leniently(shared: &Arc<Shared>, root: &Root) -> Result<(Rec
         Err(NotRecovered::Log(error)) => Err(error),
         Err(NotRecovered::Checkpoint(error)) => {
             tracing::warn!(%error, "searching every zone instead");
-            Ok((rebuild_index(shared).await, false))
+            let mut recovered = rebuild_index(shared).await;
+            // One stripe's log may hold many entries, so the root's count can reveal more.
+            let found = shared.look(|engine| engine.catalog().chunk_count());
+            let vanished = root.chunk_count.saturating_sub(found);
+            recovered.lost_entries = recovered.lost_entries.max(vanished);
+            Ok((recovered, false))
         }
     }
 }

@@ -4,6 +4,7 @@ mod accept_loss;
 mod check;
 #[cfg(test)]
 mod group_tests;
+mod left_out;
 mod lenient;
 mod rebuild_index;
 mod salvage;

@@ -93,7 +93,26 @@ pub async fn table_of_all(survey: &mut Survey) -> Result<Root> {
             root.checkpoint.clear();
         }
     }
+    add_departed_drives(survey, &mut root);
     Ok(root)
+}
+
+/// Adds the drives that have left the pool to its table. A recovery may have given them up.
+fn add_departed_drives(survey: &Survey, root: &mut Root) {
+    for found in &survey.found {
+        let Some(own) = found.root().filter(|own| own.pool() == root.pool()) else {
+            continue;
+        };
+        if root.drives.iter().all(|record| record.uid != own.drive_uid) {
+            root.drives.push(DriveRecord {
+                id: root.next_drive,
+                uid: own.drive_uid,
+                zone_bytes: found.geometry.zone_bytes,
+                ..DriveRecord::default()
+            });
+            root.next_drive += 1;
+        }
+    }
 }
 
 /// The first header of each written zone of a drive, with its member's index and its place.
@@ -148,6 +167,7 @@ pub async fn rebuild_index(shared: &Arc<Shared>) -> Recovered {
     shared.step(|engine| engine.forget_all());
     let (mut by_key, mut groups) = (ByKey::new(), Vec::new());
     let mut watermark = EntryNumber::default();
+    let mut unreadable_logs = 0;
     for (layout, lifetime) in segments {
         let sources = shared.look(|engine| Sources::new(engine.pool(), &Arc::new(layout.clone())));
         let mut walker = Walker::all(&shared.config, sources, 0..u64::MAX, Class::Client)
@@ -163,7 +183,10 @@ pub async fn rebuild_index(shared: &Arc<Shared>) -> Recovered {
                 continue;
             };
             (length, watermark) = (header.end(), watermark.max(EntryNumber(header.watermark)));
-            let entries = stripe.entries().unwrap_or_default();
+            let has_log = header.log_bytes > 0;
+            let entries = stripe.entries();
+            unreadable_logs += u64::from(has_log && entries.is_none());
+            let entries = entries.unwrap_or_default();
             for transaction in whole_transactions(&entries) {
                 let known = transaction
                     .iter()
@@ -197,6 +220,7 @@ pub async fn rebuild_index(shared: &Arc<Shared>) -> Recovered {
     });
     Recovered {
         watermark,
+        lost_entries: unreadable_logs,
         ..Recovered::default()
     }
 }

@@ -7,10 +7,13 @@ use futures::{StreamExt, TryStreamExt};
 use super::lenient::{recover_leniently, survey};
 use super::rebuild_index::{rebuild_index, table_of_all};
 use crate::device::{Access, DriveSource};
-
+use crate::format::{DriveRecord, Role};
+use crate::store::engine::Engine;
 use crate::store::errors::no_such_key;
+use crate::store::ids::SegmentId;
 use crate::store::open::Running;
 use crate::store::options::StoreOptions;
+use crate::store::pool::Drive;
 use crate::store::read::{Download, Purpose};
 use crate::{ChunkInfo, Result, Salvageable};
 
@@ -20,21 +23,40 @@ pub struct Salvage {
     is_exact: bool,
 }
 
+/// Whether a recovery has rebuilt the index without a drive that is here now. `table` is the
+/// pool's own, in which that drive has been given up or is not listed any more.
+fn index_lacks_a_drive(engine: &Engine, table: &[DriveRecord]) -> bool {
+    let is_in_use = |drive: &Drive| {
+        let record = table.iter().find(|record| record.id == drive.id());
+        record.is_some_and(|record| matches!(record.role(), Role::Active | Role::Draining))
+    };
+    let is_unknown =
+        |drive: &Drive| drive.is_present() && !is_in_use(drive) && drive.members().count() == 0;
+    let pool = engine.pool();
+    let mut segments = pool.segments_from(SegmentId::default());
+    pool.drives().iter().any(is_unknown) && segments.any(|segment| segment.layout().is_incomplete())
+}
+
 impl Salvage {
-    /// Finds every chunk that can be found. Without a checkpoint, that reads all used zones.
+    /// Finds every chunk that can be found, on drives that were given up too. Without a checkpoint
+    /// that knows those drives, that reads all used zones.
     pub async fn open(drives: impl DriveSource) -> Result<Salvage> {
         let mut survey = survey(&drives, Access::ReadOnly).await?;
         let has_quorum = survey
             .newest_root()
             .is_ok_and(|root| survey.check_quorum(&root).is_ok());
+        let table = survey.newest_root().unwrap_or_default().drives;
         let root = table_of_all(&mut survey).await?;
         let running = survey.into_store(&root, Box::new(drives), StoreOptions::new())?;
         let work = async {
-            if root.checkpoint.is_empty() {
-                Ok((rebuild_index(running.shared()).await, false))
-            } else {
-                recover_leniently(running.shared(), &root).await
+            let shared = running.shared();
+            if !root.checkpoint.is_empty() {
+                let (recovered, has_checkpoint) = recover_leniently(shared, &root).await?;
+                if !has_checkpoint || !shared.look(|engine| index_lacks_a_drive(engine, &table)) {
+                    return Ok((recovered, has_checkpoint));
+                }
             }
+            Ok((rebuild_index(shared).await, false))
         };
         let (recovered, has_checkpoint) = running.open_with(work).await?;
         let is_exact =
@@ -42,8 +64,8 @@ impl Salvage {
         Ok(Self { running, is_exact })
     }
 
-    /// False if the checkpoint or part of the log is gone, so that deleted chunks and older
-    /// versions may have come back.
+    /// False if the checkpoint or part of the log is gone, so that chunks may be missing, and
+    /// deleted chunks and older versions may have come back.
     pub fn is_exact(&self) -> bool {
         self.is_exact
     }

@@ -1,5 +1,6 @@
 //! Labelling drives. All are checked before any is written.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use futures::future::{join_all, try_join_all};
@@ -16,6 +17,10 @@ use crate::store::pool::Sizing;
 use crate::store::probe::{Found, check_geometry, probe, refusal};
 use crate::{Error, ErrorKind, PoolId, Result};
 
+const IO_TIMEOUT: Duration = Duration::from_secs(60);
+/// A refusal names this many drives of a pool.
+const DRIVES_NAMED_MAX: usize = 8;
+
 fn check_blank(found: &Found) -> Result<()> {
     let holds = match found.label.newest.as_ref().map(Root::pool) {
         Some(Some(pool)) => format!("holds pool {}", PoolId(pool)),
@@ -28,6 +33,54 @@ fn check_blank(found: &Found) -> Result<()> {
         ErrorKind::DriveRefused,
         format!("{} {holds}; --force overwrites it", found.name),
     ))
+}
+
+/// Refuses to erase more than one drive of a pool that the options do not name.
+fn check_pools_are_named(drives: &[Found], options: &FormatOptions) -> Result<()> {
+    let mut pools: BTreeMap<String, Vec<&str>> = BTreeMap::new();
+    for found in drives {
+        if let Some(pool) = found.root().and_then(Root::pool) {
+            let names = pools.entry(PoolId(pool).to_string()).or_default();
+            names.push(&found.name);
+        }
+    }
+    pools.retain(|pool, names| names.len() > 1 && !options.erased_pools.contains(pool));
+    if pools.is_empty() {
+        return Ok(());
+    }
+    let (mut costs, mut flags) = (Vec::new(), Vec::new());
+    for (pool, names) in &pools {
+        let count = names.len();
+        let named = names[..count.min(DRIVES_NAMED_MAX)].join(", ");
+        let more = if count > DRIVES_NAMED_MAX {
+            ", ..."
+        } else {
+            ""
+        };
+        costs.push(format!("{count} drives of pool {pool} ({named}{more})"));
+        flags.push(format!("--erase-pool {pool}"));
+    }
+    let message = format!(
+        "formatting would erase {}, and with them the pool's data. Nothing was changed; name \
+         other drives, or add {}",
+        costs.join(" and "),
+        flags.join(" ")
+    );
+    Err(Error::new(ErrorKind::DriveRefused, message))
+}
+
+impl FormatOptions {
+    /// Refuses as [`Store::format`](crate::Store::format) does if the drives hold a pool that these
+    /// options may not erase. It writes nothing, and passes over drives that cannot be opened.
+    ///
+    /// Call it before a forced [`Paths::prepare`](crate::device::Paths::prepare), which knows no pools,
+    /// and empties an emulated drive whose zones are to change.
+    pub async fn check_erasure(&self, drives: impl DriveSource) -> Result<()> {
+        let names = drives.names().into_iter();
+        let probes = names.map(|name| probe(&drives, name, Access::ReadOnly, IO_TIMEOUT));
+        let found: Vec<_> = join_all(probes).await.into_iter().flatten().collect();
+        check_pools_are_named(&found, self)
+    }
 }
 
 async fn open_all(source: &dyn DriveSource, options: &FormatOptions) -> Result<Vec<Found>> {
@@ -58,7 +111,7 @@ async fn open_all(source: &dyn DriveSource, options: &FormatOptions) -> Result<V
     }
     let probes = names
         .into_iter()
-        .map(|name| probe(source, name, Access::ReadWrite, Duration::from_secs(60)));
+        .map(|name| probe(source, name, Access::ReadWrite, IO_TIMEOUT));
     let drives = join_all(probes).await.into_iter().map(|outcome| {
         let found = outcome.map_err(|(name, error)| refusal(&name, error))?;
         check_geometry(&found.name, &found.geometry, found.device.info())?;
@@ -67,7 +120,9 @@ async fn open_all(source: &dyn DriveSource, options: &FormatOptions) -> Result<V
         }
         Ok(found)
     });
-    drives.collect()
+    let drives = drives.collect::<Result<Vec<_>>>()?;
+    check_pools_are_named(&drives, options)?;
+    Ok(drives)
 }
 
 fn rng(options: &FormatOptions) -> Xoshiro256PlusPlus {

@@ -77,6 +77,11 @@ impl Layout {
         self.members.iter().filter_map(|member| member.place)
     }
 
+    /// Whether too few members have a zone to decode it, as after a search without some drives.
+    pub fn is_incomplete(&self) -> bool {
+        self.places().count() < self.data_shards
+    }
+
     /// By member, its drive.
     pub fn drives(&self) -> Vec<Option<DriveId>> {
         self.members

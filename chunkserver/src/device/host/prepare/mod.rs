@@ -44,16 +44,27 @@ enum Plan {
     },
 }
 
+fn plan_all(
+    paths: &[PathBuf],
+    emulation: Option<Emulation>,
+    force: bool,
+) -> Result<Vec<(&Path, Plan)>> {
+    emulation.map(Emulation::validate).transpose()?;
+    check::named_once(paths)?;
+    let plan = |path| Ok((path, check::plan(path, emulation, force)?));
+    paths.iter().map(PathBuf::as_path).map(plan).collect()
+}
+
+pub(super) fn check(paths: &[PathBuf], emulation: Option<Emulation>, force: bool) -> Result<()> {
+    plan_all(paths, emulation, force).map(drop)
+}
+
 pub(super) fn prepare(
     paths: &[PathBuf],
     emulation: Option<Emulation>,
     force: bool,
 ) -> Result<Prepared> {
-    emulation.map(Emulation::validate).transpose()?;
-    check::named_once(paths)?;
-    let plan = |path| Ok((path, check::plan(path, emulation, force)?));
-    let paths = paths.iter().map(PathBuf::as_path);
-    let mut plans = paths.map(plan).collect::<Result<Vec<_>>>()?;
+    let mut plans = plan_all(paths, emulation, force)?;
     // What can be undone goes first.
     plans.sort_by_key(|(_, plan)| !matches!(plan, Plan::Create(_)));
     let mut prepared = Prepared {
