@@ -79,6 +79,7 @@ def chunkserver(program: str, root: Path) -> Iterator[Endpoint]:
     drives = [root / f"drive{number}" for number in range(8)]
     common.output_of(program, "format", "--emulate", *drives)
     keys = root / "keys.toml"
+    keys.touch(mode=0o600)
     keys.write_text(common.output_of(program, "s3-key", "--role", "admin"))
     [key], [port] = tomllib.loads(keys.read_text())["key"], free_ports(1)
     command = [program, "serve", "--listen", "127.0.0.1:0", "--s3-keys-file", keys]

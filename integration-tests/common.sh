@@ -5,6 +5,8 @@ root=$(realpath "$(dirname "$0")/..")
 python=${PYTHON:-python3}
 work=$(mktemp -d)
 server=
+# The server refuses keys and tokens that all users may read.
+umask 077
 
 clean_up() {
     local status=$?

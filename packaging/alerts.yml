@@ -53,6 +53,13 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "No scrub of {{ $labels.instance }} has ended for twice its interval."
+      - alert: ChunkserverClocksDisagree
+        expr: abs(chunkserver_clock_gap_seconds) >= 86400
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "The clock of {{ $labels.instance }} and the store's differ by a day or more."
+          description: "Correct the host's clock. If it is right, run `chunkserver clock --accept`."
       - alert: ChunkserverDriveUnwell
         expr: >-
           chunkserver_drive_state{state=~"slow|missing|failed"}

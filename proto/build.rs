@@ -7,14 +7,18 @@ use std::{env, fs};
 /// The messages that may gain fields. Programs can write any other as a struct literal, which a new
 /// field would break. Every new message belongs here.
 const EXTENSIBLE: &[&str] = &[
+    "AcceptClockRequest",
     "Advice",
     "BatchRequest",
     "BatchResponse",
     "BrowseRequest",
     "BrowseResponse",
+    "ClockRequest",
+    "Clocks",
     "Compose",
     "DeletePrefixRequest",
     "DeletePrefixResponse",
+    "FlushWritesRequest",
     "LabelDriveRequest",
     "Operation",
     "ReportResponse",

@@ -1,5 +1,6 @@
 //! The store's clock, which a wrong date on the host cannot move far.
 
+use std::fmt;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use serde::{Serialize, Serializer};
@@ -46,6 +47,13 @@ pub(crate) fn to_micros(time: SystemTime) -> u64 {
 
 pub(crate) fn from_micros(micros: u64) -> SystemTime {
     UNIX_EPOCH + Duration::from_micros(micros)
+}
+
+impl fmt::Display for Clocks {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "host's clock   {}", date(self.host))?;
+        write!(f, "store's clock  {}", date(self.store))
+    }
 }
 
 impl Clocks {

@@ -113,7 +113,10 @@ impl<T: Target> Generator<T> {
         };
         let loaded = self.run(run, jobs).await;
         loaded.context("the benchmark's chunks could not be loaded")?;
-        Ok(self.chunks.target.flush(None).await?)
+        if chunks > 0 && writer.buffered {
+            self.chunks.target.flush(None).await?;
+        }
+        Ok(())
     }
 
     /// Times a row that has been prepared.
@@ -129,6 +132,7 @@ impl<T: Target> Generator<T> {
         let (started, cpu_before) = (Instant::now(), cpu_seconds());
         let mut tally = self.run(run, jobs).await?;
         if work.writes()
+            && self.load.buffered
             && let Err(error) = self.chunks.target.flush(None).await
         {
             tally.fail(anyhow::Error::new(error).context("flushing"));

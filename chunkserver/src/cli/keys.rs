@@ -105,8 +105,11 @@ impl ListArgs {
 
 #[derive(clap::Args)]
 pub(super) struct FlushArgs {
-    /// The token of a buffered write [default: everything acknowledged so far]
+    /// The token of a buffered write [default: all writes, which fails after a crash of the server]
     token: Option<FlushToken>,
+    /// Only the writes since the server started
+    #[arg(long, conflicts_with = "token")]
+    current_run: bool,
     #[command(flatten)]
     format: Format,
     #[command(flatten)]
@@ -114,6 +117,11 @@ pub(super) struct FlushArgs {
 }
 
 pub(super) async fn flush(args: FlushArgs) -> Result<()> {
-    args.connection.connect().await?.flush(args.token).await?;
+    let client = args.connection.connect().await?;
+    if args.current_run {
+        client.flush_current_run().await?;
+    } else {
+        client.flush(args.token).await?;
+    }
     args.format.print_json(&json!({ "durable": true }))
 }

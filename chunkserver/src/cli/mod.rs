@@ -1,6 +1,7 @@
 //! The command line: the list of commands, and how each one starts and ends.
 
 mod admin;
+mod clock;
 mod cluster;
 mod conditions;
 mod demo;
@@ -87,6 +88,8 @@ enum Command {
     Scrub(admin::ScrubArgs),
     /// Add, replace, drain or fail a drive
     Drive(drive::Args),
+    /// Show the store's clock, by which S3 locks end, or set it to the server's time
+    Clock(clock::Args),
     /// Verify a stopped pool, changing nothing; exit 1 if anything is damaged
     Check(offline::CheckArgs),
     /// Copy every readable chunk out of a stopped pool, changing nothing
@@ -135,6 +138,7 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Status(args) => block_on(status::run(args))?,
         Command::Scrub(args) => block_on(admin::scrub(args))?,
         Command::Drive(args) => block_on(drive::run(args))?,
+        Command::Clock(args) => block_on(clock::run(args))?,
         Command::Check(args) => block_on(offline::check(args))?,
         Command::Salvage(args) => block_on(salvage::run(args))?,
         Command::Recover(args) => block_on(offline::recover(args))?,

@@ -4,6 +4,7 @@ use std::fs::{File, Permissions};
 use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use clap::ValueEnum;
@@ -12,6 +13,8 @@ use rand::distr::{Alphanumeric, SampleString};
 use serde::Serialize;
 
 use crate::cli_common::output::Format;
+use crate::cli_common::units::parse_duration;
+use crate::cli_common::usage::Usage;
 
 #[derive(clap::Args)]
 pub(super) struct Args {
@@ -23,6 +26,11 @@ pub(super) struct Args {
     #[arg(long = "bucket", value_name = "PATTERN")]
     buckets: Vec<Pattern>,
 
+    /// How far ahead a key below admin may lock, such as '400 days' [default: the bucket's default
+    /// retention and a day, or else 130 days]
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    retention_max: Option<Duration>,
+
     #[command(flatten)]
     format: Format,
 }
@@ -32,11 +40,11 @@ pub(super) struct Args {
 enum Role {
     /// Get and list
     Read,
-    /// Add objects and versions, and destroy none
+    /// Add objects and versions, set and extend retentions, and destroy nothing
     Append,
     /// Overwrite and delete, and create and delete buckets
     Write,
-    /// Set versioning, locks and lifecycle rules
+    /// Set versioning, lock defaults, legal holds and lifecycle rules
     Admin,
 }
 
@@ -47,6 +55,17 @@ struct Entry<'a> {
     role: Role,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     buckets: Vec<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    retention_max: Option<String>,
+}
+
+/// Whole days stay days, where the library would write months of 30.44 days and a remainder.
+fn period_text(period: Duration) -> String {
+    const DAY_SECONDS: u64 = 24 * 3600;
+    match period.as_secs() {
+        seconds if seconds % DAY_SECONDS == 0 => format!("{} days", seconds / DAY_SECONDS),
+        _ => humantime::format_duration(period).to_string(),
+    }
 }
 
 /// If stdout is a file that is open to all users, closes it to them before a secret goes there.
@@ -63,6 +82,10 @@ fn make_output_private() -> io::Result<()> {
 }
 
 pub(super) fn run(args: Args) -> Result<()> {
+    if args.retention_max.is_some() && matches!(args.role, Role::Admin) {
+        let message = "--retention-max cannot limit an admin; give the key a lower role";
+        return Err(Usage(message.into()).into());
+    }
     make_output_private().context("all users may read the output, and that cannot be changed")?;
     let random = |length| Alphanumeric.sample_string(&mut rand::rng(), length);
     let entry = Entry {
@@ -70,6 +93,7 @@ pub(super) fn run(args: Args) -> Result<()> {
         secret_key: random(40),
         role: args.role,
         buckets: args.buckets.iter().map(Pattern::as_str).collect(),
+        retention_max: args.retention_max.map(period_text),
     };
     // The first line break lets the entry be appended to a file whose last line has none.
     let text = format!("\n[[key]]\n{}", toml::to_string(&entry)?.trim_end());

@@ -4,7 +4,7 @@ use chunkserver_proto::v1 as pb;
 
 use super::Client;
 use crate::wire::admin;
-use crate::{DriveId, Result, ScrubReport, Status, ZoneUse};
+use crate::{Clocks, DriveId, OnLoss, Result, ScrubReport, Status, ZoneUse};
 
 impl Client {
     /// A snapshot of the pool and its drives. A server of the first release gives no advice.
@@ -98,6 +98,21 @@ impl Client {
     pub async fn checkpoint(&self) -> Result<()> {
         let reply = self.link.admin().checkpoint(pb::CheckpointRequest {}).await;
         self.message(reply).map(drop)
+    }
+
+    /// The time by the server's host, and by the clock that its pool or cluster keeps.
+    pub async fn clock(&self) -> Result<Clocks> {
+        let reply = self.link.admin().clock(pb::ClockRequest::default()).await;
+        admin::decode_clocks(self.message(reply)?)
+    }
+
+    /// Sets the store's clock to the time of the server's host, in either direction. `on_loss`
+    /// decides if that would end S3 locks or expire versions. Returns both clocks afterwards.
+    pub async fn accept_clock(&self, on_loss: OnLoss) -> Result<Clocks> {
+        let mut request = pb::AcceptClockRequest::default();
+        request.accept_loss = on_loss == OnLoss::Accept;
+        let reply = self.link.admin().accept_clock(request).await;
+        admin::decode_clocks(self.message(reply)?)
     }
 }
 

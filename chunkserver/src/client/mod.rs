@@ -14,6 +14,7 @@
 mod admin;
 mod calls;
 mod download;
+mod flush;
 mod link;
 mod options;
 mod parts;
@@ -25,12 +26,12 @@ mod url;
 
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 
 use bytes::Bytes;
 use chunkserver_ec::Codec;
 use chunkserver_proto::v1 as pb;
 pub use download::Download;
+use flush::Buffered;
 use link::Link;
 pub use options::ClientOptions;
 
@@ -39,8 +40,8 @@ pub use upload::Upload;
 use crate::api::{Namespace, Position};
 use crate::wire::{chunk, edit, stripe};
 use crate::{
-    ChunkInfo, DeleteOptions, Error, ErrorKind, FlushToken, GetOptions, ListOptions, Page,
-    PoolInfo, PutOptions, Receipt, Result,
+    ChunkInfo, DeleteOptions, Error, ErrorKind, GetOptions, ListOptions, Page, PoolInfo,
+    PutOptions, Receipt, Result,
 };
 
 /// Where a server listens unless told otherwise.
@@ -57,7 +58,7 @@ pub struct Client {
     link: Arc<Link>,
     /// Present if writes are sent as stripes.
     codec: Option<Arc<Codec>>,
-    wrote_buffered: Arc<AtomicBool>,
+    buffered: Arc<Buffered>,
 }
 
 impl Client {
@@ -96,7 +97,7 @@ impl Client {
         Ok(Self {
             link: Arc::new(Link::new(url, options)?),
             codec: None,
-            wrote_buffered: Arc::default(),
+            buffered: Arc::default(),
         })
     }
 
@@ -104,15 +105,6 @@ impl Client {
     #[cfg(feature = "cluster")]
     pub(crate) fn url(&self) -> &str {
         &self.link.url
-    }
-
-    /// Flushes, if this client or a clone made a buffered write. The connections close when the
-    /// last clone is dropped.
-    pub async fn close(&self) -> Result<()> {
-        if self.wrote_buffered.load(Ordering::Relaxed) {
-            self.flush(None).await?;
-        }
-        Ok(())
     }
 
     /// Creates or replaces a chunk.
@@ -188,15 +180,6 @@ impl Client {
             if_version: options.if_version.map(u64::from),
         };
         let reply = self.link.chunks().delete(request).await;
-        self.message(reply).map(drop)
-    }
-
-    /// Makes a buffered write durable, or says that it was lost. With no token: everything that
-    /// this run of the server has acknowledged.
-    pub async fn flush(&self, token: Option<FlushToken>) -> Result<()> {
-        let flush_token = token.map(u64::from);
-        let request = pb::FlushRequest { flush_token };
-        let reply = self.link.chunks().flush(request).await;
         self.message(reply).map(drop)
     }
 

@@ -1,11 +1,11 @@
 //! Uploads, whole or streamed.
 
-use std::sync::atomic::Ordering;
 use std::{fmt, iter, mem};
 
 use async_trait::async_trait;
 use bytes::Bytes;
 use chunkserver_proto::v1 as pb;
+use futures::future::BoxFuture;
 use futures::{FutureExt, Stream, TryFutureExt, stream};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
@@ -159,19 +159,33 @@ fn call(
     position: Position,
     options: PutOptions,
     parts: impl Stream<Item = Part> + Send + 'static,
-) -> Result<futures::future::BoxFuture<'static, Result<Receipt>>> {
+) -> Result<BoxFuture<'static, Result<Receipt>>> {
     options.check_limits(Namespace::Public, key, position)?;
-    if options.buffered {
-        client.wrote_buffered.store(true, Ordering::Relaxed);
-    }
+    let exchange = exchange(client, key, position, options, parts);
+    let client = client.clone();
+    Ok(Box::pin(async move {
+        let receipt = exchange.await?;
+        if let Some(token) = receipt.token {
+            client.remember(token).await;
+        }
+        Ok(receipt)
+    }))
+}
 
+fn exchange(
+    client: &Client,
+    key: &str,
+    position: Position,
+    options: PutOptions,
+    parts: impl Stream<Item = Part> + Send + 'static,
+) -> BoxFuture<'static, Result<Receipt>> {
     let (link, key) = (client.link.clone(), key.to_owned());
     // Servers of the first release have only Put and Append.
     if !options.batch.is_empty() || matches!(position, Position::Overwrite(_)) {
         let header = edit::encode_write_header(key, position, options);
         let header = edit::write_request(pb::write_request::Part::Header(header));
         let reply = link.exchange("Write", requests::body(&header, parts));
-        return Ok(reply.map_ok(edit::decode_written).boxed());
+        return reply.map_ok(edit::decode_written).boxed();
     }
     let options = Some(chunk::encode_write_options(options));
     let (method, body) = match position {
@@ -187,8 +201,7 @@ fn call(
             ("Append", requests::body(&pb::AppendRequest { part }, parts))
         }
     };
-    Ok(link
-        .exchange(method, body)
+    link.exchange(method, body)
         .map_ok(chunk::decode_receipt)
-        .boxed())
+        .boxed()
 }

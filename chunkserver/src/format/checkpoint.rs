@@ -120,6 +120,9 @@ pub(crate) struct Summary {
     /// When a whole pass last ended.
     #[prost(uint64, optional, tag = "9")]
     pub scrub_ended_micros: Option<u64>,
+    /// The store had not made its last flush, so it may go on to lose buffered writes.
+    #[prost(bool, tag = "10")]
+    pub is_running: bool,
 }
 
 /// Entries that never took effect: voided ones, and the rest of each epoch.

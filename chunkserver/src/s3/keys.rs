@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use glob::Pattern;
 use s3s::auth::SecretKey;
@@ -26,6 +27,8 @@ pub(super) struct Key {
     pub access_key: String,
     pub secret_key: SecretKey,
     pub role: Role,
+    /// How far from now a key below `admin` may lock. `None` leaves that to each bucket's default.
+    pub retention_max: Option<Duration>,
     /// `None` allows all.
     buckets: Option<Vec<Pattern>>,
 }
@@ -49,6 +52,7 @@ struct Entry {
     #[serde(deserialize_with = "role_in_any_case")]
     role: Role,
     buckets: Option<Vec<String>>,
+    retention_max: Option<String>,
 }
 
 fn role_in_any_case<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Role, D::Error> {
@@ -119,12 +123,21 @@ impl Key {
         let pattern = |text: &String| {
             Pattern::new(text.trim()).map_err(|error| format!("the pattern {text:?}: {error}"))
         };
+        let retention_max = entry.retention_max.map(|text| {
+            humantime::parse_duration(text.trim()).map_err(|cause| {
+                format!("the retention_max {text:?}: {cause}; write it as in \"400 days\"")
+            })
+        });
+        if retention_max.is_some() && entry.role == Role::Admin {
+            return Err("a retention_max cannot limit an admin; give the key a lower role".into());
+        }
         Ok(Self {
             access_key: access_key.into(),
             secret_key: secret_key
                 .ok_or("the secret_key must be text in quotes, and not empty")?
                 .into(),
             role: entry.role,
+            retention_max: retention_max.transpose()?,
             buckets: entry
                 .buckets
                 .map(|texts| texts.iter().map(pattern).collect())
@@ -200,6 +213,14 @@ mod tests {
             (ENTRY.replace(" a ", "a/b"), "key 1: an access_key"),
             (format!("{ENTRY}bucket = ['x']"), "unknown field `bucket`"),
             (format!("{ENTRY}buckets = ['[']"), "the pattern \"[\""),
+            (
+                format!("{ENTRY}retention_max = '400'"),
+                "key 1: the retention_max \"400\"",
+            ),
+            (
+                ENTRY.replace("Append", "admin") + "retention_max = '1 day'",
+                "cannot limit an admin",
+            ),
             (ENTRY.repeat(2), "\"a\" is there twice"),
         ] {
             let error = Keys::parse(&text).err().unwrap();

@@ -14,11 +14,13 @@ mod md5;
 mod model;
 
 mod calls;
+mod clock;
 mod http;
 mod salvage;
 #[cfg(test)]
 mod tests;
 
+pub(crate) use clock::accept_clock;
 pub(crate) use http::{Front, Link, Resources};
 pub(crate) use keys::Keys;
 pub use model::names::describe;

@@ -34,7 +34,7 @@ const HEALTH: &str = "grpc.health.v1.Health";
 const REFLECTION: &str = "grpc.reflection.v1.ServerReflection";
 const REFLECTION_ALPHA: &str = "grpc.reflection.v1alpha.ServerReflection";
 
-static METHODS: [Method; 29] = [
+static METHODS: &[Method] = &[
     method(CHUNKS, "Put", Write, Handling::Put),
     method(CHUNKS, "Append", Write, Handling::Append),
     method(CHUNKS, "Write", Write, Handling::Write),
@@ -46,6 +46,7 @@ static METHODS: [Method; 29] = [
     method(CHUNKS, "Delete", Write, Handling::Brief),
     method(CHUNKS, "DeletePrefix", Write, Handling::Brief),
     method(CHUNKS, "Flush", Write, Handling::Brief),
+    method(CHUNKS, "FlushWrites", Write, Handling::Brief),
     method(CHUNKS, "Info", Monitor, Handling::Brief),
     method(ADMIN, "Status", Monitor, Handling::Listing),
     method(ADMIN, "Report", Monitor, Handling::Listing),
@@ -60,6 +61,8 @@ static METHODS: [Method; 29] = [
     method(ADMIN, "FailDrive", Admin, Handling::Brief),
     method(ADMIN, "WaitForRebuild", Admin, Handling::OpenEnded),
     method(ADMIN, "Checkpoint", Admin, Handling::Brief),
+    method(ADMIN, "Clock", Monitor, Handling::Brief),
+    method(ADMIN, "AcceptClock", Admin, Handling::OpenEnded),
     method(HEALTH, "Check", Monitor, Handling::Brief),
     method(HEALTH, "Watch", Monitor, Handling::OpenEnded),
     reflection(REFLECTION),

@@ -29,7 +29,11 @@ pub(super) fn routes(backend: &Backend, health: &HealthReporter) -> Routes {
             .register_encoded_file_descriptor_set(tonic_types::pb::FILE_DESCRIPTOR_SET)
     };
     let health = HealthService::from_health_reporter(health.clone());
-    Routes::new(ChunksServer::new(ChunkService(backend.chunks())))
+    let chunks = ChunkService {
+        chunks: backend.chunks(),
+        backend: backend.clone(),
+    };
+    Routes::new(ChunksServer::new(chunks))
         .add_service(AdminServer::new(AdminService(backend.clone())))
         .add_service(HealthServer::new(health))
         .add_service(reflection().build_v1().expect(VALID))
@@ -44,13 +48,20 @@ pub(super) async fn report_health(health: &HealthReporter, status: ServingStatus
     }
 }
 
-struct ChunkService(Arc<dyn Chunks>);
+struct ChunkService {
+    chunks: Arc<dyn Chunks>,
+    backend: Backend,
+}
 
 struct AdminService(Backend);
 
 impl AdminService {
     fn store(&self) -> tonic::Result<&Store> {
         self.0.store().map_err(to_status)
+    }
+
+    fn drive_name(&self, path: &str) -> tonic::Result<String> {
+        self.0.drive_name(path).map_err(to_status)
     }
 }
 
@@ -69,18 +80,18 @@ fn required(drive: Option<DriveId>) -> tonic::Result<DriveId> {
 #[tonic::async_trait]
 impl chunks_server::Chunks for ChunkService {
     async fn stat(&self, request: Request<pb::StatRequest>) -> Reply<pb::Chunk> {
-        let chunk = self.0.stat(&request.get_ref().key).await;
+        let chunk = self.chunks.stat(&request.get_ref().key).await;
         reply(chunk, chunk::encode_chunk)
     }
 
     async fn list(&self, request: Request<pb::ListRequest>) -> Reply<pb::ListResponse> {
-        let page = self.0.list(chunk::decode_list(request.into_inner())).await;
-        reply(page, chunk::encode_page)
+        let options = chunk::decode_list(request.into_inner());
+        reply(self.chunks.list(options).await, chunk::encode_page)
     }
 
     async fn browse(&self, request: Request<pb::BrowseRequest>) -> Reply<pb::BrowseResponse> {
-        let page = self.0.list(edit::decode_browse(request.into_inner())).await;
-        reply(page, edit::encode_browsed)
+        let options = edit::decode_browse(request.into_inner());
+        reply(self.chunks.list(options).await, edit::encode_browsed)
     }
 
     async fn delete_prefix(
@@ -99,7 +110,7 @@ impl chunks_server::Chunks for ChunkService {
             )));
         }
         reply(
-            self.0.delete_some(&prefix, Some(&start_after)).await,
+            self.chunks.delete_some(&prefix, Some(&start_after)).await,
             edit::encode_deletion,
         )
     }
@@ -107,17 +118,41 @@ impl chunks_server::Chunks for ChunkService {
     async fn delete(&self, request: Request<pb::DeleteRequest>) -> Reply<pb::DeleteResponse> {
         let request = request.into_inner();
         let if_version = request.if_version.map(Into::into);
-        let outcome = self.0.delete(&request.key, DeleteOptions { if_version });
+        let outcome = self
+            .chunks
+            .delete(&request.key, DeleteOptions { if_version });
         reply(outcome.await, |()| pb::DeleteResponse {})
     }
 
     async fn flush(&self, request: Request<pb::FlushRequest>) -> Reply<pb::FlushResponse> {
-        let token = request.get_ref().flush_token.map(Into::into);
-        reply(self.0.flush(token).await, |()| pb::FlushResponse {})
+        let outcome = match request.get_ref().flush_token {
+            Some(token) => self.chunks.flush(Some(token.into())).await,
+            None => self.backend.flush_all().await,
+        };
+        reply(outcome, |()| pb::FlushResponse {})
+    }
+
+    async fn flush_writes(
+        &self,
+        request: Request<pb::FlushWritesRequest>,
+    ) -> Reply<pb::FlushResponse> {
+        let mut request = request.into_inner();
+        // Writes become durable in order, so only the flush of the newest has to wait.
+        request.flush_tokens.sort_unstable();
+        for &token in request.flush_tokens.iter().rev() {
+            self.chunks
+                .flush(Some(token.into()))
+                .await
+                .map_err(to_status)?;
+        }
+        if request.current_run {
+            self.chunks.flush(None).await.map_err(to_status)?;
+        }
+        Ok(Response::new(pb::FlushResponse {}))
     }
 
     async fn info(&self, _: Request<pb::InfoRequest>) -> Reply<pb::InfoResponse> {
-        reply(self.0.info().await, chunk::encode_info)
+        reply(self.chunks.info().await, chunk::encode_info)
     }
 }
 
@@ -152,7 +187,8 @@ impl Admin for AdminService {
     }
 
     async fn add_drive(&self, request: Request<pb::AddDriveRequest>) -> Reply<pb::NewDrive> {
-        let added = self.store()?.add_drive(&request.get_ref().path).await;
+        let path = self.drive_name(&request.get_ref().path)?;
+        let added = self.store()?.add_drive(&path).await;
         reply(added, |drive| pb::NewDrive { drive })
     }
 
@@ -161,6 +197,7 @@ impl Admin for AdminService {
         request: Request<pb::ReplaceDriveRequest>,
     ) -> Reply<pb::NewDrive> {
         let pb::ReplaceDriveRequest { drive, path } = request.into_inner();
+        let path = self.drive_name(&path)?;
         let added = self.store()?.replace_drive(required(drive)?, &path).await;
         reply(added, |drive| pb::NewDrive { drive })
     }
@@ -200,5 +237,16 @@ impl Admin for AdminService {
 
     async fn checkpoint(&self, _: Request<pb::CheckpointRequest>) -> Reply<pb::Done> {
         done(self.store()?.checkpoint().await)
+    }
+
+    async fn clock(&self, _: Request<pb::ClockRequest>) -> Reply<pb::Clocks> {
+        reply(Ok(self.0.private().clocks()), admin::encode_clocks)
+    }
+
+    #[cfg(feature = "s3")]
+    async fn accept_clock(&self, request: Request<pb::AcceptClockRequest>) -> Reply<pb::Clocks> {
+        let on_loss = crate::OnLoss::accept_if(request.get_ref().accept_loss);
+        let clocks = crate::s3::accept_clock(&*self.0.private(), on_loss).await;
+        reply(clocks, admin::encode_clocks)
     }
 }

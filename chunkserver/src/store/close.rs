@@ -30,13 +30,14 @@ pub async fn close(shared: &Arc<Shared>) -> Result<()> {
 async fn save(shared: &Arc<Shared>) -> Result<()> {
     let flushed = unless_stalled(shared, write::flush(shared, None)).await;
     let flushed = flushed.inspect(|()| progress::report(STAGE));
+    shared.step(|engine| engine.reports_mut().has_made_last_flush = flushed.is_ok());
     let checkpoint = async {
         shared.step(|engine| engine.close_where(|_| true));
         shared.checkpoint().await?;
         roots::settle(shared).await;
         Ok(())
     };
-    // The checkpoint only shortens the next open, so its failure loses nothing.
+    // The checkpoint shortens the next open and records the clean stop. Its failure loses nothing.
     if let Err(error) = unless_stalled(shared, checkpoint).await {
         tracing::warn!(%error, "the last checkpoint is incomplete, so the next open may take longer");
     }

@@ -80,6 +80,21 @@ impl Store {
         super::close::close(self.shared()).await
     }
 
+    /// Whether the pool's last run ended without a flush.
+    #[cfg(feature = "grpc")]
+    pub(crate) fn follows_crash(&self) -> bool {
+        self.shared().look(|engine| engine.reports().follows_crash)
+    }
+
+    /// The name under which the store's source lists the drive at `path`, if it does.
+    #[cfg(feature = "grpc")]
+    pub(crate) fn listed_name(&self, path: &str) -> Option<String> {
+        let resolve = |name: &str| std::fs::canonicalize(name).unwrap_or_else(|_| name.into());
+        let wanted = resolve(path);
+        let mut names = self.shared().source.names().into_iter();
+        names.find(|name| resolve(name) == wanted)
+    }
+
     pub(super) fn shared(&self) -> &Arc<Shared> {
         self.running.shared()
     }

@@ -3,11 +3,11 @@
 use bytes::Bytes;
 use chunkserver_proto::v1 as pb;
 
-use super::abridge;
 use super::chunk::{LISTING_BYTES_MAX, decode_pool_id};
+use super::{abridge, invalid};
 use crate::{
-    Advice, DriveState, DriveStatus, Health, Progress, RequestStats, Result, ScrubReport, Status,
-    ZoneUse, limits,
+    Advice, Clocks, DriveState, DriveStatus, Health, Progress, RequestStats, Result, ScrubReport,
+    Status, ZoneUse, limits,
 };
 
 pub(crate) fn encode_report(mut status: Status) -> pb::ReportResponse {
@@ -16,6 +16,7 @@ pub(crate) fn encode_report(mut status: Status) -> pb::ReportResponse {
     report.advice = status.advice.drain(..).map(encode_advice).collect();
     report.last_scrub = status.last_scrub.map(Into::into);
     report.scrub_overdue = status.scrub_overdue;
+    report.clocks = status.clocks.map(encode_clocks);
     let drives = status.drives.iter();
     report.zone_bytes = drives.map(|drive| (drive.id, drive.zone_bytes)).collect();
     report.status = Some(encode_status(status));
@@ -28,6 +29,7 @@ pub(crate) fn decode_report(report: pb::ReportResponse) -> Result<Status> {
     status.advice = report.advice.into_iter().map(decode_advice).collect();
     status.last_scrub = report.last_scrub.and_then(|time| time.try_into().ok());
     status.scrub_overdue = report.scrub_overdue;
+    status.clocks = report.clocks.map(decode_clocks).transpose()?;
     for drive in &mut status.drives {
         drive.zone_bytes = report.zone_bytes.get(&drive.id).copied().unwrap_or(0);
     }
@@ -110,6 +112,24 @@ pub(crate) fn decode_status(status: pb::StatusResponse) -> Result<Status> {
         written_bytes: status.written_bytes,
         cleaned_bytes: status.cleaned_bytes,
         events: status.events,
+    })
+}
+
+pub(crate) fn encode_clocks(clocks: Clocks) -> pb::Clocks {
+    let mut message = pb::Clocks::default();
+    message.host = Some(clocks.host.into());
+    message.store = Some(clocks.store.into());
+    message
+}
+
+pub(crate) fn decode_clocks(clocks: pb::Clocks) -> Result<Clocks> {
+    let time = |time: Option<prost_types::Timestamp>| {
+        let time = time.and_then(|time| time.try_into().ok());
+        time.ok_or_else(|| invalid("the server has sent a clock without a valid time"))
+    };
+    Ok(Clocks {
+        host: time(clocks.host)?,
+        store: time(clocks.store)?,
     })
 }
 

@@ -101,7 +101,7 @@ fn lose_two_heal_and_lose_two_others(lose_and_heal: fn(&Pool, &Daemon, &mut Load
 #[test]
 fn all_eight_drives_are_replaced_one_after_another() {
     let mut pool = Pool::new(8);
-    let daemon = pool.serve(&[]);
+    let daemon = pool.serve(&["new*"]);
     let old = noise(0, 14 * MIB);
     daemon.put("old", &old);
     let mut load = Load::new();
@@ -140,18 +140,14 @@ fn all_eight_drives_are_replaced_one_after_another() {
 #[test]
 fn only_spares_are_added_and_emptied_drives_leave() {
     let pool = Pool::new(8);
-    let daemon = pool.serve(&[]);
+    let daemon = pool.serve(&["new?", "absent", "note?", "foreig?"]);
     let data = noise(0, 8 * MIB);
     daemon.put("k", &data);
     let foreign = Pool::new(8);
     let before = foreign.fingerprint();
     fs::write(pool.path("notes"), "my notes").unwrap();
-    for path in [
-        "absent",
-        "notes",
-        "drive0",
-        foreign.path("drive0").to_str().unwrap(),
-    ] {
+    std::os::unix::fs::symlink(foreign.path("drive0"), pool.path("foreign")).unwrap();
+    for path in ["absent", "notes", "drive0", "foreign"] {
         daemon.run(&["drive", "add", path]).exits(1, path);
     }
     assert_eq!(fs::read(pool.path("notes")).unwrap(), b"my notes");
@@ -229,15 +225,30 @@ fn a_drive_is_named_by_id_serial_or_path_and_the_answer_says_whether_it_may_be_p
 }
 
 #[test]
+fn a_new_drive_must_be_covered_by_the_drives_of_the_server() {
+    let pool = Pool::new(8);
+    let daemon = pool.serve(&["bay*"]);
+    make_spare(&pool, "mine");
+    let spare = fs::read(pool.path("mine")).unwrap();
+    for command in [
+        &["drive", "add", "mine"][..],
+        &["drive", "replace", "0", "mine"],
+    ] {
+        daemon.run(command).exits(1, "`drives` do not cover it");
+    }
+    assert!(fs::read(pool.path("mine")).unwrap() == spare);
+
+    std::os::unix::fs::symlink("mine", pool.path("bay0")).unwrap();
+    daemon.run(&["drive", "add", "mine"]).ok();
+    assert!(drive_at(&daemon, "bay0").is_some());
+}
+
+#[test]
 fn adding_a_drive_warns_only_of_what_is_true() {
     let pool = Pool::new(8);
     let daemon = pool.start(&mut pool.command(&["serve", "--listen", "127.0.0.1:0", "drive*"]));
     make_spare(&pool, "drive8");
     assert_eq!(daemon.run(&["drive", "add", "drive8"]).ok().stderr, "");
-    make_spare(&pool, "other");
-    daemon
-        .run(&["drive", "add", "other"])
-        .exits(0, "does not cover its path");
     let large = ["--emulate", "--zones", "64", "--zone-size", "4MiB"];
     run(
         pool.command(&["format", "--spare", "drive9"]).args(large),

@@ -34,6 +34,7 @@ class Server(unittest.TestCase):
         self.directory = pathlib.Path(self.enterContext(tempfile.TemporaryDirectory()))
         self.drives = [f"drive-{number}" for number in range(8)]
         self.command("format", "--emulate", "--zones", "64", "--zone-size", "32MiB", *self.drives)
+        (self.directory / "keys").touch(mode=0o600)
         (self.directory / "keys").write_text("[[key]]\naccess_key = 'a'\nsecret_key = 'b'\nrole = 'admin'")
         self.start()
         self.s3.create_bucket(Bucket="box")

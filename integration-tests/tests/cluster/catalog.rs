@@ -250,7 +250,7 @@ async fn the_catalog_and_the_nodes_are_reached_with_tls_and_tokens() {
     }
     trial.refused("chunkserver cluster status --catalog-tls-ca own.crt", "TLS");
     trial.ok(
-        "echo hush >token; data=catalog/catalog-1; for end in crt key; do install -m 600 own.$end $data/server.$end; done
+        "echo hush >token; chmod 600 token own.key; data=catalog/catalog-1; for end in crt key; do install -m 600 own.$end $data/server.$end; done
          chown --reference $data $data/server.*; echo 'ssl = on' >>$data/postgresql.conf; sed -i 's/^host /hostssl /' $data/pg_hba.conf
          printf 'catalog_tls_ca = \"own.crt\"\\nnode_tls_ca = \"own.crt\"\\nnode_token_file = \"token\"\\n' >gateway.toml",
     );

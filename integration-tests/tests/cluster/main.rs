@@ -3,6 +3,7 @@
 #![cfg(feature = "daemon")]
 
 mod catalog;
+mod clock;
 mod garbage;
 mod history;
 mod hosts;

@@ -45,9 +45,10 @@ fn all_methods() -> Vec<String> {
 fn role_needed(path: &str) -> Role {
     match path.rsplit_once('/').unwrap().1 {
         _ if path.starts_with("/grpc.") => Role::Monitor,
-        "Info" | "Status" | "Report" | "ZoneMap" => Role::Monitor,
+        "Info" | "Status" | "Report" | "ZoneMap" | "Clock" => Role::Monitor,
         "Get" | "Stat" | "List" | "Browse" => Role::Read,
-        "Put" | "Append" | "Write" | "Batch" | "Delete" | "DeletePrefix" | "Flush" => Role::Write,
+        "Put" | "Append" | "Write" | "Batch" | "Delete" | "DeletePrefix" => Role::Write,
+        "Flush" | "FlushWrites" => Role::Write,
         _ => Role::Admin,
     }
 }

@@ -7,12 +7,14 @@ use crate::s3::error::{Refusal, Result};
 use crate::s3::keys::Role;
 use crate::s3::model::bucket::{DefaultRetention, Settings, Versioning};
 use crate::s3::model::names::ObjectName;
-use crate::s3::model::record::{Micros, SECOND, micros_of, timestamp};
+use crate::s3::model::record::{DAY, Micros, SECOND, micros_of, timestamp};
 use crate::s3::model::version::{Mode, Retention, Version};
 
 const YEARS_MAX: i32 = 100;
 /// As far as the clock of a client may be behind.
 const SKEW: Micros = 900 * SECOND;
+/// The `retention_max` of a key that has none, in a bucket without a default retention.
+const RETENTION_MAX_DEFAULT: Micros = 130 * DAY;
 
 pub(super) fn hold_name(is_on: bool) -> &'static str {
     if is_on { "ON" } else { "OFF" }
@@ -32,6 +34,49 @@ fn retention(call: &Call, mode: Mode, until: Timestamp) -> Result<Retention> {
         "the retain-until date must be in the future"
     );
     Ok(Retention { mode, until })
+}
+
+/// The strongest and longest retention that a caller below `admin` may ask for. Nobody can remove
+/// a compliance lock, so without a limit a stolen key could fill the pool for ever.
+fn retention_limit(call: &Call, settings: &Settings) -> Retention {
+    let now = call.now().later;
+    let default = settings.default_retention.map(|default| default.from(now));
+    let up_to = |until| Retention {
+        mode: Mode::Compliance,
+        until,
+    };
+    match (call.caller.retention_max, default) {
+        (Some(period), _) => {
+            let period = Micros::try_from(period.as_micros()).unwrap_or(Micros::MAX);
+            let least = default.map_or(now, |default| default.until);
+            up_to(now.saturating_add(period).max(least))
+        }
+        (None, Some(default)) => Retention {
+            mode: default.mode,
+            until: default.until + DAY,
+        },
+        (None, None) => up_to(now + RETENTION_MAX_DEFAULT),
+    }
+}
+
+fn check_may_retain(call: &Call, settings: &Settings, wanted: Retention) -> Result<()> {
+    if call.caller.role == Role::Admin {
+        return Ok(());
+    }
+    let limit = retention_limit(call, settings);
+    require!(
+        wanted.mode <= limit.mode && wanted.until <= limit.until.saturating_add(SKEW),
+        AccessDenied,
+        "this key may lock for at most {} days in this bucket{}; to allow more, set the key's \
+         retention_max in the keys file",
+        (limit.until - call.now().later + DAY / 2) / DAY,
+        if limit.mode == Mode::Governance {
+            ", and only in GOVERNANCE mode"
+        } else {
+            ""
+        }
+    );
+    Ok(())
 }
 
 impl Call {
@@ -68,6 +113,7 @@ pub(super) fn apply_headers(call: &Call, settings: &Settings, version: &mut Vers
         )
     })?;
     let retention = *version.retention.insert(retention(call, mode, until)?);
+    check_may_retain(call, settings, retention)?;
     if settings
         .default_retention
         .is_some_and(|default| !retention.is_at_least(default.from(call.now().host - SKEW)))
@@ -234,6 +280,9 @@ pub(super) async fn put_object_retention(
     };
     let change = |settings: &Settings, version: &mut Version| {
         settings.check_has_lock()?;
+        if let Some(new) = new {
+            check_may_retain(call, settings, new)?;
+        }
         // Clients see the date to the millisecond, and may send that back.
         let is_extension = new
             .zip(version.retention)

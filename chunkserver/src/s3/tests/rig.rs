@@ -24,13 +24,16 @@ pub struct Rig {
     pub front: Front,
 }
 
-/// Each key is named for its role, but `outsider` is an admin of the buckets `other*`.
+/// Each key is named for its role, but `outsider` is an admin of the buckets `other*`, and `year`
+/// is an `append` key that may lock for 365 days.
 fn keys() -> Keys {
     let entry = |name, role| {
         format!("[[key]]\naccess_key = '{name}'\nsecret_key = '{SECRET}'\nrole = '{role}'\n")
     };
     let entries = ["read", "append", "write", "admin"].map(|role| entry(role, role));
-    Keys::parse(&(entries.concat() + &entry("outsider", "admin") + "buckets = ['other*']")).unwrap()
+    let outsider = entry("outsider", "admin") + "buckets = ['other*']\n";
+    let year = entry("year", "append") + "retention_max = '365 days'";
+    Keys::parse(&(entries.concat() + &outsider + &year)).unwrap()
 }
 
 /// Bytes that differ from their neighbours, and with the seed.

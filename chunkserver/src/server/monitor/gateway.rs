@@ -7,17 +7,18 @@ use prometheus::Registry;
 use super::health_name;
 use super::metrics::registry;
 use super::pool_metrics::{Family, HEALTHS, Row};
-use crate::Cluster;
 use crate::cluster::{ClusterStatus, NodeState};
 use crate::server::Context;
+use crate::{Clocks, Cluster};
 
 #[rustfmt::skip]
-const CLUSTER: [Row<ClusterStatus>; 10] = [
+const CLUSTER: [Row<ClusterStatus>; 11] = [
     ("cluster_failures_tolerated", "How many more hosts the worst-off data can lose.", |s| s.failures_tolerated as f64),
     ("cluster_parity_shards", "How many hosts the data is meant to survive.", |s| s.parity_shards as f64),
     ("cluster_catalog_failures_tolerated", "The standbys that a commit of the catalog waits for.", |s| s.catalog_failures_tolerated as f64),
     ("cluster_catalog_in_doubt", "1 if the catalog seems to be restored from a backup.", |s| s.is_catalog_in_doubt.into()),
     ("cluster_problems", "Problems that status gives advice on.", |s| s.advice.len() as f64),
+    ("clock_gap_seconds", "How far the host's clock is ahead of the store's; 0 without S3 buckets.", |s| s.clocks.map_or(0.0, Clocks::gap_seconds)),
     ("cluster_chunks", "Chunks in the cluster.", |s| s.chunks as f64),
     ("cluster_lost_chunks", "Chunks that lack too many shards to be read.", |s| s.lost_chunks as f64),
     ("cluster_live_bytes", "The sum of the chunks' lengths.", |s| s.live_bytes as f64),

@@ -6,17 +6,18 @@ use prometheus::{CounterVec, GaugeVec, Opts, Registry};
 
 use super::metrics::{register, registry};
 use super::{health_name, state_name};
-use crate::{DriveState, DriveStatus, Health, Status};
+use crate::{Clocks, DriveState, DriveStatus, Health, Status};
 
 /// A metric's name, its help, and how to read it. Names that end in `_total` are counters.
 pub(super) type Row<T> = (&'static str, &'static str, fn(&T) -> f64);
 
 #[rustfmt::skip]
-const POOL: [Row<Status>; 15] = [
+const POOL: [Row<Status>; 16] = [
     ("uptime_seconds", "Time since the pool was opened.", |s| s.uptime_seconds),
     ("failures_tolerated", "How many more drives the worst-off data can lose.", |s| s.failures_tolerated as f64),
     ("problems", "Problems that status gives advice on.", |s| s.advice.len() as f64),
     ("scrub_overdue", "1 if no scrub pass has ended for twice the interval.", |s| s.scrub_overdue.into()),
+    ("clock_gap_seconds", "How far the host's clock is ahead of the store's; 0 without S3 buckets.", |s| s.clocks.map_or(0.0, Clocks::gap_seconds)),
     ("chunks", "Chunks in the pool.", |s| s.chunks as f64),
     ("lost_chunks", "Chunks known to be beyond repair.", |s| s.lost_chunks as f64),
     ("live_bytes", "The sum of the chunks' lengths.", |s| s.live_bytes as f64),

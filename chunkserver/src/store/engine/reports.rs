@@ -12,6 +12,10 @@ use crate::{DriveId, Progress, ScrubReport};
 
 #[derive(Default)]
 pub struct Reports {
+    /// The run before this one did not end with a flush, so it may have lost buffered writes.
+    pub follows_crash: bool,
+    /// The store is closing, and all that it has acknowledged is durable.
+    pub has_made_last_flush: bool,
     pub cleaner: CleanerActivity,
     pub rescue: RescueActivity,
     /// Rebuilds that are running, or resting before another try.

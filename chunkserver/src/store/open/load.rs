@@ -181,6 +181,7 @@ impl Tables {
     /// `None` if a segment has the id of one of the checkpoint's own.
     fn install(self, engine: &mut Engine) -> Option<Head> {
         engine.reports_mut().scrub = ScrubPosition::of_summary(&self.head.summary);
+        engine.reports_mut().follows_crash = self.head.summary.is_running;
         let pool = engine.pool_mut();
         for (id, segment) in self.segments {
             if pool.is_checkpoint(id) {

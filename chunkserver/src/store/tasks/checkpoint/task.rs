@@ -269,7 +269,11 @@ impl Checkpointer {
 
     fn encode(&self, increment: &Increment) -> Vec<u8> {
         let mut bytes = Vec::new();
-        Item::Summary(increment.summary).write(&mut bytes);
+        let mut summary = increment.summary;
+        summary.is_running = !self
+            .shared
+            .look(|engine| engine.reports().has_made_last_flush);
+        Item::Summary(summary).write(&mut bytes);
         for (first, last) in increment.lost.iter() {
             Item::Lost(LostNumbers {
                 first: first.0,

@@ -1,0 +1,77 @@
+//! Setting the store's clock to the host's, which may end locks and expire objects.
+
+use super::error::Result;
+use super::model::Backend;
+use super::model::bucket::Bucket;
+use super::model::cursor::{Cursor, Scope, Versions};
+use super::model::names::Kind;
+use super::model::record::Micros;
+use super::model::time::Now;
+use crate::api::clock::date;
+use crate::{Clocks, Error, ErrorKind, OnLoss};
+
+/// Counting what a date would cost stops here, so that a refusal comes quickly.
+const COUNTED_MAX: u64 = 100_000;
+
+/// Sets the store's clock to the host's, in either direction. Returns both clocks afterwards.
+pub(crate) async fn accept_clock(backend: &Backend, on_loss: OnLoss) -> crate::Result<Clocks> {
+    let judged = backend.clocks();
+    if on_loss == OnLoss::Refuse && judged.host > judged.store {
+        let cost = cost(backend, judged).await.map_err(|cause| {
+            let message = format!("cannot tell what the host's date would cost: {cause}");
+            Error::new(ErrorKind::Unavailable, message)
+        })?;
+        if let Some(cost) = cost {
+            on_loss.permit(cost, "correct the host's clock if that date is wrong")?;
+        }
+    }
+    // The host's clock may have been set during the count, and its new time was not judged.
+    let counted_for = backend.clocks().store.duration_since(judged.store);
+    let time = judged.host + counted_for.unwrap_or_default();
+    backend.set_clock(time).await?;
+    tracing::warn!(
+        from = date(judged.store),
+        to = date(time),
+        "the store's clock has been set"
+    );
+    Ok(backend.clocks())
+}
+
+/// What would go if the store's clock caught up with the host's, as a sentence.
+async fn cost(backend: &Backend, clocks: Clocks) -> Result<Option<String>> {
+    let now = Now::from(clocks);
+    let locks = count_ending_locks(backend, now.earlier, now.host).await?;
+    let count = |count| match count {
+        COUNTED_MAX.. => format!("{COUNTED_MAX} or more"),
+        _ => count.to_string(),
+    };
+    Ok((locks > 0).then(|| {
+        format!(
+            "moving the store's clock from {} to {} would end {} locks",
+            date(clocks.store),
+            date(clocks.host),
+            count(locks)
+        )
+    }))
+}
+
+/// How many versions are retained at the time `from`, and no longer at `to`.
+async fn count_ending_locks(backend: &Backend, from: Micros, to: Micros) -> Result<u64> {
+    let mut count = 0;
+    let mut buckets = Cursor::all(backend, Kind::Bucket.prefix());
+    while let Some(entry) = buckets.next().await? {
+        let bucket = entry.chunk.map(Bucket::of).transpose()?;
+        if !bucket.is_some_and(|bucket| bucket.value.has_lock) {
+            continue;
+        }
+        let mut versions = Versions::new(backend, &entry.name, Scope::default(), "", None).await?;
+        while count < COUNTED_MAX
+            && let Some(listed) = versions.next().await?
+        {
+            let retention = listed.stored.and_then(|stored| stored.value.retention);
+            let ends = retention.is_some_and(|lock| from < lock.until && lock.until <= to);
+            count += u64::from(ends);
+        }
+    }
+    Ok(count)
+}
