@@ -166,6 +166,7 @@ impl<C: crypto::Checksum + Send> Hasher for C {
 /// Hashes a body, and compares the results with what its request has declared.
 pub(super) struct Digests {
     md5: Md5Stream,
+    size: u64,
     hashers: Vec<(Algorithm, Box<dyn Hasher>)>,
     declared_md5: Option<Vec<u8>>,
     declared: Option<Checksum>,
@@ -176,6 +177,7 @@ pub(super) struct Digests {
 pub(super) struct Digested {
     /// The MD5, in hexadecimal.
     pub etag: String,
+    pub size: u64,
     /// One for each algorithm that was declared or asked for.
     pub checksums: Vec<Checksum>,
 }
@@ -191,6 +193,7 @@ impl Digests {
         }
         Self {
             md5: Md5Stream::new(lanes),
+            size: 0,
             hashers,
             declared_md5: None,
             declared: None,
@@ -240,6 +243,7 @@ impl Digests {
 
     pub async fn add(&mut self, piece: &Bytes) -> Result<()> {
         (self.hashers.iter_mut()).for_each(|(_, hasher)| hasher.add(piece));
+        self.size += piece.len() as u64;
         self.md5.add(piece.clone()).await
     }
 
@@ -271,6 +275,7 @@ impl Digests {
         }
         Ok(Digested {
             etag: hex::encode(md5),
+            size: self.size,
             checksums,
         })
     }

@@ -1,6 +1,6 @@
 //! Why a request is refused, in S3's terms.
 
-use http::StatusCode;
+use http::{HeaderValue, StatusCode};
 use s3s::{S3Error, S3ErrorCode};
 
 use crate::{Error, ErrorKind};
@@ -78,7 +78,7 @@ impl Refusal {
 
     pub fn with_header(mut self, name: &'static str, value: &str) -> Self {
         let mut headers = self.0.headers().cloned().unwrap_or_default();
-        if let Ok(value) = value.parse() {
+        if let Ok(value) = HeaderValue::from_bytes(value.as_bytes()) {
             headers.insert(name, value);
         }
         self.0.set_headers(headers);

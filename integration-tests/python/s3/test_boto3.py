@@ -3,8 +3,10 @@
 import hashlib
 import io
 import os
+import socket
 import ssl
 import unittest
+import urllib.parse
 import urllib.request
 
 import boto3
@@ -57,6 +59,22 @@ class Boto3(unittest.TestCase):
         urllib.request.urlopen(put, context=context).close()
         with urllib.request.urlopen(s3.generate_presigned_url("get_object", self.at), context=context) as got:
             self.assertEqual(got.read(), b"text")
+
+    def test_an_empty_put_gets_100_continue_before_its_reply(self):
+        """Without it, botocore 1.34 hangs in the next request on the connection."""
+        config = Config(signature_version="s3v4")
+        s3 = boto3.client("s3", endpoint_url=os.environ["AWS_ENDPOINT_URL"], config=config)
+        url = urllib.parse.urlsplit(s3.generate_presigned_url("put_object", self.at))
+        connection = self.enterContext(socket.create_connection((url.hostname, url.port), timeout=60))
+        if url.scheme == "https":
+            context = ssl.create_default_context(cafile=os.environ["AWS_CA_BUNDLE"])
+            connection = self.enterContext(context.wrap_socket(connection, server_hostname=url.hostname))
+        head = f"PUT {url.path}?{url.query} HTTP/1.1\r\nHost: {url.netloc}\r\nContent-Length: 0\r\n"
+        head += "Expect: 100-continue\r\n"
+        connection.sendall(f"{head}\r\n{head}Connection: close\r\n\r\n".encode())
+        with connection.makefile("rb") as replies:
+            statuses = [line.split()[1] for line in replies if line.startswith(b"HTTP/1.1")]
+        self.assertEqual(statuses, [b"100", b"200", b"100", b"200"])
 
     def test_a_bucket_with_versions_is_emptied_and_deleted(self):
         bucket = boto3.resource("s3", endpoint_url=os.environ["AWS_ENDPOINT_URL"]).Bucket(self.bucket)

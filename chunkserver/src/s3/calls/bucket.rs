@@ -2,8 +2,8 @@
 
 use s3s::dto::{self, BucketVersioningStatus};
 
-use super::Call;
 use super::acl::owner;
+use super::{Call, tags};
 use crate::s3::error::{Refusal, Result};
 use crate::s3::keys::Role;
 use crate::s3::model::bucket::{self, Bucket, Settings, Versioning};
@@ -76,11 +76,6 @@ pub(super) async fn create_bucket(
 ) -> Result<dto::CreateBucketOutput> {
     let (name, region) = (&input.bucket, &call.setting.region);
     let configuration = input.create_bucket_configuration.unwrap_or_default();
-    require!(
-        configuration.bucket.is_none() && configuration.location.is_none(),
-        NotImplemented,
-        "directory buckets are not supported"
-    );
     let wanted = configuration
         .location_constraint
         .as_ref()
@@ -104,6 +99,7 @@ pub(super) async fn create_bucket(
         created: call.now().shown,
         versioning,
         has_lock,
+        tags: tags::of_new_bucket(call)?,
         ..Settings::default()
     };
     let compose = holding(Compose::new().condition(Condition::IfAbsent), &settings);
@@ -115,7 +111,7 @@ pub(super) async fn create_bucket(
     {
         Err(refusal) if refusal.is_race() => {
             require!(
-                region == FIRST_REGION && !has_lock,
+                region == FIRST_REGION && !has_lock && settings.tags.is_empty(),
                 BucketAlreadyOwnedByYou,
                 "the bucket {name:?} exists already"
             );

@@ -1,11 +1,13 @@
 //! What every call has at hand: the back end, the caller, and the headers in both directions.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
-use http::{HeaderMap, HeaderName, HeaderValue};
-use s3s::{S3Request, TrailingHeaders};
+use bytes::Bytes;
+use http::{HeaderMap, HeaderName, HeaderValue, Uri};
+use s3s::{S3Request, S3Response, TrailingHeaders};
 use tokio::sync::Notify;
 
+use super::expiration::RuleCache;
 use crate::Batch;
 use crate::api::PrivateChunks;
 use crate::s3::error::Result;
@@ -24,14 +26,33 @@ pub(in crate::s3) struct Setting {
     pub window_bytes: Arc<dyn Fn() -> usize + Send + Sync>,
     pub rules_changed: Notify,
     pub md5_lanes: Md5Lanes,
+    pub rule_cache: RuleCache,
 }
+
+/// A request as its client signed it. `s3s` decodes only some of it.
+#[derive(Clone)]
+pub(in crate::s3) struct Received {
+    pub caller: Arc<Key>,
+    pub uri: Uri,
+    pub headers: HeaderMap,
+    pub trailers: Option<TrailingHeaders>,
+    /// Set only for a call that reads elements which `s3s` does not know.
+    pub xml: Arc<OnceLock<Bytes>>,
+}
+
+/// XML for the end of a reply's root element, which `s3s` would not write as it must be.
+#[derive(Clone)]
+pub(in crate::s3) struct MoreElements(pub Vec<u8>);
 
 pub(super) struct Call {
     pub setting: Arc<Setting>,
     pub caller: Arc<Key>,
+    uri: Uri,
+    pub xml: Option<Bytes>,
     pub headers: HeaderMap,
     pub trailers: Option<TrailingHeaders>,
     pub reply: HeaderMap,
+    pub more_elements: Option<MoreElements>,
 }
 
 /// A version that a request has named, and what was read to find it.
@@ -49,16 +70,30 @@ impl Found {
 }
 
 impl Call {
-    pub fn new<T>(setting: &Arc<Setting>, request: S3Request<T>) -> Result<(Self, T)> {
-        let caller = request.extensions.get::<Arc<Key>>().cloned();
+    pub fn new<T>(setting: &Arc<Setting>, mut request: S3Request<T>) -> Result<(Self, T)> {
+        let received = request.extensions.remove::<Arc<Received>>();
+        let received =
+            received.ok_or_else(|| refusal!(AccessDenied, "the request is not signed"))?;
+        let received = Arc::unwrap_or_clone(received);
         let call = Self {
             setting: setting.clone(),
-            caller: caller.ok_or_else(|| refusal!(AccessDenied, "the request is not signed"))?,
-            headers: request.headers,
-            trailers: request.trailing_headers,
+            caller: received.caller,
+            uri: received.uri,
+            xml: received.xml.get().cloned(),
+            headers: received.headers,
+            trailers: received.trailers,
             reply: HeaderMap::new(),
+            more_elements: None,
         };
         Ok((call, request.input))
+    }
+
+    pub fn respond<T>(self, output: T) -> S3Response<T> {
+        let mut response = S3Response::with_headers(output, self.reply);
+        if let Some(elements) = self.more_elements {
+            response.extensions.insert(elements);
+        }
+        response
     }
 
     pub fn backend(&self) -> &dyn PrivateChunks {
@@ -73,6 +108,21 @@ impl Call {
         self.headers
             .get(name)
             .and_then(|value| str::from_utf8(value.as_bytes()).ok())
+    }
+
+    /// All lines of a header as one, which is empty if there is none. A line that is not UTF-8 is
+    /// read as Latin-1.
+    pub fn joined_header(&self, name: &str) -> String {
+        let lines = self.headers.get_all(name).into_iter().map(|line| {
+            let latin_1 = |_| String::from_iter(line.as_bytes().iter().copied().map(char::from));
+            str::from_utf8(line.as_bytes()).map_or_else(latin_1, String::from)
+        });
+        Vec::from_iter(lines).join(",")
+    }
+
+    pub fn parameter(&self, name: &str) -> Option<String> {
+        let mut pairs = form_urlencoded::parse(self.uri.query()?.as_bytes());
+        Some(pairs.find(|pair| pair.0 == name)?.1.into())
     }
 
     pub fn reply_with(&mut self, name: &str, value: impl ToString) -> Result<()> {

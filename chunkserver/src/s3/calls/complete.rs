@@ -4,7 +4,7 @@ use s3s::dto::{self, CompletedPart};
 
 use super::conditions::Conditions;
 use super::put::new_version_id;
-use super::{Call, lock, multipart};
+use super::{Call, expiration, lock, multipart};
 use crate::s3::checksum::{Algorithm, Checksum, etag_of_parts, type_name, with_checksum};
 use crate::s3::error::Result;
 use crate::s3::model::cursor::Cursor;
@@ -16,7 +16,6 @@ use crate::s3::model::version::{Parts, Version};
 use crate::{Batch, Condition};
 
 const PART_BYTES_MIN: u64 = 5 << 20;
-const OBJECT_BYTES_MAX: u64 = 5 << 40;
 /// One batch deletes this many of the parts that the object leaves out.
 const UNUSED_AT_ONCE: usize = 64;
 
@@ -59,15 +58,18 @@ pub(super) async fn complete_multipart_upload(
     let completion = Completion {
         name: ObjectName::new(input.bucket, input.key)?,
         id: input.upload_id,
-        conditions: Conditions::of_write(input.if_match, input.if_none_match),
+        conditions: Conditions::of_write(call),
         wanted,
         size: input.mpu_object_size,
         checksum_type: input.checksum_type,
     };
     let version = retrying!(completion.attempt(call).await)?;
+    let size = version.parts.as_ref().map_or(0, |parts| parts.size);
+    let expiration = expiration::header_by_name(call, &completion.name, &version, size).await;
     let ObjectName { bucket, key } = completion.name;
     let output = dto::CompleteMultipartUploadOutput {
         location: Some(format!("/{bucket}/{}", urlencoding::encode(&key))),
+        expiration,
         bucket: Some(bucket),
         key: Some(key),
         e_tag: Some(version.e_tag()),
@@ -203,12 +205,7 @@ impl Completion {
             EntityTooSmall,
             "every part but the last needs 5 MiB or more"
         );
-        let size = used.iter().map(|&(_, size)| size).sum();
-        require!(
-            size <= OBJECT_BYTES_MAX,
-            EntityTooLarge,
-            "the object would have {size} bytes; the limit is 5 TiB"
-        );
+        let size: u64 = used.iter().map(|&(_, size)| size).sum();
         require!(
             self.size.is_none_or(|given| given == size as i64),
             InvalidRequest,

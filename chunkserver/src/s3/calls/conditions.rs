@@ -1,6 +1,8 @@
 //! The conditions of reads, copies and writes, and what the `append` role may replace.
 
 use s3s::dto::{ETagCondition, Timestamp};
+use time::OffsetDateTime;
+use time::format_description::well_known::Rfc2822;
 
 use super::Call;
 use crate::s3::error::Result;
@@ -10,12 +12,11 @@ use crate::s3::model::history::History;
 use crate::s3::model::record::micros_of;
 use crate::s3::model::version::Version;
 
-#[derive(Default)]
 pub(super) struct Conditions {
-    pub if_match: Option<ETagCondition>,
-    pub if_none_match: Option<ETagCondition>,
-    pub if_modified_since: Option<Timestamp>,
-    pub if_unmodified_since: Option<Timestamp>,
+    if_match: Option<String>,
+    if_none_match: Option<String>,
+    if_modified_since: Option<Timestamp>,
+    if_unmodified_since: Option<Timestamp>,
 }
 
 pub(super) fn matches(condition: &ETagCondition, version: &Version) -> bool {
@@ -24,12 +25,52 @@ pub(super) fn matches(condition: &ETagCondition, version: &Version) -> bool {
         .is_none_or(|etag| etag.value() == version.etag)
 }
 
+/// Whether a list of ETags has the version's. As in S3, the quotes may be left out.
+fn lists(etags: &str, version: &Version, takes_weak: bool) -> bool {
+    etags.split(',').map(str::trim).any(|etag| {
+        let strong = etag
+            .strip_prefix("W/")
+            .filter(|_| takes_weak)
+            .unwrap_or(etag);
+        etag == "*" || strong.trim_matches('"') == version.etag
+    })
+}
+
+/// RFC 9110 has a condition with any other text ignored.
+fn parse_date(text: &str) -> Option<Timestamp> {
+    match OffsetDateTime::parse(text, &Rfc2822) {
+        Ok(date) => Some(date.into()),
+        Err(_) => httpdate::parse_http_date(text).ok().map(Into::into),
+    }
+}
+
 impl Conditions {
-    pub fn of_write(if_match: Option<ETagCondition>, if_none_match: Option<ETagCondition>) -> Self {
+    /// From the headers whose names start with `prefix`.
+    fn of(call: &Call, prefix: &str) -> Self {
+        let text = |name| {
+            Some(call.joined_header(&format!("{prefix}{name}"))).filter(|text| !text.is_empty())
+        };
+        let date = |name| parse_date(&text(name)?);
         Self {
-            if_match,
-            if_none_match,
-            ..Self::default()
+            if_match: text("if-match"),
+            if_none_match: text("if-none-match"),
+            if_modified_since: date("if-modified-since"),
+            if_unmodified_since: date("if-unmodified-since"),
+        }
+    }
+
+    pub fn of_read(call: &Call) -> Self {
+        Self::of(call, "")
+    }
+
+    pub fn of_copy_source(call: &Call) -> Self {
+        Self::of(call, "x-amz-copy-source-")
+    }
+
+    pub fn of_write(call: &Call) -> Self {
+        Self {
+            if_modified_since: None,
+            ..Self::of(call, "")
         }
     }
 
@@ -39,7 +80,7 @@ impl Conditions {
         let is_newer =
             |time: &Timestamp| micros_of(version.last_modified()) > micros_of(time.clone());
         let is_expected = match &self.if_match {
-            Some(condition) => matches(condition, version),
+            Some(etags) => lists(etags, version, false),
             None => !self.if_unmodified_since.as_ref().is_some_and(is_newer),
         };
         require!(
@@ -48,7 +89,7 @@ impl Conditions {
             "the object does not meet the request's condition"
         );
         Ok(match &self.if_none_match {
-            Some(condition) => !matches(condition, version),
+            Some(etags) => !lists(etags, version, true),
             None => self.if_modified_since.as_ref().is_none_or(is_newer),
         })
     }

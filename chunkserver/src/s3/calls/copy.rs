@@ -7,8 +7,9 @@ use s3s::dto::{self, CopySource};
 
 use super::call::Found;
 use super::conditions::Conditions;
-use super::put::{self, BODY_BYTES_MAX, new_version_id};
-use super::{Call, multipart};
+use super::describe::{STORAGE_CLASS, describe, inherit_headers};
+use super::put::{BODY_BYTES_MAX, new_version_id};
+use super::{Call, expiration, multipart};
 use crate::s3::checksum::{Algorithm, Digested, Digests, with_checksum};
 use crate::s3::error::Result;
 use crate::s3::model::bucket::Versioning;
@@ -30,23 +31,8 @@ struct Origin {
     conditions: Conditions,
 }
 
-macro_rules! origin_of {
-    ($call:ident, $input:ident) => {
-        Origin::new(
-            $call,
-            $input.copy_source,
-            Conditions {
-                if_match: $input.copy_source_if_match,
-                if_none_match: $input.copy_source_if_none_match,
-                if_modified_since: $input.copy_source_if_modified_since,
-                if_unmodified_since: $input.copy_source_if_unmodified_since,
-            },
-        )
-    };
-}
-
 impl Origin {
-    fn new(call: &Call, source: CopySource, conditions: Conditions) -> Result<Self> {
+    fn new(call: &Call, source: CopySource) -> Result<Self> {
         let CopySource::Bucket {
             bucket,
             key,
@@ -62,7 +48,7 @@ impl Origin {
         Ok(Self {
             name: ObjectName::new(bucket, key)?,
             version_id,
-            conditions,
+            conditions: Conditions::of_copy_source(call),
         })
     }
 
@@ -92,6 +78,7 @@ async fn digest(
     {
         return Ok(Digested {
             etag: version.etag.clone(),
+            size: range.end,
             checksums: known.into_iter().collect(),
         });
     }
@@ -122,20 +109,14 @@ pub(super) async fn copy_object(
 ) -> Result<dto::CopyObjectOutput> {
     let (name, origin) = (
         ObjectName::new(input.bucket, input.key)?,
-        origin_of!(call, input)?,
+        Origin::new(call, input.copy_source)?,
     );
-    let etag = |name| {
-        call.header(name)
-            .map(str::parse)
-            .transpose()
-            .map_err(|_| refusal!(InvalidArgument, "{name} must be an ETag or *"))
-    };
-    let conditions = Conditions::of_write(etag("if-match")?, etag("if-none-match")?);
+    let conditions = Conditions::of_write(call);
     let algorithm = input
         .checksum_algorithm
         .map(|name| Algorithm::parse(name.as_str()))
         .transpose()?;
-    let (version, copy_source_version_id) =
+    let (version, source) =
         retrying!(try_copy(call, &origin, &name, &conditions, algorithm).await)?;
     let result = dto::CopyObjectResult {
         e_tag: Some(version.e_tag()),
@@ -147,21 +128,22 @@ pub(super) async fn copy_object(
         ..Default::default()
     };
     Ok(dto::CopyObjectOutput {
+        expiration: expiration::header_by_name(call, &name, &version, source.stored.size()).await,
         version_id: new_version_id(&version),
         copy_object_result: Some(with_checksum!(version.checksum, result)),
-        copy_source_version_id,
+        copy_source_version_id: source.version_id(),
         ..Default::default()
     })
 }
 
-/// Returns the new version, and the id of its source.
+/// Returns the new version, and its source.
 async fn try_copy(
     call: &Call,
     origin: &Origin,
     name: &ObjectName,
     conditions: &Conditions,
     algorithm: Option<Algorithm>,
-) -> Result<(Version, Option<String>)> {
+) -> Result<(Version, Found)> {
     let (found, opened) = origin.open(call).await?;
     let (source, history) = (&found.stored, call.history(name).await?);
     conditions.check_write(call, &history)?;
@@ -169,18 +151,21 @@ async fn try_copy(
         etag: source.value.etag.clone(),
         parts: source.value.parts.clone(),
         checksum: source.value.checksum.clone(),
-        ..put::describe(call, &history.bucket.value)?
+        ..describe(call, &history.bucket.value)?
     };
     if !replaces(call, "x-amz-tagging-directive")? {
         version.tags = source.value.tags.clone();
     }
     if !replaces(call, "x-amz-metadata-directive")? {
         require!(
-            *name != origin.name || origin.version_id.is_some() || algorithm.is_some(),
+            *name != origin.name
+                || origin.version_id.is_some()
+                || algorithm.is_some()
+                || call.header(STORAGE_CLASS).is_some(),
             InvalidRequest,
-            "a copy of an object onto itself must replace its metadata"
+            "a copy of an object onto itself must replace its metadata, or give a storage class"
         );
-        version.headers = source.value.headers.clone();
+        inherit_headers(&mut version, &source.value);
     }
     if algorithm.is_some_and(|algorithm| {
         version
@@ -221,7 +206,7 @@ async fn try_copy(
             .add(backend, version, Content::Copy(source), Batch::new())
             .await?
     };
-    Ok((version, found.version_id()))
+    Ok((version, found))
 }
 
 /// The new parts are condemned and held until the copy commits, so a crash leaves none behind.
@@ -315,7 +300,7 @@ pub(super) async fn upload_part_copy(
 ) -> Result<dto::UploadPartCopyOutput> {
     let (name, origin) = (
         ObjectName::new(input.bucket, input.key)?,
-        origin_of!(call, input)?,
+        Origin::new(call, input.copy_source)?,
     );
     let (id, number) = (&input.upload_id, multipart::part_number(input.part_number)?);
     let (digested, copy_source_version_id) = retrying!(

@@ -8,11 +8,12 @@ use http_body_util::StreamBody;
 use hyper::body::Frame;
 use s3s::dto::{self, Timestamp, TimestampFormat};
 
-use super::Call;
 use super::call::Found;
 use super::conditions::Conditions;
+use super::describe::storage_class;
 use super::list::{checksum_type, page_limit};
 use super::lock::hold_name;
+use super::{Call, expiration, range};
 use crate::s3::checksum::{Checksum, with_checksum};
 use crate::s3::error::{Refusal, Result};
 use crate::s3::model::names::ObjectName;
@@ -28,36 +29,28 @@ struct Read {
     conditions: Conditions,
     range: Option<dto::Range>,
     part_number: Option<i32>,
-    /// Headers that the reply is to have in place of the object's own.
-    overrides: [(&'static str, Option<String>); 6],
 }
 
+/// A parameter `response-NAME` gives the reply one of these in place of the object's own.
+const OVERRIDDEN_HEADERS: [&str; 6] = [
+    "cache-control",
+    "content-disposition",
+    "content-encoding",
+    "content-language",
+    "content-type",
+    "expires",
+];
+/// The headers of an object that a 304 repeats.
+const NOT_MODIFIED_HEADERS: [&str; 3] = ["cache-control", "expires", "x-amz-version-id"];
+
 macro_rules! read_of {
-    ($input:ident) => {
+    ($call:ident, $input:ident) => {
         Read {
             name: ObjectName::new($input.bucket, $input.key)?,
             version_id: $input.version_id,
-            conditions: Conditions {
-                if_match: $input.if_match,
-                if_none_match: $input.if_none_match,
-                if_modified_since: $input.if_modified_since,
-                if_unmodified_since: $input.if_unmodified_since,
-            },
-            range: $input.range,
+            conditions: Conditions::of_read($call),
+            range: range::parse(&$call.joined_header("range")),
             part_number: $input.part_number,
-            overrides: [
-                ("cache-control", $input.response_cache_control),
-                ("content-disposition", $input.response_content_disposition),
-                ("content-encoding", $input.response_content_encoding),
-                ("content-language", $input.response_content_language),
-                ("content-type", $input.response_content_type),
-                (
-                    "expires",
-                    $input
-                        .response_expires
-                        .map(|time| text_of(&time, TimestampFormat::HttpDate)),
-                ),
-            ],
         }
     };
 }
@@ -73,7 +66,7 @@ pub(super) async fn head_object(
     call: &mut Call,
     input: dto::HeadObjectInput,
 ) -> Result<dto::HeadObjectOutput> {
-    let read = read_of!(input);
+    let read = read_of!(call, input);
     retrying!(read.begin(call, false).await).map(|_| Default::default())
 }
 
@@ -81,7 +74,7 @@ pub(super) async fn get_object(
     call: &mut Call,
     input: dto::GetObjectInput,
 ) -> Result<dto::GetObjectOutput> {
-    let read = read_of!(input);
+    let read = read_of!(call, input);
     let Some(reading) = retrying!(read.begin(call, true).await)? else {
         return Ok(Default::default());
     };
@@ -137,16 +130,23 @@ impl Read {
             format!("\"{}\"", version.etag),
             text_of(&version.last_modified(), TimestampFormat::HttpDate),
         );
+        call.reply.clear();
+        describe(call, &found)?;
         if !self.conditions.is_wanted(version)? {
-            return Err(refusal!(NotModified, "Not Modified")
+            let mut refusal = refusal!(NotModified, "Not Modified")
                 .with_header("etag", &etag)
-                .with_header("last-modified", &modified));
+                .with_header("last-modified", &modified);
+            for name in NOT_MODIFIED_HEADERS {
+                if let Some(value) = call.reply.get(name) {
+                    refusal = refusal.with_header(name, &String::from_utf8_lossy(value.as_bytes()));
+                }
+            }
+            return Err(refusal);
         }
         let opened = match has_body || self.part_number.is_some() {
             true => Some(Opened::new(call.backend(), &self.name, found.stored.clone()).await?),
             false => None,
         };
-        call.reply.clear();
         let is_same = call
             .header("if-range")
             .is_none_or(|known| known == etag || known == modified);
@@ -154,6 +154,8 @@ impl Read {
             self.range.filter(|_| is_same),
             self.part_number.zip(opened.as_ref()),
         ) {
+            // The end of an empty object is all of it.
+            (Some(dto::Range::Suffix { length: 1.. }), _) if size == 0 => (None, None),
             (Some(range), _) => {
                 let range = range.check(size).ok().filter(|range| !range.is_empty());
                 let refusal = || {
@@ -184,7 +186,12 @@ impl Read {
                 version.checksum.as_ref().unwrap_or(&checksum).type_name(),
             )?;
         }
-        self.describe(call, &found)?;
+        if found.stored.chunk_key == self.name.current()
+            && let Some(text) =
+                expiration::header(call, &found.history.bucket, &self.name.key, version, size).await
+        {
+            call.reply_with("x-amz-expiration", text)?;
+        }
         match opened.filter(|_| has_body) {
             Some(opened) => opened
                 .read(call.setting.backend.clone(), range)
@@ -193,42 +200,48 @@ impl Read {
             None => Ok(None),
         }
     }
+}
 
-    fn describe(&self, call: &mut Call, found: &Found) -> Result<()> {
-        let version = &found.stored.value;
-        call.reply_with("accept-ranges", "bytes")?;
-        call.reply_with("content-type", "binary/octet-stream")?;
-        (version.headers.iter()).try_for_each(|(name, value)| call.reply_with(name, value))?;
-        let others = [
-            ("x-amz-version-id", found.version_id()),
-            (
-                "x-amz-tagging-count",
-                (!version.tags.is_empty()).then(|| version.tags.len().to_string()),
-            ),
-            (
-                "x-amz-object-lock-mode",
-                version
-                    .retention
-                    .map(|retention| retention.mode.name().into()),
-            ),
-            (
-                "x-amz-object-lock-retain-until-date",
-                version.retention.map(|retention| {
-                    text_of(&timestamp(retention.until), TimestampFormat::DateTime)
-                }),
-            ),
-            (
-                "x-amz-object-lock-legal-hold",
-                version.legal_hold.map(|is_on| hold_name(is_on).into()),
-            ),
-        ];
-        for (name, value) in others.iter().chain(&self.overrides) {
-            value
-                .iter()
-                .try_for_each(|value| call.reply_with(name, value))?;
-        }
-        Ok(())
+/// Sets the headers that say what is known about a version.
+fn describe(call: &mut Call, found: &Found) -> Result<()> {
+    let version = &found.stored.value;
+    call.reply_with("accept-ranges", "bytes")?;
+    call.reply_with("content-type", "binary/octet-stream")?;
+    (version.headers.iter()).try_for_each(|(name, value)| call.reply_with(name, value))?;
+    let others = [
+        ("x-amz-version-id", found.version_id()),
+        (
+            "x-amz-tagging-count",
+            (!version.tags.is_empty()).then(|| version.tags.len().to_string()),
+        ),
+        (
+            "x-amz-object-lock-mode",
+            version
+                .retention
+                .map(|retention| retention.mode.name().into()),
+        ),
+        (
+            "x-amz-object-lock-retain-until-date",
+            version
+                .retention
+                .map(|retention| text_of(&timestamp(retention.until), TimestampFormat::DateTime)),
+        ),
+        (
+            "x-amz-object-lock-legal-hold",
+            version.legal_hold.map(|is_on| hold_name(is_on).into()),
+        ),
+    ];
+    for (name, value) in &others {
+        value
+            .iter()
+            .try_for_each(|value| call.reply_with(name, value))?;
     }
+    for name in OVERRIDDEN_HEADERS {
+        if let Some(value) = call.parameter(&format!("response-{name}")) {
+            call.reply_with(name, value)?;
+        }
+    }
+    Ok(())
 }
 
 /// The range and the checksum of a part. An object that was put whole is its own first part.
@@ -319,9 +332,7 @@ pub(super) async fn get_object_attributes(
         }),
         e_tag: asked.contains(&"ETag").then(|| stored.value.e_tag()),
         object_size: asked.contains(&"ObjectSize").then(|| stored.size() as i64),
-        storage_class: asked
-            .contains(&"StorageClass")
-            .then(|| dto::StorageClass::from_static("STANDARD")),
+        storage_class: storage_class(&stored.value).filter(|_| asked.contains(&"StorageClass")),
         last_modified: Some(stored.value.last_modified()),
         version_id: found.version_id(),
         object_parts,

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use s3s::dto::{self, LifecycleRule};
+use s3s::dto::{self, LifecycleRule, TransitionDefaultMinimumObjectSize as Minimum};
 
 use super::Call;
 use crate::s3::error::Result;
@@ -12,16 +12,28 @@ use crate::s3::model::record::{DAY, micros_of, put_options};
 
 const RULES_MAX: usize = 1000;
 const RULES_BYTES_MAX: usize = 512 << 10;
+/// The first is S3's default.
+const MINIMUMS: [&str; 2] = [
+    Minimum::ALL_STORAGE_CLASSES_128K,
+    Minimum::VARIES_BY_STORAGE_CLASS,
+];
+
+fn shown_minimum(stored: Option<String>) -> Option<Minimum> {
+    Some(stored.map_or(Minimum::from_static(MINIMUMS[0]), Into::into))
+}
 
 pub(super) async fn get_bucket_lifecycle_configuration(
     call: &mut Call,
     input: dto::GetBucketLifecycleConfigurationInput,
 ) -> Result<dto::GetBucketLifecycleConfigurationOutput> {
-    let rules = retrying!(
-        lifecycle::read(
-            call.backend(),
-            &bucket::load(call.backend(), &input.bucket).await?
-        )
+    let (rules, settings) = retrying!(
+        async {
+            let bucket = bucket::load(call.backend(), &input.bucket).await?;
+            Ok((
+                lifecycle::read(call.backend(), &bucket).await?,
+                bucket.value,
+            ))
+        }
         .await
     )?;
     require!(
@@ -31,7 +43,7 @@ pub(super) async fn get_bucket_lifecycle_configuration(
     );
     Ok(dto::GetBucketLifecycleConfigurationOutput {
         rules: Some(rules),
-        ..Default::default()
+        transition_default_minimum_object_size: shown_minimum(settings.transition_minimum),
     })
 }
 
@@ -68,24 +80,34 @@ pub(super) async fn put_bucket_lifecycle_configuration(
         "the rules have {} bytes; the limit is {RULES_BYTES_MAX}",
         bytes.len()
     );
-    save(call, &input.bucket, bytes.into())
-        .await
-        .map(|()| Default::default())
+    let minimum = input.transition_default_minimum_object_size;
+    let minimum = minimum.as_ref().map(Minimum::as_str);
+    require!(
+        minimum.is_none_or(|minimum| MINIMUMS.contains(&minimum)),
+        InvalidArgument,
+        "x-amz-transition-default-minimum-object-size must be {}",
+        MINIMUMS.join(" or ")
+    );
+    save(call, &input.bucket, bytes.into(), minimum).await?;
+    Ok(dto::PutBucketLifecycleConfigurationOutput {
+        transition_default_minimum_object_size: shown_minimum(minimum.map(Into::into)),
+    })
 }
 
 pub(super) async fn delete_bucket_lifecycle(
     call: &mut Call,
     input: dto::DeleteBucketLifecycleInput,
 ) -> Result<dto::DeleteBucketLifecycleOutput> {
-    save(call, &input.bucket, bytes::Bytes::new())
+    save(call, &input.bucket, bytes::Bytes::new(), None)
         .await
         .map(|()| Default::default())
 }
 
-async fn save(call: &Call, name: &str, rules: bytes::Bytes) -> Result<()> {
+async fn save(call: &Call, name: &str, rules: bytes::Bytes, minimum: Option<&str>) -> Result<()> {
     retrying!(
         async {
-            let bucket = bucket::load(call.backend(), name).await?;
+            let mut bucket = bucket::load(call.backend(), name).await?;
+            bucket.value.transition_minimum = minimum.map(Into::into);
             let options = put_options(&bucket.value).condition(bucket.condition());
             Ok(call
                 .backend()
@@ -120,13 +142,6 @@ fn check_filter(rule: &LifecycleRule) -> Result<()> {
 }
 
 fn check_actions(rule: &LifecycleRule) -> Result<()> {
-    let moves = rule.transitions.iter().flatten().count()
-        + rule.noncurrent_version_transitions.iter().flatten().count();
-    require!(
-        moves == 0,
-        NotImplemented,
-        "there is one storage class, so transitions are not supported"
-    );
     require!(
         ["Enabled", "Disabled"].contains(&rule.status.as_str()),
         MalformedXML,

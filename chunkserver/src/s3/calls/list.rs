@@ -2,9 +2,11 @@
 
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use s3s::dto::{self, CommonPrefix, EncodingType};
+use s3s::xml::Serializer;
 
-use super::Call;
 use super::acl::{initiator, owner};
+use super::describe::storage_class;
+use super::{Call, MoreElements};
 use crate::s3::checksum::type_name;
 use crate::s3::error::Result;
 use crate::s3::model::cursor::{Cursor, Entry, Listed, Scope, Versions};
@@ -92,6 +94,15 @@ impl Listing {
         })
     }
 
+    /// In ListObjects, Java's SDK decodes the prefix and boto3 does not. So only the characters
+    /// that decoding would change are encoded.
+    fn lightly_encoded_prefix(&self) -> String {
+        match self.encoding_type {
+            Some(_) => self.prefix.replace('%', "%25").replace('+', "%2B"),
+            None => self.prefix.clone(),
+        }
+    }
+
     fn add_prefix(&mut self, prefix: &str) {
         self.prefixes.push(CommonPrefix {
             prefix: self.encode(prefix),
@@ -129,7 +140,7 @@ impl Listing {
                     size: Some(stored.size() as i64),
                     last_modified: Some(stored.value.last_modified()),
                     owner: owner().filter(|_| with_owner),
-                    storage_class: Some(dto::ObjectStorageClass::from_static("STANDARD")),
+                    storage_class: storage_class(&stored.value),
                     checksum_algorithm: algorithms(&stored),
                     checksum_type: checksum_type(&stored),
                     restore_status: None,
@@ -176,8 +187,7 @@ pub(super) async fn list_objects(
         is_truncated: Some(listing.is_truncated),
         contents: Some(contents),
         delimiter: listing.delimiter(),
-        // In this listing alone, clients do not decode the prefix.
-        prefix: Some(listing.prefix),
+        prefix: Some(listing.lightly_encoded_prefix()),
         common_prefixes: Some(listing.prefixes),
         encoding_type: listing.encoding_type,
         request_charged: None,
@@ -234,6 +244,40 @@ pub(super) async fn list_objects_v2(
     })
 }
 
+/// Adds a version or a delete marker to a listing. `s3s` would send all markers first, and a client
+/// that takes a key's first entry for its newest would then undo the wrong one.
+fn write_version(xml: &mut Vec<u8>, key: Option<String>, stored: &Stored, is_latest: bool) {
+    let version_id = Some(stored.value.public_id().into());
+    let last_modified = Some(stored.value.last_modified());
+    let mut writer = Serializer::new(xml);
+    let written = if stored.value.is_marker {
+        let marker = dto::DeleteMarkerEntry {
+            is_latest: Some(is_latest),
+            key,
+            last_modified,
+            owner: owner(),
+            version_id,
+        };
+        writer.content("DeleteMarker", &marker)
+    } else {
+        let version = dto::ObjectVersion {
+            is_latest: Some(is_latest),
+            key,
+            last_modified,
+            owner: owner(),
+            version_id,
+            e_tag: Some(stored.value.e_tag()),
+            size: Some(stored.size() as i64),
+            storage_class: storage_class(&stored.value),
+            checksum_algorithm: algorithms(stored),
+            checksum_type: checksum_type(stored),
+            restore_status: None,
+        };
+        writer.content("Version", &version)
+    };
+    written.expect("a vector takes any XML");
+}
+
 pub(super) async fn list_object_versions(
     call: &mut Call,
     input: dto::ListObjectVersionsInput,
@@ -266,7 +310,8 @@ pub(super) async fn list_object_versions(
         )
         .await
     )?;
-    let (mut versions, mut markers, mut last) = (Vec::new(), Vec::new(), None);
+    let mut entries = Vec::new();
+    let mut last = None;
     while let Some(Listed {
         key,
         stored,
@@ -283,35 +328,9 @@ pub(super) async fn list_object_versions(
             listing.add_prefix(&key);
             continue;
         };
-        let (key, is_latest) = (listing.encode(&key), Some(is_latest));
-        let (version_id, last_modified) = (
-            Some(stored.value.public_id().into()),
-            Some(stored.value.last_modified()),
-        );
-        if stored.value.is_marker {
-            markers.push(dto::DeleteMarkerEntry {
-                is_latest,
-                key,
-                last_modified,
-                owner: owner(),
-                version_id,
-            });
-        } else {
-            versions.push(dto::ObjectVersion {
-                is_latest,
-                key,
-                last_modified,
-                owner: owner(),
-                version_id,
-                e_tag: Some(stored.value.e_tag()),
-                size: Some(stored.size() as i64),
-                storage_class: Some(dto::ObjectVersionStorageClass::from_static("STANDARD")),
-                checksum_algorithm: algorithms(&stored),
-                checksum_type: checksum_type(&stored),
-                restore_status: None,
-            });
-        }
+        write_version(&mut entries, listing.encode(&key), &stored, is_latest);
     }
+    call.more_elements = Some(MoreElements(entries));
     let (next_key_marker, next_version_id_marker) =
         last.filter(|_| listing.is_truncated).unwrap_or_default();
     Ok(dto::ListObjectVersionsOutput {
@@ -323,8 +342,8 @@ pub(super) async fn list_object_versions(
         next_version_id_marker,
         max_keys: Some(listing.limit),
         is_truncated: Some(listing.is_truncated),
-        versions: Some(versions),
-        delete_markers: Some(markers),
+        versions: None,
+        delete_markers: None,
         delimiter: listing.delimiter(),
         common_prefixes: Some(listing.prefixes),
         encoding_type: listing.encoding_type,
@@ -378,7 +397,7 @@ pub(super) async fn list_multipart_uploads(
                 upload_id: Some(id),
                 initiator: initiator(&state),
                 owner: owner(),
-                storage_class: Some(dto::StorageClass::from_static("STANDARD")),
+                storage_class: storage_class(&state.version),
                 checksum_algorithm: state
                     .checksum
                     .map(|(algorithm, _)| dto::ChecksumAlgorithm::from_static(algorithm.name())),

@@ -1,5 +1,6 @@
 //! The S3 calls. Each is a function from its input to its output, in the file of its subject.
 
+mod absent;
 mod acl;
 mod bucket;
 mod call;
@@ -7,19 +8,22 @@ mod complete;
 mod conditions;
 mod copy;
 mod delete;
+mod describe;
+mod expiration;
 mod get;
 mod lifecycle;
 mod list;
 mod lock;
 mod multipart;
 mod put;
+mod range;
 mod tags;
 
 use std::sync::Arc;
 
 pub(super) use acl::OWNER;
 use call::Call;
-pub(super) use call::Setting;
+pub(super) use call::{MoreElements, Received, Setting};
 use s3s::{S3, S3Request, S3Response, S3Result, dto};
 
 pub(super) struct Calls(pub Arc<Setting>);
@@ -31,7 +35,7 @@ macro_rules! calls {
             async fn $name(&self, request: S3Request<dto::$input>) -> S3Result<S3Response<dto::$output>> {
                 let (mut call, input) = Call::new(&self.0, request)?;
                 let output = $module::$name(&mut call, input).await?;
-                Ok(S3Response::with_headers(output, call.reply))
+                Ok(call.respond(output))
             }
         )*}
     };
@@ -81,4 +85,24 @@ calls! {
     multipart::abort_multipart_upload(AbortMultipartUploadInput) -> AbortMultipartUploadOutput;
     multipart::list_parts(ListPartsInput) -> ListPartsOutput;
     complete::complete_multipart_upload(CompleteMultipartUploadInput) -> CompleteMultipartUploadOutput;
+    absent::get_bucket_policy(GetBucketPolicyInput) -> GetBucketPolicyOutput;
+    absent::get_bucket_policy_status(GetBucketPolicyStatusInput) -> GetBucketPolicyStatusOutput;
+    absent::get_bucket_cors(GetBucketCorsInput) -> GetBucketCorsOutput;
+    absent::get_bucket_website(GetBucketWebsiteInput) -> GetBucketWebsiteOutput;
+    absent::get_bucket_encryption(GetBucketEncryptionInput) -> GetBucketEncryptionOutput;
+    absent::get_bucket_replication(GetBucketReplicationInput) -> GetBucketReplicationOutput;
+    absent::get_bucket_ownership_controls(GetBucketOwnershipControlsInput) -> GetBucketOwnershipControlsOutput;
+    absent::get_public_access_block(GetPublicAccessBlockInput) -> GetPublicAccessBlockOutput;
+    absent::get_bucket_accelerate_configuration(GetBucketAccelerateConfigurationInput) -> GetBucketAccelerateConfigurationOutput;
+    absent::get_bucket_logging(GetBucketLoggingInput) -> GetBucketLoggingOutput;
+    absent::get_bucket_notification_configuration(GetBucketNotificationConfigurationInput) -> GetBucketNotificationConfigurationOutput;
+    absent::get_bucket_request_payment(GetBucketRequestPaymentInput) -> GetBucketRequestPaymentOutput;
+    absent::get_bucket_analytics_configuration(GetBucketAnalyticsConfigurationInput) -> GetBucketAnalyticsConfigurationOutput;
+    absent::list_bucket_analytics_configurations(ListBucketAnalyticsConfigurationsInput) -> ListBucketAnalyticsConfigurationsOutput;
+    absent::get_bucket_intelligent_tiering_configuration(GetBucketIntelligentTieringConfigurationInput) -> GetBucketIntelligentTieringConfigurationOutput;
+    absent::list_bucket_intelligent_tiering_configurations(ListBucketIntelligentTieringConfigurationsInput) -> ListBucketIntelligentTieringConfigurationsOutput;
+    absent::get_bucket_inventory_configuration(GetBucketInventoryConfigurationInput) -> GetBucketInventoryConfigurationOutput;
+    absent::list_bucket_inventory_configurations(ListBucketInventoryConfigurationsInput) -> ListBucketInventoryConfigurationsOutput;
+    absent::get_bucket_metrics_configuration(GetBucketMetricsConfigurationInput) -> GetBucketMetricsConfigurationOutput;
+    absent::list_bucket_metrics_configurations(ListBucketMetricsConfigurationsInput) -> ListBucketMetricsConfigurationsOutput;
 }

@@ -4,6 +4,7 @@ use s3s::dto;
 
 use super::acl::{initiator, owner};
 use super::conditions::Conditions;
+use super::describe::{describe, storage_class};
 use super::list::page_limit;
 use super::{Call, put};
 use crate::s3::checksum::{Algorithm, type_name, with_checksum};
@@ -85,10 +86,10 @@ pub(super) async fn create_multipart_upload(
     retrying!(
         async {
             let history = call.history(&name).await?;
-            Conditions::default().check_write(call, &history)?;
+            Conditions::of_write(call).check_write(call, &history)?;
             let state = UploadState {
                 creator: call.caller.access_key.clone(),
-                version: put::describe(call, &history.bucket.value)?,
+                version: describe(call, &history.bucket.value)?,
                 checksum,
                 is_frozen: false,
             };
@@ -223,7 +224,7 @@ pub(super) async fn list_parts(
         upload_id: Some(id),
         initiator: initiator(&state),
         owner: owner(),
-        storage_class: Some(dto::StorageClass::from_static("STANDARD")),
+        storage_class: storage_class(&state.version),
         checksum_algorithm: state
             .checksum
             .map(|(algorithm, _)| dto::ChecksumAlgorithm::from_static(algorithm.name())),

@@ -1,68 +1,21 @@
-//! PutObject, and what it shares with the other calls that take bytes or describe an object.
-
-use std::collections::BTreeMap;
+//! PutObject, and what it shares with the other calls that take bytes or make a version.
 
 use futures::StreamExt;
 use s3s::dto::{self, StreamingBlob};
 
 use super::conditions::Conditions;
-use super::{Call, lock, tags};
+use super::describe::describe;
+use super::{Call, expiration, lock};
 use crate::Batch;
 use crate::api::PrivateUpload;
 use crate::s3::checksum::{Algorithm, Digested, Digests, with_checksum};
 use crate::s3::error::{Refusal, Result};
-use crate::s3::model::bucket::Settings;
 use crate::s3::model::history::Content;
 use crate::s3::model::names::ObjectName;
 use crate::s3::model::version::Version;
 
 /// The most that one request may put, or copy into a part.
 pub(super) const BODY_BYTES_MAX: u64 = 5 << 30;
-const METADATA_BYTES_MAX: usize = 2048;
-const METADATA: &str = "x-amz-meta-";
-const KEPT_HEADERS: [&str; 6] = [
-    "cache-control",
-    "content-disposition",
-    "content-encoding",
-    "content-language",
-    "content-type",
-    "expires",
-];
-
-/// What the headers of a request say about its new object.
-pub(super) fn describe(call: &Call, settings: &Settings) -> Result<Version> {
-    let (mut headers, mut metadata_bytes) = (BTreeMap::<String, String>::new(), 0);
-    for (name, value) in &call.headers {
-        let own_name = name.as_str().strip_prefix(METADATA);
-        if own_name.is_some() || KEPT_HEADERS.contains(&name.as_str()) {
-            let value = str::from_utf8(value.as_bytes())
-                .map_err(|_| refusal!(InvalidArgument, "the header {name} is not UTF-8"))?;
-            metadata_bytes += own_name.map_or(0, |name| name.len() + value.len());
-            headers.insert(name.as_str().into(), value.into());
-        }
-    }
-    require!(
-        metadata_bytes <= METADATA_BYTES_MAX,
-        MetadataTooLarge,
-        "the metadata has {metadata_bytes} bytes; the limit is {METADATA_BYTES_MAX}"
-    );
-    // That encoding is the request's, and not the object's.
-    if let Some(encodings) = headers.remove("content-encoding") {
-        let kept: Vec<_> = encodings
-            .split(',')
-            .filter(|encoding| encoding.trim() != "aws-chunked")
-            .collect();
-        headers.insert("content-encoding".into(), kept.join(",").trim().into());
-    }
-    headers.retain(|name, value| !value.is_empty() || name.starts_with(METADATA));
-    let mut version = Version {
-        headers,
-        tags: tags::of_header(call)?,
-        ..Version::default()
-    };
-    lock::apply_headers(call, settings, &mut version)?;
-    Ok(version)
-}
 
 /// Takes a body into an upload of `chunk_key`, and verifies it. Also computes the checksum `also`.
 pub(super) async fn receive(
@@ -134,13 +87,12 @@ pub(super) async fn put_object(
     call: &mut Call,
     input: dto::PutObjectInput,
 ) -> Result<dto::PutObjectOutput> {
-    let (name, conditions) = (
-        ObjectName::new(input.bucket, input.key)?,
-        Conditions::of_write(input.if_match, input.if_none_match),
-    );
+    let name = ObjectName::new(input.bucket, input.key)?;
+    let conditions = Conditions::of_write(call);
     let history = call.history(&name).await?;
     conditions.check_write(call, &history)?;
     let described = describe(call, &history.bucket.value)?;
+    let bucket = history.bucket.clone();
     drop(history);
     let (mut upload, digested) = receive(
         call,
@@ -150,6 +102,7 @@ pub(super) async fn put_object(
         None,
     )
     .await?;
+    let size = digested.size;
     let version = Version {
         etag: digested.etag,
         checksum: digested.checksums.into_iter().next(),
@@ -173,6 +126,7 @@ pub(super) async fn put_object(
         .await
     )?;
     let output = dto::PutObjectOutput {
+        expiration: expiration::header(call, &bucket, &name.key, &version, size).await,
         e_tag: Some(version.e_tag()),
         version_id: new_version_id(&version),
         checksum_type: version

@@ -1,6 +1,7 @@
 //! The tags of objects and of buckets.
 
 use s3s::dto::{self, Tag};
+use s3s::xml::Deserializer;
 
 use super::Call;
 use crate::s3::error::Result;
@@ -35,8 +36,27 @@ fn checked(pairs: impl Iterator<Item = (String, String)>, count_max: usize) -> R
 
 /// The tags that a request gives a new object.
 pub(super) fn of_header(call: &Call) -> Result<Tags> {
-    let pairs = form_urlencoded::parse(call.header("x-amz-tagging").unwrap_or_default().as_bytes());
+    let header = call.joined_header("x-amz-tagging");
+    let pairs = form_urlencoded::parse(header.as_bytes());
     checked(pairs.into_owned(), OBJECT_TAGS_MAX)
+}
+
+/// The tags in the body of a CreateBucket.
+pub(super) fn of_new_bucket(call: &Call) -> Result<Tags> {
+    let Some(xml) = &call.xml else {
+        return Ok(Tags::new());
+    };
+    let mut tag_set = Vec::new();
+    let read = Deserializer::new(xml).element(|reader, _| {
+        reader.for_each_element(|reader, name| {
+            if name == b"Tags" {
+                tag_set.extend(reader.list_content::<Tag>("Tag")?);
+            }
+            Ok(())
+        })
+    });
+    read.map_err(|error| refusal!(MalformedXML, "the tags cannot be read: {error}"))?;
+    of_xml(dto::Tagging { tag_set }, BUCKET_TAGS_MAX)
 }
 
 fn of_xml(tagging: dto::Tagging, count_max: usize) -> Result<Tags> {

@@ -1,10 +1,8 @@
 //! Every operation that is served, with the role that it needs and the parameters that it takes.
-//! Anything else that a request asks for is refused, and never ignored.
 
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use http::HeaderMap;
 use s3s::S3Result;
 use s3s::access::{S3Access, S3AccessContext};
 use s3s::auth::{S3Auth, SecretKey};
@@ -12,9 +10,8 @@ use s3s::host::{S3Host, VirtualHost};
 
 use super::exchange::Shape::{self, Completion, Listing, Plain, Upload};
 use super::exchange::{Exchange, Resources};
-use super::gate;
-use crate::s3::calls::OWNER;
-use crate::s3::checksum::Algorithm;
+use super::rule::Rule;
+use crate::s3::calls::Received;
 use crate::s3::error::Result;
 use crate::s3::keys::Role::{self, Admin, Append, Read, Write};
 use crate::wire::chunk::LISTING_BYTES_MAX;
@@ -102,16 +99,72 @@ pub(in crate::s3) const OPERATIONS: &[(&str, Role, Shape, &str)] = &[
         Listing,
         "uploads delimiter encoding-type key-marker max-uploads prefix upload-id-marker",
     ),
+    ("GetBucketPolicy", Read, Plain, "policy"),
+    ("GetBucketPolicyStatus", Read, Plain, "policyStatus"),
+    ("GetBucketCors", Read, Plain, "cors"),
+    ("GetBucketWebsite", Read, Plain, "website"),
+    ("GetBucketEncryption", Read, Plain, "encryption"),
+    ("GetBucketReplication", Read, Plain, "replication"),
+    (
+        "GetBucketOwnershipControls",
+        Read,
+        Plain,
+        "ownershipControls",
+    ),
+    ("GetPublicAccessBlock", Read, Plain, "publicAccessBlock"),
+    (
+        "GetBucketAccelerateConfiguration",
+        Read,
+        Plain,
+        "accelerate",
+    ),
+    ("GetBucketLogging", Read, Plain, "logging"),
+    (
+        "GetBucketNotificationConfiguration",
+        Read,
+        Plain,
+        "notification",
+    ),
+    ("GetBucketRequestPayment", Read, Plain, "requestPayment"),
+    (
+        "GetBucketAnalyticsConfiguration",
+        Read,
+        Plain,
+        "analytics id",
+    ),
+    (
+        "ListBucketAnalyticsConfigurations",
+        Read,
+        Plain,
+        "analytics",
+    ),
+    (
+        "GetBucketIntelligentTieringConfiguration",
+        Read,
+        Plain,
+        "intelligent-tiering id",
+    ),
+    (
+        "ListBucketIntelligentTieringConfigurations",
+        Read,
+        Plain,
+        "intelligent-tiering",
+    ),
+    (
+        "GetBucketInventoryConfiguration",
+        Read,
+        Plain,
+        "inventory id",
+    ),
+    (
+        "ListBucketInventoryConfigurations",
+        Read,
+        Plain,
+        "inventory",
+    ),
+    ("GetBucketMetricsConfiguration", Read, Plain, "metrics id"),
+    ("ListBucketMetricsConfigurations", Read, Plain, "metrics"),
 ];
-
-/// The `x-amz-` headers that the calls heed, or that ask for nothing.
-const HEADERS: &str = "api-version bucket-object-lock-enabled bypass-governance-retention \
-    checksum-algorithm checksum-mode checksum-type content-sha256 copy-source copy-source-if-match \
-    copy-source-if-modified-since copy-source-if-none-match copy-source-if-unmodified-since \
-    copy-source-range date decoded-content-length max-parts metadata-directive mp-object-size \
-    object-attributes object-lock-legal-hold object-lock-mode object-lock-retain-until-date \
-    optional-object-attributes part-number-marker request-payer sdk-checksum-algorithm tagging \
-    tagging-directive te trailer user-agent if-match-size if-match-last-modified-time";
 
 #[derive(Clone)]
 pub(super) struct Access(pub Arc<Resources>);
@@ -157,13 +210,11 @@ impl S3Host for Access {
 
 impl Access {
     fn admit(&self, context: &mut S3AccessContext<'_>, exchange: &Exchange) -> Result<Shape> {
-        let credentials = context
-            .credentials()
-            .ok_or_else(|| refusal!(AccessDenied, "the request is not signed"))?;
-        let (key, path) = (
-            (self.0.keys)().get(&credentials.access_key)?,
-            context.s3_path(),
-        );
+        let received = context.extensions_mut().get::<Arc<Received>>().cloned();
+        let received =
+            received.ok_or_else(|| refusal!(AccessDenied, "the request is not signed"))?;
+        let key = &received.caller;
+        let path = context.s3_path();
         let mut facts = exchange.0.lock();
         facts.access_key = key.access_key.clone();
         facts.bucket = path.get_bucket_name().unwrap_or_default().into();
@@ -176,56 +227,12 @@ impl Access {
             found.ok_or_else(|| refusal!(NotImplemented, "{name} is not supported"))?;
         (facts.operation, facts.shape) = (name, shape);
         key.check_role(role, name)?;
-        for (parameter, _) in gate::query(context.uri()) {
-            let is_known = parameter.to_ascii_lowercase().starts_with("x-amz-")
-                || parameters
-                    .split(' ')
-                    .chain(["x-id"])
-                    .any(|known| known == parameter);
-            require!(
-                is_known,
-                NotImplemented,
-                "{name} does not take the parameter {parameter:?}"
-            );
-        }
-        check_headers(context.headers())?;
-        context.extensions_mut().insert(key);
+        let rule = Rule {
+            operation: name,
+            method: context.method(),
+        };
+        facts.ignored.parameters = rule.check_parameters(&received.uri, parameters)?;
+        facts.ignored.headers = rule.check_headers(&received.headers)?;
         Ok(shape)
     }
-}
-
-fn check_headers(headers: &HeaderMap) -> Result<()> {
-    for (header, value) in headers {
-        let Some(name) = header.as_str().strip_prefix("x-amz-") else {
-            continue;
-        };
-        let is_supported = match name {
-            "expected-bucket-owner" | "source-expected-bucket-owner" => {
-                require!(
-                    value == OWNER,
-                    AccessDenied,
-                    "every bucket's owner is {OWNER:?}"
-                );
-                true
-            }
-            "acl" => ["", "private", "bucket-owner-full-control"]
-                .iter()
-                .any(|known| value == known),
-            "object-ownership" => value == "BucketOwnerEnforced",
-            "storage-class" => value == "STANDARD" || value.is_empty(),
-            _ => {
-                name.starts_with("meta-")
-                    || HEADERS.split(' ').any(|known| known == name)
-                    || Algorithm::ALL
-                        .iter()
-                        .any(|algorithm| header == algorithm.header())
-            }
-        };
-        require!(
-            is_supported,
-            NotImplemented,
-            "the header {header} asks for something that is not supported"
-        );
-    }
-    Ok(())
 }

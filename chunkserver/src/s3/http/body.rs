@@ -14,6 +14,7 @@ use s3s::crypto::{Checksum, Sha256};
 use super::exchange::{Exchange, Resources, Shape};
 use super::framing::Framing;
 use super::raw::Raw;
+use super::rule;
 use crate::s3::checksum::{Algorithm, Digests};
 use crate::s3::error::{Refusal, Result};
 use crate::s3::md5::Md5Lanes;
@@ -85,6 +86,12 @@ async fn read_xml(
     resources: Arc<Resources>,
     shape: Shape,
 ) -> Result<Bytes> {
+    let payload = headers.get("x-amz-content-sha256");
+    require!(
+        payload.is_none_or(|payload| !payload.as_bytes().starts_with(b"STREAMING-")),
+        NotImplemented,
+        "only an object or a part may be sent in aws-chunked encoding"
+    );
     let length = headers
         .get(CONTENT_LENGTH)
         .and_then(|value| value.to_str().ok()?.parse().ok());
@@ -128,10 +135,15 @@ async fn read_xml(
         MalformedXML,
         "the XML has {tags} tags; the limit is {XML_TAGS_MAX}"
     );
+    rule::check_elements(&xml)?;
     let bytes = 3 * length + TAG_BYTES * tags;
     if bytes > UNLEASED_BYTES_MAX {
         let lease = resources.documents.lease(bytes).await;
         raw.exchange.0.lock().lease = Some(lease);
+    }
+    let facts = raw.exchange.0.lock();
+    if facts.operation == "CreateBucket" {
+        facts.kept_xml.get_or_init(|| xml.clone());
     }
     Ok(xml)
 }

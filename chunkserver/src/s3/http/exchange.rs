@@ -1,9 +1,10 @@
 //! What is known about one request as it passes through `s3s`, and its line in the log.
 
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use bytes::Bytes;
 use http::{Method, StatusCode};
 use parking_lot::Mutex;
 use tokio::time::Instant;
@@ -55,6 +56,13 @@ pub(in crate::s3) enum Shape {
     Listing,
 }
 
+/// How many unknown things a request carried without being refused.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Ignored {
+    pub headers: u64,
+    pub parameters: u64,
+}
+
 #[derive(Default)]
 pub(super) struct Facts {
     /// Empty until the request is known to be signed.
@@ -64,6 +72,9 @@ pub(super) struct Facts {
     pub bucket: String,
     pub key: String,
     pub has_unread_body: bool,
+    pub ignored: Ignored,
+    /// The body of a CreateBucket, whose tags `s3s` does not decode.
+    pub kept_xml: Arc<OnceLock<Bytes>>,
     /// Why the body could not be read. `s3s` would call any such failure an internal error.
     pub failure: Option<Refusal>,
     /// Held until the reply has been sent.

@@ -5,23 +5,23 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use futures::StreamExt;
-use http::header::{CONNECTION, CONTENT_LENGTH, CONTENT_RANGE};
-use http::{HeaderValue, Request, Response, StatusCode};
+use http::header::{CONNECTION, CONTENT_LENGTH};
+use http::{HeaderValue, Request, Response};
 use http_body_util::StreamBody;
 use hyper::body::Frame;
 use s3s::Body;
 use s3s::service::{S3Service, S3ServiceBuilder};
-use s3s::xml::Deserializer;
 use tokio::sync::mpsc;
 use tokio::time::Instant;
 use tokio_stream::wrappers::ReceiverStream;
 
 use super::access::Access;
-use super::exchange::{Exchange, Link, Record, Resources};
-use super::{body, gate, upkeep};
+use super::exchange::{Exchange, Ignored, Link, Record, Resources};
+use super::health::Health;
+use super::signed::{SecondPass, check_region};
+use super::{body, gate, reply, upkeep};
 use crate::api::Private;
 use crate::s3::calls::{Calls, Setting};
-use crate::s3::error::Refusal;
 use crate::wire::invalid;
 use crate::wire::lease::Lease;
 use crate::{Chunks, Result};
@@ -37,6 +37,7 @@ struct Signed;
 
 pub(crate) struct Front {
     service: S3Service,
+    health: Health,
     setting: Arc<Setting>,
     resources: Arc<Resources>,
 }
@@ -51,17 +52,24 @@ impl Front {
             window_bytes: resources.window_bytes.clone(),
             rules_changed: Default::default(),
             md5_lanes: Default::default(),
+            rule_cache: Default::default(),
         });
         let resources = Arc::new(resources);
-        let (access, mut builder) = (
-            Access(resources.clone()),
-            S3ServiceBuilder::new(Calls(setting.clone())),
-        );
-        builder.set_auth(access.clone());
-        builder.set_host(access.clone());
-        builder.set_access(access);
+        let builder = || {
+            let mut builder = S3ServiceBuilder::new(Calls(setting.clone()));
+            builder.set_auth(Access(resources.clone()));
+            builder.set_host(Access(resources.clone()));
+            builder.set_access(Access(resources.clone()));
+            builder
+        };
+        let mut first_pass = builder();
+        first_pass.set_route(SecondPass {
+            decoder: builder().build(),
+            resources: resources.clone(),
+        });
         Ok(Self {
-            service: builder.build(),
+            service: first_pass.build(),
+            health: Health::default(),
             setting,
             resources,
         })
@@ -77,8 +85,17 @@ impl Front {
         response.extensions().get::<Signed>().is_some()
     }
 
+    /// What was ignored in the request that has this reply.
+    pub fn ignored(response: &Response<Body>) -> Ignored {
+        response.extensions().get().copied().unwrap_or_default()
+    }
+
     pub async fn answer(&self, request: Request<Body>, link: &Link) -> Response<Body> {
-        let ((mut head, body), exchange) = (request.into_parts(), Exchange::default());
+        let (mut head, body) = request.into_parts();
+        if let Some(response) = self.health.answer(&head, &*self.setting.backend).await {
+            return response;
+        }
+        let exchange = Exchange::default();
         let mut record = Record {
             resources: &self.resources,
             exchange: exchange.clone(),
@@ -90,7 +107,8 @@ impl Front {
             version_id: None,
             error: None,
         };
-        let screened = gate::screen(&mut head);
+        let screened = gate::screen(&mut head)
+            .and_then(|()| check_region(&head.headers, &self.resources.region));
         let body = body::guard(body, &head.headers, &self.resources, &exchange);
         head.extensions.insert(exchange.clone());
         let outcome = match screened {
@@ -103,8 +121,8 @@ impl Front {
             .failure
             .take()
             .map_or(outcome, Err)
-            .unwrap_or_else(render);
-        correct(&mut response, facts.operation);
+            .unwrap_or_else(reply::render);
+        record.error = reply::mend(&mut response, facts.operation, &record.id);
         if facts.has_unread_body {
             response
                 .headers_mut()
@@ -113,6 +131,7 @@ impl Front {
         if !facts.access_key.is_empty() {
             response.extensions_mut().insert(Signed);
         }
+        response.extensions_mut().insert(facts.ignored);
         let lease = facts.lease.take();
         drop(facts);
         record.note(&mut response);
@@ -136,50 +155,7 @@ impl Record<'_> {
         self.version_id = version_id.and_then(|id| Some(id.to_str().ok()?.into()));
         let id = self.id.parse().expect("the id is hexadecimal");
         response.headers_mut().insert("x-amz-request-id", id);
-        if let Some(xml) = response
-            .body()
-            .bytes()
-            .filter(|_| !response.status().is_success())
-        {
-            let xml = String::from_utf8_lossy(&xml);
-            let text = |name: &str| {
-                let element = &xml.as_bytes()[xml.find(&format!("<{name}>"))?..];
-                Deserializer::new(element)
-                    .named_element(name, Deserializer::content)
-                    .ok()
-            };
-            self.error = text("Message").or(text("Code"));
-            let end = format!("<RequestId>{}</RequestId></Error>", self.id);
-            *response.body_mut() = xml.replace("</Error>", &end).into();
-        }
     }
-}
-
-/// Mends the replies in which `s3s` departs from S3.
-fn correct(response: &mut Response<Body>, operation: &str) {
-    if response.status() != StatusCode::OK {
-        return;
-    }
-    // A range of a HEAD gets the status of the whole.
-    if response.headers().contains_key(CONTENT_RANGE) {
-        *response.status_mut() = StatusCode::PARTIAL_CONTENT;
-    }
-    // This is the one reply whose ETag has no quotes.
-    if let Some(xml) = response
-        .body()
-        .bytes()
-        .filter(|_| operation == "GetObjectAttributes")
-    {
-        let xml = String::from_utf8_lossy(&xml).replace("<ETag>\"", "<ETag>");
-        *response.body_mut() = xml.replace("\"</ETag>", "</ETag>").into();
-    }
-}
-
-fn render(refusal: Refusal) -> Response<Body> {
-    refusal
-        .0
-        .to_http_response()
-        .expect("a vector takes any XML")
 }
 
 /// Keeps the lease until the bytes are sent. If the client stalls while others wait for that

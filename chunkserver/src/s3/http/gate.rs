@@ -9,6 +9,8 @@ use http::{HeaderName, HeaderValue, Method, Uri};
 use crate::s3::error::Result;
 
 const SCHEME: &str = "AWS4-HMAC-SHA256";
+/// The JavaScript SDK presigns a put before it knows the body, with the CRC32 of no bytes.
+const EMPTY_CRC32: (&str, &str) = ("x-amz-checksum-crc32", "AAAAAA==");
 const PARAMETERS_MAX: usize = 64;
 const PRESIGNED_SECONDS_MAX: i64 = 7 * 24 * 3600;
 /// The parameters of a presigned URL that are part of its signature.
@@ -65,6 +67,7 @@ pub(super) fn screen(head: &mut Parts) -> Result<()> {
             .strip_prefix("x-amz-")
             .is_some_and(|rest| !SIGNATURE_PARAMETERS.contains(&rest))
             && !is_signed(&name)
+            && (&*name, &*value) != EMPTY_CRC32
         {
             let header = HeaderName::try_from(&name)
                 .ok()
@@ -94,7 +97,8 @@ fn signed_headers(head: &Parts) -> Result<String> {
     require!(
         !is_old,
         InvalidRequest,
-        "only signature version 4 is supported; use {SCHEME}"
+        // s3cmd looks for these very words, which are those of S3.
+        "The authorization mechanism you have provided is not supported. Please use {SCHEME}."
     );
     match (authorization, parameter("X-Amz-Signature")) {
         (Some(text), None) => {

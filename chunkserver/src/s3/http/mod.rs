@@ -7,7 +7,11 @@ mod exchange;
 mod framing;
 mod front;
 mod gate;
+mod health;
 mod raw;
+mod reply;
+mod rule;
+mod signed;
 mod upkeep;
 
 #[cfg(test)]

@@ -19,6 +19,9 @@ pub struct Settings {
     pub has_lock: bool,
     pub default_retention: Option<DefaultRetention>,
     pub tags: Tags,
+    /// What the lifecycle rules were put with. Tools compare it, and nothing else uses it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub transition_minimum: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

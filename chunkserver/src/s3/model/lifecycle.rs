@@ -79,20 +79,42 @@ impl<'a> Filter<'a> {
         }
     }
 
-    fn matches(&self, key: &str, stored: &Stored) -> bool {
+    fn matches(&self, key: &str, version: &Version, size: u64) -> bool {
         let has = |tag: &&Tag| {
-            let value = tag
-                .key
-                .as_ref()
-                .and_then(|name| stored.value.tags.get(name));
+            let value = tag.key.as_ref().and_then(|name| version.tags.get(name));
             value.is_some_and(|value| value == tag.value.as_deref().unwrap_or_default())
         };
-        let size = stored.size() as i64;
+        let size = size as i64;
         key.starts_with(self.prefix)
             && self.tags.iter().all(has)
             && self.larger_than.is_none_or(|limit| size > limit)
             && self.smaller_than.is_none_or(|limit| size < limit)
     }
+}
+
+/// As in S3, a period ends at the first midnight in UTC after its days have passed.
+fn period_end(since: Micros, days: i32) -> Micros {
+    ((since + DAY - 1) / DAY + Micros::from(days)).saturating_mul(DAY)
+}
+
+/// When the rules expire an object if it stays current, and which of them does.
+pub fn first_expiry<'a>(
+    rules: &'a [LifecycleRule],
+    key: &str,
+    version: &Version,
+    size: u64,
+) -> Option<(Micros, &'a LifecycleRule)> {
+    let expiries = rules.iter().filter_map(|rule| {
+        let expiration = rule.expiration.as_ref()?;
+        let after_days = expiration
+            .days
+            .map(|days| period_end(version.created(), days));
+        let time = after_days.or(expiration.date.clone().map(micros_of))?;
+        let applies =
+            rule.status.as_str() == "Enabled" && Filter::of(rule).matches(key, version, size);
+        applies.then_some((time, rule))
+    });
+    expiries.min_by_key(|&(time, _)| time)
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -150,9 +172,8 @@ async fn expire(backend: &Backend, name: &str, bucket: &Bucket, now: Micros) -> 
 }
 
 impl Pass<'_> {
-    /// As in S3, a period ends at the first midnight in UTC after its days have passed.
     fn has_passed(&self, since: Micros, days: Option<i32>) -> bool {
-        days.is_some_and(|days| (since + DAY - 1) / DAY + Micros::from(days) <= self.now / DAY)
+        days.is_some_and(|days| period_end(since, days) <= self.now)
     }
 
     async fn abort_uploads(&self) -> Result<()> {
@@ -195,7 +216,7 @@ impl Pass<'_> {
         let mut rules = self
             .rules
             .iter()
-            .filter(|(_, filter)| filter.matches(key, stored));
+            .filter(|(_, filter)| filter.matches(key, &stored.value, stored.size()));
         rules.find_map(|(rule, _)| {
             if let Some((since, newer)) = successor {
                 let rule = rule.noncurrent_version_expiration.as_ref()?;

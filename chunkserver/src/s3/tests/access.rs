@@ -34,7 +34,27 @@ const CALLS: &str = "\
     UploadPartCopy append PUT /box/a?partNumber=1&uploadId=1, \
     CompleteMultipartUpload append POST /box/a?uploadId=1, \
     AbortMultipartUpload append DELETE /box/a?uploadId=1, ListParts read GET /box/a?uploadId=1, \
-    ListMultipartUploads read GET /box?uploads";
+    ListMultipartUploads read GET /box?uploads, \
+    GetBucketPolicy read GET /box?policy, \
+    GetBucketPolicyStatus read GET /box?policyStatus, \
+    GetBucketCors read GET /box?cors, \
+    GetBucketWebsite read GET /box?website, \
+    GetBucketEncryption read GET /box?encryption, \
+    GetBucketReplication read GET /box?replication, \
+    GetBucketOwnershipControls read GET /box?ownershipControls, \
+    GetPublicAccessBlock read GET /box?publicAccessBlock, \
+    GetBucketAccelerateConfiguration read GET /box?accelerate, \
+    GetBucketLogging read GET /box?logging, \
+    GetBucketNotificationConfiguration read GET /box?notification, \
+    GetBucketRequestPayment read GET /box?requestPayment, \
+    GetBucketAnalyticsConfiguration read GET /box?analytics&id=1, \
+    ListBucketAnalyticsConfigurations read GET /box?analytics, \
+    GetBucketIntelligentTieringConfiguration read GET /box?intelligent-tiering&id=1, \
+    ListBucketIntelligentTieringConfigurations read GET /box?intelligent-tiering, \
+    GetBucketInventoryConfiguration read GET /box?inventory&id=1, \
+    ListBucketInventoryConfigurations read GET /box?inventory, \
+    GetBucketMetricsConfiguration read GET /box?metrics&id=1, \
+    ListBucketMetricsConfigurations read GET /box?metrics";
 
 fn copying<'a>(request: Request<'a>, source: &str) -> Request<'a> {
     request.header("x-amz-copy-source", source)
@@ -201,7 +221,7 @@ async fn a_signature_covers_every_header_and_does_not_last() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn what_is_not_supported_is_never_ignored() {
+async fn a_protection_that_is_not_supported_is_never_ignored() {
     let rig = Rig::new().await;
     for (name, value) in [
         ("acl", "public-read"),
@@ -209,7 +229,6 @@ async fn what_is_not_supported_is_never_ignored() {
         ("server-side-encryption", "AES256"),
         ("server-side-encryption-customer-algorithm", "AES256"),
         ("storage-class", "GLACIER"),
-        ("website-redirect-location", "/b"),
         ("write-offset-bytes", "0"),
         ("checksum-xxhash64", "AAAAAAAAAAA="),
     ] {

@@ -203,7 +203,7 @@ impl<'a> Request<'a> {
             self.query()
         ));
         for (name, value) in &self.headers {
-            request = request.header(name, value);
+            request = request.header(name, value.as_bytes());
         }
         let link = Link {
             peer: ([127, 0, 0, 1], 1).into(),

@@ -25,6 +25,8 @@ pub(in crate::server) struct Metrics {
 
 #[cfg(feature = "s3")]
 pub(in crate::server) struct S3Metrics {
+    pub ignored_headers: IntCounter,
+    pub ignored_parameters: IntCounter,
     requests: IntCounterVec,
     durations: HistogramVec,
     connections: IntGauge,
@@ -114,11 +116,21 @@ impl S3Metrics {
             "The time until the reply to an S3 request began.",
         );
         let durations = durations.buckets(DURATION_BUCKETS_SECONDS.into());
+        let ignored = Opts::new(
+            "s3_ignored_total",
+            "Unknown headers and parameters of S3 requests that were ignored.",
+        );
+        let ignored = register(registry, IntCounterVec::new(ignored, &["kind"]));
+        let requests = register(
+            registry,
+            IntCounterVec::new(requests, &["operation", "status"]),
+        );
+        // The alert on failures has a series from the start.
+        requests.with_label_values(&["Unknown", "500"]);
         Self {
-            requests: register(
-                registry,
-                IntCounterVec::new(requests, &["operation", "status"]),
-            ),
+            ignored_headers: ignored.with_label_values(&["header"]),
+            ignored_parameters: ignored.with_label_values(&["parameter"]),
+            requests,
             durations: register(registry, HistogramVec::new(durations, &["operation"])),
             connections: register(
                 registry,

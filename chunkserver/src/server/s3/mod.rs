@@ -1,5 +1,6 @@
 //! The S3 listener: its HTTP/1.1 connections, and what the front gets from the server.
 
+mod continuing;
 mod options;
 
 use std::convert::Infallible;
@@ -20,6 +21,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
+use self::continuing::Interim;
 use super::Context;
 use super::activity::{Activity, Busy};
 use super::listener::{self, Io, Listener, Peer};
@@ -34,11 +36,9 @@ const LINGER: Duration = Duration::from_secs(30);
 const LINGER_PAUSE: Duration = Duration::from_secs(1);
 
 pub(super) fn front(context: &Arc<Context>, options: &S3Options) -> Result<Front> {
-    let (access, windows, counting) = (
-        context.access.clone(),
-        context.memory.windows.clone(),
-        context.clone(),
-    );
+    let access = context.access.clone();
+    let windows = context.memory.windows.clone();
+    let counting = context.clone();
     let resources = Resources {
         region: options.region.clone(),
         domain: options.domain.clone(),
@@ -119,11 +119,20 @@ async fn exchange(
     io: &mut Box<dyn Io>,
     retired: impl Future<Output = ()>,
 ) -> hyper::Result<()> {
+    let interim = Interim::default();
     // Boxed, so that an idle connection does not pay for the state of a request.
     let service = service_fn(|request: http::Request<Incoming>| {
         Box::pin(async {
             let busy = activity.begin_request();
+            interim.send_if_expected(&request).await;
             let response = front.answer(request.map(Into::into), link).await;
+            let ignored = Front::ignored(&response);
+            context.metrics.s3.ignored_headers.inc_by(ignored.headers);
+            context
+                .metrics
+                .s3
+                .ignored_parameters
+                .inc_by(ignored.parameters);
             if Front::was_signed(&response) {
                 activity.note_authenticated();
             }
@@ -138,7 +147,7 @@ async fn exchange(
             .timer(TokioTimer::new())
             .header_read_timeout(context.options.idle_timeout)
             .max_buf_size(window.clamp(BUFFER_BYTES_MIN, BUFFER_BYTES_MAX))
-            .serve_connection(TokioIo::new(io), service)
+            .serve_connection(TokioIo::new(interim.wrap(io)), service)
     );
     tokio::select! {
         outcome = &mut connection => return outcome,

@@ -2,6 +2,8 @@
 
 use std::path::PathBuf;
 
+use s3s::region::Region;
+
 use crate::Result;
 use crate::s3::Keys;
 use crate::wire::invalid;
@@ -44,17 +46,20 @@ impl S3Options {
 
     /// A reload may revoke every key, but to start with none is a mistake.
     pub(in crate::server) fn check(&self) -> Result<()> {
-        for (what, name) in [
-            ("region", Some(&self.region)),
-            ("domain", self.domain.as_ref()),
-        ] {
-            let is_allowed = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
-            if let Some(name) = name.filter(|name| name.is_empty() || !name.chars().all(is_allowed))
-            {
-                return Err(invalid(format!(
-                    "the S3 {what} {name:?} must be a name of letters, digits and characters of -_."
-                )));
-            }
+        if self.region.parse::<Region>().is_err() {
+            return Err(invalid(format!(
+                "no request could be signed for the S3 region {:?}; give it a name of small \
+                 letters, digits and hyphens",
+                self.region
+            )));
+        }
+        let is_allowed = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
+        if let Some(domain) = &self.domain
+            && (domain.is_empty() || !domain.chars().all(is_allowed))
+        {
+            return Err(invalid(format!(
+                "the S3 domain {domain:?} must be a name of letters, digits and characters of -_."
+            )));
         }
         if self.read_keys()?.is_empty() {
             let path = self.keys_file.display();
@@ -63,5 +68,20 @@ impl S3Options {
             )));
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::S3Options;
+
+    #[test]
+    fn a_region_that_no_signature_can_name_is_refused() {
+        for (region, is_refused) in [("DC1", true), ("dc_1", true), ("", true), ("dc-1", false)] {
+            // The check of the keys comes later, and fails too.
+            let options = S3Options::new("127.0.0.1:0", "").region(region);
+            let error = options.check().unwrap_err().to_string();
+            assert_eq!(error.contains("S3 region"), is_refused, "{error}");
+        }
     }
 }

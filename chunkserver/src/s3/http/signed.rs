@@ -1,0 +1,132 @@
+//! The step between checking a request's signature and decoding it.
+//!
+//! `s3s` refuses many headers that HTTP allows, such as `Expires: 0` or a list of ranges. They are
+//! signed, so they cannot be taken out beforehand. A request therefore passes through `s3s` twice:
+//! once for its signature, and then without those headers, which the calls read for themselves.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use http::header::AUTHORIZATION;
+use http::{Extensions, HeaderMap, Method, Request, Uri};
+use s3s::region::Region;
+use s3s::route::S3Route;
+use s3s::service::S3Service;
+use s3s::{Body, S3Request, S3Response, S3Result};
+
+use super::exchange::{Exchange, Resources};
+use crate::s3::calls::Received;
+use crate::s3::error::Result;
+
+/// The second pass sees no header whose name starts with one of these.
+const WITHHELD_HEADERS: [&str; 13] = [
+    "authorization",
+    "cache-control",
+    "content-disposition",
+    "content-encoding",
+    "content-language",
+    "content-type",
+    "expires",
+    "if-",
+    "range",
+    "x-amz-copy-source-if-",
+    "x-amz-meta-",
+    "x-amz-tagging",
+    "x-amz-website-",
+];
+const WITHHELD_PARAMETERS: [&str; 2] = ["X-Amz-Signature", "response-"];
+
+/// Takes every request whose signature is right, and hands it to the `decoder`.
+pub(super) struct SecondPass {
+    pub decoder: S3Service,
+    pub resources: Arc<Resources>,
+}
+
+#[async_trait]
+impl S3Route for SecondPass {
+    fn is_match(&self, _: &Method, _: &Uri, _: &HeaderMap, _: &mut Extensions) -> bool {
+        true
+    }
+
+    async fn call(&self, request: S3Request<Body>) -> S3Result<S3Response<Body>> {
+        let response = self.decoder.call(self.reduce(request)?).await;
+        let response = response.map_err(|error| refusal!(InternalError, "{error:?}"))?;
+        let (head, output) = response.into_parts();
+        Ok(S3Response {
+            output,
+            status: Some(head.status),
+            headers: head.headers,
+            extensions: head.extensions,
+        })
+    }
+}
+
+impl SecondPass {
+    /// The request for the second pass. It holds the whole one as a [`Received`].
+    fn reduce(&self, whole: S3Request<Body>) -> Result<Request<Body>> {
+        let credentials = whole.credentials.as_ref();
+        let credentials =
+            credentials.ok_or_else(|| refusal!(AccessDenied, "the request is not signed"))?;
+        let caller = (self.resources.keys)().get(&credentials.access_key)?;
+        let exchange = whole.extensions.get::<Exchange>();
+        let xml = exchange.map(|exchange| exchange.0.lock().kept_xml.clone());
+
+        let mut request = Request::new(whole.input);
+        for (name, value) in &whole.headers {
+            if !is_withheld(name.as_str(), &whole.method) {
+                request.headers_mut().append(name, value.clone());
+            }
+        }
+        *request.method_mut() = whole.method;
+        *request.uri_mut() = reduce_uri(&whole.uri)?;
+        *request.extensions_mut() = whole.extensions;
+        request.extensions_mut().insert(Arc::new(Received {
+            caller,
+            uri: whole.uri,
+            headers: whole.headers,
+            trailers: whole.trailing_headers,
+            xml: xml.unwrap_or_default(),
+        }));
+        Ok(request)
+    }
+}
+
+fn is_withheld(header: &str, method: &Method) -> bool {
+    // DeleteObject shares its one ETag with DeleteObjects, which has it from `s3s`.
+    let is_for_delete = method == Method::DELETE && header == "if-match";
+    !is_for_delete
+        && WITHHELD_HEADERS
+            .iter()
+            .any(|start| header.starts_with(start))
+}
+
+fn reduce_uri(uri: &Uri) -> Result<Uri> {
+    let Some(query) = uri.query() else {
+        return Ok(uri.clone());
+    };
+    let is_kept = |pair: &&str| {
+        !WITHHELD_PARAMETERS
+            .iter()
+            .any(|start| pair.starts_with(start))
+    };
+    let kept = Vec::from_iter(query.split('&').filter(is_kept));
+    let reduced = format!("{}?{}", uri.path(), kept.join("&")).parse();
+    reduced.map_err(|error| refusal!(InvalidURI, "the URL cannot be read: {error}"))
+}
+
+/// A signature may name any region that `s3s` takes. For another, such as s3cmd's default `US`,
+/// the reply names the server's, and the client signs again.
+pub(super) fn check_region(headers: &HeaderMap, region: &str) -> Result<()> {
+    let authorization = headers
+        .get(AUTHORIZATION)
+        .and_then(|value| value.to_str().ok());
+    let named = authorization.and_then(|text| text.split_once("Credential=")?.1.split('/').nth(2));
+    match named.filter(|named| !named.is_empty() && named.parse::<Region>().is_err()) {
+        None => Ok(()),
+        Some(named) => Err(refusal!(
+            AuthorizationHeaderMalformed,
+            "the request is signed for the region {named:?}; this server's is {region:?}"
+        )
+        .with_header("x-amz-bucket-region", region)),
+    }
+}
