@@ -23,6 +23,21 @@ use super::{Attributes, Condition, Namespace, Result, Version};
 #[derive(Clone, Debug, Default)]
 pub struct Batch {
     pub(crate) operations: Vec<Operation>,
+    pub(crate) priority: Priority,
+}
+
+/// Which of a pool's refusals a batch is spared. Only the S3 front sets it, because its deletes
+/// also write small records, which would otherwise count as puts.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(not(feature = "s3"), allow(dead_code))]
+pub(crate) enum Priority {
+    #[default]
+    Normal,
+    /// It needs only the drives that a delete needs.
+    Delete,
+    /// It frees space or lets space be freed, so it also passes the limits of a full pool.
+    /// However often it is repeated, it must add only a bounded number of bytes.
+    Freeing,
 }
 
 #[derive(Clone, Debug)]
@@ -109,6 +124,11 @@ impl Batch {
     /// Whether it has no operation.
     pub fn is_empty(&self) -> bool {
         self.operations.is_empty()
+    }
+
+    #[cfg(feature = "s3")]
+    pub(crate) fn priority(self, priority: Priority) -> Self {
+        Self { priority, ..self }
     }
 
     fn with(mut self, operation: Operation) -> Self {

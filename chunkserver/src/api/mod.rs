@@ -5,6 +5,7 @@ mod calls;
 mod chunk;
 pub(crate) mod clock;
 mod error;
+pub(crate) mod index;
 pub mod limits;
 mod loss;
 mod namespace;
@@ -15,7 +16,7 @@ mod salvage;
 mod status;
 
 pub use batch::{Batch, Compose, Source};
-pub(crate) use batch::{Operation, Part};
+pub(crate) use batch::{Operation, Part, Priority};
 pub use calls::{ChunkDownload, ChunkUpload, Chunks};
 pub use chunk::{Attributes, ChunkInfo, Deletion, FlushToken, Page, Receipt, Version};
 pub use clock::Clocks;

@@ -79,6 +79,7 @@ impl PutOptions {
     }
 
     /// Says how many bytes a stream will bring, so that a write that cannot fit is refused at once.
+    /// No space is set aside for bytes that have not arrived, so the pool may still fill up meanwhile.
     pub fn length_hint(mut self, length: u64) -> Self {
         self.length_hint = Some(length);
         self

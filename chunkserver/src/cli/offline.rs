@@ -100,6 +100,12 @@ pub(super) async fn recover(args: RecoverArgs) -> Result<()> {
              those keys are as they were before",
         );
     }
+    for bucket in &report.disabled_rules {
+        output::note(&format!(
+            "warning: the recovery disables the lifecycle rules of s3://{bucket}; check the rules \
+             and the bucket's versions, and then put the rules again"
+        ));
+    }
     let entries = match report.lost_entries {
         count if report.index_rebuilt => {
             format!("about {count}: their chunks are given up too, and cannot be named")
@@ -108,8 +114,9 @@ pub(super) async fn recover(args: RecoverArgs) -> Result<()> {
         count => count.to_string(),
     };
     let text = format!(
-        "lost drives      {:?}\nlost entries     {entries}\n{}\n{outcome}",
+        "lost drives      {:?}\nlost entries     {entries}\nS3 repairs       {}\n{}\n{outcome}",
         report.lost_drives,
+        report.repaired_records,
         admin::lost_chunks(&report.lost_chunks),
     );
     args.format.print(&report, text)

@@ -9,7 +9,7 @@ use super::plan::Draft;
 use super::shared::Shared;
 use super::transaction::{Scope, Transaction};
 use super::writer::NewBlob;
-use crate::api::Namespace;
+use crate::api::{Namespace, Priority};
 use crate::{Batch, ChunkInfo, Error, ErrorKind, Result};
 
 /// An edit gives up after it has read CRCs this often, because its sources keep being replaced.
@@ -31,7 +31,9 @@ pub async fn commit(
             Ok(changes) if !changes.is_empty() => changes,
             outcome => return transaction.refuse().await.and(outcome).map(|_| Vec::new()),
         };
-        if let Err(full) = transaction.has_room(&changes).await? {
+        if batch.priority != Priority::Freeing
+            && let Err(full) = transaction.has_room(&changes).await?
+        {
             return transaction.refuse().await.and(Err(full));
         }
         if !prefixes.wanted.is_empty() {

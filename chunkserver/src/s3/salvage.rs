@@ -32,8 +32,9 @@ pub async fn salvaged(salvage: &dyn Salvageable) -> Vec<Salvaged> {
         match ObjectName::parse(&chunk.key) {
             None => found.push(alone(chunk)),
             Some((Kind::Garbage, name, id)) => drop(condemned.insert(name.parts(&id))),
-            Some((Kind::Part, name, id)) if !condemned.contains(&name.parts(&id)) => {
-                parts.entry(chunk.key.clone()).or_insert(chunk);
+            Some((Kind::Part, name, id)) => {
+                let is_condemned = condemned.contains(&name.parts(&id));
+                parts.entry(chunk.key.clone()).or_insert((chunk, is_condemned));
             }
             Some((Kind::Current, name, _)) => objects.push((name, chunk)),
             Some((Kind::Version, name, id)) if !id.is_empty() => objects.push((name, chunk)),
@@ -47,14 +48,14 @@ pub async fn salvaged(salvage: &dyn Salvageable) -> Vec<Salvaged> {
             Ok(stored) if stored.value.is_marker => continue,
             Ok(stored) => {
                 object.chunk.modified =
-                    OffsetDateTime::from(timestamp(stored.value.created())).into();
+                    OffsetDateTime::from(timestamp(stored.value.modified())).into();
                 object.chunk.attributes = stored.value.headers.clone();
                 object
                     .chunk
                     .attributes
                     .insert("etag".into(), stored.value.etag.clone());
                 if let Some(keys) = part_keys(salvage, &name, &stored, &chunk).await {
-                    object.pieces = keys.iter().map(|key| parts.get(key).cloned()).collect();
+                    object.pieces = keys.iter().map(|key| Some(parts.get(key)?.0.clone())).collect();
                     object.chunk.crc32c = object
                         .pieces
                         .iter()
@@ -71,8 +72,8 @@ pub async fn salvaged(salvage: &dyn Salvageable) -> Vec<Salvaged> {
     found.extend(
         parts
             .into_values()
-            .filter(|part| !joined.contains(&part.key))
-            .map(alone),
+            .filter(|(part, is_condemned)| !is_condemned && !joined.contains(&part.key))
+            .map(|(part, _)| alone(part)),
     );
     found
 }

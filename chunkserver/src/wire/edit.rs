@@ -128,6 +128,7 @@ pub(crate) fn decode_batch(request: pb::BatchRequest) -> Result<Batch> {
         });
     Ok(Batch {
         operations: operations.collect::<Result<_>>()?,
+        ..Batch::new()
     })
 }
 

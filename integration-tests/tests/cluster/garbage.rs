@@ -208,3 +208,28 @@ async fn an_s3_download_outlives_a_delete_through_another_gateway() {
     );
     until_empty(&trial, 3).await;
 }
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs PostgreSQL"]
+async fn s3_versions_that_are_deleted_together_or_expired_leave_nothing() {
+    let trial = Trial::start("data=2 parity=1 nodes=3 gateways=1", HASTY);
+    trial.ok(
+        r#"head -c 9M /dev/urandom >object; aws s3 mb s3://box; aws s3 cp object s3://box/a
+        aws s3api put-bucket-lifecycle-configuration --bucket box --lifecycle-configuration \
+          '{"Rules":[{"Status":"Enabled","Prefix":"","Expiration":{"Date":"2020-01-01T00:00:00Z"}}]}'
+        while aws s3 ls s3://box/a; do sleep 1; done
+        aws s3api delete-bucket-lifecycle --bucket box
+        aws s3api put-bucket-versioning --bucket box --versioning-configuration Status=Enabled
+        echo first | aws s3 cp - s3://box/a
+        aws s3 cp object s3://box/a; aws s3 rm s3://box/a; aws s3 cp object s3://box/a
+        delete() {
+          aws s3api list-object-versions --bucket box --output json >versions.json \
+            --query "{Objects: [$1][].{Key: Key, VersionId: VersionId}}"
+          aws s3api delete-objects --bucket box --delete file://versions.json
+        }
+        delete 'Versions[:2], DeleteMarkers'
+        [[ $(aws s3 cp s3://box/a -) == first ]]
+        delete Versions; aws s3 rb s3://box"#,
+    );
+    until_empty(&trial, 3).await;
+}

@@ -12,6 +12,7 @@ use crate::s3::model::bucket::Versioning;
 use crate::s3::model::history::{Content, Stored};
 use crate::s3::model::names::ObjectName;
 use crate::s3::model::record::{SECOND, micros_of};
+use crate::s3::model::removal::{Removal, duplicate};
 use crate::s3::model::version::Version;
 
 const OBJECTS_MAX: usize = 1000;
@@ -44,55 +45,78 @@ impl Target {
         Ok(())
     }
 
-    async fn try_delete(&self, call: &Call, bucket: &str) -> Result<DeletedObject> {
-        let (backend, history) = (
-            call.backend(),
-            call.history(&ObjectName::new(bucket, &self.key)?).await?,
-        );
-        if self.version_id.is_some() || history.versioning() != Versioning::Enabled {
-            call.caller.check_role(
-                Role::Write,
-                "deleting a version, or an object without versioning,",
-            )?;
-        }
-        let marker = match &self.version_id {
-            None => {
-                history
-                    .current
-                    .iter()
-                    .try_for_each(|current| self.check(current))?;
-                let marker = history
-                    .add(backend, Version::marker(), Content::None, Batch::new())
-                    .await?;
-                (history.versioning() != Versioning::Never).then_some(marker)
-            }
-            Some(id) => match history.find(backend, id).await? {
-                Some(stored) => {
-                    self.check(&stored)?;
-                    history
-                        .remove(
-                            backend,
-                            &stored,
-                            call.now().earlier,
-                            call.bypasses_governance(),
-                        )
-                        .await?;
-                    stored.value.is_marker.then_some(stored.value)
-                }
-                None => history.confirm(backend).await.map(|()| None)?,
-            },
-        };
-        Ok(DeletedObject {
+    /// `marker` is the delete marker that was added or removed, if any.
+    fn deleted(&self, marker: Option<Version>) -> DeletedObject {
+        DeletedObject {
             key: Some(self.key.clone()),
             version_id: self.version_id.clone(),
             delete_marker: marker.is_some().then_some(true),
             delete_marker_version_id: marker.map(|marker| marker.public_id().into()),
-        })
+        }
     }
 
-    async fn delete(&self, call: &Call, bucket: &str) -> Result<DeletedObject> {
-        retrying!(self.try_delete(call, bucket).await)
+    /// For a target without a version id.
+    async fn delete_current(&self, call: &Call, bucket: &str) -> Result<DeletedObject> {
+        let history = call.history(&ObjectName::new(bucket, &self.key)?).await?;
+        if history.versioning() != Versioning::Enabled {
+            check_may_destroy(call)?;
+        }
+        if let Some(current) = &history.current {
+            self.check(current)?;
+        }
+        let marker = history
+            .add(call.backend(), Version::marker(), Content::None, Batch::new())
+            .await?;
+        Ok(self.deleted((history.versioning() != Versioning::Never).then_some(marker)))
     }
+}
+
+fn check_may_destroy(call: &Call) -> Result<()> {
+    let what = "deleting a version, or an object without versioning,";
+    call.caller.check_role(Role::Write, what)
+}
+
+/// Deletes the versions that the targets name, which are of one key, in a few commits.
+async fn delete_versions(
+    call: &Call,
+    bucket: &str,
+    targets: &[Target],
+) -> Vec<Result<DeletedObject>> {
+    let name = match check_may_destroy(call).and(ObjectName::new(bucket, &targets[0].key)) {
+        Ok(name) => name,
+        Err(refusal) => return Vec::from_iter(targets.iter().map(|_| Err(duplicate(&refusal)))),
+    };
+    let ids = Vec::from_iter(targets.iter().filter_map(|target| target.version_id.as_deref()));
+    let removal = Removal {
+        backend: call.backend(),
+        name: &name,
+        now: call.now().earlier,
+        bypasses_governance: call.bypasses_governance(),
+        judge: &|index, _, stored| targets[index].check(stored).map(|()| true),
+    };
+    let outcomes = targets.iter().zip(removal.run(&ids).await);
+    let deleted = outcomes.map(|(target, removed)| {
+        Ok(target.deleted(removed?.filter(|version| version.is_marker)))
+    });
+    deleted.collect()
+}
+
+/// The targets of one key go in turn, or they would race each other.
+async fn delete_in_turn(
+    call: &Call,
+    bucket: &str,
+    targets: &[Target],
+) -> Vec<Result<DeletedObject>> {
+    let are_versions = |a: &Target, b: &Target| a.version_id.is_some() && b.version_id.is_some();
+    let runs = Vec::from_iter(targets.chunk_by(are_versions));
+    let mut outcomes = Vec::new();
+    for run in runs {
+        match run[0].version_id {
+            Some(_) => outcomes.extend(delete_versions(call, bucket, run).await),
+            None => outcomes.push(retrying!(run[0].delete_current(call, bucket).await)),
+        }
+    }
+    outcomes
 }
 
 pub(super) async fn delete_object(
@@ -106,7 +130,7 @@ pub(super) async fn delete_object(
         if_size: input.if_match_size,
         if_modified_at: input.if_match_last_modified_time,
     };
-    let deleted = target.delete(call, &input.bucket).await?;
+    let deleted = delete_in_turn(call, &input.bucket, &[target]).await.remove(0)?;
     Ok(dto::DeleteObjectOutput {
         delete_marker: deleted.delete_marker,
         version_id: deleted.version_id.or(deleted.delete_marker_version_id),
@@ -132,7 +156,6 @@ pub(super) async fn delete_objects(
         if_size: object.size,
         if_modified_at: object.last_modified_time,
     }));
-    // The versions of one key go in turn, or they would race each other.
     targets.sort_by(|a, b| a.key.cmp(&b.key));
     let keys: Vec<_> = targets.chunk_by(|a, b| a.key == b.key).collect();
     let mut outcomes = Vec::new();
@@ -169,16 +192,4 @@ pub(super) async fn delete_objects(
         errors: Some(errors),
         request_charged: None,
     })
-}
-
-async fn delete_in_turn(
-    call: &Call,
-    bucket: &str,
-    targets: &[Target],
-) -> Vec<Result<DeletedObject>> {
-    let mut outcomes = Vec::new();
-    for target in targets {
-        outcomes.push(target.delete(call, bucket).await);
-    }
-    outcomes
 }

@@ -13,21 +13,22 @@ use super::parts;
 use super::record::{self, Micros, Record, holding, unchanged};
 use super::time::Now;
 use super::version::{Version, is_id};
-use crate::api::PrivateUpload;
+use crate::api::{Priority, PrivateUpload};
 use crate::s3::error::{Refusal, Result};
-use crate::{Batch, Compose, ListOptions};
+use crate::{Batch, ChunkInfo, Compose, ListOptions};
 
-/// One change takes at most two versions out of the older ones. A third shows that some stay.
-const OLDER_READ: usize = 3;
+/// Beside the versions that a change destroys, it may make one of the older ones current. One more
+/// shows that some stay.
+const OLDER_SPARE: usize = 2;
 
 pub type Stored = Record<Version>;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
-struct Head {
+pub struct Head {
     /// The id of the `null` version, if that is among the older ones.
     #[serde(skip_serializing_if = "Option::is_none")]
-    null: Option<String>,
+    pub null: Option<String>,
 }
 
 pub struct History {
@@ -56,12 +57,31 @@ impl Stored {
     }
 }
 
+async fn first_chunks(backend: &Backend, prefix: String, count: usize) -> Result<Vec<ChunkInfo>> {
+    let mut options = ListOptions::new().prefix(prefix);
+    let mut chunks = Vec::new();
+    loop {
+        let page = backend.list(options.clone().limit(count - chunks.len())).await?;
+        let last = page.next().map(String::from);
+        chunks.extend(page.chunks);
+        match last {
+            Some(last) if chunks.len() < count => options = options.start_after(last),
+            _ => return Ok(chunks),
+        }
+    }
+}
+
 impl History {
     pub async fn load(backend: &Backend, name: &ObjectName) -> Result<Self> {
-        retrying!(Self::read(backend, name).await)
+        Self::load_to_remove(backend, name, 1).await
     }
 
-    async fn read(backend: &Backend, name: &ObjectName) -> Result<Self> {
+    /// Reads enough to [remove](Self::remove) any `count` versions at once.
+    pub async fn load_to_remove(backend: &Backend, name: &ObjectName, count: usize) -> Result<Self> {
+        retrying!(Self::read(backend, name, count + OLDER_SPARE).await)
+    }
+
+    async fn read(backend: &Backend, name: &ObjectName, older_count: usize) -> Result<Self> {
         let mut history = Self {
             name: name.clone(),
             bucket: bucket::load(backend, &name.bucket).await?,
@@ -70,10 +90,8 @@ impl History {
             older: Vec::new(),
         };
         if history.versioning() != Versioning::Never {
-            let options = ListOptions::new()
-                .prefix(history.head_key())
-                .limit(1 + OLDER_READ);
-            let mut chunks = backend.list(options).await?.chunks.into_iter();
+            let chunks = first_chunks(backend, history.head_key(), 1 + older_count).await?;
+            let mut chunks = chunks.into_iter();
             history.head = chunks.next().map(Record::of).transpose()?;
             history.older = chunks.map(Record::of).collect::<Result<_>>()?;
         }
@@ -168,8 +186,14 @@ impl History {
         {
             version.retention.get_or_insert(default.from(now.later));
         }
-        if let Some(replaced) = self.replaced(backend).await? {
-            change.destroy(&replaced, now.earlier, false)?;
+        let replaced = self.replaced(backend).await?;
+        if let Some(replaced) = &replaced {
+            change.destroy(replaced, now.earlier, false)?;
+        }
+        if version.is_marker {
+            // Markers that replace nothing could be added without end.
+            let priority = replaced.map_or(Priority::Delete, |_| Priority::Freeing);
+            change.edit(|batch| batch.priority(priority));
         }
         if let Some(current) = self.current.as_ref().filter(|_| change.keeps_current) {
             change.add_older(&current.value, Compose::new().source(current.source()));
@@ -189,28 +213,27 @@ impl History {
             .await
     }
 
-    /// Destroys a version, unless it is locked at the time `now`.
+    /// Destroys versions in one batch, unless one of them is locked at the time `now`.
+    /// There may be as many as this history was [loaded for](Self::load_to_remove).
     pub async fn remove(
         &self,
         backend: &Backend,
-        stored: &Stored,
+        versions: &[Stored],
         now: Micros,
         bypasses_governance: bool,
     ) -> Result<()> {
-        let mut change = Change::new(self, Batch::new());
-        change.destroy(stored, now, bypasses_governance)?;
-        let next = self
-            .older
-            .iter()
-            .find(|older| older.value.id != stored.value.id);
+        let mut change = Change::new(self, Batch::new().priority(Priority::Freeing));
+        for stored in versions {
+            change.destroy(stored, now, bypasses_governance)?;
+        }
+        let stays = |older: &&Stored| !change.removed.contains(&older.value.id);
+        let next = self.older.iter().find(stays);
         match next.filter(|next| !change.keeps_current && !next.value.is_marker) {
             Some(next) => {
                 change.remove_older(next);
-                change
-                    .commit(backend, &next.value, Content::Copy(next))
-                    .await
+                change.commit(backend, &next.value, Content::Copy(next)).await
             }
-            None => change.commit(backend, &stored.value, Content::None).await,
+            None => change.commit(backend, &Version::default(), Content::None).await,
         }
     }
 }
@@ -224,8 +247,8 @@ struct Change<'a> {
     head: Head,
     has_added: bool,
     removed: Vec<String>,
-    /// The upload whose parts are to go.
-    garbage: Option<String>,
+    /// The uploads whose parts are to go.
+    garbage: Vec<String>,
 }
 
 impl<'a> Change<'a> {
@@ -241,7 +264,7 @@ impl<'a> Change<'a> {
                 .unwrap_or_default(),
             has_added: false,
             removed: Vec::new(),
-            garbage: None,
+            garbage: Vec::new(),
         }
     }
 
@@ -258,9 +281,11 @@ impl<'a> Change<'a> {
         } else {
             self.remove_older(stored);
         }
-        if let Some(parts) = &stored.value.parts {
+        if let Some(parts) = &stored.value.parts
+            && !self.garbage.contains(&parts.id)
+        {
             self.edit(|batch| parts::condemn(batch, name, &parts.id));
-            self.garbage = Some(parts.id.clone());
+            self.garbage.push(parts.id.clone());
         }
         Ok(())
     }
@@ -324,9 +349,7 @@ impl<'a> Change<'a> {
             }
             Content::None => drop(backend.batch(batch.delete(key, condition)).await?),
         }
-        if let Some(id) = &self.garbage {
-            parts::collect_soon(backend, &history.name, id).await;
-        }
+        parts::collect_many_soon(backend, &history.name, &self.garbage).await;
         Ok(())
     }
 }

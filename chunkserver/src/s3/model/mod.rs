@@ -11,6 +11,7 @@ pub mod names;
 pub mod parts;
 pub mod reading;
 pub mod record;
+pub mod removal;
 pub mod time;
 pub mod upload;
 pub mod version;

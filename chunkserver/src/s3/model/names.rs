@@ -84,6 +84,11 @@ pub(in crate::s3) fn split_id(text: &str) -> (&str, String) {
     (key, shown(rest))
 }
 
+/// What comes before any id in a chunk's key.
+pub(in crate::s3) fn without_id(text: &str) -> &str {
+    text.split_once(END).map_or(text, |(key, _)| key)
+}
+
 impl ObjectName {
     pub fn new(bucket: impl Into<String>, key: impl Into<String>) -> Result<Self> {
         let (bucket, key) = (bucket.into(), key.into());

@@ -9,11 +9,11 @@ use futures::TryStreamExt;
 
 use super::Backend;
 use super::history::{History, Stored};
-use super::names::ObjectName;
+use super::names::{ObjectName, describe};
 use super::parts::PartList;
 use crate::api::{Hold, Private};
 use crate::s3::error::Result;
-use crate::{ChunkDownload, ErrorKind, GetOptions, Source};
+use crate::{ChunkDownload, Error, ErrorKind, GetOptions, Source};
 
 /// This many parts are read at once, so that their seeks overlap.
 const PARTS_AT_ONCE: usize = 3;
@@ -134,14 +134,18 @@ async fn open(backend: &Backend, span: &Span) -> crate::Result<Box<dyn ChunkDown
     let options = GetOptions::new()
         .offset(span.range.start)
         .length(span.range.end - span.range.start);
-    backend
-        .get_stream(
-            &span.key,
-            span.version
-                .into_iter()
-                .fold(options, GetOptions::if_version),
-        )
-        .await
+    let options = span.version.into_iter().fold(options, GetOptions::if_version);
+    match backend.get_stream(&span.key, options).await {
+        // Parts are held, so trying again would not help.
+        Err(error) if error.kind() == ErrorKind::NotFound && span.version.is_none() => {
+            let message = format!(
+                "the part {} is lost; put the object again, or delete it",
+                describe(&span.key)
+            );
+            Err(Error::new(ErrorKind::DataLoss, message))
+        }
+        outcome => outcome,
+    }
 }
 
 impl Reading {

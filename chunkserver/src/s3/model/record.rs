@@ -8,7 +8,7 @@ use time::OffsetDateTime;
 use super::Backend;
 use super::names::describe;
 use crate::s3::error::Result;
-use crate::{Batch, ChunkInfo, Compose, Condition, ErrorKind, PutOptions, Source};
+use crate::{Attributes, Batch, ChunkInfo, Compose, Condition, ErrorKind, PutOptions, Source};
 
 const ATTRIBUTE: &str = "s3";
 
@@ -43,6 +43,20 @@ pub struct Record<T> {
 
 fn encode(value: &impl Serialize) -> String {
     serde_json::to_string(value).expect("the records have only text as keys")
+}
+
+/// The value that a chunk holds.
+pub fn decode<T: DeserializeOwned>(chunk: &ChunkInfo) -> Result<T> {
+    let text = chunk.attributes.get(ATTRIBUTE).map_or("", String::as_str);
+    serde_json::from_str(text).map_err(|error| {
+        let name = describe(&chunk.key);
+        refusal!(InternalError, "the record of {name} cannot be read: {error}")
+    })
+}
+
+/// The attributes of a chunk that holds `value`.
+pub fn attributes(value: &impl Serialize) -> Attributes {
+    Attributes::from([(ATTRIBUTE.into(), encode(value))])
 }
 
 /// Has a compose make a chunk that holds `value`.
@@ -81,16 +95,8 @@ impl<T> Record<T> {
 
 impl<T: Serialize + DeserializeOwned> Record<T> {
     pub fn of(chunk: ChunkInfo) -> Result<Self> {
-        let text = chunk.attributes.get(ATTRIBUTE).map_or("", String::as_str);
-        let unreadable = |error| {
-            refusal!(
-                InternalError,
-                "the record of {} cannot be read: {error}",
-                describe(&chunk.key)
-            )
-        };
         Ok(Self {
-            value: serde_json::from_str(text).map_err(unreadable)?,
+            value: decode(&chunk)?,
             chunk_key: chunk.key,
             chunk_version: chunk.version,
             chunk_length: chunk.length,

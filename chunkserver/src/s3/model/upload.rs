@@ -11,12 +11,13 @@ use super::record::{Micros, Record};
 use super::version::{Version, is_id, order_of};
 use super::{Backend, bucket, parts};
 use crate::Batch;
+use crate::api::Priority;
 use crate::s3::checksum::Algorithm;
 use crate::s3::error::Result;
 
 pub type Upload = Record<UploadState>;
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct UploadState {
     /// The access key that began it.
     pub creator: String,
@@ -70,9 +71,8 @@ impl Upload {
     /// Ends the upload, together with the operations of `batch`, and deletes its parts.
     pub async fn abort(&self, backend: &Backend, batch: Batch) -> Result<()> {
         let (_, name, id) = ObjectName::parse(&self.chunk_key).expect("the key of an upload");
-        backend
-            .batch(parts::condemn(self.delete(batch), &name, &id))
-            .await?;
+        let batch = parts::condemn(self.delete(batch), &name, &id);
+        backend.batch(batch.priority(Priority::Freeing)).await?;
         parts::collect_soon(backend, &name, &id).await;
         Ok(())
     }

@@ -148,6 +148,13 @@ impl Version {
         ETag::Strong(self.etag.clone())
     }
 
+    /// Whether it can be deleted sooner or more easily than it could as `before`.
+    pub fn is_less_locked_than(&self, before: &Self) -> bool {
+        let is_kept = |old| self.retention.is_some_and(|new| new.is_at_least(old));
+        let is_hold_lifted = before.legal_hold == Some(true) && self.legal_hold != Some(true);
+        is_hold_lifted || !before.retention.is_none_or(is_kept)
+    }
+
     /// Fails if a retention is in force that `bypasses_governance` does not lift.
     pub fn check_not_retained(&self, now: Micros, bypasses_governance: bool) -> Result<()> {
         if let Some(Retention { mode, until }) =

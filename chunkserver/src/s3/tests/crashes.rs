@@ -5,21 +5,6 @@ use bytes::Bytes;
 use super::rig::Rig;
 use crate::device::sim::SimSpec;
 
-/// Deletes every version and every upload, through S3.
-async fn clear(rig: &Rig) {
-    for (listing, element, parameter) in [
-        ("versions", "VersionId", "versionId"),
-        ("uploads", "UploadId", "uploadId"),
-    ] {
-        let reply = rig.call(&format!("GET /box?{listing}")).await.ok();
-        for (key, id) in reply.all("Key").iter().zip(reply.all(element)) {
-            rig.call(&format!("DELETE /box/{key}?{parameter}={id}"))
-                .await
-                .ok();
-        }
-    }
-}
-
 #[tokio::test(start_paused = true)]
 async fn a_change_happens_whole_or_not_at_all_and_leaks_nothing() {
     for versioning in [None, Some("Enabled"), Some("Suspended")] {
@@ -71,7 +56,7 @@ async fn a_change_happens_whole_or_not_at_all_and_leaks_nothing() {
                     rig.call(&line).body(xml.clone()).await.ok();
                 }
                 assert_eq!(rig.call("GET /box/source").await.body, "copied");
-                clear(&rig).await;
+                rig.clear().await;
                 rig.assert_empty().await;
                 if has_ended {
                     assert!(requests > 8, "{line}");

@@ -1,7 +1,7 @@
 //! Whether the pool takes a write: its drives, its capacity and the limit of its index.
 
 use super::state::Engine;
-use crate::api::Namespace;
+use crate::api::{Namespace, Priority};
 use crate::store::chunk::Chunk;
 use crate::{Error, ErrorKind, Result};
 
@@ -89,7 +89,16 @@ impl Engine {
 
     /// Checks that the pool can grow by `growth`, for which `reserved_bytes` are set aside
     /// already. Returns the bytes to set aside now. `is_edit` is false for a put or an append.
-    pub fn admit(&self, growth: Growth, reserved_bytes: u64, is_edit: bool) -> Result<u64> {
+    pub fn admit(
+        &self,
+        growth: Growth,
+        reserved_bytes: u64,
+        is_edit: bool,
+        priority: Priority,
+    ) -> Result<u64> {
+        if priority == Priority::Freeing {
+            return Ok(growth.charge.max(0) as u64);
+        }
         let has_margin = is_edit && growth.adds_nothing();
         let with_margin = |limit: u64| limit + u64::from(has_margin) * (limit / MARGIN_PARTS);
         let (index_bytes, limit) = (

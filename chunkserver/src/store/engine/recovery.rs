@@ -31,6 +31,12 @@ impl Engine {
         self.catalog.insert(chunk);
     }
 
+    /// Removes chunks and adds others, without entries. The next checkpoint records that.
+    pub fn adopt_repairs(&mut self, made: &[Chunk], removed: &[String]) {
+        removed.iter().for_each(|key| self.catalog.remove(key));
+        made.iter().for_each(|chunk| self.catalog.insert(chunk));
+    }
+
     /// Applies an entry from the log of `segment`.
     pub fn replay(&mut self, entry: &Entry, segment: SegmentId) {
         self.catalog.apply(entry, segment);

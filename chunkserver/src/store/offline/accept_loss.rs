@@ -4,6 +4,8 @@ use serde::Serialize;
 
 use super::left_out::check_none_left_out;
 use super::lenient::{recover_leniently, survey};
+use super::reconcile::reconcile;
+use crate::api::index::Writes;
 use crate::device::{Access, DriveSource};
 use crate::format::{EPOCH_MAX, Role, epoch_start};
 use crate::store::close::close;
@@ -12,6 +14,7 @@ use crate::store::options::StoreOptions;
 use crate::store::pool::{Drive, Drives};
 use crate::store::tasks::loss_check::check_chunks;
 use crate::store::tasks::verify::lost_keys;
+use crate::store::write::restate;
 use crate::{DriveId, Result};
 
 /// Without a quorum, absent drives may hold epochs that no drive here has heard of. A recovery then
@@ -34,6 +37,11 @@ pub struct LossReport {
     pub index_rebuilt: bool,
     /// The last commits and deletes may have been acknowledged and lost without a trace.
     pub last_writes_unknown: bool,
+    /// How many of S3's records were changed or removed, because they contradicted others.
+    pub repaired_records: u64,
+    /// Buckets whose lifecycle rules are disabled until they are put again. Old rules or deleted
+    /// versions may have come back, and the rules could then expire what was meant to stay.
+    pub disabled_rules: Vec<String>,
 }
 
 /// Lets a pool open without what is lost. It needs a majority of the drives. If more than m are
@@ -94,6 +102,10 @@ async fn recover_with(drives: impl DriveSource, access: Access) -> Result<LossRe
                 .collect()
         });
         check_chunks(shared, &doubtful, true).await;
+        let is_exact = !report.last_writes_unknown && report.lost_entries == 0;
+        let reconciled = reconcile(shared, Writes::known_if(is_exact)).await;
+        report.repaired_records = reconciled.changed_records;
+        report.disabled_rules = reconciled.disabled_rules;
         report.lost_chunks = lost_keys(shared).await;
         if access == Access::ReadOnly {
             return Ok(report);
@@ -123,7 +135,7 @@ async fn recover_with(drives: impl DriveSource, access: Access) -> Result<LossRe
             Vec::new(),
         )
         .await?;
-
+        restate(shared, &reconciled.keys).await;
         Ok(report)
     };
     let outcome = running.open_with(work).await;

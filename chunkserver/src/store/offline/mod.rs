@@ -7,6 +7,7 @@ mod group_tests;
 mod left_out;
 mod lenient;
 mod rebuild_index;
+mod reconcile;
 mod salvage;
 
 pub use accept_loss::{LossReport, accept_loss, assess_loss};

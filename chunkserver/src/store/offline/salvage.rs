@@ -6,6 +6,8 @@ use futures::{StreamExt, TryStreamExt};
 
 use super::lenient::{recover_leniently, survey};
 use super::rebuild_index::{rebuild_index, table_of_all};
+use super::reconcile::reconcile;
+use crate::api::index::Writes;
 use crate::device::{Access, DriveSource};
 use crate::format::{DriveRecord, Role};
 use crate::store::engine::Engine;
@@ -61,6 +63,7 @@ impl Salvage {
         let (recovered, has_checkpoint) = running.open_with(work).await?;
         let is_exact =
             has_quorum && has_checkpoint && recovered.lost_entries == 0 && !recovered.is_undecided;
+        reconcile(running.shared(), Writes::known_if(is_exact)).await;
         Ok(Self { running, is_exact })
     }
 

@@ -12,7 +12,7 @@ use super::draft::Draft;
 use super::plan::{Findings, Plan, Planner};
 use super::stager::Stager;
 use super::waiting::{retry, wait, wait_for_checkpoint};
-use crate::api::{Namespace, Operation, Part};
+use crate::api::{Namespace, Operation, Part, Priority};
 use crate::store::chunk::{Chunk, Entry, entry_allowance_bytes};
 use crate::store::engine::{Blocked, Durable, Engine, Run};
 use crate::store::errors::invalid;
@@ -183,10 +183,9 @@ impl<'a> Commit<'a> {
         }
         let only_deletes = plan.entries.iter().all(|entry| entry.chunk().is_none());
         let is_edit = !self.batch.is_empty() || self.draft.is_some_and(Draft::is_overwrite);
-        if is_edit && !only_deletes {
-            engine.check_takes_puts()?;
-        }
-        let reserved = engine.admit(plan.growth, engine.uploads().reserved_for(id), is_edit)?;
+        let is_delete = only_deletes || (is_edit && self.must_pass_as_delete(engine)?);
+        let reserved = engine.uploads().reserved_for(id);
+        let reserved = engine.admit(plan.growth, reserved, is_edit, self.batch.priority)?;
         if let Some(refusal) = &self.refusal
             && (!plan.growth.adds_nothing() || !plan.crowded.is_empty())
         {
@@ -210,8 +209,8 @@ impl<'a> Commit<'a> {
             }));
         }
         let buffered = self.draft.is_some_and(Draft::is_buffered);
-        let number = match only_deletes {
-            true => engine.commit(&mut Run::for_deletes(), entries, false, 0)?,
+        let number = match is_delete {
+            true => engine.commit(&mut Run::for_deletes(), entries, false, reserved)?,
             false => engine.commit(run, entries, buffered, reserved)?,
         };
         engine.note_committed(id, self.draft.map_or(0, |draft| draft.length));
@@ -230,6 +229,22 @@ impl<'a> Commit<'a> {
             durable,
             dispatched: Some(dispatched),
         }))
+    }
+
+    /// Whether an edit has to be written as deletes are, because the pool has too few drives for
+    /// puts. Fails if it may not be.
+    fn must_pass_as_delete(&self, engine: &Engine) -> Result<bool> {
+        let Err(refusal) = engine.check_takes_puts() else {
+            return Ok(false);
+        };
+        if self.batch.priority == Priority::Normal || self.draft.is_some() {
+            return Err(refusal);
+        }
+        // Its records would keep a segment of the cleaner's reserve alive. A checkpoint takes them.
+        if self.refusal.is_none() && !engine.space().has_room_for_clients() {
+            return Err(refusal.with_kind(ErrorKind::PoolFull));
+        }
+        Ok(true)
     }
 
     fn start_reads(&mut self, shared: &Arc<Shared>, engine: &Engine) -> Step {

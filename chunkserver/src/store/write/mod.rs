@@ -8,6 +8,7 @@ mod delete;
 mod draft;
 mod flush;
 mod plan;
+mod restate;
 mod stager;
 mod upload;
 mod waiting;
@@ -16,4 +17,5 @@ pub use commit::batch;
 
 pub use delete::{delete, delete_some};
 pub use flush::flush;
+pub use restate::restate;
 pub use upload::Upload;

@@ -38,9 +38,10 @@ impl Upload {
     ) -> Result<Self> {
         options.check_limits(namespace, key, position)?;
         let begin = async {
+            let declared = options.length_hint.unwrap_or(0);
             let mut upload = Self {
                 stager: Stager::new(shared, options.lifetime),
-                admitted_length: options.length_hint.unwrap_or(0),
+                admitted_length: declared.min(shared.config.stripe_bytes() as u64),
                 draft: Draft {
                     key: key.into(),
                     position,
@@ -51,7 +52,7 @@ impl Upload {
                 },
                 broken: false,
             };
-            upload.reserve(upload.admitted_length).await?;
+            upload.admit(declared, false).await?;
             if let Position::Append(at) = position {
                 upload.coalesce_base(at).await?;
             }
@@ -78,7 +79,7 @@ impl Upload {
         );
         limits::check_length(start + length)?;
         if length > self.admitted_length {
-            self.reserve(length).await?;
+            self.admit(length, true).await?;
             self.admitted_length = length + self.stager.shared.config.stripe_bytes() as u64;
         }
         let mut data = &data[..];
@@ -170,8 +171,9 @@ impl Upload {
         self.stager.set_idle(true);
     }
 
-    /// Checks the conditions, and sets capacity aside for `length` bytes.
-    async fn reserve(&self, length: u64) -> Result<()> {
+    /// Checks the conditions and that `length` bytes would fit. Capacity is set aside only for
+    /// bytes that have arrived, so that a client cannot hold it by declaring a length.
+    async fn admit(&self, length: u64, have_arrived: bool) -> Result<()> {
         let (Stager { shared, id, .. }, draft) = (&self.stager, &self.draft);
         let attempt = |engine: &mut Engine| -> Result<(), Blocked> {
             let old = check_latest(engine, &draft.key, |chunk| draft.check(chunk))?;
@@ -179,8 +181,11 @@ impl Upload {
             let (mut growth, new) = (Growth::default(), draft.successor(old.as_ref(), length)?);
             engine.count_growth(&mut growth, old.as_ref(), Some(&new));
             let reserved = engine.uploads().reserved_for(*id);
-            let needed = engine.admit(growth, reserved, draft.is_overwrite())?;
-            engine.reserve_for(*id, needed.max(reserved));
+            let priority = draft.options.batch.priority;
+            let needed = engine.admit(growth, reserved, draft.is_overwrite(), priority)?;
+            if have_arrived {
+                engine.reserve_for(*id, needed.max(reserved));
+            }
             Ok(())
         };
         retry(shared, || shared.quiet_step(attempt)).await

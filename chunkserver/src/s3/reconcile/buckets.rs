@@ -1,0 +1,105 @@
+//! Giving each object a bucket whose settings fit it, and disabling rules that may be out of date.
+
+use std::collections::BTreeMap;
+
+use super::put;
+use super::scan::{Object, records};
+use super::versions::Kept;
+use crate::api::index::{Content, Index, Repairs, Writes};
+use crate::s3::model::bucket::{self, Settings, Versioning};
+use crate::s3::model::names::Kind;
+use crate::s3::model::record::{decode, micros_of};
+use crate::{ChunkInfo, Version};
+
+/// What the objects of a bucket say about it.
+struct Contents {
+    /// Any one of their records.
+    sample: ChunkInfo,
+    /// The last chunk version of a record that only a bucket with versioning has.
+    versioned: Option<Version>,
+    /// The same for object lock.
+    locked: Option<Version>,
+}
+
+/// The buckets that hold versions or uploads, by name.
+#[derive(Default)]
+pub(super) struct Buckets(BTreeMap<String, Contents>);
+
+impl Contents {
+    /// Makes settings fit that were written as the chunk version `written`. Returns whether that
+    /// changed them. Records from before then may be of an earlier bucket with the same name.
+    fn fit(&self, settings: &mut Settings, written: Option<Version>) -> bool {
+        if !settings.has_lock && self.locked > written {
+            settings.has_lock = true;
+            settings.versioning = Versioning::Enabled;
+        } else if settings.versioning != Versioning::Never || self.versioned.is_none() {
+            return false;
+        } else if self.versioned > written {
+            settings.versioning = Versioning::Enabled;
+        } else {
+            // Puts replace objects as before, and the old versions can be listed and deleted.
+            settings.versioning = Versioning::Suspended;
+        }
+        true
+    }
+}
+
+impl Buckets {
+    pub fn note(&mut self, object: &Object, kept: &[Kept], has_upload: bool) {
+        let uploaded = object.uploads.first().or(object.parts.first());
+        let sample = kept.first().map(|version| version.record);
+        let Some(sample) = sample.or(uploaded.filter(|_| has_upload)) else {
+            return;
+        };
+        let entry = self.0.entry(object.name.bucket.clone());
+        let contents = entry.or_insert_with(|| Contents {
+            sample: sample.chunk.clone(),
+            versioned: None,
+            locked: None,
+        });
+        for version in kept {
+            let written = Some(version.record.chunk.version);
+            if version.value.is_named || !version.is_current {
+                contents.versioned = contents.versioned.max(written);
+            }
+            if version.has_lock() {
+                contents.locked = contents.locked.max(written);
+            }
+        }
+    }
+
+    pub fn repairs(mut self, index: &dyn Index, writes: Writes) -> Repairs {
+        let mut repairs = Repairs::default();
+        for record in records(index, Kind::Bucket) {
+            let chunk = record.chunk;
+            let name = &chunk.key[Kind::Bucket.prefix().len()..];
+            let contents = self.0.remove(name);
+            let Ok(mut settings) = decode::<Settings>(&chunk) else {
+                continue;
+            };
+            let was_unfit = contents.is_some_and(|c| c.fit(&mut settings, Some(chunk.version)));
+            // The rules may be ones that were replaced. And a version that has come back can make
+            // the true one look old.
+            let disables_rules = chunk.length > 0 && (was_unfit || writes == Writes::SomeUnknown);
+            if disables_rules {
+                settings.are_rules_disabled = true;
+                repairs.disabled_rules.push(name.into());
+            }
+            if was_unfit || disables_rules {
+                let repair = put(chunk.key.clone(), &settings, &chunk.key, Content::OfSource);
+                repairs.changes.push(repair);
+            }
+        }
+        for (name, contents) in self.0 {
+            let mut settings = Settings {
+                created: micros_of(contents.sample.modified.into()),
+                ..Settings::default()
+            };
+            contents.fit(&mut settings, None);
+            let key = bucket::chunk_key(&name);
+            let repair = put(key, &settings, &contents.sample.key, Content::Empty);
+            repairs.changes.push(repair);
+        }
+        repairs
+    }
+}

@@ -1,0 +1,57 @@
+//! Making S3's records agree after a recovery.
+//!
+//! A recovery can bring back any record that was deleted, and can miss one or find an older state
+//! of it. This module works out the repairs, and the store applies them before it serves anything.
+//! A missing record proves nothing here: bytes are given up only if a newer record replaced them.
+
+mod buckets;
+mod scan;
+mod uploads;
+mod versions;
+
+use serde::Serialize;
+
+use super::error::Result;
+use super::model::record;
+use crate::api::index::{Content, Index, Repair, Repairs, Writes};
+use buckets::Buckets;
+use scan::{Object, Objects};
+
+/// What has to change in `index`. That is nothing if its records agree and all writes are known.
+pub(crate) async fn repairs(index: &dyn Index, writes: Writes) -> Repairs {
+    let mut changes = Vec::new();
+    let mut buckets = Buckets::default();
+    for object in Objects::new(index) {
+        match repair_object(index, &object, writes, &mut buckets).await {
+            Ok(repairs) => changes.extend(repairs),
+            Err(error) => tracing::warn!(%error, "an S3 object's records are left as they are"),
+        }
+        tokio::task::consume_budget().await;
+    }
+    let mut repairs = buckets.repairs(index, writes);
+    repairs.changes.append(&mut changes);
+    repairs
+}
+
+async fn repair_object(
+    index: &dyn Index,
+    object: &Object,
+    writes: Writes,
+    buckets: &mut Buckets,
+) -> Result<Vec<Repair>> {
+    let mut changes = Vec::new();
+    let mut kept = versions::choose(object)?;
+    let has_upload = uploads::repair(index, object, &mut kept, writes, &mut changes).await?;
+    versions::repair(object, &kept, &mut changes);
+    buckets.note(object, &kept, has_upload);
+    Ok(changes)
+}
+
+fn put(key: String, value: &impl Serialize, source: &str, content: Content) -> Repair {
+    Repair::Put {
+        key,
+        attributes: record::attributes(value),
+        source: source.into(),
+        content,
+    }
+}

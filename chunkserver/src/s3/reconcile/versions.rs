@@ -1,0 +1,145 @@
+//! Which versions an object has, which is the current one, and its head.
+
+use std::collections::btree_map::Entry;
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::put;
+use super::scan::Object;
+use crate::api::index::{Content, Indexed, Repair};
+use crate::s3::error::Result;
+use crate::s3::model::history::Head;
+use crate::s3::model::names::Kind;
+use crate::s3::model::record::decode;
+use crate::s3::model::version::{Mode, Version};
+
+/// A version that stays.
+pub(super) struct Kept<'a> {
+    pub value: Version,
+    /// The record that has its bytes.
+    pub record: &'a Indexed,
+    pub content: Content,
+    pub is_current: bool,
+    /// Its value or its content is not the record's.
+    pub is_changed: bool,
+}
+
+impl<'a> Kept<'a> {
+    fn of(record: &'a Indexed) -> Result<Self> {
+        Ok(Self {
+            value: decode(&record.chunk)?,
+            record,
+            content: Content::OfSource,
+            is_current: false,
+            is_changed: false,
+        })
+    }
+
+    pub fn has_lock(&self) -> bool {
+        self.value.retention.is_some() || self.value.legal_hold.is_some()
+    }
+
+    /// Joins the two records of a version that has moved between `o/` and `v/`. The later one
+    /// counts, unless it lacks a lock or its bytes.
+    fn merge(&mut self, mut other: Self) {
+        if other.record.chunk.version > self.record.chunk.version {
+            std::mem::swap(self, &mut other);
+        }
+        let is_stronger = match (other.value.retention, self.value.retention) {
+            (Some(earlier), Some(later)) => {
+                earlier.mode == Mode::Compliance && earlier.until > later.until
+            }
+            (earlier, _) => earlier.is_some(),
+        };
+        if is_stronger {
+            self.value.retention = other.value.retention;
+        }
+        self.value.legal_hold = self.value.legal_hold.or(other.value.legal_hold);
+        if self.record.is_lost {
+            self.record = other.record;
+        }
+        self.is_changed = true;
+    }
+}
+
+/// The versions that stay, the current one first and then from the newest on.
+pub(super) fn choose(object: &Object) -> Result<Vec<Kept<'_>>> {
+    let mut by_id = BTreeMap::new();
+    for record in &object.older {
+        let version = Kept::of(record)?;
+        by_id.insert(version.value.id.clone(), version);
+    }
+    let mut current_id = None;
+    if let Some(record) = &object.current {
+        let current = Kept::of(record)?;
+        let id = current.value.id.clone();
+        // A version is written under `o/` only while no newer one is known. So a newer one that was
+        // written before that had been deleted, or an earlier recovery had missed it. It does not
+        // become current, but unless it is a marker it is kept.
+        let is_newer = |other: &Kept| other.value.id < id;
+        let was_deleted =
+            |other: &Kept| is_newer(other) && other.record.chunk.version < record.chunk.version;
+        by_id.retain(|_, other| !(other.value.is_marker && was_deleted(other)));
+        let is_superseded = (by_id.values()).any(|other| is_newer(other) && !was_deleted(other));
+        current_id = (!is_superseded).then(|| id.clone());
+        match by_id.entry(id) {
+            Entry::Occupied(mut same) => same.get_mut().merge(current),
+            Entry::Vacant(place) => drop(place.insert(current)),
+        }
+    }
+    let latest = current_id.and_then(|id| by_id.remove(&id));
+    let mut kept = Vec::from_iter(latest.into_iter().chain(by_id.into_values()));
+    if let Some(latest) = kept.first_mut() {
+        latest.is_current = !latest.value.is_marker;
+    }
+    keep_one_null(&mut kept);
+    Ok(kept)
+}
+
+/// Each `null` version has replaced the one before. One with a lock stays, under its own id.
+fn keep_one_null(kept: &mut Vec<Kept>) {
+    let mut has_null = false;
+    kept.retain_mut(|version| {
+        if version.value.is_named || !std::mem::replace(&mut has_null, true) {
+            return true;
+        }
+        version.value.is_named = true;
+        version.is_changed = true;
+        version.has_lock()
+    });
+}
+
+/// Puts each kept version under its key, removes all others, and makes the head fit.
+pub(super) fn repair(object: &Object, kept: &[Kept], changes: &mut Vec<Repair>) {
+    let name = &object.name;
+    let mut keys = BTreeSet::new();
+    for version in kept {
+        let key = match version.is_current {
+            true => name.current(),
+            false => name.with_id(Kind::Version, &version.value.id),
+        };
+        let source = &version.record.chunk.key;
+        if version.is_changed || key != *source {
+            changes.push(put(key.clone(), &version.value, source, version.content));
+        }
+        keys.insert(key);
+    }
+    let mut older = kept.iter().filter(|version| !version.is_current);
+    if let Some(first) = older.clone().next() {
+        let null = older.find(|version| !version.value.is_named);
+        let head = Head {
+            null: null.map(|version| version.value.id.clone()),
+        };
+        let key = name.with_id(Kind::Version, "");
+        let found = (object.head.as_ref()).and_then(|found| decode::<Head>(&found.chunk).ok());
+        if found.is_none_or(|found| found.null != head.null) {
+            let source = &first.record.chunk.key;
+            changes.push(put(key.clone(), &head, source, Content::Empty));
+        }
+        keys.insert(key);
+    }
+    let records = (object.current.iter())
+        .chain(&object.head)
+        .chain(&object.older);
+    let spare = records.filter(|record| !keys.contains(&record.chunk.key));
+    changes.extend(spare.map(|record| Repair::Remove(record.chunk.key.clone())));
+}
