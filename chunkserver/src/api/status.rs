@@ -71,7 +71,7 @@ pub enum DriveState {
     Missing,
     /// Still read, while its data moves to other drives.
     Draining,
-    /// Given up, by the operator or after repeated errors.
+    /// Given up, by the operator or after repeated errors. It is read only for what the others lack.
     Failed,
 }
 
@@ -136,6 +136,10 @@ pub struct Status {
     pub scrub: Option<Progress>,
     /// Every drive of the pool, by id.
     pub drives: Vec<DriveStatus>,
+    /// Some data may exist only on drives that have failed, so those should stay attached.
+    pub needs_failed_drives: bool,
+    /// The drives that have left the pool since the store opened, and that it has erased.
+    pub erased_drives: Vec<DriveId>,
     /// How often each notable thing has happened. The names are for people, and may change.
     pub events: BTreeMap<String, u64>,
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use chunkserver::cluster::{ClusterStatus, NodeId, NodeState, NodeStatus, Salvage};
-use chunkserver::{Advice, Cluster};
+use chunkserver::{Advice, Cluster, OnLoss};
 use serde_json::json;
 
 use super::salvage;
@@ -82,7 +82,13 @@ enum Command {
     /// Move a node's shards to the others, and take it out of the cluster
     Drain(Leaving),
     /// Give a node up at once, and rebuild its shards from parity
-    Fail(Leaving),
+    Fail {
+        #[command(flatten)]
+        leaving: Leaving,
+        /// Go ahead even if that gives up chunks
+        #[arg(long)]
+        accept_loss: bool,
+    },
     /// Compare the catalog with the nodes; repair what they lack, and delete what it lacks
     Scrub {
         /// Wait for the pass and its repairs
@@ -163,8 +169,22 @@ pub(super) async fn run(
             let id = connect().await?.add_node(&url, domain.as_deref()).await?;
             format.print(&json!({ "id": id }), format!("node {id} is in the cluster"))
         }
-        Command::Drain(leaving) => leaving.run(&connect().await?, true, format).await,
-        Command::Fail(leaving) => leaving.run(&connect().await?, false, format).await,
+        Command::Drain(leaving) => {
+            let cluster = connect().await?;
+            let id = find(&cluster.status().await?, &leaving.node)?;
+            cluster.drain_node(id).await?;
+            leaving.follow(&cluster, id, format).await
+        }
+        Command::Fail {
+            leaving,
+            accept_loss,
+        } => {
+            let cluster = connect().await?;
+            let id = find(&cluster.status().await?, &leaving.node)?;
+            let on_loss = OnLoss::accept_if(accept_loss);
+            cluster.give_up_node(id, on_loss).await?;
+            leaving.follow(&cluster, id, format).await
+        }
         Command::Scrub { wait } => scrub(&connect().await?, wait, format).await,
         Command::Status => {
             let status = connect().await?.status().await?;
@@ -192,12 +212,8 @@ pub(super) async fn run(
 }
 
 impl Leaving {
-    async fn run(self, cluster: &Cluster, is_drain: bool, format: Format) -> Result<()> {
-        let id = find(&cluster.status().await?, &self.node)?;
-        match is_drain {
-            true => cluster.drain_node(id).await?,
-            false => cluster.fail_node(id).await?,
-        }
+    /// Reports on the node `id`, which has been marked to leave, and waits for that if asked to.
+    async fn follow(self, cluster: &Cluster, id: NodeId, format: Format) -> Result<()> {
         let mut text = format!("node {id} is marked to leave; the gateways move its shards");
         if self.wait {
             let is_empty = |status: &ClusterStatus| {

@@ -3,6 +3,7 @@
 use uuid::Uuid;
 
 use super::catalog::{Catalog, blobs, schema};
+use super::guard::check_can_fail;
 use super::handle::Cluster;
 use super::names::NodeId;
 use super::options::ClusterOptions;
@@ -11,7 +12,7 @@ use super::status::{self, ClusterStatus};
 use super::view::Role;
 use crate::api::rules::ruled_out;
 use crate::wire::invalid;
-use crate::{Client, Condition, Error, ErrorKind, PutOptions, Result, limits};
+use crate::{Client, Condition, Error, ErrorKind, OnLoss, PutOptions, Result, limits};
 
 /// Accepting a catalog also passes the marks of nodes that are away, which may be a little ahead.
 const EPOCHS_SKIPPED: i64 = 1 << 20;
@@ -122,8 +123,16 @@ impl Cluster {
         self.set_state(node, "draining").await
     }
 
-    /// Gives a node up at once, and rebuilds its shards from parity.
+    /// [`give_up_node`](Self::give_up_node), which refuses to give up chunks.
     pub async fn fail_node(&self, node: NodeId) -> Result<()> {
+        self.give_up_node(node, OnLoss::Refuse).await
+    }
+
+    /// Stops using a node at once, and rebuilds its shards from parity. If the other nodes that
+    /// answer hold too few shards of some chunks, it goes by `on_loss`.
+    pub async fn give_up_node(&self, node: NodeId, on_loss: OnLoss) -> Result<()> {
+        self.survey.run(&self.shared).await?;
+        check_can_fail(&self.shared, node, on_loss).await?;
         self.set_state(node, "failed").await
     }
 

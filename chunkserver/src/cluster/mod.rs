@@ -36,6 +36,7 @@ mod transaction;
 mod commit;
 mod download;
 
+mod guard;
 mod status;
 mod tasks;
 mod upload;

@@ -55,6 +55,11 @@ pub trait ZonedDevice: Send + Sync + 'static {
     /// Empties a zone, which frees its active slot.
     fn reset(&self, zone: u32) -> DeviceFuture<'_, ()>;
 
+    /// Whether the zones that have been reset can no longer be read through the medium's interface.
+    fn reset_erases(&self) -> bool {
+        false
+    }
+
     /// Marks a zone full, which frees its active slot and keeps its data. It may take as long as
     /// writing the rest of the zone.
     fn finish(&self, zone: u32) -> DeviceFuture<'_, ()>;

@@ -5,14 +5,14 @@
 
 use anyhow::{Result, ensure};
 use chunkserver::device::sim::{Fault, SimDrive};
-use chunkserver::{DriveState, DriveStatus, Status};
+use chunkserver::{DriveChange, DriveState, DriveStatus, Status};
 use tokio::time::sleep;
 
 use super::client::Clients;
 use super::config::IO_TIMEOUT;
 use super::forks::check_tolerance;
 use super::heal;
-use super::reshape::{administer, reshape};
+use super::reshape::{administer, change_drive, reshape};
 use super::world::{Harm, World, in_time, name_of};
 use crate::payload::payload;
 
@@ -243,7 +243,7 @@ async fn give_up_drive(clients: &Clients<'_>, status: &Status) -> Result<()> {
     };
     world.log(format_args!("FAULT {}: fail_drive", name_of(victim)));
     record(world, name_of(victim), Harm::Faulty);
-    let call = clients.store.fail_drive(victim.id);
+    let call = change_drive(world, clients.store, DriveChange::Fail(victim.id));
     administer(world, clients.store, "fail_drive", victim, call)
         .await
         .map(drop)

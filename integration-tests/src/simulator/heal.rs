@@ -3,16 +3,16 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use chunkserver::{DriveState, DriveStatus, ErrorKind, Health, ScrubReport, Store};
+use chunkserver::{DriveChange, DriveState, DriveStatus, ErrorKind, Health, ScrubReport, Store};
 use tokio::time::sleep;
 
 use super::client::Clients;
 use super::faults;
-use super::reshape::{in_service, new_spare, smallest_shelf};
+use super::reshape::{change_drive, in_service, new_spare, smallest_shelf};
 use super::world::{Harm, World, in_time, name_of};
 
 /// How long a drive that is back may go unnoticed.
-const RETURN_SECONDS_MAX: u64 = 90;
+pub(super) const RETURN_SECONDS_MAX: u64 = 90;
 
 /// Ends all faults, and leaves the store without a single call. What it can mend by itself, it
 /// must have mended by the end.
@@ -128,7 +128,8 @@ async fn add_spare(world: &World, store: &Store) -> Result<()> {
     let shelf = smallest_shelf(world, &world.status(store).await?);
     let spare = new_spare(world, shelf).await?;
     world.log(format_args!("adding {spare}"));
-    let added = in_time("add_drive", store.add_drive(&spare)).await?;
+    let call = change_drive(world, store, DriveChange::Add(spare));
+    let added = in_time("add_drive", call).await?;
     added.map(drop).context("add_drive")
 }
 
@@ -175,10 +176,12 @@ async fn restore_drives(world: &World, store: &Store) -> Result<()> {
         world.log(format_args!("replacing {name}, which is {:?}", drive.state));
         let result = if lacking > 0 {
             let spare = new_spare(world, None).await?;
-            let replaced = in_time("replace_drive", store.replace_drive(drive.id, &spare)).await?;
+            let call = change_drive(world, store, DriveChange::Replace(drive.id, spare));
+            let replaced = in_time("replace_drive", call).await?;
             replaced.map(|_| lacking -= 1)
         } else {
-            in_time("fail_drive", store.fail_drive(drive.id)).await?
+            let call = change_drive(world, store, DriveChange::Fail(drive.id));
+            in_time("fail_drive", call).await?.map(drop)
         };
         // It may have been rebuilt away meanwhile, or be on its way out already.
         if let Err(error) = result {

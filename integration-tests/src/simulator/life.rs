@@ -14,7 +14,7 @@ use super::client::Clients;
 use super::config::IO_TIMEOUT;
 use super::model::History;
 use super::world::{World, in_time, name_of};
-use super::{faults, heal};
+use super::{faults, heal, slips};
 use crate::payload::payload;
 
 pub(super) fn run(world: &World) -> Result<()> {
@@ -314,6 +314,10 @@ async fn audit(world: &World) -> Result<()> {
     let report = in_time("check", offline::check(world.rack.clone())).await??;
     let clean = report.damaged_shards == 0 && report.lost_chunks.is_empty();
     ensure!(clean, "the offline check is not clean: {report:?}");
+    if world.dice.chance(0.5) {
+        let slip = slips::make_slip(world, &status.drives).await;
+        slip.context("after an operator's slip")?;
+    }
     if world.dice.chance(0.7) {
         return Ok(());
     }

@@ -15,6 +15,7 @@ mod model;
 mod reader;
 mod reshape;
 mod runner;
+mod slips;
 mod world;
 mod writer;
 

@@ -1,7 +1,7 @@
 //! An operator's changes of drives, and the causes for which the store may refuse them.
 
 use anyhow::{Context, Result, bail, ensure};
-use chunkserver::{DriveState, DriveStatus, Error, ErrorKind, FormatOptions, Status, Store};
+use chunkserver::{DriveChange, DriveId, DriveState, DriveStatus, Error, ErrorKind, FormatOptions, OnLoss, Status, Store};
 
 use super::forks::check_tolerance;
 use super::world::{World, in_time, name_of};
@@ -34,6 +34,21 @@ pub(super) async fn new_spare(world: &World, shelf: Option<String>) -> Result<St
     world.stop_if_unpowered().await;
     formatted.context("format_spare")?;
     Ok(name)
+}
+
+/// Makes a change as an operator does who gives up the domain limit when asked, and no data.
+pub(super) async fn change_drive(
+    world: &World,
+    store: &Store,
+    change: DriveChange,
+) -> chunkserver::Result<DriveId> {
+    match store.change_drive(change.clone(), OnLoss::Refuse).await {
+        Err(error) if error.needs_accept_loss() && error.to_string().contains("no domain may") => {
+            world.count("domain_limit_given_up");
+            store.change_drive(change, OnLoss::Accept).await
+        }
+        outcome => outcome,
+    }
 }
 
 /// Whether the pool's state is a reason to refuse `what` for the drive that was `old`.
@@ -100,7 +115,7 @@ pub(super) async fn reshape(world: &World, store: &Store, status: &Status) -> Re
                 store,
                 "drain_drive",
                 drive,
-                store.drain_drive(drive.id),
+                change_drive(world, store, DriveChange::Drain(drive.id)),
             )
             .await?;
             if is_draining && world.dice.chance(0.3) {
@@ -109,14 +124,14 @@ pub(super) async fn reshape(world: &World, store: &Store, status: &Status) -> Re
                     store,
                     "cancel_drain",
                     drive,
-                    store.cancel_drain(drive.id),
+                    change_drive(world, store, DriveChange::Cancel(drive.id)),
                 )
                 .await?;
             }
         }
         (3..6, _) => {
             let spare = new_spare(world, None).await?;
-            let call = store.replace_drive(drive.id, &spare);
+            let call = change_drive(world, store, DriveChange::Replace(drive.id, spare));
             administer(world, store, "replace_drive", drive, call).await?;
         }
         (6, Some(shelf)) => {
@@ -125,14 +140,14 @@ pub(super) async fn reshape(world: &World, store: &Store, status: &Status) -> Re
                 store,
                 "label_drive",
                 drive,
-                store.label_drive(drive.id, &shelf),
+                change_drive(world, store, DriveChange::Label(drive.id, shelf)),
             )
             .await?;
         }
         (_, shelf) => {
             let spare = new_spare(world, shelf).await?;
-            let is_added =
-                administer(world, store, "add_drive", drive, store.add_drive(&spare)).await?;
+            let call = change_drive(world, store, DriveChange::Add(spare.clone()));
+            let is_added = administer(world, store, "add_drive", drive, call).await?;
             // Only a root says that the drive has joined, so this shows whether that root is durable.
             if is_added
                 && world.dice.chance(0.5)

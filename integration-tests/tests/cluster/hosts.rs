@@ -124,6 +124,30 @@ async fn a_drain_goes_on_when_its_gateway_dies() {
 
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs PostgreSQL"]
+async fn a_node_that_chunks_need_is_failed_only_if_their_loss_is_accepted() {
+    let trial = Trial::start("data=2 parity=1 nodes=3 gateways=1", "");
+    let cluster = trial.cluster().await;
+    put(&cluster, [1]).await;
+    let state_of_2 = async || cluster.status().await.unwrap().nodes[1].state;
+    let refused = || trial.refused("chunkserver cluster fail 2", "1 of them: \"1\"");
+
+    trial.sql("update shards set is_lost = true where node = 3");
+    refused();
+    trial.sql("update shards set is_lost = false");
+    trial.control("kill KILL node-1");
+    refused();
+    trial.ok("chunkserver cluster fail 1");
+    let refusal = cluster.fail_node(2).await.unwrap_err();
+    assert!(refusal.needs_accept_loss(), "{refusal}");
+    assert_eq!(state_of_2().await, NodeState::Online);
+    verify(&cluster, [1]).await;
+
+    trial.ok("chunkserver cluster fail 2 --accept-loss");
+    until("it has failed", async || state_of_2().await == NodeState::Failed).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs PostgreSQL"]
 async fn the_least_protected_blobs_are_repaired_first() {
     let trial = Trial::start("data=3 parity=2 nodes=7 gateways=1", "--repair-rate 1MB");
     let cluster = trial.cluster().await;

@@ -20,6 +20,7 @@ mod placement;
 mod rig;
 mod scrub;
 mod seeds;
+mod slips;
 mod space;
 mod time;
 mod zones;

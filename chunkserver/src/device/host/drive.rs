@@ -301,6 +301,10 @@ impl ZonedDevice for Drive {
         Box::pin(self.manage(zone, ZoneState::Empty))
     }
 
+    fn reset_erases(&self) -> bool {
+        matches!(*self.kind, Kind::Kernel(_)) || self.medium.release_erases()
+    }
+
     fn finish(&self, zone: u32) -> DeviceFuture<'_, ()> {
         Box::pin(self.manage(zone, ZoneState::Full))
     }

@@ -28,6 +28,8 @@ pub(super) struct Medium {
     pub is_direct: bool,
     pub disk: Disk,
     gone: AtomicBool,
+    /// A range could not be released.
+    keeps_ranges: AtomicBool,
     _other_paths: Vec<File>,
 }
 
@@ -67,6 +69,7 @@ impl Medium {
             is_memory,
             is_direct,
             gone: AtomicBool::new(false),
+            keeps_ranges: AtomicBool::new(false),
             _other_paths: other_paths,
         })
     }
@@ -85,9 +88,15 @@ impl Medium {
             false => rustix::fs::fallocate(&self.file, punch, range.start, range.end - range.start),
         };
         match result {
-            Ok(()) | Err(Errno::OPNOTSUPP) => Ok(()),
-            Err(errno) => Err(errno.into()),
+            Err(Errno::OPNOTSUPP) => self.keeps_ranges.store(true, Ordering::Relaxed),
+            result => result?,
         }
+        Ok(())
+    }
+
+    /// Whether all ranges that were released now read as zeros. A discard does not promise that.
+    pub(super) fn release_erases(&self) -> bool {
+        !self.is_block_device && !self.keeps_ranges.load(Ordering::Relaxed)
     }
 
     /// A flush can succeed on a deleted file or a pulled drive, and then makes nothing durable.

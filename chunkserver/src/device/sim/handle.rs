@@ -51,6 +51,10 @@ impl ZonedDevice for Handle {
         spec.active_slots().is_some()
     }
 
+    fn reset_erases(&self) -> bool {
+        true
+    }
+
     fn report_zones(&self) -> DeviceFuture<'_, Vec<Zone>> {
         self.send(Request::Report, |reply| match reply {
             Reply::Zones(zones) => zones,

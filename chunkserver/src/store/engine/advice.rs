@@ -15,7 +15,12 @@ const FULL_SHARE: f64 = 0.85;
 /// More drives than this with a problem each are left to the table of drives.
 const DRIVES_NAMED_MAX: usize = 64;
 
+/// A drive that has left the pool with data on it is named for this long.
+const UNERASED_NOTICE: Duration = Duration::from_secs(24 * 3600);
+
 const SPARE: &str = "`chunkserver format --spare PATH`";
+const MAY_PULL: &str =
+    "it may be pulled, but holds data: it is erased only if it stays until it has left the pool";
 
 fn advise(subject: &str, problem: impl Into<String>, action: impl Into<String>) -> Advice {
     Advice {
@@ -57,12 +62,18 @@ impl Engine {
             .chain(self.on_absent_domains())
             .chain(drives.take(DRIVES_NAMED_MAX))
             .chain(others.into_iter().flatten())
+            .chain(self.on_unerased_drives().take(DRIVES_NAMED_MAX))
             .collect()
     }
 
     fn on_loss(&self) -> Option<Advice> {
         let lost = Some(self.catalog.lost_count()).filter(|&lost| lost > 0)?;
-        let action = "list them with `chunkserver ls --lost`, then put them again or remove them";
+        let list = "list them with `chunkserver ls --lost`, then put them again or remove them";
+        let action = if self.failed_drives_must_stay() {
+            format!("attach the failed drives that still work; if that does not help, {list}")
+        } else {
+            list.into()
+        };
         Some(advise(
             "chunks",
             format!("{lost} are beyond repair"),
@@ -102,6 +113,12 @@ impl Engine {
         let is_empty = drive.members().count() == 0;
         let (problem, action) = match drive.state() {
             DriveState::Missing if drives.is_domain_absent(drive) => return None,
+            DriveState::Missing if self.pool.margin() < 0 => (
+                "it is missing, and some data may not be readable without it".into(),
+                "reconnect it; if it is gone for good, `chunkserver drive replace` lists what \
+                 giving it up would cost"
+                    .into(),
+            ),
             DriveState::Missing => {
                 let problem = match drive.grace_left(self.config.settings.rebuild_grace) {
                     Some(left) => format!(
@@ -116,16 +133,23 @@ impl Engine {
                     format!("reconnect it, or {}; {fail}", replace(drive)),
                 )
             }
+            DriveState::Failed if self.may_lack_shards() => (
+                "it has failed, and may hold the only copy of some data".into(),
+                format!(
+                    "keep it attached, or attach it again, and do not wipe it; {}",
+                    replace(drive)
+                ),
+            ),
             DriveState::Failed if drives.count() > self.config.width() && !is_empty => (
                 "it has failed, and its data is being rebuilt on other drives".into(),
                 format!(
-                    "it may be pulled; to win its space back, {}",
+                    "{MAY_PULL}; to win its space back, {}",
                     replace(drive)
                 ),
             ),
             DriveState::Failed => (
                 "it has failed".into(),
-                format!("it may be pulled; {}", replace(drive)),
+                format!("{MAY_PULL}; {}", replace(drive)),
             ),
             _ if drive.has_bad_root_zone() => (
                 "it has lost a zone that holds its roots".into(),
@@ -165,6 +189,19 @@ impl Engine {
         Some(advise(&drive.describe(), problem, action))
     }
 
+    fn on_unerased_drives(&self) -> impl Iterator<Item = Advice> {
+        let departures = self.pool.departures().iter().rev();
+        let recent = departures.take_while(|departure| departure.since.elapsed() < UNERASED_NOTICE);
+        recent.filter_map(|departure| {
+            let cause = departure.erased.as_ref()?.as_ref().err()?;
+            Some(advise(
+                &departure.description,
+                format!("it has left the pool, and was not erased: {cause}"),
+                "once you need nothing from it, wipe or destroy it before it leaves your hands",
+            ))
+        })
+    }
+
     /// Says what a rebuild that is not running waits for.
     fn on_rebuild(&self) -> Option<Advice> {
         let pool = &self.pool;
@@ -182,7 +219,7 @@ impl Engine {
         let as_above = || "bring the missing drives back, or give them up as advised above".into();
         let (problem, action): (String, String) =
             if worst < 0 && pool.drives().iter().any(Drive::may_return) {
-                let action = "bring those drives back; failing or replacing them loses that data";
+                let action = "bring those drives back; failing or replacing them gives that data up";
                 (
                     "some data cannot be read or rebuilt without drives that are missing".into(),
                     action.into(),

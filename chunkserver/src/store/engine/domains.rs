@@ -1,10 +1,10 @@
-//! When the domain limit comes on, and whether the data fits a changed drive table.
+//! When the domain limit comes on, and whether the data and the limit fit a changed drive table.
 
 use super::state::Engine;
-use crate::Result;
 use crate::format::{DriveRecord, Role};
 use crate::store::errors::ruled_out;
 use crate::store::units::size;
+use crate::{OnLoss, Result};
 
 impl Engine {
     /// Turns the limit on if that costs no capacity, or if it is wanted and the data fits under it.
@@ -38,6 +38,36 @@ impl Engine {
             );
             self.pool.turn_on_domain_limit();
         }
+    }
+
+    /// Refuses a `change` of the drive table, called `what`, that ends the domain limit, or that
+    /// leaves a drive without a domain where all have one.
+    pub fn check_keeps_domains(
+        &self,
+        what: &str,
+        on_loss: OnLoss,
+        change: impl FnOnce(&mut Vec<DriveRecord>),
+    ) -> Result<()> {
+        let drives = self.pool.drives();
+        let (before, after) = (drives.sizing(|_| {}), drives.sizing(change));
+        let loses_label = before.is_fully_labelled() && !after.is_fully_labelled();
+        let Some(trouble) = after.describe_domain_trouble() else {
+            return Ok(());
+        };
+        if !loses_label && !drives.has_domain_limit() {
+            return Ok(());
+        }
+        let instead = if loses_label {
+            "give every drive a domain, and a spare with format --spare --domain LABEL=PATH"
+        } else {
+            "add drives to the smaller domains first"
+        };
+        let m = self.config.m;
+        let cost = format!(
+            "{what} would rule out the limit of {m} shards of a stripe in one failure domain, so \
+             {trouble}"
+        );
+        on_loss.permit(cost, instead)
     }
 
     /// Refuses a `change` of the drive table, called `what`, that takes away space which is in use.

@@ -2,7 +2,6 @@
 
 use super::state::Engine;
 use crate::format::Role;
-use crate::store::errors::ruled_out;
 use crate::store::pool::Drive;
 use crate::{DriveId, Result};
 
@@ -39,18 +38,41 @@ impl Engine {
         if drive.is_failed() {
             return Ok(());
         }
-        if role == Role::Failed && drive.is_present() && self.failures_tolerated() == 0 {
-            let name = drive.describe();
-            return Err(ruled_out(format!(
-                "some data could not be read without {name}; drain or replace it instead"
-            )));
-        }
         self.pool.set_role(id, role);
         self.close_where(|open| open.is_accepting() && open.has_member_on(id));
         self.close_unfit_segments();
         self.progress();
         self.want_checkpoint();
         Ok(())
+    }
+
+    fn can_spare(&self, id: DriveId) -> bool {
+        self.failures_tolerated() > 0 || !self.pool.drives().get(id).is_some_and(Drive::is_present)
+    }
+
+    /// Whether some data cannot be decoded from the drives in use, so that failed ones may help.
+    pub fn needs_failed_drives(&self) -> bool {
+        let worst = self.pool.needs().iter().next();
+        worst.is_some_and(|worst| worst.margin < 0)
+            || !self.pool.holes().is_empty()
+            || self.catalog.lost_count() > 0
+    }
+
+    /// Whether some data cannot be decoded from the drives in use, or may turn out so once all
+    /// segments have been assessed.
+    pub(super) fn may_lack_shards(&self) -> bool {
+        self.needs_failed_drives() || self.pool.margin() < 0
+    }
+
+    pub(super) fn failed_drives_must_stay(&self) -> bool {
+        self.may_lack_shards() && self.pool.drives().iter().any(Drive::is_failed)
+    }
+
+    /// Lets go of the failed drives that are not needed any more, or do not answer.
+    pub fn release_last_resorts(&mut self) {
+        let are_needed = self.needs_failed_drives();
+        let io_timeout = self.config.settings.io_timeout;
+        self.pool.release_last_resorts(are_needed, io_timeout);
     }
 
     /// Fails a drive that keeps failing, or drains one that has lost a root zone, if the pool can
@@ -79,6 +101,7 @@ impl Engine {
                 .iter()
                 .all(|drive| drive.is_present() || drive.id() == id)
             && self.failures_tolerated() + 1 >= self.config.m
+            && (role != Role::Failed || self.can_spare(id))
             && self.set_role(id, role).is_ok()
         {
             tracing::error!(?role, "{name} keeps failing, and has been given up");

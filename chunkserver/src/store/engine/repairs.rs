@@ -56,6 +56,35 @@ impl Engine {
                 > 0
     }
 
+    /// Whether puts or checkpoints need the space of the leftovers of a recovery.
+    fn leftovers_are_in_the_way(&self) -> bool {
+        let space = self.space();
+        space.free < space.checkpoint_reserve
+            || (!space.has_room_for_clients() && self.check_takes_puts().is_ok())
+    }
+
+    pub fn release_leftovers_if_in_the_way(&mut self) {
+        if !self.pool.leftovers().is_empty() && self.leftovers_are_in_the_way() {
+            self.pool.release_leftovers();
+        }
+    }
+
+    /// The segments that a checkpoint may free now: nothing refers to them or holds them, and they
+    /// are not kept as leftovers.
+    pub(super) fn dead_segments(&mut self) -> impl Iterator<Item = SegmentId> {
+        let held = self.held_segments();
+        let is_free = move |id: &SegmentId| !held.contains(id);
+        if self.leftovers_are_in_the_way() {
+            self.pool.release_leftovers();
+        } else {
+            let unheld = self.catalog.unreferenced().filter(&is_free);
+            self.pool.keep_leftovers(unheld);
+        }
+        let leftovers = self.pool.leftovers();
+        let unheld = self.catalog.unreferenced().filter(is_free);
+        unheld.filter(|id| !leftovers.contains(id))
+    }
+
     /// A drive that can leave the table now. One does at a time, and k+m always stay.
     pub fn emptied_drive(&self) -> Option<&Drive> {
         let drives = self.pool.drives();
@@ -85,6 +114,7 @@ impl Engine {
             || pool.is_sweeping()
             || self.has_repairs_queued()
             || !pool.holes().suspects().is_empty()
+            || pool.unreviewed_drive().is_some()
             || reports.rescue == RescueActivity::Running
             || self.segment_to_rescue(SegmentId::default()).is_some()
             || self.checkpoints.is_pending()

@@ -142,6 +142,7 @@ impl Engine {
     /// How many segments a checkpoint could free without any copying.
     pub fn dead_count(&self, held: &BTreeSet<SegmentId>) -> u64 {
         let is_counted = |id: &&SegmentId| self.catalog.is_unreferenced(**id);
-        self.catalog.unreferenced_count() - held.iter().filter(is_counted).count() as u64
+        let kept = held.iter().filter(is_counted).count() + self.pool.leftovers().len();
+        self.catalog.unreferenced_count() - kept as u64
     }
 }

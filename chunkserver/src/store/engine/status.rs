@@ -99,6 +99,8 @@ impl Engine {
             rebuild: (to_rebuild > 0).then(|| rebuilt.progress(to_rebuild, reports.repairs > 0)),
             scrub: scrubbed.map(|(effort, left_bytes)| effort.progress(left_bytes, true)),
             drives: self.pool.drives().iter().map(Drive::status).collect(),
+            needs_failed_drives: self.failed_drives_must_stay(),
+            erased_drives: self.pool.erased_drives(),
             events: self.events.totals(),
             ..Status::default()
         }

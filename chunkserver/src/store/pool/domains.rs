@@ -145,7 +145,7 @@ impl Pool {
 
     /// How many whole domains a segment can lose. `None` in a pool without labels.
     pub(super) fn domain_margin_of(&self, segment: &Segment) -> Option<u8> {
-        if !self.drives.has_labels {
+        if !self.drives.has_labels || segment.is_set_aside {
             return None;
         }
         let members = segment.layout().members.iter();

@@ -29,6 +29,10 @@ pub struct Drive {
     /// Where it was last opened.
     pub(super) name: String,
     pub(super) queue: Option<Queue>,
+    /// Of a failed drive, while the others cannot give some data. It is only read.
+    pub(super) last_resort: Option<Queue>,
+    /// In this epoch it was in use, or members were moved off it. So the table knows what it holds.
+    pub(super) has_known_members: bool,
     pub(super) roots: Arc<tokio::sync::Mutex<RootZones>>,
     /// Unknown until the drive has been writable in this epoch. So are its free zones.
     pub(super) geometry: Option<Arc<Geometry>>,
@@ -81,6 +85,8 @@ impl Drive {
             held_root: Arc::new(note.held_root.into()),
             freshness: Freshness::Fresh,
             queue: None,
+            last_resort: None,
+            has_known_members: false,
             roots: Arc::default(),
             geometry: None,
             free: FreeZones::default(),
@@ -127,6 +133,15 @@ impl Drive {
 
     pub fn queue(&self) -> Option<&Queue> {
         self.queue.as_ref()
+    }
+
+    pub fn last_resort(&self) -> Option<&Queue> {
+        self.last_resort.as_ref()
+    }
+
+    /// The queue to read its members through, even if it has failed.
+    pub fn read_queue(&self) -> Option<&Queue> {
+        self.queue().or(self.last_resort())
     }
 
     pub fn roots(&self) -> &Arc<tokio::sync::Mutex<RootZones>> {
@@ -312,6 +327,7 @@ impl Drive {
         self.detach();
         self.name = queue.name().into();
         self.queue = Some(queue);
+        self.has_known_members = true;
         let number = label.newest.as_ref().map_or(0, |root| root.number);
         if label.is_stale(self.held_root.fetch_max(number, Ordering::Relaxed)) {
             tracing::warn!(
@@ -327,6 +343,7 @@ impl Drive {
         self.past = self.counters();
         self.writable = false;
         self.queue.take().inspect(Queue::release);
+        self.last_resort.take().inspect(Queue::release);
     }
 
     /// The drive as an error message names it.

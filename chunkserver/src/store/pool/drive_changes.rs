@@ -4,6 +4,7 @@
 
 use tokio::time::Instant;
 
+use super::departures::Departure;
 use super::drive::{Drive, Freshness};
 use super::state::Pool;
 use crate::DriveId;
@@ -253,6 +254,7 @@ impl Pool {
             if has_left {
                 tracing::info!("{} has left the pool", drive.describe());
                 drive.detach();
+                self.departures.push(Departure::of(drive));
             }
             !has_left
         });

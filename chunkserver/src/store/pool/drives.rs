@@ -105,7 +105,7 @@ impl Drives {
 
     /// The queues of the drives that are open.
     pub fn queues(&self) -> Vec<Queue> {
-        self.iter().filter_map(Drive::queue).cloned().collect()
+        self.iter().filter_map(Drive::read_queue).cloned().collect()
     }
 
     /// The drive table that the next root will hold.

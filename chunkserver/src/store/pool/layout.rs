@@ -42,6 +42,8 @@ pub struct Segment {
     pub(super) need: Option<Need>,
     /// How many whole domains it can lose, in a pool with labels.
     pub(super) domain_margin: Option<u8>,
+    /// It is not rebuilt, because a drive that was given up holds what the others lack.
+    pub(super) is_set_aside: bool,
 }
 
 impl Layout {
@@ -107,6 +109,7 @@ impl Segment {
             length,
             need: None,
             domain_margin: None,
+            is_set_aside: false,
         }
     }
 
@@ -168,6 +171,10 @@ impl Segment {
     /// How many more members the segment can lose, if it has one to rebuild or move.
     pub fn needy_margin(&self) -> Option<i8> {
         self.need.map(|need| need.margin)
+    }
+
+    pub fn is_set_aside(&self) -> bool {
+        self.is_set_aside
     }
 
     /// Whether it has more members in one domain than the limit allows.

@@ -1,11 +1,13 @@
 //! Drives, the segments on them, and free space. The pool knows no keys.
 
 mod choosing;
+mod departures;
 mod destinations;
 mod domains;
 mod drive;
 mod drive_changes;
 mod drives;
+mod given_up;
 mod holes;
 mod invariants;
 mod layout;
@@ -28,6 +30,7 @@ mod writing;
 mod zone_map;
 
 pub use choosing::{Choice, LastWrite};
+pub use departures::Departure;
 pub use destinations::Fit;
 pub use drive::Drive;
 pub use drives::Drives;

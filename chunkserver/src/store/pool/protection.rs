@@ -39,7 +39,11 @@ impl Pool {
                 Some(_) => {}
             }
         }
-        let crowding = self.crowding(segment) as u8;
+        let mut crowding = self.crowding(segment) as u8;
+        if segment.is_set_aside {
+            // Its holes count against the pool's margin for as long as a chunk in it can be read.
+            (damaged, missing, crowding) = (0, 0, 0);
+        }
         let members = (damaged + missing + draining).max(crowding);
         (members > 0).then_some(Need {
             margin: self.config.m as i8 - (damaged + missing) as i8,

@@ -48,6 +48,10 @@ impl Sizing {
         domains
     }
 
+    pub fn is_fully_labelled(&self) -> bool {
+        self.drives.iter().all(|drive| !drive.domain.is_empty())
+    }
+
     pub fn domain_trouble(&self) -> Option<DomainTrouble> {
         let domains = self.domains();
         let reach: usize = domains.values().map(|zones| zones.len().min(self.m)).sum();

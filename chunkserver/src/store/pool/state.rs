@@ -9,7 +9,9 @@ use roaring::RoaringTreemap;
 use zone_alloc::{Allocator, Buffer};
 
 use super::choosing::BusyShare;
+use super::departures::Departure;
 use super::drives::Drives;
+use super::given_up::GivenUp;
 use super::holes::Holes;
 use super::layout::Segment;
 use super::listing::Listing;
@@ -28,6 +30,7 @@ pub struct Pool {
     pub(super) allocator: Box<dyn Allocator>,
     pub(super) rng: Xoshiro256PlusPlus,
     pub(super) drives: Drives,
+    pub(super) departures: Vec<Departure>,
     pub(super) busy_share: BusyShare,
 
     pub(super) segments: BTreeMap<SegmentId, Segment>,
@@ -42,6 +45,7 @@ pub struct Pool {
 
     pub(super) needs: Needs,
     pub(super) holes: Holes,
+    pub(super) given_up: GivenUp,
     /// The drives that have changed state, and whose segments are not yet in `unassessed`.
     pub(super) unswept: BTreeSet<DriveId>,
     /// The segments whose needs may be out of date.
@@ -83,6 +87,7 @@ impl Pool {
             allocator,
             rng: Xoshiro256PlusPlus::seed_from_u64(seed),
             drives,
+            departures: Vec::new(),
             busy_share: BusyShare::new(),
             segments: BTreeMap::new(),
             last_id: SegmentId::default(),
@@ -92,6 +97,7 @@ impl Pool {
             retired: RetiredZones::default(),
             needs: Needs::default(),
             holes: Holes::default(),
+            given_up: GivenUp::default(),
             unswept: BTreeSet::new(),
             unassessed: RoaringTreemap::new(),
             is_relabelling: false,

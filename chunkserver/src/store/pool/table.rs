@@ -51,6 +51,7 @@ impl Pool {
     pub fn add_recorded_segment(&mut self, segment: Segment) {
         let id = segment.id();
         self.narrowing += self.narrowing_of(&segment);
+        self.given_up.has_seen_incomplete |= segment.layout().is_incomplete();
         segment
             .layout()
             .places()
@@ -104,6 +105,7 @@ impl Pool {
     ) {
         if let Some(drive) = self.drives.by_id.get_mut(&place.drive) {
             drive.members.remove(id, place.zone);
+            drive.has_known_members = true;
             self.retired.add(place, checkpoint, readers);
         }
     }

@@ -17,6 +17,10 @@ pub struct Sources {
     shunned: Vec<bool>,
     /// A member lies on a drive that is away, and may come back.
     pub awaits_drive: bool,
+    /// A drive that was given up and cannot be asked may hold what the others lack.
+    pub lacks_failed_drive: bool,
+    /// By member: the drive has failed, and is read only for what the others cannot give.
+    last_resorts: Vec<bool>,
 }
 
 impl Sources {
@@ -32,12 +36,20 @@ impl Sources {
             .map(|member| Some((member.place?.zone, pool.drives().of(member)?)));
         let queues = drives.clone().map(|drive| {
             let (zone, drive) = drive?;
-            drive.queue().filter(|_| !drive.is_offline(zone)).cloned()
+            drive.read_queue().filter(|_| !drive.is_offline(zone)).cloned()
         });
         let shunned = drives
             .clone()
             .map(|drive| drive.is_none_or(|(_, drive)| drive.is_slow() || !drive.is_present()));
+        let last_resorts = drives
+            .clone()
+            .map(|drive| drive.is_some_and(|(_, drive)| drive.last_resort().is_some()));
+        let lacks_failed_drive = layout.is_incomplete()
+            || (drives.clone().flatten())
+                .any(|(_, drive)| drive.is_failed() && drive.last_resort().is_none());
         Self {
+            lacks_failed_drive,
+            last_resorts: last_resorts.collect(),
             pool: pool.config().pool,
             queues: queues.collect(),
             shunned: shunned.collect(),
@@ -79,11 +91,15 @@ impl Sources {
         ))
     }
 
+    pub fn is_last_resort(&self, member: usize) -> bool {
+        self.last_resorts[member]
+    }
+
     /// Orders members for a read up to `end`: 0 is a first choice.
     pub fn reluctance(&self, member: usize, end: u64) -> u8 {
         match &self.queues[member] {
             None => 3,
-            Some(_) if self.layout.members[member].valid < end => 2,
+            Some(_) if self.layout.members[member].valid < end || self.last_resorts[member] => 2,
             Some(_) => self.shunned[member].into(),
         }
     }

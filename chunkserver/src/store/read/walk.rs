@@ -208,7 +208,7 @@ impl Walker {
             .next_multiple_of(HEADER_BYTES as u64)
     }
 
-    /// Reads every member.
+    /// Reads every member, and one on a failed drive only where the others are not enough.
     pub fn all(
         config: &Arc<PoolConfig>,
         sources: Sources,
@@ -216,15 +216,10 @@ impl Walker {
         class: Class,
     ) -> Self {
         let members: Vec<usize> = (0..sources.width()).collect();
-        Self::new(
-            config,
-            sources,
-            range,
-            class,
-            members.clone(),
-            members.len(),
-            members,
-        )
+        let mut order = members.clone();
+        order.sort_by_key(|&member| sources.is_last_resort(member));
+        let eager = order.partition_point(|&member| !sources.is_last_resort(member));
+        Self::new(config, sources, range, class, order, eager, members)
     }
 
     /// Reads the first `eager` members of `order`, and the others only if `wanted` needs them.

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::drives::search;
+use super::guard::Cost;
 use crate::device::Access;
 use crate::format::{DriveRecord, Role};
 use crate::limits::DRIVES_MAX;
@@ -13,7 +14,7 @@ use crate::store::errors::{closed, invalid, ruled_out};
 use crate::store::pool::{Drive, Drives};
 use crate::store::probe::{Found, check_geometry, probe, refusal};
 use crate::store::shared::Shared;
-use crate::{DriveId, Error, ErrorKind, Result};
+use crate::{DriveChange, DriveId, Error, ErrorKind, OnLoss, Result};
 
 fn refused(path: &str, cause: &str) -> Error {
     Error::new(ErrorKind::DriveRefused, format!("{path} {cause}"))
@@ -37,16 +38,33 @@ fn check_spare(drives: &Drives, path: &str, spare: &DriveRecord) -> Result<()> {
     }
 }
 
-/// Adds a spare, in place of another drive if one is given. It goes on if the caller gives up.
-pub async fn add_drive(
+/// Makes a change, and waits until it is durable. Returns the new drive, or else the changed one.
+pub async fn change_drive(
     shared: &Arc<Shared>,
-    path: &str,
-    replaced: Option<DriveId>,
+    change: DriveChange,
+    on_loss: OnLoss,
 ) -> Result<DriveId> {
-    let (own, path) = (shared.clone(), path.to_owned());
+    match change {
+        DriveChange::Add(path) => add_drive(shared, path, None, on_loss).await,
+        DriveChange::Replace(id, path) => add_drive(shared, path, Some(id), on_loss).await,
+        DriveChange::Drain(id) => drain_drive(shared, id, on_loss).await,
+        DriveChange::Cancel(id) => cancel_drain(shared, id, on_loss).await,
+        DriveChange::Label(id, domain) => label_drive(shared, id, &domain, on_loss).await,
+        DriveChange::Fail(id) => fail_drive(shared, id, on_loss).await,
+    }
+}
+
+/// Adds a spare, in place of another drive if one is given. It goes on if the caller gives up.
+async fn add_drive(
+    shared: &Arc<Shared>,
+    path: String,
+    replaced: Option<DriveId>,
+    on_loss: OnLoss,
+) -> Result<DriveId> {
+    let own = shared.clone();
     let task = shared
         .tasks
-        .spawn(async move { add(&own, &path, replaced).await });
+        .spawn(async move { add(&own, &path, replaced, on_loss).await });
     task.await.ok().flatten().unwrap_or_else(|| Err(closed()))
 }
 
@@ -76,12 +94,18 @@ fn set_role_in(table: &mut [DriveRecord], is_meant: impl Fn(&DriveRecord) -> boo
         .for_each(|record| record.set_role(role));
 }
 
+/// The change of a drive table that gives one drive a role.
+fn with_role(id: DriveId, role: Role) -> impl FnOnce(&mut Vec<DriveRecord>) {
+    move |table| set_role_in(table, |record| record.id == id, role)
+}
+
 /// Checks a spare, and gives it the domain of the drive that it replaces unless it has its own.
 fn plan_addition(
     engine: &Engine,
     path: &str,
     spare: &DriveRecord,
     replaced: Option<DriveId>,
+    on_loss: OnLoss,
 ) -> Result<DriveRecord> {
     let (drives, mut spare) = (engine.pool().drives(), spare.clone());
     check_spare(drives, path, &spare)?;
@@ -89,13 +113,16 @@ fn plan_addition(
         if spare.domain.is_empty() {
             spare.domain.clone_from(&old.record().domain);
         }
-        engine.check_data_fits(
-            &format!("replacing {} with {path}", old.describe()),
-            |table| {
-                set_role_in(table, |record| record.id == old.id(), Role::Draining);
-                table.push(spare.clone());
-            },
-        )?;
+        let what = format!("replacing {} with {path}", old.describe());
+        let replace = |table: &mut Vec<DriveRecord>| {
+            set_role_in(table, |record| record.id == old.id(), Role::Draining);
+            table.push(spare.clone());
+        };
+        engine.check_data_fits(&what, replace)?;
+        engine.check_keeps_domains(&what, on_loss, replace)?;
+    } else {
+        let add = |table: &mut Vec<DriveRecord>| table.push(spare.clone());
+        engine.check_keeps_domains(&format!("adding {path}"), on_loss, add)?;
     }
     engine.checkpoints().stuck().cloned().map_or(Ok(spare), Err)
 }
@@ -111,7 +138,24 @@ fn is_listed(shared: &Shared, path: &str) -> bool {
         .any(|name| resolve(name) == wanted)
 }
 
-async fn add(shared: &Arc<Shared>, path: &str, replaced: Option<DriveId>) -> Result<DriveId> {
+/// The role of a drive that is replaced: a missing one is failed, if what that costs is accepted.
+async fn role_when_replaced(shared: &Shared, id: DriveId, on_loss: OnLoss) -> Result<Role> {
+    let is_present = |engine: &Engine| engine.pool().drives().get(id).is_none_or(Drive::is_present);
+    if shared.look(is_present) {
+        return Ok(Role::Draining);
+    }
+    let cost = Cost::of_giving_up(shared, id).await;
+    shared.look(|engine| {
+        if is_present(engine) {
+            return Ok(Role::Draining);
+        }
+        let name = engine.pool().drives().find(id)?.describe();
+        cost.check(engine, id, &format!("replacing the missing {name}"), on_loss)?;
+        Ok(Role::Failed)
+    })
+}
+
+async fn add(shared: &Arc<Shared>, path: &str, replaced: Option<DriveId>, on_loss: OnLoss) -> Result<DriveId> {
     let _turn = shared.drive_changes.lock().await;
     shared.look(|engine| {
         let drives = engine.pool().drives();
@@ -122,9 +166,13 @@ async fn add(shared: &Arc<Shared>, path: &str, replaced: Option<DriveId>) -> Res
         engine.check_can_commit()
     })?;
     let (found, spare) = open_spare(shared, path).await?;
+    let old_role = match replaced {
+        Some(id) => role_when_replaced(shared, id, on_loss).await?,
+        None => Role::Draining,
+    };
     let (mut found, is_listed) = (Some(found), is_listed(shared, path));
     let join = |engine: &mut Engine| {
-        let spare = match plan_addition(engine, path, &spare, replaced) {
+        let spare = match plan_addition(engine, path, &spare, replaced, on_loss) {
             Ok(spare) => spare,
             Err(error) => return Some(Err(error)),
         };
@@ -155,14 +203,12 @@ async fn add(shared: &Arc<Shared>, path: &str, replaced: Option<DriveId>) -> Res
             return Ok(());
         };
         log_command(engine, "replace", old.id());
-        engine.set_role(
-            old.id(),
-            if old.is_present() {
-                Role::Draining
-            } else {
-                Role::Failed
-            },
-        )
+        let role = if old.is_present() {
+            Role::Draining
+        } else {
+            old_role
+        };
+        engine.set_role(old.id(), role)
     })?;
     shared.checkpoint().await.map(|()| id)
 }
@@ -173,22 +219,32 @@ fn log_command(engine: &Engine, command: &str, id: DriveId) {
 }
 
 /// Makes a `change` to a drive of the pool, and waits until that is durable.
-async fn change_drive(
+async fn apply(
     shared: &Arc<Shared>,
     command: &str,
     id: DriveId,
     change: impl FnOnce(&mut Engine, String) -> Result<()>,
-) -> Result<()> {
+) -> Result<DriveId> {
     let _turn = shared.drive_changes.lock().await;
+    apply_in_turn(shared, command, id, change).await
+}
+
+/// Like [`apply`], for a caller that holds the lock on changes of drives.
+async fn apply_in_turn(
+    shared: &Arc<Shared>,
+    command: &str,
+    id: DriveId,
+    change: impl FnOnce(&mut Engine, String) -> Result<()>,
+) -> Result<DriveId> {
     shared.step(|engine| {
         let name = engine.pool().drives().find(id)?.describe();
         engine.check_can_commit()?;
         change(engine, name).inspect(|()| log_command(engine, command, id))
     })?;
-    shared.checkpoint().await
+    shared.checkpoint().await.map(|()| id)
 }
 
-pub async fn drain_drive(shared: &Arc<Shared>, id: DriveId) -> Result<()> {
+async fn drain_drive(shared: &Arc<Shared>, id: DriveId, on_loss: OnLoss) -> Result<DriveId> {
     let drain = |engine: &mut Engine, name| {
         let drives = engine.pool().drives().iter();
         let staying = drives
@@ -201,54 +257,58 @@ pub async fn drain_drive(shared: &Arc<Shared>, id: DriveId) -> Result<()> {
                  use drive replace"
             )));
         }
-        engine.check_data_fits(&format!("draining {name}"), |table| {
-            set_role_in(table, |record| record.id == id, Role::Draining)
-        })?;
+        let what = format!("draining {name}");
+        engine.check_data_fits(&what, with_role(id, Role::Draining))?;
+        engine.check_keeps_domains(&what, on_loss, with_role(id, Role::Draining))?;
         engine.set_role(id, Role::Draining)
     };
-    change_drive(shared, "drain", id, drain).await
+    apply(shared, "drain", id, drain).await
 }
 
-pub async fn cancel_drain(shared: &Arc<Shared>, id: DriveId) -> Result<()> {
+async fn cancel_drain(shared: &Arc<Shared>, id: DriveId, on_loss: OnLoss) -> Result<DriveId> {
     let cancel = |engine: &mut Engine, name| {
         let drive = engine.pool().drives().find(id)?;
         let cause = if drive.is_failed() {
-            "has failed, which cannot be undone; wipe it with format --spare --force, and add it"
+            "has failed, which cannot be undone; if `status` says that it may be pulled, wipe it \
+             with format --spare --force, and add it"
         } else if drive.is_leaving() {
             "is empty, and is leaving the pool this moment"
         } else if drive.has_bad_root_zone() {
             "has lost a zone that holds its roots, so it cannot stay"
         } else {
+            let what = format!("keeping {name}");
+            engine.check_keeps_domains(&what, on_loss, with_role(id, Role::Active))?;
             return engine.set_role(id, Role::Active);
         };
         Err(ruled_out(format!("{name} {cause}")))
     };
-    change_drive(shared, "cancel", id, cancel).await
+    apply(shared, "cancel", id, cancel).await
 }
 
-pub async fn label_drive(shared: &Arc<Shared>, id: DriveId, domain: &str) -> Result<()> {
+async fn label_drive(shared: &Arc<Shared>, id: DriveId, domain: &str, on_loss: OnLoss) -> Result<DriveId> {
     check_label(domain)?;
     let label = |engine: &mut Engine, name| {
-        engine.check_data_fits(
-            &format!("moving {name} to the domain {domain:?}"),
-            |table| {
-                let record = table.iter_mut().find(|record| record.id == id);
-                record
-                    .into_iter()
-                    .for_each(|record| record.domain = domain.into());
-            },
-        )?;
+        let what = format!("moving {name} to the domain {domain:?}");
+        let relabel = |table: &mut Vec<DriveRecord>| {
+            let records = table.iter_mut().filter(|record| record.id == id);
+            records.for_each(|record| record.domain = domain.into());
+        };
+        engine.check_data_fits(&what, relabel)?;
+        engine.check_keeps_domains(&what, on_loss, relabel)?;
         engine.pool_mut().set_domain(id, domain.into());
         engine.close_unfit_segments();
         Ok(())
     };
-    change_drive(shared, "label", id, label).await
+    apply(shared, "label", id, label).await
 }
 
-pub async fn fail_drive(shared: &Arc<Shared>, id: DriveId) -> Result<()> {
+async fn fail_drive(shared: &Arc<Shared>, id: DriveId, on_loss: OnLoss) -> Result<DriveId> {
     // What the drive has been given need not be cut short, if it can finish soon.
     let _ = tokio::time::timeout(Duration::from_secs(2), shared.step(Engine::all_durable)).await;
-    let fail = |engine: &mut Engine, _| {
+    // Two drives that are failed at once must not each count on the other.
+    let _turn = shared.drive_changes.lock().await;
+    let cost = Cost::of_giving_up(shared, id).await;
+    let fail = |engine: &mut Engine, name| {
         let drives = engine.pool().drives();
         let drive = drives.find(id)?;
         if drives.is_domain_absent(drive) {
@@ -257,9 +317,15 @@ pub async fn fail_drive(shared: &Arc<Shared>, id: DriveId) -> Result<()> {
                 set_role_in(table, |record| record.domain == *domain, Role::Failed)
             })?;
         }
+        let what = format!("failing {name}");
+        cost.check(engine, id, &what, on_loss)?;
+        // A drive that is away protects no domain any more, so failing it takes nothing.
+        if drive.is_present() {
+            engine.check_keeps_domains(&what, on_loss, with_role(id, Role::Failed))?;
+        }
         engine.set_role(id, Role::Failed)
     };
-    change_drive(shared, "fail", id, fail).await
+    apply_in_turn(shared, "fail", id, fail).await
 }
 
 /// Whether a drive is about to be taken back, or may yet be before its data is rebuilt.
@@ -280,7 +346,8 @@ fn rebuild_outcome(engine: &mut Engine) -> Option<Result<()>> {
     engine.progress();
     engine.give_up_hopeless_drive();
     let pool = engine.pool();
-    if engine.repair_is_active() || awaits_drive(pool.drives(), pool.config()) {
+    let is_erasing = pool.drive_to_erase().is_some();
+    if engine.repair_is_active() || is_erasing || awaits_drive(pool.drives(), pool.config()) {
         return None;
     }
     let what = if let Some(worst) = pool.needs().iter().next() {

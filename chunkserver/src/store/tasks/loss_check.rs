@@ -6,24 +6,27 @@ use std::sync::Arc;
 use futures::TryStreamExt;
 
 use super::verify::verify_segment;
-use crate::ErrorKind;
 use crate::store::chunk::Chunk;
 use crate::store::engine::Engine;
 use crate::store::ids::SegmentId;
 use crate::store::read::{Download, Purpose};
 use crate::store::shared::Shared;
+use crate::{DriveId, ErrorKind};
 
 /// This many segments are checked together, so that a chunk in several of them is read once.
 const SEGMENTS_AT_ONCE: usize = 64;
+/// One step looks at this many segments of a failed drive.
+const REVIEWED_SEGMENTS_MAX: usize = 1024;
 
 pub async fn run(shared: Arc<Shared>) {
     loop {
         let next = |engine: &mut Engine| {
             let suspects = engine.pool().holes().suspects();
-            (!suspects.is_empty())
+            (!suspects.is_empty() || engine.pool().unreviewed_drive().is_some())
                 .then(|| suspects.iter().copied().take(SEGMENTS_AT_ONCE).collect())
         };
         let suspects: BTreeSet<SegmentId> = shared.until(next).await;
+        review_failed_drives(&shared).await;
         for &id in &suspects {
             // Reading chunks shows only the holes that have taken one.
             if shared.step(|engine| engine.pool_mut().take_unscrubbed(id)) {
@@ -37,6 +40,33 @@ pub async fn run(shared: Arc<Shared>) {
                 .for_each(|&id| engine.pool_mut().clear_suspect(id))
         });
     }
+}
+
+/// Has the lost chunks read again of which a failed drive that has just been opened holds bytes.
+async fn review_failed_drives(shared: &Arc<Shared>) {
+    while let Some(drive) = shared.look(|engine| engine.pool().unreviewed_drive()) {
+        let mut first = SegmentId::default();
+        shared
+            .in_steps(|engine| review_some(engine, drive, &mut first))
+            .await;
+    }
+}
+
+/// Reviews a few of a drive's segments, from `first` on. Returns true once none is left.
+fn review_some(engine: &mut Engine, id: DriveId, first: &mut SegmentId) -> bool {
+    let drive = engine.pool().drives().get(id).into_iter();
+    let segments = drive.flat_map(|drive| drive.members().segments_from(*first));
+    let segments: Vec<_> = segments.take(REVIEWED_SEGMENTS_MAX).collect();
+    for &segment in &segments {
+        *first = segment.next();
+        if engine.catalog().has_lost_chunks_in(segment) {
+            engine.pool_mut().expose_segment(segment);
+        }
+    }
+    if segments.is_empty() {
+        engine.pool_mut().mark_reviewed(id);
+    }
+    segments.is_empty()
 }
 
 /// Reads every chunk that has bytes in the segments, and marks it as lost or not. With

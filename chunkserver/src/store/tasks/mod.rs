@@ -8,6 +8,7 @@ mod cleaner;
 mod commit_loop;
 mod defragment;
 mod drives;
+mod guard;
 mod inspect;
 pub mod loss_check;
 mod repair;
@@ -16,4 +17,5 @@ pub mod scrub;
 mod start;
 pub mod verify;
 
+pub use drives::search_for_failed;
 pub use start::{start_mending, start_writing};

@@ -25,6 +25,7 @@ pub fn start_mending(shared: &Arc<Shared>) {
     shared.tasks.spawn(cleaner::run(shared.clone()));
     shared.tasks.spawn(repair::run(shared.clone()));
     shared.tasks.spawn(loss_check::run(shared.clone()));
+    shared.tasks.spawn(drives::erase_departed(shared.clone()));
     shared.tasks.spawn(scrub::run(shared.clone()));
     shared.tasks.spawn(defragment::run(shared.clone()));
 }

@@ -86,7 +86,7 @@ pub async fn verify_segment(shared: &Arc<Shared>, id: SegmentId) -> Findings {
             continue;
         }
         for (damage, &seen) in damage.iter_mut().zip(&stripe.seen) {
-            checked_bytes += if seen == Seen::Absent {
+            checked_bytes += if matches!(seen, Seen::Absent | Seen::NotAsked) {
                 0
             } else {
                 stripe.range.end - offset
@@ -110,7 +110,8 @@ pub async fn verify_segment(shared: &Arc<Shared>, id: SegmentId) -> Findings {
     }
     damage.retain(|damage| damage.shards > 0);
     // A crash can leave a torn stripe that nothing refers to, and every pass finds it again.
-    if !holes.is_empty() && !may_hold_chunk(shared, id, &holes).await {
+    let is_held = shared.look(|engine| engine.held_segments().contains(&id));
+    if !holes.is_empty() && !is_held && !holds_chunk(shared, id, &holes).await {
         holes.clear();
     }
     shared.step(|engine| {
@@ -133,8 +134,8 @@ pub async fn verify_segment(shared: &Arc<Shared>, id: SegmentId) -> Findings {
     }
 }
 
-/// Whether a chunk has bytes in some ranges of a segment's zones, or an unfinished write may.
-async fn may_hold_chunk(shared: &Shared, id: SegmentId, ranges: &[Range<u64>]) -> bool {
+/// Whether a chunk has bytes in some ranges of a segment's zones.
+pub async fn holds_chunk(shared: &Shared, id: SegmentId, ranges: &[Range<u64>]) -> bool {
     let overlaps = |extent: &Extent| {
         let own = extent.zone_range(shared.config.k);
         extent.segment == id
@@ -142,9 +143,6 @@ async fn may_hold_chunk(shared: &Shared, id: SegmentId, ranges: &[Range<u64>]) -
                 .iter()
                 .any(|range| range.start < own.end && own.start < range.end)
     };
-    if shared.look(|engine| engine.held_segments().contains(&id)) {
-        return true;
-    }
     let mut after = None;
     while let chunks = shared.look(|engine| engine.catalog().chunks_in(id, after))
         && let Some(&(last, _)) = chunks.last()

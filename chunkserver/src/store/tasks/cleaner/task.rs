@@ -60,6 +60,7 @@ pub async fn run(shared: Arc<Shared>) {
 
 impl Cleaner {
     fn plan(&mut self, engine: &mut Engine) -> Option<Plan> {
+        engine.release_leftovers_if_in_the_way();
         let headroom = engine.headroom();
         let has_room = headroom.space.has_room_for_clients();
         if has_room {
@@ -84,7 +85,7 @@ impl Cleaner {
             let dead = engine
                 .catalog()
                 .unreferenced()
-                .filter(|id| !held.contains(id));
+                .filter(|id| !held.contains(id) && !engine.pool().leftovers().contains(id));
             return Some(Plan::Free(dead.take(64).collect()));
         }
         (!has_room && engine.uploads().wait_for_space()).then_some(Plan::Starved)

@@ -1,4 +1,4 @@
-//! Looking for missing drives, under any name.
+//! Looking under any name for missing drives, and for failed ones that have what the others lack.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -30,33 +30,50 @@ struct Sighting {
 
 type Sightings = BTreeMap<String, Sighting>;
 
-fn is_sought(drive: &Drive) -> bool {
-    drive.queue().is_none() && !drive.is_failed()
+fn is_sought(engine: &Engine, drive: &Drive) -> bool {
+    let is_of_use =
+        !drive.is_failed() || (drive.members().count() > 0 && engine.needs_failed_drives());
+    drive.read_queue().is_none() && is_of_use
 }
 
 pub async fn search_for_missing(shared: Arc<Shared>) {
-    let is_needed = |engine: &Engine| engine.pool().drives().iter().any(Drive::may_return);
+    let is_needed = |engine: &Engine| {
+        engine.pool().drives().iter().any(|drive| {
+            drive.may_return() || drive.last_resort().is_some() || is_sought(engine, drive)
+        })
+    };
     loop {
         shared.wait_for(is_needed).await;
         let mut sightings = Sightings::new();
         while shared.look(is_needed) {
             sleep(SEARCH_PERIOD).await;
-            search_beyond(&shared, &mut sightings).await;
+            shared.step(Engine::release_last_resorts);
+            search_beyond(&shared, &mut sightings, Access::ReadWrite).await;
         }
     }
 }
 
 /// Looks for the missing drives among all that the store does not have open.
 pub async fn search(shared: &Arc<Shared>) {
-    search_beyond(shared, &mut Sightings::new()).await;
+    search_beyond(shared, &mut Sightings::new(), Access::ReadWrite).await;
 }
 
-async fn search_beyond(shared: &Arc<Shared>, sightings: &mut Sightings) {
+/// Opens the failed drives that may hold what the others lack, and writes to none.
+pub async fn search_for_failed(shared: &Arc<Shared>) {
+    search_beyond(shared, &mut Sightings::new(), Access::ReadOnly).await;
+}
+
+/// A drive that is opened only for reading cannot be taken back, so then only failed ones are sought.
+async fn search_beyond(shared: &Arc<Shared>, sightings: &mut Sightings, access: Access) {
     let _turn = shared.drive_changes.lock().await;
     let (sought, open): (Vec<u64>, _) = shared.step(|engine| {
-        engine.pool_mut().note_overdue_drives();
+        if access == Access::ReadWrite {
+            engine.pool_mut().note_overdue_drives();
+        }
         let drives = engine.pool().drives();
-        let sought = drives.iter().filter(|drive| is_sought(drive));
+        let sought = drives.iter().filter(|drive| {
+            is_sought(engine, drive) && (drive.is_failed() || access == Access::ReadWrite)
+        });
         (
             sought.map(|drive| drive.record().uid).collect(),
             drives.queues(),
@@ -79,7 +96,7 @@ async fn search_beyond(shared: &Arc<Shared>, sightings: &mut Sightings) {
         let found = probe(
             source,
             name,
-            Access::ReadWrite,
+            access,
             shared.config.settings.io_timeout,
         )
         .await;
@@ -97,7 +114,9 @@ async fn search_beyond(shared: &Arc<Shared>, sightings: &mut Sightings) {
                 until,
             },
         );
-        take_back(shared, found);
+        if uid.is_some_and(|uid| sought.contains(&uid)) {
+            take_back(shared, found);
+        }
     }
 }
 
@@ -110,10 +129,16 @@ fn take_back(shared: &Arc<Shared>, found: Found) {
             .pool()
             .drives()
             .iter()
-            .find(|drive| drive.record().uid == uid && is_sought(drive));
-        if let Some((id, name)) = drive.map(|drive| (drive.id(), drive.describe())) {
-            tracing::info!(path = ?found.name, "{name} has returned");
-            let (queue, label) = found.start(&shared.tasks, &shared.queues);
+            .find(|drive| drive.record().uid == uid && is_sought(engine, drive));
+        let Some(drive) = drive else { return };
+        let (id, name, is_failed) = (drive.id(), drive.describe(), drive.is_failed());
+        let (queue, label) = found.start(&shared.tasks, &shared.queues);
+        if is_failed {
+            let path = queue.name();
+            tracing::info!(?path, "{name} has failed, and is read for what the others lack");
+            engine.pool_mut().attach_last_resort(id, queue);
+        } else {
+            tracing::info!(path = ?queue.name(), "{name} has returned");
             engine.pool_mut().take_back(id, queue, label);
         }
     });

@@ -31,8 +31,11 @@ pub fn due_members(pool: &Pool, segment: &Segment) -> Vec<usize> {
             drive.is_given_up() || (drive.is_present() && member.valid < segment.length())
         })
     };
+    // Of a segment that is set aside, members can only be copied.
+    let can_be_made =
+        |member: &Member| !segment.is_set_aside() || pool.is_sound(member, segment.length());
     let due: Vec<_> = (0..members.len())
-        .filter(|&index| is_due(&members[index]))
+        .filter(|&index| is_due(&members[index]) && can_be_made(&members[index]))
         .collect();
     if !due.is_empty() || !segment.is_crowded() {
         return due;

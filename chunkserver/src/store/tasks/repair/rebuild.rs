@@ -12,6 +12,7 @@ use crate::store::ids::SegmentId;
 use crate::store::pool::Pool;
 use crate::store::read::{Seen, Sources, Walker};
 use crate::store::shared::Shared;
+use crate::store::tasks::verify::holds_chunk;
 
 /// While clients are at work, a slow drive is written for one part in this many of the time.
 const SLOW_TARGET_PACE: u32 = 4;
@@ -22,6 +23,7 @@ pub struct Job {
     class: Class,
     /// Read errors have held up earlier tries, and are now taken as final.
     is_last_try: bool,
+    is_set_aside: bool,
     targets: Vec<(usize, ZoneAddress, ZoneWriter)>,
 }
 
@@ -31,13 +33,15 @@ pub enum Rebuilt {
     Members(Vec<(usize, ZoneAddress)>),
     /// A stripe cannot be decoded without a drive that is away.
     AwaitsDrive,
+    /// A stripe that holds a chunk cannot be decoded without a drive that was given up.
+    LacksFailedDrive,
 }
 
 impl Rebuilt {
     pub fn members(&self) -> &[(usize, ZoneAddress)] {
         match self {
             Self::Members(members) => members,
-            Self::AwaitsDrive => &[],
+            Self::AwaitsDrive | Self::LacksFailedDrive => &[],
         }
     }
 }
@@ -60,6 +64,7 @@ impl Job {
             length: segment.length(),
             class,
             is_last_try,
+            is_set_aside: segment.is_set_aside(),
             targets: targets.into_iter().filter_map(open).collect(),
         }
     }
@@ -135,7 +140,7 @@ fn can_wait(
 /// Writes the job's members to their new zones.
 ///
 /// What is beyond repair is written as zeros, which fail their CRCs, so that it holds up nothing
-/// else. But if a drive that is away might still have it, nothing is rebuilt.
+/// else. But if a drive that is away or has failed might still have it, nothing is rebuilt.
 pub async fn rebuild(
     shared: &Arc<Shared>,
     Job {
@@ -143,6 +148,7 @@ pub async fn rebuild(
         length,
         class,
         is_last_try,
+        is_set_aside,
         targets,
     }: Job,
 ) -> Rebuilt {
@@ -176,6 +182,11 @@ pub async fn rebuild(
             }
             if !is_whole {
                 holes.push(stripe.range.clone());
+                let may_set_aside = walker.sources.lacks_failed_drive && !is_set_aside;
+                let hole = std::slice::from_ref(&stripe.range);
+                if may_set_aside && holds_chunk(shared, layout.id, hole).await {
+                    return Rebuilt::LacksFailedDrive;
+                }
             }
             writes.push_back((offset, writer.write(offset, parts)));
         }

@@ -170,7 +170,9 @@ impl Repair {
                 held_up.push(urgency);
                 continue;
             } else if engine.catalog().is_unreferenced(id) && !held.contains(&id) {
-                engine.want_checkpoint();
+                if !pool.leftovers().contains(&id) {
+                    engine.want_checkpoint();
+                }
                 continue;
             }
             let segment = pool.segment(id).expect("a needy segment");
@@ -301,6 +303,11 @@ impl Repair {
                 .get_or_insert_default()
                 .done_bytes += length;
             engine.count_towards_checkpoint(length);
+        }
+        if matches!(rebuilt, Rebuilt::LacksFailedDrive) {
+            self.failures.remove(&id);
+            engine.pool_mut().set_aside(id);
+            return false;
         }
         // Drives that spoil what they are given would keep a segment going round.
         let is_damaged = |segment: &Segment| {

@@ -1,0 +1,66 @@
+//! The drives that have left the table since the store opened, and whether they were erased.
+
+use tokio::time::Instant;
+
+use super::drive::Drive;
+use super::state::Pool;
+use crate::DriveId;
+use crate::format::Role;
+
+#[derive(Clone)]
+pub struct Departure {
+    pub id: DriveId,
+    pub uid: u64,
+    /// Where the drive was last opened.
+    pub path: String,
+    pub description: String,
+    /// The store has itself moved or freed all that the drive held.
+    pub is_superseded: bool,
+    pub since: Instant,
+    /// `None` until erasing has been tried. An error says why the drive still holds data.
+    pub erased: Option<Result<(), String>>,
+}
+
+impl Departure {
+    pub(super) fn of(drive: &Drive) -> Self {
+        Self {
+            id: drive.id(),
+            uid: drive.record.uid,
+            path: drive.name.clone(),
+            description: drive.describe(),
+            // A recovery that rebuilds the index does not know what the failed drives hold.
+            is_superseded: match drive.role() {
+                Role::Active | Role::Draining => true,
+                Role::Failed => drive.has_known_members,
+                Role::WrittenOff => false,
+            },
+            since: Instant::now(),
+            erased: None,
+        }
+    }
+}
+
+impl Pool {
+    pub fn departures(&self) -> &[Departure] {
+        &self.departures
+    }
+
+    pub fn erased_drives(&self) -> Vec<DriveId> {
+        let departures = self.departures.iter();
+        let erased = departures.filter(|departure| departure.erased == Some(Ok(())));
+        erased.map(|departure| departure.id).collect()
+    }
+
+    /// The first drive that has left, and that nobody has tried to erase yet.
+    pub fn drive_to_erase(&self) -> Option<&Departure> {
+        let mut departures = self.departures.iter();
+        departures.find(|departure| departure.erased.is_none())
+    }
+
+    pub fn note_erasure(&mut self, id: DriveId, outcome: Result<(), String>) {
+        let mut departures = self.departures.iter_mut();
+        if let Some(departure) = departures.find(|departure| departure.id == id) {
+            departure.erased = Some(outcome);
+        }
+    }
+}

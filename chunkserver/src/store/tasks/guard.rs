@@ -1,0 +1,137 @@
+//! What giving up a drive would cost, and refusing that unless the operator accepts it.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use crate::api::rules::name_chunks;
+use crate::store::chunk::{Chunk, Extent};
+use crate::store::engine::Engine;
+use crate::store::errors::ruled_out;
+use crate::store::ids::SegmentId;
+use crate::store::pool::{Member, Pool, Segment};
+use crate::store::shared::Shared;
+use crate::store::units::size;
+use crate::{DriveId, OnLoss, Result};
+
+/// One step looks at this many of the drive's segments.
+const STEP_SEGMENTS_MAX: usize = 1024;
+/// The count ends at this many chunks.
+const COUNTED_MAX: usize = 10_000;
+
+/// The chunks that have too few shards without some drive, by key, with their lengths.
+#[derive(Default)]
+pub struct Cost(BTreeMap<String, u64>);
+
+/// Whether a segment has too few members up to `end` without the drive `id` and those that are away.
+fn is_short(pool: &Pool, segment: &Segment, end: u64, id: DriveId) -> bool {
+    let is_left = |member: &&Member| {
+        let drive = pool.drives().of(member);
+        member.valid >= end && drive.is_some_and(|drive| drive.votes() && drive.id() != id)
+    };
+    let layout = segment.layout();
+    layout.members.iter().filter(is_left).count() < layout.data_shards
+}
+
+fn is_at_stake(pool: &Pool, chunk: &Chunk, segment: SegmentId, id: DriveId) -> bool {
+    let k = pool.config().k;
+    let lacks_shards = |extent: &Extent| {
+        let end = extent.zone_range(k).end;
+        pool.holes().touches(extent, k)
+            || (pool.segment(segment)).is_some_and(|segment| is_short(pool, segment, end, id))
+    };
+    let mut extents = chunk.extents.iter();
+    !chunk.lost && extents.any(|extent| extent.segment == segment && lacks_shards(extent))
+}
+
+/// The next few segments of a drive from `first` on, each with whether it may need the drive.
+fn next_segments(pool: &Pool, id: DriveId, first: SegmentId) -> Vec<(SegmentId, bool)> {
+    let drive = pool.drives().get(id).into_iter();
+    let ids = drive.flat_map(|drive| drive.members().segments_from(first));
+    let judge = |segment: &Segment| {
+        let has_holes = !pool.holes().of(segment.id()).is_empty();
+        let needs_drive = has_holes || is_short(pool, segment, segment.length(), id);
+        (segment.id(), needs_drive && !pool.is_checkpoint(segment.id()))
+    };
+    let segments = ids.filter_map(|id| pool.segment(id));
+    segments.take(STEP_SEGMENTS_MAX).map(judge).collect()
+}
+
+impl Cost {
+    /// Finds the chunks that the drives which are present could not restore without the drive `id`.
+    pub async fn of_giving_up(shared: &Shared, id: DriveId) -> Self {
+        let mut cost = Self::default();
+        let mut first = SegmentId::default();
+        while let segments = shared.look(|engine| next_segments(engine.pool(), id, first))
+            && let Some(&(last, _)) = segments.last()
+        {
+            first = last.next();
+            for (segment, _) in segments.into_iter().filter(|&(_, needs_drive)| needs_drive) {
+                cost.add_segment(shared, segment, id).await;
+            }
+            tokio::task::consume_budget().await;
+        }
+        cost
+    }
+
+    async fn add_segment(&mut self, shared: &Shared, segment: SegmentId, id: DriveId) {
+        let mut after = None;
+        while self.0.len() < COUNTED_MAX {
+            after = shared.look(|engine| {
+                let chunks = engine.catalog().chunks_in(segment, after);
+                let last = chunks.last().map(|&(last, _)| last);
+                for (_, chunk) in chunks {
+                    if is_at_stake(engine.pool(), &chunk, segment, id) {
+                        self.0.insert(chunk.key, chunk.length);
+                    }
+                }
+                last
+            });
+            if after.is_none() {
+                return;
+            }
+            tokio::task::consume_budget().await;
+        }
+    }
+
+    /// Refuses to fail the drive `id`, in the change called `what`, if that gives data up.
+    pub fn check(&self, engine: &Engine, id: DriveId, what: &str, on_loss: OnLoss) -> Result<()> {
+        let drives = engine.pool().drives();
+        let drive = drives.find(id)?;
+        if drive.is_failed() {
+            return Ok(());
+        }
+        let instead = if drive.is_present() {
+            "drain or replace it instead"
+        } else {
+            "bring the missing drives back"
+        };
+        if drive.votes() && drives.quorum_margin() <= 0 {
+            return Err(ruled_out(format!(
+                "{what} would leave too few drives for the pool to open; {instead}"
+            )));
+        }
+        if !self.0.is_empty() {
+            on_loss.permit(format_args!("{what} would give up {self}"), instead)
+        } else if drive.is_present() && engine.failures_tolerated() == 0 {
+            let cost = "the pool tolerates no failure now, so the latest writes could be lost";
+            on_loss.permit(format_args!("{what} is not safe: {cost}"), instead)
+        } else {
+            Ok(())
+        }
+    }
+}
+
+impl fmt::Display for Cost {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let count = self.0.len();
+        let at_least = if count >= COUNTED_MAX { "at least " } else { "" };
+        let noun = if count == 1 { "chunk" } else { "chunks" };
+        let bytes = size(self.0.values().sum());
+        let names = name_chunks(self.0.keys().map(String::as_str));
+        write!(
+            f,
+            "{at_least}{count} {noun} ({bytes}), of which the other drives that are present \
+             hold too few shards: {names}"
+        )
+    }
+}

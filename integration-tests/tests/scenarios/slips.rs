@@ -1,0 +1,389 @@
+//! An operator's slips: no single one loses data, and what was given up is kept while it can be.
+
+use std::ops::Range;
+
+use chunkserver::offline::{self, Salvage};
+use chunkserver::{
+    DriveChange, DriveId, DriveState, ErrorKind, FormatOptions, GetOptions, Health, OnLoss, Store,
+};
+use tokio::time::sleep;
+
+use crate::rig::{
+    Rig, SECOND, advice_on, assert_says, holds_chunks, name, scenario, small_drive,
+    wait_until_healthy,
+};
+
+fn unplug(rig: &Rig, drives: Range<usize>) {
+    drives.for_each(|drive| rig.drive(drive).vanish());
+}
+
+fn plug_in(rig: &Rig, drives: Range<usize>) {
+    drives.for_each(|drive| rig.drive(drive).reappear());
+}
+
+async fn accept(store: &Store, change: DriveChange) -> DriveId {
+    store.change_drive(change, OnLoss::Accept).await.unwrap()
+}
+
+/// A pool of twelve that is a third full, and whose first three drives have been unplugged.
+async fn pool_without_three() -> (Rig, Store) {
+    let rig = Rig::with(12, small_drive()).await;
+    let store = rig.open().await;
+    rig.fill_to(&store, 35).await;
+    unplug(&rig, 0..3);
+    sleep(60 * SECOND).await;
+    (rig, store)
+}
+
+async fn unreadable_keys(rig: &Rig, store: &Store) -> Vec<String> {
+    let mut unreadable = Vec::new();
+    let keys: Vec<String> = rig.expected.borrow().keys().cloned().collect();
+    for key in keys {
+        if store.get(&key, GetOptions::new()).await.is_err() {
+            unreadable.push(key);
+        }
+    }
+    unreadable
+}
+
+#[test]
+fn failing_or_replacing_a_drive_that_chunks_wait_for_is_refused_with_their_keys() {
+    scenario(async {
+        let (rig, store) = pool_without_three().await;
+        let unreadable = unreadable_keys(&rig, &store).await;
+        let spare = rig.spare().await;
+        let refusals = [
+            store.fail_drive(0).await,
+            store.fail_drive(2).await,
+            store.replace_drive(1, &spare).await.map(drop),
+        ];
+        for refusal in refusals.map(Result::unwrap_err) {
+            assert!(refusal.needs_accept_loss(), "{refusal}");
+            assert_says(refusal, &["would give up", &unreadable[0], "--accept-loss"]);
+        }
+        assert!(!advice_on(&store, "drive").await.contains("drive fail"));
+        assert_eq!(store.status().await.unwrap().drives.len(), 12);
+        plug_in(&rig, 0..3);
+        wait_until_healthy(&store).await;
+        rig.verify(&store).await;
+    });
+}
+
+#[test]
+fn drives_whose_loss_was_accepted_give_everything_back_when_they_return() {
+    for restarts in [false, true] {
+        scenario(async {
+            let (rig, mut store) = pool_without_three().await;
+            for drive in 0..3 {
+                accept(&store, DriveChange::Fail(drive)).await;
+            }
+            store.wait_for_rebuild().await.unwrap();
+            let status = store.status().await.unwrap();
+            assert!(status.lost_chunks > 0);
+            assert_eq!(status.failures_tolerated, 2, "all else is protected again");
+            assert_says(advice_on(&store, "drive 0 ").await, &["only copy"]);
+            rig.churn_until_cleaned(&store).await;
+            if restarts {
+                store = rig.restart(store).await;
+                store.wait_for_rebuild().await.unwrap();
+            }
+
+            plug_in(&rig, 0..3);
+            sleep(5 * SECOND).await;
+            rig.verify(&store).await;
+            wait_until_healthy(&store).await;
+            assert_eq!(store.status().await.unwrap().erased_drives.len(), 3);
+            rig.verify_fork_without([3, 4].map(name)).await;
+        });
+    }
+}
+
+#[test]
+fn deleting_the_lost_chunks_lets_their_failed_drives_leave() {
+    scenario(async {
+        let (rig, store) = pool_without_three().await;
+        for drive in 0..3 {
+            accept(&store, DriveChange::Fail(drive)).await;
+        }
+        store.wait_for_rebuild().await.unwrap();
+        store.drain_drive(3).await.unwrap();
+        store.wait_for_rebuild().await.unwrap();
+        assert_eq!(store.status().await.unwrap().drives.len(), 11);
+        for key in unreadable_keys(&rig, &store).await {
+            rig.delete(&store, &key).await;
+        }
+        store.checkpoint().await.unwrap();
+        wait_until_healthy(&store).await;
+        assert_eq!(store.status().await.unwrap().drives.len(), 8);
+        rig.verify(&store).await;
+    });
+}
+
+#[test]
+fn failed_drives_are_read_when_another_dies_and_are_let_go_when_it_returns() {
+    scenario(async {
+        let rig = Rig::new().await;
+        let store = rig.open().await;
+        rig.put_some(&store, "chunk", 20).await;
+        store.fail_drive(0).await.unwrap();
+        store.fail_drive(1).await.unwrap();
+        let refusal = store.fail_drive(2).await.unwrap_err();
+        assert!(refusal.needs_accept_loss(), "{refusal}");
+
+        rig.drive(2).vanish();
+        sleep(60 * SECOND).await;
+        rig.verify(&store).await;
+        let store = rig.restart(store).await;
+        rig.verify(&store).await;
+
+        rig.drive(2).reappear();
+        sleep(60 * SECOND).await;
+        let wipe = Store::format_spare(rig.rack.only([name(0)]), FormatOptions::new().force(true));
+        wipe.await.unwrap();
+        rig.verify(&store).await;
+    });
+}
+
+#[test]
+fn a_rebuild_that_meets_a_bad_sector_turns_to_the_drives_that_it_replaces() {
+    scenario(async {
+        let rig = Rig::new().await;
+        let store = rig.open().await;
+        rig.put_some(&store, "chunk", 20).await;
+        for (zone, _) in rig.zones(&store, 2, holds_chunks).await {
+            rig.drive(2).overwrite(zone, 5000, &[0xff; 100]);
+        }
+        unplug(&rig, 0..2);
+        sleep(60 * SECOND).await;
+        rig.replace(&store, 0).await;
+        rig.replace(&store, 1).await;
+        store.wait_for_rebuild().await.unwrap();
+        assert!(store.status().await.unwrap().lost_chunks > 0);
+
+        plug_in(&rig, 0..2);
+        wait_until_healthy(&store).await;
+        rig.verify(&store).await;
+    });
+}
+
+#[test]
+fn a_drive_that_is_failed_drained_or_replaced_is_erased_once_it_has_left() {
+    scenario(async {
+        let rig = Rig::with(11, small_drive()).await;
+        let store = rig.open().await;
+        rig.fill_to(&store, 30).await;
+        store.fail_drive(0).await.unwrap();
+        store.drain_drive(1).await.unwrap();
+        rig.replace(&store, 2).await;
+        wait_until_healthy(&store).await;
+        let mut erased = store.status().await.unwrap().erased_drives;
+        erased.sort_unstable();
+        assert_eq!(erased, [0, 1, 2]);
+        assert_eq!(advice_on(&store, "").await, "");
+        let store = rig.restart(store).await;
+        (0..3).for_each(|drive| assert_eq!(rig.drive(drive).used_zones(), []));
+        rig.verify(&store).await;
+    });
+}
+
+#[test]
+fn a_drive_that_leaves_without_being_erased_is_named_with_the_cause() {
+    scenario(async {
+        let rig = Rig::with(10, small_drive()).await;
+        let store = rig.open().await;
+        rig.fill_to(&store, 30).await;
+        rig.drive(0).vanish();
+        let (zone, _) = rig.zones(&store, 1, holds_chunks).await[0];
+        rig.drive(1).make_zone_read_only(zone);
+        store.fail_drive(0).await.unwrap();
+        store.drain_drive(1).await.unwrap();
+        wait_until_healthy(&store).await;
+        assert_eq!(store.status().await.unwrap().erased_drives, [0; 0]);
+        let not_erased = |cause| ["was not erased", cause];
+        assert_says(advice_on(&store, "drive 0 ").await, &not_erased("attached"));
+        assert_says(advice_on(&store, "drive 1 ").await, &not_erased("read-only"));
+    });
+}
+
+#[test]
+fn no_drive_is_erased_while_chunks_are_lost() {
+    scenario(async {
+        let (rig, store) = pool_without_three().await;
+        for drive in 0..3 {
+            accept(&store, DriveChange::Fail(drive)).await;
+        }
+        store.drain_drive(3).await.unwrap();
+        store.wait_for_rebuild().await.unwrap();
+        assert_says(advice_on(&store, "drive 3 ").await, &["only copy"]);
+        assert!(!rig.drive(3).used_zones().is_empty());
+    });
+}
+
+/// A stopped pool of eight with 20 chunks, each written by itself.
+async fn stopped_pool() -> Rig {
+    let rig = Rig::new().await;
+    let store = rig.open().await;
+    for number in 0..20 {
+        rig.put(&store, &format!("chunk{number}"), 150_000).await;
+    }
+    store.close().await.unwrap();
+    rig
+}
+
+#[test]
+fn a_recovery_refuses_to_leave_out_drives_that_are_attached() {
+    scenario(async {
+        let rig = stopped_pool().await;
+        let changes = rig.changes();
+        let five = || rig.rack.only((0..5).map(name));
+        let refusals = [
+            offline::assess_loss(five()).await,
+            offline::accept_loss(five()).await,
+        ];
+        for refusal in refusals.map(Result::unwrap_err) {
+            assert_says(refusal, &["bay05", "bay06", "bay07", "name them too"]);
+        }
+        assert_eq!(rig.changes(), changes);
+        rig.verify(&rig.open().await).await;
+    });
+}
+
+/// Copies of a pool that were each recovered without three neighbouring drives, which are back.
+async fn recovered_without_three() -> Vec<(Rig, offline::LossReport)> {
+    let (rig, mut recovered) = (stopped_pool().await, Vec::new());
+    for first in 0..6 {
+        let fork = rig.fork(1);
+        unplug(&fork, first..first + 3);
+        let foreseen = offline::assess_loss(fork.rack.clone()).await.unwrap();
+        offline::accept_loss(fork.rack.clone()).await.unwrap();
+        let store = fork.open().await;
+        sleep(60 * SECOND).await;
+        let given_up = unreadable_keys(&fork, &store).await.len();
+        let admitted = foreseen.lost_chunks.len() + foreseen.lost_entries as usize;
+        assert_eq!(admitted, given_up, "{foreseen:?}");
+        store.close().await.unwrap();
+        plug_in(&fork, first..first + 3);
+        recovered.push((fork, foreseen));
+    }
+    let rebuilt = recovered.iter().filter(|(_, report)| report.index_rebuilt);
+    assert!((1..6).contains(&rebuilt.count()), "both kinds must occur");
+    recovered
+}
+
+async fn assert_all_is_salvaged(rig: &Rig) {
+    let salvage = Salvage::open(rig.rack.clone()).await.unwrap();
+    for (key, data) in rig.expected.clone().into_inner() {
+        let found = salvage.read(&key).unwrap().into_bytes().await.unwrap();
+        assert!(found == data, "{key} has the wrong bytes");
+    }
+    drop(salvage);
+    sleep(SECOND).await;
+}
+
+#[test]
+fn a_dry_run_accounts_for_every_chunk_and_drives_that_were_written_off_give_them_all_back() {
+    scenario(async {
+        for (rig, report) in recovered_without_three().await {
+            assert_all_is_salvaged(&rig).await;
+            let store = rig.open().await;
+            if !report.index_rebuilt {
+                rig.verify(&store).await;
+            }
+            let drives = store.status().await.unwrap().drives.into_iter();
+            for failed in drives.filter(|drive| drive.state == DriveState::Failed) {
+                let spare = rig.spare().await;
+                store.replace_drive(failed.id, &spare).await.unwrap();
+            }
+            store.wait_for_rebuild().await.unwrap();
+            rig.put(&store, "after the recovery", 100_000).await;
+            store.close().await.unwrap();
+            assert_all_is_salvaged(&rig).await;
+        }
+    });
+}
+
+#[test]
+fn what_a_recovery_could_not_name_makes_way_for_new_data() {
+    scenario(async {
+        let rig = Rig::new().await;
+        let store = rig.open().await;
+        let count = rig.fill_to(&store, 90).await;
+        store.close().await.unwrap();
+        let mut kept = 0;
+        for first in 0..6 {
+            let fork = rig.fork(1);
+            unplug(&fork, first..first + 3);
+            offline::accept_loss(fork.rack.clone()).await.unwrap();
+            let store = fork.open().await;
+            for drive in first..first + 3 {
+                fork.replace(&store, drive).await;
+            }
+            for key in crate::rig::keys(&store, Default::default()).await {
+                fork.delete(&store, &key).await;
+            }
+            store.checkpoint().await.unwrap();
+            kept += crate::rig::event(&store, "leftover_kept").await;
+            assert!(fork.fill(&store, "new", 100_000).await >= count);
+        }
+        assert!(kept > 0);
+    });
+}
+
+#[test]
+fn more_than_one_drive_of_a_pool_is_erased_only_if_the_pool_is_named() {
+    scenario(async {
+        let rig = Rig::new().await;
+        let store = rig.open().await;
+        let pool = store.status().await.unwrap().pool_id;
+        store.close().await.unwrap();
+        let (forced, changes) = (FormatOptions::new().force(true), rig.changes());
+        let refusals = [
+            Store::format(rig.rack.clone(), forced.clone()).await.err(),
+            Store::format_spare(rig.rack.only([0, 1].map(name)), forced.clone())
+                .await
+                .err(),
+            Store::format_spare(rig.rack.clone(), forced.clone().erase_pool("another"))
+                .await
+                .err(),
+        ];
+        for refusal in refusals.map(Option::unwrap) {
+            assert_eq!(refusal.kind(), ErrorKind::DriveRefused);
+            assert_says(refusal, &[&format!("--erase-pool {pool}")]);
+        }
+        assert_eq!(rig.changes(), changes);
+        let one = Store::format_spare(rig.rack.only([name(0)]), forced.clone());
+        one.await.unwrap();
+        let all = Store::format(rig.rack.clone(), forced.erase_pool(pool));
+        assert_ne!(all.await.unwrap(), pool);
+    });
+}
+
+#[test]
+fn no_change_of_drives_ends_the_domain_limit_unless_that_is_accepted() {
+    scenario(async {
+        let rig = Rig::labelled("aaabbccdd", small_drive()).await;
+        let store = rig.open().await;
+        rig.put_some(&store, "chunk", 5).await;
+        let unlabelled = rig.spare().await;
+        let elsewhere = rig.spare_like(small_drive(), "a").await;
+        for change in [
+            DriveChange::Add(unlabelled.clone()),
+            DriveChange::Label(0, String::new()),
+            DriveChange::Label(3, "a".into()),
+            DriveChange::Drain(3),
+            DriveChange::Replace(3, elsewhere),
+            DriveChange::Fail(3),
+        ] {
+            let refusal = store.change_drive(change.clone(), OnLoss::Refuse).await;
+            let refusal = refusal.expect_err(&format!("{change:?}"));
+            assert!(refusal.needs_accept_loss(), "{refusal}");
+            assert_says(refusal, &["no domain may fail"]);
+        }
+        let status = store.status().await.unwrap();
+        assert_eq!((status.health, status.drives.len()), (Health::Ok, 9));
+        assert_eq!(status.advice, []);
+
+        accept(&store, DriveChange::Add(unlabelled)).await;
+        assert_says(advice_on(&store, "failure domains").await, &["no label"]);
+    });
+}
