@@ -1,5 +1,7 @@
 //! The block before every shard.
 
+use std::ops::Range;
+
 use bytes::{Buf, BufMut};
 use chunkserver_ec::crc32c;
 use zone_alloc::ZoneAddress;
@@ -17,6 +19,7 @@ const MAGIC: [u8; 8] = *b"CHNKSTRP";
 /// The version of the header's own layout, which formats 1 and 2 share.
 const VERSION: u32 = 1;
 const CHECKED_FROM: usize = 12;
+const POOL_FIELD: Range<usize> = 16..32;
 const NO_DRIVE: u32 = u32::MAX;
 
 /// What a segment holds.
@@ -99,6 +102,13 @@ impl Header {
         let mut out = &mut block[..CHECKED_FROM];
         out.put_slice(&MAGIC);
         out.put_u32_le(crc);
+    }
+
+    /// Whether `bytes` start with a block that is no header, but has a header's magic or the id of
+    /// `pool` in its place.
+    pub(crate) fn is_damaged(bytes: &[u8], pool: u128) -> bool {
+        let has_pool = bytes.get(POOL_FIELD) == Some(&pool.to_le_bytes());
+        (bytes.starts_with(&MAGIC) || has_pool) && Self::decode(bytes).is_none()
     }
 
     /// Reads the header at the start of `bytes`, and the index of the member that it is for.

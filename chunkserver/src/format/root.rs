@@ -84,6 +84,21 @@ pub(crate) struct DriveNote {
     pub path: String,
     #[prost(uint64, tag = "4")]
     pub errors: u64,
+    /// The members that it has flushed stripes of most lately. If it lacks the last stripe of one,
+    /// it is an old copy.
+    #[prost(message, repeated, tag = "5")]
+    pub last_writes: Vec<LastStripe>,
+}
+
+/// Where a member ends.
+#[derive(Clone, Copy, PartialEq, Message)]
+pub(crate) struct LastStripe {
+    #[prost(uint64, tag = "1")]
+    pub segment: u64,
+    #[prost(uint32, tag = "2")]
+    pub zone: u32,
+    #[prost(uint64, tag = "3")]
+    pub end: u64,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -188,6 +203,16 @@ impl Root {
         } else {
             Err(RootError::Invalid)
         }
+    }
+
+    /// How many bytes the valid root takes that starts in `block`, without its padding.
+    pub(crate) fn stored_bytes(block: &[u8]) -> usize {
+        FRAME_BYTES + (&block[12..]).get_u32_le() as usize
+    }
+
+    /// Whether a block has a root's magic, or a version and the first field of a pool's root.
+    pub(crate) fn is_like_start(block: &[u8]) -> bool {
+        block.starts_with(&MAGIC) || matches!(block[16..], [1..=255, 0, 0, 0, 0x0a, 16, ..])
     }
 
     fn is_sound(&self) -> bool {

@@ -22,6 +22,7 @@ mod probe;
 mod stripe;
 
 mod config;
+mod old_copy;
 mod staging;
 
 mod catalog;

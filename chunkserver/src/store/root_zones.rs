@@ -16,6 +16,18 @@ pub struct Label {
     pub claimed_epoch: u32,
     /// A block that cannot be read may hold a newer root.
     pub is_partial: bool,
+    /// What lies where a root after the newest would, if that is neither a root nor blank.
+    pub remains: Option<Remains>,
+    /// It lacks one of the last stripes that it has flushed.
+    pub lacks_last_writes: bool,
+}
+
+/// A block that may once have started a root. It may also be a root that was torn and never counted.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Remains {
+    /// It could as well be left over from before the zone's last reset.
+    Unrecognisable,
+    DamagedRoot,
 }
 
 /// Where a drive's next root goes.
@@ -27,10 +39,11 @@ pub struct RootZones {
     open: Option<(ZoneWriter, u64)>,
 }
 
-/// What a block of a root zone starts with, unless that is of no interest.
+/// What a block of a root zone starts with.
 enum Block {
     Root(Box<Root>),
-    Zeros,
+    Blank,
+    Garbled(Remains),
     Unreadable,
 }
 
@@ -66,6 +79,11 @@ async fn read_area(
     Ok((area, unreadable))
 }
 
+/// Drives show zeros, or another one byte, where nothing is written.
+fn is_blank(block: &[u8]) -> bool {
+    block[1..] == block[..block.len() - 1]
+}
+
 async fn read_blocks(
     device: &dyn ZonedDevice,
     geometry: &Geometry,
@@ -77,31 +95,41 @@ async fn read_blocks(
         return Ok(Vec::new());
     }
     let (area, unreadable) = read_area(device, zone, length).await?;
-    let mut blocks = Vec::new();
+    // Only `format` writes blank blocks, and it fills the whole area.
+    let is_all_roots = length < ROOT_AREA_BYTES.min(geometry.zone_bytes) as usize;
+    let (mut blocks, mut root_end) = (Vec::new(), 0);
     // A damaged root must not hide those after it, so every block is tried.
     for start in (0..length).step_by(BLOCK_BYTES) {
+        let block = &area[start..][..BLOCK_BYTES];
         match Root::from_blocks(&area[start..]) {
-            Ok(root) => blocks.push(Block::Root(root.into())),
+            Ok(root) => {
+                root_end = start + Root::stored_bytes(block);
+                blocks.push(Block::Root(root.into()));
+            }
             Err(RootError::Newer(what)) => {
                 return Err(DeviceError::NewerFormat(format!("the pool has {what}")));
             }
+            Err(_) if start < root_end => {}
             Err(_) if unreadable.contains(&start) => blocks.push(Block::Unreadable),
-            Err(_) if area[start..][..BLOCK_BYTES] == [0; BLOCK_BYTES] => blocks.push(Block::Zeros),
-            Err(_) => {}
+            Err(_) if Root::is_like_start(block) => {
+                blocks.push(Block::Garbled(Remains::DamagedRoot))
+            }
+            Err(_) if !is_all_roots && is_blank(block) => blocks.push(Block::Blank),
+            Err(_) => blocks.push(Block::Garbled(Remains::Unrecognisable)),
         }
     }
     Ok(blocks)
 }
 
-/// Whether an unreadable block of a zone lies where a root after `newest` would. Roots are appended,
-/// so that is straight after `newest`, or at the start of the zone that does not hold it.
-fn may_hide_newer_root(blocks: &[Block], newest: Option<&Root>) -> bool {
+/// A zone's blocks from where a root after `newest` would lie. Roots are appended, so that is
+/// straight after `newest`, or at the start of the zone that does not hold it.
+fn blocks_after<'a>(blocks: &'a [Block], newest: Option<&Root>) -> &'a [Block] {
     let is_newest = |block: &Block| matches!(block, Block::Root(root) if Some(order(root)) == newest.map(order));
     let next = blocks
         .iter()
         .rposition(is_newest)
         .map_or(0, |index| index + 1);
-    matches!(blocks.get(next), Some(Block::Unreadable))
+    &blocks[next..]
 }
 
 pub async fn read_label(
@@ -121,19 +149,24 @@ pub async fn read_label(
         zones.push(blocks);
     }
     let newest = label.newest.as_ref();
-    label.is_partial = zones
-        .iter()
-        .any(|blocks| may_hide_newer_root(blocks, newest));
+    for blocks in zones.iter().map(|blocks| blocks_after(blocks, newest)) {
+        let mut others = blocks
+            .iter()
+            .filter(|block| !matches!(block, Block::Garbled(_)));
+        label.is_partial |= matches!(others.next(), Some(Block::Unreadable));
+        if let Some(&Block::Garbled(remains)) = blocks.first() {
+            label.remains = label.remains.max(Some(remains));
+        }
+    }
     Ok(label)
 }
 
 impl Label {
-    /// Whether the drive is an old copy of itself: it once flushed the root `held_root`, and
-    /// lacks it now.
+    /// Whether the drive is an old copy of itself: it lacks its last writes, or the root
+    /// `held_root`, which it once flushed.
     pub fn is_stale(&self, held_root: u64) -> bool {
-        self.newest
-            .as_ref()
-            .is_some_and(|root| root.number < held_root)
+        let newest = self.newest.as_ref();
+        self.lacks_last_writes || newest.is_some_and(|root| root.number < held_root)
     }
 }
 

@@ -10,6 +10,7 @@ use tokio::time::sleep;
 
 use super::client::Clients;
 use super::config::IO_TIMEOUT;
+use super::doubts::cast_doubt;
 use super::forks::check_tolerance;
 use super::heal;
 use super::reshape::{administer, change_drive, reshape};
@@ -35,6 +36,9 @@ pub(super) async fn make_trouble(clients: &Clients<'_>) -> Result<()> {
     let calls_between = dice.pick(&[6, 16, 40]);
     while clients.wait_for_calls(1 + dice.below(calls_between)).await {
         sleep(dice.millis(10)).await;
+        if dice.chance(0.15) {
+            cast_doubt(clients).await?;
+        }
         let status = world.status(store).await?;
         match dice.below(100) {
             0..6 if status.domain_failures_tolerated > Some(0) => pull_shelf(world, &status),

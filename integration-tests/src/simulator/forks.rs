@@ -5,10 +5,11 @@ use std::pin::pin;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use chunkserver::{DriveState, DriveStatus, ErrorKind, GetOptions, Status, Store};
+use chunkserver::device::sim::SimRack;
+use chunkserver::{DriveState, DriveStatus, Error, ErrorKind, GetOptions, Status, Store, offline};
 use tokio::time::timeout;
 
-use super::model::{Floor, History};
+use super::model::{Floor, History, Marks};
 use super::world::{Harm, World, in_time, name_of};
 
 fn is_counted_on(drive: &&DriveStatus) -> bool {
@@ -88,7 +89,7 @@ async fn check_fork(world: &World, status: Status) -> Result<Option<Status>> {
         return Ok(None);
     };
     let rack = world.rack.fork(world.dice.seed());
-    let marks: Vec<_> = world.keys.borrow().iter().map(History::marks).collect();
+    let marks = marks_of(world);
     rack.power_loss();
     let away = status.drives.iter().filter(|drive| !is_counted_on(drive));
     let names: Vec<_> = losses.into_iter().chain(away).map(name_of).collect();
@@ -99,26 +100,74 @@ async fn check_fork(world: &World, status: Status) -> Result<Option<Status>> {
         .for_each(|drive| drive.vanish());
 
     let claim = || format!("in a fork without {names:?}, after {status:?}");
-    let copy = match in_time("open", Store::open(rack, world.config.options(&world.dice))).await? {
-        Err(error) if world.config.tears_sectors && error.kind() == ErrorKind::Unavailable => {
-            return Ok(None);
+    let copy = open_fork(world, &rack).await.with_context(claim)?;
+    read_fork(world, &copy, &marks).await.with_context(claim)?;
+    world.count("fork_checked");
+    Ok(Some(copy.status().await?))
+}
+
+pub(super) fn marks_of(world: &World) -> Vec<Marks> {
+    world.keys.borrow().iter().map(History::marks).collect()
+}
+
+/// Opens a copy of the rack, which only what a power loss has torn may hinder.
+pub(super) async fn open_fork(world: &World, rack: &SimRack) -> Result<Store> {
+    let open = || Store::open(rack.clone(), world.config.options(&world.dice));
+    match in_time("open", open()).await? {
+        Err(error) if is_torn_beyond_judgement(world, rack, &error) => {
+            accept_torn_writes(world, rack).await?;
+            Ok(in_time("open", open()).await??)
         }
-        opened => opened.with_context(claim)?,
+        opened => Ok(opened?),
+    }
+}
+
+/// Whether an open had cause to refuse: a power loss has left sectors unreadable, or has left bytes
+/// that look like damage while drives are absent.
+pub(super) fn is_torn_beyond_judgement(world: &World, rack: &SimRack, error: &Error) -> bool {
+    let has_torn = |rack: &SimRack| {
+        let events = rack.events();
+        events.contains_key("GarbledTail") || events.contains_key("TornTail")
     };
-    for (key, marks) in marks.into_iter().enumerate() {
+    let message = error.to_string();
+    let is_about_tears = ["which of the last writes", "without its newest root"]
+        .iter()
+        .any(|words| message.contains(words));
+    let lacks_drives = ["is missing", "has failed", "is an old copy", "are absent"]
+        .iter()
+        .any(|words| message.contains(words));
+    let looks_like_damage =
+        is_about_tears && lacks_drives && (has_torn(rack) || has_torn(&world.rack));
+    error.kind() == ErrorKind::Unavailable && (world.config.tears_sectors || looks_like_damage)
+}
+
+/// What a power loss has torn was never acknowledged, so accepting its loss must lose nothing.
+pub(super) async fn accept_torn_writes(world: &World, rack: &SimRack) -> Result<()> {
+    world.count(match world.config.tears_sectors {
+        true => "open_in_doubt_over_torn_sectors",
+        false => "open_in_doubt_over_torn_writes",
+    });
+    let report = in_time("accept_loss", offline::accept_loss(rack.clone())).await?;
+    world.stop_if_unpowered().await;
+    let report = report.context("accept_loss")?;
+    let is_whole =
+        report.lost_chunks.is_empty() && report.lost_entries == 0 && !report.index_rebuilt;
+    ensure!(is_whole, "torn writes have cost {report:?}");
+    Ok(())
+}
+
+/// Reads every key of a fork that was taken at `marks`.
+pub(super) async fn read_fork(world: &World, copy: &Store, marks: &[Marks]) -> Result<()> {
+    for (key, &marks) in marks.iter().enumerate() {
         let name = world.key_name(key);
         let found = match in_time("get", copy.get(&name, GetOptions::new())).await? {
             Err(error) if error.kind() == ErrorKind::NotFound => None,
-            found => Some(found.with_context(claim)?),
+            found => Some(found?),
         };
         let history = world.history(key);
         let mut states = history.candidates(marks, Floor::Durable).into_iter();
-        ensure!(
-            states.any(|state| history.content(state) == found),
-            "{name} is wrong {}",
-            claim()
-        );
+        let is_right = states.any(|state| history.content(state) == found);
+        ensure!(is_right, "{name} is wrong");
     }
-    world.count("fork_checked");
-    Ok(Some(copy.status().await?))
+    Ok(())
 }

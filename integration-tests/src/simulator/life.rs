@@ -12,6 +12,7 @@ use tokio::time::sleep;
 use super::aftermath::pick_up_pieces;
 use super::client::Clients;
 use super::config::IO_TIMEOUT;
+use super::forks::{accept_torn_writes, is_torn_beyond_judgement};
 use super::model::History;
 use super::world::{World, in_time, name_of};
 use super::{faults, heal, slips};
@@ -148,24 +149,12 @@ pub(super) async fn open(world: &World) -> Result<Option<Store>> {
             world.count("open_refused");
             check_only_roots_differ(&before, &world.rack).map(|()| None)
         }
-        Err(error) if world.config.tears_sectors && error.kind() == ErrorKind::Unavailable => {
-            open_over_torn_sectors(world).await.map(Some)
+        Err(error) if is_torn_beyond_judgement(world, &world.rack, &error) => {
+            accept_torn_writes(world, &world.rack).await?;
+            Ok(Some(try_open(world).await??))
         }
         Err(error) => bail!("open failed, with {:?}: {error:?}", world.harmed.borrow()),
     }
-}
-
-/// Sectors that a power loss has torn on many drives can leave an open in doubt. They held nothing
-/// that was acknowledged, so accepting their loss must lose nothing.
-async fn open_over_torn_sectors(world: &World) -> Result<Store> {
-    world.count("open_in_doubt_over_torn_sectors");
-    let report = in_time("accept_loss", offline::accept_loss(world.rack.clone())).await?;
-    world.stop_if_unpowered().await;
-    let report = report.context("accept_loss")?;
-    let is_whole =
-        report.lost_chunks.is_empty() && report.lost_entries == 0 && !report.index_rebuilt;
-    ensure!(is_whole, "torn sectors have cost {report:?}");
-    Ok(try_open(world).await??)
 }
 
 /// An open claims its epoch before it can judge the data, so a drive's two root zones may change.

@@ -7,6 +7,7 @@ mod aftermath;
 mod batches;
 mod client;
 mod config;
+mod doubts;
 mod faults;
 mod forks;
 mod heal;

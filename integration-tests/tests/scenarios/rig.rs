@@ -67,7 +67,18 @@ impl Rig {
 
     /// Formats a drive for each letter, which is its failure domain. A space is none.
     pub async fn labelled(domains: &str, spec: SimSpec) -> Self {
-        let (rack, mut options) = (SimRack::new(1), FormatOptions::new().seed(1));
+        Self::formatted(domains, spec, FormatOptions::new()).await
+    }
+
+    /// Formats small drives with another code than 6+2.
+    pub async fn coded(drives: usize, k: usize, m: usize) -> Self {
+        let options = FormatOptions::new().shards(k, m);
+        Self::formatted(&" ".repeat(drives), small_drive(), options).await
+    }
+
+    async fn formatted(domains: &str, spec: SimSpec, options: FormatOptions) -> Self {
+        let rack = SimRack::new(1);
+        let mut options = options.seed(1);
         for (drive, domain) in domains.chars().enumerate() {
             rack.add(name(drive), spec.clone());
             options = options.domain(name(drive), domain.to_string().trim());

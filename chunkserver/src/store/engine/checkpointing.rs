@@ -8,7 +8,7 @@ use super::state::Engine;
 use crate::Error;
 use crate::format::{Listed, Role, Root, SegmentRecord, Summary};
 use crate::store::catalog::ChunkChanges;
-use crate::store::ids::{CheckpointNumber, SegmentId};
+use crate::store::ids::{CheckpointNumber, EntryNumber, SegmentId};
 use crate::store::journal::LostRanges;
 use crate::store::pool::{Segment, SegmentWriter};
 
@@ -81,6 +81,27 @@ impl Engine {
         if is_due && !checkpoints.is_pending() {
             self.want_checkpoint();
         }
+    }
+
+    /// Whether entries have become durable since the last checkpoint was started.
+    pub fn has_entries_to_replay(&self) -> bool {
+        self.checkpoints.entry_bytes_since > 0
+    }
+
+    /// Changes with each entry and each stripe.
+    pub fn write_position(&self) -> (EntryNumber, u64) {
+        (self.journal.last(), self.checkpoints.bytes_since)
+    }
+
+    /// Asks for a checkpoint of the last entries, if nothing has been written after `position`.
+    /// Returns whether it did.
+    pub fn checkpoint_if_idle_since(&mut self, position: (EntryNumber, u64)) -> bool {
+        let is_due = self.write_position() == position && self.has_entries_to_replay();
+        if is_due {
+            self.want_checkpoint();
+            self.events.count("checkpoint_when_idle");
+        }
+        is_due
     }
 
     /// Asks for a checkpoint before writers have to wait for one to list more zones.

@@ -73,12 +73,13 @@ impl Engine {
             return Err(Blocked::Entry(self.all_durable()));
         }
         for entry in entries {
+            let number = self.journal.skip_number();
             let Some(chunk) = entry.chunk_mut() else {
                 self.catalog.remove(entry.key());
                 self.events.count("delete_without_entry");
                 continue;
             };
-            chunk.version = self.journal.skip_number();
+            chunk.version = number;
             self.catalog.insert(chunk);
             self.events.count("edit_without_entry");
         }

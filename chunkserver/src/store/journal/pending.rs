@@ -244,7 +244,8 @@ impl Journal {
         first
     }
 
-    /// Gives out a number for a change that no log will hold. Replay must not wait for it.
+    /// Gives out a number for a change that no log will hold. Replay passes it only after a
+    /// checkpoint has recorded the change, so no later entry takes effect without it.
     pub fn skip_number(&mut self) -> EntryNumber {
         self.last = self.last.next();
         self.lost.extend_to(self.last);
@@ -378,6 +379,9 @@ impl Journal {
             all_waiters.extend(waiters);
         }
         self.lost.add(first, self.last);
+        // The voided entries may be whole on the drives, and later ones are made as if they were
+        // not. Replay stops at this gap until a checkpoint says that they are lost.
+        self.skip_number();
         (entries, all_waiters)
     }
 

@@ -113,12 +113,12 @@ fn a_stripe_that_falls_voids_its_whole_transaction_and_all_later_ones() {
     assert_eq!(journal.void_past(SegmentId(2).at(0)).0, 3);
     journal.assert_invariants(durable_length);
 
-    assert!(journal.lost().iter().eq([(EntryNumber(2), EntryNumber(4))]));
+    assert!(journal.lost().iter().eq([(EntryNumber(2), EntryNumber(5))]));
     assert!(journal.has_lost_buffered() && journal.newest("b").is_none());
     assert_eq!(growth(&journal), (1, 1));
     assert_eq!(
         add(&mut journal, vec![put("d", 1)], 3, false),
-        EntryNumber(5)
+        EntryNumber(6)
     );
 }
 

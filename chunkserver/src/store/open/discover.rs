@@ -12,14 +12,15 @@ use crate::format::{DriveRecord, Role, Root};
 use crate::queue::QueueContext;
 use crate::store::config::PoolConfig;
 use crate::store::events::Events;
+use crate::store::old_copy::check_last_writes;
 use crate::store::options::StoreOptions;
 use crate::store::pool::{Drive, Drives, Pool};
 use crate::store::probe::{Found, probe, refusal};
-use crate::store::quorum::quorum;
-use crate::store::root_zones::Label;
+use crate::store::quorum::{quorum, quorum_margin};
+use crate::store::root_zones::{Label, Remains};
 use crate::store::shared::Shared;
 use crate::store::task_set::TaskSet;
-use crate::{Error, ErrorKind, PoolId, Result};
+use crate::{DriveId, Error, ErrorKind, PoolId, Result};
 
 /// What became of each name.
 pub struct Survey {
@@ -69,7 +70,20 @@ impl Survey {
             .unusable
             .iter()
             .for_each(|reason| tracing::warn!(?reason, "a drive is left out"));
+        survey.find_recent_copies(io_timeout).await;
         Ok(survey)
+    }
+
+    /// A drive that lacks the newest root may only have missed it, or may be a copy from before it.
+    async fn find_recent_copies(&mut self, io_timeout: Duration) {
+        let Ok(root) = self.newest_root() else { return };
+        let checks = self.found.iter_mut().filter_map(|found| {
+            let own = found.root().filter(|own| own.number < root.number)?;
+            let mut records = root.drives.iter();
+            let note = root.note(records.find(|record| record.uid == own.drive_uid)?.id);
+            Some(async move { check_last_writes(found, &note.last_writes, io_timeout).await })
+        });
+        join_all(checks).await;
     }
 
     fn members(&self) -> impl Iterator<Item = (&Found, &Root, u128)> {
@@ -149,7 +163,30 @@ impl Survey {
 
     /// Refuses if the drives that do not vote could hold a newer root.
     pub fn check_quorum(&self, root: &Root) -> Result<()> {
-        self.check_enough(root, |record| self.votes(root, record))
+        self.check_enough(root, |record| self.votes(root, record))?;
+        let rotten = self.with_rotten_root(root);
+        let is_sure =
+            |record: &DriveRecord| self.votes(root, record) && !rotten.contains(&record.id);
+        let m = root.parity_shards as usize;
+        if quorum_margin(&root.drives, m, |record| !is_sure(record)) >= 0 {
+            return self.check_enough(root, is_sure);
+        }
+        Ok(())
+    }
+
+    /// The drives on which a root after their newest may have rotted. Rot does not strike more than
+    /// m drives in the same place: those are left-overs, or a root that a power loss has torn.
+    fn with_rotten_root(&self, root: &Root) -> Vec<DriveId> {
+        let showing = |least: Remains| -> Vec<DriveId> {
+            let records = root.drives.iter().filter(|record| {
+                let mut labels = self.labels_of(record);
+                self.votes(root, record) && labels.all(|label| label.remains >= Some(least))
+            });
+            records.map(|record| record.id).collect()
+        };
+        let sets = [Remains::Unrecognisable, Remains::DamagedRoot].map(showing);
+        let is_credible = |drives: &Vec<DriveId>| drives.len() <= root.parity_shards as usize;
+        sets.into_iter().find(is_credible).unwrap_or_default()
     }
 
     /// Refuses without a quorum of drives that are here, whatever their roots are worth.

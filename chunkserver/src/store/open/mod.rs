@@ -4,6 +4,7 @@
 
 mod discover;
 mod epoch;
+mod evidence;
 mod format;
 mod load;
 mod recover;

@@ -47,8 +47,9 @@ pub fn replay(
 ) -> Result<Recovered> {
     let is_undecided = may_hide_segment || logs.values().any(|log| log.is_undecided);
     if is_undecided && strictness == Strictness::Refuse {
-        let what = "read errors or absent drives leave it open which of the last writes were \
-                    acknowledged; nothing was changed. Try again, or see recover --accept-loss";
+        let what = "damage or absent drives leave it open which of the last writes were \
+                    acknowledged; nothing was changed. Bring the drives back and try again, or see \
+                    recover --accept-loss";
         return Err(engine.pool().drives().unavailable(what));
     }
     let mut entries = BTreeMap::new();
@@ -127,7 +128,9 @@ impl Replay<'_> {
                 None => break,
             }
         }
-        if entries.range(number..).next().is_some() {
+        let discarded = transaction.len() + entries.range(number..).count();
+        if discarded > 0 {
+            tracing::warn!(discarded, "commits that a crash cut off are left out");
             self.engine.count("recovery_discarded_entries");
         }
     }

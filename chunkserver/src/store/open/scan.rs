@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
 use futures::future::join_all;
 use futures::{StreamExt, TryStreamExt};
 use tokio_util::task::AbortOnDropHandle;
 
+use super::evidence::Evidence;
 use super::load::Head;
 use crate::Result;
 use crate::format::{HEADER_BYTES, Header, Kind, Listed, Root};
@@ -16,8 +16,8 @@ use crate::queue::Class;
 use crate::store::chunk::Entry;
 use crate::store::errors::closed;
 use crate::store::ids::{EntryNumber, SegmentId};
-use crate::store::pool::{Drive, Layout, Member, Pool, Segment};
-use crate::store::read::{Scanned, Seen, Sources, Walker};
+use crate::store::pool::{Layout, Pool, Segment};
+use crate::store::read::{Seen, Sources, Walker};
 use crate::store::shared::Shared;
 
 /// What one segment holds after the checkpoint.
@@ -39,9 +39,9 @@ pub struct ScannedLog {
 #[derive(Default)]
 struct Search {
     headers: Vec<Header>,
-    /// Some could not be read, or the drive is an old copy of itself.
+    /// Some could not be read or are damaged headers, or the drive is an old copy of itself.
     is_incomplete: bool,
-    /// Some are written and hold no header, as after a torn write or after damage.
+    /// Some are written and hold no header, as after a torn write.
     is_garbled: bool,
 }
 
@@ -72,8 +72,10 @@ async fn search_drive(shared: &Shared, listed: &Listed) -> Search {
         .flatten()
         .filter_map(|(bytes, _)| Some(Header::decode(bytes)?.0));
     let headers: Vec<_> = headers.collect();
+    let mut blocks = reads.iter().flatten();
+    let is_damaged = blocks.any(|(bytes, _)| Header::is_damaged(bytes, shared.config.pool));
     Search {
-        is_incomplete: is_stale || reads.iter().any(Result::is_err),
+        is_incomplete: is_stale || is_damaged || reads.iter().any(Result::is_err),
         is_garbled: headers.len() < reads.len(),
         headers,
     }
@@ -90,7 +92,8 @@ fn may_hide_segment(pool: &Pool, root: &Root, listed: &[Listed], searches: &[Sea
         pool.drives()
             .reach(found.filter_map(|(listed, _)| pool.drives().get(listed.drive)))
     };
-    // While a segment can have no more than m members out of sight, a bad header counts as torn.
+    // While a segment can have no more than m members out of sight, a block that is nothing like a
+    // header counts as torn.
     members_where(|search| search.is_incomplete) > m
         && members_where(|search| search.is_incomplete || search.is_garbled)
             >= root.log_width_min as usize
@@ -153,54 +156,6 @@ pub async fn scan_logs(
         .await
 }
 
-/// How far to believe a member that lacks a stripe.
-struct Witness {
-    is_stale: bool,
-    /// The write pointer of its zone, if its drive holds the adopted root.
-    written_bytes: Option<u64>,
-}
-
-fn witnesses(pool: &Pool, layout: &Layout, root_number: u64) -> Vec<Witness> {
-    let witness = |member: &Member| {
-        let drive = pool.drives().of(member);
-        let current =
-            drive.filter(|drive| drive.held_root().load(Ordering::Relaxed) == root_number);
-        let queue = current.and_then(Drive::queue).zip(member.place);
-        Witness {
-            is_stale: drive.is_some_and(Drive::is_stale),
-            written_bytes: queue.map(|(queue, place)| queue.geometry().written_bytes(place.zone)),
-        }
-    };
-    layout.members.iter().map(witness).collect()
-}
-
-/// Whether a stripe that cannot be decoded may nevertheless have been acknowledged.
-fn may_be_acknowledged(stripe: &Scanned, layout: &Layout, witnesses: &[Witness]) -> bool {
-    let members = || stripe.seen.iter().zip(&layout.members).zip(witnesses);
-    let absent = stripe
-        .seen
-        .iter()
-        .filter(|&&seen| seen == Seen::Absent)
-        .count();
-    let is_beyond_parity = absent > layout.members.len() - layout.data_shards;
-    // An acknowledgement waits for every member that no checkpoint has ended, so one of those
-    // that lacks the stripe proves that there was none. With more than m absent no stripe can be
-    // decoded, and one bad CRC must not decide against what the absent drives hold.
-    let is_disproved = members().any(|((&seen, member), witness)| {
-        let is_short = witness
-            .written_bytes
-            .is_some_and(|bytes| bytes < stripe.range.end);
-        seen == Seen::Lacking
-            && member.valid > stripe.range.start
-            && !witness.is_stale
-            && (is_short || !is_beyond_parity)
-    });
-    let may_hold = members().filter(|&((&seen, member), witness)| {
-        (seen != Seen::Lacking || witness.is_stale) && member.place.is_some()
-    });
-    !is_disproved && may_hold.count() >= layout.data_shards
-}
-
 async fn scan_log(shared: Arc<Shared>, root_number: u64, id: SegmentId, from: u64) -> ScannedLog {
     let sources = shared.look(|engine| {
         Sources::new(
@@ -209,7 +164,7 @@ async fn scan_log(shared: Arc<Shared>, root_number: u64, id: SegmentId, from: u6
         )
     });
     let layout = sources.layout.clone();
-    let witnesses = shared.look(|engine| witnesses(engine.pool(), &layout, root_number));
+    let mut evidence = shared.look(|engine| Evidence::new(engine.pool(), &layout, root_number));
     let mut log = ScannedLog {
         entries: Vec::new(),
         end: from,
@@ -222,7 +177,7 @@ async fn scan_log(shared: Arc<Shared>, root_number: u64, id: SegmentId, from: u6
         Walker::all(&shared.config, sources, from..u64::MAX, Class::Client).within_write_pointers();
     while let Some(mut stripe) = walker.next().await {
         let (range, is_decodable) = (stripe.range.clone(), stripe.is_decodable());
-        log.is_undecided |= !is_decodable && may_be_acknowledged(&stripe, &layout, &witnesses);
+        evidence.add(&stripe);
         let Some(header) = &stripe.header else { break };
         (log.end, log.watermark) = (range.end, log.watermark.max(EntryNumber(header.watermark)));
         for (valid, _) in log
@@ -244,5 +199,6 @@ async fn scan_log(shared: Arc<Shared>, root_number: u64, id: SegmentId, from: u6
                 .map(|entry| (entry, range.end)),
         );
     }
+    log.is_undecided = evidence.is_undecided();
     log
 }

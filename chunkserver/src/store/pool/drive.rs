@@ -9,9 +9,9 @@ use tokio::time::Instant;
 use zone_alloc::FreeZones;
 
 use super::members::Members;
-use crate::format::{DriveNote, DriveRecord, Role};
+use crate::format::{DriveNote, DriveRecord, LastStripe, Role};
 use crate::queue::{Counters, Fault, Geometry, Queue};
-use crate::store::ids::CheckpointNumber;
+use crate::store::ids::{CheckpointNumber, SegmentId};
 use crate::store::root_zones::{Label, RootZones};
 use crate::{DriveId, DriveState, DriveStatus};
 
@@ -44,6 +44,8 @@ pub struct Drive {
     pub(super) is_overdue: bool,
     /// The number of the newest root that it has flushed.
     held_root: Arc<AtomicU64>,
+    /// The segments that it has last flushed stripes of, the latest first.
+    pub(super) last_flushed: Vec<SegmentId>,
     pub(super) freshness: Freshness,
     /// It has been found again, and is being prepared.
     pub(super) is_returning: bool,
@@ -78,11 +80,13 @@ pub struct Slots {
 impl Drive {
     /// A drive that is missing so far.
     pub fn new(record: DriveRecord, note: DriveNote) -> Self {
+        let last_writes = note.last_writes.iter();
         Self {
             record,
             domain: 0,
             name: note.path,
             held_root: Arc::new(note.held_root.into()),
+            last_flushed: last_writes.map(|last| SegmentId(last.segment)).collect(),
             freshness: Freshness::Fresh,
             queue: None,
             last_resort: None,
@@ -207,12 +211,13 @@ impl Drive {
     }
 
     /// What a root keeps of the drive besides its record.
-    pub(super) fn note(&self) -> DriveNote {
+    pub(super) fn note(&self, last_writes: Vec<LastStripe>) -> DriveNote {
         DriveNote {
             id: self.id(),
             held_root: self.held_root.load(Ordering::Relaxed),
             path: self.name.clone(),
             errors: self.counters().errors + self.damage_count,
+            last_writes,
         }
     }
 
@@ -335,6 +340,8 @@ impl Drive {
                 self.describe()
             );
             self.freshness = Freshness::Stale;
+            // Its last writes are about to count as damaged, so its roots must show what it is.
+            self.held_root.fetch_max(number + 1, Ordering::Relaxed);
         }
         self.roots = Arc::new(label.zones.into());
     }

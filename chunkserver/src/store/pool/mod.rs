@@ -10,6 +10,7 @@ mod drives;
 mod given_up;
 mod holes;
 mod invariants;
+mod last_writes;
 mod layout;
 mod listing;
 mod members;

@@ -50,6 +50,7 @@ impl Pool {
     /// The next root, without its number and its checkpoint.
     pub fn next_root(&self, listing: &Listing) -> Root {
         let staying = self.drives.iter().filter(|drive| !drive.leaving);
+        let note = |drive: &Drive| drive.note(self.last_writes(drive));
         let mut root = Root {
             pool: self.config.pool.to_le_bytes().to_vec(),
             data_shards: self.config.k as u32,
@@ -59,13 +60,19 @@ impl Pool {
             has_domain_limit: self.drives.limit.is_on,
             wants_domain_limit: self.drives.limit.is_wanted,
             log_width_min: listing.width_min as u32,
-            notes: staying.map(Drive::note).collect(),
+            notes: staying.map(note).collect(),
             clock_micros: Some(to_micros(self.config.clock.read().store)),
             ..Root::default()
         };
-        // The paths are only a help to the operator, and the checkpoint's segments need the room.
-        if root.encoded_len() as u64 > ROOT_AREA_BYTES.min(self.drives.zone_bytes()) / 4 {
+        // The checkpoint's segments need the room more than these do.
+        let bytes_max = ROOT_AREA_BYTES.min(self.drives.zone_bytes()) / 4;
+        if root.encoded_len() as u64 > bytes_max {
             root.notes.iter_mut().for_each(|note| note.path.clear());
+        }
+        if root.encoded_len() as u64 > bytes_max {
+            root.notes
+                .iter_mut()
+                .for_each(|note| note.last_writes.truncate(1));
         }
         root
     }

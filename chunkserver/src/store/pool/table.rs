@@ -133,6 +133,8 @@ impl Pool {
             self.vacate(id, old, checkpoint, readers);
         }
         self.occupy(id, place);
+        let drive = self.drives.by_id.entry(place.drive);
+        drive.and_modify(|drive| drive.note_flushed(id));
         self.set_live_percent(id, live_percent);
         self.assess(id);
     }

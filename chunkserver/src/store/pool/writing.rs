@@ -90,7 +90,14 @@ impl Pool {
     pub fn observe_flushes(&mut self) {
         for open in self.open.values_mut() {
             let flushed = open.writer.live_zones().map(|zone| zone.flushed()).min();
-            open.durable = flushed.unwrap_or(open.end).min(open.end);
+            let durable = flushed.unwrap_or(open.end).min(open.end);
+            if std::mem::replace(&mut open.durable, durable) < durable {
+                let members = open.writer.header.members.iter().zip(&open.writer.zones);
+                for place in members.filter_map(|(place, zone)| place.filter(|_| zone.is_some())) {
+                    let drive = self.drives.by_id.entry(place.drive);
+                    drive.and_modify(|drive| drive.note_flushed(open.id()));
+                }
+            }
         }
     }
 

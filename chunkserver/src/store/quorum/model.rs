@@ -1,8 +1,9 @@
 //! An exhaustive search of the root protocol, on a few drives.
 //!
 //! A store opens with any set of drives, writes each root to one drive at a time, and may crash
-//! between any two writes. Its drive table gains or loses one drive with a root. No open may adopt
-//! a root that does not descend from the last one which a store has counted as durable.
+//! between any two writes. Its drive table gains or loses one drive with a root. At any open, the
+//! roots of one drive may have rotted. No open may adopt a root that does not descend from the last
+//! one which a store has counted as durable.
 
 use std::collections::{BTreeSet, HashSet};
 
@@ -24,6 +25,7 @@ enum Rules {
     DurableOnOneDrive,
     NoClaim,
     NewTableOnly,
+    RotIsIgnored,
 }
 
 /// The fields are in the order by which a drive tells its newest root.
@@ -36,6 +38,14 @@ struct Root {
     /// The checkpoints that it includes.
     history: Set,
 }
+
+/// The root that `format` writes.
+const FIRST: Root = Root {
+    number: (0, 0),
+    claimed_epoch: 0,
+    table: 0b111,
+    history: 0,
+};
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct Publishing {
@@ -72,12 +82,19 @@ impl State {
         Self { store, ..self }
     }
 
-    /// The root that an open with these drives would adopt, with its claim.
-    fn adopted(&self, present: Set) -> Option<Root> {
-        let labels = || members(present).filter_map(|drive| self.drives[drive]);
+    /// The root that an open with these drives would adopt, with its claim. The `rotten` ones show
+    /// only the first root, and the remains of others.
+    fn adopted(&self, present: Set, rotten: Set, rules: Rules) -> Option<Root> {
+        let label = |drive: usize| match rotten >> drive & 1 {
+            0 => self.drives[drive],
+            _ => Some((FIRST, 0)),
+        };
+        let labels = || members(present).filter_map(label);
         let newest = labels().map(|(root, _)| root).max()?;
         let claimed_epoch = labels().map(|(_, claim)| claim).max()? + 1;
-        is_quorum(present, newest.table).then_some(Root {
+        let may_hide_root =
+            is_quorum(!present | rotten, newest.table) && rules != Rules::RotIsIgnored;
+        (is_quorum(present, newest.table) && !may_hide_root).then_some(Root {
             claimed_epoch,
             ..newest
         })
@@ -156,14 +173,8 @@ impl State {
 
 /// Returns how many states there are, or `None` if an open can undo what was durable.
 fn search(rules: Rules) -> Option<usize> {
-    let first = Root {
-        number: (0, 0),
-        claimed_epoch: 0,
-        table: 0b111,
-        history: 0,
-    };
     let start = State {
-        drives: std::array::from_fn(|drive| (drive < 3).then_some((first, 0))),
+        drives: std::array::from_fn(|drive| (drive < 3).then_some((FIRST, 0))),
         store: None,
         promised: 0,
         checkpoints: 0,
@@ -178,7 +189,11 @@ fn search(rules: Rules) -> Option<usize> {
                 ..state
             });
         } else {
-            let adopted = (0..1 << DRIVES).filter_map(|present| state.adopted(present));
+            let adopted = (0..1 << DRIVES).flat_map(|present| {
+                let rotten = members(present & FIRST.table).map(|drive| 1 << drive);
+                let rotten = rotten.chain([0]);
+                rotten.filter_map(move |rotten| state.adopted(present, rotten, rules))
+            });
             for root in adopted.collect::<BTreeSet<_>>() {
                 if root.history & state.promised != state.promised {
                     return None;
@@ -204,6 +219,7 @@ fn the_search_finds_each_way_to_break_the_protocol() {
         Rules::DurableOnOneDrive,
         Rules::NoClaim,
         Rules::NewTableOnly,
+        Rules::RotIsIgnored,
     ] {
         assert_eq!(search(rules), None);
     }

@@ -40,6 +40,8 @@ pub struct Scanned {
     pub header: Option<Header>,
     /// By member.
     pub seen: Vec<Seen>,
+    /// By member, whether it shows any part of the stripe, even a damaged one.
+    pub has_trace: Vec<bool>,
     /// By shard index.
     shards: Vec<Shard>,
 }
@@ -71,6 +73,18 @@ impl Scanned {
 
     pub fn is_decodable(&self) -> bool {
         self.can_give(0..self.seen.len())
+    }
+
+    /// Whether the stripe could be decoded if `count` more members were whole.
+    pub fn is_decodable_with(&self, count: usize) -> bool {
+        let lacking = (self.seen.len() - self.config.m).saturating_sub(count);
+        match &self.header {
+            Some(header) => {
+                let wanted = Self::wanted(header, 0..self.seen.len());
+                decode::is_decodable(&self.shards, lacking, &wanted)
+            }
+            None => lacking == 0,
+        }
     }
 
     /// What a member should hold, and whether that is all of it: unknown blocks are zeros.
@@ -299,6 +313,7 @@ impl Walker {
             range: block.clone(),
             header: None,
             seen: vec![Seen::NotAsked; width],
+            has_trace: vec![false; width],
             shards: vec![Shard::default(); width],
         };
         for member in self.order.clone() {
@@ -310,6 +325,8 @@ impl Walker {
             if scanned.header.is_some() {
                 break;
             }
+            let is_damaged = |bytes: &Bytes| Header::is_damaged(bytes, self.config.pool);
+            scanned.has_trace[member] = read.as_ref().is_ok_and(is_damaged);
             scanned.seen[member] = read.err().unwrap_or(Seen::Lacking);
         }
         if let Some(header) = scanned.header.clone() {
@@ -317,7 +334,7 @@ impl Walker {
             for member in self.order.clone() {
                 if self.is_eager(member) || !scanned.can_give(self.wanted.iter().copied()) {
                     scanned.seen[member] = self
-                        .read_shard(&header, member, &mut scanned.shards)
+                        .read_shard(&header, member, &mut scanned)
                         .await
                         .unwrap_or_else(|seen| seen);
                 }
@@ -332,21 +349,20 @@ impl Walker {
         &mut self,
         header: &Header,
         member: usize,
-        shards: &mut [Shard],
+        scanned: &mut Scanned,
     ) -> Result<Seen, Seen> {
         let bytes = self.bytes(member, header.offset..header.end()).await?;
+        let index = header.shard_on(member);
+        let blocks = decode::blocks_of(&(0..header.shard_bytes));
+        let shard = Shard::verify(header, index, 0, bytes.slice(HEADER_BYTES..), blocks);
         if self.sources.header(&bytes, member, header.offset).as_ref() != Some(header) {
+            scanned.has_trace[member] =
+                shard.good != 0 || Header::is_damaged(&bytes, self.config.pool);
             return Ok(Seen::Lacking);
         }
-        let (index, blocks) = (
-            header.shard_on(member),
-            decode::blocks_of(&(0..header.shard_bytes)),
-        );
-        shards[index] = Shard::verify(header, index, 0, bytes.slice(HEADER_BYTES..), blocks);
-        Ok(if shards[index].has(blocks) {
-            Seen::Whole
-        } else {
-            Seen::Lacking
-        })
+        let is_whole = shard.has(blocks);
+        scanned.has_trace[member] = true;
+        scanned.shards[index] = shard;
+        Ok(if is_whole { Seen::Whole } else { Seen::Lacking })
     }
 }

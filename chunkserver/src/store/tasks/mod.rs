@@ -9,6 +9,7 @@ mod commit_loop;
 mod defragment;
 mod drives;
 mod guard;
+mod idle;
 mod inspect;
 pub mod loss_check;
 mod repair;

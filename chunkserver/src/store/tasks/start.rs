@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use super::{checkpoint, cleaner, commit_loop, defragment, drives, loss_check, repair, scrub};
+use super::{
+    checkpoint, cleaner, commit_loop, defragment, drives, idle, loss_check, repair, scrub,
+};
 use crate::store::ids::SegmentId;
 use crate::store::shared::Shared;
 
@@ -28,4 +30,5 @@ pub fn start_mending(shared: &Arc<Shared>) {
     shared.tasks.spawn(drives::erase_departed(shared.clone()));
     shared.tasks.spawn(scrub::run(shared.clone()));
     shared.tasks.spawn(defragment::run(shared.clone()));
+    shared.tasks.spawn(idle::run(shared.clone()));
 }

@@ -9,6 +9,7 @@ use tokio::time::{Instant, sleep};
 
 use crate::device::Access;
 use crate::store::engine::Engine;
+use crate::store::old_copy::check_last_writes;
 use crate::store::pool::Drive;
 use crate::store::probe::{Found, probe};
 use crate::store::shared::Shared;
@@ -115,30 +116,37 @@ async fn search_beyond(shared: &Arc<Shared>, sightings: &mut Sightings, access: 
             },
         );
         if uid.is_some_and(|uid| sought.contains(&uid)) {
-            take_back(shared, found);
+            take_back(shared, found).await;
         }
     }
 }
 
-fn take_back(shared: &Arc<Shared>, found: Found) {
+fn sought_drive(engine: &Engine, uid: u64) -> Option<&Drive> {
+    let mut drives = engine.pool().drives().iter();
+    drives.find(|drive| drive.record().uid == uid && is_sought(engine, drive))
+}
+
+async fn take_back(shared: &Arc<Shared>, mut found: Found) {
     let Some(uid) = found.root().map(|root| root.drive_uid) else {
         return;
     };
+    let last_writes = |engine: &Engine| Some(engine.pool().last_writes(sought_drive(engine, uid)?));
+    let Some(last_writes) = shared.look(last_writes) else {
+        return;
+    };
+    check_last_writes(&mut found, &last_writes, shared.config.settings.io_timeout).await;
     shared.step(|engine| {
-        let drive = engine
-            .pool()
-            .drives()
-            .iter()
-            .find(|drive| drive.record().uid == uid && is_sought(engine, drive));
-        let Some(drive) = drive else { return };
+        let Some(drive) = sought_drive(engine, uid) else {
+            return;
+        };
         let (id, name, is_failed) = (drive.id(), drive.describe(), drive.is_failed());
         let (queue, label) = found.start(&shared.tasks, &shared.queues);
+        let path = queue.name();
         if is_failed {
-            let path = queue.name();
             tracing::info!(?path, "{name} has failed, and is read for what the others lack");
             engine.pool_mut().attach_last_resort(id, queue);
         } else {
-            tracing::info!(path = ?queue.name(), "{name} has returned");
+            tracing::info!(?path, "{name} has returned");
             engine.pool_mut().take_back(id, queue, label);
         }
     });
