@@ -13,6 +13,7 @@ const EXTENSIBLE: &[&str] = &[
     "BatchResponse",
     "BrowseRequest",
     "BrowseResponse",
+    "ChangeDriveRequest",
     "ClockRequest",
     "Clocks",
     "Compose",
@@ -30,6 +31,7 @@ const EXTENSIBLE: &[&str] = &[
 ];
 /// The same for the choices within those messages.
 const EXTENSIBLE_CHOICES: &[&str] = &[
+    "ChangeDriveRequest.change",
     "Operation.kind",
     "WriteHeader.position",
     "WriteRequest.part",

@@ -2,8 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail};
-use chunkserver::{Client, DriveId, DriveState, DriveStatus, Status};
+use anyhow::{Context, Result, bail, ensure};
+use chunkserver::{DriveChange, DriveId, DriveState, DriveStatus, OnLoss, Status};
 use serde_json::json;
 
 use super::admin::follow;
@@ -18,6 +18,9 @@ pub(super) struct Args {
     /// Wait until all data has moved
     #[arg(long, global = true)]
     wait: bool,
+    /// Go ahead even if that gives up chunks, or the limit on a stripe's shards in one failure domain
+    #[arg(long, global = true)]
+    accept_loss: bool,
     #[command(flatten)]
     format: Format,
     #[command(flatten)]
@@ -62,23 +65,23 @@ enum Change {
     },
 }
 
-/// What a change has done.
-struct Done {
-    /// The drive that is new, or else the one that changed.
-    id: DriveId,
-    text: String,
-    /// The drive that is on its way out.
-    leaving: Option<DriveId>,
+/// What becomes of a drive that is on its way out.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Fate {
+    InUse,
+    FailedAndNeeded,
+    Failed,
+    LeftUnerased,
+    Erased,
 }
 
 pub(super) async fn run(args: Args) -> Result<()> {
     let client = args.connection.connect().await?;
     let before = client.status().await?;
-    let Done {
-        id,
-        mut text,
-        leaving,
-    } = args.change.apply(&client, &before).await?;
+    let change = args.change.resolve(&before)?;
+    let on_loss = OnLoss::accept_if(args.accept_loss);
+    let id = client.change_drive(change.clone(), on_loss).await?;
+    let (mut text, leaving) = outcome(&change, id);
     if args.wait {
         let rebuilt = client.wait_for_rebuild();
         follow(&client, "rebuild", |status| status.rebuild, rebuilt)
@@ -94,68 +97,89 @@ pub(super) async fn run(args: Args) -> Result<()> {
     } else {
         "; `chunkserver status` shows data that is still to move"
     };
-    let may_pull = leaving.map(|id| {
-        after
-            .drives
-            .iter()
-            .all(|drive| drive.id != id || drive.state == DriveState::Failed)
-    });
-    if let Some(old) = before.drives.iter().find(|drive| Some(drive.id) == leaving) {
-        let verdict = if may_pull == Some(true) {
-            "may be pulled"
-        } else {
-            "must stay until it has left the pool"
-        };
-        text += &format!("\n{} {verdict}", describe(old));
+    let old = before.drives.iter().find(|drive| Some(drive.id) == leaving);
+    let fate = old.map(|old| Fate::of(old.id, &after));
+    if let Some((old, fate)) = old.zip(fate) {
+        text += &format!("\n{} {}", describe(old), fate.text());
     }
-    args.format.print(
-        &json!({ "id": id, "finished": args.wait, "may_pull": may_pull }),
-        text,
-    )
+    let result = json!({
+        "id": id,
+        "finished": args.wait,
+        "may_pull": fate.map(Fate::allows_pulling),
+        "erased": fate.map(|fate| fate == Fate::Erased),
+    });
+    args.format.print(&result, text)?;
+    ensure!(
+        !args.wait || after.lost_chunks == 0,
+        "{} chunks are beyond repair; `chunkserver ls --lost` lists them",
+        after.lost_chunks
+    );
+    Ok(())
 }
 
 impl Change {
-    async fn apply(&self, client: &Client, status: &Status) -> Result<Done> {
-        let (id, leaving, text) = match self {
-            Self::Add { path } => {
-                let new = client.add_drive(&for_server(path)?).await?;
-                (new, None, format!("added drive {new}"))
-            }
+    fn resolve(&self, status: &Status) -> Result<DriveChange> {
+        Ok(match self {
+            Self::Add { path } => DriveChange::Add(for_server(path)?),
             Self::Replace { drive, path } => {
-                let old = find(status, drive)?;
-                let new = client.replace_drive(old, &for_server(path)?).await?;
-                (
-                    new,
-                    Some(old),
-                    format!("drive {new} takes the place of drive {old}"),
-                )
+                DriveChange::Replace(find(status, drive)?, for_server(path)?)
             }
-            Self::Drain { drive } => {
-                let id = find(status, drive)?;
-                client.drain_drive(id).await?;
-                (
-                    id,
-                    Some(id),
-                    format!("drive {id} is marked to leave the pool"),
-                )
-            }
-            Self::Cancel { drive } => {
-                let id = find(status, drive)?;
-                client.cancel_drain(id).await?;
-                (id, None, format!("drive {id} stays in the pool"))
-            }
+            Self::Drain { drive } => DriveChange::Drain(find(status, drive)?),
+            Self::Cancel { drive } => DriveChange::Cancel(find(status, drive)?),
             Self::Label { drive, domain } => {
-                let (id, domain) = (find(status, drive)?, domain.trim());
-                client.label_drive(id, domain).await?;
-                (id, None, format!("drive {id} has the domain {domain:?}"))
+                DriveChange::Label(find(status, drive)?, domain.trim().into())
             }
-            Self::Fail { drive } => {
-                let id = find(status, drive)?;
-                client.fail_drive(id).await?;
-                (id, Some(id), format!("drive {id} is marked failed"))
+            Self::Fail { drive } => DriveChange::Fail(find(status, drive)?),
+        })
+    }
+}
+
+/// What a change has done that returned `id`, and which drive is now on its way out.
+fn outcome(change: &DriveChange, id: DriveId) -> (String, Option<DriveId>) {
+    match change {
+        DriveChange::Replace(old, _) => (
+            format!("drive {id} takes the place of drive {old}"),
+            Some(*old),
+        ),
+        DriveChange::Drain(_) => (format!("drive {id} is marked to leave the pool"), Some(id)),
+        DriveChange::Cancel(_) => (format!("drive {id} stays in the pool"), None),
+        DriveChange::Label(_, domain) => (format!("drive {id} has the domain {domain:?}"), None),
+        DriveChange::Fail(_) => (format!("drive {id} is marked failed"), Some(id)),
+        _ => (format!("added drive {id}"), None),
+    }
+}
+
+impl Fate {
+    fn of(id: DriveId, status: &Status) -> Self {
+        let drive = status.drives.iter().find(|drive| drive.id == id);
+        match drive.map(|drive| drive.state) {
+            None if status.erased_drives.contains(&id) => Self::Erased,
+            None => Self::LeftUnerased,
+            Some(DriveState::Failed) if status.needs_failed_drives => Self::FailedAndNeeded,
+            Some(DriveState::Failed) => Self::Failed,
+            Some(_) => Self::InUse,
+        }
+    }
+
+    fn allows_pulling(self) -> bool {
+        !matches!(self, Self::InUse | Self::FailedAndNeeded)
+    }
+
+    fn text(self) -> &'static str {
+        match self {
+            Self::InUse => "must stay until it has left the pool",
+            Self::FailedAndNeeded => {
+                "may hold the only copy of some data; keep it attached, or attach it again"
             }
-        };
-        Ok(Done { id, text, leaving })
+            Self::Failed => {
+                "may be pulled, but still holds data; it is erased if it stays until it has left \
+                 the pool"
+            }
+            Self::LeftUnerased => {
+                "may be pulled, but was not erased; `chunkserver status` says why"
+            }
+            Self::Erased => "has been erased, and may be pulled",
+        }
     }
 }
 

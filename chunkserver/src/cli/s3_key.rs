@@ -8,7 +8,6 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use clap::ValueEnum;
-use glob::Pattern;
 use rand::distr::{Alphanumeric, SampleString};
 use serde::Serialize;
 
@@ -23,8 +22,8 @@ pub(super) struct Args {
     role: Role,
 
     /// Allow only buckets that match, such as 'backup-*'; may be repeated [default: all]
-    #[arg(long = "bucket", value_name = "PATTERN")]
-    buckets: Vec<Pattern>,
+    #[arg(long = "bucket", value_name = "PATTERN", value_parser = parse_pattern)]
+    buckets: Vec<String>,
 
     /// How far ahead a key below admin may lock, such as '400 days' [default: the bucket's default
     /// retention and a day, or else 130 days]
@@ -49,14 +48,18 @@ enum Role {
 }
 
 #[derive(Serialize)]
-struct Entry<'a> {
+struct Entry {
     access_key: String,
     secret_key: String,
     role: Role,
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    buckets: Vec<&'a str>,
+    buckets: Vec<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     retention_max: Option<String>,
+}
+
+fn parse_pattern(text: &str) -> chunkserver::Result<String> {
+    chunkserver::s3::check_bucket_pattern(text).map(|()| text.trim().into())
 }
 
 /// Whole days stay days, where the library would write months of 30.44 days and a remainder.
@@ -92,7 +95,7 @@ pub(super) fn run(args: Args) -> Result<()> {
         access_key: random(20).to_uppercase(),
         secret_key: random(40),
         role: args.role,
-        buckets: args.buckets.iter().map(Pattern::as_str).collect(),
+        buckets: args.buckets,
         retention_max: args.retention_max.map(period_text),
     };
     // The first line break lets the entry be appended to a file whose last line has none.

@@ -4,7 +4,7 @@ use chunkserver_proto::v1 as pb;
 
 use super::Client;
 use crate::wire::admin;
-use crate::{Clocks, DriveId, OnLoss, Result, ScrubReport, Status, ZoneUse};
+use crate::{Clocks, DriveChange, DriveId, OnLoss, Result, ScrubReport, Status, ZoneUse};
 
 impl Client {
     /// A snapshot of the pool and its drives. A server of the first release gives no advice.
@@ -40,6 +40,13 @@ impl Client {
             admin::merge_scrub(&mut report, part);
         }
         Ok(report)
+    }
+
+    /// Changes the server's drives, as [`Store::change_drive`](crate::Store::change_drive) does.
+    pub async fn change_drive(&self, change: DriveChange, on_loss: OnLoss) -> Result<DriveId> {
+        let request = admin::encode_change(change, on_loss);
+        let reply = self.link.admin().change_drive(request).await;
+        Ok(self.message(reply)?.drive)
     }
 
     /// Adds the spare at `path` on the server.

@@ -4,6 +4,7 @@ use super::error::Result;
 use super::model::Backend;
 use super::model::bucket::Bucket;
 use super::model::cursor::{Cursor, Scope, Versions};
+use super::model::expiry::count_due;
 use super::model::names::Kind;
 use super::model::record::Micros;
 use super::model::time::Now;
@@ -41,16 +42,19 @@ pub(crate) async fn accept_clock(backend: &Backend, on_loss: OnLoss) -> crate::R
 async fn cost(backend: &Backend, clocks: Clocks) -> Result<Option<String>> {
     let now = Now::from(clocks);
     let locks = count_ending_locks(backend, now.earlier, now.host).await?;
+    let due = count_due(backend, now.earlier, now.host, COUNTED_MAX).await?;
     let count = |count| match count {
         COUNTED_MAX.. => format!("{COUNTED_MAX} or more"),
         _ => count.to_string(),
     };
-    Ok((locks > 0).then(|| {
+    Ok((locks + due > 0).then(|| {
         format!(
-            "moving the store's clock from {} to {} would end {} locks",
+            "moving the store's clock from {} to {} would end {} locks, and lifecycle rules would \
+             expire {} versions and uploads",
             date(clocks.store),
             date(clocks.host),
-            count(locks)
+            count(locks),
+            count(due)
         )
     }))
 }

@@ -120,9 +120,7 @@ impl Key {
             .as_str()
             .map(str::trim)
             .filter(|secret| !secret.is_empty());
-        let pattern = |text: &String| {
-            Pattern::new(text.trim()).map_err(|error| format!("the pattern {text:?}: {error}"))
-        };
+        let pattern = |text: &String| super::bucket_pattern::parse(text);
         let retention_max = entry.retention_max.map(|text| {
             humantime::parse_duration(text.trim()).map_err(|cause| {
                 format!("the retention_max {text:?}: {cause}; write it as in \"400 days\"")

@@ -8,6 +8,7 @@
 #[macro_use]
 mod error;
 
+mod bucket_pattern;
 mod checksum;
 mod keys;
 mod md5;
@@ -16,12 +17,15 @@ mod model;
 mod calls;
 mod clock;
 mod http;
+mod reconcile;
 mod salvage;
 #[cfg(test)]
 mod tests;
 
+pub use bucket_pattern::check_bucket_pattern;
 pub(crate) use clock::accept_clock;
 pub(crate) use http::{Front, Link, Resources};
 pub(crate) use keys::Keys;
 pub use model::names::describe;
+pub(crate) use reconcile::repairs;
 pub use salvage::{Salvaged, salvaged};

@@ -58,6 +58,7 @@ static METHODS: &[Method] = &[
     method(ADMIN, "DrainDrive", Admin, Handling::Brief),
     method(ADMIN, "CancelDrain", Admin, Handling::Brief),
     method(ADMIN, "LabelDrive", Admin, Handling::Brief),
+    method(ADMIN, "ChangeDrive", Admin, Handling::Brief),
     method(ADMIN, "FailDrive", Admin, Handling::Brief),
     method(ADMIN, "WaitForRebuild", Admin, Handling::OpenEnded),
     method(ADMIN, "Checkpoint", Admin, Handling::Brief),

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use chunkserver_proto::v1 as pb;
 use futures::{StreamExt, stream};
 use pb::admin_server::{Admin, AdminServer};
+use pb::change_drive_request::Change;
 use pb::chunks_server::{self, ChunksServer};
 use tonic::codegen::BoxStream;
 use tonic::service::Routes;
@@ -16,7 +17,7 @@ use tonic_health::server::{HealthReporter, HealthService};
 use super::backend::Backend;
 use crate::wire::error::to_status;
 use crate::wire::{admin, chunk, edit, invalid};
-use crate::{Chunks, DeleteOptions, DriveId, Result, Store};
+use crate::{Chunks, DeleteOptions, DriveChange, DriveId, OnLoss, Result, Store};
 
 type Reply<T> = tonic::Result<Response<T>>;
 
@@ -60,8 +61,17 @@ impl AdminService {
         self.0.store().map_err(to_status)
     }
 
-    fn drive_name(&self, path: &str) -> tonic::Result<String> {
-        self.0.drive_name(path).map_err(to_status)
+    async fn change(&self, change: Option<Change>, on_loss: OnLoss) -> tonic::Result<DriveId> {
+        let store = self.store()?;
+        let mut change = admin::decode_change(change).map_err(to_status)?;
+        if let DriveChange::Add(path) | DriveChange::Replace(_, path) = &mut change {
+            *path = self.0.drive_name(path).map_err(to_status)?;
+        }
+        store.change_drive(change, on_loss).await.map_err(to_status)
+    }
+
+    async fn change_safely(&self, change: Change) -> tonic::Result<DriveId> {
+        self.change(Some(change), OnLoss::Refuse).await
     }
 }
 
@@ -71,10 +81,6 @@ fn reply<T, M>(outcome: Result<T>, encode: impl FnOnce(T) -> M) -> Reply<M> {
 
 fn done(outcome: Result<()>) -> Reply<pb::Done> {
     reply(outcome, |()| pb::Done {})
-}
-
-fn required(drive: Option<DriveId>) -> tonic::Result<DriveId> {
-    drive.ok_or_else(|| to_status(invalid("the request names no drive")))
 }
 
 #[tonic::async_trait]
@@ -167,10 +173,9 @@ impl Admin for AdminService {
     }
 
     async fn zone_map(&self, request: Request<pb::DriveRequest>) -> Reply<pb::ZoneMapResponse> {
-        let zones = self
-            .store()?
-            .zone_map(required(request.get_ref().drive)?)
-            .await;
+        let store = self.store()?;
+        let drive = admin::required_drive(request.get_ref().drive).map_err(to_status)?;
+        let zones = store.zone_map(drive).await;
         reply(zones, |zones| pb::ZoneMapResponse {
             zones: admin::encode_zones(&zones),
         })
@@ -186,49 +191,44 @@ impl Admin for AdminService {
         })
     }
 
+    async fn change_drive(&self, request: Request<pb::ChangeDriveRequest>) -> Reply<pb::NewDrive> {
+        let request = request.into_inner();
+        let on_loss = OnLoss::accept_if(request.accept_loss);
+        let drive = self.change(request.change, on_loss).await?;
+        Ok(Response::new(pb::NewDrive { drive }))
+    }
+
     async fn add_drive(&self, request: Request<pb::AddDriveRequest>) -> Reply<pb::NewDrive> {
-        let path = self.drive_name(&request.get_ref().path)?;
-        let added = self.store()?.add_drive(&path).await;
-        reply(added, |drive| pb::NewDrive { drive })
+        let drive = self.change_safely(Change::Add(request.into_inner())).await?;
+        Ok(Response::new(pb::NewDrive { drive }))
     }
 
     async fn replace_drive(
         &self,
         request: Request<pb::ReplaceDriveRequest>,
     ) -> Reply<pb::NewDrive> {
-        let pb::ReplaceDriveRequest { drive, path } = request.into_inner();
-        let path = self.drive_name(&path)?;
-        let added = self.store()?.replace_drive(required(drive)?, &path).await;
-        reply(added, |drive| pb::NewDrive { drive })
+        let drive = self.change_safely(Change::Replace(request.into_inner())).await?;
+        Ok(Response::new(pb::NewDrive { drive }))
     }
 
     async fn drain_drive(&self, request: Request<pb::DriveRequest>) -> Reply<pb::Done> {
-        done(
-            self.store()?
-                .drain_drive(required(request.get_ref().drive)?)
-                .await,
-        )
+        self.change_safely(Change::Drain(request.into_inner())).await?;
+        done(Ok(()))
     }
 
     async fn cancel_drain(&self, request: Request<pb::DriveRequest>) -> Reply<pb::Done> {
-        done(
-            self.store()?
-                .cancel_drain(required(request.get_ref().drive)?)
-                .await,
-        )
+        self.change_safely(Change::Cancel(request.into_inner())).await?;
+        done(Ok(()))
     }
 
     async fn label_drive(&self, request: Request<pb::LabelDriveRequest>) -> Reply<pb::Done> {
-        let pb::LabelDriveRequest { drive, domain, .. } = request.into_inner();
-        done(self.store()?.label_drive(required(drive)?, &domain).await)
+        self.change_safely(Change::Label(request.into_inner())).await?;
+        done(Ok(()))
     }
 
     async fn fail_drive(&self, request: Request<pb::DriveRequest>) -> Reply<pb::Done> {
-        done(
-            self.store()?
-                .fail_drive(required(request.get_ref().drive)?)
-                .await,
-        )
+        self.change_safely(Change::Fail(request.into_inner())).await?;
+        done(Ok(()))
     }
 
     async fn wait_for_rebuild(&self, _: Request<pb::WaitForRebuildRequest>) -> Reply<pb::Done> {
@@ -245,7 +245,7 @@ impl Admin for AdminService {
 
     #[cfg(feature = "s3")]
     async fn accept_clock(&self, request: Request<pb::AcceptClockRequest>) -> Reply<pb::Clocks> {
-        let on_loss = crate::OnLoss::accept_if(request.get_ref().accept_loss);
+        let on_loss = OnLoss::accept_if(request.get_ref().accept_loss);
         let clocks = crate::s3::accept_clock(&*self.0.private(), on_loss).await;
         reply(clocks, admin::encode_clocks)
     }

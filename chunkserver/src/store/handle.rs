@@ -21,7 +21,7 @@ use super::write::{self, Upload};
 use crate::api::{Hold, Namespace, Position, Private, PrivateChunks, PrivateUpload};
 use crate::device::DriveSource;
 use crate::{
-    Batch, ChunkDownload, ChunkInfo, ChunkUpload, Chunks, Clocks, DeleteOptions, Deletion, DriveId,
+    DriveChange, OnLoss,    Batch, ChunkDownload, ChunkInfo, ChunkUpload, Chunks, Clocks, DeleteOptions, Deletion, DriveId,
     FlushToken, GetOptions, ListOptions, Page, PoolId, PoolInfo, PutOptions, Receipt, Result,
     ScrubReport, Status, Version, ZoneUse,
 };
@@ -255,41 +255,53 @@ impl Store {
         self.call(scrub::scrub(self.shared())).await
     }
 
-    /// Adds a spare to the pool. Like the other changes of drives, it returns once the change
-    /// is durable; data moves in the background.
+    /// Changes the pool's drives. It returns once the change is durable; data moves in the
+    /// background. Returns the id of the new drive, or else of the changed one.
+    ///
+    /// `on_loss` decides if the change would give up chunks, or the limit of m shards of a stripe
+    /// in one failure domain. The six methods below are this one with [`OnLoss::Refuse`].
+    pub async fn change_drive(&self, change: DriveChange, on_loss: OnLoss) -> Result<DriveId> {
+        self.call(admin::change_drive(self.shared(), change, on_loss))
+            .await
+    }
+
+    async fn change_safely(&self, change: DriveChange) -> Result<DriveId> {
+        self.change_drive(change, OnLoss::Refuse).await
+    }
+
+    /// Adds a spare to the pool.
     pub async fn add_drive(&self, path: &str) -> Result<DriveId> {
-        self.call(admin::add_drive(self.shared(), path, None)).await
+        self.change_safely(DriveChange::Add(path.into())).await
     }
 
     /// Adds a spare, and drains the old drive, or fails it if it is missing. Returns the new id.
     /// A spare without a failure domain takes the old drive's.
     pub async fn replace_drive(&self, drive: DriveId, path: &str) -> Result<DriveId> {
-        self.call(admin::add_drive(self.shared(), path, Some(drive)))
-            .await
+        self.change_safely(DriveChange::Replace(drive, path.into())).await
     }
 
     /// Moves a drive's data to the others, after which it leaves the pool.
     /// `ConditionFailed` if the data would not fit them.
     pub async fn drain_drive(&self, drive: DriveId) -> Result<()> {
-        self.call(admin::drain_drive(self.shared(), drive)).await
+        self.change_safely(DriveChange::Drain(drive)).await.map(drop)
     }
 
     /// Keeps a drive that is being drained or replaced. What has moved stays where it is, and a
     /// replacement stays in the pool.
     pub async fn cancel_drain(&self, drive: DriveId) -> Result<()> {
-        self.call(admin::cancel_drain(self.shared(), drive)).await
+        self.change_safely(DriveChange::Cancel(drive)).await.map(drop)
     }
 
     /// Moves a drive to a failure domain, or to none if `domain` is empty. This also asks for the
     /// limit of m shards of a stripe in one domain, even if that costs capacity.
     pub async fn label_drive(&self, drive: DriveId, domain: &str) -> Result<()> {
-        self.call(admin::label_drive(self.shared(), drive, domain))
-            .await
+        let change = DriveChange::Label(drive, domain.into());
+        self.change_safely(change).await.map(drop)
     }
 
     /// Stops using a drive at once, and rebuilds its data from parity.
     pub async fn fail_drive(&self, drive: DriveId) -> Result<()> {
-        self.call(admin::fail_drive(self.shared(), drive)).await
+        self.change_safely(DriveChange::Fail(drive)).await.map(drop)
     }
 
     /// Waits until nothing is left to rebuild or drain, and emptied drives have left the pool.

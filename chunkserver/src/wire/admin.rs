@@ -2,11 +2,12 @@
 
 use bytes::Bytes;
 use chunkserver_proto::v1 as pb;
+use pb::change_drive_request::Change;
 
 use super::chunk::{LISTING_BYTES_MAX, decode_pool_id};
 use super::{abridge, invalid};
 use crate::{
-    Advice, Clocks, DriveState, DriveStatus, Health, Progress, RequestStats, Result, ScrubReport,
+    Advice, Clocks, DriveChange, DriveId, OnLoss, DriveState, DriveStatus, Health, Progress, RequestStats, Result, ScrubReport,
     Status, ZoneUse, limits,
 };
 
@@ -17,6 +18,8 @@ pub(crate) fn encode_report(mut status: Status) -> pb::ReportResponse {
     report.last_scrub = status.last_scrub.map(Into::into);
     report.scrub_overdue = status.scrub_overdue;
     report.clocks = status.clocks.map(encode_clocks);
+    report.needs_failed_drives = status.needs_failed_drives;
+    report.erased_drives = std::mem::take(&mut status.erased_drives);
     let drives = status.drives.iter();
     report.zone_bytes = drives.map(|drive| (drive.id, drive.zone_bytes)).collect();
     report.status = Some(encode_status(status));
@@ -30,6 +33,8 @@ pub(crate) fn decode_report(report: pb::ReportResponse) -> Result<Status> {
     status.last_scrub = report.last_scrub.and_then(|time| time.try_into().ok());
     status.scrub_overdue = report.scrub_overdue;
     status.clocks = report.clocks.map(decode_clocks).transpose()?;
+    status.needs_failed_drives = report.needs_failed_drives;
+    status.erased_drives = report.erased_drives;
     for drive in &mut status.drives {
         drive.zone_bytes = report.zone_bytes.get(&drive.id).copied().unwrap_or(0);
     }
@@ -93,6 +98,8 @@ pub(crate) fn decode_status(status: pb::StatusResponse) -> Result<Status> {
         last_scrub: None,
         scrub_overdue: false,
         clocks: None,
+        needs_failed_drives: false,
+        erased_drives: Vec::new(),
         reads: decode_stats(status.reads.unwrap_or_default()),
         writes: decode_stats(status.writes.unwrap_or_default()),
         rebuild: status.rebuild.map(decode_progress),
@@ -112,6 +119,46 @@ pub(crate) fn decode_status(status: pb::StatusResponse) -> Result<Status> {
         written_bytes: status.written_bytes,
         cleaned_bytes: status.cleaned_bytes,
         events: status.events,
+    })
+}
+
+/// The id of a drive, which a request must not leave out, because 0 is a drive too.
+pub(crate) fn required_drive(drive: Option<DriveId>) -> Result<DriveId> {
+    drive.ok_or_else(|| invalid("the request names no drive"))
+}
+
+pub(crate) fn encode_change(change: DriveChange, on_loss: OnLoss) -> pb::ChangeDriveRequest {
+    let naming = |drive| pb::DriveRequest { drive: Some(drive) };
+    let mut request = pb::ChangeDriveRequest::default();
+    request.accept_loss = on_loss == OnLoss::Accept;
+    request.change = Some(match change {
+        DriveChange::Add(path) => Change::Add(pb::AddDriveRequest { path }),
+        DriveChange::Replace(drive, path) => Change::Replace(pb::ReplaceDriveRequest {
+            drive: Some(drive),
+            path,
+        }),
+        DriveChange::Drain(drive) => Change::Drain(naming(drive)),
+        DriveChange::Cancel(drive) => Change::Cancel(naming(drive)),
+        DriveChange::Label(drive, domain) => {
+            let mut label = pb::LabelDriveRequest::default();
+            label.drive = Some(drive);
+            label.domain = domain;
+            Change::Label(label)
+        }
+        DriveChange::Fail(drive) => Change::Fail(naming(drive)),
+    });
+    request
+}
+
+pub(crate) fn decode_change(change: Option<Change>) -> Result<DriveChange> {
+    Ok(match change {
+        Some(Change::Add(add)) => DriveChange::Add(add.path),
+        Some(Change::Replace(old)) => DriveChange::Replace(required_drive(old.drive)?, old.path),
+        Some(Change::Drain(named)) => DriveChange::Drain(required_drive(named.drive)?),
+        Some(Change::Cancel(named)) => DriveChange::Cancel(required_drive(named.drive)?),
+        Some(Change::Label(label)) => DriveChange::Label(required_drive(label.drive)?, label.domain),
+        Some(Change::Fail(named)) => DriveChange::Fail(required_drive(named.drive)?),
+        _ => return Err(invalid("the request names no change that this server knows")),
     })
 }
 

@@ -9,7 +9,7 @@ use tokio::sync::Notify;
 
 use super::expiration::RuleCache;
 use crate::Batch;
-use crate::api::PrivateChunks;
+use crate::api::{Priority, PrivateChunks};
 use crate::s3::error::Result;
 use crate::s3::keys::Key;
 use crate::s3::md5::Md5Lanes;
@@ -172,10 +172,13 @@ impl Call {
         retrying!(
             async {
                 let mut found = self.find(name, id).await?;
+                let before = found.stored.value.clone();
                 change(&found.history.bucket.value, &mut found.stored.value)?;
-                self.backend()
-                    .batch(found.stored.save(found.history.bucket.check(Batch::new())))
-                    .await?;
+                let mut batch = found.history.bucket.check(Batch::new());
+                if found.stored.value.is_less_locked_than(&before) {
+                    batch = batch.priority(Priority::Freeing);
+                }
+                self.backend().batch(found.stored.save(batch)).await?;
                 Ok(found.version_id())
             }
             .await

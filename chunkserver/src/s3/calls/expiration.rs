@@ -81,7 +81,7 @@ pub(super) async fn header(
             .await
             .ok()??,
     };
-    let (time, rule) = lifecycle::first_expiry(&rules, key, version, size)?;
+    let (time, rule) = lifecycle::Rules::enabled(&rules).first_expiry(key, version, size)?;
     let since_1970 = Duration::from_micros(time.try_into().ok()?);
     let date = (since_1970.as_secs() < DATE_END)
         .then(|| httpdate::fmt_http_date(SystemTime::UNIX_EPOCH + since_1970))?;

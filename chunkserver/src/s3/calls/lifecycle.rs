@@ -2,13 +2,16 @@
 
 use std::collections::BTreeSet;
 
+use bytes::Bytes;
 use s3s::dto::{self, LifecycleRule, TransitionDefaultMinimumObjectSize as Minimum};
 
 use super::Call;
+use crate::api::Priority;
 use crate::s3::error::Result;
 use crate::s3::model::bucket;
 use crate::s3::model::lifecycle::{self, Filter};
-use crate::s3::model::record::{DAY, micros_of, put_options};
+use crate::s3::model::record::{DAY, holding, micros_of, put_options};
+use crate::{Batch, Compose};
 
 const RULES_MAX: usize = 1000;
 const RULES_BYTES_MAX: usize = 512 << 10;
@@ -98,25 +101,31 @@ pub(super) async fn delete_bucket_lifecycle(
     call: &mut Call,
     input: dto::DeleteBucketLifecycleInput,
 ) -> Result<dto::DeleteBucketLifecycleOutput> {
-    save(call, &input.bucket, bytes::Bytes::new(), None)
+    save(call, &input.bucket, Bytes::new(), None)
         .await
         .map(|()| Default::default())
 }
 
-async fn save(call: &Call, name: &str, rules: bytes::Bytes, minimum: Option<&str>) -> Result<()> {
-    retrying!(
-        async {
-            let mut bucket = bucket::load(call.backend(), name).await?;
-            bucket.value.transition_minimum = minimum.map(Into::into);
-            let options = put_options(&bucket.value).condition(bucket.condition());
-            Ok(call
-                .backend()
-                .put(&bucket.chunk_key, rules.clone(), options)
-                .await?)
-        }
-        .await
-    )?;
+async fn save(call: &Call, name: &str, rules: Bytes, minimum: Option<&str>) -> Result<()> {
+    retrying!(try_save(call, name, rules.clone(), minimum).await)?;
     call.setting.rules_changed.notify_one();
+    Ok(())
+}
+
+/// Rules are the way out of a full pool, and a wrong one must be stopped even in a read-only pool.
+async fn try_save(call: &Call, name: &str, rules: Bytes, minimum: Option<&str>) -> Result<()> {
+    let backend = call.backend();
+    let mut bucket = bucket::load(backend, name).await?;
+    bucket.value.transition_minimum = minimum.map(Into::into);
+    bucket.value.are_rules_disabled = false;
+    let batch = Batch::new().priority(Priority::Freeing);
+    if rules.is_empty() {
+        let empty = holding(Compose::new().condition(bucket.condition()), &bucket.value);
+        backend.batch(batch.compose(&bucket.chunk_key, empty)).await?;
+    } else {
+        let options = put_options(&bucket.value).condition(bucket.condition());
+        backend.put(&bucket.chunk_key, rules, options.batch(batch)).await?;
+    }
     Ok(())
 }
 

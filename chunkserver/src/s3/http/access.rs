@@ -79,7 +79,7 @@ pub(in crate::s3) const OPERATIONS: &[(&str, Role, Shape, &str)] = &[
     ("PutObjectTagging", Write, Plain, "tagging versionId"),
     ("DeleteObjectTagging", Write, Plain, "tagging versionId"),
     ("GetObjectRetention", Read, Plain, "retention versionId"),
-    ("PutObjectRetention", Admin, Plain, "retention versionId"),
+    ("PutObjectRetention", Append, Plain, "retention versionId"),
     ("GetObjectLegalHold", Read, Plain, "legal-hold versionId"),
     ("PutObjectLegalHold", Admin, Plain, "legal-hold versionId"),
     ("CreateMultipartUpload", Append, Plain, "uploads"),

@@ -7,7 +7,7 @@ use tokio::time::sleep;
 use crate::s3::calls::Setting;
 use crate::s3::model::record::DAY;
 use crate::s3::model::time::Now;
-use crate::s3::model::{lifecycle, parts};
+use crate::s3::model::{expiry, parts};
 
 const GARBAGE_INTERVAL: Duration = Duration::from_secs(5);
 /// Either clock may be set at any time, so a midnight is looked for and not waited for.
@@ -26,7 +26,7 @@ pub(super) async fn run(setting: &Setting) {
     let expire = async {
         loop {
             let started = Now::of(&*setting.backend).earlier;
-            let pause = match lifecycle::expire_all(&*setting.backend, started).await {
+            let pause = match expiry::expire_all(&*setting.backend, started).await {
                 Ok(()) => Duration::MAX,
                 Err(error) => {
                     tracing::warn!(

@@ -22,6 +22,9 @@ pub struct Settings {
     /// What the lifecycle rules were put with. Tools compare it, and nothing else uses it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub transition_minimum: Option<String>,
+    /// A recovery may have brought back old rules, so they count as disabled until they are put again.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub are_rules_disabled: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -1,22 +1,16 @@
-//! Lifecycle rules, and the pass that expires objects, old versions and uploads by them.
+//! A bucket's lifecycle rules, and what they expire when.
 
-use futures::future::try_join_all;
-use s3s::dto::{BucketLifecycleConfiguration, LifecycleRule, Tag};
+use s3s::dto::{BucketLifecycleConfiguration, ExpirationStatus, LifecycleRule, Tag};
 use s3s::xml::{self, Deserialize, Serialize};
 
 use super::Backend;
 use super::bucket::Bucket;
-use super::cursor::{Cursor, Listed, Scope, Versions};
-use super::history::{Content, History, Stored};
-use super::names::{self, Kind, ObjectName};
+use super::history::Stored;
 use super::record::{DAY, Micros, micros_of};
-use super::upload::{self, Upload};
+use super::upload;
 use super::version::Version;
-use crate::s3::error::{Refusal, Result};
-use crate::{Batch, GetOptions};
-
-/// About this many versions are expired together, and share their flushes.
-const VERSIONS_AT_ONCE: usize = 256;
+use crate::GetOptions;
+use crate::s3::error::Result;
 
 /// The rules are kept as the XML of S3's own call.
 pub fn encode(rules: Vec<LifecycleRule>) -> Vec<u8> {
@@ -38,9 +32,15 @@ pub async fn read(backend: &Backend, bucket: &Bucket) -> Result<Vec<LifecycleRul
         )
         .await?;
     let decoded = BucketLifecycleConfiguration::deserialize(&mut xml::Deserializer::new(&bytes));
-    Ok(decoded
+    let mut rules = decoded
         .map_err(|error| refusal!(InternalError, "the lifecycle rules cannot be read: {error}"))?
-        .rules)
+        .rules;
+    if bucket.value.are_rules_disabled {
+        for rule in &mut rules {
+            rule.status = ExpirationStatus::from_static(ExpirationStatus::DISABLED);
+        }
+    }
+    Ok(rules)
 }
 
 /// Which objects a rule is for, from any of the three places in which it may say so.
@@ -97,231 +97,107 @@ fn period_end(since: Micros, days: i32) -> Micros {
     ((since + DAY - 1) / DAY + Micros::from(days)).saturating_mul(DAY)
 }
 
-/// When the rules expire an object if it stays current, and which of them does.
-pub fn first_expiry<'a>(
-    rules: &'a [LifecycleRule],
-    key: &str,
-    version: &Version,
-    size: u64,
-) -> Option<(Micros, &'a LifecycleRule)> {
-    let expiries = rules.iter().filter_map(|rule| {
-        let expiration = rule.expiration.as_ref()?;
-        let after_days = expiration
-            .days
-            .map(|days| period_end(version.created(), days));
-        let time = after_days.or(expiration.date.clone().map(micros_of))?;
-        let applies =
-            rule.status.as_str() == "Enabled" && Filter::of(rule).matches(key, version, size);
-        applies.then_some((time, rule))
-    });
-    expiries.min_by_key(|&(time, _)| time)
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Expiry {
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Expiry {
     Older,
     Current,
-    /// A delete marker with no version behind it. It comes last, once those have gone.
+    /// A delete marker, which goes if no version is behind it.
     LoneMarker,
 }
 
-struct Pass<'a> {
-    backend: &'a Backend,
-    name: &'a str,
-    bucket: &'a Bucket,
-    rules: Vec<(&'a LifecycleRule, Filter<'a>)>,
-    now: Micros,
+/// What has replaced a noncurrent version.
+#[derive(Clone, Copy)]
+pub struct Successor {
+    /// When the next newer version was made.
+    pub created: Micros,
+    /// How many noncurrent versions are newer.
+    pub newer_noncurrent: i32,
 }
 
-/// Applies the rules of every bucket as of `now`. A bucket that fails holds up no other.
-pub async fn expire_all(backend: &Backend, now: Micros) -> Result<()> {
-    let (mut buckets, mut outcome) = (Cursor::all(backend, Kind::Bucket.prefix()), Ok(()));
-    while let Some(entry) = buckets.next().await? {
-        if let Some(chunk) = entry.chunk.filter(|chunk| chunk.length > 0) {
-            outcome = expire(backend, &entry.name, &Bucket::of(chunk)?, now)
-                .await
-                .and(outcome);
-        }
-    }
-    outcome
-}
+/// The rules of a bucket that are in force.
+pub struct Rules<'a>(Vec<(&'a LifecycleRule, Filter<'a>)>);
 
-async fn expire(backend: &Backend, name: &str, bucket: &Bucket, now: Micros) -> Result<()> {
-    let rules = read(backend, bucket).await?;
-    let enabled = rules
-        .iter()
-        .filter(|rule| rule.status.as_str() == "Enabled");
-    let pass = Pass {
-        backend,
-        name,
-        bucket,
-        rules: enabled.map(|rule| (rule, Filter::of(rule))).collect(),
-        now,
-    };
-    pass.abort_uploads().await?;
-    let expiring = pass.rules.iter().filter(|(rule, _)| {
-        rule.expiration.is_some() || rule.noncurrent_version_expiration.is_some()
-    });
-    let mut prefixes: Vec<_> = expiring.map(|(_, filter)| filter.prefix).collect();
-    prefixes.sort_unstable();
-    prefixes.dedup_by(|longer, kept| longer.starts_with(*kept));
-    for prefix in prefixes {
-        pass.expire_versions(prefix).await?;
-    }
-    Ok(())
-}
-
-impl Pass<'_> {
-    fn has_passed(&self, since: Micros, days: Option<i32>) -> bool {
-        days.is_some_and(|days| period_end(since, days) <= self.now)
+impl<'a> Rules<'a> {
+    pub fn enabled(rules: &'a [LifecycleRule]) -> Self {
+        let is_enabled = |rule: &&LifecycleRule| rule.status.as_str() == ExpirationStatus::ENABLED;
+        let enabled = rules.iter().filter(is_enabled);
+        Self(enabled.map(|rule| (rule, Filter::of(rule))).collect())
     }
 
-    async fn abort_uploads(&self) -> Result<()> {
-        let mut uploads = Cursor::all(self.backend, Kind::Upload.prefix_in(self.name));
-        while let Some(entry) = uploads.next().await? {
-            let (key, id) = names::split_id(&entry.name);
-            let is_due = self.rules.iter().any(|(rule, filter)| {
-                let days = rule
-                    .abort_incomplete_multipart_upload
-                    .as_ref()
-                    .and_then(|abort| abort.days_after_initiation);
-                key.starts_with(filter.prefix) && self.has_passed(upload::initiated(&id), days)
-            });
-            if let Some(chunk) = entry.chunk.filter(|_| is_due) {
-                match Upload::of(chunk)?
-                    .abort(self.backend, self.bucket.check(Batch::new()))
-                    .await
-                {
-                    Err(refusal) if refusal.is_race() => continue,
-                    aborted => aborted?,
-                }
-                tracing::info!(
-                    bucket = self.name,
-                    key,
-                    upload_id = id,
-                    "a lifecycle rule has aborted an upload"
-                );
-            }
-        }
-        Ok(())
+    /// The prefixes under which versions may expire. None starts with another.
+    pub fn prefixes(&self) -> Vec<&'a str> {
+        let expiring = self.0.iter().filter(|(rule, _)| {
+            rule.expiration.is_some() || rule.noncurrent_version_expiration.is_some()
+        });
+        let mut prefixes: Vec<_> = expiring.map(|(_, filter)| filter.prefix).collect();
+        prefixes.sort_unstable();
+        prefixes.dedup_by(|longer, kept| longer.starts_with(*kept));
+        prefixes
     }
 
-    /// `successor` is when the next newer version was made, and how many noncurrent ones are newer.
-    fn expiry(
-        &self,
-        key: &str,
-        stored: &Stored,
-        successor: Option<(Micros, i32)>,
-    ) -> Option<Expiry> {
-        let mut rules = self
-            .rules
-            .iter()
-            .filter(|(_, filter)| filter.matches(key, &stored.value, stored.size()));
-        rules.find_map(|(rule, _)| {
-            if let Some((since, newer)) = successor {
-                let rule = rule.noncurrent_version_expiration.as_ref()?;
-                let is_kept = newer < rule.newer_noncurrent_versions.unwrap_or(0);
-                return (!is_kept && self.has_passed(since, rule.noncurrent_days))
-                    .then_some(Expiry::Older);
-            }
-            let rule = rule.expiration.as_ref()?;
-            let is_due = self.has_passed(stored.value.created(), rule.days)
-                || rule
-                    .date
-                    .clone()
-                    .is_some_and(|date| micros_of(date) <= self.now);
-            match stored.value.is_marker {
-                true => (is_due || rule.expired_object_delete_marker == Some(true))
-                    .then_some(Expiry::LoneMarker),
-                false => is_due.then_some(Expiry::Current),
-            }
+    /// Whether the upload `id` of `key` is to be aborted at the time `now`.
+    pub fn abort(&self, key: &str, id: &str, now: Micros) -> bool {
+        self.0.iter().any(|(rule, filter)| {
+            let abort = rule.abort_incomplete_multipart_upload.as_ref();
+            let days = abort.and_then(|abort| abort.days_after_initiation);
+            key.starts_with(filter.prefix)
+                && days.is_some_and(|days| period_end(upload::initiated(id), days) <= now)
         })
     }
 
-    async fn expire_versions(&self, prefix: &str) -> Result<()> {
-        let mut versions = Versions::new(
-            self.backend,
-            self.name,
-            Scope {
-                prefix,
-                delimiter: "",
-            },
-            "",
-            None,
-        )
-        .await?;
-        let (mut due, mut successor) = (Vec::new(), None);
-        while let Some(Listed {
-            key,
-            stored: Some(stored),
-            is_latest,
-        }) = versions.next().await?
-        {
-            successor.take_if(|_| is_latest);
-            if due.len()
-                >= if is_latest {
-                    VERSIONS_AT_ONCE
-                } else {
-                    4 * VERSIONS_AT_ONCE
-                }
-            {
-                self.expire_due(std::mem::take(&mut due)).await?;
-            }
-            let expiry = self.expiry(&key, &stored, successor);
-            successor = Some((
-                stored.value.created(),
-                successor.map_or(0, |(_, newer)| newer + 1),
-            ));
-            due.extend(expiry.map(|expiry| (key, expiry, stored)));
-        }
-        self.expire_due(due).await
+    fn matching(
+        &self,
+        key: &str,
+        version: &Version,
+        size: u64,
+    ) -> impl Iterator<Item = &'a LifecycleRule> {
+        let rules = self.0.iter();
+        let matching = rules.filter(move |(_, filter)| filter.matches(key, version, size));
+        matching.map(|&(rule, _)| rule)
     }
 
-    /// Different keys go at once, and the versions of one key in turn.
-    async fn expire_due(&self, mut due: Vec<(String, Expiry, Stored)>) -> Result<()> {
-        due.sort_by(|a, b| (&a.0, a.1).cmp(&(&b.0, b.1)));
-        let keys: Vec<_> = due
-            .chunk_by(|a, b| a.0 == b.0)
-            .map(|versions| self.expire_key(versions))
-            .collect();
-        try_join_all(keys).await.map(drop)
+    /// When a version expires if it stays the newest, and by which rule.
+    pub fn first_expiry(
+        &self,
+        key: &str,
+        version: &Version,
+        size: u64,
+    ) -> Option<(Micros, &'a LifecycleRule)> {
+        let expiries = self.matching(key, version, size).filter_map(|rule| {
+            let expiration = rule.expiration.as_ref()?;
+            if version.is_marker && expiration.expired_object_delete_marker == Some(true) {
+                return Some((Micros::MIN, rule));
+            }
+            let days = expiration.days;
+            let after_days = days.map(|days| period_end(version.created(), days));
+            Some((after_days.or(expiration.date.clone().map(micros_of))?, rule))
+        });
+        expiries.min_by_key(|&(time, _)| time)
     }
 
-    async fn expire_key(&self, versions: &[(String, Expiry, Stored)]) -> Result<()> {
-        for (key, expiry, stored) in versions {
-            let history = History::load(self.backend, &ObjectName::new(self.name, key)?).await?;
-            if history.bucket.chunk_version != self.bucket.chunk_version {
-                return Err(Refusal::race());
-            }
-            let is_latest = history
-                .latest()
-                .is_some_and(|latest| latest.chunk_version == stored.chunk_version);
-            let is_locked = stored.value.check_not_locked(self.now, false).is_err();
-            let outcome = match expiry {
-                Expiry::Current if is_latest => history
-                    .add(self.backend, Version::marker(), Content::None, Batch::new())
-                    .await
-                    .map(drop),
-                Expiry::Older if !is_latest && !is_locked => {
-                    history.remove(self.backend, stored, self.now, false).await
-                }
-                Expiry::LoneMarker if is_latest && history.has_only_a_marker() => {
-                    history.remove(self.backend, stored, self.now, false).await
-                }
-                _ => continue,
-            };
-            match outcome {
-                // The version has changed since it was listed, so the next pass judges it anew.
-                Err(refusal) if refusal.is_race() => continue,
-                outcome => outcome?,
-            }
-            tracing::info!(
-                bucket = self.name,
-                key,
-                version_id = stored.value.public_id(),
-                "a lifecycle rule has expired a version"
-            );
-        }
-        Ok(())
+    /// What is to become of a version at the time `now`. The newest has no `successor`.
+    pub fn expiry(
+        &self,
+        key: &str,
+        stored: &Stored,
+        successor: Option<Successor>,
+        now: Micros,
+    ) -> Option<Expiry> {
+        let version = &stored.value;
+        let Some(successor) = successor else {
+            let (time, _) = self.first_expiry(key, version, stored.size())?;
+            return (time <= now).then_some(match version.is_marker {
+                true => Expiry::LoneMarker,
+                false => Expiry::Current,
+            });
+        };
+        let rules = self.matching(key, version, stored.size());
+        let mut actions = rules.filter_map(|rule| rule.noncurrent_version_expiration.as_ref());
+        let is_due = actions.any(|action| {
+            let has_passed = |days| period_end(successor.created, days) <= now;
+            successor.newer_noncurrent >= action.newer_noncurrent_versions.unwrap_or(0)
+                && action.noncurrent_days.is_some_and(has_passed)
+        });
+        (is_due && version.check_not_locked(now, false).is_ok()).then_some(Expiry::Older)
     }
 }

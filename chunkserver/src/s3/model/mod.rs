@@ -5,6 +5,7 @@
 
 pub mod bucket;
 pub mod cursor;
+pub mod expiry;
 pub mod history;
 pub mod lifecycle;
 pub mod names;

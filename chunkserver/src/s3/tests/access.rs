@@ -27,7 +27,7 @@ const CALLS: &str = "\
     DeleteObjects append POST /box?delete, GetObjectAcl read GET /box/a?acl, \
     PutObjectAcl write PUT /box/a?acl, GetObjectTagging read GET /box/a?tagging, \
     PutObjectTagging write PUT /box/a?tagging, DeleteObjectTagging write DELETE /box/a?tagging, \
-    GetObjectRetention read GET /box/a?retention, PutObjectRetention admin PUT /box/a?retention, \
+    GetObjectRetention read GET /box/a?retention, PutObjectRetention append PUT /box/a?retention, \
     GetObjectLegalHold read GET /box/a?legal-hold, PutObjectLegalHold admin PUT /box/a?legal-hold, \
     CreateMultipartUpload append POST /box/a?uploads, \
     UploadPart append PUT /box/a?partNumber=1&uploadId=1, \

@@ -176,7 +176,9 @@ async fn after_a_long_stop_expiry_waits_until_the_date_and_its_cost_are_accepted
     let refusal = accept_clock(&*rig.backend, OnLoss::Refuse).await;
     let refusal = refusal.unwrap_err();
     assert!(refusal.needs_accept_loss());
-    assert!(refusal.to_string().contains("end 2 locks"), "{refusal}");
+    for cost in ["end 2 locks", "expire 2 versions and uploads"] {
+        assert!(refusal.to_string().contains(cost), "{refusal}");
+    }
     assert_eq!(after_upkeep(&rig).await, [2, 0, 1]);
 
     // The background work is already waiting for the next midnight when the clock is set.
@@ -187,6 +189,18 @@ async fn after_a_long_stop_expiry_waits_until_the_date_and_its_cost_are_accepted
     let (left, clocks) = tokio::join!(after_upkeep(&rig), accept);
     assert_eq!(left, [1, 0, 0]);
     assert!(clocks.gap_seconds().abs() < 1.0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_date_at_which_objects_without_locks_would_expire_needs_their_loss_accepted() {
+    let host = Host::new();
+    let rig = host.restart(Rig::new().await, SECOND).await;
+    rig.set_rule("box", super::damage::EXPIRE).await;
+    rig.call("PUT /box/a").await.ok();
+    host.be_off_by(YEAR);
+    let refusal = accept_clock(&*rig.backend, OnLoss::Refuse).await;
+    assert!(refusal.unwrap_err().needs_accept_loss());
+    assert_eq!(after_upkeep(&rig).await, [1, 0, 0]);
 }
 
 #[tokio::test(start_paused = true)]

@@ -10,7 +10,7 @@ use super::bodies::streamed;
 use super::damage::{ABORT, EXPIRE, EXPIRE_OLD, legal_hold};
 use super::rig::{MIB, Rig, pattern};
 use crate::device::sim::SimSpec;
-use crate::s3::model::lifecycle::expire_all;
+use crate::s3::model::expiry::expire_all;
 use crate::s3::model::names::{Kind, ObjectName};
 use crate::s3::model::record::{DAY, now};
 use crate::{Chunks, Compose, ErrorKind, Health, PutOptions, StoreOptions};

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::rig::Rig;
-use crate::s3::model::lifecycle::expire_all;
+use crate::s3::model::expiry::expire_all;
 use crate::s3::model::record::{DAY, now};
 
 async fn set_rules(rig: &Rig, rules: &[&str]) {

@@ -2,7 +2,7 @@
 
 use super::request::{Request, iso_time};
 use super::rig::Rig;
-use crate::s3::model::lifecycle::expire_all;
+use crate::s3::model::expiry::expire_all;
 use crate::s3::model::record::{DAY, now};
 use crate::{Chunks, DeleteOptions};
 

@@ -1,11 +1,15 @@
 //! The front on simulated drives, in virtual time and without sockets.
 
+mod damage;
 mod request;
 mod rig;
 
 mod access;
 mod bodies;
+mod churn;
+mod clock;
 mod crashes;
+mod full;
 mod headers;
 mod largest;
 mod lifecycle;
@@ -13,6 +17,9 @@ mod listings;
 mod locks;
 mod objects;
 mod parts;
+mod patterns;
+mod recovery;
 mod replies;
+mod retention_max;
 mod rule;
 mod settings;

@@ -8,7 +8,7 @@ use super::damage::{ABORT, EXPIRE, legal_hold};
 use super::request::iso_time;
 use super::rig::{MIB, Rig, pattern};
 use crate::offline::{Salvage, accept_loss, assess_loss};
-use crate::s3::model::lifecycle::expire_all;
+use crate::s3::model::expiry::expire_all;
 use crate::s3::model::names::{Kind, ObjectName};
 use crate::s3::model::parts::{collect_all, condemn};
 use crate::s3::model::record::{DAY, now};
