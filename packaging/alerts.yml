@@ -104,6 +104,15 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "Calls to {{ $labels.instance }} keep failing with {{ $labels.code }}."
+      # 501 is the answer to a call that is not supported.
+      - alert: ChunkserverS3RequestsFail
+        expr: >-
+          sum by (instance, job, status)
+          (rate(chunkserver_s3_requests_total{status=~"5..",status!="501"}[5m])) > 0
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "S3 requests to {{ $labels.instance }} keep failing with {{ $labels.status }}."
 
   # Every gateway reports the whole cluster.
   - name: chunkserver-cluster

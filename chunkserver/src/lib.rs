@@ -18,10 +18,10 @@ mod wire;
 
 pub use api::{
     Advice, Attributes, Batch, ChunkDownload, ChunkInfo, ChunkUpload, Chunks, Clocks, Compose,
-    Condition, DeleteOptions, Deletion, DriveChange, DriveId, DriveState, DriveStatus, Error, ErrorKind,
-    FlushToken, GetOptions, Health, Lifetime, ListOptions, OnLoss, Page, PoolId, PoolInfo,
-    Progress, PutOptions, Receipt, RequestStats, Result, Salvageable, ScrubReport, Source, Status,
-    Version, ZoneUse, limits,
+    Condition, DeleteOptions, Deletion, DriveChange, DriveId, DriveState, DriveStatus, Error,
+    ErrorKind, FlushToken, GetOptions, Health, Lifetime, ListOptions, OnLoss, Page, PoolId,
+    PoolInfo, Progress, PutOptions, Receipt, RequestStats, Result, Salvageable, ScrubReport,
+    Source, Status, Version, ZoneUse, limits,
 };
 #[cfg(feature = "grpc")]
 pub use client::{Client, ClientOptions};

@@ -67,5 +67,8 @@ pub(super) async fn check_can_fail(shared: &Shared, node: NodeId, on_loss: OnLos
         }
         Err(error) => format!("it is not known what failing node {node} would give up: {error}"),
     };
-    on_loss.permit(cost, "bring the nodes back that are away, or drain this one")
+    on_loss.permit(
+        cost,
+        "bring the nodes back that are away, or drain this one",
+    )
 }

@@ -65,10 +65,10 @@ pub(crate) struct Root {
     #[prost(message, repeated, tag = "15")]
     pub notes: Vec<DriveNote>,
     /// How many chunks the checkpoint holds, for a recovery that cannot read it. 0 if not known.
-    #[prost(uint64, tag = "21")]
+    #[prost(uint64, tag = "16")]
     pub chunk_count: u64,
     /// The store's clock, in microseconds since 1970.
-    #[prost(uint64, optional, tag = "20")]
+    #[prost(uint64, optional, tag = "17")]
     pub clock_micros: Option<u64>,
 }
 

@@ -14,8 +14,10 @@ pub fn check_bucket_pattern(text: &str) -> crate::Result<()> {
 }
 
 pub(super) fn parse(text: &str) -> Result<Pattern, String> {
-    let pattern = Pattern::new(text.trim()).map_err(|error| format!("the pattern {text:?}: {error}"))?;
-    let has_name = |filler| example(pattern.as_str(), filler).is_some_and(|name| check_bucket_name(&name));
+    let pattern =
+        Pattern::new(text.trim()).map_err(|error| format!("the pattern {text:?}: {error}"))?;
+    let has_name =
+        |filler| example(pattern.as_str(), filler).is_some_and(|name| check_bucket_name(&name));
     if ["aaa", "a", ""].into_iter().any(has_name) {
         return Ok(pattern);
     }

@@ -34,7 +34,9 @@ pub async fn salvaged(salvage: &dyn Salvageable) -> Vec<Salvaged> {
             Some((Kind::Garbage, name, id)) => drop(condemned.insert(name.parts(&id))),
             Some((Kind::Part, name, id)) => {
                 let is_condemned = condemned.contains(&name.parts(&id));
-                parts.entry(chunk.key.clone()).or_insert((chunk, is_condemned));
+                parts
+                    .entry(chunk.key.clone())
+                    .or_insert((chunk, is_condemned));
             }
             Some((Kind::Current, name, _)) => objects.push((name, chunk)),
             Some((Kind::Version, name, id)) if !id.is_empty() => objects.push((name, chunk)),
@@ -55,7 +57,10 @@ pub async fn salvaged(salvage: &dyn Salvageable) -> Vec<Salvaged> {
                     .attributes
                     .insert("etag".into(), stored.value.etag.clone());
                 if let Some(keys) = part_keys(salvage, &name, &stored, &chunk).await {
-                    object.pieces = keys.iter().map(|key| Some(parts.get(key)?.0.clone())).collect();
+                    object.pieces = keys
+                        .iter()
+                        .map(|key| Some(parts.get(key)?.0.clone()))
+                        .collect();
                     object.chunk.crc32c = object
                         .pieces
                         .iter()

@@ -199,7 +199,9 @@ impl Admin for AdminService {
     }
 
     async fn add_drive(&self, request: Request<pb::AddDriveRequest>) -> Reply<pb::NewDrive> {
-        let drive = self.change_safely(Change::Add(request.into_inner())).await?;
+        let drive = self
+            .change_safely(Change::Add(request.into_inner()))
+            .await?;
         Ok(Response::new(pb::NewDrive { drive }))
     }
 
@@ -207,27 +209,33 @@ impl Admin for AdminService {
         &self,
         request: Request<pb::ReplaceDriveRequest>,
     ) -> Reply<pb::NewDrive> {
-        let drive = self.change_safely(Change::Replace(request.into_inner())).await?;
+        let drive = self
+            .change_safely(Change::Replace(request.into_inner()))
+            .await?;
         Ok(Response::new(pb::NewDrive { drive }))
     }
 
     async fn drain_drive(&self, request: Request<pb::DriveRequest>) -> Reply<pb::Done> {
-        self.change_safely(Change::Drain(request.into_inner())).await?;
+        self.change_safely(Change::Drain(request.into_inner()))
+            .await?;
         done(Ok(()))
     }
 
     async fn cancel_drain(&self, request: Request<pb::DriveRequest>) -> Reply<pb::Done> {
-        self.change_safely(Change::Cancel(request.into_inner())).await?;
+        self.change_safely(Change::Cancel(request.into_inner()))
+            .await?;
         done(Ok(()))
     }
 
     async fn label_drive(&self, request: Request<pb::LabelDriveRequest>) -> Reply<pb::Done> {
-        self.change_safely(Change::Label(request.into_inner())).await?;
+        self.change_safely(Change::Label(request.into_inner()))
+            .await?;
         done(Ok(()))
     }
 
     async fn fail_drive(&self, request: Request<pb::DriveRequest>) -> Reply<pb::Done> {
-        self.change_safely(Change::Fail(request.into_inner())).await?;
+        self.change_safely(Change::Fail(request.into_inner()))
+            .await?;
         done(Ok(()))
     }
 

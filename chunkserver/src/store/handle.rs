@@ -21,9 +21,9 @@ use super::write::{self, Upload};
 use crate::api::{Hold, Namespace, Position, Private, PrivateChunks, PrivateUpload};
 use crate::device::DriveSource;
 use crate::{
-    DriveChange, OnLoss,    Batch, ChunkDownload, ChunkInfo, ChunkUpload, Chunks, Clocks, DeleteOptions, Deletion, DriveId,
-    FlushToken, GetOptions, ListOptions, Page, PoolId, PoolInfo, PutOptions, Receipt, Result,
-    ScrubReport, Status, Version, ZoneUse,
+    Batch, ChunkDownload, ChunkInfo, ChunkUpload, Chunks, Clocks, DeleteOptions, Deletion,
+    DriveChange, DriveId, FlushToken, GetOptions, ListOptions, OnLoss, Page, PoolId, PoolInfo,
+    PutOptions, Receipt, Result, ScrubReport, Status, Version, ZoneUse,
 };
 
 /// An open pool: a cheap handle that can be cloned and shared between tasks. Edits and batches
@@ -277,19 +277,24 @@ impl Store {
     /// Adds a spare, and drains the old drive, or fails it if it is missing. Returns the new id.
     /// A spare without a failure domain takes the old drive's.
     pub async fn replace_drive(&self, drive: DriveId, path: &str) -> Result<DriveId> {
-        self.change_safely(DriveChange::Replace(drive, path.into())).await
+        self.change_safely(DriveChange::Replace(drive, path.into()))
+            .await
     }
 
     /// Moves a drive's data to the others, after which it leaves the pool.
     /// `ConditionFailed` if the data would not fit them.
     pub async fn drain_drive(&self, drive: DriveId) -> Result<()> {
-        self.change_safely(DriveChange::Drain(drive)).await.map(drop)
+        self.change_safely(DriveChange::Drain(drive))
+            .await
+            .map(drop)
     }
 
     /// Keeps a drive that is being drained or replaced. What has moved stays where it is, and a
     /// replacement stays in the pool.
     pub async fn cancel_drain(&self, drive: DriveId) -> Result<()> {
-        self.change_safely(DriveChange::Cancel(drive)).await.map(drop)
+        self.change_safely(DriveChange::Cancel(drive))
+            .await
+            .map(drop)
     }
 
     /// Moves a drive to a failure domain, or to none if `domain` is empty. This also asks for the

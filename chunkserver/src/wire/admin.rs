@@ -7,8 +7,8 @@ use pb::change_drive_request::Change;
 use super::chunk::{LISTING_BYTES_MAX, decode_pool_id};
 use super::{abridge, invalid};
 use crate::{
-    Advice, Clocks, DriveChange, DriveId, OnLoss, DriveState, DriveStatus, Health, Progress, RequestStats, Result, ScrubReport,
-    Status, ZoneUse, limits,
+    Advice, Clocks, DriveChange, DriveId, DriveState, DriveStatus, Health, OnLoss, Progress,
+    RequestStats, Result, ScrubReport, Status, ZoneUse, limits,
 };
 
 pub(crate) fn encode_report(mut status: Status) -> pb::ReportResponse {
@@ -156,9 +156,15 @@ pub(crate) fn decode_change(change: Option<Change>) -> Result<DriveChange> {
         Some(Change::Replace(old)) => DriveChange::Replace(required_drive(old.drive)?, old.path),
         Some(Change::Drain(named)) => DriveChange::Drain(required_drive(named.drive)?),
         Some(Change::Cancel(named)) => DriveChange::Cancel(required_drive(named.drive)?),
-        Some(Change::Label(label)) => DriveChange::Label(required_drive(label.drive)?, label.domain),
+        Some(Change::Label(label)) => {
+            DriveChange::Label(required_drive(label.drive)?, label.domain)
+        }
         Some(Change::Fail(named)) => DriveChange::Fail(required_drive(named.drive)?),
-        _ => return Err(invalid("the request names no change that this server knows")),
+        _ => {
+            return Err(invalid(
+                "the request names no change that this server knows",
+            ));
+        }
     })
 }
 

@@ -16,3 +16,4 @@ mod harness;
 mod host_limits;
 mod load;
 mod offline;
+mod slips;

@@ -52,11 +52,19 @@ fn a_failed_drive_that_works_is_erased_and_the_answer_says_whether_it_was() {
     assert!(holds_data("drive0"));
     let failed = daemon.run(&["drive", "fail", "drive0", "--wait"]).ok();
     assert!(!holds_data("drive0"));
-    assert!(failed.text().contains("has been erased"), "{}", failed.text());
+    assert!(
+        failed.text().contains("has been erased"),
+        "{}",
+        failed.text()
+    );
 
     fs::rename(pool.path("drive1"), pool.path("pulled")).unwrap();
     let failed = daemon.run(&["drive", "fail", "1", "--wait"]).ok();
-    assert!(failed.text().contains("was not erased"), "{}", failed.text());
+    assert!(
+        failed.text().contains("was not erased"),
+        "{}",
+        failed.text()
+    );
     daemon.assert_holds("secret", &data);
 }
 

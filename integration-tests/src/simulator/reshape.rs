@@ -1,7 +1,10 @@
 //! An operator's changes of drives, and the causes for which the store may refuse them.
 
 use anyhow::{Context, Result, bail, ensure};
-use chunkserver::{DriveChange, DriveId, DriveState, DriveStatus, Error, ErrorKind, FormatOptions, OnLoss, Status, Store};
+use chunkserver::{
+    DriveChange, DriveId, DriveState, DriveStatus, Error, ErrorKind, FormatOptions, OnLoss, Status,
+    Store,
+};
 
 use super::forks::check_tolerance;
 use super::world::{World, in_time, name_of};

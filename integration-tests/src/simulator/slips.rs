@@ -153,8 +153,14 @@ impl Operator<'_> {
         names.retain(|name| self.victims.iter().all(|victim| name_of(victim) != name));
         let changes = self.changes();
         let outcome = in_time("accept_loss", offline::accept_loss(self.rack.only(names))).await?;
-        let refusal = outcome.err().context("a recovery left attached drives out")?;
-        let is_named = |victim| refusal.to_string().contains(&format!("{:?}", name_of(victim)));
+        let refusal = outcome
+            .err()
+            .context("a recovery left attached drives out")?;
+        let is_named = |victim| {
+            refusal
+                .to_string()
+                .contains(&format!("{:?}", name_of(victim)))
+        };
         ensure!(self.victims.iter().all(is_named), "{refusal}");
         ensure!(self.changes() == changes, "a refused recovery has written");
         self.world.count("slip_recovery_refused");

@@ -143,7 +143,10 @@ async fn a_node_that_chunks_need_is_failed_only_if_their_loss_is_accepted() {
     verify(&cluster, [1]).await;
 
     trial.ok("chunkserver cluster fail 2 --accept-loss");
-    until("it has failed", async || state_of_2().await == NodeState::Failed).await;
+    until("it has failed", async || {
+        state_of_2().await == NodeState::Failed
+    })
+    .await;
 }
 
 #[tokio::test(flavor = "multi_thread")]

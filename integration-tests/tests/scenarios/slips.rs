@@ -201,7 +201,10 @@ fn a_drive_that_leaves_without_being_erased_is_named_with_the_cause() {
         assert_eq!(store.status().await.unwrap().erased_drives, [0; 0]);
         let not_erased = |cause| ["was not erased", cause];
         assert_says(advice_on(&store, "drive 0 ").await, &not_erased("attached"));
-        assert_says(advice_on(&store, "drive 1 ").await, &not_erased("read-only"));
+        assert_says(
+            advice_on(&store, "drive 1 ").await,
+            &not_erased("read-only"),
+        );
     });
 }
 

@@ -65,7 +65,12 @@ impl Target {
             self.check(current)?;
         }
         let marker = history
-            .add(call.backend(), Version::marker(), Content::None, Batch::new())
+            .add(
+                call.backend(),
+                Version::marker(),
+                Content::None,
+                Batch::new(),
+            )
             .await?;
         Ok(self.deleted((history.versioning() != Versioning::Never).then_some(marker)))
     }
@@ -86,7 +91,11 @@ async fn delete_versions(
         Ok(name) => name,
         Err(refusal) => return Vec::from_iter(targets.iter().map(|_| Err(duplicate(&refusal)))),
     };
-    let ids = Vec::from_iter(targets.iter().filter_map(|target| target.version_id.as_deref()));
+    let ids = Vec::from_iter(
+        targets
+            .iter()
+            .filter_map(|target| target.version_id.as_deref()),
+    );
     let removal = Removal {
         backend: call.backend(),
         name: &name,
@@ -95,9 +104,8 @@ async fn delete_versions(
         judge: &|index, _, stored| targets[index].check(stored).map(|()| true),
     };
     let outcomes = targets.iter().zip(removal.run(&ids).await);
-    let deleted = outcomes.map(|(target, removed)| {
-        Ok(target.deleted(removed?.filter(|version| version.is_marker)))
-    });
+    let deleted = outcomes
+        .map(|(target, removed)| Ok(target.deleted(removed?.filter(|version| version.is_marker))));
     deleted.collect()
 }
 
@@ -130,7 +138,9 @@ pub(super) async fn delete_object(
         if_size: input.if_match_size,
         if_modified_at: input.if_match_last_modified_time,
     };
-    let deleted = delete_in_turn(call, &input.bucket, &[target]).await.remove(0)?;
+    let deleted = delete_in_turn(call, &input.bucket, &[target])
+        .await
+        .remove(0)?;
     Ok(dto::DeleteObjectOutput {
         delete_marker: deleted.delete_marker,
         version_id: deleted.version_id.or(deleted.delete_marker_version_id),

@@ -121,10 +121,14 @@ async fn try_save(call: &Call, name: &str, rules: Bytes, minimum: Option<&str>) 
     let batch = Batch::new().priority(Priority::Freeing);
     if rules.is_empty() {
         let empty = holding(Compose::new().condition(bucket.condition()), &bucket.value);
-        backend.batch(batch.compose(&bucket.chunk_key, empty)).await?;
+        backend
+            .batch(batch.compose(&bucket.chunk_key, empty))
+            .await?;
     } else {
         let options = put_options(&bucket.value).condition(bucket.condition());
-        backend.put(&bucket.chunk_key, rules, options.batch(batch)).await?;
+        backend
+            .put(&bucket.chunk_key, rules, options.batch(batch))
+            .await?;
     }
     Ok(())
 }

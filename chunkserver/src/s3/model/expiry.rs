@@ -201,7 +201,9 @@ impl Pass<'_> {
             };
             let abort = async {
                 let if_same_rules = self.bucket.check(Batch::new());
-                Upload::of(chunk)?.abort(self.backend, if_same_rules).await?;
+                Upload::of(chunk)?
+                    .abort(self.backend, if_same_rules)
+                    .await?;
                 Ok(true)
             };
             let outcome = abort.await;

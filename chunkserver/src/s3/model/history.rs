@@ -61,7 +61,9 @@ async fn first_chunks(backend: &Backend, prefix: String, count: usize) -> Result
     let mut options = ListOptions::new().prefix(prefix);
     let mut chunks = Vec::new();
     loop {
-        let page = backend.list(options.clone().limit(count - chunks.len())).await?;
+        let page = backend
+            .list(options.clone().limit(count - chunks.len()))
+            .await?;
         let last = page.next().map(String::from);
         chunks.extend(page.chunks);
         match last {
@@ -77,7 +79,11 @@ impl History {
     }
 
     /// Reads enough to [remove](Self::remove) any `count` versions at once.
-    pub async fn load_to_remove(backend: &Backend, name: &ObjectName, count: usize) -> Result<Self> {
+    pub async fn load_to_remove(
+        backend: &Backend,
+        name: &ObjectName,
+        count: usize,
+    ) -> Result<Self> {
         retrying!(Self::read(backend, name, count + OLDER_SPARE).await)
     }
 
@@ -231,9 +237,15 @@ impl History {
         match next.filter(|next| !change.keeps_current && !next.value.is_marker) {
             Some(next) => {
                 change.remove_older(next);
-                change.commit(backend, &next.value, Content::Copy(next)).await
+                change
+                    .commit(backend, &next.value, Content::Copy(next))
+                    .await
             }
-            None => change.commit(backend, &Version::default(), Content::None).await,
+            None => {
+                change
+                    .commit(backend, &Version::default(), Content::None)
+                    .await
+            }
         }
     }
 }

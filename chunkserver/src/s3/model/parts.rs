@@ -100,7 +100,11 @@ async fn listed<'a>(
 ) -> Result<BTreeSet<&'a str>> {
     let listed_by = |stored: Stored| ids.get(&*stored.value.parts?.id).copied();
     let mut listed = BTreeSet::new();
-    listed.extend(Stored::read(backend, &name.current()).await?.and_then(listed_by));
+    listed.extend(
+        Stored::read(backend, &name.current())
+            .await?
+            .and_then(listed_by),
+    );
     let mut older = Cursor::all(backend, name.with_id(Kind::Version, ""));
     while let Some(chunk) = older.next_chunk().await? {
         let is_head = names::split_id(&chunk.key).1.is_empty();
@@ -109,19 +113,29 @@ async fn listed<'a>(
         }
     }
     // An older version may have become the current one meanwhile.
-    listed.extend(Stored::read(backend, &name.current()).await?.and_then(listed_by));
+    listed.extend(
+        Stored::read(backend, &name.current())
+            .await?
+            .and_then(listed_by),
+    );
     Ok(listed)
 }
 
 async fn discard(backend: &Backend, name: &ObjectName, id: &str, is_listed: bool) -> Result<()> {
     if is_listed {
         let object = names::describe(&name.current());
-        tracing::warn!(object, id, "an old record condemns parts that are in use, so they stay");
+        tracing::warn!(
+            object,
+            id,
+            "an old record condemns parts that are in use, so they stay"
+        );
     } else {
         backend.delete_prefix(&name.parts(id)).await?;
     }
     let record = name.with_id(Kind::Garbage, id);
-    backend.batch(Batch::new().delete(record, Condition::Always)).await?;
+    backend
+        .batch(Batch::new().delete(record, Condition::Always))
+        .await?;
     Ok(())
 }
 

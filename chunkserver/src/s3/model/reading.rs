@@ -134,7 +134,10 @@ async fn open(backend: &Backend, span: &Span) -> crate::Result<Box<dyn ChunkDown
     let options = GetOptions::new()
         .offset(span.range.start)
         .length(span.range.end - span.range.start);
-    let options = span.version.into_iter().fold(options, GetOptions::if_version);
+    let options = span
+        .version
+        .into_iter()
+        .fold(options, GetOptions::if_version);
     match backend.get_stream(&span.key, options).await {
         // Parts are held, so trying again would not help.
         Err(error) if error.kind() == ErrorKind::NotFound && span.version.is_none() => {

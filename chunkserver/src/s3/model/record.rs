@@ -50,7 +50,10 @@ pub fn decode<T: DeserializeOwned>(chunk: &ChunkInfo) -> Result<T> {
     let text = chunk.attributes.get(ATTRIBUTE).map_or("", String::as_str);
     serde_json::from_str(text).map_err(|error| {
         let name = describe(&chunk.key);
-        refusal!(InternalError, "the record of {name} cannot be read: {error}")
+        refusal!(
+            InternalError,
+            "the record of {name} cannot be read: {error}"
+        )
     })
 }
 

@@ -131,7 +131,12 @@ async fn report_losses(
     }
     let lost_part = |(number, size)| {
         let key = name.part(id, number);
-        put(key, &PartDigests::default(), &list_chunk.key, Content::Lost(size))
+        put(
+            key,
+            &PartDigests::default(),
+            &list_chunk.key,
+            Content::Lost(size),
+        )
     };
     Ok(missing.into_iter().map(lost_part).collect())
 }

@@ -34,7 +34,7 @@ fn base64(hexadecimal: &str) -> String {
     BASE64_STANDARD.encode(hex::decode(hexadecimal).unwrap())
 }
 
-fn streamed(pieces: impl futures::Stream<Item = io::Result<Bytes>> + Send + 'static) -> Body {
+pub fn streamed(pieces: impl futures::Stream<Item = io::Result<Bytes>> + Send + 'static) -> Body {
     Body::http_body_unsync(StreamBody::new(pieces.map_ok(Frame::data)))
 }
 

@@ -95,7 +95,9 @@ async fn assert_served(rig: &Rig, path: &str, versions: &BTreeMap<String, Versio
     let newest = versions.values().next();
     let reply = rig.call(&format!("GET {path}")).await;
     match versions.values().find(|version| !version.is_deleted) {
-        Some(Version { body: Some(body), .. }) => assert_eq!(reply.body, body, "{path}"),
+        Some(Version {
+            body: Some(body), ..
+        }) => assert_eq!(reply.body, body, "{path}"),
         Some(_) if newest.is_some_and(|newest| !newest.is_deleted) => reply.refused("NoSuchKey"),
         _ => {}
     }

@@ -201,7 +201,10 @@ async fn put_versions(rig: &Rig, key: &str, count: usize) -> Vec<String> {
 
 fn deletion(key: &str, ids: &[String]) -> String {
     let object = |id| format!("<Object><Key>{key}</Key><VersionId>{id}</VersionId></Object>");
-    format!("<Delete>{}</Delete>", String::from_iter(ids.iter().map(object)))
+    format!(
+        "<Delete>{}</Delete>",
+        String::from_iter(ids.iter().map(object))
+    )
 }
 
 #[tokio::test(start_paused = true)]

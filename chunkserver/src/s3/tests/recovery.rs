@@ -197,7 +197,10 @@ async fn salvage_joins_parts_whose_garbage_record_has_come_back() {
     let found = salvaged(&salvage).await;
     assert_eq!(found.len(), 1);
     let pieces = Salvageable::read(&salvage, found[0].pieces[0].as_ref().unwrap());
-    assert_eq!(pieces.map_ok(Vec::from).try_concat().await.unwrap(), b"kept");
+    assert_eq!(
+        pieces.map_ok(Vec::from).try_concat().await.unwrap(),
+        b"kept"
+    );
 }
 
 #[tokio::test(start_paused = true)]

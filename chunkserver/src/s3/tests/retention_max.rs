@@ -50,16 +50,44 @@ async fn ask(rig: &Rig, key: &'static str, mode: &str, days: i64) -> Vec<Reply> 
 async fn a_key_below_admin_locks_up_to_its_limit_and_no_further() {
     for (default, key, allowed, refused) in [
         (None, "append", (COMPLIANCE, 130), (GOVERNANCE, 131)),
-        (Some((GOVERNANCE, 1)), "append", (GOVERNANCE, 2), (GOVERNANCE, 3)),
-        (Some((GOVERNANCE, 1)), "write", (GOVERNANCE, 2), (COMPLIANCE, 2)),
-        (Some((COMPLIANCE, 500)), "append", (COMPLIANCE, 501), (COMPLIANCE, 502)),
-        (Some((GOVERNANCE, 1)), "year", (COMPLIANCE, 365), (COMPLIANCE, 366)),
-        (Some((COMPLIANCE, 500)), "year", (COMPLIANCE, 500), (COMPLIANCE, 502)),
+        (
+            Some((GOVERNANCE, 1)),
+            "append",
+            (GOVERNANCE, 2),
+            (GOVERNANCE, 3),
+        ),
+        (
+            Some((GOVERNANCE, 1)),
+            "write",
+            (GOVERNANCE, 2),
+            (COMPLIANCE, 2),
+        ),
+        (
+            Some((COMPLIANCE, 500)),
+            "append",
+            (COMPLIANCE, 501),
+            (COMPLIANCE, 502),
+        ),
+        (
+            Some((GOVERNANCE, 1)),
+            "year",
+            (COMPLIANCE, 365),
+            (COMPLIANCE, 366),
+        ),
+        (
+            Some((COMPLIANCE, 500)),
+            "year",
+            (COMPLIANCE, 500),
+            (COMPLIANCE, 502),
+        ),
     ] {
         println!("{key} under {default:?}");
         let rig = bucket(default).await;
         for reply in ask(&rig, key, refused.0, refused.1).await {
-            assert!(reply.all("Message")[0].contains("retention_max"), "{reply:?}");
+            assert!(
+                reply.all("Message")[0].contains("retention_max"),
+                "{reply:?}"
+            );
             reply.refused("AccessDenied");
         }
         for reply in ask(&rig, key, allowed.0, allowed.1).await {
@@ -74,7 +102,10 @@ async fn a_key_below_admin_locks_up_to_its_limit_and_no_further() {
 #[tokio::test(start_paused = true)]
 async fn a_key_below_admin_extends_a_lock_and_never_weakens_it() {
     let rig = bucket(None).await;
-    retain(&rig, GOVERNANCE, 10).by("read").await.refused("AccessDenied");
+    retain(&rig, GOVERNANCE, 10)
+        .by("read")
+        .await
+        .refused("AccessDenied");
     for days in [10, 20] {
         retain(&rig, GOVERNANCE, days).by("append").await.ok();
     }
@@ -91,5 +122,7 @@ async fn a_copy_does_not_inherit_the_lock_of_its_source() {
     retain(&rig, COMPLIANCE, 30_000).await.ok();
     let copy = rig.call("PUT /box/b").header("x-amz-copy-source", "box/a");
     let id = copy.by("append").await.version();
-    rig.call(&format!("DELETE /box/b?versionId={id}")).await.ok();
+    rig.call(&format!("DELETE /box/b?versionId={id}"))
+        .await
+        .ok();
 }

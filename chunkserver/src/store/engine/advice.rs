@@ -142,10 +142,7 @@ impl Engine {
             ),
             DriveState::Failed if drives.count() > self.config.width() && !is_empty => (
                 "it has failed, and its data is being rebuilt on other drives".into(),
-                format!(
-                    "{MAY_PULL}; to win its space back, {}",
-                    replace(drive)
-                ),
+                format!("{MAY_PULL}; to win its space back, {}", replace(drive)),
             ),
             DriveState::Failed => (
                 "it has failed".into(),
@@ -217,46 +214,47 @@ impl Engine {
         let worst = pool.needs().iter().next().map_or(0, |worst| worst.margin);
         let is_awaited = |drive: &Drive| drive.may_return() && !drive.is_given_up();
         let as_above = || "bring the missing drives back, or give them up as advised above".into();
-        let (problem, action): (String, String) =
-            if worst < 0 && pool.drives().iter().any(Drive::may_return) {
-                let action = "bring those drives back; failing or replacing them gives that data up";
-                (
-                    "some data cannot be read or rebuilt without drives that are missing".into(),
-                    action.into(),
-                )
-            } else if let Some(left) = pool
-                .drives()
-                .iter()
-                .filter_map(|drive| drive.grace_left(grace))
-                .min()
-            {
-                (
-                    format!(
-                        "it waits out the grace of a missing drive, for another {}",
-                        duration(left)
-                    ),
-                    as_above(),
-                )
-            } else if pool.drives().iter().any(is_awaited) {
-                ("it waits for a domain that is away".into(), as_above())
-            } else if serving < width {
-                let action = format!(
-                    "label a new drive with {SPARE}, and run `chunkserver drive replace ID PATH`"
-                );
-                (
-                    format!(
-                        "it waits for a drive: a stripe takes {width}, and {serving} are in service"
-                    ),
-                    action,
-                )
+        let (problem, action): (String, String) = if worst < 0
+            && pool.drives().iter().any(Drive::may_return)
+        {
+            let action = "bring those drives back; failing or replacing them gives that data up";
+            (
+                "some data cannot be read or rebuilt without drives that are missing".into(),
+                action.into(),
+            )
+        } else if let Some(left) = pool
+            .drives()
+            .iter()
+            .filter_map(|drive| drive.grace_left(grace))
+            .min()
+        {
+            (
+                format!(
+                    "it waits out the grace of a missing drive, for another {}",
+                    duration(left)
+                ),
+                as_above(),
+            )
+        } else if pool.drives().iter().any(is_awaited) {
+            ("it waits for a domain that is away".into(), as_above())
+        } else if serving < width {
+            let action = format!(
+                "label a new drive with {SPARE}, and run `chunkserver drive replace ID PATH`"
+            );
+            (
+                format!(
+                    "it waits for a drive: a stripe takes {width}, and {serving} are in service"
+                ),
+                action,
+            )
+        } else {
+            let within = if pool.drives().has_domain_limit() {
+                " in the domains that are fullest"
             } else {
-                let within = if pool.drives().has_domain_limit() {
-                    " in the domains that are fullest"
-                } else {
-                    ""
-                };
-                (format!("it waits for free space{within}"), add_space())
+                ""
             };
+            (format!("it waits for free space{within}"), add_space())
+        };
         Some(advise("rebuild", problem, action))
     }
 

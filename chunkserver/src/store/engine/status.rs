@@ -12,7 +12,7 @@ const RESIZED_SEGMENTS_MAX: usize = 512;
 
 impl Engine {
     /// How many more drives the worst-off data can lose.
-    pub(super) fn failures_tolerated(&self) -> usize {
+    pub fn failures_tolerated(&self) -> usize {
         let margin = self.pool.margin().min(self.pool.listing_margin());
         margin
             .min(self.pool.drives().quorum_margin())

@@ -36,7 +36,10 @@ impl Sources {
             .map(|member| Some((member.place?.zone, pool.drives().of(member)?)));
         let queues = drives.clone().map(|drive| {
             let (zone, drive) = drive?;
-            drive.read_queue().filter(|_| !drive.is_offline(zone)).cloned()
+            drive
+                .read_queue()
+                .filter(|_| !drive.is_offline(zone))
+                .cloned()
         });
         let shunned = drives
             .clone()

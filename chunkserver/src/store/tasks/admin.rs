@@ -150,12 +150,22 @@ async fn role_when_replaced(shared: &Shared, id: DriveId, on_loss: OnLoss) -> Re
             return Ok(Role::Draining);
         }
         let name = engine.pool().drives().find(id)?.describe();
-        cost.check(engine, id, &format!("replacing the missing {name}"), on_loss)?;
+        cost.check(
+            engine,
+            id,
+            &format!("replacing the missing {name}"),
+            on_loss,
+        )?;
         Ok(Role::Failed)
     })
 }
 
-async fn add(shared: &Arc<Shared>, path: &str, replaced: Option<DriveId>, on_loss: OnLoss) -> Result<DriveId> {
+async fn add(
+    shared: &Arc<Shared>,
+    path: &str,
+    replaced: Option<DriveId>,
+    on_loss: OnLoss,
+) -> Result<DriveId> {
     let _turn = shared.drive_changes.lock().await;
     shared.look(|engine| {
         let drives = engine.pool().drives();
@@ -285,7 +295,12 @@ async fn cancel_drain(shared: &Arc<Shared>, id: DriveId, on_loss: OnLoss) -> Res
     apply(shared, "cancel", id, cancel).await
 }
 
-async fn label_drive(shared: &Arc<Shared>, id: DriveId, domain: &str, on_loss: OnLoss) -> Result<DriveId> {
+async fn label_drive(
+    shared: &Arc<Shared>,
+    id: DriveId,
+    domain: &str,
+    on_loss: OnLoss,
+) -> Result<DriveId> {
     check_label(domain)?;
     let label = |engine: &mut Engine, name| {
         let what = format!("moving {name} to the domain {domain:?}");

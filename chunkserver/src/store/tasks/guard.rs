@@ -50,7 +50,10 @@ fn next_segments(pool: &Pool, id: DriveId, first: SegmentId) -> Vec<(SegmentId, 
     let judge = |segment: &Segment| {
         let has_holes = !pool.holes().of(segment.id()).is_empty();
         let needs_drive = has_holes || is_short(pool, segment, segment.length(), id);
-        (segment.id(), needs_drive && !pool.is_checkpoint(segment.id()))
+        (
+            segment.id(),
+            needs_drive && !pool.is_checkpoint(segment.id()),
+        )
     };
     let segments = ids.filter_map(|id| pool.segment(id));
     segments.take(STEP_SEGMENTS_MAX).map(judge).collect()
@@ -124,7 +127,11 @@ impl Cost {
 impl fmt::Display for Cost {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let count = self.0.len();
-        let at_least = if count >= COUNTED_MAX { "at least " } else { "" };
+        let at_least = if count >= COUNTED_MAX {
+            "at least "
+        } else {
+            ""
+        };
         let noun = if count == 1 { "chunk" } else { "chunks" };
         let bytes = size(self.0.values().sum());
         let names = name_chunks(self.0.keys().map(String::as_str));

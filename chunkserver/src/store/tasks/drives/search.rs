@@ -94,13 +94,7 @@ async fn search_beyond(shared: &Arc<Shared>, sightings: &mut Sightings, access: 
     names.retain(|name| !sightings.contains_key(name));
     let probes = names.into_iter().map(|name| async {
         let generation = source.generation(&name);
-        let found = probe(
-            source,
-            name,
-            access,
-            shared.config.settings.io_timeout,
-        )
-        .await;
+        let found = probe(source, name, access, shared.config.settings.io_timeout).await;
         Some((generation, found.ok()?))
     });
     for (generation, found) in join_all(probes).await.into_iter().flatten() {
@@ -143,7 +137,10 @@ async fn take_back(shared: &Arc<Shared>, mut found: Found) {
         let (queue, label) = found.start(&shared.tasks, &shared.queues);
         let path = queue.name();
         if is_failed {
-            tracing::info!(?path, "{name} has failed, and is read for what the others lack");
+            tracing::info!(
+                ?path,
+                "{name} has failed, and is read for what the others lack"
+            );
             engine.pool_mut().attach_last_resort(id, queue);
         } else {
             tracing::info!(?path, "{name} has returned");
