@@ -6,6 +6,7 @@ use serde::Serialize;
 
 use crate::cli_common::connection::Connection;
 use crate::cli_common::output::Format;
+use crate::cli_common::progress;
 
 #[derive(clap::Args)]
 pub(super) struct Args {
@@ -33,6 +34,7 @@ pub(super) async fn run(args: Args) -> Result<()> {
     let client = args.connection.connect().await?;
     let clocks = if args.accept {
         let on_loss = OnLoss::accept_if(args.accept_loss);
+        let _spinner = progress::spinner("checking what would end or expire");
         client.accept_clock(on_loss).await?
     } else {
         client.clock().await?

@@ -54,9 +54,9 @@ impl Backend {
     pub async fn flush_all(&self) -> Result<()> {
         self.chunks().flush(None).await?;
         if self.store().is_ok_and(Store::follows_crash) {
-            let message = "the server's last run ended in a crash, so buffered writes from before \
-                           its start may be lost; flush their tokens to tell which. Later writes \
-                           are durable now, and `flush --current-run` asks about those alone";
+            let message = "the server has started after a crash or a recovery, so earlier buffered \
+                           writes may be lost; flush their tokens to tell which. Later writes are \
+                           durable now, and `flush --current-run` asks about those alone";
             return Err(Error::new(ErrorKind::BufferedWriteLost, message));
         }
         Ok(())

@@ -65,7 +65,11 @@ fn a_flush_without_a_token_does_not_vouch_for_a_run_that_was_killed() {
     daemon.run(&["flush", token]).ok();
     daemon.stop();
 
-    pool.serve(&[]).run(&["flush"]).ok();
+    let daemon = pool.serve(&[]);
+    daemon.run(&["flush"]).ok();
+    daemon.kill();
+    pool.offline(&["recover", "--accept-loss"]).ok();
+    pool.serve(&[]).run(&["flush"]).exits(1, "recovery");
 }
 
 #[test]

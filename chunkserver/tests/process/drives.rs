@@ -216,7 +216,7 @@ fn a_drive_is_named_by_id_serial_or_path_and_the_answer_says_whether_it_may_be_p
     daemon.run(&["drive", "cancel", "drive3"]).ok();
 
     let drained = daemon.run(&["drive", "drain", serial, "--wait"]).ok();
-    let verdict = format!("serial {serial}, domain c) may be pulled");
+    let verdict = format!("serial {serial}, domain c) has been erased, and may be pulled");
     assert!(drained.text().contains(&verdict), "{}", drained.text());
     assert!(daemon.log().contains(serial), "{}", daemon.log());
     destroy(&pool, 3);

@@ -94,14 +94,18 @@ fn a_wiped_stripe_is_damage_if_a_write_pointer_or_a_later_stripe_lies_beyond_it(
 
 #[test]
 fn a_stripe_that_never_reached_one_drive_does_not_refuse_an_open_without_two_others() {
-    for forgets_pointers in [false, true] {
+    for (forgets_pointers, is_zeros) in [(false, false), (true, false), (true, true)] {
         scenario(async {
             let rig = Rig::with(8, small_drive().forgets_pointers(forgets_pointers)).await;
             let store = rig.open().await;
             rig.put(&store, "acknowledged", 5000).await;
             let before = rig.fork(1);
             rig.drive(0).hang();
-            let put = store.put("cut off", rig.data(5000), PutOptions::new());
+            let data = match is_zeros {
+                true => vec![0; 300_000].into(),
+                false => rig.data(5000),
+            };
+            let put = store.put("cut off", data, PutOptions::new());
             assert!(tokio::time::timeout(SECOND / 2, put).await.is_err());
             rig.crash(store).await;
             rig.drive(0).resume();

@@ -6,6 +6,7 @@ use chunkserver::offline::{self, Salvage};
 use chunkserver::{
     DriveChange, DriveId, DriveState, ErrorKind, FormatOptions, GetOptions, Health, OnLoss, Store,
 };
+use futures::TryStreamExt;
 use tokio::time::sleep;
 
 use crate::rig::{
@@ -276,8 +277,8 @@ async fn recovered_without_three() -> Vec<(Rig, offline::LossReport)> {
 async fn assert_all_is_salvaged(rig: &Rig) {
     let salvage = Salvage::open(rig.rack.clone()).await.unwrap();
     for (key, data) in rig.expected.clone().into_inner() {
-        let found = salvage.read(&key).unwrap().into_bytes().await.unwrap();
-        assert!(found == data, "{key} has the wrong bytes");
+        let pieces: Vec<_> = salvage.read(&key).unwrap().try_collect().await.unwrap();
+        assert!(pieces.concat() == data, "{key} has the wrong bytes");
     }
     drop(salvage);
     sleep(SECOND).await;
@@ -388,5 +389,100 @@ fn no_change_of_drives_ends_the_domain_limit_unless_that_is_accepted() {
 
         accept(&store, DriveChange::Add(unlabelled)).await;
         assert_says(advice_on(&store, "failure domains").await, &["no label"]);
+    });
+}
+
+#[test]
+fn a_wide_pool_keeps_the_whole_segments_of_chunks_whose_entries_a_recovery_could_not_read() {
+    scenario(async {
+        let pool = Rig::with(12, small_drive()).await;
+        let store = pool.open().await;
+        for number in 0..3 {
+            pool.put(&store, &format!("long{number}"), 2_000_000).await;
+        }
+        store.close().await.unwrap();
+        let mut unnamed = 0;
+        for first in 0..9 {
+            let rig = pool.fork(1);
+            unplug(&rig, first..first + 3);
+            let report = offline::accept_loss(rig.rack.clone()).await.unwrap();
+            let store = rig.open().await;
+            sleep(60 * SECOND).await;
+            if report.index_rebuilt {
+                unnamed += 3 - store.status().await.unwrap().chunks;
+            }
+            store.close().await.unwrap();
+            plug_in(&rig, first..first + 3);
+            assert_all_is_salvaged(&rig).await;
+        }
+        assert!(unnamed > 0);
+    });
+}
+
+#[test]
+fn a_chunk_that_failed_drives_give_back_one_at_a_time_gets_all_its_parity() {
+    for last in 0..4 {
+        scenario(async {
+            let rig = Rig::with(12, small_drive()).await;
+            let store = rig.open().await;
+            rig.put(&store, "long", 5_000_000).await;
+            unplug(&rig, 0..4);
+            sleep(60 * SECOND).await;
+            for drive in 0..4 {
+                accept(&store, DriveChange::Fail(drive)).await;
+            }
+            store.wait_for_rebuild().await.unwrap();
+            assert_eq!(store.status().await.unwrap().lost_chunks, 1);
+            for drive in (0..4).map(|step| (last + 1 + step) % 4) {
+                rig.drive(drive).reappear();
+                sleep(60 * SECOND).await;
+            }
+            store.wait_for_rebuild().await.unwrap();
+            assert!(!store.status().await.unwrap().needs_failed_drives);
+            rig.verify_fork_without((0..6).map(name)).await;
+        });
+    }
+}
+
+#[test]
+fn an_open_reads_its_checkpoint_from_failed_drives_if_it_must() {
+    scenario(async {
+        let pool = stopped_pool().await;
+        let mut needed = 0;
+        for requests in (1..400).step_by(10) {
+            let rig = pool.fork(requests);
+            let store = rig.open().await;
+            store.fail_drive(0).await.unwrap();
+            rig.rack.power_off_after(requests);
+            tokio::select! {
+                biased;
+                () = rig.rack.powered_off() => {}
+                _ = store.fail_drive(1) => {}
+            }
+            rig.crash(store).await;
+            rig.drive(2).vanish();
+            let without_failed = rig.fork(1);
+            unplug(&without_failed, 0..3);
+            needed += usize::from(without_failed.try_open().await.is_err());
+            let store = rig.open().await;
+            rig.verify(&store).await;
+        }
+        assert!(needed > 0);
+    });
+}
+
+#[test]
+fn a_drive_that_left_in_an_earlier_run_and_still_holds_data_is_named() {
+    scenario(async {
+        let rig = Rig::with(9, small_drive()).await;
+        let store = rig.open().await;
+        rig.put_some(&store, "chunk", 20).await;
+        rig.drive(0).vanish();
+        store.fail_drive(0).await.unwrap();
+        wait_until_healthy(&store).await;
+        rig.drive(0).reappear();
+        let store = rig.restart(store).await;
+        assert_says(advice_on(&store, "drive 0 ").await, &["was not erased"]);
+        assert!(!rig.drive(0).used_zones().is_empty());
     });
 }

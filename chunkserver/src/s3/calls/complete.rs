@@ -103,6 +103,12 @@ impl Completion {
         }
         let mut upload = upload?;
         self.conditions.check_write(call, &history)?;
+        Conditions::of_headers(&upload.value.conditions).check_write(call, &history)?;
+        require!(
+            !(upload.value.version).is_less_locked_than(&lock::of_headers(call)?),
+            InvalidRequest,
+            "the upload was not begun with this lock; ask for it in CreateMultipartUpload"
+        );
         upload.freeze(backend).await?;
         let chosen = self.choose(call).await?;
         let mut version = self.version(call, &upload, &chosen)?;

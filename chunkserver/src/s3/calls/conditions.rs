@@ -1,5 +1,7 @@
 //! The conditions of reads, copies and writes, and what the `append` role may replace.
 
+use std::collections::BTreeMap;
+
 use s3s::dto::{ETagCondition, Timestamp};
 use time::OffsetDateTime;
 use time::format_description::well_known::Rfc2822;
@@ -45,11 +47,9 @@ fn parse_date(text: &str) -> Option<Timestamp> {
 }
 
 impl Conditions {
-    /// From the headers whose names start with `prefix`.
-    fn of(call: &Call, prefix: &str) -> Self {
-        let text = |name| {
-            Some(call.joined_header(&format!("{prefix}{name}"))).filter(|text| !text.is_empty())
-        };
+    /// `header` gives the text of a header by its name, which is empty if there is none.
+    fn of(header: impl Fn(&str) -> String) -> Self {
+        let text = |name| Some(header(name)).filter(|text| !text.is_empty());
         let date = |name| parse_date(&text(name)?);
         Self {
             if_match: text("if-match"),
@@ -60,18 +60,26 @@ impl Conditions {
     }
 
     pub fn of_read(call: &Call) -> Self {
-        Self::of(call, "")
+        Self::of(|name| call.joined_header(name))
     }
 
     pub fn of_copy_source(call: &Call) -> Self {
-        Self::of(call, "x-amz-copy-source-")
+        Self::of(|name| call.joined_header(&format!("x-amz-copy-source-{name}")))
     }
 
     pub fn of_write(call: &Call) -> Self {
-        Self {
-            if_modified_since: None,
-            ..Self::of(call, "")
-        }
+        Self::of_headers(&Self::headers_of_write(call))
+    }
+
+    /// The conditional headers of a write, in a form that can be stored.
+    pub fn headers_of_write(call: &Call) -> BTreeMap<String, String> {
+        let names = ["if-match", "if-none-match", "if-unmodified-since"].into_iter();
+        let headers = names.map(|name| (name.into(), call.joined_header(name)));
+        headers.filter(|(_, text)| !text.is_empty()).collect()
+    }
+
+    pub fn of_headers(headers: &BTreeMap<String, String>) -> Self {
+        Self::of(|name| headers.get(name).cloned().unwrap_or_default())
     }
 
     /// Fails unless the version is the one that the client expects. Returns false if the client

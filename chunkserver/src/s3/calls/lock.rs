@@ -89,30 +89,40 @@ impl Call {
     }
 }
 
-/// Gives a new version the locks that the headers of its request ask for.
-pub(super) fn apply_headers(call: &Call, settings: &Settings, version: &mut Version) -> Result<()> {
+/// A version with nothing but the locks that the headers of a request name.
+pub(super) fn of_headers(call: &Call) -> Result<Version> {
     let [mode, until, hold] = ["mode", "retain-until-date", "legal-hold"]
         .map(|name| call.header(&format!("x-amz-object-lock-{name}")));
-    if mode.or(until).or(hold).is_some() {
+    let mut version = Version::default();
+    if let Some(name) = hold {
+        let refusal = || refusal!(InvalidArgument, "a legal hold is ON or OFF");
+        version.legal_hold = Some(parse_hold(name).ok_or_else(refusal)?);
+    }
+    if mode.or(until).is_some() {
+        let until = until.and_then(|text| Timestamp::parse(TimestampFormat::DateTime, text).ok());
+        let both = mode.and_then(Mode::parse).zip(until);
+        let (mode, until) = both.ok_or_else(|| {
+            refusal!(
+                InvalidArgument,
+                "a retention needs a mode, GOVERNANCE or COMPLIANCE, and a retain-until date"
+            )
+        })?;
+        version.retention = Some(retention(call, mode, until)?);
+    }
+    Ok(version)
+}
+
+/// Gives a new version the locks that the headers of its request ask for.
+pub(super) fn apply_headers(call: &Call, settings: &Settings, version: &mut Version) -> Result<()> {
+    let asked = of_headers(call)?;
+    if asked.retention.is_some() || asked.legal_hold.is_some() {
         settings.check_has_lock()?;
     }
-    version.legal_hold = hold
-        .map(|name| {
-            parse_hold(name).ok_or_else(|| refusal!(InvalidArgument, "a legal hold is ON or OFF"))
-        })
-        .transpose()?;
-    if mode.or(until).is_none() {
+    version.legal_hold = asked.legal_hold;
+    version.retention = asked.retention;
+    let Some(retention) = asked.retention else {
         return Ok(());
-    }
-    let until = until.and_then(|text| Timestamp::parse(TimestampFormat::DateTime, text).ok());
-    let both = mode.and_then(Mode::parse).zip(until);
-    let (mode, until) = both.ok_or_else(|| {
-        refusal!(
-            InvalidArgument,
-            "a retention needs a mode, GOVERNANCE or COMPLIANCE, and a retain-until date"
-        )
-    })?;
-    let retention = *version.retention.insert(retention(call, mode, until)?);
+    };
     check_may_retain(call, settings, retention)?;
     if settings
         .default_retention

@@ -92,6 +92,7 @@ pub(super) async fn create_multipart_upload(
                 version: describe(call, &history.bucket.value)?,
                 checksum,
                 is_frozen: false,
+                conditions: Conditions::headers_of_write(call),
             };
             let batch = history.bucket.check(Batch::new());
             Ok(call

@@ -5,7 +5,7 @@ use std::time::Duration;
 use tokio::time::sleep;
 
 use crate::s3::calls::Setting;
-use crate::s3::model::record::DAY;
+use crate::s3::model::record::{DAY, SECOND};
 use crate::s3::model::time::Now;
 use crate::s3::model::{expiry, parts};
 
@@ -26,7 +26,18 @@ pub(super) async fn run(setting: &Setting) {
     let expire = async {
         loop {
             let started = Now::of(&*setting.backend).earlier;
-            let pause = match expiry::expire_all(&*setting.backend, started).await {
+            // A pass can take hours, and must not go on by a date that has been corrected.
+            let set_back = async {
+                while Now::of(&*setting.backend).earlier >= started - SECOND {
+                    sleep(CLOCK_INTERVAL).await;
+                }
+            };
+            let outcome = tokio::select! {
+                biased;
+                () = set_back => continue,
+                outcome = expiry::expire_all(&*setting.backend, started) => outcome,
+            };
+            let pause = match outcome {
                 Ok(()) => Duration::MAX,
                 Err(error) => {
                     tracing::warn!(

@@ -41,9 +41,16 @@ pub async fn expire_all(backend: &Backend, now: Micros) -> Result<()> {
     }
 }
 
+/// Says whether to stop counting, given the count so far.
+pub type IsEnough<'a> = dyn Fn(u64) -> bool + Sync + 'a;
+
 /// How many versions and uploads the rules expire at the time `to`, but not yet at `from`.
-/// The count ends at `count_max`.
-pub async fn count_due(backend: &Backend, from: Micros, to: Micros, count_max: u64) -> Result<u64> {
+pub async fn count_due(
+    backend: &Backend,
+    from: Micros,
+    to: Micros,
+    is_enough: &IsEnough<'_>,
+) -> Result<u64> {
     let mut count = 0;
     let mut buckets = Cursor::all(backend, Kind::Bucket.prefix());
     while let Some(Entry { name, chunk }) = buckets.next().await? {
@@ -53,7 +60,7 @@ pub async fn count_due(backend: &Backend, from: Micros, to: Micros, count_max: u
         let rules = lifecycle::read(backend, &Bucket::of(chunk)?).await?;
         let rules = Rules::enabled(&rules);
         let mut uploads = Cursor::all(backend, Kind::Upload.prefix_in(&name));
-        while count < count_max
+        while !is_enough(count)
             && let Some(upload) = uploads.next().await?
         {
             let (key, id) = names::split_id(&upload.name);
@@ -61,7 +68,7 @@ pub async fn count_due(backend: &Backend, from: Micros, to: Micros, count_max: u
         }
         for prefix in rules.prefixes() {
             let mut candidates = Candidates::new(backend, &name, prefix).await?;
-            while count < count_max
+            while !is_enough(count)
                 && let Some(candidate) = candidates.next().await?
             {
                 let is_due = |time| candidate.expiry(&rules, time).is_some();

@@ -15,7 +15,6 @@ use super::cursor::Cursor;
 use super::history::Stored;
 use super::names::{self, Kind, ObjectName};
 use super::record::Record;
-
 use crate::api::Priority;
 use crate::s3::checksum::Checksum;
 use crate::s3::error::Result;
@@ -23,6 +22,9 @@ use crate::{Batch, Compose, Condition, ErrorKind, GetOptions};
 
 /// The background collects this many uploads of one key together.
 const UPLOADS_AT_ONCE: usize = 256;
+
+/// A request leaves the parts of a key with more versions than this to the background.
+const VERSIONS_IN_REQUEST_MAX: usize = 256;
 
 pub type Part = Record<PartDigests>;
 
@@ -92,12 +94,14 @@ async fn claim(backend: &Backend, name: &ObjectName, id: &str) -> Result<bool> {
     Ok(!backend.is_held(&parts).await?)
 }
 
-/// Those of the uploads `ids` whose parts a version of the object lists.
+/// Those of the uploads `ids` whose parts a version of the object lists. `None` if the object has
+/// more than `versions_max` older versions.
 async fn listed<'a>(
     backend: &Backend,
     name: &ObjectName,
     ids: &BTreeSet<&'a str>,
-) -> Result<BTreeSet<&'a str>> {
+    versions_max: usize,
+) -> Result<Option<BTreeSet<&'a str>>> {
     let listed_by = |stored: Stored| ids.get(&*stored.value.parts?.id).copied();
     let mut listed = BTreeSet::new();
     listed.extend(
@@ -106,7 +110,12 @@ async fn listed<'a>(
             .and_then(listed_by),
     );
     let mut older = Cursor::all(backend, name.with_id(Kind::Version, ""));
+    let mut count = 0;
     while let Some(chunk) = older.next_chunk().await? {
+        if count > versions_max {
+            return Ok(None);
+        }
+        count += 1;
         let is_head = names::split_id(&chunk.key).1.is_empty();
         if !is_head {
             listed.extend(listed_by(Stored::of(chunk)?));
@@ -118,7 +127,7 @@ async fn listed<'a>(
             .await?
             .and_then(listed_by),
     );
-    Ok(listed)
+    Ok(Some(listed))
 }
 
 async fn discard(backend: &Backend, name: &ObjectName, id: &str, is_listed: bool) -> Result<()> {
@@ -141,7 +150,12 @@ async fn discard(backend: &Backend, name: &ObjectName, id: &str, is_listed: bool
 
 /// Deletes the condemned parts of one object's uploads, unless they are held or listed. The uploads
 /// go at once, and share their flushes.
-async fn collect(backend: &Backend, name: &ObjectName, ids: &[String]) -> Result<()> {
+async fn collect(
+    backend: &Backend,
+    name: &ObjectName,
+    ids: &[String],
+    versions_max: usize,
+) -> Result<()> {
     let claims = Vec::from_iter(ids.iter().map(|id| claim(backend, name, id)));
     let mut claimed = BTreeSet::new();
     for (id, is_claimed) in ids.iter().zip(join_all(claims).await) {
@@ -150,7 +164,9 @@ async fn collect(backend: &Backend, name: &ObjectName, ids: &[String]) -> Result
     if claimed.is_empty() {
         return Ok(());
     }
-    let listed = listed(backend, name, &claimed).await?;
+    let Some(listed) = listed(backend, name, &claimed, versions_max).await? else {
+        return Ok(());
+    };
     let mut discards = Vec::new();
     for id in claimed {
         discards.push(discard(backend, name, id, listed.contains(id)));
@@ -165,7 +181,7 @@ pub async fn collect_soon(backend: &Backend, name: &ObjectName, id: &str) {
 
 /// Like [`collect_soon`], for several uploads of one object.
 pub async fn collect_many_soon(backend: &Backend, name: &ObjectName, ids: &[String]) {
-    if let Err(error) = collect(backend, name, ids).await {
+    if let Err(error) = collect(backend, name, ids, VERSIONS_IN_REQUEST_MAX).await {
         tracing::debug!(%error, "the parts of a deleted object stay for now");
     }
 }
@@ -185,7 +201,7 @@ pub async fn collect_all(backend: &Backend) -> Result<()> {
         let object = names::without_id(&record.name);
         let has_more = next.is_some_and(|next| names::without_id(&next.name) == object);
         if !has_more || ids.len() == UPLOADS_AT_ONCE {
-            outcome = outcome.and(collect(backend, &name, &ids).await);
+            outcome = outcome.and(collect(backend, &name, &ids, usize::MAX).await);
             ids.clear();
         }
     }

@@ -4,6 +4,8 @@
 //! first *freezes* that record, so the parts that it then lists cannot change unnoticed: a part
 //! that meets a frozen record thaws it, and the completion fails its condition and starts again.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
 use super::names::{Kind, ObjectName};
@@ -26,6 +28,9 @@ pub struct UploadState {
     /// The checksum that it is to have, and whether that is of its whole bytes.
     pub checksum: Option<(Algorithm, bool)>,
     pub is_frozen: bool,
+    /// The conditional headers that it began with. They must still hold when it is completed.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub conditions: BTreeMap<String, String>,
 }
 
 /// When the upload with this id began.

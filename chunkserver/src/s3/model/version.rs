@@ -120,6 +120,13 @@ impl Version {
         self.modified = Some(now.shown).filter(|shown| shown / SECOND != time_in_id / SECOND);
     }
 
+    /// Gives it an id that makes it older than the version `newer` by `steps`, and keeps its date.
+    pub fn move_behind(&mut self, newer: &str, steps: u64) {
+        self.modified = Some(self.modified());
+        let random = self.id.get(16..).unwrap_or_default();
+        self.id = format!("{:016x}{random}", order_of(newer) + steps);
+    }
+
     fn time_in_id(&self) -> Micros {
         !order_of(&self.id) as Micros
     }

@@ -73,13 +73,19 @@ pub(super) fn choose(object: &Object) -> Result<Vec<Kept<'_>>> {
         let current = Kept::of(record)?;
         let id = current.value.id.clone();
         // A version is written under `o/` only while no newer one is known. So a newer one that was
-        // written before that had been deleted, or an earlier recovery had missed it. It does not
-        // become current, but unless it is a marker it is kept.
+        // written before that had been deleted, or an earlier recovery had missed it. Unless it is
+        // a marker it is kept, behind the current one: listings and rules go by the order of ids.
         let is_newer = |other: &Kept| other.value.id < id;
         let was_deleted =
             |other: &Kept| is_newer(other) && other.record.chunk.version < record.chunk.version;
-        by_id.retain(|_, other| !(other.value.is_marker && was_deleted(other)));
-        let is_superseded = (by_id.values()).any(|other| is_newer(other) && !was_deleted(other));
+        let deleted = Vec::from_iter(by_id.extract_if(.., |_, other| was_deleted(other)));
+        let is_superseded = by_id.values().any(is_newer);
+        let deleted = deleted.into_iter().map(|(_, version)| version);
+        for (mut version, steps) in deleted.filter(|other| !other.value.is_marker).zip(1..) {
+            version.value.move_behind(&id, steps);
+            version.is_changed = true;
+            by_id.entry(version.value.id.clone()).or_insert(version);
+        }
         current_id = (!is_superseded).then(|| id.clone());
         match by_id.entry(id) {
             Entry::Occupied(mut same) => same.get_mut().merge(current),

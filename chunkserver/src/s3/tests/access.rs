@@ -211,7 +211,9 @@ async fn a_signature_covers_every_header_and_does_not_last() {
             .header("authorization", value)
             .send()
             .await;
-        assert!(reply.all("Message")[0].contains("signature"), "{reply:?}");
+        let message = &reply.all("Message")[0];
+        let is_refused = message.contains("signature") || message.contains("mechanism");
+        assert!(is_refused, "{reply:?}");
     }
     aged(0)
         .header("authorization", "AWS admin:AAAA")

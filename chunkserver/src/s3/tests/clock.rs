@@ -226,3 +226,40 @@ async fn a_crash_sets_the_clock_back_by_at_most_an_hour_before_the_last_write() 
     let gap = rig.backend.clocks().gap_seconds();
     assert!((0.0..3700.0).contains(&gap), "{gap}");
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_pass_of_the_rules_ends_when_the_date_that_it_goes_by_is_corrected() {
+    let (host, rig) = backups().await;
+    host.be_off_by(2 * YEAR);
+    accept_clock(&*rig.backend, OnLoss::Accept).await.unwrap();
+    // The pass waits for the drives while it reads the rules.
+    rig.rack.drives().iter().for_each(|drive| drive.hang());
+    let correct = async {
+        sleep(Duration::from_secs(2)).await;
+        host.be_off_by(0);
+        sleep(Duration::from_secs(2)).await;
+        rig.rack.drives().iter().for_each(|drive| drive.resume());
+    };
+    let (left, ()) = tokio::join!(after_upkeep(&rig), correct);
+    assert_eq!(left, [2, 0, 1]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn two_operators_who_accept_a_date_at_once_set_the_clock_to_it() {
+    let (host, rig) = backups().await;
+    host.be_off_by(10 * DAY);
+    // The first waits for the drives while it counts, and the second counts nothing.
+    rig.rack.drives().iter().for_each(|drive| drive.hang());
+    let resume = async {
+        sleep(Duration::from_secs(1)).await;
+        rig.rack.drives().iter().for_each(|drive| drive.resume());
+    };
+    let (first, second, ()) = tokio::join!(
+        biased;
+        accept_clock(&*rig.backend, OnLoss::Refuse),
+        accept_clock(&*rig.backend, OnLoss::Accept),
+        resume
+    );
+    first.and(second).unwrap();
+    assert!(rig.backend.clocks().gap_seconds().abs() < 1.0);
+}

@@ -12,6 +12,7 @@ use super::rig::{MIB, Rig, pattern};
 use crate::device::sim::SimSpec;
 use crate::s3::model::expiry::expire_all;
 use crate::s3::model::names::{Kind, ObjectName};
+use crate::s3::model::parts::collect_all;
 use crate::s3::model::record::{DAY, now};
 use crate::{Chunks, Compose, ErrorKind, Health, PutOptions, StoreOptions};
 
@@ -240,4 +241,18 @@ async fn versions_with_long_keys_are_deleted_together_in_a_pool_of_small_zones()
     let delete = rig.call("POST /box?delete").body(deletion(&key, &ids));
     assert_eq!(delete.await.ok().all("Deleted").len(), 403);
     rig.assert_empty().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_parts_of_a_key_with_many_versions_are_left_to_the_background() {
+    let rig = Rig::new().await;
+    rig.set_versioning("Enabled").await;
+    for _ in 0..300 {
+        rig.call("PUT /box/a").await.ok();
+    }
+    let (url, _) = rig.upload("/box/a", &["part".into()]).await;
+    rig.call(&format!("DELETE {url}")).await.ok();
+    assert_eq!(rig.chunks(Kind::Part.prefix()).await.len(), 1);
+    collect_all(&*rig.backend).await.unwrap();
+    assert_eq!(rig.chunks(Kind::Part.prefix()).await, []);
 }

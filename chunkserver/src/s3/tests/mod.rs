@@ -11,7 +11,6 @@ mod clock;
 mod crashes;
 mod full;
 mod headers;
-mod largest;
 mod lifecycle;
 mod listings;
 mod locks;

@@ -54,7 +54,7 @@ async fn an_upload_survives_a_restart_and_is_completed_and_copied_without_moving
 
 /// The parts are runs of zeros, which count in full and take no memory.
 #[tokio::test(start_paused = true)]
-async fn an_object_may_have_ten_thousand_parts_and_five_tebibytes() {
+async fn an_object_may_have_ten_thousand_parts_and_more_than_five_tebibytes() {
     let rig = Rig::on(SimSpec::new(8192, 256 << 20)).await;
     let (url, _) = rig.upload("/box/a", &[]).await;
     let (name, id) = (
@@ -86,23 +86,13 @@ async fn an_object_may_have_ten_thousand_parts_and_five_tebibytes() {
         .await
         .refused("InvalidArgument");
 
-    let rest = ((5 << 40) - 9999 * size) as usize;
-    for (length, code) in [(rest + 1, "EntityTooLarge"), (rest, "")] {
-        let last = rig
-            .call(&format!("PUT {url}&partNumber=10000"))
-            .body(pattern(1, length))
-            .await
-            .header("etag");
-        let listed = numbers
-            .iter()
-            .map(|&number| (number, digests.etag.clone()))
-            .chain([(10_000, last)]);
-        let reply = rig
-            .call(&format!("POST {url}"))
-            .body(completion(&Vec::from_iter(listed)))
-            .await;
-        assert_eq!(reply.code(), code);
-    }
+    let rest = ((5 << 40) + 1 - 9999 * size) as usize;
+    let last = rig.call(&format!("PUT {url}&partNumber=10000"));
+    let last = last.body(pattern(1, rest)).await.header("etag");
+    let listed = numbers.iter().map(|&number| (number, digests.etag.clone()));
+    let listed = Vec::from_iter(listed.chain([(10_000, last)]));
+    let complete = rig.call(&format!("POST {url}"));
+    complete.body(completion(&listed)).await.ok();
     rig.call("PUT /box/b")
         .header("x-amz-copy-source", "box/a")
         .await
@@ -110,7 +100,10 @@ async fn an_object_may_have_ten_thousand_parts_and_five_tebibytes() {
     rig.call("DELETE /box/a").await.ok();
     let rig = rig.restart().await;
     let head = rig.call("HEAD /box/b").await;
-    assert_eq!(head.header("content-length"), (5u64 << 40).to_string());
+    assert_eq!(
+        head.header("content-length"),
+        ((5u64 << 40) + 1).to_string()
+    );
     assert!(head.header("etag").ends_with("-10000\""));
     let end = rig
         .call("GET /box/b")

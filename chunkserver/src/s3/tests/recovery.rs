@@ -274,8 +274,11 @@ async fn a_deleted_version_does_not_come_back_in_front_of_the_current_one() {
     rig.bring_back(&[Kind::Version], false).await;
     let (rig, _) = rig.recover().await;
     assert_eq!(rig.call("GET /box/a").await.body, "kept");
+    let listed = rig.call("GET /box?versions").await.ok();
+    assert_eq!(listed.all("Size"), ["4", "7"]);
     rig.call("PUT /box/a").await.ok();
-    assert_eq!(ids(&rig).await.len(), 3);
+    let listed = rig.call("GET /box?versions").await.ok();
+    assert_eq!(listed.all("Size"), ["0", "4", "7"]);
     rig.clear().await;
     rig.assert_empty().await;
 }

@@ -141,11 +141,12 @@ impl<'a> Request<'a> {
     }
 
     pub fn signature(&self) -> String {
-        let headers = String::from_iter(
-            self.headers
-                .iter()
-                .map(|(name, value)| format!("{name}:{value}\n")),
-        );
+        let headers = String::from_iter(self.headers.iter().map(|(name, value)| {
+            format!(
+                "{name}:{}\n",
+                Vec::from_iter(value.split_whitespace()).join(" ")
+            )
+        }));
         let payload = self
             .headers
             .get("x-amz-content-sha256")

@@ -144,3 +144,19 @@ async fn a_presigned_url_may_hold_the_crc32_of_no_bytes() {
         .await
         .refused("BadDigest");
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_completion_keeps_the_condition_of_its_upload_and_drops_no_lock() {
+    let rig = Rig::new().await;
+    rig.enable_lock().await;
+    let create = rig.call("POST /box/a?uploads").header("if-none-match", "*");
+    let url = format!("/box/a?uploadId={}", create.await.ok().all("UploadId")[0]);
+    let part = rig.call(&format!("PUT {url}&partNumber=1")).body("late");
+    let xml = super::rig::completion(&[(1, part.await.header("etag"))]);
+    let complete = || rig.call(&format!("POST {url}")).body(xml.clone());
+    let held = complete().header("x-amz-object-lock-legal-hold", "ON");
+    held.await.refused("InvalidRequest");
+    rig.call("PUT /box/a").body("first").await.ok();
+    complete().await.refused("PreconditionFailed");
+    assert_eq!(rig.call("GET /box/a").await.body, "first");
+}

@@ -208,9 +208,9 @@ impl Engine {
     pub fn increment(&mut self) -> Increment {
         self.review_domain_limit();
         self.progress();
-        let (number, held) = (self.want_checkpoint(), self.held_segments());
-        let dead = self.catalog.unreferenced().filter(|id| !held.contains(id));
-        let dead: Vec<_> = dead.take(FREED_SEGMENTS_MAX).collect();
+        self.release_leftovers_if_in_the_way();
+        let number = self.want_checkpoint();
+        let dead: Vec<_> = self.dead_segments().take(FREED_SEGMENTS_MAX).collect();
         for &id in &dead {
             self.pool.keep_margin_until(id, number);
             self.catalog.remove_segment(id);

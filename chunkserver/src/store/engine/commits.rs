@@ -188,6 +188,14 @@ impl Engine {
             if lost {
                 tracing::error!(key = ?judged.key, "a chunk is beyond repair");
                 self.events.count("chunk_lost");
+            } else {
+                // The holes of a segment that is set aside were forgotten while the chunk was lost.
+                for extent in &judged.extents {
+                    let segment = self.pool.segment(extent.segment);
+                    if segment.is_some_and(|segment| segment.is_set_aside()) {
+                        self.pool.expose_segment(extent.segment);
+                    }
+                }
             }
             self.want_checkpoint();
         }

@@ -53,6 +53,7 @@ impl Engine {
     ) {
         self.journal = Journal::after(replayed, lost, EntryNumber(start));
         self.pool.begin_epoch(start);
+        self.pool.keep_leftovers(self.catalog.unreferenced());
         self.checkpoints.drive_table = drive_table;
     }
 }

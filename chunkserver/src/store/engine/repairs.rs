@@ -71,18 +71,11 @@ impl Engine {
 
     /// The segments that a checkpoint may free now: nothing refers to them or holds them, and they
     /// are not kept as leftovers.
-    pub(super) fn dead_segments(&mut self) -> impl Iterator<Item = SegmentId> {
+    pub fn dead_segments(&self) -> impl Iterator<Item = SegmentId> {
         let held = self.held_segments();
-        let is_free = move |id: &SegmentId| !held.contains(id);
-        if self.leftovers_are_in_the_way() {
-            self.pool.release_leftovers();
-        } else {
-            let unheld = self.catalog.unreferenced().filter(&is_free);
-            self.pool.keep_leftovers(unheld);
-        }
         let leftovers = self.pool.leftovers();
-        let unheld = self.catalog.unreferenced().filter(is_free);
-        unheld.filter(|id| !leftovers.contains(id))
+        let unreferenced = self.catalog.unreferenced();
+        unreferenced.filter(move |id| !held.contains(id) && !leftovers.contains(id))
     }
 
     /// A drive that can leave the table now. One does at a time, and k+m always stay.

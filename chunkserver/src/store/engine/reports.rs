@@ -16,6 +16,8 @@ pub struct Reports {
     pub follows_crash: bool,
     /// The store is closing, and all that it has acknowledged is durable.
     pub has_made_last_flush: bool,
+    /// This run is a recovery. It serves nobody, so its clean stop must not hide what went before.
+    pub is_recovery: bool,
     pub cleaner: CleanerActivity,
     pub rescue: RescueActivity,
     /// Rebuilds that are running, or resting before another try.

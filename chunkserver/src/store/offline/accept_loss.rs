@@ -85,6 +85,7 @@ async fn recover_with(drives: impl DriveSource, access: Access) -> Result<LossRe
     let options = StoreOptions::new().seed(root.pool().unwrap_or(0) as u64);
     let running = survey.into_store(&root, Box::new(drives), options)?;
     let shared = running.shared();
+    shared.step(|engine| engine.reports_mut().is_recovery = true);
     let work = async {
         let (recovered, has_checkpoint) = recover_leniently(shared, &root).await?;
         report.index_rebuilt = !has_checkpoint;

@@ -139,7 +139,7 @@ async fn find_segments(shared: &Shared) -> Vec<(Layout, Lifetime)> {
     let searches: Vec<_> = shared.look(|engine| {
         let drives = engine.pool().drives().iter();
         drives
-            .filter_map(|drive| Some(first_headers(drive.id(), drive.queue()?.clone())))
+            .filter_map(|drive| Some(first_headers(drive.id(), drive.read_queue()?.clone())))
             .collect()
     });
     let (config, mut layouts) = (&shared.config, BTreeMap::new());

@@ -168,7 +168,11 @@ impl Survey {
         let is_sure =
             |record: &DriveRecord| self.votes(root, record) && !rotten.contains(&record.id);
         let m = root.parity_shards as usize;
-        if quorum_margin(&root.drives, m, |record| !is_sure(record)) >= 0 {
+        // A root that adds a drive may never have counted, so the table before it may have gone on.
+        let mut earlier = root.drives.clone();
+        earlier.pop_if(|last| root.note(last.id).held_root == 0);
+        let could_write = |table| quorum_margin(table, m, |record| !is_sure(record)) >= 0;
+        if could_write(&root.drives) || could_write(&earlier) {
             return self.check_enough(root, is_sure);
         }
         Ok(())
@@ -246,6 +250,7 @@ impl Survey {
         // Of two copies of one drive, the one that was in use last is taken.
         self.found
             .sort_by_key(|found| std::cmp::Reverse(found.root().map(|root| root.number)));
+        let mut failed = Vec::new();
         let drives = root.drives.iter().map(|record| {
             let drive = Drive::new(record.clone(), root.note(record.id));
             let is_this = |found: &Found| {
@@ -256,25 +261,31 @@ impl Survey {
             let Some(index) = self.found.iter().position(is_this) else {
                 return drive;
             };
-            let found = self.found.remove(index);
+            let (queue, label) = self.found.remove(index).start(&tasks, &queues);
             if drive.is_failed() {
-                return drive.seen_at(found.name);
+                failed.push((record.id, queue));
+                return drive;
             }
-            let (queue, label) = found.start(&tasks, &queues);
             drive.present(queue, label)
         });
         let drives = Drives::new(config.clone(), drives.collect(), root);
+        let mut pool = Pool::new(config, events.clone(), options.allocator, drives);
+        // The checkpoint may need them. They are let go soon after the start if nothing does.
+        for (id, queue) in failed {
+            pool.attach_last_resort(id, queue);
+        }
         for found in &self.found {
-            match found.root().map(Root::pool) {
-                Some(None) => tracing::info!(path = ?found.name, "a spare is left alone"),
-                Some(Some(_)) => {
-                    let what = "a drive that has left the pool, or a copy of one, is left alone";
-                    tracing::warn!(path = ?found.name, "{what}");
-                }
-                None => {}
+            let Some(own) = found.root() else { continue };
+            let path = &found.name;
+            if own.pool().is_none() {
+                tracing::info!(?path, "a spare is left alone");
+            } else if root.drives.iter().any(|record| record.uid == own.drive_uid) {
+                tracing::warn!(?path, "a second copy of a drive is left alone");
+            } else {
+                tracing::warn!(?path, "a drive that has left the pool is left alone");
+                pool.note_earlier_departure(own, path);
             }
         }
-        let pool = Pool::new(config, events.clone(), options.allocator, drives);
         let shared = Shared::new(pool, events, tasks, queues, source);
         shared.tasks.spawn(time_out_silent_drives(shared.clone()));
         Ok(Running::new(shared))

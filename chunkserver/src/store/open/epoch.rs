@@ -34,8 +34,6 @@ pub async fn open(source: Box<dyn DriveSource>, options: StoreOptions) -> Result
             .collect();
         let table = root.drives.clone();
         begin_epoch(shared, root, &table, claimed_epoch, recovered, chain).await?;
-        // The first get must find what only a failed drive has.
-        tasks::search_for_failed(shared).await;
         tasks::start_mending(shared);
         Ok(())
     };

@@ -163,6 +163,8 @@ async fn scan_log(shared: Arc<Shared>, root_number: u64, id: SegmentId, from: u6
             engine.pool().segment(id).expect("it was loaded").layout(),
         )
     });
+    // What a failed drive lacks proves nothing, and no write has counted on it since it failed.
+    let sources = sources.without_last_resorts();
     let layout = sources.layout.clone();
     let mut evidence = shared.look(|engine| Evidence::new(engine.pool(), &layout, root_number));
     let mut log = ScannedLog {

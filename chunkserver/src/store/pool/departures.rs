@@ -1,11 +1,11 @@
-//! The drives that have left the table since the store opened, and whether they were erased.
+//! The drives that have left the table, and whether they were erased.
 
 use tokio::time::Instant;
 
 use super::drive::Drive;
 use super::state::Pool;
 use crate::DriveId;
-use crate::format::Role;
+use crate::format::{DriveNote, Role, Root};
 
 #[derive(Clone)]
 pub struct Departure {
@@ -43,6 +43,22 @@ impl Departure {
 impl Pool {
     pub fn departures(&self) -> &[Departure] {
         &self.departures
+    }
+
+    /// Notes a drive at `path` that had left before the store opened, and still has its root `own`.
+    /// Nothing says any more whether its data was moved or given up, so it is not erased.
+    pub fn note_earlier_departure(&mut self, own: &Root, path: &str) {
+        let mut records = own.drives.iter();
+        if let Some(record) = records.find(|record| record.uid == own.drive_uid) {
+            let note = DriveNote {
+                path: path.into(),
+                ..DriveNote::default()
+            };
+            self.departures.push(Departure {
+                erased: Some(Err("it left before the server started".into())),
+                ..Departure::of(&Drive::new(record.clone(), note))
+            });
+        }
     }
 
     pub fn erased_drives(&self) -> Vec<DriveId> {

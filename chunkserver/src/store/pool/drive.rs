@@ -118,11 +118,6 @@ impl Drive {
         self
     }
 
-    /// The same drive, which has failed and is not used, as seen at `name`.
-    pub fn seen_at(self, name: String) -> Self {
-        Self { name, ..self }
-    }
-
     pub fn id(&self) -> DriveId {
         self.record.id
     }

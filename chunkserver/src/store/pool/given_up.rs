@@ -2,16 +2,16 @@
 //!
 //! A failed drive is read as a *last resort*, while the other drives cannot give some data. A
 //! segment that cannot be rebuilt without an absent failed drive is *set aside*: it keeps its
-//! members, and what can be read of it is copied out. A segment that no chunk refers to, because a
-//! recovery could not read its log, is a *leftover*: `salvage` can read it if its drives return.
+//! members, and what can be read of it is copied out. A segment that no chunk refers to, after a
+//! recovery that could not read some logs, is a *leftover*: `salvage` can use it if drives return.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use super::drive::Drive;
 use super::layout::Segment;
 use super::state::Pool;
 use crate::DriveId;
+use crate::format::epoch_of;
 use crate::queue::{Condition, Queue};
 use crate::store::ids::SegmentId;
 
@@ -20,8 +20,8 @@ pub struct GivenUp {
     /// Failed drives that have just become last resorts, and whose segments are yet to be read again.
     unreviewed: BTreeSet<DriveId>,
     leftovers: BTreeSet<SegmentId>,
-    /// A segment has joined the table without enough members to be decoded.
-    pub(super) has_seen_incomplete: bool,
+    /// The newest segment that has joined the table without enough members to be decoded.
+    pub(super) last_incomplete: Option<SegmentId>,
 }
 
 impl Pool {
@@ -32,7 +32,6 @@ impl Pool {
         drive.last_resort = Some(queue);
         self.given_up.unreviewed.insert(id);
         self.unswept.insert(id);
-        self.events.count("failed_drive_read");
     }
 
     /// Lets go of the last resorts that do not answer, or of all unless they `are_needed`.
@@ -82,24 +81,22 @@ impl Pool {
         &self.given_up.leftovers
     }
 
-    /// Keeps those of the `dead` segments that a recovery found too few members of, unless they
-    /// would hold up a drive that is to leave.
+    /// Keeps those of the `dead` segments whose chunks an unreadable log may state. A log states
+    /// only bytes of its own epoch and of earlier ones.
     pub fn keep_leftovers(&mut self, dead: impl Iterator<Item = SegmentId>) {
-        if !self.given_up.has_seen_incomplete {
+        let Some(last) = self.given_up.last_incomplete else {
             return;
-        }
-        let is_kept = |id: &SegmentId| {
-            let layout = self.segments[id].layout();
-            let members = layout.members.iter();
-            let mut drives = members.filter_map(|member| self.drives.of(member));
-            layout.is_incomplete() && !drives.any(Drive::is_given_up)
         };
-        let kept: BTreeSet<_> = dead.filter(is_kept).collect();
-        for id in &kept - self.leftovers() {
+        for id in dead.filter(|id| epoch_of(id.0) <= epoch_of(last.0)) {
+            self.given_up.leftovers.insert(id);
             self.stop_rebuilding(id);
             self.events.count("leftover_kept");
         }
-        self.given_up.leftovers = kept;
+    }
+
+    /// Lets the next checkpoint free a segment, if it is a leftover.
+    pub fn release_leftover(&mut self, id: SegmentId) {
+        self.given_up.leftovers.remove(&id);
     }
 
     /// Lets the next checkpoint free the leftovers.

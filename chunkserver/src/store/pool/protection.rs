@@ -44,6 +44,12 @@ impl Pool {
             // Its holes count against the pool's margin for as long as a chunk in it can be read.
             (damaged, missing, crowding) = (0, 0, 0);
         }
+        if self.leftovers().contains(&segment.id()) {
+            // A leftover comes to repair only to be freed, when it holds up a drive that is to leave.
+            let members = segment.layout().members.iter();
+            let drives = members.filter_map(|member| self.drives.of(member));
+            draining = drives.filter(|drive| drive.is_given_up()).count() as u8;
+        }
         let members = (damaged + missing + draining).max(crowding);
         (members > 0).then_some(Need {
             margin: self.config.m as i8 - (damaged + missing) as i8,

@@ -51,7 +51,9 @@ impl Pool {
     pub fn add_recorded_segment(&mut self, segment: Segment) {
         let id = segment.id();
         self.narrowing += self.narrowing_of(&segment);
-        self.given_up.has_seen_incomplete |= segment.layout().is_incomplete();
+        if segment.layout().is_incomplete() {
+            self.given_up.last_incomplete = self.given_up.last_incomplete.max(Some(id));
+        }
         segment
             .layout()
             .places()

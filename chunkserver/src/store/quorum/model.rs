@@ -35,6 +35,8 @@ struct Root {
     number: (u8, u8),
     claimed_epoch: u8,
     table: Set,
+    /// The drive that has joined the table with this root.
+    added: Set,
     /// The checkpoints that it includes.
     history: Set,
 }
@@ -44,6 +46,7 @@ const FIRST: Root = Root {
     number: (0, 0),
     claimed_epoch: 0,
     table: 0b111,
+    added: 0,
     history: 0,
 };
 
@@ -92,8 +95,11 @@ impl State {
         let labels = || members(present).filter_map(label);
         let newest = labels().map(|(root, _)| root).max()?;
         let claimed_epoch = labels().map(|(_, claim)| claim).max()? + 1;
-        let may_hide_root =
-            is_quorum(!present | rotten, newest.table) && rules != Rules::RotIsIgnored;
+        let could_write = |table| is_quorum(!present | rotten, table);
+        let may_hide_root = match rules {
+            Rules::RotIsIgnored => false,
+            _ => could_write(newest.table) || could_write(newest.table & !newest.added),
+        };
         (is_quorum(present, newest.table) && !may_hide_root).then_some(Root {
             claimed_epoch,
             ..newest
@@ -162,6 +168,7 @@ impl State {
             let root = Root {
                 number: (last.number.0, last.number.1 + 1),
                 table,
+                added: table & !last.table,
                 history: last.history | 1 << self.checkpoints,
                 ..last
             };

@@ -94,6 +94,14 @@ impl Sources {
         ))
     }
 
+    /// The same, as if the failed drives were absent.
+    pub fn without_last_resorts(mut self) -> Self {
+        for (queue, is_last_resort) in self.queues.iter_mut().zip(&mut self.last_resorts) {
+            queue.take_if(|_| std::mem::take(is_last_resort));
+        }
+        self
+    }
+
     pub fn is_last_resort(&self, member: usize) -> bool {
         self.last_resorts[member]
     }

@@ -356,8 +356,10 @@ impl Walker {
         let blocks = decode::blocks_of(&(0..header.shard_bytes));
         let shard = Shard::verify(header, index, 0, bytes.slice(HEADER_BYTES..), blocks);
         if self.sources.header(&bytes, member, header.offset).as_ref() != Some(header) {
+            // Space that was never written reads as zeros, and so passes for a shard of zeros.
+            let has_good_block = shard.good != 0 && bytes.iter().any(|&byte| byte != 0);
             scanned.has_trace[member] =
-                shard.good != 0 || Header::is_damaged(&bytes, self.config.pool);
+                has_good_block || Header::is_damaged(&bytes, self.config.pool);
             return Ok(Seen::Lacking);
         }
         let is_whole = shard.has(blocks);

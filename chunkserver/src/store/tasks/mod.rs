@@ -18,5 +18,4 @@ pub mod scrub;
 mod start;
 pub mod verify;
 
-pub use drives::search_for_failed;
 pub use start::{start_mending, start_writing};

@@ -270,9 +270,10 @@ impl Checkpointer {
     fn encode(&self, increment: &Increment) -> Vec<u8> {
         let mut bytes = Vec::new();
         let mut summary = increment.summary;
-        summary.is_running = !self
-            .shared
-            .look(|engine| engine.reports().has_made_last_flush);
+        summary.is_running = self.shared.look(|engine| {
+            let reports = engine.reports();
+            !reports.has_made_last_flush || reports.is_recovery
+        });
         Item::Summary(summary).write(&mut bytes);
         for (first, last) in increment.lost.iter() {
             Item::Lost(LostNumbers {

@@ -81,12 +81,7 @@ impl Cleaner {
             engine.add_victim(victim, 0);
             return Some(Plan::Round(Goal::Space, victim));
         } else if is_freeing {
-            let held = engine.held_segments();
-            let dead = engine
-                .catalog()
-                .unreferenced()
-                .filter(|id| !held.contains(id) && !engine.pool().leftovers().contains(id));
-            return Some(Plan::Free(dead.take(64).collect()));
+            return Some(Plan::Free(engine.dead_segments().take(64).collect()));
         }
         (!has_room && engine.uploads().wait_for_space()).then_some(Plan::Starved)
     }

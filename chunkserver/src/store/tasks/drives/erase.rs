@@ -24,11 +24,11 @@ pub async fn erase_departed(shared: Arc<Shared>) {
             // Whether the rebuild has lost chunks is known once no segment is suspect.
             let is_judged = pool.holes().suspects().is_empty();
             let departure = pool.drive_to_erase().filter(|_| is_judged)?;
-            Some((departure.clone(), engine.catalog().lost_count() > 0))
+            Some((departure.clone(), engine.needs_failed_drives()))
         };
-        let (departure, has_lost_chunks) = shared.until(next).await;
-        let outcome = if has_lost_chunks || !departure.is_superseded {
-            Err("it may hold the only copy of data that the pool has lost".into())
+        let (departure, lacks_shards) = shared.until(next).await;
+        let outcome = if lacks_shards || !departure.is_superseded {
+            Err("it may hold the only copy of data that the pool lacks".into())
         } else {
             erase(&shared, &departure).await
         };

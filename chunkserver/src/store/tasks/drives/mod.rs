@@ -9,5 +9,5 @@ mod watch;
 
 pub use erase::erase_departed;
 pub use revive::revive_broken;
-pub use search::{search, search_for_failed, search_for_missing};
+pub use search::{search, search_for_missing};
 pub use watch::watch;

@@ -49,32 +49,22 @@ pub async fn search_for_missing(shared: Arc<Shared>) {
         while shared.look(is_needed) {
             sleep(SEARCH_PERIOD).await;
             shared.step(Engine::release_last_resorts);
-            search_beyond(&shared, &mut sightings, Access::ReadWrite).await;
+            search_beyond(&shared, &mut sightings).await;
         }
     }
 }
 
 /// Looks for the missing drives among all that the store does not have open.
 pub async fn search(shared: &Arc<Shared>) {
-    search_beyond(shared, &mut Sightings::new(), Access::ReadWrite).await;
+    search_beyond(shared, &mut Sightings::new()).await;
 }
 
-/// Opens the failed drives that may hold what the others lack, and writes to none.
-pub async fn search_for_failed(shared: &Arc<Shared>) {
-    search_beyond(shared, &mut Sightings::new(), Access::ReadOnly).await;
-}
-
-/// A drive that is opened only for reading cannot be taken back, so then only failed ones are sought.
-async fn search_beyond(shared: &Arc<Shared>, sightings: &mut Sightings, access: Access) {
+async fn search_beyond(shared: &Arc<Shared>, sightings: &mut Sightings) {
     let _turn = shared.drive_changes.lock().await;
     let (sought, open): (Vec<u64>, _) = shared.step(|engine| {
-        if access == Access::ReadWrite {
-            engine.pool_mut().note_overdue_drives();
-        }
+        engine.pool_mut().note_overdue_drives();
         let drives = engine.pool().drives();
-        let sought = drives.iter().filter(|drive| {
-            is_sought(engine, drive) && (drive.is_failed() || access == Access::ReadWrite)
-        });
+        let sought = drives.iter().filter(|drive| is_sought(engine, drive));
         (
             sought.map(|drive| drive.record().uid).collect(),
             drives.queues(),
@@ -94,7 +84,8 @@ async fn search_beyond(shared: &Arc<Shared>, sightings: &mut Sightings, access: 
     names.retain(|name| !sightings.contains_key(name));
     let probes = names.into_iter().map(|name| async {
         let generation = source.generation(&name);
-        let found = probe(source, name, access, shared.config.settings.io_timeout).await;
+        let io_timeout = shared.config.settings.io_timeout;
+        let found = probe(source, name, Access::ReadWrite, io_timeout).await;
         Some((generation, found.ok()?))
     });
     for (generation, found) in join_all(probes).await.into_iter().flatten() {
@@ -142,6 +133,7 @@ async fn take_back(shared: &Arc<Shared>, mut found: Found) {
                 "{name} has failed, and is read for what the others lack"
             );
             engine.pool_mut().attach_last_resort(id, queue);
+            engine.count("failed_drive_read");
         } else {
             tracing::info!(?path, "{name} has returned");
             engine.pool_mut().take_back(id, queue, label);

@@ -170,9 +170,8 @@ impl Repair {
                 held_up.push(urgency);
                 continue;
             } else if engine.catalog().is_unreferenced(id) && !held.contains(&id) {
-                if !pool.leftovers().contains(&id) {
-                    engine.want_checkpoint();
-                }
+                engine.pool_mut().release_leftover(id);
+                engine.want_checkpoint();
                 continue;
             }
             let segment = pool.segment(id).expect("a needy segment");
