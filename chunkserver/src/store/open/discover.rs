@@ -16,7 +16,7 @@ use crate::store::old_copy::check_last_writes;
 use crate::store::options::StoreOptions;
 use crate::store::pool::{Drive, Drives, Pool};
 use crate::store::probe::{Found, probe, refusal};
-use crate::store::quorum::{quorum, quorum_margin};
+use crate::store::quorum::quorum;
 use crate::store::root_zones::{Label, Remains};
 use crate::store::shared::Shared;
 use crate::store::task_set::TaskSet;
@@ -163,19 +163,10 @@ impl Survey {
 
     /// Refuses if the drives that do not vote could hold a newer root.
     pub fn check_quorum(&self, root: &Root) -> Result<()> {
-        self.check_enough(root, |record| self.votes(root, record))?;
         let rotten = self.with_rotten_root(root);
-        let is_sure =
-            |record: &DriveRecord| self.votes(root, record) && !rotten.contains(&record.id);
-        let m = root.parity_shards as usize;
-        // A root that adds a drive may never have counted, so the table before it may have gone on.
-        let mut earlier = root.drives.clone();
-        earlier.pop_if(|last| root.note(last.id).held_root == 0);
-        let could_write = |table| quorum_margin(table, m, |record| !is_sure(record)) >= 0;
-        if could_write(&root.drives) || could_write(&earlier) {
-            return self.check_enough(root, is_sure);
-        }
-        Ok(())
+        self.check_enough(root, |record| {
+            self.votes(root, record) && !rotten.contains(&record.id)
+        })
     }
 
     /// The drives on which a root after their newest may have rotted. Rot does not strike more than

@@ -35,8 +35,6 @@ struct Root {
     number: (u8, u8),
     claimed_epoch: u8,
     table: Set,
-    /// The drive that has joined the table with this root.
-    added: Set,
     /// The checkpoints that it includes.
     history: Set,
 }
@@ -46,7 +44,6 @@ const FIRST: Root = Root {
     number: (0, 0),
     claimed_epoch: 0,
     table: 0b111,
-    added: 0,
     history: 0,
 };
 
@@ -95,12 +92,11 @@ impl State {
         let labels = || members(present).filter_map(label);
         let newest = labels().map(|(root, _)| root).max()?;
         let claimed_epoch = labels().map(|(_, claim)| claim).max()? + 1;
-        let could_write = |table| is_quorum(!present | rotten, table);
-        let may_hide_root = match rules {
-            Rules::RotIsIgnored => false,
-            _ => could_write(newest.table) || could_write(newest.table & !newest.added),
+        let voters = match rules {
+            Rules::RotIsIgnored => present,
+            _ => present & !rotten,
         };
-        (is_quorum(present, newest.table) && !may_hide_root).then_some(Root {
+        is_quorum(voters, newest.table).then_some(Root {
             claimed_epoch,
             ..newest
         })
@@ -168,7 +164,6 @@ impl State {
             let root = Root {
                 number: (last.number.0, last.number.1 + 1),
                 table,
-                added: table & !last.table,
                 history: last.history | 1 << self.checkpoints,
                 ..last
             };
