@@ -360,6 +360,11 @@ fn awaits_drive(drives: &Drives, config: &PoolConfig) -> bool {
 fn rebuild_outcome(engine: &mut Engine) -> Option<Result<()>> {
     engine.progress();
     engine.give_up_hopeless_drive();
+    // A segment that was set aside has no need of repair, but holds its drives until it is freed.
+    let is_held_up = |drive: &Drive| drive.is_failed() && drive.members().count() > 0;
+    if engine.pool().drives().iter().any(is_held_up) && engine.checkpoints().stuck().is_none() {
+        engine.free_dead_segments();
+    }
     let pool = engine.pool();
     let is_erasing = pool.drive_to_erase().is_some();
     if engine.repair_is_active() || is_erasing || awaits_drive(pool.drives(), pool.config()) {
