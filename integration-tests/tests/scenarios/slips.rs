@@ -2,11 +2,13 @@
 
 use std::ops::Range;
 
+use chunkserver::device::sim::{SimSpec, Timing};
 use chunkserver::offline::{self, Salvage};
 use chunkserver::{
     DriveChange, DriveId, DriveState, ErrorKind, FormatOptions, GetOptions, Health, OnLoss, Store,
 };
 use futures::TryStreamExt;
+use futures::future::join_all;
 use tokio::time::sleep;
 
 use crate::rig::{
@@ -402,17 +404,20 @@ fn a_wide_pool_keeps_the_whole_segments_of_chunks_whose_entries_a_recovery_could
         }
         store.close().await.unwrap();
         let mut unnamed = 0;
-        for first in 0..9 {
+        for triple in 0..40 {
             let rig = pool.fork(1);
-            unplug(&rig, first..first + 3);
-            let report = offline::accept_loss(rig.rack.clone()).await.unwrap();
+            let drives = [0, 1 + triple / 12, 7].map(|step| rig.drive((triple + step) % 12));
+            drives.iter().for_each(|drive| drive.vanish());
+            let foreseen = offline::assess_loss(rig.rack.clone()).await.unwrap();
+            if !foreseen.index_rebuilt {
+                continue;
+            }
+            offline::accept_loss(rig.rack.clone()).await.unwrap();
             let store = rig.open().await;
             sleep(60 * SECOND).await;
-            if report.index_rebuilt {
-                unnamed += 3 - store.status().await.unwrap().chunks;
-            }
+            unnamed += 3 - store.status().await.unwrap().chunks;
             store.close().await.unwrap();
-            plug_in(&rig, first..first + 3);
+            drives.iter().for_each(|drive| drive.reappear());
             assert_all_is_salvaged(&rig).await;
         }
         assert!(unnamed > 0);
@@ -447,27 +452,22 @@ fn a_chunk_that_failed_drives_give_back_one_at_a_time_gets_all_its_parity() {
 #[test]
 fn an_open_reads_its_checkpoint_from_failed_drives_if_it_must() {
     scenario(async {
-        let pool = stopped_pool().await;
-        let mut needed = 0;
-        for requests in (1..400).step_by(10) {
-            let rig = pool.fork(requests);
-            let store = rig.open().await;
-            store.fail_drive(0).await.unwrap();
-            rig.rack.power_off_after(requests);
-            tokio::select! {
-                biased;
-                () = rig.rack.powered_off() => {}
-                _ = store.fail_drive(1) => {}
-            }
-            rig.crash(store).await;
-            rig.drive(2).vanish();
-            let without_failed = rig.fork(1);
-            unplug(&without_failed, 0..3);
-            needed += usize::from(without_failed.try_open().await.is_err());
-            let store = rig.open().await;
-            rig.verify(&store).await;
-        }
-        assert!(needed > 0);
+        let rig = Rig::with(8, SimSpec::new(200, 128 << 10).timing(Timing::Epmr)).await;
+        let store = rig.open().await;
+        let keys = Vec::from_iter((0..1500).map(|number| format!("{number:01000}")));
+        join_all(keys.iter().map(|key| rig.put(&store, key, 10))).await;
+        let store = rig.restart(store).await;
+        // The power fails before a new base has replaced the one that this drive holds a part of.
+        store.fail_drive(0).await.unwrap();
+        rig.crash(store).await;
+        unplug(&rig, 1..3);
+        let without_failed = rig.fork(1);
+        unplug(&without_failed, 0..3);
+        assert_says(
+            without_failed.try_open().await.unwrap_err(),
+            &["checkpoint"],
+        );
+        rig.verify(&rig.open().await).await;
     });
 }
 

@@ -229,6 +229,7 @@ async fn many_versions_of_one_key_are_deleted_and_expired_in_a_few_commits() {
     expire_all(&*rig.backend, now() + 3 * DAY).await.unwrap();
     assert!(flushes(&rig) - before <= 10, "{}", flushes(&rig) - before);
     assert_eq!(count(&rig, "versions").await, 1);
+    collect_all(&*rig.backend).await.unwrap();
     assert_eq!(rig.chunks(String::new()).await.len(), 2);
 }
 

@@ -30,7 +30,7 @@ pub async fn erase_departed(shared: Arc<Shared>) {
         let outcome = if lacks_shards || !departure.is_superseded {
             Err("it may hold the only copy of data that the pool lacks".into())
         } else {
-            erase(&shared, &departure).await
+            Box::pin(erase(&shared, &departure)).await
         };
         let name = &departure.description;
         match &outcome {

@@ -49,7 +49,7 @@ pub async fn search_for_missing(shared: Arc<Shared>) {
         while shared.look(is_needed) {
             sleep(SEARCH_PERIOD).await;
             shared.step(Engine::release_last_resorts);
-            search_beyond(&shared, &mut sightings).await;
+            Box::pin(search_beyond(&shared, &mut sightings)).await;
         }
     }
 }
