@@ -101,7 +101,7 @@ enum Command {
     AcceptCatalog,
     /// Copy out what the nodes hold, without the catalog
     Salvage {
-        /// The directory to fill; it is created, and nothing in it is overwritten
+        /// The directory to fill; it is created for you alone, and nothing in it is overwritten
         #[arg(long, value_name = "DIR")]
         to: PathBuf,
         /// All nodes that are left

@@ -123,7 +123,7 @@ settings! {
     #[arg(help_heading = "Store", value_name = "DURATION")]
     #[serde(deserialize_with = "parsed")]
     commit_interval: Delay,
-    /// The fewest drives that must hold a stripe of new data [default: k+1]
+    /// The fewest working drives with which the pool takes puts [default: k+1]
     #[arg(help_heading = "Store", value_name = "N")]
     #[serde(deserialize_with = "parsed")]
     min_write_shards: NonZeroUsize,
