@@ -275,3 +275,22 @@ fn a_ruined_stripe_that_no_chunk_needs_never_degrades_the_pool() {
         rig.verify(&store).await;
     });
 }
+
+/// A read that goes around a failed drive meets the hole, and then succeeds on that drive.
+#[test]
+fn reading_a_survivor_from_a_failed_drive_does_not_rebuild_its_hole_for_ever() {
+    scenario(async {
+        let (rig, store) = pool_of_small_chunks().await;
+        for drive in [1, 2] {
+            store.fail_drive(id_of(&store, drive).await).await.unwrap();
+        }
+        ruin(&rig, &store, &RUINED).await;
+        let survivors = readable_keys(&store).await;
+        assert!(!survivors.is_empty());
+        sleep(60 * SECOND).await;
+        let changes = rig.changes();
+        assert_eq!(readable_keys(&store).await, survivors);
+        sleep(60 * SECOND).await;
+        assert_eq!(rig.changes(), changes);
+    });
+}

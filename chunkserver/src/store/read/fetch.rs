@@ -353,9 +353,14 @@ impl Fetch {
         if needs_parity || !self.damaged.is_empty() {
             self.shared.events.count("read_through_parity");
         }
+        let (layout, offset) = (&self.sources.layout, self.stripe.offset);
         for &member in &self.damaged {
             self.shared.step(|engine| {
-                engine.note_damage(&self.sources.layout, member, self.stripe.offset)
+                // A rebuild would leave a hole as it is, and have its chunks read again.
+                let holes = engine.pool().holes().of(layout.id);
+                if !holes.iter().any(|hole| hole.contains(&offset)) {
+                    engine.note_damage(layout, member, offset);
+                }
             });
         }
         Ok(pieces)
