@@ -45,7 +45,7 @@ fn choose_losses<'a>(world: &World, status: &'a Status) -> Option<Vec<&'a DriveS
 }
 
 /// Cuts the power of a copy of the rack, takes away all that `status` tolerates, and reads every
-/// key. Returns the copy's status, unless there was nothing to check.
+/// key. Returns the status with which the copy opened, unless there was nothing to check.
 pub(super) async fn check_tolerance(world: &World, store: &Store) -> Result<Option<Status>> {
     check_fork(world, world.status(store).await?).await
 }
@@ -101,9 +101,10 @@ async fn check_fork(world: &World, status: Status) -> Result<Option<Status>> {
 
     let claim = || format!("in a fork without {names:?}, after {status:?}");
     let copy = open_fork(world, &rack).await.with_context(claim)?;
+    let opened = copy.status().await?;
     read_fork(world, &copy, &marks).await.with_context(claim)?;
     world.count("fork_checked");
-    Ok(Some(copy.status().await?))
+    Ok(Some(opened))
 }
 
 pub(super) fn marks_of(world: &World) -> Vec<Marks> {
@@ -122,12 +123,14 @@ pub(super) async fn open_fork(world: &World, rack: &SimRack) -> Result<Store> {
     }
 }
 
-/// Whether an open had cause to refuse: a power loss has left sectors unreadable, or has left bytes
-/// that look like damage while drives are absent.
+/// Whether an open had cause to refuse: a power loss has left sectors unreadable, or drives are absent
+/// and others show damage. A power loss can leave such bytes, and rot stays in a zone that was freed.
 pub(super) fn is_torn_beyond_judgement(world: &World, rack: &SimRack, error: &Error) -> bool {
     let has_torn = |rack: &SimRack| {
         let events = rack.events();
-        events.contains_key("GarbledTail") || events.contains_key("TornTail")
+        ["GarbledTail", "TornTail", "BitRot"]
+            .iter()
+            .any(|event| events.contains_key(*event))
     };
     let message = error.to_string();
     let is_about_tears = ["which of the last writes", "without its newest root"]

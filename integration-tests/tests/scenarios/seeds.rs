@@ -18,6 +18,8 @@ const RARE_PATHS: &[&str] = &[
     "drive.UndoneReset",
     "drive.Vanish",
     "run.add_drive",
+    "run.bad_crc_let_open",
+    "run.bad_crc_refused_open",
     "run.buffered_write_flushed",
     "run.buffered_write_lost",
     "run.controller_stall",
@@ -37,7 +39,9 @@ const RARE_PATHS: &[&str] = &[
     "run.fork_lost_domains",
     "run.power_loss_at_open",
     "run.quiet_spell",
+    "run.recent_copy_recognised",
     "run.replace_drive",
+    "run.rotten_root_refused_open",
     "run.scrub_repaired",
     "run.shelf_pulled",
     "run.slip_drive_given_up",
@@ -89,10 +93,10 @@ fn a_seed_replays_exactly() {
     assert_ne!(first[0], first[1]);
 }
 
-/// An old copy of a drive, and a sector that the power loss has torn at the start of a free zone.
+/// A power loss tears a sector, and the open refuses until `recover` has run.
 #[test]
 fn a_pool_opens_after_a_recovery_over_torn_sectors() {
-    let summary = run_seeds(16712..16713, 1, |_, _| {});
+    let summary = run_seeds(69..70, 1, |_, _| {});
     assert!(summary.failures.is_empty(), "{:#?}", summary.failures);
     assert!(summary.counters["run.open_in_doubt_over_torn_sectors"] > 0);
 }
