@@ -100,3 +100,11 @@ fn a_pool_opens_after_a_recovery_over_torn_sectors() {
     assert!(summary.failures.is_empty(), "{:#?}", summary.failures);
     assert!(summary.counters["run.open_in_doubt_over_torn_sectors"] > 0);
 }
+
+/// A splice in a full pool waits for space, and its own read pins the zones that would give it.
+#[test]
+fn an_edit_does_not_wait_for_ever_for_zones_that_it_holds() {
+    let summary = run_seeds(3037..3038, 1, |_, _| {});
+    assert!(summary.failures.is_empty(), "{:#?}", summary.failures);
+    assert!(summary.counters["store.edit_gave_way"] > 0);
+}

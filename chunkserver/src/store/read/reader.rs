@@ -343,11 +343,7 @@ impl Reader {
                 }
             }
             if is_in_the_way {
-                self.shared.events.count("reader_aborted");
-                return Err(Error::new(
-                    ErrorKind::Aborted,
-                    "the download stalled while the pool needed the zones that it held; start it again",
-                ));
+                return Err(self.give_way());
             }
         }
     }
@@ -364,17 +360,36 @@ impl Reader {
 
     /// Whether the zones that this read pins are needed by writers, or by a drive that is leaving.
     fn holds_up_upkeep(&self) -> bool {
-        self.purpose == Purpose::Client
-            && self.shared.look(|engine| {
-                let is_outdated = |pin: &Arc<Layout>| {
-                    engine
-                        .pool()
-                        .segment(pin.id)
-                        .is_none_or(|segment| !Arc::ptr_eq(segment.layout(), pin))
-                };
-                (engine.uploads().wait_for_space() || engine.drive_awaits_readers())
-                    && self.pins.values().any(is_outdated)
-            })
+        self.shared.look(|engine| {
+            let is_outdated = |pin: &Arc<Layout>| {
+                engine
+                    .pool()
+                    .segment(pin.id)
+                    .is_none_or(|segment| !Arc::ptr_eq(segment.layout(), pin))
+            };
+            let writers_wait = engine.uploads().wait_for_space();
+            let is_awaited = match self.purpose {
+                Purpose::Client => writers_wait || engine.drive_awaits_readers(),
+                // The write that it feeds may be waiting for these very zones.
+                Purpose::Internal => writers_wait,
+                Purpose::Defragment | Purpose::LossCheck => false,
+            };
+            is_awaited && self.pins.values().any(is_outdated)
+        })
+    }
+
+    /// The error of a read that ends so that its zones can be freed.
+    fn give_way(&self) -> Error {
+        if self.purpose == Purpose::Internal {
+            self.shared.events.count("edit_gave_way");
+            let message = "the pool is too full for this edit: no space came while it held the \
+                           bytes to copy; try again, delete chunks, or add a drive";
+            return Error::new(ErrorKind::PoolFull, message);
+        }
+        self.shared.events.count("reader_aborted");
+        let message =
+            "the download stalled while the pool needed the zones that it held; start it again";
+        Error::new(ErrorKind::Aborted, message)
     }
 
     fn lost_error(&self) -> Error {
