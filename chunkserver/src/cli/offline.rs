@@ -101,7 +101,7 @@ pub(super) async fn recover(args: RecoverArgs) -> Result<()> {
         );
     }
     for bucket in &report.disabled_rules {
-        output::note(&format!(
+        output::note(format!(
             "warning: the recovery disables the lifecycle rules of s3://{bucket}; check the rules \
              and the bucket's versions, and then put the rules again"
         ));
