@@ -28,7 +28,7 @@ pub(super) struct Args {
     /// Parity shards in a stripe: how many drives may fail
     #[arg(long, value_name = "M", default_value_t = 2)]
     parity: u8,
-    /// Overwrite drives that hold other data, or one drive of a pool
+    /// Overwrite drives that hold other data, or one drive that its pool can spare
     #[arg(long)]
     force: bool,
     /// Let --force erase several drives of the pool with this id, and so its data; may be repeated

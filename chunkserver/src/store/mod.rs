@@ -23,6 +23,7 @@ mod stripe;
 
 mod config;
 mod old_copy;
+mod recorded_paths;
 mod staging;
 
 mod catalog;

@@ -69,6 +69,20 @@ fn a_failed_drive_that_works_is_erased_and_the_answer_says_whether_it_was() {
 }
 
 #[test]
+fn nobody_is_told_to_wipe_the_path_at_which_a_replacement_has_joined() {
+    let (pool, _) = stopped_pool();
+    pool.delete_drive(3);
+    let daemon = pool.serve(&[]);
+    let format = [&["format", "--spare", "drive3"][..], &EMULATE].concat();
+    run(&mut pool.command(&format), &[]).ok();
+    let replace = ["drive", "replace", "3", "drive3", "--wait"];
+    daemon.run(&replace).ok();
+    let advice = daemon.status()["advice"].to_string();
+    assert!(advice.contains("whose place drive 8 has taken"), "{advice}");
+    assert!(!advice.contains("drive3"), "{advice}");
+}
+
+#[test]
 fn waiting_for_a_rebuild_that_has_lost_chunks_exits_1() {
     let pool = Pool::new(9);
     let daemon = pool.serve(&[]);

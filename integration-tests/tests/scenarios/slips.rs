@@ -365,6 +365,56 @@ fn more_than_one_drive_of_a_pool_is_erased_only_if_the_pool_is_named() {
 }
 
 #[test]
+fn drives_are_not_erased_one_by_one_beyond_what_parity_covers() {
+    scenario(async {
+        let rig = stopped_pool().await;
+        let erase = |drive| {
+            let forced = FormatOptions::new().force(true);
+            Store::format_spare(rig.rack.only([name(drive)]), forced)
+        };
+        erase(0).await.unwrap();
+        rig.drive(1).vanish();
+        let refusal = erase(2).await.unwrap_err();
+        assert_says(refusal, &["lacks 2 other drives", "--erase-pool"]);
+        rig.verify(&rig.open().await).await;
+    });
+}
+
+#[test]
+fn chunks_that_a_recovery_gave_up_stop_being_lost_when_absent_drives_return() {
+    for returns_while_stopped in [false, true] {
+        scenario(async {
+            let rig = Rig::new().await;
+            let store = rig.open().await;
+            rig.put_some(&store, "chunk", 20).await;
+            let store = rig.restart(store).await;
+            for (zone, length) in rig.zones(&store, 7, holds_chunks).await {
+                rig.drive(7).overwrite(zone, 0, &rig.data(length as usize));
+            }
+            store.close().await.unwrap();
+            unplug(&rig, 0..2);
+            let store = rig.open().await;
+            store.scrub().await.unwrap();
+            store.close().await.unwrap();
+            let report = offline::accept_loss(rig.rack.clone()).await.unwrap();
+            assert!(!report.lost_chunks.is_empty());
+
+            if returns_while_stopped {
+                plug_in(&rig, 0..2);
+            }
+            let store = rig.open().await;
+            if !returns_while_stopped {
+                assert_says(advice_on(&store, "chunks").await, &["salvage"]);
+                plug_in(&rig, 0..2);
+            }
+            sleep(60 * SECOND).await;
+            assert_eq!(store.status().await.unwrap().lost_chunks, 0);
+            rig.verify(&store).await;
+        });
+    }
+}
+
+#[test]
 fn no_change_of_drives_ends_the_domain_limit_unless_that_is_accepted() {
     scenario(async {
         let rig = Rig::labelled("aaabbccdd", small_drive()).await;

@@ -74,7 +74,7 @@ pub(in crate::s3) const OPERATIONS: &[(&str, Role, Shape, &str)] = &[
     ("DeleteObject", Append, Plain, "versionId"),
     ("DeleteObjects", Append, Plain, "delete"),
     ("GetObjectAcl", Read, Plain, "acl versionId"),
-    ("PutObjectAcl", Write, Plain, "acl versionId"),
+    ("PutObjectAcl", Append, Plain, "acl versionId"),
     ("GetObjectTagging", Read, Plain, "tagging versionId"),
     ("PutObjectTagging", Write, Plain, "tagging versionId"),
     ("DeleteObjectTagging", Write, Plain, "tagging versionId"),

@@ -25,8 +25,12 @@ const KEY_VERSIONS_MAX: usize = 1024;
 /// Applies the rules of every bucket as of `now`. What fails holds up nothing else, and the first
 /// failure is returned at the end.
 pub async fn expire_all(backend: &Backend, now: Micros) -> Result<()> {
+    let mut is_pool_full = false;
     loop {
-        let tally = Mutex::new(Tally::default());
+        let tally = Mutex::new(Tally {
+            is_pool_full,
+            ..Tally::default()
+        });
         let mut buckets = Cursor::all(backend, Kind::Bucket.prefix());
         while let Some(entry) = buckets.next().await? {
             if let Err(failure) = expire_bucket(backend, entry, now, &tally).await {
@@ -35,9 +39,10 @@ pub async fn expire_all(backend: &Backend, now: Micros) -> Result<()> {
         }
         let tally = tally.into_inner();
         // A delete marker needs space, which the rest of the pass may have freed.
-        if !(tally.lacked_space && tally.has_expired) {
+        if !(tally.lacked_space && (tally.has_expired || !is_pool_full)) {
             return tally.failure.map_or(Ok(()), Err);
         }
+        is_pool_full = true;
     }
 }
 
@@ -57,7 +62,8 @@ pub async fn count_due(
         let Some(chunk) = chunk.filter(|chunk| chunk.length > 0) else {
             continue;
         };
-        let rules = lifecycle::read(backend, &Bucket::of(chunk)?).await?;
+        let bucket = Bucket::of(chunk)?;
+        let rules = lifecycle::read(backend, &bucket).await?;
         let rules = Rules::enabled(&rules);
         let mut uploads = Cursor::all(backend, Kind::Upload.prefix_in(&name));
         while !is_enough(count)
@@ -71,8 +77,13 @@ pub async fn count_due(
             while !is_enough(count)
                 && let Some(candidate) = candidates.next().await?
             {
-                let is_due = |time| candidate.expiry(&rules, time).is_some();
-                count += u64::from(is_due(to) && !is_due(from));
+                let Candidate { key, stored, .. } = &candidate;
+                let is_latest = candidate.successor.is_none();
+                let fate = |time| {
+                    let is_overdue = is_latest && rules.is_overdue(&bucket, key, stored, time);
+                    (candidate.expiry(&rules, time).is_some(), is_overdue)
+                };
+                count += u64::from(fate(to) > fate(from));
             }
         }
     }
@@ -84,12 +95,15 @@ pub async fn count_due(
 struct Tally {
     has_expired: bool,
     lacked_space: bool,
+    /// This round of the pass has lacked space, or an earlier one has.
+    is_pool_full: bool,
     failure: Option<Refusal>,
 }
 
 impl Tally {
     fn note_failure(&mut self, failure: Refusal) {
         self.lacked_space |= failure.0.status_code() == Some(StatusCode::INSUFFICIENT_STORAGE);
+        self.is_pool_full |= self.lacked_space;
         self.failure.get_or_insert(failure);
     }
 
@@ -315,13 +329,17 @@ impl Pass<'_> {
         if !self.is_of_same_rules(&history.bucket) || !history.latest().is_some_and(is_as_listed) {
             return Ok(false);
         }
-        if expiry == Expiry::Current {
+        // In a full pool a marker would take the space that the pass frees, and free nothing yet.
+        let goes_unmarked = self.tally.lock().is_pool_full
+            && !history.has_older()
+            && (self.rules).is_overdue(self.bucket, &name.key, stored, self.now);
+        if expiry == Expiry::Current && !goes_unmarked {
             let marker = Version::marker();
             let added = history.add(self.backend, marker, Content::None, Batch::new());
             added.await.map(|_| true)
-        } else if history.has_only_a_marker() {
-            let marker = std::slice::from_ref(stored);
-            let removed = history.remove(self.backend, marker, self.now, false);
+        } else if goes_unmarked || history.has_only_a_marker() {
+            let only = std::slice::from_ref(stored);
+            let removed = history.remove(self.backend, only, self.now, false);
             removed.await.map(|()| true)
         } else {
             Ok(false)

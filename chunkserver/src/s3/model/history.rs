@@ -130,6 +130,10 @@ impl History {
         self.current.is_none() && self.older.len() == 1
     }
 
+    pub fn has_older(&self) -> bool {
+        !self.older.is_empty()
+    }
+
     /// The version that S3 calls `id`. If it is not found because it has just moved, that is a race.
     pub async fn find(&self, backend: &Backend, id: &str) -> Result<Option<Stored>> {
         require!(

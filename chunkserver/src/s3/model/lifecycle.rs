@@ -175,6 +175,19 @@ impl<'a> Rules<'a> {
         expiries.min_by_key(|&(time, _)| time)
     }
 
+    /// Whether the newest version of a key would be gone at the time `now`, had it got its delete
+    /// marker when that was due. No time counts before its record or its bucket's last changed.
+    pub fn is_overdue(&self, bucket: &Bucket, key: &str, stored: &Stored, now: Micros) -> bool {
+        let due = self.first_expiry(key, &stored.value, stored.size());
+        let marker = due.map(|(due, _)| Successor {
+            created: (due.max(bucket.chunk_modified).max(stored.chunk_modified)).saturating_add(1),
+            newer_noncurrent: 0,
+        });
+        marker.is_some()
+            && !stored.value.is_marker
+            && self.expiry(key, stored, marker, now).is_some()
+    }
+
     /// What is to become of a version at the time `now`. The newest has no `successor`.
     pub fn expiry(
         &self,

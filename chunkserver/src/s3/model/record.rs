@@ -39,6 +39,7 @@ pub struct Record<T> {
     pub chunk_key: String,
     pub chunk_version: crate::Version,
     pub chunk_length: u64,
+    pub chunk_modified: Micros,
 }
 
 fn encode(value: &impl Serialize) -> String {
@@ -103,6 +104,7 @@ impl<T: Serialize + DeserializeOwned> Record<T> {
             chunk_key: chunk.key,
             chunk_version: chunk.version,
             chunk_length: chunk.length,
+            chunk_modified: micros_of(chunk.modified.into()),
         })
     }
 

@@ -25,7 +25,7 @@ const CALLS: &str = "\
     GetObjectAttributes read GET /box/a?attributes, PutObject append PUT /box/a, \
     CopyObject append PUT /box/b, DeleteObject append DELETE /box/b, \
     DeleteObjects append POST /box?delete, GetObjectAcl read GET /box/a?acl, \
-    PutObjectAcl write PUT /box/a?acl, GetObjectTagging read GET /box/a?tagging, \
+    PutObjectAcl append PUT /box/a?acl, GetObjectTagging read GET /box/a?tagging, \
     PutObjectTagging write PUT /box/a?tagging, DeleteObjectTagging write DELETE /box/a?tagging, \
     GetObjectRetention read GET /box/a?retention, PutObjectRetention append PUT /box/a?retention, \
     GetObjectLegalHold read GET /box/a?legal-hold, PutObjectLegalHold admin PUT /box/a?legal-hold, \

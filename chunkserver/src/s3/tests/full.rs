@@ -10,7 +10,7 @@ use super::bodies::streamed;
 use super::damage::{ABORT, EXPIRE, EXPIRE_OLD, legal_hold};
 use super::rig::{MIB, Rig, pattern};
 use crate::device::sim::SimSpec;
-use crate::s3::model::expiry::expire_all;
+use crate::s3::model::expiry::{count_due, expire_all};
 use crate::s3::model::names::{Kind, ObjectName};
 use crate::s3::model::parts::collect_all;
 use crate::s3::model::record::{DAY, now};
@@ -65,6 +65,28 @@ async fn a_lifecycle_pass_in_a_full_pool_frees_first_and_then_adds_its_markers()
         assert!(count(&rig, "versions&prefix=z").await <= 2);
         assert_eq!(count(&rig, "").await, 0);
         outcome.unwrap();
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn in_a_full_pool_an_object_without_its_marker_goes_when_it_would_have_with_one() {
+    for (rig, length) in limited_rigs().await {
+        rig.enable_lock().await;
+        for number in 0..20 {
+            rig.call(&format!("PUT /box/a{number}")).await.ok();
+        }
+        let hold = rig.call("PUT /box/a0?legal-hold").body(legal_hold("ON"));
+        hold.await.ok();
+        rig.set_rule("box", &format!("{EXPIRE}{EXPIRE_OLD}")).await;
+        fill(&rig, length).await;
+        let (marked, gone) = (now() + 3 * DAY, now() + 4 * DAY);
+        expire_all(&*rig.backend, marked).await.unwrap_err();
+        assert_eq!(count(&rig, "prefix=a").await, 20);
+        let due = count_due(&*rig.backend, marked, gone, &|_| false).await;
+        assert_eq!(due.unwrap(), 19);
+        expire_all(&*rig.backend, gone).await.unwrap();
+        let left = rig.call("GET /box?versions&prefix=a").await.ok();
+        assert_eq!(left.all("Key"), ["a0", "a0"]);
     }
 }
 

@@ -68,7 +68,9 @@ impl Engine {
 
     fn on_loss(&self) -> Option<Advice> {
         let lost = Some(self.catalog.lost_count()).filter(|&lost| lost > 0)?;
-        let list = "list them with `chunkserver ls --lost`, then put them again or remove them";
+        let list = "list them with `chunkserver ls --lost`. If `recover` has given up drives that \
+                    still work, stop the server and run `chunkserver salvage` with all drives. \
+                    Only then put them again or remove them";
         let action = if self.failed_drives_must_stay() {
             format!("attach the failed drives that still work; if that does not help, {list}")
         } else {
@@ -191,8 +193,20 @@ impl Engine {
         let recent = departures.take_while(|departure| departure.since.elapsed() < UNERASED_NOTICE);
         recent.filter_map(|departure| {
             let cause = departure.erased.as_ref()?.as_ref().err()?;
+            let mut present = self.pool.drives().iter().filter(|drive| drive.is_present());
+            // Whoever wiped that path would wipe a member.
+            let subject = match present.find(|drive| drive.name() == departure.path) {
+                None => departure.description.clone(),
+                Some(drive) if drive.record().serial == departure.serial => return None,
+                Some(drive) => format!(
+                    "drive {} (serial {}), whose place drive {} has taken",
+                    departure.id,
+                    departure.serial.escape_debug(),
+                    drive.id()
+                ),
+            };
             Some(advise(
-                &departure.description,
+                &subject,
                 format!("it has left the pool, and was not erased: {cause}"),
                 "once you need nothing from it, wipe or destroy it before it leaves your hands",
             ))

@@ -89,7 +89,9 @@ async fn recover_with(drives: impl DriveSource, access: Access) -> Result<LossRe
     let work = async {
         let (recovered, has_checkpoint) = recover_leniently(shared, &root).await?;
         report.index_rebuilt = !has_checkpoint;
-        report.last_writes_unknown = !has_quorum || !has_checkpoint || recovered.is_undecided;
+        // Only a later stripe shows that an entry is lost, so the last one may be lost unseen.
+        report.last_writes_unknown =
+            !has_quorum || !has_checkpoint || recovered.is_undecided || recovered.lost_entries > 0;
         report.lost_entries = recovered.lost_entries;
         let doubtful = shared.look(|engine| {
             let too_short = engine
@@ -103,8 +105,7 @@ async fn recover_with(drives: impl DriveSource, access: Access) -> Result<LossRe
                 .collect()
         });
         check_chunks(shared, &doubtful, true).await;
-        let is_exact = !report.last_writes_unknown && report.lost_entries == 0;
-        let reconciled = reconcile(shared, Writes::known_if(is_exact)).await;
+        let reconciled = reconcile(shared, Writes::known_if(!report.last_writes_unknown)).await;
         report.repaired_records = reconciled.changed_records;
         report.disabled_rules = reconciled.disabled_rules;
         report.lost_chunks = lost_keys(shared).await;

@@ -115,8 +115,8 @@ impl Survey {
         if let Some((found, _, other)) = self.members().find(|&(.., other)| other != pool) {
             let (name, other, pool) = (&found.name, PoolId(other), PoolId(pool));
             let message = format!(
-                "{name} belongs to pool {other}, not {pool}; remove it from the list, or wipe it \
-                 with format --spare --force"
+                "{name} belongs to pool {other}, not {pool}; remove it from the list. If that \
+                 pool does not need it, format --spare --force wipes it"
             );
             return Err(Error::new(ErrorKind::DriveRefused, message));
         }
@@ -241,7 +241,7 @@ impl Survey {
         // Of two copies of one drive, the one that was in use last is taken.
         self.found
             .sort_by_key(|found| std::cmp::Reverse(found.root().map(|root| root.number)));
-        let mut failed = Vec::new();
+        let (mut failed, mut returned) = (Vec::new(), Vec::new());
         let drives = root.drives.iter().map(|record| {
             let drive = Drive::new(record.clone(), root.note(record.id));
             let is_this = |found: &Found| {
@@ -257,6 +257,9 @@ impl Survey {
                 failed.push((record.id, queue));
                 return drive;
             }
+            if (label.newest.as_ref()).is_some_and(|own| own.number < root.number) {
+                returned.push(record.id);
+            }
             drive.present(queue, label)
         });
         let drives = Drives::new(config.clone(), drives.collect(), root);
@@ -265,6 +268,7 @@ impl Survey {
         for (id, queue) in failed {
             pool.attach_last_resort(id, queue);
         }
+        returned.into_iter().for_each(|id| pool.want_review(id));
         for found in &self.found {
             let Some(own) = found.root() else { continue };
             let path = &found.name;

@@ -1,12 +1,12 @@
 //! Labelling drives. All are checked before any is written.
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
 use futures::future::{join_all, try_join_all};
 use rand::{RngExt, SeedableRng};
 use rand_xoshiro::Xoshiro256PlusPlus;
 
+use super::erasure::check_pools_are_named;
 use crate::device::{Access, AlignedBuf, DeviceError, DriveSource};
 use crate::format::{DriveRecord, ROOT_AREA_BYTES, Root};
 use crate::limits::DRIVES_MAX;
@@ -18,8 +18,6 @@ use crate::store::probe::{Found, check_geometry, probe, refusal};
 use crate::{Error, ErrorKind, PoolId, Result};
 
 const IO_TIMEOUT: Duration = Duration::from_secs(60);
-/// A refusal names this many drives of a pool.
-const DRIVES_NAMED_MAX: usize = 8;
 
 fn check_blank(found: &Found) -> Result<()> {
     let holds = match found.label.newest.as_ref().map(Root::pool) {
@@ -35,40 +33,6 @@ fn check_blank(found: &Found) -> Result<()> {
     ))
 }
 
-/// Refuses to erase more than one drive of a pool that the options do not name.
-fn check_pools_are_named(drives: &[Found], options: &FormatOptions) -> Result<()> {
-    let mut pools: BTreeMap<String, Vec<&str>> = BTreeMap::new();
-    for found in drives {
-        if let Some(pool) = found.root().and_then(Root::pool) {
-            let names = pools.entry(PoolId(pool).to_string()).or_default();
-            names.push(&found.name);
-        }
-    }
-    pools.retain(|pool, names| names.len() > 1 && !options.erased_pools.contains(pool));
-    if pools.is_empty() {
-        return Ok(());
-    }
-    let (mut costs, mut flags) = (Vec::new(), Vec::new());
-    for (pool, names) in &pools {
-        let count = names.len();
-        let named = names[..count.min(DRIVES_NAMED_MAX)].join(", ");
-        let more = if count > DRIVES_NAMED_MAX {
-            ", ..."
-        } else {
-            ""
-        };
-        costs.push(format!("{count} drives of pool {pool} ({named}{more})"));
-        flags.push(format!("--erase-pool {pool}"));
-    }
-    let message = format!(
-        "formatting would erase {}, and with them the pool's data. Nothing was changed; name \
-         other drives, or add {}",
-        costs.join(" and "),
-        flags.join(" ")
-    );
-    Err(Error::new(ErrorKind::DriveRefused, message))
-}
-
 impl FormatOptions {
     /// Refuses as [`Store::format`](crate::Store::format) does if the drives hold a pool that these
     /// options may not erase. It writes nothing, and passes over drives that cannot be opened.
@@ -79,7 +43,7 @@ impl FormatOptions {
         let names = drives.names().into_iter();
         let probes = names.map(|name| probe(&drives, name, Access::ReadOnly, IO_TIMEOUT));
         let found: Vec<_> = join_all(probes).await.into_iter().flatten().collect();
-        check_pools_are_named(&found, self)
+        check_pools_are_named(&drives, &found, self).await
     }
 }
 
@@ -121,7 +85,7 @@ async fn open_all(source: &dyn DriveSource, options: &FormatOptions) -> Result<V
         Ok(found)
     });
     let drives = drives.collect::<Result<Vec<_>>>()?;
-    check_pools_are_named(&drives, options)?;
+    check_pools_are_named(source, &drives, options).await?;
     Ok(drives)
 }
 

@@ -4,6 +4,7 @@
 
 mod discover;
 mod epoch;
+mod erasure;
 mod evidence;
 mod format;
 mod load;

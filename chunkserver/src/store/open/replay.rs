@@ -8,7 +8,7 @@ use crate::store::chunk::{Entry, Extent};
 use crate::store::engine::Engine;
 use crate::store::ids::{EntryNumber, SegmentId, SegmentOffset};
 use crate::store::journal::LostRanges;
-use crate::{Error, ErrorKind, Result};
+use crate::{ErrorKind, Result};
 
 /// What to do about entries that are lost, or may be.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -78,7 +78,7 @@ pub fn replay(
             "{lost_entries} acknowledged commits or deletes cannot be read; nothing was \
              changed. If no absent drive can be brought back, see recover --accept-loss"
         );
-        return Err(Error::new(ErrorKind::DataLoss, message));
+        return Err((replay.engine.pool().drives()).error(ErrorKind::DataLoss, &message));
     }
     logs.iter().for_each(|(&id, log)| replay.adopt(id, log));
     Ok(replay.outcome)

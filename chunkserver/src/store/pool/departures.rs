@@ -13,6 +13,7 @@ pub struct Departure {
     pub uid: u64,
     /// Where the drive was last opened.
     pub path: String,
+    pub serial: String,
     pub description: String,
     /// The store has itself moved or freed all that the drive held.
     pub is_superseded: bool,
@@ -27,6 +28,7 @@ impl Departure {
             id: drive.id(),
             uid: drive.record.uid,
             path: drive.name.clone(),
+            serial: drive.record.serial.clone(),
             description: drive.describe(),
             // A recovery that rebuilds the index does not know what the failed drives hold.
             is_superseded: match drive.role() {

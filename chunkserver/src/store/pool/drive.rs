@@ -122,6 +122,11 @@ impl Drive {
         self.record.id
     }
 
+    /// Where it was last opened.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
     pub fn record(&self) -> &DriveRecord {
         &self.record
     }

@@ -90,6 +90,7 @@ impl Pool {
         let drive = self.drives.by_id.get_mut(&id).expect("the caller found it");
         drive.attach(queue, label);
         drive.is_returning = true;
+        self.want_review(id);
         self.events.count("drive_returned");
     }
 

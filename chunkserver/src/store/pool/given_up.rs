@@ -17,7 +17,7 @@ use crate::store::ids::SegmentId;
 
 #[derive(Default)]
 pub struct GivenUp {
-    /// Failed drives that have just become last resorts, and whose segments are yet to be read again.
+    /// Drives that can be read again, and whose lost chunks are yet to be checked anew.
     unreviewed: BTreeSet<DriveId>,
     leftovers: BTreeSet<SegmentId>,
     /// The newest segment that has joined the table without enough members to be decoded.
@@ -30,7 +30,7 @@ impl Pool {
         let drive = self.drives.by_id.get_mut(&id).expect("the caller found it");
         drive.name = queue.name().into();
         drive.last_resort = Some(queue);
-        self.given_up.unreviewed.insert(id);
+        self.want_review(id);
         self.unswept.insert(id);
     }
 
@@ -47,7 +47,12 @@ impl Pool {
         }
     }
 
-    /// A last resort that may hold bytes of chunks which count as lost.
+    /// Has the lost chunks checked anew of which a drive holds bytes, now that it is back.
+    pub fn want_review(&mut self, id: DriveId) {
+        self.given_up.unreviewed.insert(id);
+    }
+
+    /// A drive that is back, and may hold bytes of chunks which count as lost.
     pub fn unreviewed_drive(&self) -> Option<DriveId> {
         self.given_up.unreviewed.first().copied()
     }

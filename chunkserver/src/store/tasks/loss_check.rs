@@ -9,13 +9,14 @@ use super::verify::verify_segment;
 use crate::store::chunk::Chunk;
 use crate::store::engine::Engine;
 use crate::store::ids::SegmentId;
+use crate::store::pool::Drive;
 use crate::store::read::{Download, Purpose};
 use crate::store::shared::Shared;
 use crate::{DriveId, ErrorKind};
 
 /// This many segments are checked together, so that a chunk in several of them is read once.
 const SEGMENTS_AT_ONCE: usize = 64;
-/// One step looks at this many segments of a failed drive.
+/// One step looks at this many segments of a drive that is back.
 const REVIEWED_SEGMENTS_MAX: usize = 1024;
 
 pub async fn run(shared: Arc<Shared>) {
@@ -26,7 +27,7 @@ pub async fn run(shared: Arc<Shared>) {
                 .then(|| suspects.iter().copied().take(SEGMENTS_AT_ONCE).collect())
         };
         let suspects: BTreeSet<SegmentId> = shared.until(next).await;
-        review_failed_drives(&shared).await;
+        review_drives(&shared).await;
         for &id in &suspects {
             // Reading chunks shows only the holes that have taken one.
             if shared.step(|engine| engine.pool_mut().take_unscrubbed(id)) {
@@ -42,8 +43,8 @@ pub async fn run(shared: Arc<Shared>) {
     }
 }
 
-/// Has the lost chunks read again of which a failed drive that has just been opened holds bytes.
-async fn review_failed_drives(shared: &Arc<Shared>) {
+/// Has the lost chunks read again of which a drive that has just been opened holds bytes.
+async fn review_drives(shared: &Arc<Shared>) {
     while let Some(drive) = shared.look(|engine| engine.pool().unreviewed_drive()) {
         let mut first = SegmentId::default();
         shared
@@ -54,13 +55,16 @@ async fn review_failed_drives(shared: &Arc<Shared>) {
 
 /// Reviews a few of a drive's segments, from `first` on. Returns true once none is left.
 fn review_some(engine: &mut Engine, id: DriveId, first: &mut SegmentId) -> bool {
-    let drive = engine.pool().drives().get(id).into_iter();
-    let segments = drive.flat_map(|drive| drive.members().segments_from(*first));
+    let drive = (engine.pool().drives().get(id)).filter(|_| engine.catalog().lost_count() > 0);
+    let is_failed = drive.is_some_and(Drive::is_failed);
+    let segments = (drive.into_iter()).flat_map(|drive| drive.members().segments_from(*first));
     let segments: Vec<_> = segments.take(REVIEWED_SEGMENTS_MAX).collect();
     for &segment in &segments {
         *first = segment.next();
-        if engine.catalog().has_lost_chunks_in(segment) {
-            engine.pool_mut().expose_segment(segment);
+        match engine.catalog().has_lost_chunks_in(segment) {
+            true if is_failed => engine.pool_mut().expose_segment(segment),
+            true => engine.pool_mut().note_suspect(segment),
+            false => {}
         }
     }
     if segments.is_empty() {
