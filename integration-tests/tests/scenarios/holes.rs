@@ -285,11 +285,10 @@ fn reading_a_survivor_from_a_failed_drive_does_not_rebuild_its_hole_for_ever() {
             store.fail_drive(id_of(&store, drive).await).await.unwrap();
         }
         ruin(&rig, &store, &RUINED).await;
-        let survivors = readable_keys(&store).await;
-        assert!(!survivors.is_empty());
+        let without_failed = readable_keys(&store).await.len();
         sleep(60 * SECOND).await;
         let changes = rig.changes();
-        assert_eq!(readable_keys(&store).await, survivors);
+        assert!(readable_keys(&store).await.len() > without_failed);
         sleep(60 * SECOND).await;
         assert_eq!(rig.changes(), changes);
     });

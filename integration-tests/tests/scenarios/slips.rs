@@ -386,18 +386,16 @@ fn chunks_that_a_recovery_gave_up_stop_being_lost_when_absent_drives_return() {
         scenario(async {
             let rig = Rig::new().await;
             let store = rig.open().await;
-            rig.put_some(&store, "chunk", 20).await;
-            let store = rig.restart(store).await;
-            for (zone, length) in rig.zones(&store, 7, holds_chunks).await {
-                rig.drive(7).overwrite(zone, 0, &rig.data(length as usize));
+            let earlier = rig.fork(1);
+            for number in 0..20 {
+                rig.put(&store, &format!("chunk{number}"), 20_000).await;
             }
-            store.close().await.unwrap();
+            rig.crash(store).await;
+            rig.drive(7).restore_from(&earlier.drive(7));
             unplug(&rig, 0..2);
-            let store = rig.open().await;
-            store.scrub().await.unwrap();
-            store.close().await.unwrap();
+            assert_says(rig.try_open().await.unwrap_err(), &[&name(1), "is missing"]);
             let report = offline::accept_loss(rig.rack.clone()).await.unwrap();
-            assert!(!report.lost_chunks.is_empty());
+            assert!(!report.lost_chunks.is_empty() && report.last_writes_unknown);
 
             if returns_while_stopped {
                 plug_in(&rig, 0..2);
@@ -409,7 +407,13 @@ fn chunks_that_a_recovery_gave_up_stop_being_lost_when_absent_drives_return() {
             }
             sleep(60 * SECOND).await;
             assert_eq!(store.status().await.unwrap().lost_chunks, 0);
-            rig.verify(&store).await;
+            let unreadable = unreadable_keys(&rig, &store).await;
+            assert!(
+                report
+                    .lost_chunks
+                    .iter()
+                    .all(|key| !unreadable.contains(key))
+            );
         });
     }
 }

@@ -71,22 +71,31 @@ async fn a_lifecycle_pass_in_a_full_pool_frees_first_and_then_adds_its_markers()
 #[tokio::test(start_paused = true)]
 async fn in_a_full_pool_an_object_without_its_marker_goes_when_it_would_have_with_one() {
     for (rig, length) in limited_rigs().await {
-        rig.enable_lock().await;
+        rig.set_versioning("Enabled").await;
+        let create = rig.call("PUT /old");
+        let create = create.header("x-amz-bucket-object-lock-enabled", "true");
+        create.await.ok();
         for number in 0..20 {
-            rig.call(&format!("PUT /box/a{number}")).await.ok();
+            rig.call(&format!("PUT /old/a{number}")).await.ok();
         }
-        let hold = rig.call("PUT /box/a0?legal-hold").body(legal_hold("ON"));
+        let hold = rig.call("PUT /old/a0?legal-hold").body(legal_hold("ON"));
         hold.await.ok();
-        rig.set_rule("box", &format!("{EXPIRE}{EXPIRE_OLD}")).await;
+        rig.set_rule("old", &format!("{EXPIRE}{EXPIRE_OLD}")).await;
         fill(&rig, length).await;
-        let (marked, gone) = (now() + 3 * DAY, now() + 4 * DAY);
+        let versions = async || {
+            rig.call("GET /old?versions")
+                .await
+                .ok()
+                .all("Key")
+                .join(" ")
+        };
+        let (marked, gone, all) = (now() + 2 * DAY, now() + 4 * DAY, versions().await);
         expire_all(&*rig.backend, marked).await.unwrap_err();
-        assert_eq!(count(&rig, "prefix=a").await, 20);
+        assert_eq!(versions().await, all);
         let due = count_due(&*rig.backend, marked, gone, &|_| false).await;
         assert_eq!(due.unwrap(), 19);
         expire_all(&*rig.backend, gone).await.unwrap();
-        let left = rig.call("GET /box?versions&prefix=a").await.ok();
-        assert_eq!(left.all("Key"), ["a0", "a0"]);
+        assert_eq!(versions().await, "a0 a0");
     }
 }
 
