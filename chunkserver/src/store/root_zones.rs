@@ -37,6 +37,9 @@ pub struct RootZones {
     keep: usize,
     /// The kept zone and its written length, while it can take more roots.
     open: Option<(ZoneWriter, u64)>,
+    /// The kept zone starts with damage, which would pass for a newer root once the other zone has
+    /// the newest. So the root after the next goes there, and resets it.
+    is_kept_damaged: bool,
 }
 
 /// What a block of a root zone starts with.
@@ -148,6 +151,10 @@ pub async fn read_label(
         }
         zones.push(blocks);
     }
+    let first_kept = zones
+        .get(label.zones.keep)
+        .and_then(|blocks| blocks.first());
+    label.zones.is_kept_damaged = matches!(first_kept, Some(Block::Garbled(_) | Block::Unreadable));
     let newest = label.newest.as_ref();
     for blocks in zones.iter().map(|blocks| blocks_after(blocks, newest)) {
         let mut others = blocks
@@ -209,7 +216,8 @@ impl RootZones {
             vec![AlignedBuf::join(vec![blocks.into()], length as usize)],
         ));
         writer.sync(offset + length).await?;
-        (self.keep, self.open) = (index, Some((writer, offset + length)));
+        let stays = !std::mem::take(&mut self.is_kept_damaged);
+        (self.keep, self.open) = (index, stays.then_some((writer, offset + length)));
         Ok(())
     }
 }

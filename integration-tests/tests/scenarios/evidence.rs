@@ -295,3 +295,17 @@ fn a_root_that_a_power_loss_tore_on_every_drive_does_not_refuse_the_open() {
         start_without_and_verify(&rig, &[6, 7]).await.unwrap();
     });
 }
+
+#[test]
+fn rot_in_an_old_root_does_not_cost_its_drive_a_vote_at_a_later_open() {
+    scenario(async {
+        let rig = Rig::coded(4, 2, 1).await;
+        let store = rig.open().await;
+        rig.put(&store, "chunk", 5000).await;
+        store.close().await.unwrap();
+        flip(&rig.drive(3), newest_root(&rig.drive(3)).0, 100);
+        rig.open().await.close().await.unwrap();
+        rig.drive(0).vanish();
+        rig.verify(&rig.open().await).await;
+    });
+}
