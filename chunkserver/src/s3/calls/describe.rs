@@ -8,7 +8,7 @@ use crate::s3::model::bucket::Settings;
 use crate::s3::model::version::Version;
 
 const METADATA_BYTES_MAX: usize = 2048;
-const METADATA: &str = "x-amz-meta-";
+pub(super) const METADATA: &str = "x-amz-meta-";
 pub(super) const STORAGE_CLASS: &str = "x-amz-storage-class";
 const STANDARD: &str = "STANDARD";
 /// These are only labels. The classes of archives are left out, because clients that see one ask
@@ -21,14 +21,14 @@ const STORAGE_CLASSES: [&str; 6] = [
     "REDUCED_REDUNDANCY",
     "STANDARD_IA",
 ];
-const KEPT_HEADERS: [&str; 7] = [
+/// The standard headers that are stored with an object.
+pub(super) const CONTENT_HEADERS: [&str; 6] = [
     "cache-control",
     "content-disposition",
     "content-encoding",
     "content-language",
     "content-type",
     "expires",
-    STORAGE_CLASS,
 ];
 
 pub(super) fn describe(call: &Call, settings: &Settings) -> Result<Version> {
@@ -46,7 +46,7 @@ fn kept_headers(call: &Call) -> Result<BTreeMap<String, String>> {
     let mut metadata_bytes = 0;
     for name in call.headers.keys().map(|name| name.as_str()) {
         let own_name = name.strip_prefix(METADATA);
-        if own_name.is_some() || KEPT_HEADERS.contains(&name) {
+        if own_name.is_some() || name == STORAGE_CLASS || CONTENT_HEADERS.contains(&name) {
             let value = call.joined_header(name);
             metadata_bytes += own_name.map_or(0, |name| name.len() + value.len());
             headers.insert(name.into(), value);

@@ -10,7 +10,7 @@ use s3s::dto::{self, Timestamp, TimestampFormat};
 
 use super::call::Found;
 use super::conditions::Conditions;
-use super::describe::storage_class;
+use super::describe::{CONTENT_HEADERS, storage_class};
 use super::list::{checksum_type, page_limit};
 use super::lock::hold_name;
 use super::{Call, expiration, range};
@@ -31,15 +31,6 @@ struct Read {
     part_number: Option<i32>,
 }
 
-/// A parameter `response-NAME` gives the reply one of these in place of the object's own.
-const OVERRIDDEN_HEADERS: [&str; 6] = [
-    "cache-control",
-    "content-disposition",
-    "content-encoding",
-    "content-language",
-    "content-type",
-    "expires",
-];
 /// The headers of an object that a 304 repeats.
 const NOT_MODIFIED_HEADERS: [&str; 3] = ["cache-control", "expires", "x-amz-version-id"];
 
@@ -236,7 +227,7 @@ fn describe(call: &mut Call, found: &Found) -> Result<()> {
             .iter()
             .try_for_each(|value| call.reply_with(name, value))?;
     }
-    for name in OVERRIDDEN_HEADERS {
+    for name in CONTENT_HEADERS {
         if let Some(value) = call.parameter(&format!("response-{name}")) {
             call.reply_with(name, value)?;
         }

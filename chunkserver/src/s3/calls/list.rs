@@ -2,11 +2,11 @@
 
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use s3s::dto::{self, CommonPrefix, EncodingType};
-use s3s::xml::Serializer;
+use s3s::xml::{SerializeContent, Serializer};
 
 use super::acl::{initiator, owner};
 use super::describe::storage_class;
-use super::{Call, MoreElements};
+use super::{Call, MoreElements, list_metadata};
 use crate::s3::checksum::type_name;
 use crate::s3::error::Result;
 use crate::s3::model::cursor::{Cursor, Entry, Listed, Scope, Versions};
@@ -16,7 +16,7 @@ use crate::s3::model::record::timestamp;
 use crate::s3::model::upload::{self, Upload};
 
 const PAGE_ENTRIES_MAX: i32 = 1000;
-/// A page of long keys ends early, so that its reply fits the memory that is leased for it.
+/// A page of long keys or metadata ends early, so that its reply fits the memory that is leased for it.
 const PAGE_KEY_BYTES_MAX: usize = 256 << 10;
 
 pub(super) fn page_limit(asked: Option<i32>) -> Result<i32> {
@@ -28,14 +28,18 @@ pub(super) fn page_limit(asked: Option<i32>) -> Result<i32> {
     Ok(asked.unwrap_or(PAGE_ENTRIES_MAX).min(PAGE_ENTRIES_MAX))
 }
 
-/// What all listings ask, and the common prefixes that one has found.
+/// What all listings ask, and what one has found.
 struct Listing {
     prefix: String,
     delimiter: String,
     encoding_type: Option<EncodingType>,
+    with_metadata: bool,
     limit: i32,
     count: i32,
     key_bytes: usize,
+    /// The XML of the objects, versions and delete markers. `s3s` would send all markers first, and a
+    /// client that takes a key's first entry for its newest would then undo the wrong one.
+    entries: Vec<u8>,
     prefixes: Vec<CommonPrefix>,
     is_truncated: bool,
 }
@@ -63,9 +67,11 @@ impl Listing {
             prefix,
             delimiter,
             encoding_type,
+            with_metadata: call.parameter("metadata").as_deref() == Some("true"),
             limit: page_limit(limit)?,
             count: 0,
             key_bytes: 0,
+            entries: Vec::new(),
             prefixes: Vec::new(),
             is_truncated: false,
         })
@@ -103,6 +109,21 @@ impl Listing {
         }
     }
 
+    fn add_entry(&mut self, name: &str, entry: &impl SerializeContent, stored: &Stored) {
+        let start = self.entries.len();
+        let written = Serializer::new(&mut self.entries).element(name, |writer| {
+            entry.serialize_content(writer)?;
+            match self.with_metadata {
+                true => list_metadata::write(writer, &stored.value),
+                false => Ok(()),
+            }
+        });
+        written.expect("a vector takes any XML");
+        if self.with_metadata {
+            self.key_bytes += self.entries.len() - start;
+        }
+    }
+
     fn add_prefix(&mut self, prefix: &str) {
         self.prefixes.push(CommonPrefix {
             prefix: self.encode(prefix),
@@ -114,41 +135,46 @@ impl Listing {
             .filter(|delimiter| !delimiter.is_empty())
     }
 
-    /// The objects after the key `after`, and what the next page starts after if there is one.
+    /// Replies with the objects after the key `after`. Returns what the next page starts after.
     async fn objects(
         &mut self,
-        call: &Call,
+        call: &mut Call,
         bucket: &str,
         after: &str,
         with_owner: bool,
-    ) -> Result<(Vec<dto::Object>, Option<String>)> {
+    ) -> Result<Option<String>> {
         let mut cursor = Cursor::new(
             call.backend(),
             Kind::Current.prefix_in(bucket),
             self.scope(),
             after,
         );
-        let (mut objects, mut last) = (Vec::new(), None);
+        let mut last = None;
         while let Some(Entry { name, chunk }) = cursor.next().await?
             && self.takes_another(&name)
         {
             match chunk.map(Stored::of).transpose()? {
                 None => self.add_prefix(&name),
-                Some(stored) => objects.push(dto::Object {
-                    key: self.encode(&name),
-                    e_tag: Some(stored.value.e_tag()),
-                    size: Some(stored.size() as i64),
-                    last_modified: Some(stored.value.last_modified()),
-                    owner: owner().filter(|_| with_owner),
-                    storage_class: storage_class(&stored.value),
-                    checksum_algorithm: algorithms(&stored),
-                    checksum_type: checksum_type(&stored),
-                    restore_status: None,
-                }),
+                Some(stored) => self.add_entry(
+                    "Contents",
+                    &dto::Object {
+                        key: self.encode(&name),
+                        e_tag: Some(stored.value.e_tag()),
+                        size: Some(stored.size() as i64),
+                        last_modified: Some(stored.value.last_modified()),
+                        owner: owner().filter(|_| with_owner),
+                        storage_class: storage_class(&stored.value),
+                        checksum_algorithm: algorithms(&stored),
+                        checksum_type: checksum_type(&stored),
+                        restore_status: None,
+                    },
+                    &stored,
+                ),
             }
             last = Some(name);
         }
-        Ok((objects, last.filter(|_| self.is_truncated)))
+        call.more_elements = Some(MoreElements(std::mem::take(&mut self.entries)));
+        Ok(last.filter(|_| self.is_truncated))
     }
 }
 
@@ -178,14 +204,14 @@ pub(super) async fn list_objects(
     )
     .await?;
     let marker = input.marker.unwrap_or_default();
-    let (contents, last) = listing.objects(call, &input.bucket, &marker, true).await?;
+    let last = listing.objects(call, &input.bucket, &marker, true).await?;
     Ok(dto::ListObjectsOutput {
         name: Some(input.bucket),
         marker: listing.encode(&marker),
         next_marker: last.and_then(|last| listing.encode(&last)),
         max_keys: Some(listing.limit),
         is_truncated: Some(listing.is_truncated),
-        contents: Some(contents),
+        contents: None,
         delimiter: listing.delimiter(),
         prefix: Some(listing.lightly_encoded_prefix()),
         common_prefixes: Some(listing.prefixes),
@@ -224,7 +250,7 @@ pub(super) async fn list_objects_v2(
             "the continuation token is not from a listing"
         )
     })?;
-    let (contents, last) = listing
+    let last = listing
         .objects(call, &input.bucket, &after, input.fetch_owner == Some(true))
         .await?;
     Ok(dto::ListObjectsV2Output {
@@ -236,7 +262,7 @@ pub(super) async fn list_objects_v2(
         max_keys: Some(listing.limit),
         key_count: Some(listing.count),
         is_truncated: Some(listing.is_truncated),
-        contents: Some(contents),
+        contents: None,
         delimiter: listing.delimiter(),
         common_prefixes: Some(listing.prefixes),
         encoding_type: listing.encoding_type,
@@ -244,13 +270,11 @@ pub(super) async fn list_objects_v2(
     })
 }
 
-/// Adds a version or a delete marker to a listing. `s3s` would send all markers first, and a client
-/// that takes a key's first entry for its newest would then undo the wrong one.
-fn write_version(xml: &mut Vec<u8>, key: Option<String>, stored: &Stored, is_latest: bool) {
+fn add_version(listing: &mut Listing, key: &str, stored: &Stored, is_latest: bool) {
+    let key = listing.encode(key);
     let version_id = Some(stored.value.public_id().into());
     let last_modified = Some(stored.value.last_modified());
-    let mut writer = Serializer::new(xml);
-    let written = if stored.value.is_marker {
+    if stored.value.is_marker {
         let marker = dto::DeleteMarkerEntry {
             is_latest: Some(is_latest),
             key,
@@ -258,7 +282,7 @@ fn write_version(xml: &mut Vec<u8>, key: Option<String>, stored: &Stored, is_lat
             owner: owner(),
             version_id,
         };
-        writer.content("DeleteMarker", &marker)
+        listing.add_entry("DeleteMarker", &marker, stored);
     } else {
         let version = dto::ObjectVersion {
             is_latest: Some(is_latest),
@@ -273,9 +297,8 @@ fn write_version(xml: &mut Vec<u8>, key: Option<String>, stored: &Stored, is_lat
             checksum_type: checksum_type(stored),
             restore_status: None,
         };
-        writer.content("Version", &version)
-    };
-    written.expect("a vector takes any XML");
+        listing.add_entry("Version", &version, stored);
+    }
 }
 
 pub(super) async fn list_object_versions(
@@ -310,7 +333,6 @@ pub(super) async fn list_object_versions(
         )
         .await
     )?;
-    let mut entries = Vec::new();
     let mut last = None;
     while let Some(Listed {
         key,
@@ -328,9 +350,9 @@ pub(super) async fn list_object_versions(
             listing.add_prefix(&key);
             continue;
         };
-        write_version(&mut entries, listing.encode(&key), &stored, is_latest);
+        add_version(&mut listing, &key, &stored, is_latest);
     }
-    call.more_elements = Some(MoreElements(entries));
+    call.more_elements = Some(MoreElements(std::mem::take(&mut listing.entries)));
     let (next_key_marker, next_version_id_marker) =
         last.filter(|_| listing.is_truncated).unwrap_or_default();
     Ok(dto::ListObjectVersionsOutput {

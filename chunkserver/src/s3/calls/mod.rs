@@ -13,6 +13,7 @@ mod expiration;
 mod get;
 mod lifecycle;
 mod list;
+mod list_metadata;
 mod lock;
 mod multipart;
 mod put;

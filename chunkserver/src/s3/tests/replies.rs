@@ -127,3 +127,23 @@ async fn the_health_path_is_open_and_fails_when_requests_would() {
     assert_eq!(rig.call("GET /box").await.status, 503);
     assert_eq!(statuses().await, [503, 503]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_listing_has_the_metadata_and_the_tags_if_it_asks_for_them() {
+    let rig = Rig::new().await;
+    let put = rig.call("PUT /box/a").header("x-amz-meta-mc-attrs", "<1>");
+    let put = put.header("x-amz-meta-it's", "no name for an element");
+    put.header("x-amz-tagging", "keep=yes&a=b%20c").await.ok();
+    for query in ["list-type=2", "versions"] {
+        let plain = rig.call(&format!("GET /box?{query}")).await.ok();
+        assert_eq!(plain.all("UserTags"), [""; 0]);
+        let line = format!("GET /box?{query}&metadata=true");
+        let body = rig.call(&line).await.ok().body;
+        let expected = "<UserMetadata><X-Amz-Meta-Mc-Attrs>&lt;1&gt;</X-Amz-Meta-Mc-Attrs>\
+                        </UserMetadata><UserTags>a=b+c&amp;keep=yes</UserTags>";
+        assert!(
+            String::from_utf8_lossy(&body).contains(expected),
+            "{body:?}"
+        );
+    }
+}

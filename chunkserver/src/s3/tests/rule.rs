@@ -65,7 +65,7 @@ async fn an_unknown_parameter_is_ignored_in_a_read_and_refused_in_a_change() {
     ] {
         rig.call(line).await.refused("NotImplemented");
     }
-    let listing = rig.call("GET /box?list-type=2&metadata=true").await;
+    let listing = rig.call("GET /box?list-type=2&novelty=true").await;
     assert_eq!(listing.ok().all("Key"), ["a"]);
     rig.call("GET /box?lifecycle&withUpdatedAt=true")
         .await
