@@ -362,7 +362,10 @@ fn rebuild_outcome(engine: &mut Engine) -> Option<Result<()>> {
     engine.give_up_hopeless_drive();
     // A segment that was set aside has no need of repair, but holds its drives until it is freed.
     let is_held_up = |drive: &Drive| drive.is_failed() && drive.members().count() > 0;
-    if engine.pool().drives().iter().any(is_held_up) && engine.checkpoints().stuck().is_none() {
+    if !engine.repair_is_active()
+        && engine.pool().drives().iter().any(is_held_up)
+        && engine.checkpoints().stuck().is_none()
+    {
         engine.free_dead_segments();
     }
     let pool = engine.pool();
