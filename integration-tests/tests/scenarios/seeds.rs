@@ -108,3 +108,11 @@ fn an_edit_does_not_wait_for_ever_for_zones_that_it_holds() {
     assert!(summary.failures.is_empty(), "{:#?}", summary.failures);
     assert!(summary.counters["store.edit_gave_way"] > 0);
 }
+
+/// Failed drives return during a loss check, and their members are rebuilt before it ends.
+#[test]
+fn chunks_stop_being_lost_even_if_the_rebuild_overtakes_their_review() {
+    let summary = run_seeds(19364..19365, 1, |_, _| {});
+    assert!(summary.failures.is_empty(), "{:#?}", summary.failures);
+    assert!(summary.counters["run.slip_failed_drive_read"] > 0);
+}

@@ -9,14 +9,14 @@ use super::verify::verify_segment;
 use crate::store::chunk::Chunk;
 use crate::store::engine::Engine;
 use crate::store::ids::SegmentId;
-use crate::store::pool::Drive;
+use crate::store::pool::{Drive, Segment};
 use crate::store::read::{Download, Purpose};
 use crate::store::shared::Shared;
 use crate::{DriveId, ErrorKind};
 
 /// This many segments are checked together, so that a chunk in several of them is read once.
 const SEGMENTS_AT_ONCE: usize = 64;
-/// One step looks at this many segments of a drive that is back.
+/// One step looks at this many segments for a drive that is back.
 const REVIEWED_SEGMENTS_MAX: usize = 1024;
 
 pub async fn run(shared: Arc<Shared>) {
@@ -43,7 +43,7 @@ pub async fn run(shared: Arc<Shared>) {
     }
 }
 
-/// Has the lost chunks read again of which a drive that has just been opened holds bytes.
+/// Has the lost chunks read again, for each drive that has just been opened.
 async fn review_drives(shared: &Arc<Shared>) {
     while let Some(drive) = shared.look(|engine| engine.pool().unreviewed_drive()) {
         let mut first = SegmentId::default();
@@ -53,16 +53,27 @@ async fn review_drives(shared: &Arc<Shared>) {
     }
 }
 
-/// Reviews a few of a drive's segments, from `first` on. Returns true once none is left.
+/// Reviews a few segments, from `first` on. Returns true once none is left. It goes through all,
+/// because a rebuild that has used the drive may have moved its members elsewhere by now.
 fn review_some(engine: &mut Engine, id: DriveId, first: &mut SegmentId) -> bool {
-    let drive = (engine.pool().drives().get(id)).filter(|_| engine.catalog().lost_count() > 0);
-    let is_failed = drive.is_some_and(Drive::is_failed);
-    let segments = (drive.into_iter()).flat_map(|drive| drive.members().segments_from(*first));
+    let pool = engine.pool();
+    let has_losses = engine.catalog().lost_count() > 0;
+    let is_failed = pool.drives().get(id).is_some_and(Drive::is_failed);
+    let needs_drive = |segment: &Segment| {
+        let mut places = segment
+            .layout()
+            .members
+            .iter()
+            .filter_map(|member| member.place);
+        is_failed && places.any(|place| place.drive == id)
+    };
+    let segments = pool.segments_from(*first).take_while(|_| has_losses);
+    let segments = segments.map(|segment| (segment.id(), needs_drive(segment)));
     let segments: Vec<_> = segments.take(REVIEWED_SEGMENTS_MAX).collect();
-    for &segment in &segments {
+    for &(segment, needs_drive) in &segments {
         *first = segment.next();
         match engine.catalog().has_lost_chunks_in(segment) {
-            true if is_failed => engine.pool_mut().expose_segment(segment),
+            true if needs_drive => engine.pool_mut().expose_segment(segment),
             true => engine.pool_mut().note_suspect(segment),
             false => {}
         }
