@@ -47,7 +47,7 @@ impl Pool {
         }
     }
 
-    /// Has the lost chunks checked anew of which a drive holds bytes, now that it is back.
+    /// Has all lost chunks checked anew, now that a drive is back.
     pub fn want_review(&mut self, id: DriveId) {
         self.given_up.unreviewed.insert(id);
     }
