@@ -1,31 +1,34 @@
 //! Reed-Solomon chunk storage on zoned drives.
 
 mod api;
-#[cfg(feature = "grpc")]
-pub mod client;
 #[cfg(feature = "cluster")]
 pub mod cluster;
 pub mod device;
 mod format;
+#[cfg(feature = "grpc")]
+mod grpc;
+mod meta;
 mod queue;
+mod runtime;
 #[cfg(feature = "s3")]
 pub mod s3;
 #[cfg(feature = "grpc")]
 pub mod server;
 mod store;
-#[cfg(feature = "grpc")]
-mod wire;
+#[cfg(feature = "testing")]
+#[doc(hidden)]
+pub mod testing;
 
 pub use api::{
     Advice, Attributes, Batch, ChunkDownload, ChunkInfo, ChunkUpload, Chunks, Clocks, Compose,
     Condition, DeleteOptions, Deletion, DriveChange, DriveId, DriveState, DriveStatus, Error,
     ErrorKind, FlushToken, GetOptions, Health, Lifetime, ListOptions, OnLoss, Page, PoolId,
     PoolInfo, Progress, PutOptions, Receipt, RequestStats, Result, Salvageable, ScrubReport,
-    Source, Status, Version, ZoneUse, limits,
+    Source, Status, Version, WorkerState, WorkerStatus, ZoneUse, limits,
 };
-#[cfg(feature = "grpc")]
-pub use client::{Client, ClientOptions};
 #[cfg(feature = "cluster")]
 pub use cluster::{Cluster, ClusterOptions};
+#[cfg(feature = "grpc")]
+pub use grpc::client::{self, Client, ClientOptions};
 pub use store::{Download, FormatOptions, Store, StoreOptions, Upload, offline};
 pub use zone_alloc::{self as alloc, Fill, Spread};

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::limits::{self, BATCH_BYTES_MAX, BATCH_OPERATIONS_MAX, BATCH_PARTS_MAX, invalid};
 use super::namespace::attribute_bytes;
-use super::{Attributes, Condition, Namespace, Result, Version};
+use super::{Attributes, Basis, Condition, Namespace, Result, Version};
 
 /// Operations that take effect together or not at all. No reader sees only some of them.
 ///
@@ -24,6 +24,8 @@ use super::{Attributes, Condition, Namespace, Result, Version};
 pub struct Batch {
     pub(crate) operations: Vec<Operation>,
     pub(crate) priority: Priority,
+    /// Of the unconfirmed lookup that its conditions come from.
+    pub(crate) basis: Option<Basis>,
 }
 
 /// Which of a pool's refusals a batch is spared. Only the S3 front sets it, because its deletes
@@ -129,6 +131,15 @@ impl Batch {
     #[cfg(feature = "s3")]
     pub(crate) fn priority(self, priority: Priority) -> Self {
         Self { priority, ..self }
+    }
+
+    /// Makes it safe to take the batch's conditions from a lookup that only prepares a write.
+    #[doc(hidden)]
+    pub fn based_on(self, basis: Basis) -> Self {
+        Self {
+            basis: Some(basis),
+            ..self
+        }
     }
 
     fn with(mut self, operation: Operation) -> Self {

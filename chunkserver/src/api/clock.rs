@@ -4,14 +4,11 @@ use std::fmt;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use serde::{Serialize, Serializer};
-use tokio::time::Instant;
 
 use super::Advice;
 
 /// Clocks that differ by this much stay apart until an operator says which is right.
 const GAP_MAX: Duration = Duration::from_secs(24 * 3600);
-/// A smaller gap closes by one part in this many of the time that passes.
-const CORRECTION_PARTS: u32 = 10;
 /// The last second of the year 9999, after which a date cannot be written.
 const LAST_DATE: Duration = Duration::from_secs(253_402_300_799);
 
@@ -65,7 +62,7 @@ impl Clocks {
         }
     }
 
-    fn gap(self) -> Duration {
+    pub(crate) fn gap(self) -> Duration {
         let ahead = self.host.duration_since(self.store);
         ahead.unwrap_or_else(|behind| behind.duration())
     }
@@ -93,84 +90,5 @@ impl Clocks {
                 `chunkserver clock --accept`"
                 .into(),
         })
-    }
-}
-
-/// The store's clock while a server runs. It follows monotonic time.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct RunningClock {
-    last: Clocks,
-    last_read: Instant,
-}
-
-impl RunningClock {
-    pub fn start(clocks: Clocks) -> Self {
-        Self {
-            last: clocks,
-            last_read: Instant::now(),
-        }
-    }
-
-    /// Both clocks, now that the host's says `host`.
-    pub fn read(&mut self, host: SystemTime) -> Clocks {
-        let instant = Instant::now();
-        let elapsed = instant - self.last_read;
-        let mut now = Clocks {
-            host,
-            store: self.last.store + elapsed,
-        };
-        // Only a gap that was there at the last reading too has lasted for all of `elapsed`.
-        let is_host_ahead = now.host > now.store;
-        if self.last.agree() && now.agree() && is_host_ahead == (self.last.host > self.last.store) {
-            let correction = (elapsed / CORRECTION_PARTS)
-                .min(now.gap())
-                .min(self.last.gap());
-            if is_host_ahead {
-                now.store += correction;
-            } else {
-                now.store -= correction;
-            }
-        }
-        self.last = now;
-        self.last_read = instant;
-        now
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    const HOUR: i64 = 3600;
-
-    fn at(seconds: i64) -> SystemTime {
-        UNIX_EPOCH + Duration::from_secs((1_800_000_000 + seconds) as u64)
-    }
-
-    /// The gap after 10 hours without a reading, in which it went from `first` to `last`.
-    async fn gap_after_ten_hours(first: i64, last: i64) -> i64 {
-        let mut clock = RunningClock::start(Clocks {
-            host: at(first),
-            store: at(0),
-        });
-        tokio::time::advance(Duration::from_secs(10 * HOUR as u64)).await;
-        clock.read(at(10 * HOUR + last)).gap_seconds() as i64
-    }
-
-    #[tokio::test(start_paused = true)]
-    async fn a_small_gap_closes_by_a_tenth_of_the_time_and_a_large_one_stays() {
-        for sign in [1, -1] {
-            for (gap, left) in [(HOUR / 2, 0), (3 * HOUR, 2 * HOUR), (24 * HOUR, 24 * HOUR)] {
-                let found = gap_after_ten_hours(sign * gap, sign * gap).await;
-                assert_eq!(found, sign * left, "from {gap}");
-            }
-        }
-    }
-
-    #[tokio::test(start_paused = true)]
-    async fn the_time_before_the_host_was_set_corrects_nothing() {
-        for first in [0, -HOUR, 48 * HOUR] {
-            assert_eq!(gap_after_ten_hours(first, 5 * HOUR).await, 5 * HOUR);
-        }
     }
 }

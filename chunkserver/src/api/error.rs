@@ -86,6 +86,19 @@ impl std::error::Error for Error {
     }
 }
 
+pub(crate) fn invalid(message: impl Into<String>) -> Error {
+    Error::new(ErrorKind::InvalidArgument, message)
+}
+
+/// The present state does not allow what was asked.
+pub(crate) fn ruled_out(message: String) -> Error {
+    Error::new(ErrorKind::ConditionFailed, message)
+}
+
+pub(crate) fn no_such_key(key: &str) -> Error {
+    Error::new(ErrorKind::NotFound, format!("there is no chunk {key:?}"))
+}
+
 /// The kinds of [`Error`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]

@@ -12,7 +12,6 @@ mod loss;
 mod namespace;
 mod options;
 mod private;
-pub(crate) mod rules;
 mod salvage;
 mod status;
 
@@ -23,13 +22,17 @@ pub use chunk::{Attributes, ChunkInfo, Deletion, FlushToken, Page, Receipt, Vers
 pub use clock::Clocks;
 pub use drive_change::DriveChange;
 pub use error::{Error, ErrorKind, Result};
+pub(crate) use error::{invalid, no_such_key, ruled_out};
 pub use loss::OnLoss;
+pub(crate) use loss::name_chunks;
 pub(crate) use namespace::Namespace;
 pub(crate) use options::Position;
 pub use options::{Condition, DeleteOptions, GetOptions, Lifetime, ListOptions, PutOptions};
-pub(crate) use private::{Hold, Private, PrivateChunks, PrivateUpload};
+#[cfg(feature = "cluster")]
+pub(crate) use private::Location;
+pub use private::{Basis, Found, Hold, Lookup, Private, PrivateChunks, PrivateUpload, Purpose};
 pub use salvage::Salvageable;
 pub use status::{
     Advice, DriveId, DriveState, DriveStatus, Health, PoolId, PoolInfo, Progress, RequestStats,
-    ScrubReport, Status, ZoneUse,
+    ScrubReport, Status, WorkerState, WorkerStatus, ZoneUse,
 };

@@ -1,11 +1,16 @@
-//! The calls that only this crate makes. It exports none of these names.
+//! The calls that only this crate and its tests make.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::SystemTime;
 
 use async_trait::async_trait;
 
-use super::{ChunkUpload, Chunks, Clocks, PutOptions, Receipt, Result};
+use super::{
+    ChunkDownload, ChunkInfo, ChunkUpload, Chunks, Clocks, GetOptions, PutOptions, Receipt, Result,
+};
+use crate::runtime::random::Random;
+use crate::runtime::worker::Workers;
 
 /// Only this crate can name or make one, so only it can call the methods that take one.
 pub struct Private(pub(crate) ());
@@ -13,9 +18,87 @@ pub struct Private(pub(crate) ());
 /// A name stays held until this and all its clones are dropped.
 pub type Hold = Arc<dyn Send + Sync>;
 
+/// What keys are looked up for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    /// To answer a client from the records.
+    Describe,
+    /// To read the chunks' bytes too.
+    Download,
+    /// To prepare a write. This saves a cluster a commit, but a failover of its catalog may still
+    /// undo what was found. So no client may be told of it, except by the success of a write whose
+    /// batch has the lookup's [`Basis`].
+    Prepare,
+}
+
+/// Tells apart the runs of the servers of a cluster's catalog. A write that is based on a lookup is
+/// `ConditionFailed` if another server has taken over since. A pool has only the default.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Basis(pub(crate) u64);
+
+/// Some keys as they were at one instant.
+pub struct Lookup {
+    /// The chunk of each key, in the order in which they were asked for.
+    pub chunks: Vec<Option<Found>>,
+    /// Who has answered.
+    pub basis: Basis,
+}
+
+/// A chunk that has been looked up.
+#[derive(Clone)]
+pub struct Found {
+    /// What is recorded about it.
+    pub info: ChunkInfo,
+    /// Where its bytes are, if the back end would otherwise have to look it up again.
+    pub(crate) location: Option<Arc<dyn Location>>,
+}
+
+/// Where the bytes of one version of a chunk are.
+pub trait Location: Send + Sync {
+    fn download(&self, chunk: &ChunkInfo, range: Range<u64>) -> Box<dyn ChunkDownload>;
+}
+
+impl From<ChunkInfo> for Found {
+    fn from(info: ChunkInfo) -> Self {
+        Self {
+            info,
+            location: None,
+        }
+    }
+}
+
+impl Found {
+    /// Reads a range of this very version. It may be `ConditionFailed`, `NotFound` or `Aborted` if
+    /// the key has changed since.
+    pub async fn download(
+        &self,
+        backend: &dyn PrivateChunks,
+        range: Range<u64>,
+    ) -> Result<Box<dyn ChunkDownload>> {
+        let ChunkInfo {
+            key,
+            version,
+            length,
+            ..
+        } = &self.info;
+        let options = GetOptions::new()
+            .offset(range.start)
+            .length(range.end - range.start);
+        match &self.location {
+            Some(location) => {
+                Ok(location.download(&self.info, options.range_in(key, *version, *length)?))
+            }
+            None => backend.get_stream(key, options.if_version(*version)).await,
+        }
+    }
+}
+
 /// The calls on a back end's private keys.
 #[async_trait]
 pub trait PrivateChunks: Chunks {
+    /// Reads a few keys at one instant.
+    async fn look_up(&self, keys: &[&str], purpose: Purpose) -> Result<Lookup>;
+
     /// Starts a put of `length` bytes, whose attributes and conditions come at its end.
     async fn start_put(&self, key: &str, length: u64) -> Result<Box<dyn PrivateUpload>>;
 
@@ -30,6 +113,12 @@ pub trait PrivateChunks: Chunks {
 
     /// Sets the store's clock, durably. Locks end by it, so call this only through `s3::accept_clock`.
     async fn set_clock(&self, time: SystemTime) -> Result<()>;
+
+    /// The source of ids.
+    fn random(&self) -> &Random;
+
+    /// Background work that is run with these shows in the back end's status.
+    fn workers(&self) -> &Workers;
 }
 
 /// A put that keeps its bytes when it loses a race.

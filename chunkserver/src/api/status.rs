@@ -142,6 +142,36 @@ pub struct Status {
     pub erased_drives: Vec<DriveId>,
     /// How often each notable thing has happened. The names are for people, and may change.
     pub events: BTreeMap<String, u64>,
+    /// What each kind of background work is doing.
+    pub workers: Vec<WorkerStatus>,
+}
+
+/// One loop of background work.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct WorkerStatus {
+    /// What it does. The names are for people, and may change.
+    pub name: String,
+    /// What it is doing now.
+    pub state: WorkerState,
+    /// How many of its rounds have failed.
+    pub failures: u64,
+    /// Why its last round failed, if it did.
+    pub error: Option<String>,
+}
+
+/// What a loop of background work is doing.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum WorkerState {
+    /// It waits for work.
+    #[default]
+    Idle,
+    /// It is in a round.
+    Busy,
+    /// Its last round failed. It will try again.
+    Failing,
 }
 
 fn serialize_time<S: Serializer>(

@@ -10,8 +10,8 @@ use super::options::ClusterOptions;
 use super::status::{self, ClusterStatus};
 
 use super::view::Role;
-use crate::api::rules::ruled_out;
-use crate::wire::invalid;
+use crate::api::invalid;
+use crate::api::ruled_out;
 use crate::{Client, Condition, Error, ErrorKind, OnLoss, PutOptions, Result, limits};
 
 /// Accepting a catalog also passes the marks of nodes that are away, which may be a little ahead.

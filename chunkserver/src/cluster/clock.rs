@@ -10,7 +10,8 @@ use tokio::time::Instant;
 
 use super::catalog::Catalog;
 use super::node::away;
-use crate::api::clock::{RunningClock, from_micros, to_micros};
+use crate::api::clock::{from_micros, to_micros};
+use crate::runtime::clock::RunningClock;
 use crate::{Advice, Clocks, Result};
 
 const SAVE_INTERVAL: Duration = Duration::from_secs(10);

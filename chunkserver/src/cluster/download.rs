@@ -19,7 +19,7 @@ use super::names::BlobId;
 use super::node::away;
 use super::shared::Shared;
 use crate::api::Private;
-use crate::wire::lease::Lease;
+use crate::runtime::memory::Permit;
 use crate::{ChunkDownload, ChunkInfo, Result};
 
 /// How long a caller may take nothing while others wait for memory.
@@ -141,7 +141,7 @@ impl Feeder {
         &self,
         mut bytes: Bytes,
         left: &mut Range<u64>,
-        memory: Option<&Lease>,
+        memory: Option<&Permit>,
     ) -> Result<bool> {
         while !bytes.is_empty() {
             let permit = tokio::select! {

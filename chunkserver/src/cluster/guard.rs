@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::names::NodeId;
 use super::shared::Shared;
 use super::view::{Member, Role};
-use crate::api::rules::name_chunks;
+use crate::api::name_chunks;
 use crate::{OnLoss, Result};
 
 /// The search ends at this many chunks.

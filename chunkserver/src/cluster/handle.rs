@@ -20,7 +20,7 @@ use super::shared::Shared;
 use super::tasks::{self, survey::Survey};
 use super::transaction::{Scope, Transaction};
 use super::upload::Upload;
-use crate::api::rules::no_such_key;
+use crate::api::no_such_key;
 use crate::api::{Hold, Namespace, Position, Private, PrivateChunks, PrivateUpload};
 use crate::{
     Batch, ChunkDownload, ChunkInfo, ChunkUpload, Chunks, Clocks, Condition, DeleteOptions,
@@ -234,6 +234,26 @@ impl Chunks for Cluster {
 
 #[async_trait]
 impl PrivateChunks for Cluster {
+    async fn look_up(&self, keys: &[&str], _: crate::api::Purpose) -> Result<crate::api::Lookup> {
+        let bytes = Vec::from_iter(keys.iter().map(|key| key.as_bytes()));
+        let sql = "select * from chunks where key = any($1)";
+        let rows = self.shared.catalog.read(sql, &[&bytes]).await?;
+        let found = Vec::from_iter(rows.iter().map(chunks::info));
+        let find = |key: &&str| Some(found.iter().find(|info| info.key == *key)?.clone().into());
+        Ok(crate::api::Lookup {
+            chunks: keys.iter().map(find).collect(),
+            basis: Default::default(),
+        })
+    }
+
+    fn random(&self) -> &crate::runtime::random::Random {
+        &self.shared.random
+    }
+
+    fn workers(&self) -> &crate::runtime::worker::Workers {
+        &self.shared.workers
+    }
+
     async fn start_put(&self, key: &str, length: u64) -> Result<Box<dyn PrivateUpload>> {
         Ok(self.upload(
             key,

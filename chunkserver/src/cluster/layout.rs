@@ -10,7 +10,7 @@ use chunkserver_ec::{Codec, crc32c, crc32c_append, crc32c_combine};
 use prost::Message;
 
 use super::names::BlobId;
-use crate::wire::FRAME_BYTES;
+use crate::grpc::messages::FRAME_BYTES;
 use crate::{Attributes, Error, ErrorKind, Result};
 
 /// A full cell is one frame.

@@ -4,7 +4,7 @@ use std::fmt;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use crate::wire::invalid;
+use crate::api::invalid;
 use crate::{ClientOptions, Result};
 
 /// A lease must be stored before the blobs that it keeps can go.

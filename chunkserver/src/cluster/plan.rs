@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 
 use super::catalog::chunks::Stored;
 use super::extents::{Extent, Extents, Prefixes};
-use crate::api::rules::{self, no_such_key};
+use crate::api::no_such_key;
 use crate::api::{Namespace, Operation, Part, Position};
+use crate::meta as rules;
 use crate::{Attributes, Batch, Compose, Condition, Error, ErrorKind, PutOptions, Result};
 
 /// A write that would leave more extents waits for the chunk to be rewritten.
@@ -52,10 +53,13 @@ impl Before {
         for (index, operation) in batch.operations.iter().enumerate() {
             let change = match operation {
                 Operation::Check(key, condition) => self.check(key, *condition).map(|_| None),
-                Operation::CheckEmpty(prefix) => self
-                    .within_prefixes
-                    .get(prefix)
-                    .map_or(Ok(None), |key| Err(rules::not_empty(prefix, key))),
+                Operation::CheckEmpty(prefix) => {
+                    self.within_prefixes.get(prefix).map_or(Ok(None), |key| {
+                        Err(crate::api::ruled_out(format!(
+                            "the prefix {prefix:?} is not empty: it has {key:?}"
+                        )))
+                    })
+                }
                 Operation::Delete(key, condition) => self.check(key, *condition).map(|old| {
                     old.map(|_| Change {
                         key: key.clone(),

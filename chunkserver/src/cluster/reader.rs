@@ -12,7 +12,7 @@ use tokio::time::{Instant, timeout};
 
 use super::layout::{Cell, Footer, Layout};
 use super::node::{Node, away};
-use crate::client::Download;
+use crate::grpc::client::Download;
 use crate::{Error, ErrorKind, GetOptions, Result};
 
 /// A shard is late once the waits for it exceed this, plus twice those for a typical shard.

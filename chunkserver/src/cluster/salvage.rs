@@ -200,7 +200,7 @@ impl Salvageable for Salvage {
             Some((_, extents)) => stream::iter(extents.as_slice().to_vec())
                 .flat_map(|extent| self.read_extent(extent))
                 .boxed(),
-            None => stream::iter([Err(crate::api::rules::no_such_key(&chunk.key))]).boxed(),
+            None => stream::iter([Err(crate::api::no_such_key(&chunk.key))]).boxed(),
         }
     }
 

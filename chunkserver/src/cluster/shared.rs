@@ -15,7 +15,7 @@ use super::names::{self, BlobId, Names};
 use super::options::ClusterOptions;
 use super::reader::{Reader, Source};
 use super::view::View;
-use crate::wire::lease::{Lease, Pool};
+use crate::runtime::memory::{Budget, Permit};
 use crate::{Error, ErrorKind, Result};
 
 /// What a stream to or from a node may hold: its HTTP/2 window, and some cells.
@@ -25,10 +25,12 @@ pub struct Shared {
     pub options: ClusterOptions,
     pub catalog: Catalog,
     pub names: Names,
+    pub random: crate::runtime::random::Random,
+    pub workers: crate::runtime::worker::Workers,
     pub leases: Leases,
     pub clock: ClusterClock,
     view: Mutex<Arc<View>>,
-    memory: Pool,
+    memory: Budget,
     /// When background work may read again.
     paced_until: Mutex<Instant>,
 }
@@ -43,7 +45,9 @@ impl Shared {
         Self {
             leases: Leases::new(options.lease_time()),
             view: Mutex::default(),
-            memory: Pool::new(options.memory_budget.min(1 << 40) as usize),
+            random: Default::default(),
+            workers: Default::default(),
+            memory: Budget::for_streams(options.memory_budget.min(1 << 40) as usize),
             paced_until: Mutex::new(Instant::now()),
             options,
             catalog,
@@ -61,13 +65,13 @@ impl Shared {
     }
 
     /// Waits for the memory to write or read `length` bytes of a blob.
-    pub async fn memory_for(&self, length: u64) -> Lease {
+    pub async fn memory_for(&self, length: u64) -> Permit {
         let view = self.view();
         let most = (view.data_shards + view.parity_shards) * STREAM_BYTES;
         // Parity and the copies on their way multiply the bytes.
         let factor = 3 * (1 + view.parity_shards as u64);
         self.memory
-            .lease(length.saturating_mul(factor).min(most as u64) as usize)
+            .take_for_stream(length.saturating_mul(factor).min(most as u64) as usize)
             .await
     }
 

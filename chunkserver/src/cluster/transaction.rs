@@ -16,8 +16,8 @@ use super::names::BlobId;
 use super::plan::{Before, Change, Draft};
 use super::shared::Shared;
 use super::writer::{MIRRORED_BYTES_MAX, NewBlob};
+use crate::api::invalid;
 use crate::api::{Namespace, Operation, Part};
-use crate::wire::invalid;
 use crate::{Batch, ChunkInfo, Error, ErrorKind, Result};
 
 /// As many as the table `totals` has rows.

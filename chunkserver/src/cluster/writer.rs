@@ -15,7 +15,7 @@ use super::names::{NodeId, random_id};
 use super::node::{Node, away};
 use super::reader::Reader;
 use super::shared::Shared;
-use crate::client::Upload;
+use crate::grpc::client::Upload;
 use crate::{Condition, Error, ErrorKind, Lifetime, PutOptions, Result};
 
 /// A blob that is no longer than this is mirrored, so that reading it takes one seek.

@@ -3,7 +3,7 @@
 use glob::Pattern;
 use s3s::path::check_bucket_name;
 
-use crate::wire::invalid;
+use crate::api::invalid;
 
 /// All that a bucket's name may hold. The first ones may stand anywhere in it.
 const NAME_CHARACTERS: &str = "abcdefghijklmnopqrstuvwxyz0123456789-.";

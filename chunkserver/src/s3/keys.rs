@@ -11,7 +11,8 @@ use serde::de::IntoDeserializer;
 use serde::{Deserialize, Deserializer};
 
 use super::error::Result;
-use crate::wire::{credentials, invalid};
+use crate::api::invalid;
+use crate::runtime::credentials;
 
 /// Each role includes those before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]

@@ -12,8 +12,8 @@ use tokio_rustls::rustls::ServerConfig;
 use tokio_rustls::rustls::server::WebPkiClientVerifier;
 
 use super::ServerOptions;
-use crate::wire::credentials::{self, Token};
-use crate::wire::invalid;
+use crate::grpc::messages::invalid;
+use crate::runtime::credentials::{self, Token};
 use crate::{Error, ErrorKind, Result};
 
 /// What a caller may do. Each role includes the lesser ones: monitor, read, write, admin.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::api::{Private, PrivateChunks};
-use crate::wire::invalid;
+use crate::grpc::messages::invalid;
 use crate::{Chunks, Error, ErrorKind, Result, Status, Store};
 
 #[derive(Clone)]

@@ -9,9 +9,9 @@ use super::inbound::{Inbound, SMALL_BYTES_MAX, malformed};
 use super::outbound::{self, Outbound};
 use super::{Context, relay};
 use crate::api::Position;
+use crate::grpc::messages::{edit, invalid};
 use crate::limits::{BATCH_BYTES_MAX, BATCH_OPERATIONS_MAX, BATCH_PARTS_MAX};
-use crate::wire::lease::Lease;
-use crate::wire::{edit, invalid};
+use crate::runtime::memory::Permit;
 use crate::{Error, PutOptions, Result};
 
 /// The most that a batch within the limits takes on the wire, unless its names are tiny.
@@ -19,7 +19,7 @@ const MESSAGE_BYTES_MAX: usize = 2 * BATCH_BYTES_MAX;
 /// A decoded operation, source or attribute takes up to this much besides its text.
 const ITEM_BYTES: usize = 256;
 const ATTRIBUTES_MAX: usize = 32 * BATCH_OPERATIONS_MAX;
-/// A batch that needs no more memory than this needs no lease.
+/// A batch that needs no more memory than this needs no permit.
 const UNLEASED_BYTES_MAX: usize = 32 << 10;
 
 /// Paths of field numbers: in a `WriteRequest`, and then in a `BatchRequest`.
@@ -38,7 +38,7 @@ pub(super) async fn serve(
     outbound: &mut Outbound,
 ) -> Result<()> {
     let work = async {
-        let (message, _lease) = read(context, &mut inbound, &[]).await?;
+        let (message, _permit) = read(context, &mut inbound, &[]).await?;
         let batch = edit::decode_batch(pb::BatchRequest::decode(message).map_err(malformed)?)?;
         context.chunks.batch(batch).await
     };
@@ -53,21 +53,21 @@ pub(super) fn no_header() -> Error {
 pub(super) async fn read_write_header(
     context: &Context,
     inbound: &mut Inbound,
-) -> Result<(Header, Option<Lease>)> {
-    let (message, lease) = read(context, inbound, HEADER_BATCH).await?;
+) -> Result<(Header, Option<Permit>)> {
+    let (message, permit) = read(context, inbound, HEADER_BATCH).await?;
     let header = FirstRequest::decode(message).map_err(malformed)?.header;
     Ok((
         edit::decode_write_header(header.ok_or_else(no_header)?)?,
-        lease,
+        permit,
     ))
 }
 
-/// Reads a message that holds a batch at the path `batch`, and leases the memory to decode it.
+/// Reads a message that holds a batch at the path `batch`, and permits the memory to decode it.
 async fn read(
     context: &Context,
     inbound: &mut Inbound,
     batch: &[u32],
-) -> Result<(Bytes, Option<Lease>)> {
+) -> Result<(Bytes, Option<Permit>)> {
     let length = inbound
         .next_length()
         .await?
@@ -75,10 +75,10 @@ async fn read(
     let (message, _arrived) = match length {
         0..=SMALL_BYTES_MAX => (inbound.exactly(length).await?, None),
         _ if length <= MESSAGE_BYTES_MAX => {
-            let lease = context.memory.stripes.lease(length).await;
+            let permit = context.memory.stripes.take_for_stream(length).await;
             (
-                inbound.assemble(BytesMut::new(), length, &lease).await?,
-                Some(lease),
+                inbound.assemble(BytesMut::new(), length, &permit).await?,
+                Some(permit),
             )
         }
         _ => {
@@ -105,7 +105,10 @@ async fn read(
     let bytes = 2 * length + ITEM_BYTES * counts.iter().map(|(count, ..)| count).sum::<usize>();
     Ok(match bytes {
         ..=UNLEASED_BYTES_MAX => (message, None),
-        _ => (message, Some(context.memory.batches.lease(bytes).await)),
+        _ => (
+            message,
+            Some(context.memory.batches.take_for_stream(bytes).await),
+        ),
     })
 }
 
@@ -119,15 +122,15 @@ pub(super) async fn reply(
     let mut bytes = outbound::prefix(length, length);
     message.encode(&mut bytes).expect("a vector grows");
     drop(message);
-    let lease = match length {
+    let permit = match length {
         ..=SMALL_BYTES_MAX => None,
         _ => Some(
             outbound
-                .unless_cancelled(context.memory.listings.lease(length))
+                .unless_cancelled(context.memory.listings.take_for_stream(length))
                 .await?,
         ),
     };
-    relay::send(context, bytes.into(), lease.as_ref(), &mut 0, outbound).await
+    relay::send(context, bytes.into(), permit.as_ref(), &mut 0, outbound).await
 }
 
 /// A `WriteRequest` in which no other part is decoded.

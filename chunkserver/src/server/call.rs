@@ -16,7 +16,7 @@ use super::method::{Handling, Method};
 use super::outbound::{Outbound, Outgoing};
 use super::protocol::{self, Compression};
 use super::{Context, batch, read, relay, write};
-use crate::wire::error::to_status;
+use crate::grpc::messages::error::to_status;
 use crate::{Error, ErrorKind, Result};
 
 /// The client of a connection.

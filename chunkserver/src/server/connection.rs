@@ -20,7 +20,7 @@ use super::call::Caller;
 use super::listener::{self, HANDSHAKE_TIMEOUT, Io, Peer};
 use super::outbound::Outgoing;
 use super::{Context, call};
-use crate::wire::HTTP2_FRAME_BYTES_MAX;
+use crate::grpc::messages::HTTP2_FRAME_BYTES_MAX;
 
 const HEADER_BYTES_MAX: u32 = 16 << 10;
 /// How much h2 may spend on keeping tiny frames, such as log lines, while their stream waits.

@@ -7,11 +7,11 @@ use h2::RecvStream;
 use tokio::time::timeout;
 
 use super::protocol::Compression;
-use crate::wire::lease::Lease;
-use crate::wire::{PREFIX_BYTES, invalid};
+use crate::grpc::messages::{PREFIX_BYTES, invalid};
+use crate::runtime::memory::Permit;
 use crate::{Error, ErrorKind, Result, limits};
 
-/// The longest message that is assembled without a lease. Every valid message other than a
+/// The longest message that is assembled without a permit. Every valid message other than a
 /// frame, a stripe or a batch is far shorter.
 pub(super) const SMALL_BYTES_MAX: usize = 16 << 10;
 
@@ -79,14 +79,14 @@ impl Inbound {
         &mut self,
         mut message: BytesMut,
         length: usize,
-        lease: &Lease,
+        permit: &Permit,
     ) -> Result<Bytes> {
         message.reserve(length - message.len());
         while message.len() < length {
             tokio::select! {
                 biased;
                 piece = self.some(length - message.len()) => message.extend_from_slice(&piece?),
-                error = lease.forfeited(message.len()) => return Err(error),
+                error = permit.forfeited(message.len()) => return Err(error),
             }
         }
         Ok(message.freeze())

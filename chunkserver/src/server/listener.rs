@@ -15,7 +15,7 @@ use tokio_rustls::TlsAcceptor;
 
 use super::activity::Activity;
 use super::{Context, ServerOptions};
-use crate::wire::invalid;
+use crate::grpc::messages::invalid;
 use crate::{Error, ErrorKind, Result};
 
 pub(super) const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);

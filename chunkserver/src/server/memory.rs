@@ -3,9 +3,9 @@
 //! | Share of the budget | Holds | Bounded by |
 //! |---|---|---|
 //! | 1/10 | bytes that are received and not yet taken, or queued and not yet sent | [`Windows`] |
-//! | 1/16 | stripes, signed chunks and XML, which can be verified only whole | a [`Pool`] |
-//! | 1/64 | listings on their way out | a [`Pool`] |
-//! | 1/64 | large batches, decoded XML, and their replies | a [`Pool`] |
+//! | 1/16 | stripes, signed chunks and XML, which can be verified only whole | a [`Budget`] |
+//! | 1/64 | listings on their way out | a [`Budget`] |
+//! | 1/64 | large batches, decoded XML, and their replies | a [`Budget`] |
 //!
 //! Data frames need no pool: they pass through in both directions without being assembled.
 
@@ -16,21 +16,19 @@ use std::time::Duration;
 use tokio::sync::watch;
 use tokio::time::sleep;
 
-use crate::wire::chunk::LISTING_BYTES_MAX;
-use crate::wire::lease::Pool;
+use crate::grpc::messages::chunk::LISTING_BYTES_MAX;
+use crate::runtime::memory::Budget;
 
 /// The stream windows to choose from. A window that shrinks does not take back what has already
 /// been sent, so each size but the last has its own quarter of the memory.
 const WINDOWS_BYTES: [u32; 5] = [2 << 20, 512 << 10, 128 << 10, 32 << 10, 16 << 10];
 const WINDOW_GROWTH_INTERVAL: Duration = Duration::from_millis(250);
-/// How long a client may leave a listing unread while others wait for its memory.
-const READER_PAUSE_MAX: Duration = Duration::from_secs(2);
 
 pub(super) struct Memory {
     pub windows: Arc<Windows>,
-    pub stripes: Pool,
-    pub listings: Pool,
-    pub batches: Pool,
+    pub stripes: Budget,
+    pub listings: Budget,
+    pub batches: Budget,
 }
 
 impl Memory {
@@ -38,10 +36,9 @@ impl Memory {
         let budget = budget_bytes.min(1 << 40) as usize;
         Self {
             windows: Arc::new(Windows::new(budget / 10)),
-            stripes: Pool::new((budget / 16).max(message_bytes_max)),
-            listings: Pool::new((budget / 64).max(2 * LISTING_BYTES_MAX))
-                .pause_max(READER_PAUSE_MAX),
-            batches: Pool::new(budget / 64),
+            stripes: Budget::for_streams((budget / 16).max(message_bytes_max)),
+            listings: Budget::for_streams((budget / 64).max(2 * LISTING_BYTES_MAX)),
+            batches: Budget::for_streams(budget / 64),
         }
     }
 }

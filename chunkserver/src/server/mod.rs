@@ -54,7 +54,7 @@ use tonic::service::Routes;
 use tonic_health::ServingStatus;
 use tonic_health::server::HealthReporter;
 
-use crate::wire::stripe;
+use crate::grpc::messages::stripe;
 use crate::{Chunks, Result, Store};
 
 /// Where a server listens unless told otherwise.

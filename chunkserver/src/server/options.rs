@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::{DEFAULT_ADDRESS, Role};
 use crate::Result;
-use crate::wire::invalid;
+use crate::grpc::messages::invalid;
 
 /// Options of [`Server::bind`](super::Server::bind). By default it listens on loopback, and lets
 /// in only root and the user that it runs as.

@@ -16,7 +16,7 @@ use tokio::time::timeout;
 
 use super::inbound;
 use super::memory::Seat;
-use crate::wire::PREFIX_BYTES;
+use crate::grpc::messages::PREFIX_BYTES;
 use crate::{Error, Result};
 
 /// Enough that the socket has one to write while the next is made. An open window alone is no

@@ -8,7 +8,7 @@ use http::{HeaderMap, HeaderValue};
 use tonic::Status;
 
 use crate::Result;
-use crate::wire::invalid;
+use crate::grpc::messages::invalid;
 
 pub(super) fn check_content_type(headers: &HeaderMap) -> Result<()> {
     let value = headers

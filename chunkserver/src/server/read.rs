@@ -17,7 +17,7 @@ use super::inbound::{Inbound, malformed};
 use super::outbound::{self, Outbound, Room};
 use crate::Result;
 use crate::api::Private;
-use crate::wire::{FRAME_BYTES, chunk};
+use crate::grpc::messages::{FRAME_BYTES, chunk};
 
 /// How long a reader may take nothing before it counts as stalled.
 const STALL: Duration = Duration::from_millis(100);

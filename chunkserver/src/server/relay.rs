@@ -13,9 +13,9 @@ use super::Context;
 use super::inbound::{self, Inbound};
 use super::method::Handling;
 use super::outbound::{self, Outbound};
-use crate::wire::chunk::LISTING_BYTES_MAX;
-use crate::wire::error::to_status;
-use crate::wire::lease::Lease;
+use crate::grpc::messages::chunk::LISTING_BYTES_MAX;
+use crate::grpc::messages::error::to_status;
+use crate::runtime::memory::Permit;
 use crate::{Error, ErrorKind, Result};
 
 pub(super) async fn serve(
@@ -27,10 +27,10 @@ pub(super) async fn serve(
 ) -> Result<Status> {
     let exchange = async {
         let first = inbound.next_small().await?;
-        let lease = match handling {
+        let permit = match handling {
             Handling::Listing => {
-                let lease = context.memory.listings.lease(LISTING_BYTES_MAX);
-                Some(outbound.unless_cancelled(lease).await?)
+                let permit = context.memory.listings.take_for_stream(LISTING_BYTES_MAX);
+                Some(outbound.unless_cancelled(permit).await?)
             }
             _ => None,
         };
@@ -43,7 +43,7 @@ pub(super) async fn serve(
         if response.headers().contains_key(Status::GRPC_STATUS) {
             return status(response.headers());
         }
-        reply(context, response.into_body(), lease, outbound).await
+        reply(context, response.into_body(), permit, outbound).await
     };
     let open_ended = matches!(handling, Handling::OpenEnded | Handling::Dialogue);
     tokio::select! {
@@ -73,7 +73,7 @@ fn body(first: Option<Bytes>, rest: Option<Inbound>) -> Body {
 async fn reply(
     context: &Context,
     mut body: Body,
-    mut lease: Option<Lease>,
+    mut permit: Option<Permit>,
     outbound: &mut Outbound,
 ) -> Result<Status> {
     let mut sent_bytes = 0;
@@ -83,33 +83,33 @@ async fn reply(
             Ok(Err(frame)) => return status(&frame.into_trailers().unwrap_or_default()),
             Err(status) => return Ok(status),
         };
-        if let Some(lease) = lease.as_mut().filter(|_| sent_bytes == 0) {
-            lease.keep_for_reply(data.len());
+        if let Some(permit) = permit.as_mut().filter(|_| sent_bytes == 0) {
+            permit.keep_for_reply(data.len());
         }
-        send(context, data, lease.as_ref(), &mut sent_bytes, outbound).await?;
+        send(context, data, permit.as_ref(), &mut sent_bytes, outbound).await?;
     }
     status(&HeaderMap::new())
 }
 
-/// Sends part of a reply as fast as the client takes it. `sent_bytes` counts under the lease.
+/// Sends part of a reply as fast as the client takes it. `sent_bytes` counts under the permit.
 pub(super) async fn send(
     context: &Context,
     mut data: Bytes,
-    lease: Option<&Lease>,
+    permit: Option<&Permit>,
     sent_bytes: &mut usize,
     outbound: &mut Outbound,
 ) -> Result<()> {
     while !data.is_empty() {
         let wanted_bytes = data.len().min(context.memory.windows.current() as usize);
-        let room = match lease {
+        let room = match permit {
             None => outbound.room(wanted_bytes).await?,
-            Some(lease) => tokio::select! {
+            Some(permit) => tokio::select! {
                 biased;
                 room = outbound.room(wanted_bytes) => room?,
-                error = lease.forfeited(*sent_bytes) => return Err(error),
+                error = permit.forfeited_by_reader(*sent_bytes) => return Err(error),
             },
         };
-        // A slice would keep the whole reply alive after its lease has ended.
+        // A slice would keep the whole reply alive after its permit has ended.
         let piece = Bytes::copy_from_slice(&data.split_to(room.bytes.min(wanted_bytes)));
         *sent_bytes += piece.len();
         outbound.send(room, Bytes::new(), piece)?;

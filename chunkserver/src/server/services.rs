@@ -15,8 +15,8 @@ use tonic_health::pb::health_server::HealthServer;
 use tonic_health::server::{HealthReporter, HealthService};
 
 use super::backend::Backend;
-use crate::wire::error::to_status;
-use crate::wire::{admin, chunk, edit, invalid};
+use crate::grpc::messages::error::to_status;
+use crate::grpc::messages::{admin, chunk, edit, invalid};
 use crate::{Chunks, DeleteOptions, DriveChange, DriveId, OnLoss, Result, Store};
 
 type Reply<T> = tonic::Result<Response<T>>;

@@ -15,7 +15,9 @@ use super::inbound::{Inbound, SMALL_BYTES_MAX, malformed, not_small};
 use super::method::Handling;
 use super::outbound::Outbound;
 use crate::api::Position;
-use crate::wire::{FRAME_DATA_TAG, REQUEST_FRAME_TAG, check_crc, chunk, edit, invalid, stripe};
+use crate::grpc::messages::{
+    FRAME_DATA_TAG, REQUEST_FRAME_TAG, check_crc, chunk, edit, invalid, stripe,
+};
 use crate::{ChunkUpload, Receipt, Result};
 
 /// The first byte of an upload's stripe: the field's number, then wire type 2.
@@ -30,16 +32,16 @@ pub(super) async fn serve(
     outbound: &mut Outbound,
 ) -> Result<()> {
     let work = async {
-        let (header, lease) = match handling {
+        let (header, permit) = match handling {
             Handling::Write => batch::read_write_header(context, &mut inbound).await?,
             _ => (read_header(handling, &mut inbound).await?, None),
         };
-        match lease {
+        match permit {
             // The batch stays in memory for as long as the upload takes.
-            Some(lease) => tokio::select! {
+            Some(permit) => tokio::select! {
                 biased;
                 receipt = receive(context, header, inbound) => receipt,
-                error = lease.outstayed() => Err(error),
+                error = permit.outstayed() => Err(error),
             },
             None => receive(context, header, inbound).await,
         }
@@ -200,8 +202,8 @@ impl Writer<'_> {
     }
 
     async fn assemble(&mut self, message: BytesMut, length: usize) -> Result<()> {
-        let lease = self.context.memory.stripes.lease(length).await;
-        let message = self.inbound.assemble(message, length, &lease).await?;
+        let permit = self.context.memory.stripes.take_for_stream(length).await;
+        let message = self.inbound.assemble(message, length, &permit).await?;
         let outline = Outline::decode(message.clone()).map_err(malformed)?;
         if outline.header.is_some() || outline.end.is_some() {
             return Err(not_small(length));

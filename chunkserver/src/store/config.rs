@@ -5,7 +5,7 @@ use std::path::Path;
 use chunkserver_ec::Codec;
 use tokio::time::Instant;
 
-use super::clock::{HostClock, PoolClock};
+use super::clock::PoolClock;
 use super::errors::invalid;
 use super::options::Settings;
 use crate::Result;
@@ -13,6 +13,7 @@ use crate::api::clock::to_micros;
 use crate::device::BLOCK_BYTES;
 use crate::format::HEADER_BYTES;
 use crate::limits::{SHARD_BYTES_MAX, SHARDS_MAX};
+use crate::runtime::clock::HostClock;
 
 /// The longest failure domain or serial number in the drive table.
 pub const LABEL_BYTES_MAX: usize = 64;

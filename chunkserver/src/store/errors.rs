@@ -1,11 +1,7 @@
 //! Errors that several parts of the store return.
 
-pub use crate::api::rules::{no_such_key, ruled_out};
+pub(super) use crate::api::{invalid, no_such_key, ruled_out};
 use crate::{DriveId, Error, ErrorKind};
-
-pub fn invalid(message: String) -> Error {
-    Error::new(ErrorKind::InvalidArgument, message)
-}
 
 pub fn closed() -> Error {
     Error::new(ErrorKind::Unavailable, "the store is shutting down")

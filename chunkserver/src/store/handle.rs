@@ -8,7 +8,7 @@ use bytes::Bytes;
 use futures::FutureExt;
 
 use super::chunk::Chunk;
-use super::engine::{Engine, KeyRange};
+use super::engine::Engine;
 use super::errors::{closed, no_such_key};
 use super::holds::Holds;
 use super::journal::View;
@@ -18,8 +18,13 @@ use super::read::{Download, Purpose};
 use super::shared::Shared;
 use super::tasks::{admin, scrub};
 use super::write::{self, Upload};
-use crate::api::{Hold, Namespace, Position, Private, PrivateChunks, PrivateUpload};
+use crate::api::{
+    self, Basis, Hold, Lookup, Namespace, Position, Private, PrivateChunks, PrivateUpload,
+};
 use crate::device::DriveSource;
+use crate::meta::KeyRange;
+use crate::runtime::random::Random;
+use crate::runtime::worker::Workers;
 use crate::{
     Batch, ChunkDownload, ChunkInfo, ChunkUpload, Chunks, Clocks, DeleteOptions, Deletion,
     DriveChange, DriveId, FlushToken, GetOptions, ListOptions, OnLoss, Page, PoolId, PoolInfo,
@@ -223,6 +228,7 @@ impl Store {
             reads,
             writes,
             memory_used_bytes: shared.memory.used_in_all(),
+            workers: shared.workers.statuses(),
             ..status
         })
     }
@@ -380,8 +386,7 @@ impl Chunks for Store {
     }
 
     async fn delete_some(&self, prefix: &str, after: Option<&str>) -> Result<Deletion> {
-        let namespace = self.namespace;
-        write::delete_some(self.shared(), KeyRange { namespace, prefix }, after).await
+        write::delete_some(self.shared(), KeyRange::new(self.namespace, prefix), after).await
     }
 
     async fn batch(&self, batch: Batch) -> Result<Vec<ChunkInfo>> {
@@ -398,6 +403,18 @@ impl Chunks for Store {
 
 #[async_trait]
 impl PrivateChunks for Store {
+    async fn look_up(&self, keys: &[&str], _: api::Purpose) -> Result<Lookup> {
+        keys.iter()
+            .try_for_each(|key| self.namespace.check_key(key))?;
+        self.step(|engine| {
+            let find = |key: &&str| Some(engine.stat(key)?.into_info().into());
+            Ok(Lookup {
+                chunks: keys.iter().map(find).collect(),
+                basis: Basis::default(),
+            })
+        })
+    }
+
     async fn start_put(&self, key: &str, length: u64) -> Result<Box<dyn PrivateUpload>> {
         Ok(Box::new(
             Self::put_stream(self, key, PutOptions::new().length_hint(length)).await?,
@@ -419,5 +436,13 @@ impl PrivateChunks for Store {
     async fn set_clock(&self, time: SystemTime) -> Result<()> {
         self.shared().config.clock.set(time);
         self.checkpoint().await
+    }
+
+    fn random(&self) -> &Random {
+        &self.shared().random
+    }
+
+    fn workers(&self) -> &Workers {
+        &self.shared().workers
     }
 }

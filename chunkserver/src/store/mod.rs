@@ -9,7 +9,6 @@ mod events;
 mod hold_timer;
 mod holds;
 mod ids;
-mod memory;
 mod quorum;
 mod root_zones;
 mod task_set;

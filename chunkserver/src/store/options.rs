@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 
 use zone_alloc::{Allocator, Fill};
 
-use super::clock::HostClock;
+use crate::runtime::clock::HostClock;
 
 /// Options of [`Store::format`](crate::Store::format). The default is 6+2.
 #[derive(Clone, Debug)]

@@ -21,20 +21,24 @@ use super::config::PoolConfig;
 use super::engine::{Effects, Engine};
 use super::errors::closed;
 use super::events::Events;
-use super::memory::{Memory, Use};
 use super::pool::{Pool, SealedStripe};
 use super::stripe::encode;
 use super::task_set::TaskSet;
 use crate::device::DriveSource;
 use crate::format::Kind;
 use crate::queue::QueueContext;
+use crate::runtime::memory::{Budget, Use};
+use crate::runtime::random::Random;
+use crate::runtime::worker::Workers;
 use crate::{Error, RequestStats, Result};
 
 pub struct Shared {
     pub config: Arc<PoolConfig>,
     pub events: Events,
-    pub memory: Memory,
+    pub memory: Budget,
     pub tasks: TaskSet,
+    pub workers: Workers,
+    pub random: Random,
     pub source: Box<dyn DriveSource>,
     pub queues: Arc<QueueContext>,
     /// The memory of clients' stripes that are on their way to the drives.
@@ -73,7 +77,9 @@ impl Shared {
         let config = pool.config().clone();
         let engine = Engine::new(pool, events.clone(), tasks.stop.clone());
         Arc::new(Self {
-            memory: Memory::new(config.memory_budget, queues.progressed.clone()),
+            memory: Budget::new(config.memory_budget, queues.progressed.clone()),
+            workers: Workers::default(),
+            random: Random::new(config.settings.seed),
             config,
             events,
             tasks,

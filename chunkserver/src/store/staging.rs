@@ -9,7 +9,7 @@ use zone_alloc::Buffer;
 
 use crate::device::AlignedBuf;
 use crate::format::CRC_BLOCK_BYTES;
-use crate::store::memory::Permit;
+use crate::runtime::memory::Permit;
 use crate::store::stripe::Piece;
 
 /// The buffer that is being filled.
@@ -127,14 +127,14 @@ impl Staging {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::store::memory::{Memory, Use};
+    use crate::runtime::memory::{Budget, Use};
 
     #[test]
     fn the_crcs_of_blocks_and_pieces_are_right_however_the_bytes_arrive() {
         let data: Vec<u8> = (0..5 * CRC_BLOCK_BYTES + 9)
             .map(|at| (at % 251) as u8)
             .collect();
-        let permit = || Memory::new(0, Arc::default()).overdraw(Use::Write, 0);
+        let permit = || Budget::new(0, Arc::default()).overdraw(Use::Write, 0);
         for step in [1000, CRC_BLOCK_BYTES, CRC_BLOCK_BYTES + 1, usize::MAX] {
             let mut partial = Partial::new(0, 100_000, permit());
             while partial.filled < data.len() {

@@ -5,7 +5,7 @@ use tokio_postgres::Row;
 
 use super::Catalog;
 use crate::api::Namespace;
-use crate::api::rules::no_such_key;
+use crate::api::no_such_key;
 use crate::cluster::extents::Extents;
 use crate::{Attributes, ChunkInfo, ListOptions, Page, Result, Version};
 

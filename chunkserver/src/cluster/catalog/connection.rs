@@ -19,8 +19,9 @@ use tokio_rustls::rustls::ClientConfig;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::doubt::{DOUBT, Mark};
+use crate::api::invalid;
 use crate::cluster::options::ClusterOptions;
-use crate::wire::{credentials, invalid};
+use crate::runtime::credentials;
 use crate::{Error, ErrorKind, Result};
 
 pub type Params<'a> = &'a [&'a (dyn ToSql + Sync)];

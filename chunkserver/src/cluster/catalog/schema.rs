@@ -1,7 +1,7 @@
 //! Making the catalog's tables, and bringing them up to date.
 
 use super::{Catalog, Session};
-use crate::api::rules::ruled_out;
+use crate::api::ruled_out;
 use crate::{Error, ErrorKind, Result};
 
 /// Each makes the next version from the one before.

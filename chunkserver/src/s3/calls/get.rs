@@ -14,13 +14,13 @@ use super::describe::{CONTENT_HEADERS, storage_class};
 use super::list::{checksum_type, page_limit};
 use super::lock::hold_name;
 use super::{Call, expiration, range};
+use crate::grpc::messages::FRAME_BYTES;
 use crate::s3::checksum::{Checksum, with_checksum};
 use crate::s3::error::{Refusal, Result};
 use crate::s3::model::names::ObjectName;
 use crate::s3::model::parts::Part;
 use crate::s3::model::reading::{Opened, Reading};
 use crate::s3::model::record::timestamp;
-use crate::wire::FRAME_BYTES;
 
 /// What a get and a head both ask.
 struct Read {

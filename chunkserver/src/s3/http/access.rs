@@ -11,10 +11,10 @@ use s3s::host::{S3Host, VirtualHost};
 use super::exchange::Shape::{self, Completion, Listing, Plain, Upload};
 use super::exchange::{Exchange, Resources};
 use super::rule::Rule;
+use crate::grpc::messages::chunk::LISTING_BYTES_MAX;
 use crate::s3::calls::Received;
 use crate::s3::error::Result;
 use crate::s3::keys::Role::{self, Admin, Append, Read, Write};
-use crate::wire::chunk::LISTING_BYTES_MAX;
 
 const READ_PARAMETERS: &str = "versionId partNumber response-cache-control response-content-disposition \
     response-content-encoding response-content-language response-content-type response-expires";
@@ -185,8 +185,8 @@ impl S3Access for Access {
             .cloned()
             .unwrap_or_default();
         if self.admit(context, &exchange)? == Listing {
-            let lease = self.0.listings.lease(LISTING_BYTES_MAX).await;
-            exchange.0.lock().lease = Some(lease);
+            let permit = self.0.listings.take_for_stream(LISTING_BYTES_MAX).await;
+            exchange.0.lock().permit = Some(permit);
         }
         Ok(())
     }

@@ -79,7 +79,7 @@ pub(super) fn guard(
     Body::http_body_unsync(StreamBody::new(frames).boxed_unsync())
 }
 
-/// Reads a document whole, checks its digests, and leases the memory to decode it.
+/// Reads a document whole, checks its digests, and permits the memory to decode it.
 async fn read_xml(
     mut raw: Raw,
     mut headers: HeaderMap,
@@ -102,12 +102,12 @@ async fn read_xml(
         MaxMessageLengthExceeded,
         "the XML has {length} bytes; the limit is {XML_BYTES_MAX}"
     );
-    let lease = match length {
+    let permit = match length {
         ..=UNLEASED_BYTES_MAX => None,
-        _ => Some(resources.bodies.lease(length).await),
+        _ => Some(resources.bodies.take_for_stream(length).await),
     };
     let xml = raw
-        .assemble(BytesMut::new(), length, lease.as_ref())
+        .assemble(BytesMut::new(), length, permit.as_ref())
         .await?;
     if shape == Shape::Completion {
         Algorithm::ALL
@@ -138,8 +138,8 @@ async fn read_xml(
     rule::check_elements(&xml)?;
     let bytes = 3 * length + TAG_BYTES * tags;
     if bytes > UNLEASED_BYTES_MAX {
-        let lease = resources.documents.lease(bytes).await;
-        raw.exchange.0.lock().lease = Some(lease);
+        let permit = resources.documents.take_for_stream(bytes).await;
+        raw.exchange.0.lock().permit = Some(permit);
     }
     let facts = raw.exchange.0.lock();
     if facts.operation == "CreateBucket" {

@@ -10,9 +10,9 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
+use crate::runtime::memory::{Budget, Permit};
 use crate::s3::error::Refusal;
 use crate::s3::keys::Keys;
-use crate::wire::lease::{Lease, Pool};
 
 /// What the front shares with the rest of its server.
 pub(crate) struct Resources {
@@ -20,10 +20,10 @@ pub(crate) struct Resources {
     pub domain: Option<String>,
     pub idle_timeout: Duration,
     /// Memory for parts of a body that can only be checked whole.
-    pub bodies: Pool,
+    pub bodies: Budget,
     /// Memory for decoded XML.
-    pub documents: Pool,
-    pub listings: Pool,
+    pub documents: Budget,
+    pub listings: Budget,
     /// The keys as they are now.
     pub keys: Box<dyn Fn() -> Arc<Keys> + Send + Sync>,
     /// How many bytes a connection may hold now.
@@ -78,7 +78,7 @@ pub(super) struct Facts {
     /// Why the body could not be read. `s3s` would call any such failure an internal error.
     pub failure: Option<Refusal>,
     /// Held until the reply has been sent.
-    pub lease: Option<Lease>,
+    pub permit: Option<Permit>,
 }
 
 #[derive(Clone, Default)]

@@ -4,38 +4,38 @@
 use bytes::{Bytes, BytesMut};
 
 use super::raw::Raw;
+use crate::runtime::memory::{Budget, Permit};
 use crate::s3::error::Result;
-use crate::wire::lease::{Lease, Pool};
 
 const SIGNED_CHUNK_BYTES_MAX: usize = 16 << 20;
 const UNLEASED_BYTES_MAX: usize = 16 << 10;
 const LINE_BYTES_MAX: usize = 256;
 
 /// Passes a body on in chunks that are safe to hold. An unsigned chunk is cut up as it arrives,
-/// because some clients send a whole object as one. A signed one needs a lease.
+/// because some clients send a whole object as one. A signed one needs a permit.
 pub(super) struct Framing {
     raw: Raw,
-    memory: Pool,
+    memory: Budget,
     /// What is left of the present unsigned chunk.
     left_bytes: usize,
     /// Covers the chunk that was passed on last.
-    lease: Option<Lease>,
+    permit: Option<Permit>,
     has_ended: bool,
 }
 
 impl Framing {
-    pub fn new(raw: Raw, memory: Pool) -> Self {
+    pub fn new(raw: Raw, memory: Budget) -> Self {
         Self {
             raw,
             memory,
             left_bytes: 0,
-            lease: None,
+            permit: None,
             has_ended: false,
         }
     }
 
     pub async fn next(&mut self) -> Result<Option<Bytes>> {
-        self.lease = None;
+        self.permit = None;
         if self.has_ended {
             // The trailer, which `s3s` limits.
             return self.raw.next(usize::MAX).await;
@@ -105,9 +105,9 @@ impl Framing {
             "a signed chunk has {size} bytes; the limit is {SIGNED_CHUNK_BYTES_MAX}"
         );
         if size > UNLEASED_BYTES_MAX {
-            self.lease = Some(self.memory.lease(size).await);
+            self.permit = Some(self.memory.take_for_stream(size).await);
         }
         let length = line.len() + size + 2;
-        self.raw.assemble(line, length, self.lease.as_ref()).await
+        self.raw.assemble(line, length, self.permit.as_ref()).await
     }
 }

@@ -21,12 +21,12 @@ use super::health::Health;
 use super::signed::{SecondPass, check_region};
 use super::{body, gate, reply, upkeep};
 use crate::api::Private;
+use crate::api::invalid;
+use crate::runtime::memory::Permit;
 use crate::s3::calls::{Calls, Setting};
-use crate::wire::invalid;
-use crate::wire::lease::Lease;
 use crate::{Chunks, Result};
 
-/// A reply that is no longer than this gives its lease back before it is sent.
+/// A reply that is no longer than this gives its permit back before it is sent.
 const UNLEASED_BYTES_MAX: usize = 16 << 10;
 /// A longer reply leaves in pieces, which show whether its client is reading.
 const PIECE_BYTES: usize = 8 << 10;
@@ -132,16 +132,16 @@ impl Front {
             response.extensions_mut().insert(Signed);
         }
         response.extensions_mut().insert(facts.ignored);
-        let lease = facts.lease.take();
+        let permit = facts.permit.take();
         drop(facts);
         record.note(&mut response);
-        if let Some((lease, bytes)) = lease
+        if let Some((permit, bytes)) = permit
             .zip(response.body().bytes())
             .filter(|(_, bytes)| bytes.len() > UNLEASED_BYTES_MAX)
         {
             let length = HeaderValue::from(bytes.len());
             response.headers_mut().insert(CONTENT_LENGTH, length);
-            *response.body_mut() = leased(bytes, lease, link);
+            *response.body_mut() = with_permit(bytes, permit, link);
         }
         response
     }
@@ -158,10 +158,10 @@ impl Record<'_> {
     }
 }
 
-/// Keeps the lease until the bytes are sent. If the client stalls while others wait for that
+/// Keeps the permit until the bytes are sent. If the client stalls while others wait for that
 /// memory, its connection closes.
-fn leased(bytes: Bytes, mut lease: Lease, link: &Link) -> Body {
-    lease.keep_for_reply(bytes.len());
+fn with_permit(bytes: Bytes, mut permit: Permit, link: &Link) -> Body {
+    permit.keep_for_reply(bytes.len());
     let (sender, pieces) = mpsc::channel(1);
     let close = link.close.clone();
     tokio::spawn(async move {
@@ -169,10 +169,10 @@ fn leased(bytes: Bytes, mut lease: Lease, link: &Link) -> Body {
             let room = tokio::select! {
                 biased;
                 room = sender.reserve() => room,
-                _ = lease.forfeited(number * PIECE_BYTES) => return close.cancel(),
+                _ = permit.forfeited_by_reader(number * PIECE_BYTES) => return close.cancel(),
             };
             let Ok(room) = room else { return };
-            // A slice would keep the whole reply alive after its lease has ended.
+            // A slice would keep the whole reply alive after its permit has ended.
             room.send(Frame::data(Bytes::copy_from_slice(piece)));
         }
     });

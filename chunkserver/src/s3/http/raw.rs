@@ -9,8 +9,8 @@ use s3s::Body;
 use tokio::time::timeout;
 
 use super::exchange::Exchange;
+use crate::runtime::memory::Permit;
 use crate::s3::error::Result;
-use crate::wire::lease::Lease;
 
 pub(super) struct Raw {
     body: Body,
@@ -61,22 +61,22 @@ impl Raw {
             .ok_or_else(|| refusal!(IncompleteBody, "the body ends early"))
     }
 
-    /// Adds to `bytes` until they have `length`. A client that stalls loses its `lease` to others.
+    /// Adds to `bytes` until they have `length`. A client that stalls loses its `permit` to others.
     pub async fn assemble(
         &mut self,
         mut bytes: BytesMut,
         length: usize,
-        lease: Option<&Lease>,
+        permit: Option<&Permit>,
     ) -> Result<Bytes> {
         bytes.reserve(length - bytes.len());
         while bytes.len() < length {
             let more = self.more(length - bytes.len());
-            let piece = match lease {
+            let piece = match permit {
                 None => more.await?,
-                Some(lease) => tokio::select! {
+                Some(permit) => tokio::select! {
                     biased;
                     piece = more => piece?,
-                    error = lease.forfeited(bytes.len()) => return Err(error.into()),
+                    error = permit.forfeited(bytes.len()) => return Err(error.into()),
                 },
             };
             bytes.extend_from_slice(&piece);

@@ -8,11 +8,11 @@ use bytes::Bytes;
 use super::request::{Request, SECRET};
 use crate::api::{Private, PrivateChunks};
 use crate::device::sim::{SimRack, SimSpec};
+use crate::runtime::memory::Budget;
 use crate::s3::model::cursor::Cursor;
 use crate::s3::model::names::Kind;
 use crate::s3::model::parts;
 use crate::s3::{Front, Keys, Resources};
-use crate::wire::lease::Pool;
 use crate::{ChunkInfo, Chunks, FormatOptions, Store, StoreOptions};
 
 pub const MIB: usize = 1 << 20;
@@ -81,9 +81,9 @@ impl Rig {
             region: "us-east-1".into(),
             domain: Some("s3.test".into()),
             idle_timeout: Duration::from_secs(300),
-            bodies: Pool::new(64 * MIB),
-            documents: Pool::new(16 * MIB),
-            listings: Pool::new(16 * MIB),
+            bodies: Budget::for_streams(64 * MIB),
+            documents: Budget::for_streams(16 * MIB),
+            listings: Budget::for_streams(16 * MIB),
             keys: Box::new(move || keys.clone()),
             window_bytes: Arc::new(|| 2 * MIB),
             count: Box::new(|_, _, _| {}),

@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use s3s::region::Region;
 
 use crate::Result;
+use crate::grpc::messages::invalid;
 use crate::s3::Keys;
-use crate::wire::invalid;
 
 /// Options of [`ServerOptions::s3`](crate::server::ServerOptions::s3).
 #[derive(Clone, Debug)]

@@ -11,6 +11,7 @@ use super::index::Index;
 use super::page::{ChunkId, key_of};
 use super::usage::{Usage, references};
 use crate::format::{ChunkRecord, Keyed};
+use crate::meta;
 use crate::store::chunk::{Change, Chunk, Entry};
 use crate::store::ids::SegmentId;
 
@@ -28,7 +29,7 @@ pub struct Catalog {
 /// What follows from all chunks together.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub(super) struct Totals {
-    pub live_bytes: u64,
+    pub counts: meta::Totals,
     /// What the chunks count against the capacity.
     pub used_bytes: u64,
     pub lost_keys: BTreeSet<String>,
@@ -61,7 +62,7 @@ impl Totals {
         if chunk.fragmented && !chunk.lost {
             self.fragmented.insert((chunk.modified_micros, id));
         }
-        self.live_bytes += chunk.length;
+        self.counts.note(None, Some(chunk.length));
         self.used_bytes += charges.of_record(chunk, encoded_bytes);
         self.lost_keys.extend(chunk.lost.then(|| chunk.key.clone()));
     }
@@ -97,11 +98,11 @@ impl Catalog {
     }
 
     pub fn chunk_count(&self) -> u64 {
-        self.index.chunks()
+        self.totals.counts.chunks as u64
     }
 
     pub fn live_bytes(&self) -> u64 {
-        self.totals.live_bytes
+        self.totals.counts.bytes as u64
     }
 
     pub fn used_bytes(&self) -> u64 {
@@ -194,7 +195,7 @@ impl Catalog {
 
     fn discount(&mut self, id: ChunkId, encoded: &[u8]) {
         let record = decode(encoded);
-        self.totals.live_bytes -= record.length;
+        self.totals.counts.note(Some(record.length), None);
         self.totals.used_bytes -= self.charges.of_record(&record, encoded.len());
         self.totals.lost_keys.remove(&record.key);
         self.totals.fragmented.remove(&(record.modified_micros, id));

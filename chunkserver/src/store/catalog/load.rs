@@ -145,7 +145,7 @@ impl CatalogLoader {
                 }
             }
             pages.extend(part.pages);
-            totals.live_bytes += part.totals.live_bytes;
+            totals.counts += part.totals.counts;
             totals.used_bytes += part.totals.used_bytes;
             totals.lost_keys.extend(part.totals.lost_keys);
             totals.fragmented.extend(part.totals.fragmented);

@@ -7,6 +7,7 @@ use super::extent::{Extent, overlay};
 use crate::device::BLOCK_BYTES;
 use crate::format::{ChunkRecord, ExtentRecord};
 use crate::limits::{CHUNK_BYTES_MAX, SHARD_BYTES_MAX};
+use crate::meta::Record;
 use crate::store::ids::{EntryNumber, SegmentId};
 use crate::{Attributes, ChunkInfo, Version};
 
@@ -37,6 +38,20 @@ pub fn is_well_formed(chunk: &ChunkRecord) -> bool {
             && (1..=SHARD_BYTES_MAX / BLOCK_BYTES).contains(&(extent.shard_blocks as usize))
     };
     !chunk.key.is_empty() && chunk.length <= CHUNK_BYTES_MAX && chunk.extents.iter().all(is_sane)
+}
+
+impl Record for Chunk {
+    fn version(&self) -> Version {
+        Version(self.version.0)
+    }
+
+    fn length(&self) -> u64 {
+        self.length
+    }
+
+    fn attributes(&self) -> &Attributes {
+        &self.attributes
+    }
 }
 
 impl Chunk {

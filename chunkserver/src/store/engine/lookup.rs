@@ -31,6 +31,12 @@ impl Engine {
         }
     }
 
+    /// The key's newest entry, if readers do not see that entry yet.
+    pub fn unseen(&self, key: &str) -> Option<EntryNumber> {
+        let newest = self.journal.newest(key)?;
+        (!newest.is_visible).then_some(newest.entry.number)
+    }
+
     /// The chunk as readers see it. Its extents are not to be relied on.
     pub fn stat(&self, key: &str) -> Option<Chunk> {
         match self.journal.newest_in(key, View::Readers) {

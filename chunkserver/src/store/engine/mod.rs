@@ -35,7 +35,6 @@ pub use admission::Growth;
 pub use checkpointing::{Increment, SegmentChanges};
 pub use drives::ERRORS_MAX;
 pub use headroom::Headroom;
-pub use listing::KeyRange;
 pub use moves::VictimStage;
 pub use reports::{CleanerActivity, RescueActivity, ScrubPosition};
 pub use run::{Blocked, Durable, Run};

@@ -50,10 +50,9 @@ impl Engine {
                     .gather_entries(logged, extents, entry_bytes);
                 return Ok((id, entry_bytes));
             } else if is_alone && open.end() == 0 {
-                return Err(invalid(
-                    "the chunk has too many extents for zones of this size".into(),
-                )
-                .into());
+                return Err(
+                    invalid("the chunk has too many extents for zones of this size").into(),
+                );
             } else if is_alone {
                 self.close(id);
             } else if bytes == 0 {

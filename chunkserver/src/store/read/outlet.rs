@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use crate::Error;
-use crate::store::memory::Permit;
+use crate::runtime::memory::Permit;
 use crate::store::stripe::Verified;
 
 pub const PIECE_BYTES_MAX: usize = 256 << 10;

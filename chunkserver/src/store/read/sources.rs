@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::format::Header;
 use crate::queue::Queue;
-use crate::store::memory::Urgency;
+use crate::runtime::memory::Urgency;
 use crate::store::pool::{Layout, Pool};
 
 /// A segment's members as they are now. It pins the segment.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use crate::store::memory::Permit;
+use crate::runtime::memory::Permit;
 
 /// Some of a chunk's bytes.
 pub struct Piece {

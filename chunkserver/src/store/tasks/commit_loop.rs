@@ -8,9 +8,9 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep_until};
 
+use crate::runtime::memory::Use;
 use crate::store::engine::Engine;
 use crate::store::ids::{EntryNumber, UploadId};
-use crate::store::memory::Use;
 use crate::store::shared::Shared;
 use crate::store::staging::Staging;
 

@@ -11,10 +11,10 @@ use futures::TryStreamExt;
 use tokio::time::sleep;
 
 use crate::Lifetime;
+use crate::runtime::memory::Use;
 use crate::store::chunk::Chunk;
 use crate::store::engine::{Blocked, CleanerActivity, Engine, Run};
 use crate::store::ids::MoveId;
-use crate::store::memory::Use;
 use crate::store::pool::Lane;
 use crate::store::read::{Download, Purpose};
 use crate::store::shared::Shared;

@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use crate::ScrubReport;
 use crate::queue::Class;
+use crate::runtime::memory::Use;
 use crate::store::chunk::Extent;
 use crate::store::config::PoolConfig;
 use crate::store::engine::Engine;
 use crate::store::ids::SegmentId;
-use crate::store::memory::Use;
 use crate::store::read::{Seen, Sources, Walker};
 use crate::store::shared::Shared;
 

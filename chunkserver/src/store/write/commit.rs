@@ -9,7 +9,7 @@ use tokio::time::Instant;
 
 use super::conditions::{check_journal, check_not_barred};
 use super::draft::Draft;
-use super::plan::{Findings, Plan, Planner};
+use super::entries::{self, Groundwork, Plan};
 use super::stager::Stager;
 use super::waiting::{retry, wait, wait_for_checkpoint};
 use crate::api::{Namespace, Operation, Part, Priority};
@@ -46,7 +46,7 @@ struct Commit<'a> {
     namespace: Namespace,
     draft: Option<&'a Draft>,
     batch: &'a Batch,
-    findings: Findings,
+    groundwork: Groundwork,
     /// Why the log could not take the transaction. A checkpoint may still record it.
     refusal: Option<Error>,
 }
@@ -95,7 +95,7 @@ impl<'a> Commit<'a> {
             namespace,
             draft,
             batch,
-            findings: Findings::default(),
+            groundwork: Groundwork::default(),
             refusal: None,
         }
     }
@@ -128,7 +128,7 @@ impl<'a> Commit<'a> {
             Some(key) => Some(shared.edit_turn(key).lock_owned().await),
             None => None,
         };
-        while readings + self.findings.discards <= READINGS_MAX {
+        while readings + self.groundwork.discards <= READINGS_MAX {
             let attempt = || stager.with_run(|engine, run| self.attempt(&shared, engine, run, id));
             match retry(&shared, attempt).await? {
                 Step::Done(committed) => return Ok(committed),
@@ -157,7 +157,7 @@ impl<'a> Commit<'a> {
         let mut reads = reads.buffer_unordered(RANGES_AT_ONCE).boxed();
         while let Some((crc, chunk, range)) = reads.try_next().await? {
             if let Some(crc) = crc {
-                self.findings.crcs.add(&chunk, range, crc);
+                self.groundwork.crcs.add(&chunk, range, crc);
             }
         }
         Ok(())
@@ -171,8 +171,14 @@ impl<'a> Commit<'a> {
         id: UploadId,
     ) -> Result<Step, Blocked> {
         check_journal(engine)?;
-        let planner = Planner::new(engine, run, &mut self.findings);
-        let plan = planner.plan(self.namespace, self.draft, self.batch)?;
+        let plan = entries::plan(
+            engine,
+            run,
+            &mut self.groundwork,
+            self.namespace,
+            self.draft,
+            self.batch,
+        )?;
         if plan.entries.is_empty() {
             check_not_barred(engine)?;
             let durable = plan.unseen.map(|number| engine.durable(number));
@@ -191,12 +197,12 @@ impl<'a> Commit<'a> {
         {
             return Err(refusal.clone().into());
         } else if !plan.crowded.is_empty() {
-            self.findings.note_copying(&plan.crowded);
+            self.groundwork.note_copying(&plan.crowded);
             return Ok(Step::Copy(start_copies(shared, engine, plan)));
         } else if is_edit {
             check_size(engine, run, &plan.entries)?;
         }
-        if !self.findings.crcs.wanted.is_empty() {
+        if !self.groundwork.crcs.wanted.is_empty() {
             return Ok(self.start_reads(shared, engine));
         }
         engine.check_can_share(run, plan.entries.iter().flat_map(Entry::stored_extents))?;
@@ -248,7 +254,7 @@ impl<'a> Commit<'a> {
     }
 
     fn start_reads(&mut self, shared: &Arc<Shared>, engine: &Engine) -> Step {
-        let mut wanted = std::mem::take(&mut self.findings.crcs.wanted);
+        let mut wanted = std::mem::take(&mut self.groundwork.crcs.wanted);
         wanted.sort_by_key(|(chunk, range)| (chunk.version, range.start, range.end));
         wanted.dedup_by_key(|(chunk, range)| (chunk.version, range.clone()));
         let mut reads = Vec::new();

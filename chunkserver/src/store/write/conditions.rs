@@ -1,15 +1,11 @@
 //! Checking a write's condition against the newest state of its key.
 
+use crate::Result;
 use crate::store::chunk::Chunk;
 use crate::store::engine::{Blocked, Engine};
-use crate::{Condition, Result, Version};
 
 /// New entries wait once those that are not durable take one part in this many of the budget.
 const PENDING_BUDGET_PARTS: u64 = 64;
-
-pub fn check_condition(key: &str, chunk: Option<&Chunk>, condition: Condition) -> Result<()> {
-    condition.check(key, chunk.map(|chunk| Version(chunk.version.0)))
-}
 
 /// Checks that entries can be made now.
 pub fn check_journal(engine: &mut Engine) -> Result<(), Blocked> {
@@ -30,17 +26,17 @@ pub fn check_not_barred(engine: &Engine) -> Result<(), Blocked> {
     }
 }
 
-/// Checks that an entry for `key` can be made now, and returns the chunk that it would follow.
-/// A refusal is never based on an entry that may yet be voided.
-pub fn check_latest(
+/// Checks that an entry for `key` can be made now, and returns the chunk that it would follow,
+/// and what `check` makes of that chunk. A refusal is never based on an entry that may yet be voided.
+pub fn check_latest<T>(
     engine: &mut Engine,
     key: &str,
-    check: impl Fn(Option<&Chunk>) -> Result<()>,
-) -> Result<Option<Chunk>, Blocked> {
+    check: impl Fn(Option<&Chunk>) -> Result<T>,
+) -> Result<(Option<Chunk>, T), Blocked> {
     check_journal(engine)?;
     let latest = engine.latest(key);
     match (check(latest.chunk.as_ref()), latest.unseen) {
-        (Ok(()), _) => Ok(latest.chunk),
+        (Ok(made), _) => Ok((latest.chunk, made)),
         (Err(_), Some(number)) => Err(Blocked::Entry(engine.durable(number))),
         (Err(error), None) => Err(error.into()),
     }

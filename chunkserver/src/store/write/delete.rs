@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
-use super::conditions::{check_condition, check_journal, check_latest, check_not_barred};
+use super::conditions::{check_journal, check_latest, check_not_barred};
 use super::waiting::{retry, wait, wait_for_checkpoint};
+use crate::meta::{KeyRange, Record};
 use crate::store::chunk::{Change, Chunk, Entry, entry_allowance_bytes};
-use crate::store::engine::{Blocked, Durable, Engine, KeyRange, Run};
+use crate::store::engine::{Blocked, Durable, Engine, Run};
 use crate::store::errors::no_such_key;
 use crate::store::journal::View;
 use crate::store::shared::Shared;
@@ -17,11 +18,10 @@ const STEP_TRANSACTIONS: usize = 32;
 const TRANSACTION_KEYS_MAX: usize = 512;
 
 pub async fn delete(shared: &Arc<Shared>, key: &str, options: DeleteOptions) -> Result<()> {
-    let condition = options
-        .if_version
-        .map_or(Condition::Always, Condition::IfVersion);
+    let condition = Condition::at(options.if_version);
     let check = |chunk: Option<&Chunk>| {
-        check_condition(key, Some(chunk.ok_or_else(|| no_such_key(key))?), condition)
+        let chunk = chunk.ok_or_else(|| no_such_key(key))?;
+        condition.check(key, Some(chunk.version()))
     };
     let choose = |engine: &mut Engine| check_latest(engine, key, check).map(|_| vec![key.into()]);
     let work = async { wait(remove(shared, choose).await?.durable).await };
@@ -30,18 +30,18 @@ pub async fn delete(shared: &Arc<Shared>, key: &str, options: DeleteOptions) -> 
 
 pub async fn delete_some(
     shared: &Arc<Shared>,
-    range: KeyRange<'_>,
+    range: KeyRange,
     after: Option<&str>,
 ) -> Result<Deletion> {
     let work = async {
         let (mut deletion, mut waits) = (Deletion::default(), Vec::new());
         deletion.next = after.map(Into::into);
         for _ in 0..STEP_TRANSACTIONS {
-            let start = range.start(deletion.next.as_deref());
-            let removed = remove(shared, |engine| next_keys(engine, range, &start)).await?;
+            let rest = range.clone().after(deletion.next.as_deref());
+            let removed = remove(shared, |engine| next_keys(engine, &rest)).await?;
             waits.push(removed.durable);
-            (deletion.deleted, deletion.next) =
-                (deletion.deleted + removed.count, removed.last_key);
+            deletion.deleted += removed.count;
+            deletion.next = removed.last_key;
             if deletion.next.is_none() {
                 break;
             }
@@ -49,11 +49,11 @@ pub async fn delete_some(
         }
         futures::future::try_join_all(waits.into_iter().map(wait)).await?;
         if let Some(last) = &deletion.next {
-            let start = range.start(Some(last));
+            let rest = range.after(Some(last));
             deletion.remaining = shared.look(|engine| {
                 engine
                     .catalog()
-                    .count_from(&start, |key| range.contains(key))
+                    .count_from(&rest.start, |key| rest.contains(key))
             });
         }
         Ok(deletion)
@@ -62,15 +62,11 @@ pub async fn delete_some(
 }
 
 /// As many keys as fit the narrowest stripe.
-fn next_keys(
-    engine: &mut Engine,
-    range: KeyRange<'_>,
-    start: &str,
-) -> Result<Vec<String>, Blocked> {
+fn next_keys(engine: &mut Engine, range: &KeyRange) -> Result<Vec<String>, Blocked> {
     check_journal(engine)?;
     let mut room = engine.pool().transaction_bytes_max() / engine.pool().config().k;
     let chunks = engine
-        .chunks_in_range(range, start, View::Writers)
+        .chunks_in_range(range, View::Writers)
         .take(TRANSACTION_KEYS_MAX);
     let keys = chunks.map_while(|(key, _)| {
         let has_room = room > 0;

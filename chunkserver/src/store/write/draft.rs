@@ -1,10 +1,10 @@
-//! What an upload asks for, and whether its key allows that.
+//! What an upload asks for.
 
-use super::conditions::check_condition;
-use crate::api::{Namespace, Position};
+use crate::PutOptions;
+use crate::api::Position;
+use crate::meta::{self, Content, NewChunk};
 use crate::store::chunk::Chunk;
 use crate::store::ids::EntryNumber;
-use crate::{PutOptions, Result};
 
 pub struct Draft {
     pub key: String,
@@ -26,30 +26,28 @@ impl Draft {
         matches!(self.position, Position::Overwrite(_))
     }
 
-    pub fn check(&self, chunk: Option<&Chunk>) -> Result<()> {
-        let key = &self.key;
-        check_condition(key, chunk, self.options.condition)?;
-        self.position.check(key, chunk.map(|chunk| chunk.length))
+    /// What the planner needs of it, if it had `length` bytes.
+    pub fn with_length(&self, length: u64) -> meta::Draft<'_> {
+        meta::Draft {
+            key: &self.key,
+            position: self.position,
+            options: &self.options,
+            length,
+        }
     }
 
-    /// What `old` would become if the upload had `length` bytes, without extents, CRC or version.
-    pub fn successor(&self, old: Option<&Chunk>, length: u64) -> Result<Chunk> {
-        let base = old.filter(|_| self.position != Position::Replace);
-        let mut attributes = base.map(|base| base.attributes.clone()).unwrap_or_default();
-        attributes.extend(self.options.attributes.clone());
-        Namespace::of(&self.key).check_attributes(&attributes)?;
-        // As in a file, writing no bytes past the end does not move the end.
-        let end = if length > 0 {
-            self.position.offset() + length
-        } else {
-            0
+    /// The chunk that the upload makes, without extents, CRC or version.
+    pub fn successor(&self, new: NewChunk<'_, Chunk>) -> Chunk {
+        let grown_from = match new.content {
+            Content::Uploaded { base, .. } if !self.is_overwrite() => base.map(Chunk::origin),
+            _ => None,
         };
-        Ok(Chunk {
+        Chunk {
             key: self.key.clone(),
-            length: end.max(base.map_or(0, |base| base.length)),
-            attributes,
-            grown_from: base.filter(|_| !self.is_overwrite()).map(Chunk::origin),
+            length: new.length,
+            attributes: new.attributes,
+            grown_from,
             ..Chunk::default()
-        })
+        }
     }
 }

@@ -8,9 +8,9 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::waiting::{pace, retry};
+use crate::runtime::memory::Use;
 use crate::store::engine::{Blocked, Engine, Run};
 use crate::store::ids::UploadId;
-use crate::store::memory::Use;
 use crate::store::read::Download;
 use crate::store::shared::Shared;
 use crate::store::staging::{Partial, Staging};

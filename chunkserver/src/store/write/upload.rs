@@ -14,6 +14,7 @@ use super::draft::Draft;
 use super::stager::Stager;
 use super::waiting::{retry, wait};
 use crate::api::{Namespace, Position, PrivateUpload};
+use crate::store::chunk::Chunk;
 use crate::store::engine::{Blocked, Engine, Growth};
 use crate::store::shared::Shared;
 use crate::{ChunkUpload, Error, ErrorKind, FlushToken, PutOptions, Receipt, Result, limits};
@@ -176,9 +177,11 @@ impl Upload {
     async fn admit(&self, length: u64, have_arrived: bool) -> Result<()> {
         let (Stager { shared, id, .. }, draft) = (&self.stager, &self.draft);
         let attempt = |engine: &mut Engine| -> Result<(), Blocked> {
-            let old = check_latest(engine, &draft.key, |chunk| draft.check(chunk))?;
+            let plan =
+                |old: Option<&Chunk>| Ok(draft.successor(draft.with_length(length).plan(old)?));
+            let (old, new) = check_latest(engine, &draft.key, plan)?;
             engine.check_takes_puts()?;
-            let (mut growth, new) = (Growth::default(), draft.successor(old.as_ref(), length)?);
+            let mut growth = Growth::default();
             engine.count_growth(&mut growth, old.as_ref(), Some(&new));
             let reserved = engine.uploads().reserved_for(*id);
             let priority = draft.options.batch.priority;

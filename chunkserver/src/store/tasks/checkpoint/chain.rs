@@ -9,9 +9,9 @@ use tokio::task::JoinHandle;
 
 use crate::device::BLOCK_BYTES;
 use crate::format::Header;
+use crate::runtime::memory::Use;
 use crate::store::engine::Engine;
 use crate::store::ids::SegmentId;
-use crate::store::memory::Use;
 use crate::store::pool::SegmentWriter;
 use crate::store::shared::Shared;
 use crate::store::stripe::encode;

@@ -8,11 +8,11 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::queue::Class;
+use crate::runtime::memory::{Permit, Use};
 use crate::store::catalog::ChunkId;
 use crate::store::chunk::{Chunk, StripeRange};
 use crate::store::engine::Engine;
 use crate::store::ids::SegmentId;
-use crate::store::memory::{Permit, Use};
 use crate::store::read::{Fetch, Manner, Sources, Unreadable, memory_bytes};
 use crate::store::shared::Shared;
 use crate::store::times::Times;

@@ -11,10 +11,10 @@ use super::copier::Copier;
 use super::finisher::{Outcome, finish};
 use super::policy::Policy;
 use super::reader::{BOOKKEEPING_PARTS, Reader};
+use crate::runtime::memory::Use;
 use crate::store::chunk::Chunk;
 use crate::store::engine::Engine;
 use crate::store::ids::SegmentId;
-use crate::store::memory::Use;
 use crate::store::shared::Shared;
 
 /// Which chunks a round moves.

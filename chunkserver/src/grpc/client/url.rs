@@ -3,7 +3,7 @@
 use http::Uri;
 
 use crate::Result;
-use crate::wire::invalid;
+use crate::grpc::messages::invalid;
 
 const DEFAULT_PORT: u16 = 7420;
 

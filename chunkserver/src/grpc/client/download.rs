@@ -13,7 +13,7 @@ use futures::{Stream, TryStreamExt, stream};
 use super::link::Link;
 use super::replies::Replies;
 use super::requests;
-use crate::wire::{check_crc, chunk};
+use crate::grpc::messages::{check_crc, chunk};
 use crate::{ChunkDownload, ChunkInfo, Error, ErrorKind, GetOptions, Result};
 
 /// The bytes of one version of a chunk, as a stream of pieces of at most 1 MiB.

@@ -14,7 +14,7 @@ use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use tokio_rustls::rustls::sign::CertifiedKey;
 use tokio_rustls::rustls::{self, InconsistentKeys, RootCertStore};
 
-use super::invalid;
+use crate::api::invalid;
 use crate::{Error, Result};
 
 /// A bearer token. It has no `Display`, and its `Debug` hides it.

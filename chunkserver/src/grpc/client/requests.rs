@@ -14,7 +14,7 @@ use prost::Message;
 use tonic::body::Body;
 
 use super::parts::Part;
-use crate::wire::{FRAME_DATA_TAG, REQUEST_FRAME_TAG};
+use crate::grpc::messages::{FRAME_DATA_TAG, REQUEST_FRAME_TAG};
 
 /// Fewer bytes than this are copied, so that they share an HTTP/2 frame with their neighbours.
 const LENT_BYTES_MIN: usize = 16 << 10;

@@ -1,14 +1,12 @@
-//! What the server and the client share: how the API's values, errors and stripes travel, and how
-//! credentials are read.
+//! What the server and the client share: how the API's values, errors and stripes travel.
 
 pub(crate) mod admin;
 pub(crate) mod chunk;
-pub(crate) mod credentials;
 pub(crate) mod edit;
 pub(crate) mod error;
-pub(crate) mod lease;
 pub(crate) mod stripe;
 
+pub(crate) use crate::api::invalid;
 use crate::{Error, ErrorKind};
 
 /// The size of the data frames that this crate sends: large enough to hide the cost of a message,
@@ -24,10 +22,6 @@ pub(crate) const PREFIX_BYTES: usize = 5;
 /// The first bytes of an upload's frame and of its data: the field's number, then wire type 2.
 pub(crate) const REQUEST_FRAME_TAG: u8 = 2 << 3 | 2;
 pub(crate) const FRAME_DATA_TAG: u8 = 1 << 3 | 2;
-
-pub(crate) fn invalid(message: impl Into<String>) -> Error {
-    Error::new(ErrorKind::InvalidArgument, message)
-}
 
 /// Compares the CRC that came with `what` to that of the bytes that came.
 pub(crate) fn check_crc(

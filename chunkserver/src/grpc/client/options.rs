@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use crate::wire::credentials::Token;
+use crate::runtime::credentials::Token;
 
 /// Options of [`Client::connect`](super::Client::connect). Files are read when it is called.
 #[derive(Clone, Debug)]

@@ -21,7 +21,8 @@ use tower::ServiceExt;
 
 use super::options::{ClientOptions, TokenSource};
 use super::replies::Replies;
-use crate::wire::{self, credentials, invalid};
+use crate::grpc::messages::{self, invalid};
+use crate::runtime::credentials;
 use crate::{Error, ErrorKind, Result};
 
 /// The most that a download which nobody reads holds.
@@ -108,7 +109,7 @@ impl Link {
 
     /// The server's own error, or else one that says what happened on the way.
     pub fn error(&self, status: Status) -> Error {
-        if let Some(error) = wire::error::from_status(&status) {
+        if let Some(error) = messages::error::from_status(&status) {
             if error.kind() == ErrorKind::Unauthenticated && self.bearer.0.is_none() {
                 let url = &self.url;
                 let message =
@@ -155,7 +156,7 @@ fn endpoint(uri: Uri, url: &str, options: &ClientOptions) -> Result<Endpoint> {
         .tcp_nodelay(true)
         .initial_stream_window_size(STREAM_WINDOW_BYTES)
         .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
-        .max_frame_size(wire::HTTP2_FRAME_BYTES_MAX)
+        .max_frame_size(messages::HTTP2_FRAME_BYTES_MAX)
         .http2_keep_alive_interval(KEEPALIVE)
         .keep_alive_timeout(KEEPALIVE);
     let Some(tls) = tls else { return Ok(endpoint) };

@@ -13,7 +13,7 @@ use tonic::transport::{ClientTlsConfig, Identity};
 
 use super::options::ClientOptions;
 use crate::Result;
-use crate::wire::credentials::{self, KEY_RULE};
+use crate::runtime::credentials::{self, KEY_RULE};
 
 pub(super) fn config(uri: &Uri, options: &ClientOptions) -> Result<ClientTlsConfig> {
     let tls = ClientTlsConfig::new()

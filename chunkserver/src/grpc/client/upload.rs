@@ -14,7 +14,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::parts::{Cutter, Part};
 use super::{Client, requests};
 use crate::api::{Namespace, Position};
-use crate::wire::{chunk, edit};
+use crate::grpc::messages::{chunk, edit};
 use crate::{Attributes, ChunkUpload, Error, ErrorKind, PutOptions, Receipt, Result};
 
 /// A write in progress. Dropping it unfinished stores nothing.

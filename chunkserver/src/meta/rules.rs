@@ -2,38 +2,10 @@
 
 use std::ops::Range;
 
-use super::{
-    Attributes, Compose, Condition, Error, ErrorKind, GetOptions, Position, Result, Source, Version,
+use crate::api::{Namespace, Position, invalid, limits, ruled_out};
+use crate::{
+    Attributes, Compose, Condition, Error, ErrorKind, GetOptions, Result, Source, Version,
 };
-
-/// The present state does not allow what was asked.
-pub fn ruled_out(message: String) -> Error {
-    Error::new(ErrorKind::ConditionFailed, message)
-}
-
-/// Lists the first few of some chunks for a message, and S3's by their objects.
-pub fn name_chunks<'a>(keys: impl ExactSizeIterator<Item = &'a str>) -> String {
-    const NAMED_MAX: usize = 20;
-    let name = |key: &str| {
-        #[cfg(feature = "s3")]
-        let key = crate::s3::describe(key);
-        format!("{key:?}")
-    };
-    let more = if keys.len() > NAMED_MAX { ", ..." } else { "" };
-    let mut names: Vec<_> = keys.take(NAMED_MAX).map(name).collect();
-    names.dedup();
-    names.join(", ") + more
-}
-
-pub fn no_such_key(key: &str) -> Error {
-    Error::new(ErrorKind::NotFound, format!("there is no chunk {key:?}"))
-}
-
-pub fn not_empty(prefix: &str, key: &str) -> Error {
-    ruled_out(format!(
-        "the prefix {prefix:?} is not empty: it has {key:?}"
-    ))
-}
 
 impl Condition {
     /// `found` is the key's version, if it has a chunk.
@@ -57,7 +29,7 @@ impl Condition {
 
 impl Position {
     /// `length` is that of the key's chunk, if it has one.
-    pub fn check(self, key: &str, length: Option<u64>) -> Result<()> {
+    pub(crate) fn check(self, key: &str, length: Option<u64>) -> Result<()> {
         Err(ruled_out(match (self, length) {
             (Self::Append(at), Some(length)) if length != at => {
                 format!("{key:?} has {length} bytes, not {at}")
@@ -107,7 +79,7 @@ impl Compose {
     /// How much the chunk takes of a part of `length`, once it has `filled` bytes.
     pub(crate) fn fitting(&self, filled: u64, length: u64) -> Result<u64> {
         let length = length.min(self.length.unwrap_or(u64::MAX) - filled);
-        super::limits::check_length(filled.saturating_add(length)).map(|()| length)
+        limits::check_length(filled.saturating_add(length)).map(|()| length)
     }
 
     /// The chunk's attributes, from those of its first source.
@@ -121,7 +93,7 @@ impl Compose {
             .unwrap_or_default();
         attributes.retain(|name, _| !self.unset.contains(name));
         attributes.extend(self.attributes.clone());
-        super::Namespace::of(key)
+        Namespace::of(key)
             .check_attributes(&attributes)
             .map(|()| attributes)
     }
@@ -132,8 +104,8 @@ pub fn check_gathered_extents(count: usize) -> Result<()> {
     const EXTENTS_MAX: usize = 100_000;
     match count {
         ..=EXTENTS_MAX => Ok(()),
-        _ => super::limits::invalid(format!(
+        _ => Err(invalid(format!(
             "the batch's sources are in more than {EXTENTS_MAX} extents, the limit; join fewer at a time"
-        )),
+        ))),
     }
 }

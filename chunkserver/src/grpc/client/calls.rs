@@ -5,7 +5,7 @@ use bytes::Bytes;
 
 use super::{Client, Upload};
 use crate::api::{Namespace, Position};
-use crate::wire::edit;
+use crate::grpc::messages::edit;
 use crate::{
     Batch, ChunkDownload, ChunkInfo, ChunkUpload, Chunks, DeleteOptions, Deletion, FlushToken,
     GetOptions, ListOptions, Page, PoolInfo, PutOptions, Result,

@@ -38,7 +38,7 @@ pub use options::ClientOptions;
 pub use upload::Upload;
 
 use crate::api::{Namespace, Position};
-use crate::wire::{chunk, edit, stripe};
+use crate::grpc::messages::{chunk, edit, stripe};
 use crate::{
     ChunkInfo, DeleteOptions, Error, ErrorKind, GetOptions, ListOptions, Page, PoolInfo,
     PutOptions, Receipt, Result,

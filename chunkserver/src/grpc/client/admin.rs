@@ -3,7 +3,7 @@
 use chunkserver_proto::v1 as pb;
 
 use super::Client;
-use crate::wire::admin;
+use crate::grpc::messages::admin;
 use crate::{Clocks, DriveChange, DriveId, OnLoss, Result, ScrubReport, Status, ZoneUse};
 
 impl Client {

@@ -7,8 +7,8 @@ use chunkserver_ec::{Codec, crc32c, crc32c_append, crc32c_combine};
 use chunkserver_proto::v1 as pb;
 
 use crate::Attributes;
+use crate::grpc::messages::{FRAME_BYTES, stripe};
 use crate::limits::SHARD_BYTES_MAX;
-use crate::wire::{FRAME_BYTES, stripe};
 
 /// A message that follows the header.
 pub(super) type Part = pb::append_request::Part;

@@ -13,7 +13,7 @@ use prost::Message;
 use tonic::body::Body;
 use tonic::{Code, Result, Status};
 
-use crate::wire::PREFIX_BYTES;
+use crate::grpc::messages::PREFIX_BYTES;
 
 /// The usual limit of gRPC clients, which the server's replies keep to.
 const MESSAGE_BYTES_MAX: usize = 4 << 20;

@@ -88,6 +88,7 @@ pub(crate) fn decode_status(status: pb::StatusResponse) -> Result<Status> {
         pb::Health::Unspecified => Health::Degraded,
     };
     Ok(Status {
+        workers: Vec::new(),
         pool_id: decode_pool_id(&status.pool_id)?,
         data_shards: status.data_shards as usize,
         parity_shards: status.parity_shards as usize,

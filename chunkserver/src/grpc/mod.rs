@@ -1,0 +1,4 @@
+//! The gRPC protocol.
+
+pub mod client;
+pub(crate) mod messages;

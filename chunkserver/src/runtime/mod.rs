@@ -1,0 +1,10 @@
+//! What a store, a server and a gateway all run on: memory, workers, time, randomness and TLS.
+
+pub mod clock;
+#[cfg(feature = "grpc")]
+pub mod credentials;
+pub mod memory;
+pub mod random;
+#[cfg(feature = "grpc")]
+mod stalls;
+pub mod worker;
