@@ -3,6 +3,8 @@
 mod api;
 #[cfg(feature = "cluster")]
 pub mod cluster;
+#[cfg(feature = "grpc")]
+mod daemon;
 pub mod device;
 mod format;
 #[cfg(feature = "grpc")]

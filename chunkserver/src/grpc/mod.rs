@@ -2,3 +2,4 @@
 
 pub mod client;
 pub(crate) mod messages;
+pub(crate) mod server;

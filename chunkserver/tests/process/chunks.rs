@@ -18,10 +18,13 @@ fn put_samples(daemon: &Daemon, prefix: &str, flags: &[&str]) {
 #[track_caller]
 fn assert_samples(daemon: &Daemon, prefix: &str) {
     for length in LENGTHS {
-        let (key, data) = (format!("{prefix}/{length}"), noise(length as u64, length));
+        let key = format!("{prefix}/{length}");
+        let data = noise(length as u64, length);
         daemon.assert_holds(&key, &data);
-        let (start, end) = (length / 3, length - length / 4);
-        let (offset, count) = (start.to_string(), (end - start).to_string());
+        let start = length / 3;
+        let end = length - length / 4;
+        let offset = start.to_string();
+        let count = (end - start).to_string();
         let range = daemon.run(&["get", &key, "--offset", &offset, "--length", &count]);
         assert!(
             range.ok().stdout == data[start..end],

@@ -144,7 +144,8 @@ fn refused_requests_exit_1_and_leave_the_old_version() {
         .unwrap()
         .set_len((16 << 30) + 1)
         .unwrap();
-    let (long_key, long_attribute) = ("x".repeat(1025), format!("a={}", "x".repeat(2048)));
+    let long_key = "x".repeat(1025);
+    let long_attribute = format!("a={}", "x".repeat(2048));
     for (args, cause) in [
         (&["put", "k", "-", "--if-absent"][..], "exists"),
         (&["put", "k", "-", "--if-version", &stale], "version"),

@@ -83,7 +83,8 @@ fn a_client_hears_of_the_loss_of_its_own_buffered_writes_and_of_no_others() {
         let put = client.put(key, "bytes", PutOptions::new().buffered(true));
         runtime.block_on(put).unwrap().token
     };
-    let (lucky, unlucky) = (connect().unwrap(), connect().unwrap());
+    let lucky = connect().unwrap();
+    let unlucky = connect().unwrap();
     put(&lucky, "kept");
     daemon.run(&["flush"]).ok();
     // Putting the drives back loses the next write, however soon it reaches them.

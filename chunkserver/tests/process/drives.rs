@@ -107,7 +107,8 @@ fn all_eight_drives_are_replaced_one_after_another() {
     let mut load = Load::new();
     load.start(&daemon, PAUSE);
     for index in 0..8 {
-        let (id, spare) = (id_of(&daemon, &pool.drives[index]), format!("new{index}"));
+        let id = id_of(&daemon, &pool.drives[index]);
+        let spare = format!("new{index}");
         make_spare(&pool, &spare);
         // Every other drive dies before it is replaced.
         if index % 2 == 0 {

@@ -107,11 +107,9 @@ impl Process {
 
     /// Sends the rest of the input, and collects the rest of the output.
     pub fn finish(mut self, input: &[u8]) -> Ran {
-        let (stdin, stdout, stderr) = (
-            self.0.stdin.take(),
-            self.0.stdout.take(),
-            self.0.stderr.take(),
-        );
+        let stdin = self.0.stdin.take();
+        let stdout = self.0.stdout.take();
+        let stderr = self.0.stderr.take();
         std::thread::scope(move |scope| {
             // A command that fails need not read its input.
             scope.spawn(move || stdin.map(|mut stdin| stdin.write_all(input)));

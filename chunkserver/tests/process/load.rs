@@ -117,7 +117,8 @@ impl Load {
         self.stopping.store(false, Ordering::Relaxed);
         let client = self.connect(daemon);
         for mut writer in self.idle.drain(..) {
-            let (stopping, acknowledged) = (self.stopping.clone(), self.acknowledged.clone());
+            let stopping = self.stopping.clone();
+            let acknowledged = self.acknowledged.clone();
             let client = client.clone();
             self.running.push(self.runtime.spawn(async move {
                 while !stopping.load(Ordering::Relaxed) {

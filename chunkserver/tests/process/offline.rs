@@ -52,7 +52,8 @@ fn check_finds_rot_and_changes_nothing() {
 fn salvage_gives_every_key_a_file_of_its_own_and_overwrites_nothing() {
     let pool = Pool::new(8);
     let daemon = pool.serve(&[]);
-    let (long, longer) = ("x".repeat(1023), "x".repeat(1024));
+    let long = "x".repeat(1023);
+    let longer = "x".repeat(1024);
     let keys = [
         "plain.txt",
         "PLAIN.TXT",
@@ -101,7 +102,8 @@ fn salvage_gives_every_key_a_file_of_its_own_and_overwrites_nothing() {
 /// Damages three shards of the chunk `lost`, and returns the bytes of the chunk `kept`.
 fn lose_a_chunk(pool: &Pool) -> Vec<u8> {
     let daemon = pool.serve(&[]);
-    let (lost, kept) = (vec![MARK; 3 * MIB], noise(2, 3 * MIB));
+    let lost = vec![MARK; 3 * MIB];
+    let kept = noise(2, 3 * MIB);
     daemon.put("lost", &lost);
     daemon.put("kept", &kept);
     daemon.stop();

@@ -143,7 +143,8 @@ fn salvaged_files_and_folders_are_private() {
 #[test]
 fn force_erases_a_stopped_pool_only_with_its_id_even_if_the_zones_change() {
     let (pool, id) = stopped_pool();
-    let (before, hint) = (pool.fingerprint(), format!("--erase-pool {id}"));
+    let before = pool.fingerprint();
+    let hint = format!("--erase-pool {id}");
     pool.format(&["--spare", "--force"]).exits(1, &hint);
     let relaid = ["format", "--force", "--emulate", "--zones", "32"];
     pool.offline(&relaid).exits(1, &hint);

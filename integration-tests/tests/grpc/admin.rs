@@ -44,7 +44,8 @@ async fn status_and_zone_map_match_the_stores() {
 #[tokio::test]
 async fn drives_are_added_replaced_drained_and_failed() {
     let node = Node::start().await;
-    let (client, data) = (node.client().await, noise(2, 7 * MIB));
+    let client = node.client().await;
+    let data = noise(2, 7 * MIB);
     node.seed("k", data.clone()).await;
     for spare in ["a", "b", "c"] {
         node.rack.add(spare, drive_spec());

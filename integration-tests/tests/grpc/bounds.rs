@@ -16,7 +16,8 @@ use crate::harness::{MIB, Node, eventually, header, kind, noise, request};
 #[tokio::test]
 async fn streams_past_the_limit_are_refused_until_one_ends() {
     let node = Node::with(ServerOptions::new().streams_max(2)).await;
-    let (client, other) = (node.client().await, node.client().await);
+    let client = node.client().await;
+    let other = node.client().await;
     let first = client.put_stream("a", PutOptions::new()).await.unwrap();
     let _second = client.put_stream("b", PutOptions::new()).await.unwrap();
     node.metric_reaches("chunkserver_grpc_streams 2").await;
@@ -121,7 +122,8 @@ async fn writers_that_stall_within_a_stripe_give_way() {
 #[tokio::test]
 async fn paused_reader_keeps_its_version() {
     let node = Node::start().await;
-    let (client, data) = (node.client().await, noise(2, 8 * MIB));
+    let client = node.client().await;
+    let data = noise(2, 8 * MIB);
     node.seed("k", data.clone()).await;
     let download = client.get_stream("k", GetOptions::new()).await.unwrap();
     tokio::time::sleep(Duration::from_millis(1500)).await;
@@ -133,7 +135,9 @@ async fn paused_reader_keeps_its_version() {
 #[tokio::test]
 async fn shutdown_lets_a_write_in_progress_finish() {
     let node = Node::with(ServerOptions::new().shutdown_timeout(Duration::MAX)).await;
-    let (client, store, address) = (node.client().await, node.store.clone(), node.address);
+    let client = node.client().await;
+    let store = node.store.clone();
+    let address = node.address;
     let mut upload = client.put_stream("k", PutOptions::new()).await.unwrap();
     node.metric_reaches("chunkserver_grpc_streams 1").await;
 
@@ -153,7 +157,8 @@ async fn shutdown_does_not_wait_for_stalled_clients() {
     let options = ServerOptions::new().shutdown_timeout(Duration::from_millis(200));
     let node = Node::with(options.idle_timeout(Duration::MAX)).await;
     node.seed("large", noise(3, 8 * MIB)).await;
-    let (client, store) = (node.client().await, node.store.clone());
+    let client = node.client().await;
+    let store = node.store.clone();
     let upload = client.put_stream("k", PutOptions::new()).await.unwrap();
     let _download = client.get_stream("large", GetOptions::new()).await.unwrap();
     let _silent = TcpStream::connect(node.address).await.unwrap();

@@ -59,7 +59,8 @@ async fn streamed_put_takes_hints_and_late_attributes() {
 #[tokio::test]
 async fn ranges_are_exact() {
     let node = Node::start().await;
-    let (client, data) = (node.client().await, noise(2, 3 * MIB));
+    let client = node.client().await;
+    let data = noise(2, 3 * MIB);
     node.seed("k", data.clone()).await;
     for (offset, length) in [(0, 0), (5, 1), (MIB - 1, MIB), (1, 9 * MIB), (3 * MIB, 1)] {
         let range = GetOptions::new().offset(offset as u64);
@@ -152,7 +153,8 @@ async fn listing_of_the_longest_keys_and_most_attributes_fits_default_messages()
     }
 
     let client = node.client().await;
-    let (mut listed, mut page_options) = (Vec::new(), ListOptions::new());
+    let mut listed = Vec::new();
+    let mut page_options = ListOptions::new();
     loop {
         let page = client.list(page_options).await.unwrap();
         listed.extend(page.chunks.into_iter().map(|chunk| chunk.key));
@@ -171,7 +173,8 @@ async fn listing_of_the_longest_keys_and_most_attributes_fits_default_messages()
 async fn full_stripe_of_the_widest_code_is_accepted() {
     let node = Node::with_shards(ServerOptions::new(), 29, 3).await;
     let client = node.connect(ClientOptions::new().stripes(true));
-    let (client, data) = (client.await.unwrap(), noise(4, 29 * MIB));
+    let client = client.await.unwrap();
+    let data = noise(4, 29 * MIB);
     assert_eq!(client.info().await.unwrap().data_shards, 29);
     client
         .put("k", data.clone(), PutOptions::new())
@@ -183,7 +186,8 @@ async fn full_stripe_of_the_widest_code_is_accepted() {
 #[tokio::test]
 async fn generated_stubs_need_no_crcs_and_no_settings() {
     let node = Node::start().await;
-    let (mut stubs, data) = (node.stubs().await, noise(5, 5 * MIB));
+    let mut stubs = node.stubs().await;
+    let data = noise(5, 5 * MIB);
     let parts = [
         header("k"),
         frame("", None),

@@ -18,7 +18,9 @@ enum Harm {
 
 /// Harms each direction of each connection once, after a megabyte.
 async fn relay(mut from: ReadHalf<'_>, mut to: WriteHalf<'_>, harm: Harm) -> Option<()> {
-    let (mut buffer, mut passed, mut harmed) = (vec![0; 65_536], 0, false);
+    let mut buffer = vec![0; 65_536];
+    let mut passed = 0;
+    let mut harmed = false;
     loop {
         let length = from.read(&mut buffer).await.ok().filter(|&n| n > 0)?;
         passed += length;
@@ -35,11 +37,13 @@ async fn relay(mut from: ReadHalf<'_>, mut to: WriteHalf<'_>, harm: Harm) -> Opt
 
 async fn client_behind(node: &Node, harm: Harm, options: ClientOptions) -> Client {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let (url, server) = (listener.local_addr().unwrap().to_string(), node.address);
+    let url = listener.local_addr().unwrap().to_string();
+    let server = node.address;
     tokio::spawn(async move {
         while let Ok((mut near, _)) = listener.accept().await {
             let mut far = TcpStream::connect(server).await.unwrap();
-            let (near, far) = (near.split(), far.split());
+            let near = near.split();
+            let far = far.split();
             tokio::select! {
                 _ = relay(near.0, far.1, harm) => {}
                 _ = relay(far.0, near.1, harm) => {}

@@ -37,7 +37,8 @@ async fn malformed_and_oversized_batches_are_refused_by_name() {
     zeros.zeros = true;
     let both_conditions = |compose: &mut pb::Compose| {
         let target = compose.target.get_or_insert_default();
-        (target.if_absent, target.if_version) = (true, Some(1));
+        target.if_absent = true;
+        target.if_version = Some(1);
     };
     for (request, words) in [
         (batch([None]), "no kind"),
@@ -96,7 +97,8 @@ async fn requests_that_leave_out_what_to_change_change_nothing() {
         .await
         .unwrap_err();
     assert!(status.message().contains("set `all`"), "{status}");
-    let (mut header, mut request) = (pb::WriteHeader::default(), pb::WriteRequest::default());
+    let mut header = pb::WriteHeader::default();
+    let mut request = pb::WriteRequest::default();
     header.key = "a".into();
     request.part = Some(pb::write_request::Part::Header(header));
     let status = stubs
@@ -109,7 +111,8 @@ async fn requests_that_leave_out_what_to_change_change_nothing() {
 
 #[tokio::test]
 async fn errors_keep_the_error_that_caused_them() {
-    let (directory, node) = (tempfile::tempdir().unwrap(), Node::start().await);
+    let directory = tempfile::tempdir().unwrap();
+    let node = Node::start().await;
     let io_kind = |error: chunkserver::Error| {
         let mut causes = std::iter::successors(error.source(), |&cause| cause.source());
         causes

@@ -163,7 +163,8 @@ pub fn header(key: &str) -> Part {
 }
 
 pub fn header_with(key: &str, options: pb::WriteOptions) -> Part {
-    let (key, options) = (key.into(), Some(options));
+    let key = key.into();
+    let options = Some(options);
     Part::Header(pb::PutHeader { key, options })
 }
 

@@ -58,7 +58,8 @@ fn shard(data: Bytes) -> pb::Shard {
 /// A valid 6+2 stripe, after `spoil`.
 fn stripe(shard_bytes: usize, spoil: impl FnOnce(&mut pb::Stripe)) -> Part {
     let mut shards: Vec<_> = (0..6).map(|seed| noise(seed, shard_bytes)).collect();
-    let (mut p, mut q) = (vec![0; shard_bytes], vec![0; shard_bytes]);
+    let mut p = vec![0; shard_bytes];
+    let mut q = vec![0; shard_bytes];
     let data: Vec<&[u8]> = shards.iter().map(|shard| &shard[..]).collect();
     let codec = Codec::new(6, 2).unwrap();
     codec.encode(&data, &mut [&mut p, &mut q]).unwrap();

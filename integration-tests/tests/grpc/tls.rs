@@ -34,7 +34,8 @@ impl Authority {
         parameters.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         (parameters.distinguished_name).push(DnType::CommonName, name);
         let issuer = CertifiedIssuer::self_signed(parameters, KeyPair::generate().unwrap());
-        let (issuer, path) = (issuer.unwrap(), directory.join(format!("{name}.pem")));
+        let issuer = issuer.unwrap();
+        let path = directory.join(format!("{name}.pem"));
         save(&path, &issuer.pem());
         Self { issuer, path }
     }
@@ -206,11 +207,10 @@ async fn unusable_files_are_named() {
 #[tokio::test]
 async fn server_and_client_say_what_is_wrong_with_their_certificate_or_key() {
     let (ours, _, directory) = authorities();
-    let ((certificate, key), (_, other_key)) = (ours.issue("own"), ours.issue("other"));
-    let (reversed, p521) = (
-        directory.path().join("reversed"),
-        directory.path().join("p521"),
-    );
+    let (certificate, key) = ours.issue("own");
+    let (_, other_key) = ours.issue("other");
+    let reversed = directory.path().join("reversed");
+    let p521 = directory.path().join("p521");
     let chain = [&ours.path, &certificate].map(|path| fs::read_to_string(path).unwrap());
     save(&reversed, &chain.concat().replace(['\u{feff}', '\r'], ""));
     save(&p521, P521_KEY);

@@ -81,7 +81,8 @@ impl Client {
     /// Moves a drive to a failure domain, as [`Store::label_drive`](crate::Store::label_drive) does.
     pub async fn label_drive(&self, drive: DriveId, domain: &str) -> Result<()> {
         let mut request = pb::LabelDriveRequest::default();
-        (request.drive, request.domain) = (Some(drive), domain.into());
+        request.drive = Some(drive);
+        request.domain = domain.into();
         let reply = self.link.admin().label_drive(request).await;
         self.message(reply).map(drop)
     }

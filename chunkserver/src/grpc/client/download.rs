@@ -79,7 +79,8 @@ impl Download {
     }
 
     fn verify(&mut self, message: pb::GetResponse) -> Result<Bytes> {
-        let (key, length) = (&self.chunk.key, message.data.len() as u64);
+        let key = &self.chunk.key;
+        let length = message.data.len() as u64;
         let what = format_args!("a frame of {key:?}");
         check_crc(what, message.crc32c, crc32c(&message.data))?;
         self.remaining = (self.remaining.checked_sub(length)).ok_or_else(|| wrong_length(key))?;

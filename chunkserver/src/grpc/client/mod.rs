@@ -82,7 +82,8 @@ impl Client {
                 );
             }
             Err(_) => {
-                let (url, timeout) = (&client.link.url, options.connect_timeout);
+                let url = &client.link.url;
+                let timeout = options.connect_timeout;
                 return Err(unreachable(format!("no answer from {url} in {timeout:?}")));
             }
         };

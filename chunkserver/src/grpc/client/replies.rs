@@ -96,7 +96,8 @@ impl Replies {
         if self.length.is_none()
             && let Some(mut prefix) = self.take(PREFIX_BYTES)
         {
-            let (is_compressed, length) = (prefix.get_u8() != 0, prefix.get_u32() as usize);
+            let is_compressed = prefix.get_u8() != 0;
+            let length = prefix.get_u32() as usize;
             if is_compressed || length > MESSAGE_BYTES_MAX {
                 return Err(Status::internal(
                     "the reply is compressed, or has over 4 MiB",
@@ -180,7 +181,8 @@ mod tests {
         });
         let frames: Vec<_> = data.chain(trailers).map(Ok::<_, Infallible>).collect();
         let body = Body::new(StreamBody::new(futures::stream::iter(frames)));
-        let (mut replies, mut messages) = (Replies::new(Response::new(body))?, Vec::new());
+        let mut replies = Replies::new(Response::new(body))?;
+        let mut messages = Vec::new();
         while let Some(message) = replies.next().await? {
             messages.push(message);
         }

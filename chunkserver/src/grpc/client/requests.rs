@@ -24,7 +24,8 @@ pub(super) fn body(
     header: &impl Message,
     parts: impl Stream<Item = Part> + Send + 'static,
 ) -> Body {
-    let (mut encoder, mut parts) = (Encoder::default(), parts.fuse().boxed());
+    let mut encoder = Encoder::default();
+    let mut parts = parts.fuse().boxed();
     encoder.copy(header);
     let pieces = stream::poll_fn(move |cx| encoder.poll_piece(&mut parts, cx));
     Body::new(StreamBody::new(
@@ -102,7 +103,8 @@ mod tests {
     async fn the_body_is_what_prost_would_write_and_large_frames_are_not_copied() {
         let data = Bytes::from(vec![7; 300_000]);
         let frame = |length: usize| {
-            let (data, crc32c) = (data.slice(..length), Some(length as u32));
+            let data = data.slice(..length);
+            let crc32c = Some(length as u32);
             Part::Frame(pb::Frame { data, crc32c })
         };
         let lengths = [1, LENT_BYTES_MIN - 1, LENT_BYTES_MIN, 300_000, 9];

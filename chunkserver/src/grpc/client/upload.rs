@@ -179,7 +179,8 @@ fn exchange(
     options: PutOptions,
     parts: impl Stream<Item = Part> + Send + 'static,
 ) -> BoxFuture<'static, Result<Receipt>> {
-    let (link, key) = (client.link.clone(), key.to_owned());
+    let link = client.link.clone();
+    let key = key.to_owned();
     // Servers of the first release have only Put and Append.
     if !options.batch.is_empty() || matches!(position, Position::Overwrite(_)) {
         let header = edit::encode_write_header(key, position, options);

@@ -219,7 +219,8 @@ pub(crate) fn decode_browse(request: pb::BrowseRequest) -> ListOptions {
 
 /// As much of `page`, in byte order, as fits in [`LISTING_BYTES_MAX`].
 pub(crate) fn encode_browsed(page: Page) -> pb::BrowseResponse {
-    let (mut response, mut bytes) = (pb::BrowseResponse::default(), 0);
+    let mut response = pb::BrowseResponse::default();
+    let mut bytes = 0;
     let mut chunks = page.chunks.into_iter().map(chunk::encode_chunk).peekable();
     let mut prefixes = page.prefixes.into_iter().peekable();
     while bytes < LISTING_BYTES_MAX - (32 << 10) {

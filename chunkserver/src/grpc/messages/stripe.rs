@@ -72,7 +72,8 @@ pub(crate) fn append_crc(crc: u32, stripe: &pb::Stripe) -> u32 {
 }
 
 pub(crate) fn check_shard_count(codec: &Codec, count: usize) -> Result<()> {
-    let (k, m) = (codec.data_shards(), codec.parity_shards());
+    let k = codec.data_shards();
+    let m = codec.parity_shards();
     if count == k + m {
         return Ok(());
     }
@@ -124,7 +125,8 @@ fn check_shape(codec: &Codec, stripe: &pb::Stripe) -> Result<()> {
             "the stripe's shards differ in length; pad the data with zeros",
         ));
     }
-    let (length, room) = (stripe.data_length, shard_bytes * codec.data_shards());
+    let length = stripe.data_length;
+    let room = shard_bytes * codec.data_shards();
     // A length of 0 is what a client that forgot the field sends.
     if !(1..=room).contains(&(length as usize)) {
         return Err(invalid(format!(

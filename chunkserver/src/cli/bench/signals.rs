@@ -1,0 +1,34 @@
+//! Lets a benchmark tidy up when it is interrupted.
+
+use anyhow::Result;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::cli::output;
+use crate::cli::process::Stop;
+
+/// Watches for SIGINT and SIGTERM until it is dropped.
+pub struct Interrupts {
+    _watcher: AbortOnDropHandle<()>,
+}
+
+impl Interrupts {
+    /// The first signal cancels `stop`. The second ends the process.
+    pub fn cancel(stop: CancellationToken) -> Result<Self> {
+        let mut signals = Stop::listen()?;
+        let watcher = tokio::spawn(async move {
+            loop {
+                signals.requested().await;
+                if stop.is_cancelled() {
+                    output::note("error: interrupted again; the benchmark's data is left behind");
+                    std::process::exit(1);
+                }
+                output::note("removing the benchmark's data; interrupt again to leave it");
+                stop.cancel();
+            }
+        });
+        Ok(Self {
+            _watcher: AbortOnDropHandle::new(watcher),
+        })
+    }
+}

@@ -1,0 +1,209 @@
+//! `format`: make a pool, or label spares.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, ensure};
+use chunkserver::device::{DriveSource, Emulation, Paths};
+use chunkserver::limits::{DRIVES_MAX, SHARDS_MAX};
+use chunkserver::{FormatOptions, Store};
+use serde_json::json;
+
+use crate::cli::output::{Format, printable};
+use crate::cli::progress;
+use crate::cli::units::parse_size;
+use crate::cli::usage::Usage;
+
+/// The store checks this too, but only after `--force` has wiped the drives.
+const LABEL_BYTES_MAX: usize = 64;
+
+#[derive(clap::Args)]
+pub(super) struct Args {
+    /// The drives: paths or glob patterns
+    #[arg(required = true, value_name = "DRIVE")]
+    drives: Vec<String>,
+    /// Data shards in a stripe
+    #[arg(long, value_name = "K", default_value_t = 6)]
+    data: u8,
+    /// Parity shards in a stripe: how many drives may fail
+    #[arg(long, value_name = "M", default_value_t = 2)]
+    parity: u8,
+    /// Overwrite drives that hold other data, or one drive that its pool can spare
+    #[arg(long)]
+    force: bool,
+    /// Let --force erase several drives of the pool with this id, and so its data; may be repeated
+    #[arg(long, requires = "force", value_name = "ID")]
+    erase_pool: Vec<String>,
+    /// Make no pool, but label the drives for `drive add` and `drive replace`
+    #[arg(long)]
+    spare: bool,
+    /// Put drives that may fail together in one failure domain; may be repeated
+    #[arg(long = "domain", value_name = "LABEL=DRIVE,...")]
+    domains: Vec<String>,
+    /// Emulate zones on files or ordinary block devices; missing files are created, sparse
+    #[arg(long)]
+    emulate: bool,
+    /// Zones on each emulated drive [default: 256, or what fits a block device]
+    #[arg(long, requires = "emulate", value_name = "N")]
+    zones: Option<u32>,
+    /// The size of an emulated zone [default: 256MiB]
+    #[arg(long, requires = "emulate", value_name = "SIZE", value_parser = parse_size)]
+    zone_size: Option<u64>,
+    #[command(flatten)]
+    format: Format,
+}
+
+pub(super) async fn run(args: Args) -> Result<()> {
+    let paths = Paths::new(&args.drives);
+    let names = paths.names();
+    // Preparing may wipe drives, so everything that can be refused without them comes first.
+    let options = args.options(&names)?;
+    let spinner = progress::spinner("formatting");
+    if args.force {
+        // A slip in the list of drives is reported before the flag that would erase them is offered.
+        paths.check(args.emulation(), true).await?;
+        options.check_erasure(paths.clone()).await?;
+    }
+    let prepared = paths.prepare(args.emulation(), args.force).await?;
+    let formatted = if args.spare {
+        Store::format_spare(paths, options).await.map(|()| None)
+    } else {
+        Store::format(paths, options).await.map(Some)
+    };
+    drop(spinner);
+    let data = args.data;
+    let parity = args.parity;
+    let count = names.len();
+    match formatted {
+        Ok(Some(pool)) => args.format.print(
+            &json!({ "pool_id": pool, "data_shards": data, "parity_shards": parity, "drives": names }),
+            format_args!("formatted pool {pool}: {data}+{parity} on {count} drives"),
+        ),
+        Ok(None) => args.format.print(
+            &json!({ "drives": names }),
+            format_args!("labelled as spare: {}", printable(&names.join(" "))),
+        ),
+        Err(error) => {
+            prepared.undo();
+            Err(error.into())
+        }
+    }
+}
+
+impl Args {
+    fn options(&self, names: &[String]) -> Result<FormatOptions> {
+        let data = usize::from(self.data);
+        let parity = usize::from(self.parity);
+        let width = data + parity;
+        let count = names.len();
+        ensure!(
+            data > parity && parity >= 1 && width <= SHARDS_MAX,
+            Usage(format!(
+                "cannot make {data}+{parity} stripes: --parity must be at least 1, --data must \
+                 be above it, and the limit on their sum is {SHARDS_MAX}"
+            ))
+        );
+        ensure!(count > 0, "no drive matches {}", self.drives.join(" "));
+        ensure!(
+            self.spare || count >= width,
+            "{data}+{parity} stripes need at least {width} drives, not {count}; \
+             name more, or lower --data (a drive counts once, however many paths lead to it)"
+        );
+        ensure!(
+            count <= DRIVES_MAX,
+            "{count} drives are named; the limit is {DRIVES_MAX}"
+        );
+        let options = FormatOptions::new().shards(data, parity).force(self.force);
+        let options = (self.erase_pool.iter()).fold(options, FormatOptions::erase_pool);
+        let domains = assign_domains(&self.domains, names)?.into_iter();
+        Ok(domains.fold(options, |options, (drive, label)| {
+            options.domain(drive, label)
+        }))
+    }
+
+    fn emulation(&self) -> Option<Emulation> {
+        let mut emulation = Emulation::new();
+        if let Some(zones) = self.zones {
+            emulation = emulation.zones(zones);
+        }
+        if let Some(bytes) = self.zone_size {
+            emulation = emulation.zone_bytes(bytes);
+        }
+        self.emulate.then_some(emulation)
+    }
+}
+
+/// Maps drives to labels. Both `a=x,y` and `a=x,b=y` are lists: a label holds until the next.
+fn assign_domains<'a>(
+    lists: &'a [String],
+    names: &'a [String],
+) -> Result<BTreeMap<&'a str, &'a str>, Usage> {
+    let known: BTreeMap<PathBuf, &str> =
+        names.iter().map(|name| (resolve(name), &**name)).collect();
+    let mut domains = BTreeMap::new();
+    for list in lists {
+        let refuse = |cause: String| Err(Usage(format!("--domain {list}: {cause}")));
+        let mut label = "";
+        for item in list.split(',').map(str::trim) {
+            let pattern;
+            (label, pattern) = item.split_once('=').unwrap_or((label, item));
+            if label.is_empty() || pattern.is_empty() {
+                return refuse("write LABEL=DRIVE,DRIVE,...".into());
+            }
+            if label.len() > LABEL_BYTES_MAX {
+                return refuse(format!("the limit on a label is {LABEL_BYTES_MAX} bytes"));
+            }
+            let drives = Paths::new([pattern]).names();
+            if drives.is_empty() {
+                return refuse(format!("no drive matches {pattern}"));
+            }
+            for drive in drives {
+                let Some(&name) = known.get(&resolve(&drive)) else {
+                    return refuse(format!("{drive} is not among the drives to format"));
+                };
+                if let Some(other) = domains.insert(name, label).filter(|&other| other != label) {
+                    return refuse(format!("{drive} is already in domain {other}"));
+                }
+            }
+        }
+    }
+    Ok(domains)
+}
+
+/// One spelling for all paths to a drive, which may not exist yet.
+fn resolve(name: &str) -> PathBuf {
+    let path = Path::new(name);
+    let resolved = path.canonicalize().or_else(|_| std::path::absolute(path));
+    resolved.unwrap_or_else(|_| path.into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn assign(lists: &[&str]) -> Result<String, Usage> {
+        let lists: Vec<String> = lists.iter().map(|&list| list.into()).collect();
+        let names = ["x", "y", "z"].map(String::from);
+        Ok(format!("{:?}", assign_domains(&lists, &names)?))
+    }
+
+    #[test]
+    fn domains_may_be_listed_by_label_or_by_drive() {
+        for lists in [&["a=x,y", "b=z"][..], &["a=x,a=y,b=z"], &["a=./x, y, b=z"]] {
+            assert_eq!(assign(lists).unwrap(), r#"{"x": "a", "y": "a", "z": "b"}"#);
+        }
+    }
+
+    #[test]
+    fn a_doubtful_domain_list_is_refused_with_its_cause() {
+        for (list, cause) in [
+            ("x,y", "write LABEL=DRIVE"),
+            ("a=", "write LABEL=DRIVE"),
+            ("a=w", "w is not among"),
+            ("a=x,b=x", "already in domain a"),
+        ] {
+            let error = assign(&[list]).unwrap_err().to_string();
+            assert!(error.contains(cause), "{error}");
+        }
+    }
+}

@@ -1,0 +1,145 @@
+//! Turns settings into the library's options.
+
+use anyhow::{Result, bail, ensure};
+use chunkserver::device::{DriveSource, Paths};
+use chunkserver::server::{Role, S3Options, ServerOptions};
+use chunkserver::{ClientOptions, ClusterOptions, Fill, Spread, StoreOptions};
+
+use super::{AllocatorName, Config, RoleName};
+use crate::cli::usage::Usage;
+
+/// Calls a builder's method only for a setting that is present.
+trait Builder: Sized {
+    fn with<T>(self, value: Option<T>, method: impl FnOnce(Self, T) -> Self) -> Self {
+        match value {
+            Some(value) => method(self, value),
+            None => self,
+        }
+    }
+}
+
+impl Builder for StoreOptions {}
+impl Builder for ServerOptions {}
+impl Builder for S3Options {}
+impl Builder for ClientOptions {}
+impl Builder for ClusterOptions {}
+
+impl Config {
+    pub(crate) fn paths(&self) -> Result<Paths> {
+        ensure!(
+            !self.drives.is_empty(),
+            Usage("no drives are given; name them, or set `drives` in a --config file".into())
+        );
+        let paths = Paths::new(&self.drives).engine(self.engine.unwrap_or_default());
+        ensure!(
+            !paths.names().is_empty(),
+            "no drive matches {}",
+            self.drives.join(" ")
+        );
+        Ok(paths)
+    }
+
+    pub(crate) fn store_options(&self) -> StoreOptions {
+        StoreOptions::new()
+            .with(self.allocator, |o, name| match name {
+                AllocatorName::Fill => o.allocator(Fill::default()),
+                AllocatorName::Spread => o.allocator(Spread::default()),
+            })
+            .with(self.memory_budget, |o, v| o.memory_budget(v.0))
+            .with(self.index_limit, |o, v| o.index_limit(v.0))
+            .with(self.commit_interval, |o, v| o.commit_interval(v.0))
+            .with(self.min_write_shards, |o, v| o.min_write_shards(v.get()))
+            .with(self.shard_bytes, |o, v| o.shard_bytes(v.0))
+            .with(self.checkpoint_interval, |o, v| o.checkpoint_interval(v.0))
+            .with(self.io_timeout, |o, v| o.io_timeout(v.0))
+            .with(self.stall_timeout, |o, v| o.stall_timeout(v.0))
+            .with(self.avoid_slow_drives, StoreOptions::avoid_slow_drives)
+            .with(self.rebuild_grace, |o, v| o.rebuild_grace(v.0))
+            .with(self.scrub_interval, |o, v| o.scrub_interval(v.0))
+            .with(self.defragment_after, |o, v| o.defragment_after(v.0))
+            .with(self.background_share, |o, v| o.background_share(v.0))
+    }
+
+    /// How a gateway reaches its nodes.
+    pub(crate) fn node_options(&self) -> Result<ClientOptions> {
+        ensure!(
+            self.node_tls_cert.is_some() == self.node_tls_key.is_some(),
+            "only one of node_tls_cert and node_tls_key is set; set both, or neither"
+        );
+        Ok(ClientOptions::new()
+            .with(self.node_token_file.as_ref(), ClientOptions::token_file)
+            .with(self.node_tls_ca.as_ref(), ClientOptions::ca_file)
+            .with(
+                self.node_tls_cert.as_ref().zip(self.node_tls_key.as_ref()),
+                |o, (cert, key)| o.identity_files(cert, key),
+            ))
+    }
+
+    pub(crate) fn cluster_options(&self) -> Result<ClusterOptions> {
+        let Some(catalog) = &self.catalog else {
+            bail!(Usage("no catalog is given; set --catalog, CHUNKSERVER_CATALOG, or `catalog` in a --config file".into()));
+        };
+        Ok(ClusterOptions::new(&catalog.0)
+            .nodes(self.node_options()?)
+            .with(self.catalog_tls_ca.as_ref(), ClusterOptions::catalog_ca)
+            .with(self.catalog_connections, |o, v| {
+                o.catalog_connections(v.get())
+            })
+            .with(self.memory_budget, |o, v| o.memory_budget(v.0))
+            .with(self.repair_grace, |o, v| o.repair_grace(v.0))
+            .with(self.repair_rate, |o, v| o.repair_rate(v.0))
+            .with(self.garbage_grace, |o, v| o.garbage_grace(v.0)))
+    }
+
+    fn s3_options(&self) -> Result<Option<S3Options>> {
+        let options = match (&self.s3_listen, &self.s3_keys_file) {
+            (Some(listen), Some(keys)) => S3Options::new(&listen.0, keys),
+            (Some(_), None) => bail!(
+                "s3_listen needs s3_keys_file; `chunkserver s3-key` prints an entry for that file"
+            ),
+            (None, _) => return Ok(None),
+        };
+        Ok(Some(
+            options
+                .with(self.s3_region.as_deref(), S3Options::region)
+                .with(self.s3_domain.as_deref(), S3Options::domain),
+        ))
+    }
+
+    pub(crate) fn server_options(&self) -> Result<ServerOptions> {
+        let options = match (&self.tls_cert, &self.tls_key) {
+            (Some(cert), Some(key)) => ServerOptions::new().tls(cert, key),
+            (None, None) => ServerOptions::new(),
+            _ => bail!("only one of tls_cert and tls_key is set; set both, or neither"),
+        };
+        let role = self.tls_client_role.map(|name| match name {
+            RoleName::Monitor => Role::Monitor,
+            RoleName::Read => Role::Read,
+            RoleName::Write => Role::Write,
+            RoleName::Admin => Role::Admin,
+        });
+        Ok(options
+            .with(self.listen.as_ref(), |o, v| o.listen(&v.0))
+            .with(self.metrics_listen.as_ref(), |o, v| o.metrics_listen(&v.0))
+            .with(self.tls_client_ca.as_ref(), ServerOptions::client_ca)
+            .with(self.s3_options()?, ServerOptions::s3)
+            .with(role, ServerOptions::client_role)
+            .with(self.monitor_token_file.as_ref(), |o, v| {
+                o.token_file(Role::Monitor, v)
+            })
+            .with(self.read_token_file.as_ref(), |o, v| {
+                o.token_file(Role::Read, v)
+            })
+            .with(self.write_token_file.as_ref(), |o, v| {
+                o.token_file(Role::Write, v)
+            })
+            .with(self.admin_token_file.as_ref(), |o, v| {
+                o.token_file(Role::Admin, v)
+            })
+            .with(self.insecure, ServerOptions::insecure)
+            .with(self.connections_max, |o, v| o.connections_max(v.get()))
+            .with(self.streams_max, |o, v| o.streams_max(v.get()))
+            .with(self.idle_timeout, |o, v| o.idle_timeout(v.0))
+            .with(self.shutdown_timeout, |o, v| o.shutdown_timeout(v.0)))
+    }
+}

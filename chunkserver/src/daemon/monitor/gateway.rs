@@ -1,0 +1,109 @@
+//! A gateway's metrics, and its status page.
+
+use http::StatusCode;
+use maud::{DOCTYPE, html};
+use prometheus::Registry;
+
+use super::health_name;
+use super::metrics::registry;
+use super::pool_metrics::{Family, HEALTHS, Row};
+use crate::cluster::{ClusterStatus, NodeState};
+use crate::daemon::Context;
+use crate::{Clocks, Cluster};
+
+#[rustfmt::skip]
+const CLUSTER: [Row<ClusterStatus>; 11] = [
+    ("cluster_failures_tolerated", "How many more hosts the worst-off data can lose.", |s| s.failures_tolerated as f64),
+    ("cluster_parity_shards", "How many hosts the data is meant to survive.", |s| s.parity_shards as f64),
+    ("cluster_catalog_failures_tolerated", "The standbys that a commit of the catalog waits for.", |s| s.catalog_failures_tolerated as f64),
+    ("cluster_catalog_in_doubt", "1 if the catalog seems to be restored from a backup.", |s| s.is_catalog_in_doubt.into()),
+    ("cluster_problems", "Problems that status gives advice on.", |s| s.advice.len() as f64),
+    ("clock_gap_seconds", "How far the host's clock is ahead of the store's; 0 without S3 buckets.", |s| s.clocks.map_or(0.0, Clocks::gap_seconds)),
+    ("cluster_chunks", "Chunks in the cluster.", |s| s.chunks as f64),
+    ("cluster_lost_chunks", "Chunks that lack too many shards to be read.", |s| s.lost_chunks as f64),
+    ("cluster_live_bytes", "The sum of the chunks' lengths.", |s| s.live_bytes as f64),
+    ("cluster_capacity_bytes", "What users can store.", |s| s.capacity_bytes as f64),
+    ("cluster_repairs", "Blobs that wait for repair or for a drain.", |s| s.repairs as f64),
+];
+
+const STATES: [(NodeState, &str); 4] = [
+    (NodeState::Online, "online"),
+    (NodeState::Away, "away"),
+    (NodeState::Draining, "draining"),
+    (NodeState::Failed, "failed"),
+];
+
+pub(super) async fn content(
+    context: &Context,
+    cluster: &Cluster,
+    path: &str,
+) -> Result<(&'static str, String), (StatusCode, String)> {
+    match (path, cluster.status().await) {
+        ("/metrics", status) => Ok((
+            prometheus::TEXT_FORMAT,
+            context.metrics.render(collect(status.ok())),
+        )),
+        ("/", Ok(status)) => Ok(("text/html", page(&status))),
+        ("/", Err(error)) => Err((StatusCode::SERVICE_UNAVAILABLE, error.to_string())),
+        _ => Err((StatusCode::NOT_FOUND, "there are / and /metrics".into())),
+    }
+}
+
+fn collect(status: Option<ClusterStatus>) -> Registry {
+    let registry = registry();
+    let family = |name, help, labels: &[&str]| Family::new(&registry, name, help, labels);
+    family("cluster_catalog_up", "1 if the catalog answers.", &[])
+        .add(&[], status.is_some().into());
+    let Some(status) = status else {
+        return registry;
+    };
+    for (name, help, value) in CLUSTER {
+        family(name, help, &[]).add(&[], value(&status));
+    }
+    let healths = family("cluster_health", "1 for the cluster's health.", &["health"]);
+    for health in HEALTHS {
+        healths.add(&[health_name(health)], (health == status.health).into());
+    }
+    let states = family(
+        "cluster_node_state",
+        "1 for the node's state.",
+        &["node", "url", "domain", "state"],
+    );
+    for node in &status.nodes {
+        for (state, name) in STATES {
+            states.add(
+                &[&node.id.to_string(), &node.url, &node.domain, name],
+                (state == node.state).into(),
+            );
+        }
+    }
+    registry
+}
+
+fn page(status: &ClusterStatus) -> String {
+    let size = |bytes| bytesize::ByteSize(bytes).display().si().to_string();
+    let markup = html! {
+        (DOCTYPE)
+        meta http-equiv="refresh" content="10";
+        title { "chunkserver gateway" }
+        style { "body { font-family: sans-serif; margin: 2em } th, td { text-align: left; padding-right: 2em }" }
+        h1 { "The cluster is " (health_name(status.health)) }
+        p {
+            (status.data_shards) "+" (status.parity_shards) "; host failures tolerated: " (status.failures_tolerated) "; "
+            (status.chunks) " chunks hold " (size(status.live_bytes)) " of " (size(status.capacity_bytes))
+        }
+        @for advice in &status.advice {
+            p { b { (advice.subject) } ": " (advice.problem) br; "To do: " (advice.action) }
+        }
+        table {
+            tr { th { "Node" } th { "State" } th { "URL" } th { "Domain" } th { "Capacity" } th { "Free" } }
+            @for node in &status.nodes {
+                tr {
+                    td { (node.id) } td { (format!("{:?}", node.state).to_lowercase()) } td { (node.url) } td { (node.domain) }
+                    td { (size(node.capacity_bytes)) } td { (node.writable_bytes.map_or("-".into(), size)) }
+                }
+            }
+        }
+    };
+    markup.into_string()
+}

@@ -1,0 +1,50 @@
+//! What a server serves: a pool, or as a gateway a cluster.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+
+use crate::grpc::server::Backend;
+use crate::{Chunks, Result, Status, Store};
+
+#[derive(Clone)]
+pub(super) enum Storage {
+    Pool(Store),
+    #[cfg(feature = "cluster")]
+    Cluster(crate::Cluster),
+}
+
+#[async_trait]
+impl Backend for Storage {
+    fn chunks(&self) -> Arc<dyn Chunks> {
+        match self {
+            Self::Pool(store) => Arc::new(store.clone()),
+            #[cfg(feature = "cluster")]
+            Self::Cluster(cluster) => Arc::new(cluster.clone()),
+        }
+    }
+
+    fn store(&self) -> Result<&Store> {
+        match self {
+            Self::Pool(store) => Ok(store),
+            #[cfg(feature = "cluster")]
+            Self::Cluster(_) => Err(crate::api::invalid(
+                "this is a gateway, which has no drives; use `chunkserver cluster`, or call a node",
+            )),
+        }
+    }
+
+    async fn status(&self) -> Result<Status> {
+        match self {
+            Self::Pool(store) => store.status().await,
+            #[cfg(feature = "cluster")]
+            Self::Cluster(cluster) => {
+                let memory_budget_bytes = cluster.memory_budget();
+                Ok(Status {
+                    memory_budget_bytes,
+                    ..cluster.status().await?.into()
+                })
+            }
+        }
+    }
+}

@@ -1,0 +1,23 @@
+//! The server's side of the protocol, from an open connection to the calls on a back end.
+
+mod backend;
+mod batch;
+mod call;
+mod connection;
+mod inbound;
+mod memory;
+mod method;
+mod outbound;
+mod protocol;
+mod read;
+mod relay;
+mod role;
+mod routes;
+mod service;
+mod write;
+
+pub(crate) use backend::Backend;
+pub(crate) use call::Caller;
+pub(crate) use connection::{HANDSHAKE_TIMEOUT, Io, serve_connection};
+pub use role::Role;
+pub(crate) use service::Service;

@@ -1,0 +1,260 @@
+//! The tonic services: everything but the calls that `write`, `batch` and `read` serve.
+
+use std::sync::Arc;
+
+use chunkserver_proto::v1 as pb;
+use futures::{StreamExt, stream};
+use pb::admin_server::{Admin, AdminServer};
+use pb::change_drive_request::Change;
+use pb::chunks_server::{self, ChunksServer};
+use tonic::codegen::BoxStream;
+use tonic::service::Routes;
+use tonic::{Request, Response};
+use tonic_health::ServingStatus;
+use tonic_health::pb::health_server::HealthServer;
+use tonic_health::server::{HealthReporter, HealthService};
+
+use super::backend::Backend;
+use crate::grpc::messages::error::to_status;
+use crate::grpc::messages::{admin, chunk, edit, invalid};
+use crate::{Chunks, DeleteOptions, DriveChange, DriveId, OnLoss, Result, Store};
+
+type Reply<T> = tonic::Result<Response<T>>;
+
+pub(super) fn routes(backend: Arc<dyn Backend>, health: &HealthReporter) -> Routes {
+    const VALID: &str = "the descriptors were made by a protobuf compiler";
+    let reflection = || {
+        tonic_reflection::server::Builder::configure()
+            .register_encoded_file_descriptor_set(pb::FILE_DESCRIPTOR_SET)
+            .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+            .register_encoded_file_descriptor_set(tonic_types::pb::FILE_DESCRIPTOR_SET)
+    };
+    let health = HealthService::from_health_reporter(health.clone());
+    let chunks = ChunkService {
+        chunks: backend.chunks(),
+        backend: backend.clone(),
+    };
+    Routes::new(ChunksServer::new(chunks))
+        .add_service(AdminServer::new(AdminService(backend)))
+        .add_service(HealthServer::new(health))
+        .add_service(reflection().build_v1().expect(VALID))
+        .add_service(reflection().build_v1alpha().expect(VALID))
+        .prepare()
+}
+
+pub(super) async fn report_health(health: &HealthReporter, status: ServingStatus) {
+    let chunks = pb::chunks_server::SERVICE_NAME;
+    for service in ["", chunks, pb::admin_server::SERVICE_NAME] {
+        health.set_service_status(service, status).await;
+    }
+}
+
+struct ChunkService {
+    chunks: Arc<dyn Chunks>,
+    backend: Arc<dyn Backend>,
+}
+
+struct AdminService(Arc<dyn Backend>);
+
+impl AdminService {
+    fn store(&self) -> tonic::Result<&Store> {
+        self.0.store().map_err(to_status)
+    }
+
+    async fn change(&self, change: Option<Change>, on_loss: OnLoss) -> tonic::Result<DriveId> {
+        let store = self.store()?;
+        let mut change = admin::decode_change(change).map_err(to_status)?;
+        if let DriveChange::Add(path) | DriveChange::Replace(_, path) = &mut change {
+            *path = self.0.drive_name(path).map_err(to_status)?;
+        }
+        store.change_drive(change, on_loss).await.map_err(to_status)
+    }
+
+    async fn change_safely(&self, change: Change) -> tonic::Result<DriveId> {
+        self.change(Some(change), OnLoss::Refuse).await
+    }
+}
+
+fn reply<T, M>(outcome: Result<T>, encode: impl FnOnce(T) -> M) -> Reply<M> {
+    outcome.map(encode).map(Response::new).map_err(to_status)
+}
+
+fn done(outcome: Result<()>) -> Reply<pb::Done> {
+    reply(outcome, |()| pb::Done {})
+}
+
+#[tonic::async_trait]
+impl chunks_server::Chunks for ChunkService {
+    async fn stat(&self, request: Request<pb::StatRequest>) -> Reply<pb::Chunk> {
+        let chunk = self.chunks.stat(&request.get_ref().key).await;
+        reply(chunk, chunk::encode_chunk)
+    }
+
+    async fn list(&self, request: Request<pb::ListRequest>) -> Reply<pb::ListResponse> {
+        let options = chunk::decode_list(request.into_inner());
+        reply(self.chunks.list(options).await, chunk::encode_page)
+    }
+
+    async fn browse(&self, request: Request<pb::BrowseRequest>) -> Reply<pb::BrowseResponse> {
+        let options = edit::decode_browse(request.into_inner());
+        reply(self.chunks.list(options).await, edit::encode_browsed)
+    }
+
+    async fn delete_prefix(
+        &self,
+        request: Request<pb::DeletePrefixRequest>,
+    ) -> Reply<pb::DeletePrefixResponse> {
+        let pb::DeletePrefixRequest {
+            prefix,
+            start_after,
+            all,
+            ..
+        } = request.into_inner();
+        if prefix.is_empty() && !all {
+            return Err(to_status(invalid(
+                "an empty prefix would delete every chunk; set `all` to do that",
+            )));
+        }
+        reply(
+            self.chunks.delete_some(&prefix, Some(&start_after)).await,
+            edit::encode_deletion,
+        )
+    }
+
+    async fn delete(&self, request: Request<pb::DeleteRequest>) -> Reply<pb::DeleteResponse> {
+        let request = request.into_inner();
+        let if_version = request.if_version.map(Into::into);
+        let outcome = self
+            .chunks
+            .delete(&request.key, DeleteOptions { if_version });
+        reply(outcome.await, |()| pb::DeleteResponse {})
+    }
+
+    async fn flush(&self, request: Request<pb::FlushRequest>) -> Reply<pb::FlushResponse> {
+        let outcome = match request.get_ref().flush_token {
+            Some(token) => self.chunks.flush(Some(token.into())).await,
+            None => self.backend.flush_all().await,
+        };
+        reply(outcome, |()| pb::FlushResponse {})
+    }
+
+    async fn flush_writes(
+        &self,
+        request: Request<pb::FlushWritesRequest>,
+    ) -> Reply<pb::FlushResponse> {
+        let mut request = request.into_inner();
+        // Writes become durable in order, so only the flush of the newest has to wait.
+        request.flush_tokens.sort_unstable();
+        for &token in request.flush_tokens.iter().rev() {
+            self.chunks
+                .flush(Some(token.into()))
+                .await
+                .map_err(to_status)?;
+        }
+        if request.current_run {
+            self.chunks.flush(None).await.map_err(to_status)?;
+        }
+        Ok(Response::new(pb::FlushResponse {}))
+    }
+
+    async fn info(&self, _: Request<pb::InfoRequest>) -> Reply<pb::InfoResponse> {
+        reply(self.chunks.info().await, chunk::encode_info)
+    }
+}
+
+#[tonic::async_trait]
+impl Admin for AdminService {
+    async fn status(&self, _: Request<pb::StatusRequest>) -> Reply<pb::StatusResponse> {
+        reply(self.0.status().await, admin::encode_status)
+    }
+
+    async fn report(&self, _: Request<pb::StatusRequest>) -> Reply<pb::ReportResponse> {
+        reply(self.0.status().await, admin::encode_report)
+    }
+
+    async fn zone_map(&self, request: Request<pb::DriveRequest>) -> Reply<pb::ZoneMapResponse> {
+        let store = self.store()?;
+        let drive = admin::required_drive(request.get_ref().drive).map_err(to_status)?;
+        let zones = store.zone_map(drive).await;
+        reply(zones, |zones| pb::ZoneMapResponse {
+            zones: admin::encode_zones(&zones),
+        })
+    }
+
+    async fn start_scrub(&self, _: Request<pb::ScrubRequest>) -> Reply<pb::Done> {
+        done(self.store()?.start_scrub().await)
+    }
+
+    async fn scrub(&self, _: Request<pb::ScrubRequest>) -> Reply<BoxStream<pb::ScrubResponse>> {
+        reply(self.store()?.scrub().await, |report| {
+            stream::iter(admin::encode_scrub(report)).map(Ok).boxed()
+        })
+    }
+
+    async fn change_drive(&self, request: Request<pb::ChangeDriveRequest>) -> Reply<pb::NewDrive> {
+        let request = request.into_inner();
+        let on_loss = OnLoss::accept_if(request.accept_loss);
+        let drive = self.change(request.change, on_loss).await?;
+        Ok(Response::new(pb::NewDrive { drive }))
+    }
+
+    async fn add_drive(&self, request: Request<pb::AddDriveRequest>) -> Reply<pb::NewDrive> {
+        let drive = self
+            .change_safely(Change::Add(request.into_inner()))
+            .await?;
+        Ok(Response::new(pb::NewDrive { drive }))
+    }
+
+    async fn replace_drive(
+        &self,
+        request: Request<pb::ReplaceDriveRequest>,
+    ) -> Reply<pb::NewDrive> {
+        let drive = self
+            .change_safely(Change::Replace(request.into_inner()))
+            .await?;
+        Ok(Response::new(pb::NewDrive { drive }))
+    }
+
+    async fn drain_drive(&self, request: Request<pb::DriveRequest>) -> Reply<pb::Done> {
+        self.change_safely(Change::Drain(request.into_inner()))
+            .await?;
+        done(Ok(()))
+    }
+
+    async fn cancel_drain(&self, request: Request<pb::DriveRequest>) -> Reply<pb::Done> {
+        self.change_safely(Change::Cancel(request.into_inner()))
+            .await?;
+        done(Ok(()))
+    }
+
+    async fn label_drive(&self, request: Request<pb::LabelDriveRequest>) -> Reply<pb::Done> {
+        self.change_safely(Change::Label(request.into_inner()))
+            .await?;
+        done(Ok(()))
+    }
+
+    async fn fail_drive(&self, request: Request<pb::DriveRequest>) -> Reply<pb::Done> {
+        self.change_safely(Change::Fail(request.into_inner()))
+            .await?;
+        done(Ok(()))
+    }
+
+    async fn wait_for_rebuild(&self, _: Request<pb::WaitForRebuildRequest>) -> Reply<pb::Done> {
+        done(self.store()?.wait_for_rebuild().await)
+    }
+
+    async fn checkpoint(&self, _: Request<pb::CheckpointRequest>) -> Reply<pb::Done> {
+        done(self.store()?.checkpoint().await)
+    }
+
+    async fn clock(&self, _: Request<pb::ClockRequest>) -> Reply<pb::Clocks> {
+        reply(Ok(self.0.private().clocks()), admin::encode_clocks)
+    }
+
+    #[cfg(feature = "s3")]
+    async fn accept_clock(&self, request: Request<pb::AcceptClockRequest>) -> Reply<pb::Clocks> {
+        let on_loss = OnLoss::accept_if(request.get_ref().accept_loss);
+        let clocks = crate::s3::accept_clock(&*self.0.private(), on_loss).await;
+        reply(clocks, admin::encode_clocks)
+    }
+}
