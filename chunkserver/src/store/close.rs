@@ -50,7 +50,7 @@ async fn unless_stalled(shared: &Shared, work: impl Future<Output = Result<()>>)
         outcome = work => outcome,
         () = progress::report_until_stalled(shared, STAGE, PATIENCE) => {
             let what = "the drives did not take the last writes in time";
-            Err(shared.look(|engine| engine.pool().drives().unavailable(what)))
+            Err(shared.look(|engine| engine.drives().unavailable(what)))
         }
     }
 }

@@ -171,7 +171,7 @@ impl Store {
             let range = options.range_in(key, Version(chunk.version.0), chunk.length)?;
             Ok(Download::start(
                 self.shared(),
-                engine.pool(),
+                engine,
                 chunk,
                 range,
                 Purpose::Client,
@@ -243,9 +243,7 @@ impl Store {
     pub async fn zone_map(&self, drive: DriveId) -> Result<Vec<ZoneUse>> {
         let refreshed = self.shared().in_steps(Engine::refresh_zone_maps);
         self.call(refreshed.map(Ok)).await?;
-        Ok(self
-            .step(|engine| engine.pool().zone_map(drive))?
-            .into_zones())
+        Ok(self.step(|engine| engine.zone_map(drive))?.into_zones())
     }
 
     /// Starts to scrub everything at full speed, unless that is under way.

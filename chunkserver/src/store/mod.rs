@@ -9,25 +9,23 @@ mod events;
 mod hold_timer;
 mod holds;
 mod ids;
-mod quorum;
-mod root_zones;
 mod task_set;
 mod times;
 mod units;
 
 mod chunk;
 mod options;
-mod probe;
 mod stripe;
 
 mod config;
-mod old_copy;
-mod recorded_paths;
-mod staging;
 
 mod catalog;
+mod drives;
 mod journal;
-mod pool;
+
+mod segments;
+
+mod space;
 
 mod engine;
 

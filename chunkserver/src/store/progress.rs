@@ -31,7 +31,7 @@ pub async fn report_until_stalled(shared: &Shared, stage: &'static str, patience
 /// A number that changes whenever a drive completes useful work. `None` while checkpoints keep
 /// failing, because to write the same one again is no progress.
 fn work_done(engine: &Engine) -> Option<u64> {
-    let queues = engine.pool().drives().queues();
+    let queues = engine.drives().queues();
     let counters = queues.iter().map(|queue| queue.counters());
     let total = counters.fold(Counters::default(), |total, one| total + one);
     let mut done = total.write_bytes + total.flush_ops;

@@ -16,12 +16,14 @@ use futures::FutureExt;
 use futures::future::join_all;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
+use zone_alloc::Allocator;
 
 use super::config::PoolConfig;
+use super::drives::Drives;
 use super::engine::{Effects, Engine};
 use super::errors::closed;
 use super::events::Events;
-use super::pool::{Pool, SealedStripe};
+use super::segments::SealedStripe;
 use super::stripe::encode;
 use super::task_set::TaskSet;
 use crate::device::DriveSource;
@@ -68,14 +70,15 @@ struct Locked {
 
 impl Shared {
     pub fn new(
-        pool: Pool,
+        drives: Drives,
+        allocator: Box<dyn Allocator>,
         events: Events,
         tasks: TaskSet,
         queues: Arc<QueueContext>,
         source: Box<dyn DriveSource>,
     ) -> Arc<Self> {
-        let config = pool.config().clone();
-        let engine = Engine::new(pool, events.clone(), tasks.stop.clone());
+        let config = drives.config().clone();
+        let engine = Engine::new(drives, allocator, events.clone(), tasks.stop.clone());
         Arc::new(Self {
             memory: Budget::new(config.memory_budget, queues.progressed.clone()),
             workers: Workers::default(),

@@ -45,20 +45,20 @@ impl Engine {
     }
 
     pub(super) fn writable_bytes(&self) -> u64 {
-        self.pool.writable_bytes(self.used_bytes())
+        self.capacity().writable_bytes(self.used_bytes())
     }
 
     /// The index's limit: the setting, or the size whose checkpoint a root can still name.
     pub(super) fn index_bytes_max(&self) -> u64 {
         self.config
             .index_limit
-            .min(self.pool.base_bytes_max())
+            .min(self.capacity().base_bytes_max())
             .min(INDEX_BYTES_MAX)
     }
 
     pub fn check_takes_puts(&self) -> Result<()> {
         self.check_can_commit()?;
-        let drives = self.pool.drives();
+        let drives = &self.drives;
         let (present, needed) = (
             drives.iter().filter(|drive| drive.is_present()).count(),
             self.config.min_write_shards,
@@ -80,7 +80,7 @@ impl Engine {
         match new {
             Some(new) if new.extents.is_empty() => growth.count(new, (charges.expected(new), 0), 1),
             Some(new) => {
-                let stated = new.laid_over(None, self.pool.last_segment_id().next());
+                let stated = new.laid_over(None, self.segments.last_id().next());
                 growth.count(new, charges.with_record_bytes(&stated), 1);
             }
             None => {}
@@ -120,7 +120,7 @@ impl Engine {
         if needed == 0 || needed <= self.writable_bytes() {
             return Ok(growth);
         }
-        let capacity = self.pool.capacity_bytes();
+        let capacity = self.capacity().bytes();
         let way_out = match self.used_bytes() + needed <= with_margin(capacity) {
             true if has_margin => return Ok(growth),
             true => "bring the absent drives back",

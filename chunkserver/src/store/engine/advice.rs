@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::drives::ERRORS_MAX;
 use super::state::Engine;
 use crate::format::Role;
-use crate::store::pool::Drive;
+use crate::store::drives::Drive;
 use crate::store::units::{duration, size};
 use crate::{Advice, DriveState};
 
@@ -43,11 +43,7 @@ fn add_space() -> String {
 
 impl Engine {
     pub(super) fn advice(&self) -> Vec<Advice> {
-        let drives = self
-            .pool
-            .drives()
-            .iter()
-            .filter_map(|drive| self.on_drive(drive));
+        let drives = self.drives.iter().filter_map(|drive| self.on_drive(drive));
         let urgent = [self.on_loss(), self.on_writes()].into_iter().flatten();
         let others = [
             self.on_rebuild(),
@@ -93,7 +89,7 @@ impl Engine {
     }
 
     fn on_absent_domains(&self) -> impl Iterator<Item = Advice> {
-        let (drives, mut seen) = (self.pool.drives(), BTreeSet::new());
+        let (drives, mut seen) = (&self.drives, BTreeSet::new());
         let absent = drives.iter().filter(move |drive| {
             drive.may_return()
                 && drives.is_domain_absent(drive)
@@ -111,11 +107,11 @@ impl Engine {
     }
 
     fn on_drive(&self, drive: &Drive) -> Option<Advice> {
-        let (id, drives) = (drive.id(), self.pool.drives());
+        let (id, drives) = (drive.id(), &self.drives);
         let is_empty = drive.members().count() == 0;
         let (problem, action) = match drive.state() {
             DriveState::Missing if drives.is_domain_absent(drive) => return None,
-            DriveState::Missing if self.pool.margin() < 0 => (
+            DriveState::Missing if self.segments.margin(&self.drives) < 0 => (
                 "it is missing, and some data may not be readable without it".into(),
                 "reconnect it; if it is gone for good, `chunkserver drive replace` lists what \
                  giving it up would cost"
@@ -189,11 +185,11 @@ impl Engine {
     }
 
     fn on_unerased_drives(&self) -> impl Iterator<Item = Advice> {
-        let departures = self.pool.departures().iter().rev();
+        let departures = self.drives.departures.newest_first();
         let recent = departures.take_while(|departure| departure.since.elapsed() < UNERASED_NOTICE);
         recent.filter_map(|departure| {
             let cause = departure.erased.as_ref()?.as_ref().err()?;
-            let mut present = self.pool.drives().iter().filter(|drive| drive.is_present());
+            let mut present = self.drives.iter().filter(|drive| drive.is_present());
             // Whoever wiped that path would wipe a member.
             let subject = match present.find(|drive| drive.name() == departure.path) {
                 None => departure.description.clone(),
@@ -215,29 +211,35 @@ impl Engine {
 
     /// Says what a rebuild that is not running waits for.
     fn on_rebuild(&self) -> Option<Advice> {
-        let pool = &self.pool;
-        if (pool.needs().is_empty() && pool.holes().is_empty()) || self.repair_is_active() {
+        if (self.segments.needs().is_empty() && self.segments.holes().is_empty())
+            || self.repair_is_active()
+        {
             return None;
         }
         let grace = self.config.settings.rebuild_grace;
-        let serving = pool
-            .drives()
+        let serving = self
+            .drives
             .iter()
             .filter(|drive| drive.is_present() && drive.role() == Role::Active);
         let (serving, width) = (serving.count(), self.config.width());
-        let worst = pool.needs().iter().next().map_or(0, |worst| worst.margin);
+        let worst = self
+            .segments
+            .needs()
+            .iter()
+            .next()
+            .map_or(0, |worst| worst.margin);
         let is_awaited = |drive: &Drive| drive.may_return() && !drive.is_given_up();
         let as_above = || "bring the missing drives back, or give them up as advised above".into();
         let (problem, action): (String, String) = if worst < 0
-            && pool.drives().iter().any(Drive::may_return)
+            && self.drives.iter().any(Drive::may_return)
         {
             let action = "bring those drives back; failing or replacing them gives that data up";
             (
                 "some data cannot be read or rebuilt without drives that are missing".into(),
                 action.into(),
             )
-        } else if let Some(left) = pool
-            .drives()
+        } else if let Some(left) = self
+            .drives
             .iter()
             .filter_map(|drive| drive.grace_left(grace))
             .min()
@@ -249,7 +251,7 @@ impl Engine {
                 ),
                 as_above(),
             )
-        } else if pool.drives().iter().any(is_awaited) {
+        } else if self.drives.iter().any(is_awaited) {
             ("it waits for a domain that is away".into(), as_above())
         } else if serving < width {
             let action = format!(
@@ -262,7 +264,7 @@ impl Engine {
                 action,
             )
         } else {
-            let within = if pool.drives().has_domain_limit() {
+            let within = if self.drives.has_domain_limit() {
                 " in the domains that are fullest"
             } else {
                 ""
@@ -273,9 +275,9 @@ impl Engine {
     }
 
     fn on_domains(&self) -> Option<Advice> {
-        let (drives, subject) = (self.pool.drives(), "failure domains");
+        let (drives, subject) = (&self.drives, "failure domains");
         if drives.has_domain_limit() {
-            let crowded = Some(self.pool.needs().crowded()).filter(|&count| count > 0)?;
+            let crowded = Some(self.segments.needs().crowded()).filter(|&count| count > 0)?;
             let problem = format!(
                 "{crowded} segments have more than {} shards in one domain",
                 self.config.m
@@ -291,8 +293,8 @@ impl Engine {
             return Some(advise(subject, sizing.describe_domain_trouble()?, action));
         }
         let (capacity, limited) = (
-            self.pool.capacity_bytes(),
-            self.pool.capacity_of(sizing.segments(true)),
+            self.capacity().bytes(),
+            self.capacity().bytes_of(sizing.segments(true)),
         );
         let problem = format!(
             "a segment may have more than {} shards in one domain; the limit against that would lower the capacity by {}, to {}",
@@ -315,7 +317,7 @@ impl Engine {
     }
 
     fn on_space(&self) -> Option<Advice> {
-        let (used, capacity) = (self.used_bytes(), self.pool.capacity_bytes());
+        let (used, capacity) = (self.used_bytes(), self.capacity().bytes());
         let left = self.writable_bytes();
         if used == 0 || left as f64 > (1.0 - FULL_SHARE) * capacity as f64 {
             return None;

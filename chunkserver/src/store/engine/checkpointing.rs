@@ -2,15 +2,19 @@
 
 use std::collections::BTreeMap;
 
+use prost::Message;
 use tokio::time::Instant;
 
 use super::state::Engine;
 use crate::Error;
-use crate::format::{Listed, Role, Root, SegmentRecord, Summary};
+use crate::api::clock::to_micros;
+use crate::format::{Listed, ROOT_AREA_BYTES, Role, Root, SegmentRecord, Summary};
 use crate::store::catalog::ChunkChanges;
+use crate::store::drives::Drive;
 use crate::store::ids::{CheckpointNumber, EntryNumber, SegmentId};
 use crate::store::journal::LostRanges;
-use crate::store::pool::{Segment, SegmentWriter};
+use crate::store::segments::{Segment, SegmentWriter};
+use crate::store::space::has_avoided_member;
 
 /// One step records this many segments at most, besides the open ones.
 const STEP_SEGMENTS_MAX: usize = 1024;
@@ -60,7 +64,7 @@ impl Engine {
     fn checkpoint_interval(&self) -> u64 {
         let (setting, drives) = (
             self.config.settings.checkpoint_interval,
-            self.pool.drives().count(),
+            self.drives.count(),
         );
         setting.saturating_mul(drives as u64) / self.config.width() as u64
     }
@@ -76,7 +80,7 @@ impl Engine {
         let is_due = checkpoints.bytes_since >= self.checkpoint_interval().max(1)
             || checkpoints.entry_bytes_since >= budget / ENTRIES_BUDGET_PARTS
             || self.catalog.changed_memory_bytes() >= budget / CHANGES_BUDGET_PARTS
-            || self.pool.changed_count() >= 8 * STEP_SEGMENTS_MAX
+            || self.segments.changed_count() >= 8 * STEP_SEGMENTS_MAX
             || self.clock_is_due_for_saving();
         if is_due && !checkpoints.is_pending() {
             self.want_checkpoint();
@@ -106,7 +110,7 @@ impl Engine {
 
     /// Asks for a checkpoint before writers have to wait for one to list more zones.
     pub(super) fn checkpoint_if_list_runs_out(&mut self) {
-        let (listed, space) = (self.pool.listed_segments(), self.space());
+        let (listed, space) = (self.drives.listed_segments(), self.space());
         let is_low = listed < self.checkpoints.listed_segments / 4
             && space.free > listed + space.client_floor();
         if is_low && !self.checkpoints.is_pending() {
@@ -131,11 +135,11 @@ impl Engine {
     /// segment is not rebuilt.
     pub fn checkpoint_is_degraded(&self) -> bool {
         let margins = self
-            .pool
+            .segments
             .checkpoint_segments()
             .filter_map(Segment::needy_margin);
         margins.min().is_some_and(|margin| {
-            let drives = self.pool.drives();
+            let drives = &self.drives;
             let staying = drives
                 .eligible()
                 .into_iter()
@@ -146,43 +150,60 @@ impl Engine {
 
     /// Whether the checkpoint may take another segment and still leave room for a whole new base.
     pub fn may_extend_checkpoint(&self) -> bool {
-        let (space, count) = (self.space(), self.pool.checkpoint_segments().len() as u64);
+        let (space, count) = (
+            self.space(),
+            self.segments.checkpoint_segments().len() as u64,
+        );
         let is_reserved = count < space.base_segments && space.free >= space.checkpoint_reserve;
         let is_spare = space.free > space.checkpoint_reserve + (space.cleaner_reserve / 2).max(2);
-        (is_reserved || is_spare) && count < 2 * self.pool.root_segments_max()
+        (is_reserved || is_spare) && count < 2 * self.capacity().root_segments_max()
     }
 
     pub fn open_checkpoint_segment(&mut self) -> Option<SegmentWriter> {
         self.observe_drives();
-        self.pool.open_checkpoint_segment()
+        self.placer
+            .open_checkpoint_segment(&mut self.drives, &mut self.segments)
+    }
+
+    /// Whether a segment has a member on a slow drive that new segments go around.
+    pub fn has_avoided_member(&self, id: SegmentId) -> bool {
+        let segment = self.segments.get(id);
+        segment.is_some_and(|segment| has_avoided_member(&self.drives, segment))
+    }
+
+    /// Notes that a segment which is not open, such as a checkpoint's, is at least this long.
+    pub fn extend_segment(&mut self, id: SegmentId, length: u64) {
+        self.segments.extend(&self.drives, id, length);
     }
 
     /// Frees the checkpoint's segments, except those that pass a test. No root that may have
     /// reached a drive since the last durable one must name the others.
     pub fn keep_checkpoint_segments(&mut self, keep: impl Fn(SegmentId) -> bool) {
-        let segments = self.pool.checkpoint_segments().map(Segment::id);
+        let segments = self.segments.checkpoint_segments().map(Segment::id);
         for id in segments.filter(|&id| !keep(id)).collect::<Vec<_>>() {
-            self.pool.retire(id, self.checkpoints.durable);
+            self.segments
+                .retire(&mut self.drives, id, self.checkpoints.durable);
         }
-        self.pool.release_retired(self.checkpoints.durable);
+        self.segments
+            .release_retired(&mut self.drives, self.checkpoints.durable);
     }
 
     fn record_of(&self, segment: &Segment) -> SegmentRecord {
-        self.pool
+        self.segments
             .record_of(segment, self.journal.first_offset_in(segment.id()))
     }
 
     fn records_of(&self, ids: impl IntoIterator<Item = SegmentId>) -> SegmentChanges {
-        let record = |id| self.pool.segment(id).map(|segment| self.record_of(segment));
+        let record = |id| self.segments.get(id).map(|segment| self.record_of(segment));
         ids.into_iter().map(|id| (id, record(id))).collect()
     }
 
     /// The records of the next few segments for a base, from `first` on. Empty at the end.
     pub fn base_segments(&self, first: SegmentId) -> Vec<SegmentRecord> {
         let segments = self
-            .pool
-            .segments_from(first)
-            .filter(|segment| !self.pool.is_checkpoint(segment.id()));
+            .segments
+            .iter_from(first)
+            .filter(|segment| !self.segments.is_checkpoint(segment.id()));
         segments
             .take(STEP_SEGMENTS_MAX)
             .map(|segment| self.record_of(segment))
@@ -193,13 +214,16 @@ impl Engine {
     /// frees them outside the lock.
     pub fn forget_changes(&mut self) -> impl Sized + use<> {
         self.checkpoints.must_shrink = false;
-        (self.catalog.take_changes(), self.pool.take_all_changed())
+        (
+            self.catalog.take_changes(),
+            self.segments.take_all_changed(),
+        )
     }
 
     /// Takes some of the changed segments if there are too many for [`increment`](Self::increment).
     pub fn take_excess_changes(&mut self) -> Option<SegmentChanges> {
-        (self.pool.changed_count() > STEP_SEGMENTS_MAX).then(|| {
-            let ids = self.pool.take_changed(STEP_SEGMENTS_MAX);
+        (self.segments.changed_count() > STEP_SEGMENTS_MAX).then(|| {
+            let ids = self.segments.take_changed(STEP_SEGMENTS_MAX);
             self.records_of(ids)
         })
     }
@@ -212,9 +236,9 @@ impl Engine {
         let number = self.want_checkpoint();
         let dead: Vec<_> = self.dead_segments().take(FREED_SEGMENTS_MAX).collect();
         for &id in &dead {
-            self.pool.keep_margin_until(id, number);
+            self.segments.keep_margin_until(&self.drives, id, number);
             self.catalog.remove_segment(id);
-            self.pool.retire(id, number);
+            self.segments.retire(&mut self.drives, id, number);
             self.events.count("segment_freed");
         }
         let checkpoints = &mut self.checkpoints;
@@ -233,21 +257,25 @@ impl Engine {
 
         // How far an open segment is durable changes without its being edited.
         let changed = self
-            .pool
+            .segments
             .take_all_changed()
             .into_iter()
-            .chain(self.pool.open_where(|_| true));
-        self.pool.record_stale_drives(number);
-        let (listed, listing) = self
-            .pool
-            .propose_lists(self.checkpoint_interval(), self.closing);
+            .chain(self.segments.open_where(|_| true));
+        self.drives.record_stale_drives(number);
+        let interval_bytes = self.checkpoint_interval();
+        let (listed, log_width_min) = self.placer.lists.propose(
+            &mut self.drives,
+            &self.segments,
+            interval_bytes,
+            self.closing,
+        );
         Increment {
             number,
             segments: self.records_of(changed),
             chunks: self.catalog.take_changes(),
             summary: Summary {
                 number: self.journal.watermark().0,
-                next_segment: self.pool.last_segment_id().next().0,
+                next_segment: self.segments.last_id().next().0,
                 chunks: self.catalog.chunk_count(),
                 ..self.reports.scrub.to_summary()
             },
@@ -255,9 +283,39 @@ impl Engine {
             listed,
             root: Root {
                 chunk_count: self.catalog.chunk_count(),
-                ..self.pool.next_root(&listing)
+                ..self.next_root(log_width_min)
             },
         }
+    }
+
+    /// The next root, without its number and its checkpoint.
+    fn next_root(&self, log_width_min: usize) -> Root {
+        let staying = self.drives.iter().filter(|drive| !drive.is_leaving());
+        let note = |drive: &Drive| drive.note(self.segments.last_writes(drive));
+        let mut root = Root {
+            pool: self.config.pool.to_le_bytes().to_vec(),
+            data_shards: self.config.k as u32,
+            parity_shards: self.config.m as u32,
+            drives: self.drives.table(),
+            next_drive: self.drives.next_id(),
+            has_domain_limit: self.drives.has_domain_limit(),
+            wants_domain_limit: self.drives.wants_domain_limit(),
+            log_width_min: log_width_min as u32,
+            notes: staying.map(note).collect(),
+            clock_micros: Some(to_micros(self.config.clock.read().store)),
+            ..Root::default()
+        };
+        // The checkpoint's segments need the room more than these do.
+        let bytes_max = ROOT_AREA_BYTES.min(self.drives.zone_bytes()) / 4;
+        if root.encoded_len() as u64 > bytes_max {
+            root.notes.iter_mut().for_each(|note| note.path.clear());
+        }
+        if root.encoded_len() as u64 > bytes_max {
+            root.notes
+                .iter_mut()
+                .for_each(|note| note.last_writes.truncate(1));
+        }
+        root
     }
 
     /// Takes in that an increment has a durable root, which names `segments`.
@@ -266,13 +324,13 @@ impl Engine {
         self.journal.lift_barrier(increment.number);
         self.moves.note_recorded(increment.number);
         self.keep_checkpoint_segments(|id| segments.contains(&id));
-        self.pool.adopt_lists(increment.listed);
-        self.pool.adopt_table(&increment.root.drives);
+        self.placer.lists.adopt(&mut self.drives, increment.listed);
+        self.drives.adopt_table(&increment.root.drives);
         self.checkpoints.drive_table = increment.root.drives;
-        if self.pool.trust_recorded_drives(increment.number) {
+        if self.drives.trust_recorded_drives(increment.number) {
             self.want_checkpoint();
         }
-        self.checkpoints.listed_segments = self.pool.listed_segments();
+        self.checkpoints.listed_segments = self.drives.listed_segments();
         self.close_unfit_segments();
         self.events.count("checkpoint_written");
         self.progress();

@@ -9,7 +9,7 @@ use crate::store::chunk::{Chunk, Entry, overlay};
 use crate::store::errors::closed;
 use crate::store::ids::{EntryNumber, SegmentOffset};
 use crate::store::journal::{Transaction, Waiter};
-use crate::store::pool::Logged;
+use crate::store::segments::Logged;
 use crate::{Error, ErrorKind, Result};
 
 /// One step moves about this many entries into the catalog.
@@ -48,7 +48,7 @@ impl Engine {
                 overlay(&mut chunk.extents, extent);
             }
         }
-        let open = self.pool.gathering(id);
+        let open = self.segments.gathering(id);
         let transaction = Transaction {
             entries,
             stripe: id.at(open.end()),
@@ -93,7 +93,7 @@ impl Engine {
             self.journal
                 .want(number)
                 .into_iter()
-                .for_each(|end| self.pool.want_flushed(end));
+                .for_each(|end| self.segments.want_flushed(end));
             self.offer_gathered_stripes(false);
         }
     }
@@ -102,8 +102,8 @@ impl Engine {
     pub fn want_all_durable(&mut self) {
         self.seal_all();
         self.want_durable(self.journal.last());
-        for id in self.pool.open_where(|open| !open.is_accepting()) {
-            self.pool.want_all_flushed(id);
+        for id in self.segments.open_where(|open| !open.is_accepting()) {
+            self.segments.want_all_flushed(id);
         }
     }
 
@@ -134,8 +134,9 @@ impl Engine {
     pub(super) fn advance_watermark(&mut self) {
         let mut applied = 0;
         while applied < APPLIED_ENTRIES_MAX
-            && let Some((transaction, waiters)) =
-                self.journal.pop_durable(|end| self.pool.is_flushed(end))
+            && let Some((transaction, waiters)) = self
+                .journal
+                .pop_durable(|end| self.segments.is_flushed(end))
         {
             for entry in &transaction.entries {
                 self.catalog.apply(entry, transaction.stripe.segment);
@@ -177,8 +178,8 @@ impl Engine {
         match self.barred_for_now() {
             _ if self.closing => Err(closed()),
             Some(error) => Err(error.clone()),
-            None if self.pool.drives().has_quorum() => Ok(()),
-            None => Err(self.pool.drives().unavailable("too few drives to write")),
+            None if self.drives.has_quorum() => Ok(()),
+            None => Err(self.drives.unavailable("too few drives to write")),
         }
     }
 
@@ -191,9 +192,9 @@ impl Engine {
             } else {
                 // The holes of a segment that is set aside were forgotten while the chunk was lost.
                 for extent in &judged.extents {
-                    let segment = self.pool.segment(extent.segment);
+                    let segment = self.segments.get(extent.segment);
                     if segment.is_some_and(|segment| segment.is_set_aside()) {
-                        self.pool.expose_segment(extent.segment);
+                        self.segments.expose_segment(extent.segment);
                     }
                 }
             }

@@ -4,12 +4,17 @@ use super::state::Engine;
 use crate::format::{DriveRecord, Role};
 use crate::store::errors::ruled_out;
 use crate::store::units::size;
-use crate::{OnLoss, Result};
+use crate::{DriveId, OnLoss, Result};
 
 impl Engine {
+    /// Moves a drive to a failure domain. From then on the operator wants the limit.
+    pub fn set_domain(&mut self, id: DriveId, domain: String) {
+        self.drives.set_domain(id, domain);
+    }
+
     /// Turns the limit on if that costs no capacity, or if it is wanted and the data fits under it.
     pub(super) fn review_domain_limit(&mut self) {
-        let (pool, drives) = (&self.pool, self.pool.drives());
+        let drives = &self.drives;
         if drives.has_domain_limit()
             || drives
                 .iter()
@@ -20,11 +25,12 @@ impl Engine {
         let (sizing, space) = (drives.sizing(|_| {}), self.space());
         let segments = sizing.segments(true);
         let has_room = |width| {
-            pool.free_segments_under_limit(width) >= space.free.min(space.client_floor() + 1)
+            self.drives.free_segments_under_limit(width) >= space.free.min(space.client_floor() + 1)
         };
         let is_free = segments == space.total && has_room(self.config.width());
         // A domain may have no free zone yet. The cleaner wins some, with segments that go around it.
-        let fits = self.used_bytes() <= pool.capacity_of(segments) && has_room(self.config.k);
+        let fits =
+            self.used_bytes() <= self.capacity().bytes_of(segments) && has_room(self.config.k);
         let is_settled = drives
             .iter()
             .all(|drive| drive.is_writable() || drive.role() != Role::Active);
@@ -36,7 +42,7 @@ impl Engine {
                 "from now on no segment gets more than {} members in one domain",
                 self.config.m
             );
-            self.pool.turn_on_domain_limit();
+            self.drives.turn_on_domain_limit();
         }
     }
 
@@ -48,7 +54,7 @@ impl Engine {
         on_loss: OnLoss,
         change: impl FnOnce(&mut Vec<DriveRecord>),
     ) -> Result<()> {
-        let drives = self.pool.drives();
+        let drives = &self.drives;
         let (before, after) = (drives.sizing(|_| {}), drives.sizing(change));
         let loses_label = before.is_fully_labelled() && !after.is_fully_labelled();
         let Some(trouble) = after.describe_domain_trouble() else {
@@ -76,10 +82,10 @@ impl Engine {
         what: &str,
         change: impl FnOnce(&mut Vec<DriveRecord>),
     ) -> Result<()> {
-        let (drives, used) = (self.pool.drives(), self.used_bytes());
+        let (drives, used) = (&self.drives, self.used_bytes());
         let segments = drives.sizing(change).segments(drives.has_domain_limit());
-        let capacity = self.pool.capacity_of(segments);
-        if used <= capacity || capacity >= self.pool.capacity_bytes() {
+        let capacity = self.capacity().bytes_of(segments);
+        if used <= capacity || capacity >= self.capacity().bytes() {
             return Ok(());
         }
         Err(ruled_out(format!(

@@ -13,7 +13,8 @@ use tokio::time::Instant;
 use super::reports::CleanerActivity;
 use super::state::Engine;
 use crate::store::ids::SegmentId;
-use crate::store::pool::{Lane, Space};
+use crate::store::segments::Lane;
+use crate::store::space::Space;
 
 /// Paced writers get what has been gained at least this often, however little it is.
 const PAUSE_MAX: Duration = Duration::from_secs(1);
@@ -45,17 +46,16 @@ impl Engine {
     pub fn headroom(&self) -> Headroom {
         let (space, lanes) = (
             self.space(),
-            self.pool
+            self.capacity()
                 .parallel_segments()
                 .min(self.config.cleaner_lanes_max()),
         );
         // Space that is kept free makes all other segments fuller, and cleaning dearer. So each
         // margin may take only a small share of the space that no chunk needs.
-        let unused = space
-            .total
-            .saturating_sub(space.client_floor() + self.used_bytes() / self.pool.segment_bytes())
-            as f64;
-        let for_rebuild = (self.pool.rebuild_segments() as f64).min(unused / 8.0);
+        let unused = space.total.saturating_sub(
+            space.client_floor() + self.used_bytes() / self.capacity().segment_bytes(),
+        ) as f64;
+        let for_rebuild = (self.capacity().rebuild_segments() as f64).min(unused / 8.0);
         let for_bursts =
             (2.0 * (lanes - 1) as f64 + (space.cleaner_reserve / 8) as f64).min(unused / 16.0);
         let for_lanes = (LANE_SPARE_SEGMENTS * lanes as f64).min(unused / 6.0);
@@ -75,7 +75,7 @@ impl Engine {
     /// The segments that the next checkpoint will free, or that the running one is freeing.
     pub fn freeing_segments(&self, held: &BTreeSet<SegmentId>) -> u64 {
         let zones = self
-            .pool
+            .segments
             .retired()
             .awaiting_checkpoint(self.checkpoints.durable);
         self.dead_count(held) + zones / self.config.width() as u64
@@ -85,7 +85,7 @@ impl Engine {
     pub fn free_dead_segments(&mut self) -> bool {
         let has_dead = self.dead_count(&self.held_segments()) > 0;
         let has_retired = self
-            .pool
+            .segments
             .retired()
             .awaiting_checkpoint(self.checkpoints.durable)
             > 0;
@@ -117,18 +117,14 @@ impl Engine {
 
     fn clients_room_bytes(&self) -> u64 {
         let clients = self
-            .pool
-            .open_segments()
+            .segments
+            .open()
             .filter(|open| matches!(open.lane(), Lane::Client(_)));
         clients.map(|open| open.room_bytes()).sum()
     }
 
     pub fn spare_bytes(&self, space: &Space, held: &BTreeSet<SegmentId>) -> SpareBytes {
-        let room: u64 = self
-            .pool
-            .open_segments()
-            .map(|open| open.room_bytes())
-            .sum();
+        let room: u64 = self.segments.open().map(|open| open.room_bytes()).sum();
         let mut now = (space.free + self.freeing_segments(held)) * space.segment_bytes + room;
         let mut later = now;
         for victim in self.moves.victims() {

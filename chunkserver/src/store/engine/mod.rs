@@ -1,5 +1,5 @@
-//! The store's mutable state: the pool, the catalog and the journal, and the steps that change
-//! them together.
+//! The store's mutable state: the drives, the segments, the index and the journal, and the steps
+//! that change them. Nothing outside this folder changes one of them directly.
 //!
 //! A step is synchronous and short, and does no I/O. It leaves its [`Effects`] for the caller to
 //! carry out once the lock is released. Copying, CRCs and parity all run outside the engine.
@@ -9,6 +9,7 @@ mod advice;
 mod checkpointing;
 mod checkpoints;
 mod commits;
+mod damage;
 mod domains;
 mod drives;
 mod headroom;
@@ -25,6 +26,8 @@ mod reports;
 mod run;
 mod sealing;
 mod sharing;
+mod slow_drives;
+mod staging;
 mod state;
 mod status;
 mod timekeeping;
@@ -38,4 +41,5 @@ pub use headroom::Headroom;
 pub use moves::VictimStage;
 pub use reports::{CleanerActivity, RescueActivity, ScrubPosition};
 pub use run::{Blocked, Durable, Run};
+pub use staging::{Partial, Staging};
 pub use state::{Effects, Engine};

@@ -14,7 +14,7 @@ use super::run::{Blocked, Run};
 use super::state::Engine;
 use crate::store::chunk::{Change, Chunk, Entry, overlay};
 use crate::store::ids::{MoveId, SegmentId};
-use crate::store::pool::Logged;
+use crate::store::segments::Logged;
 
 /// One step points chunks with about this many extents in all at their copies.
 const APPLIED_EXTENTS_MAX: usize = 256;
@@ -51,13 +51,11 @@ impl Engine {
 
     /// Notes that `bytes` of a victim have been copied, which gains a share of its dead space.
     pub fn note_copied(&mut self, id: SegmentId, bytes: u64) {
+        let segment_bytes = self.capacity().new_segment_bytes();
         let victim = self.moves.victims.get_mut(&id).expect("a victim");
         let bytes = bytes.min(victim.live_bytes - victim.copied_bytes);
         victim.copied_bytes += bytes;
-        let dead_bytes = self
-            .pool
-            .new_segment_bytes()
-            .saturating_sub(victim.live_bytes);
+        let dead_bytes = segment_bytes.saturating_sub(victim.live_bytes);
         self.moves.gained_bytes +=
             (bytes as f64 / victim.live_bytes as f64 * dead_bytes as f64) as u64;
     }
@@ -108,28 +106,28 @@ impl Engine {
     pub fn flush_move(&mut self, id: MoveId) {
         let is_own = |logged| matches!(logged, Logged::Note(moving, _) if moving == id);
         for segment in self
-            .pool
+            .segments
             .open_where(|open| !open.lane().is_log() && open.logged().any(is_own))
         {
             self.seal(segment);
         }
         for (segment, &offset) in &self.moves.by_id[&id].outputs {
-            self.pool.want_flushed(segment.at(offset));
+            self.segments.want_flushed(segment.at(offset));
         }
     }
 
     /// Whether the copies of a move that has been flushed are durable.
     pub fn move_is_durable(&self, id: MoveId) -> bool {
         let mut outputs = self.moves.by_id[&id].outputs.iter();
-        outputs.all(|(segment, &offset)| self.pool.is_flushed(segment.at(offset)))
+        outputs.all(|(segment, &offset)| self.segments.is_flushed(segment.at(offset)))
     }
 
     /// Points the next few chunks of a durable move at their copies. Returns true after the last.
     pub fn apply_move(&mut self, id: MoveId) -> bool {
         let victim = self.moves.get_mut(id).victim;
-        if let Some(victim) = victim.filter(|&id| !self.pool.holes().of(id).is_empty()) {
-            self.pool
-                .keep_margin_until(victim, self.checkpoints.upcoming());
+        if let Some(victim) = victim.filter(|&id| !self.segments.holes().of(id).is_empty()) {
+            self.segments
+                .keep_margin_until(&self.drives, victim, self.checkpoints.upcoming());
         }
         let mut extents = 0;
         while extents < APPLIED_EXTENTS_MAX {
@@ -201,11 +199,11 @@ impl Engine {
 
     /// Whether the cleaner could write and free anything now.
     pub fn can_clean(&self) -> bool {
-        !self.closing && self.pool.drives().can_write_root()
+        !self.closing && self.drives.can_write_root()
     }
 
     pub fn can_copy(&self) -> bool {
-        self.can_clean() && self.pool.drives().eligible().len() >= self.config.min_write_shards
+        self.can_clean() && self.drives.eligible().len() >= self.config.min_write_shards
     }
 
     /// Whether a chunk that can still be read has bytes in a hole of the segment.
@@ -214,13 +212,13 @@ impl Engine {
             .extents
             .iter()
             .filter(|extent| extent.segment == segment);
-        !chunk.lost && extents.any(|extent| self.pool.holes().touches(extent, self.config.k))
+        !chunk.lost && extents.any(|extent| self.segments.holes().touches(extent, self.config.k))
     }
 
     /// The next segment from `first` on, wrapping around, whose exposed chunks can be copied now.
     /// That frees nothing, so it waits for room as a put does.
     pub fn segment_to_rescue(&self, first: SegmentId) -> Option<SegmentId> {
-        let holes = self.pool.holes();
+        let holes = self.segments.holes();
         let is_ready = !holes.is_empty() && self.reports.rescue == RescueActivity::Ready;
         if !is_ready || !self.can_copy() || !self.space().has_room_for_clients() {
             return None;

@@ -6,7 +6,8 @@ use crate::limits::SHARD_BYTES_MAX;
 use crate::store::chunk::{Extent, entry_allowance_bytes, extend};
 use crate::store::errors::{closed, invalid};
 use crate::store::ids::SegmentId;
-use crate::store::pool::{Choice, Group, Lane, Logged, NotOpened, OpenSegment};
+use crate::store::segments::{Lane, Logged, OpenSegment};
+use crate::store::space::{Choice, Group, NotOpened, Writer, has_outgrown_reserve};
 
 impl Engine {
     /// Places the run's pieces. The cleaner keeps back what would not fill a stripe.
@@ -35,7 +36,7 @@ impl Engine {
         loop {
             let id = self.segment_for(run, small)?;
             let entry_bytes = bare_bytes + entry_allowance_bytes(run.extents.len() + run.gaps());
-            let (bytes, open) = (run.bytes(), self.pool.gathering(id));
+            let (bytes, open) = (run.bytes(), self.segments.gathering(id));
             let is_alone = bytes == 0 && open.gathered_bytes() == 0;
             // Entries on their own may have a larger shard than the setting allows.
             let room = open.stripe_room(if is_alone {
@@ -45,7 +46,7 @@ impl Engine {
             });
             if bytes + entry_bytes <= room && bytes == run.joinable_bytes() {
                 let extents = self.gather(run, id, bytes);
-                self.pool
+                self.segments
                     .gathering(id)
                     .gather_entries(logged, extents, entry_bytes);
                 return Ok((id, entry_bytes));
@@ -65,7 +66,7 @@ impl Engine {
 
     /// What a segment's gathered stripe can still take.
     pub(super) fn stripe_room(&mut self, id: SegmentId) -> usize {
-        self.pool
+        self.segments
             .gathering(id)
             .stripe_room(self.config.settings.shard_bytes)
     }
@@ -73,7 +74,8 @@ impl Engine {
     /// Seals one stripe. The cleaner and small chunks top up what is gathered there, so that
     /// segments are full. A large run leaves that alone, to keep its buffers whole.
     fn place_stripe(&mut self, run: &mut Run, id: SegmentId, small: bool) {
-        let shares = small || !run.lane.is_log() || self.pool.gathering(id).gathered_bytes() == 0;
+        let shares =
+            small || !run.lane.is_log() || self.segments.gathering(id).gathered_bytes() == 0;
         let bytes = if shares {
             run.joinable_bytes().min(self.stripe_room(id))
         } else {
@@ -95,7 +97,7 @@ impl Engine {
 
     /// Moves the run's next `bytes` into a segment's gathered stripe, and says where they lie.
     fn gather(&mut self, run: &mut Run, id: SegmentId, mut bytes: usize) -> Vec<Extent> {
-        let open = self.pool.gathering(id);
+        let open = self.segments.gathering(id);
         open.rotate_for(run.source, bytes > 0);
         let mut extents: Vec<Extent> = Vec::new();
         while bytes > 0 {
@@ -117,8 +119,8 @@ impl Engine {
 
     fn segment_for(&mut self, run: &mut Run, small: bool) -> Result<SegmentId, Blocked> {
         let is_accepting = |&id: &SegmentId| {
-            self.pool
-                .open_segment(id)
+            self.segments
+                .get_open(id)
                 .is_some_and(OpenSegment::is_accepting)
         };
         if let Some(id) = run.segment.filter(|_| run.is_settled).filter(is_accepting) {
@@ -127,20 +129,25 @@ impl Engine {
         let lane = run.lane;
         let takes = |other: Lane| other == lane || (lane == Lane::Deletes && other.is_log());
         let open = self
-            .pool
+            .segments
             .open_where(|open| open.is_accepting() && takes(open.lane()));
         let id = match lane {
             _ if open.is_empty() => self.open_segment(lane, None)?,
             Lane::Client(_) => {
                 let space = self.space();
-                if self.pool.has_outgrown_reserve(&open, &space) {
+                if has_outgrown_reserve(&self.segments, &open, &space) {
                     return Err(Blocked::Space);
                 }
-                let chosen = self.pool.choose_segment(
+                let writer = Writer {
+                    previous: run.segment,
+                    is_small: small,
+                };
+                let chosen = self.placer.choose_segment(
+                    &self.drives,
+                    &self.segments,
                     &open,
+                    writer,
                     self.uploads.last_writes(),
-                    run.segment,
-                    small,
                     &space,
                 );
                 match chosen {
@@ -152,8 +159,8 @@ impl Engine {
             }
             Lane::Deletes | Lane::Cleaner { .. } => {
                 let is_gathering = |&&id: &&SegmentId| {
-                    self.pool
-                        .open_segment(id)
+                    self.segments
+                        .get_open(id)
                         .is_some_and(|open| open.gathered_bytes() > 0)
                 };
                 *open.iter().find(is_gathering).unwrap_or(&open[0])
@@ -175,7 +182,11 @@ impl Engine {
         let is_sibling =
             |other: Lane| !lane.is_log() && !other.is_log() && other.lifetime() == lane.lifetime();
         loop {
-            let refusal = match self.pool.open_for(lane, group, &self.space()) {
+            let space = self.space();
+            let opened =
+                self.placer
+                    .open_for(&mut self.drives, &mut self.segments, lane, group, &space);
+            let refusal = match opened {
                 Ok(id) => {
                     self.catalog.add_segment(id);
                     self.checkpoint_if_due();
@@ -185,7 +196,7 @@ impl Engine {
                 Err(refusal) => refusal,
             };
             if let Some(&id) = self
-                .pool
+                .segments
                 .open_where(|open| open.is_accepting() && is_sibling(open.lane()))
                 .first()
             {

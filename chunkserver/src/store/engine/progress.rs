@@ -38,18 +38,24 @@ impl Engine {
         self.sweep();
         self.release_held_replies();
         if !self.checkpoints.is_pending()
-            && (self.pool.listing_is_outdated() || self.pool.has_stale_drive_to_record())
+            && (self.placer.lists.is_outdated(&self.drives)
+                || self.drives.has_stale_drive_to_record())
         {
             self.want_checkpoint();
         }
     }
 
     pub fn has_backlog(&self) -> bool {
-        self.watermark_lags || self.pool.is_sweeping()
+        self.watermark_lags || self.is_sweeping()
+    }
+
+    /// Whether a change of some drive has not reached all of its segments yet.
+    pub fn is_sweeping(&self) -> bool {
+        self.segments.is_sweeping(&self.drives)
     }
 
     pub(super) fn sweep(&mut self) {
-        for (layout, member) in self.pool.sweep(SWEPT_SEGMENTS_MAX) {
+        for (layout, member) in self.segments.sweep(&mut self.drives, SWEPT_SEGMENTS_MAX) {
             self.note_damage(&layout, member, 0);
         }
     }
@@ -59,13 +65,14 @@ impl Engine {
         !self.journal.is_empty()
             || !self.uploads.is_empty()
             || self.held.is_some()
-            || !self.pool.retired().is_empty()
-            || self.pool.open_segments().any(|open| !open.is_accepting())
+            || !self.segments.retired().is_empty()
+            || self.segments.open().any(|open| !open.is_accepting())
     }
 
     /// Frees the retired zones whose last readers have gone.
     pub fn release_retired(&mut self) {
-        self.pool.release_retired(self.checkpoints.durable);
+        self.segments
+            .release_retired(&mut self.drives, self.checkpoints.durable);
     }
 
     pub fn landmarks(&self) -> Landmarks {
@@ -73,41 +80,41 @@ impl Engine {
             checkpoint_wanted: self.checkpoints.wanted,
             checkpoint_hurried: self.checkpoints.hurried,
             checkpoint_stuck: self.checkpoints.stuck.is_some(),
-            last_segment: self.pool.last_segment_id(),
-            segments_open: self.pool.open_segments().len(),
-            zones_retired: !self.pool.retired().is_empty(),
+            last_segment: self.segments.last_id(),
+            segments_open: self.segments.open().len(),
+            zones_retired: !self.segments.retired().is_empty(),
             cleaner_awaited: self.uploads.wait_for_space(),
             cleaner: self.reports.cleaner,
             repairs: self.reports.repairs,
-            repairs_queued: self.pool.needs().has_queue(),
-            suspects: self.pool.holes().suspects().len(),
+            repairs_queued: self.segments.needs().has_queue(),
+            suspects: self.segments.holes().suspects().len(),
         }
     }
 
     /// With debug assertions on, and in a small pool, recounts all that is kept up to date step by
     /// step. Panics if a running total differs, or the parts disagree. Returns whether it recounted.
     pub fn assert_invariants_if_cheap(&self) -> bool {
-        let size = self.catalog.chunk_count() + self.pool.segment_count() as u64;
+        let size = self.catalog.chunk_count() + self.segments.count() as u64;
         if !cfg!(debug_assertions) || size > RECOUNTED_MAX {
             return false;
         }
-        self.pool.assert_invariants();
+        self.segments.assert_invariants(&self.drives);
         self.catalog.assert_invariants();
         self.journal
             .assert_invariants(|key| Some(self.catalog.get(key)?.length));
         self.uploads.assert_invariants();
         let segments = self
-            .pool
-            .segments_from(SegmentId::default())
+            .segments
+            .iter_from(SegmentId::default())
             .map(|segment| segment.id());
-        let segments = segments.filter(|&id| !self.pool.is_checkpoint(id));
+        let segments = segments.filter(|&id| !self.segments.is_checkpoint(id));
         assert!(
             segments.eq(self.catalog.segments()),
-            "the catalog and the pool have different segments"
+            "the catalog and the segment table have different segments"
         );
         for id in self.held_segments() {
             assert!(
-                self.pool.segment(id).is_some(),
+                self.segments.get(id).is_some(),
                 "{id:?} was freed while it was held"
             );
         }

@@ -1,29 +1,86 @@
 //! The steps that only opening a pool takes.
 
 use super::state::Engine;
+use crate::DriveId;
 use crate::format::DriveRecord;
 use crate::store::catalog::Catalog;
 use crate::store::chunk::{Chunk, Entry};
 use crate::store::ids::{EntryNumber, SegmentId};
 use crate::store::journal::{Journal, LostRanges};
-use crate::store::pool::Segment;
+use crate::store::segments::Segment;
 
 impl Engine {
-    /// Takes a catalog that was loaded for the pool's present segments.
+    /// Adds a segment that a root names as a part of its checkpoint.
+    pub fn add_checkpoint_segment(&mut self, segment: Segment) {
+        self.segments
+            .add_checkpoint_segment(&mut self.drives, segment);
+    }
+
+    /// Adds a segment just as the checkpoint records it.
+    pub fn add_recorded_segment(&mut self, segment: Segment) {
+        self.segments
+            .add_recorded_segment(&mut self.drives, segment);
+    }
+
+    /// Adds a log segment that was opened after the checkpoint. The catalog is loaded afterwards.
+    pub fn add_unrecorded_segment(&mut self, segment: Segment) {
+        self.segments.add(&mut self.drives, segment);
+    }
+
+    /// Takes in how far each member of a scanned log segment is `valid`.
+    pub fn adopt_scan(&mut self, id: SegmentId, valid: &[u64]) {
+        let length = self.segments.get(id).expect("it was scanned").length();
+        if valid.iter().any(|&valid| valid < length) {
+            self.events.count("recovery_found_short_member");
+        }
+        // The next checkpoint must say that the segment needs no more scanning.
+        self.segments.record_again(id);
+        for (member, &valid) in valid.iter().enumerate() {
+            if valid < length {
+                self.segments.end_member(&self.drives, id, member, valid);
+            }
+        }
+    }
+
+    /// Marks all members of the stale drives as damaged at once, for a recovery that has no quorum
+    /// without them. Returns those drives.
+    pub fn let_stale_drives_vote(&mut self) -> Vec<DriveId> {
+        let stale = self.drives.trust_stale_drives();
+        for drive in stale.iter().filter_map(|&id| self.drives.get(id)) {
+            for id in drive.members().segments_from(SegmentId::default()) {
+                let holders = self
+                    .segments
+                    .get(id)
+                    .expect("a member's segment")
+                    .layout()
+                    .drives();
+                let member = holders.iter().position(|&id| id == Some(drive.id()));
+                self.segments.end_member(
+                    &self.drives,
+                    id,
+                    member.expect("a member on the drive"),
+                    0,
+                );
+            }
+        }
+        stale
+    }
+
+    /// Takes a catalog that was loaded for the present segments.
     pub fn adopt_catalog(&mut self, catalog: Catalog) {
         self.catalog = catalog;
     }
 
     /// Empties the segment table and the catalog, to build them again from the stripes.
     pub fn forget_all(&mut self) {
-        self.pool.forget_segments();
+        self.segments.forget_all(&mut self.drives);
         self.catalog = Catalog::new(self.catalog.charges());
     }
 
     /// Adds a segment that was found by its headers.
     pub fn add_found_segment(&mut self, segment: Segment) {
         self.catalog.add_segment(segment.id());
-        self.pool.add_segment(segment);
+        self.segments.add(&mut self.drives, segment);
     }
 
     /// Adds a chunk that was pieced together from the logs.
@@ -52,8 +109,10 @@ impl Engine {
         drive_table: Vec<DriveRecord>,
     ) {
         self.journal = Journal::after(replayed, lost, EntryNumber(start));
-        self.pool.begin_epoch(start);
-        self.pool.keep_leftovers(self.catalog.unreferenced());
+        self.segments.begin_epoch(start);
+        self.placer.begin_epoch(start);
+        self.segments
+            .keep_leftovers(&self.drives, self.catalog.unreferenced());
         self.checkpoints.drive_table = drive_table;
     }
 }

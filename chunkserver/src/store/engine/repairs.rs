@@ -1,18 +1,69 @@
-//! Where repair stands, as far as others need to know.
+//! The steps of repair, and where it stands as far as others need to know.
+
+use std::collections::BTreeSet;
 
 use zone_alloc::ZoneAddress;
 
 use super::reports::RescueActivity;
 use super::state::Engine;
+use crate::DriveId;
+use crate::store::drives::Drive;
 use crate::store::ids::SegmentId;
-use crate::store::pool::{Drive, RepairRoom, Segment, Space};
+use crate::store::segments::{RepairRoom, Segment, Urgency};
+use crate::store::space::Space;
 
 impl Engine {
+    /// Takes the least protected segment off repair's queue.
+    pub fn next_needy(&mut self, room: &RepairRoom) -> Option<Urgency> {
+        self.segments.needs_mut().take_next(room)
+    }
+
+    pub fn put_back_needy(&mut self, urgency: Urgency) {
+        self.segments.needs_mut().put_back(urgency);
+    }
+
+    /// Keeps a segment off the queue until a drive has room that is not among the `useless`, or,
+    /// if it is parked `for_limit`, until repair may exceed the domain limit.
+    pub fn park_needy(&mut self, urgency: Urgency, useless: BTreeSet<DriveId>, for_limit: bool) {
+        self.segments.needs_mut().park(urgency, useless, for_limit);
+    }
+
+    /// Works out again what a segment needs, and queues it for repair if it needs anything.
+    pub fn assess(&mut self, id: SegmentId) {
+        self.segments.assess(&self.drives, id);
+    }
+
+    /// Stops rebuilding a segment, and has its chunks read, and copied out if they can be.
+    pub fn set_aside(&mut self, id: SegmentId) {
+        self.segments.set_aside(&self.drives, id);
+    }
+
+    /// Has a checkpoint free a segment that no chunk refers to, even if it is a leftover.
+    pub fn free_unreferenced(&mut self, id: SegmentId) {
+        self.segments.release_leftover(id);
+        self.want_checkpoint();
+    }
+
+    /// Takes a free zone for a member that is being rebuilt.
+    pub fn claim_zone(&mut self, drive: DriveId) -> Option<ZoneAddress> {
+        self.drives.claim_zone(drive)
+    }
+
+    /// Gives back a claimed zone that no member has come to use.
+    pub fn free_zone(&mut self, place: ZoneAddress) {
+        self.drives.free_zone(place);
+    }
+
     /// Points a member at its rebuilt copy, which is durable.
     pub fn replace_member(&mut self, id: SegmentId, member: usize, place: ZoneAddress) {
         tracing::trace!(segment = id.0, member, ?place, "a member has moved");
-        self.pool
-            .replace_member(id, member, place, self.checkpoints.upcoming());
+        self.segments.replace_member(
+            &mut self.drives,
+            id,
+            member,
+            place,
+            self.checkpoints.upcoming(),
+        );
         self.events.count("member_rebuilt");
         self.release_held_replies();
     }
@@ -20,8 +71,8 @@ impl Engine {
     pub fn repair_room(&self) -> RepairRoom {
         let space = self.space();
         RepairRoom {
-            drives: self.pool.repair_destinations(&space),
-            may_crowd: self.pool.drives().has_domain_limit() && !self.room_is_coming(&space),
+            drives: self.capacity().repair_destinations(&space),
+            may_crowd: self.drives.has_domain_limit() && !self.room_is_coming(&space),
         }
     }
 
@@ -34,7 +85,7 @@ impl Engine {
                 || emptiest.is_some_and(|(_, live_bytes)| live_bytes < space.worth_cleaning_bytes())
         };
         !space.has_room_for_clients()
-            && self.used_bytes() <= self.pool.capacity_bytes()
+            && self.used_bytes() <= self.capacity().bytes()
             && !self.reports.cleaner.is_stuck()
             && self.can_copy()
             && can_gain()
@@ -42,15 +93,15 @@ impl Engine {
 
     /// Whether repair has a segment to look at.
     pub fn has_repairs_queued(&self) -> bool {
-        let needs = self.pool.needs();
+        let needs = self.segments.needs();
         needs.has_queue() || (needs.has_parked() && needs.may_unpark(&self.repair_room()))
     }
 
     /// Whether something that was mended or freed is so only in memory.
     pub fn has_unsaved_repairs(&self) -> bool {
-        self.pool.has_unsaved_repairs()
+        self.segments.has_unsaved_repairs()
             || self
-                .pool
+                .segments
                 .retired()
                 .awaiting_checkpoint(self.checkpoints.durable)
                 > 0
@@ -64,8 +115,8 @@ impl Engine {
     }
 
     pub fn release_leftovers_if_in_the_way(&mut self) {
-        if !self.pool.leftovers().is_empty() && self.leftovers_are_in_the_way() {
-            self.pool.release_leftovers();
+        if !self.segments.leftovers().is_empty() && self.leftovers_are_in_the_way() {
+            self.segments.release_leftovers();
         }
     }
 
@@ -73,14 +124,14 @@ impl Engine {
     /// are not kept as leftovers.
     pub fn dead_segments(&self) -> impl Iterator<Item = SegmentId> {
         let held = self.held_segments();
-        let leftovers = self.pool.leftovers();
+        let leftovers = self.segments.leftovers();
         let unreferenced = self.catalog.unreferenced();
         unreferenced.filter(move |id| !held.contains(id) && !leftovers.contains(id))
     }
 
     /// A drive that can leave the table now. One does at a time, and k+m always stay.
     pub fn emptied_drive(&self) -> Option<&Drive> {
-        let drives = self.pool.drives();
+        let drives = &self.drives;
         let emptied = drives
             .iter()
             .filter(|drive| drive.is_given_up() && drive.members().count() == 0);
@@ -94,31 +145,32 @@ impl Engine {
 
     /// Whether only reads of old copies keep the emptied drive from leaving.
     pub fn drive_awaits_readers(&self) -> bool {
-        self.emptied_drive()
-            .is_some_and(|drive| drive.is_present() && self.pool.retired().is_pinned_on(drive.id()))
+        self.emptied_drive().is_some_and(|drive| {
+            drive.is_present() && self.segments.retired().is_pinned_on(drive.id())
+        })
     }
 
     /// Whether repair is at work, or will be without anyone's help.
     pub fn repair_is_active(&self) -> bool {
-        let (pool, reports) = (&self.pool, &self.reports);
-        let closing = pool.open_segments().filter(|open| !open.is_accepting());
+        let reports = &self.reports;
+        let closing = self.segments.open().filter(|open| !open.is_accepting());
         let is_working = reports.repairs > 0
             || self.held.is_some()
-            || pool.is_sweeping()
+            || self.is_sweeping()
             || self.has_repairs_queued()
-            || !pool.holes().suspects().is_empty()
-            || pool.unreviewed_drive().is_some()
+            || !self.segments.holes().suspects().is_empty()
+            || self.drives.unreviewed_drive().is_some()
             || reports.rescue == RescueActivity::Running
             || self.segment_to_rescue(SegmentId::default()).is_some()
             || self.checkpoints.is_pending()
             || self.checkpoint_is_degraded()
             || self.has_unsaved_repairs()
-            || pool.drives().any_is_recovering()
+            || self.drives.any_is_recovering()
             || self.emptied_drive().is_some()
-            || (reports.cleaner.may_gain() && !pool.needs().is_empty())
+            || (reports.cleaner.may_gain() && !self.segments.needs().is_empty())
             || closing
-                .filter_map(|open| pool.segment(open.id()))
+                .filter_map(|open| self.segments.get(open.id()))
                 .any(|segment| Segment::needy_margin(segment).is_some());
-        is_working && pool.drives().has_quorum() && self.checkpoints.stuck.is_none()
+        is_working && self.drives.has_quorum() && self.checkpoints.stuck.is_none()
     }
 }

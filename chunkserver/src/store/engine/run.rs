@@ -6,7 +6,7 @@ use tokio::sync::oneshot;
 
 use crate::store::chunk::Extent;
 use crate::store::ids::{MoveId, SegmentId};
-use crate::store::pool::Lane;
+use crate::store::segments::Lane;
 use crate::store::stripe::Piece;
 use crate::{Error, Result};
 

@@ -7,7 +7,8 @@ use crate::device::BLOCK_BYTES;
 use crate::format::Log;
 use crate::store::chunk::Entry;
 use crate::store::ids::{SegmentId, SegmentOffset};
-use crate::store::pool::{Layout, Logged, OpenSegment};
+use crate::store::segments::{Logged, OpenSegment};
+use crate::store::space::unfit_open_segments;
 
 fn gathers_log(open: &OpenSegment) -> bool {
     open.lane().is_log() && open.gathered_bytes() > 0
@@ -16,7 +17,7 @@ fn gathers_log(open: &OpenSegment) -> bool {
 impl Engine {
     /// Ends a segment's gathered stripe and sends it on its way. Returns its shard size in blocks.
     pub(super) fn seal(&mut self, id: SegmentId) -> u32 {
-        let Some((mut stripe, logged)) = self.pool.cut_stripe(id) else {
+        let Some((mut stripe, logged)) = self.segments.cut_stripe(id) else {
             return 0;
         };
         let (k, end, mut log) = (self.config.k, stripe.header.end(), Log::default());
@@ -29,7 +30,7 @@ impl Engine {
                     needs
                         .iter()
                         .filter(|_| is_wanted)
-                        .for_each(|&end| self.pool.want_flushed(end));
+                        .for_each(|&end| self.segments.want_flushed(end));
                 }
                 Logged::Note(moving, index) => {
                     let note = self.moves.seal_note(moving, index, &extents, id.at(end), k);
@@ -47,22 +48,22 @@ impl Engine {
         self.checkpoints.bytes_since += (end - header.offset) * header.data_shards as u64;
         self.effects.stripes.push(stripe);
         if self.stripe_room(id) == 0 {
-            self.pool.close(id);
+            self.segments.close(id);
         }
         shard_blocks
     }
 
     /// Seals every stripe that holds a client's entry.
     pub fn seal_all(&mut self) {
-        for id in self.pool.open_where(gathers_log) {
+        for id in self.segments.open_where(gathers_log) {
             self.seal(id);
         }
     }
 
     /// Asks the allocator whether to write each gathered stripe now.
     pub fn offer_gathered_stripes(&mut self, hinted: bool) {
-        for id in self.pool.open_where(gathers_log) {
-            let open = self.pool.gathering(id);
+        for id in self.segments.open_where(gathers_log) {
+            let open = self.segments.gathering(id);
             let mut buffer = zone_alloc::Buffer::default();
             buffer.bytes = open.gathered_bytes() as u64;
             buffer.bytes_max = self.config.stripe_bytes() as u64;
@@ -70,7 +71,7 @@ impl Engine {
             buffer.hinted = hinted;
             buffer.awaited = matches!(open.logged().next(), Some(Logged::Transaction(first)) if self.journal.is_wanted(first));
             buffer.drives_busy = open.is_busy();
-            if self.pool.should_write(&buffer) {
+            if self.placer.should_write(&buffer) {
                 self.seal(id);
             }
         }
@@ -79,44 +80,37 @@ impl Engine {
     /// Stops a segment from taking more stripes.
     pub(super) fn close(&mut self, id: SegmentId) {
         self.seal(id);
-        self.pool.close(id);
+        self.segments.close(id);
     }
 
     pub fn close_and_flush(&mut self, id: SegmentId) {
         self.close(id);
-        self.pool.want_all_flushed(id);
+        self.segments.want_all_flushed(id);
     }
 
     /// Closes and flushes the open segments that pass a test. Returns whether there were any.
     pub fn close_where(&mut self, test: impl Fn(&OpenSegment) -> bool) -> bool {
-        let ids = self.pool.open_where(test);
+        let ids = self.segments.open_where(test);
         ids.iter().for_each(|&id| self.close_and_flush(id));
         !ids.is_empty()
     }
 
     /// Closes the segments that are worse than a new one would be.
     pub fn close_unfit_segments(&mut self) {
-        for id in self.pool.unfit_open_segments(&self.space()) {
+        for id in unfit_open_segments(&self.drives, &self.segments, &self.space()) {
             self.close_and_flush(id);
-        }
-    }
-
-    /// Notes that a member, read through `layout`, is bad at `offset`.
-    pub fn note_damage(&mut self, layout: &Layout, member: usize, offset: u64) {
-        if self.pool.note_damage(layout, member, offset) {
-            self.close_and_flush(layout.id);
         }
     }
 
     /// Takes in flushes, and ends the members whose drives have failed a request.
     pub(super) fn observe_open_segments(&mut self) {
-        for id in self.pool.with_failed_members() {
+        for id in self.segments.with_failed_members() {
             self.close_and_flush(id);
             let is_log = self
-                .pool
-                .open_segment(id)
+                .segments
+                .get_open(id)
                 .is_some_and(|open| open.lane().is_log());
-            let ended = self.pool.end_failed_members(id);
+            let ended = self.segments.end_failed_members(&self.drives, id);
             if ended.lost_stripes && is_log {
                 // Recovery takes a member that lacks a stripe as proof that it was never acknowledged.
                 self.bar_commits();
@@ -125,16 +119,13 @@ impl Engine {
                 self.fail_writes_past(standing);
             }
         }
-        self.pool.observe_flushes();
+        self.segments.observe_flushes(&mut self.drives);
     }
 
     /// Fails whatever needs stripes that too few members hold.
     fn fail_writes_past(&mut self, standing: SegmentOffset) {
         self.events.count("stripe_fell");
-        let error = self
-            .pool
-            .drives()
-            .unavailable("too few drives took the write");
+        let error = self.drives.unavailable("too few drives took the write");
         self.void_past(standing, &error);
         self.uploads.fail_past(standing, self.config.k, &error);
         self.moves.fail_writers_of(standing.segment);
@@ -147,8 +138,8 @@ impl Engine {
                 && open.is_flushed()
                 && self.journal.first_offset_in(open.id()).is_none()
         };
-        for id in self.pool.open_where(is_done) {
-            self.pool.settle(id);
+        for id in self.segments.open_where(is_done) {
+            self.segments.settle(&self.drives, id);
         }
     }
 }

@@ -26,7 +26,7 @@ impl Engine {
         }
         let count = segments.len();
         segments.retain(|id| {
-            !self.moves.victims.contains_key(id) && !self.pool.holes().suspects().contains(id)
+            !self.moves.victims.contains_key(id) && !self.segments.holes().suspects().contains(id)
         });
         if unsaved.is_none() && segments.len() == count {
             return Ok(());

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use tokio_util::sync::CancellationToken;
+use zone_alloc::Allocator;
 
 use super::checkpoints::Checkpoints;
 use super::held_replies::HeldReplies;
@@ -13,15 +14,19 @@ use super::uploads::Uploads;
 use crate::Result;
 use crate::store::catalog::{Catalog, Charges};
 use crate::store::config::PoolConfig;
+use crate::store::drives::Drives;
 use crate::store::events::Events;
 use crate::store::ids::SegmentId;
 use crate::store::journal::{Journal, Waiter};
-use crate::store::pool::{Pool, SealedStripe, Space};
+use crate::store::segments::{SealedStripe, Segments};
+use crate::store::space::{Capacity, Placer, Space};
 
 pub struct Engine {
     pub(super) config: Arc<PoolConfig>,
     pub(super) events: Events,
-    pub(super) pool: Pool,
+    pub(super) drives: Drives,
+    pub(super) segments: Segments,
+    pub(super) placer: Placer,
     pub(super) catalog: Catalog,
     pub(super) journal: Journal,
     pub(super) uploads: Uploads,
@@ -45,13 +50,20 @@ pub struct Effects {
 }
 
 impl Engine {
-    pub fn new(pool: Pool, events: Events, stop: CancellationToken) -> Self {
-        let config = pool.config().clone();
+    pub fn new(
+        drives: Drives,
+        allocator: Box<dyn Allocator>,
+        events: Events,
+        stop: CancellationToken,
+    ) -> Self {
+        let config = drives.config().clone();
         Self {
             catalog: Catalog::new(Charges::new(config.k, config.m)),
+            drives,
+            segments: Segments::new(events.clone()),
+            placer: Placer::new(allocator, config.settings.seed, events.clone()),
             config,
             events,
-            pool,
             journal: Journal::default(),
             uploads: Uploads::default(),
             moves: Moves::default(),
@@ -65,14 +77,20 @@ impl Engine {
         }
     }
 
-    pub fn pool(&self) -> &Pool {
-        &self.pool
+    pub fn config(&self) -> &Arc<PoolConfig> {
+        &self.config
     }
 
-    /// For changes that concern the pool alone. Adding, sealing and freeing segments also concern
-    /// the catalog or the journal, and are steps of the engine.
-    pub fn pool_mut(&mut self) -> &mut Pool {
-        &mut self.pool
+    pub fn drives(&self) -> &Drives {
+        &self.drives
+    }
+
+    pub fn segments(&self) -> &Segments {
+        &self.segments
+    }
+
+    pub fn capacity(&self) -> Capacity<'_> {
+        Capacity::new(&self.drives, &self.segments)
     }
 
     pub fn catalog(&self) -> &Catalog {
@@ -124,17 +142,20 @@ impl Engine {
     /// What a base of the checkpoint would take now, roughly and not less.
     pub fn base_bytes(&self) -> u64 {
         let lost_bytes = 24 * self.journal.lost().iter().len() as u64;
-        self.catalog.base_bytes() + self.journal.entry_bytes() + lost_bytes + self.pool.base_bytes()
+        self.catalog.base_bytes()
+            + self.journal.entry_bytes()
+            + lost_bytes
+            + self.capacity().base_bytes()
     }
 
     pub fn space(&self) -> Space {
-        self.pool.space(self.base_bytes())
+        self.capacity().space(self.base_bytes())
     }
 
     /// The segments that unfinished writes and moves refer to, or may yet. They are not freed or
     /// cleaned. Their number depends on the work in flight, and not on the size of the pool.
     pub fn held_segments(&self) -> BTreeSet<SegmentId> {
-        let open = self.pool.open_segments().map(|open| open.id());
+        let open = self.segments.open().map(|open| open.id());
         let writes = self.uploads.segments().chain(self.journal.segments());
         open.chain(writes).chain(self.moves.segments()).collect()
     }
@@ -142,7 +163,7 @@ impl Engine {
     /// How many segments a checkpoint could free without any copying.
     pub fn dead_count(&self, held: &BTreeSet<SegmentId>) -> u64 {
         let is_counted = |id: &&SegmentId| self.catalog.is_unreferenced(**id);
-        let kept = held.iter().filter(is_counted).count() + self.pool.leftovers().len();
+        let kept = held.iter().filter(is_counted).count() + self.segments.leftovers().len();
         self.catalog.unreferenced_count() - kept as u64
     }
 }

@@ -3,9 +3,10 @@
 use std::time::{Duration, UNIX_EPOCH};
 
 use super::state::Engine;
-use crate::store::pool::Drive;
-use crate::store::quorum::quorum_margin;
-use crate::{Health, PoolId, PoolInfo, Status};
+use crate::store::drives::Drive;
+use crate::store::drives::quorum::quorum_margin;
+use crate::store::space::ZoneMap;
+use crate::{DriveId, Health, PoolId, PoolInfo, Result, Status};
 
 /// One step brings the zone maps up to date for this many segments.
 const RESIZED_SEGMENTS_MAX: usize = 512;
@@ -13,15 +14,18 @@ const RESIZED_SEGMENTS_MAX: usize = 512;
 impl Engine {
     /// How many more drives the worst-off data can lose.
     pub fn failures_tolerated(&self) -> usize {
-        let margin = self.pool.margin().min(self.pool.listing_margin());
+        let margin = self
+            .segments
+            .margin(&self.drives)
+            .min(self.placer.lists.margin(&self.drives));
         margin
-            .min(self.pool.drives().quorum_margin())
+            .min(self.drives.quorum_margin())
             .clamp(0, self.config.m as isize) as usize
     }
 
     /// How many more drives the pool can lose, not counting on those that cannot keep their roots.
     fn failures_surely_tolerated(&self) -> usize {
-        let drives = self.pool.drives();
+        let drives = &self.drives;
         // A crash before the next root goes back to the last durable table.
         let of_durable_table =
             quorum_margin(self.checkpoints.drive_table(), self.config.m, |record| {
@@ -33,12 +37,21 @@ impl Engine {
         self.failures_tolerated().min(of_roots.max(0) as usize)
     }
 
+    /// How many whole domains the pool can lose, also after a crash. `None` without labels.
+    fn domain_margin(&self) -> Option<usize> {
+        let drives = &self.drives;
+        let of_segments = self.segments.domain_margin(drives);
+        let of_lists = self.placer.lists.domain_margin(drives);
+        let margin = of_segments.min(of_lists).min(drives.domain_quorum_margin());
+        drives.has_labels().then_some(margin)
+    }
+
     fn is_degraded(&self) -> bool {
-        let drives = self.pool.drives();
+        let drives = &self.drives;
         let is_unwell = |drive: &Drive| drive.record().is_voter() && !drive.keeps_roots();
         self.failures_tolerated() < self.config.m
             || drives.iter().any(is_unwell)
-            || (drives.has_domain_limit() && self.pool.domain_margin() == Some(0))
+            || (drives.has_domain_limit() && self.domain_margin() == Some(0))
     }
 
     fn health(&self) -> Health {
@@ -67,18 +80,18 @@ impl Engine {
     /// All but what is kept outside the engine.
     pub fn status(&self) -> Status {
         let (growth, reports) = (self.journal.visible_growth(), &self.reports);
-        let to_rebuild = self.pool.needs().bytes();
+        let to_rebuild = self.segments.needs().bytes();
         let rebuilt = reports.rebuilt.unwrap_or_default();
         let scrubbed = reports.scrubbed.filter(|_| reports.scrub.demanded);
         Status {
             pool_id: PoolId(self.config.pool),
             data_shards: self.config.k,
             parity_shards: self.config.m,
-            allocator: self.pool.allocator_name().into(),
+            allocator: self.placer.allocator_name().into(),
             uptime_seconds: self.config.opened.elapsed().as_secs_f64(),
             health: self.health(),
             failures_tolerated: self.failures_surely_tolerated(),
-            domain_failures_tolerated: self.pool.domain_margin(),
+            domain_failures_tolerated: self.domain_margin(),
             last_scrub: reports
                 .scrub
                 .ended_micros
@@ -90,7 +103,7 @@ impl Engine {
             lost_chunks: self.catalog.lost_count(),
             live_bytes: self.catalog.live_bytes().strict_add_signed(growth.bytes),
             used_bytes: self.used_bytes(),
-            capacity_bytes: self.pool.capacity_bytes(),
+            capacity_bytes: self.capacity().bytes(),
             index_bytes: self.catalog.memory_bytes(),
             index_bytes_max: self.index_bytes_max(),
             memory_budget_bytes: self.config.memory_budget,
@@ -98,22 +111,27 @@ impl Engine {
             cleaned_bytes: self.moves.cleaned_bytes,
             rebuild: (to_rebuild > 0).then(|| rebuilt.progress(to_rebuild, reports.repairs > 0)),
             scrub: scrubbed.map(|(effort, left_bytes)| effort.progress(left_bytes, true)),
-            drives: self.pool.drives().iter().map(Drive::status).collect(),
+            drives: self.drives.iter().map(Drive::status).collect(),
             needs_failed_drives: self.failed_drives_must_stay(),
-            erased_drives: self.pool.erased_drives(),
+            erased_drives: self.drives.departures.erased_drives(),
             events: self.events.totals(),
             ..Status::default()
         }
     }
 
+    pub fn zone_map(&self, id: DriveId) -> Result<ZoneMap> {
+        ZoneMap::of(&self.drives, &self.segments, id)
+    }
+
     /// Brings the zone maps up to date for a few segments. Returns true if none is left.
     pub fn refresh_zone_maps(&mut self) -> bool {
-        let segment_bytes = self.pool.segment_bytes();
+        let segment_bytes = self.capacity().segment_bytes();
         for _ in 0..RESIZED_SEGMENTS_MAX {
             let Some((id, live_bytes)) = self.catalog.take_resized() else {
                 return true;
             };
-            self.pool.set_live_percent(
+            self.segments.set_live_percent(
+                &mut self.drives,
                 id,
                 (live_bytes * 100).div_ceil(segment_bytes).min(100) as u8,
             );

@@ -6,12 +6,12 @@ use parking_lot::Mutex;
 
 use super::reports::CleanerActivity;
 use super::run::{Blocked, Run};
+use super::staging::Staging;
 use super::state::Engine;
 use super::uploads::UploadState;
 use crate::store::errors::closed;
 use crate::store::ids::UploadId;
-use crate::store::pool::Lane;
-use crate::store::staging::Staging;
+use crate::store::segments::Lane;
 use crate::{Error, ErrorKind, Lifetime};
 
 impl Engine {
@@ -52,7 +52,7 @@ impl Engine {
 
     /// Asks the allocator whether to write what an upload has staged.
     pub fn should_write(&mut self, staging: &Staging, hinted: bool) -> bool {
-        self.pool
+        self.placer
             .should_write(&staging.as_buffer(self.config.run_bytes(), hinted))
     }
 
@@ -119,7 +119,7 @@ impl Engine {
         let space = self.space();
         if space.has_room_for_clients() || !self.uploads.wait_for_space() {
             return;
-        } else if self.pool.use_all_drives() {
+        } else if self.drives.use_all_drives() {
             self.events.count("narrowing_ended_for_space");
             return self.close_unfit_segments();
         }
@@ -128,21 +128,21 @@ impl Engine {
             self.close_where(|open| !open.is_accepting() || !is_first_lane(open.lane()));
         self.want_all_durable();
         self.release_retired();
-        if self.pool.checkpoint_segments().len() as u64 > space.base_segments
+        if self.segments.checkpoint_segments().len() as u64 > space.base_segments
             && !self.checkpoints.is_pending()
         {
             self.checkpoints.must_shrink = true;
             self.hurry_checkpoint();
         }
         // A drive that fails every write is for ever about to take writes again.
-        let awaits_drive = self.pool.drives().any_is_recovering()
-            && self.reports.cleaner != CleanerActivity::Hopeless;
+        let awaits_drive =
+            self.drives.any_is_recovering() && self.reports.cleaner != CleanerActivity::Hopeless;
         let is_quiet = !has_closed
             && !awaits_drive
-            && self.pool.retired().is_empty()
+            && self.segments.retired().is_empty()
             && !self.checkpoints.is_pending()
             && self.uploads.awaited_segments().next().is_none()
-            && self.pool.holes().suspects().is_empty();
+            && self.segments.holes().suspects().is_empty();
         self.fail_for_space(is_quiet && has_given_up);
     }
 

@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
+use super::staging::Staging;
 use crate::store::chunk::Extent;
 use crate::store::ids::{SegmentId, SegmentOffset, UploadId};
-use crate::store::pool::LastWrite;
-use crate::store::staging::Staging;
+use crate::store::space::LastWrite;
 use crate::{Error, Lifetime};
 
 pub(super) struct UploadState {

@@ -9,9 +9,9 @@ use crate::api::index::Writes;
 use crate::device::{Access, DriveSource};
 use crate::format::{EPOCH_MAX, Role, epoch_start};
 use crate::store::close::close;
+use crate::store::drives::{Drive, Drives};
 use crate::store::open::begin_epoch;
 use crate::store::options::StoreOptions;
-use crate::store::pool::{Drive, Drives};
 use crate::store::tasks::loss_check::check_chunks;
 use crate::store::tasks::verify::lost_keys;
 use crate::store::write::restate;
@@ -95,13 +95,13 @@ async fn recover_with(drives: impl DriveSource, access: Access) -> Result<LossRe
         report.lost_entries = recovered.lost_entries;
         let doubtful = shared.look(|engine| {
             let too_short = engine
-                .pool()
+                .segments()
                 .needs()
                 .iter()
                 .take_while(|needy| needy.margin < 0);
             too_short
                 .map(|needy| needy.segment)
-                .chain(engine.pool().holes().suspects().iter().copied())
+                .chain(engine.segments().holes().suspects().iter().copied())
                 .collect()
         });
         check_chunks(shared, &doubtful, true).await;
@@ -112,12 +112,12 @@ async fn recover_with(drives: impl DriveSource, access: Access) -> Result<LossRe
         if access == Access::ReadOnly {
             return Ok(report);
         }
-        shared.look(|engine| check_can_open_afterwards(engine.pool().drives()))?;
+        shared.look(|engine| check_can_open_afterwards(engine.drives()))?;
         if !has_quorum {
             claimed_epoch = claimed_epoch
                 .saturating_add(UNSEEN_EPOCHS_MAX)
                 .min(EPOCH_MAX);
-            let stale = shared.step(|engine| engine.pool_mut().let_stale_drives_vote());
+            let stale = shared.step(|engine| engine.let_stale_drives_vote());
             // After a crash they must still look stale, until the first checkpoint has recorded that.
             for note in root
                 .notes

@@ -24,7 +24,7 @@ pub async fn check(drives: impl DriveSource) -> Result<ScrubReport> {
             findings.add(verify_segment(shared, id).await);
             first = id.next();
         }
-        let suspects = shared.look(|engine| engine.pool().holes().suspects().clone());
+        let suspects = shared.look(|engine| engine.segments().holes().suspects().clone());
         check_chunks(shared, &suspects, true).await;
         Ok(ScrubReport {
             repaired_shards: 0,

@@ -5,7 +5,7 @@ use crate::device::DriveSource;
 use crate::format::{Role, Root};
 use crate::store::errors::ruled_out;
 use crate::store::open::Survey;
-use crate::store::recorded_paths::probe_unnamed;
+use crate::store::open::probe_unnamed;
 
 /// Refuses if a drive that counts as absent answers at a path that the root records.
 pub async fn check_none_left_out(

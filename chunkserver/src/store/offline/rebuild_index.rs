@@ -9,11 +9,12 @@ use zone_alloc::ZoneAddress;
 use crate::format::{DriveRecord, HEADER_BYTES, Header, Kind, Role, Root};
 use crate::queue::{Class, Queue};
 use crate::store::chunk::{Change, Chunk, Entry, overlay};
+use crate::store::drives::probe::Found;
+use crate::store::engine::Engine;
 use crate::store::ids::{EntryNumber, SegmentId};
 use crate::store::open::{Recovered, Survey};
-use crate::store::pool::{Layout, Pool, Segment};
-use crate::store::probe::Found;
 use crate::store::read::{Sources, Walker};
+use crate::store::segments::{Layout, Segment};
 use crate::store::shared::Shared;
 use crate::{DriveId, ErrorKind, Lifetime, Result};
 
@@ -137,7 +138,7 @@ async fn first_headers(drive: DriveId, queue: Queue) -> Vec<(Header, usize, Zone
 /// Every segment that has a member on the drives, by the first header of each zone.
 async fn find_segments(shared: &Shared) -> Vec<(Layout, Lifetime)> {
     let searches: Vec<_> = shared.look(|engine| {
-        let drives = engine.pool().drives().iter();
+        let drives = engine.drives().iter();
         drives
             .filter_map(|drive| Some(first_headers(drive.id(), drive.read_queue()?.clone())))
             .collect()
@@ -169,7 +170,7 @@ pub async fn rebuild_index(shared: &Arc<Shared>) -> Recovered {
     let mut watermark = EntryNumber::default();
     let mut unreadable_logs = 0;
     for (layout, lifetime) in segments {
-        let sources = shared.look(|engine| Sources::new(engine.pool(), &Arc::new(layout.clone())));
+        let sources = shared.look(|engine| Sources::new(engine, &Arc::new(layout.clone())));
         let mut walker = Walker::all(&shared.config, sources, 0..u64::MAX, Class::Client)
             .within_write_pointers();
         // A stripe whose headers are all gone is no longer than this, so the search goes on that far.
@@ -211,9 +212,9 @@ pub async fn rebuild_index(shared: &Arc<Shared>) -> Recovered {
     }
     by_key.values_mut().for_each(|entries| sort_by_age(entries));
     shared.step(|engine| {
-        drop_torn_groups(engine.pool(), &mut by_key, groups, watermark);
+        drop_torn_groups(engine, &mut by_key, groups, watermark);
         for entries in by_key.into_values() {
-            if let (Some(chunk), _) = newest_version(engine.pool(), &entries, watermark) {
+            if let (Some(chunk), _) = newest_version(engine, &entries, watermark) {
                 engine.add_found_chunk(&chunk);
             }
         }
@@ -238,7 +239,7 @@ fn whole_transactions(entries: &[Entry]) -> impl Iterator<Item = &[Entry]> {
 
 /// Removes all entries of each group that has a commit which [`newest_version`] passes over.
 fn drop_torn_groups(
-    pool: &Pool,
+    engine: &Engine,
     by_key: &mut ByKey,
     mut groups: Vec<Group>,
     watermark: EntryNumber,
@@ -246,7 +247,7 @@ fn drop_torn_groups(
     groups.retain(|group| group.iter().any(|&(_, number)| number > watermark));
     let is_torn = |group: &Group, by_key: &ByKey| {
         group.iter().any(|(key, number)| {
-            let (_, passed_over) = newest_version(pool, &by_key[key], watermark);
+            let (_, passed_over) = newest_version(engine, &by_key[key], watermark);
             passed_over.iter().any(|(entry, _)| entry.number == *number)
         })
     };
@@ -275,7 +276,7 @@ fn sort_by_age(entries: &mut [(Entry, SegmentId)]) {
 /// The chunk that a key's sorted entries leave, and the newer entries that were passed over.
 /// A version with holes is passed over only if it may never have been acknowledged.
 fn newest_version<'a>(
-    pool: &Pool,
+    engine: &Engine,
     all: &'a [(Entry, SegmentId)],
     watermark: EntryNumber,
 ) -> (Option<Chunk>, &'a [(Entry, SegmentId)]) {
@@ -305,9 +306,10 @@ fn newest_version<'a>(
                 if extent.is_zeros() {
                     return Some((true, extent));
                 }
-                let end = extent.zone_range(pool.config().k).end;
-                let layout = pool
-                    .segment(extent.segment)
+                let end = extent.zone_range(engine.config().k).end;
+                let layout = engine
+                    .segments()
+                    .get(extent.segment)
                     .filter(|segment| segment.length() >= end)?
                     .layout();
                 Some((layout.places().count() >= layout.data_shards, extent))

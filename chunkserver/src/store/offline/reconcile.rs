@@ -46,13 +46,7 @@ impl Index for RecoveredIndex<'_> {
             let chunk = engine.catalog().get(key)?;
             let range = 0..chunk.length;
             let purpose = Purpose::LossCheck;
-            Some(Download::start(
-                self.0,
-                engine.pool(),
-                chunk,
-                range,
-                purpose,
-            ))
+            Some(Download::start(self.0, engine, chunk, range, purpose))
         });
         let download = download.ok_or_else(|| no_such_key(key))?;
         download.into_bytes().await

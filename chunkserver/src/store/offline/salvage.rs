@@ -10,12 +10,12 @@ use super::reconcile::reconcile;
 use crate::api::index::Writes;
 use crate::device::{Access, DriveSource};
 use crate::format::{DriveRecord, Role};
+use crate::store::drives::Drive;
 use crate::store::engine::Engine;
 use crate::store::errors::no_such_key;
 use crate::store::ids::SegmentId;
 use crate::store::open::Running;
 use crate::store::options::StoreOptions;
-use crate::store::pool::Drive;
 use crate::store::read::{Download, Purpose};
 use crate::{ChunkInfo, Result, Salvageable};
 
@@ -34,9 +34,9 @@ fn index_lacks_a_drive(engine: &Engine, table: &[DriveRecord]) -> bool {
     };
     let is_unknown =
         |drive: &Drive| drive.is_present() && !is_in_use(drive) && drive.members().count() == 0;
-    let pool = engine.pool();
-    let mut segments = pool.segments_from(SegmentId::default());
-    pool.drives().iter().any(is_unknown) && segments.any(|segment| segment.layout().is_incomplete())
+    let mut segments = engine.segments().iter_from(SegmentId::default());
+    engine.drives().iter().any(is_unknown)
+        && segments.any(|segment| segment.layout().is_incomplete())
 }
 
 impl Salvage {
@@ -95,7 +95,7 @@ impl Salvage {
             let range = 0..chunk.length;
             Ok(Download::start(
                 shared,
-                engine.pool(),
+                engine,
                 chunk,
                 range,
                 Purpose::LossCheck,

@@ -11,13 +11,13 @@ use crate::device::{Access, DeviceError, DriveSource};
 use crate::format::{DriveRecord, Role, Root};
 use crate::queue::QueueContext;
 use crate::store::config::PoolConfig;
+use crate::store::drives::old_copy::check_last_writes;
+use crate::store::drives::probe::{Found, probe, refusal};
+use crate::store::drives::quorum::quorum;
+use crate::store::drives::root_zones::{Label, Remains};
+use crate::store::drives::{Drive, Drives};
 use crate::store::events::Events;
-use crate::store::old_copy::check_last_writes;
 use crate::store::options::StoreOptions;
-use crate::store::pool::{Drive, Drives, Pool};
-use crate::store::probe::{Found, probe, refusal};
-use crate::store::quorum::quorum;
-use crate::store::root_zones::{Label, Remains};
 use crate::store::shared::Shared;
 use crate::store::task_set::TaskSet;
 use crate::{DriveId, Error, ErrorKind, PoolId, Result};
@@ -262,13 +262,12 @@ impl Survey {
             }
             drive.present(queue, label)
         });
-        let drives = Drives::new(config.clone(), drives.collect(), root);
-        let mut pool = Pool::new(config, events.clone(), options.allocator, drives);
+        let mut drives = Drives::new(config.clone(), events.clone(), drives.collect(), root);
         // The checkpoint may need them. They are let go soon after the start if nothing does.
         for (id, queue) in failed {
-            pool.attach_last_resort(id, queue);
+            drives.attach_last_resort(id, queue);
         }
-        returned.into_iter().for_each(|id| pool.want_review(id));
+        returned.into_iter().for_each(|id| drives.want_review(id));
         for found in &self.found {
             let Some(own) = found.root() else { continue };
             let path = &found.name;
@@ -278,10 +277,10 @@ impl Survey {
                 tracing::warn!(?path, "a second copy of a drive is left alone");
             } else {
                 tracing::warn!(?path, "a drive that has left the pool is left alone");
-                pool.note_earlier_departure(own, path);
+                drives.departures.note_earlier(own, path);
             }
         }
-        let shared = Shared::new(pool, events, tasks, queues, source);
+        let shared = Shared::new(drives, options.allocator, events, tasks, queues, source);
         shared.tasks.spawn(time_out_silent_drives(shared.clone()));
         Ok(Running::new(shared))
     }
@@ -291,7 +290,7 @@ impl Survey {
 async fn time_out_silent_drives(shared: Arc<Shared>) {
     let io_timeout = shared.config.settings.io_timeout;
     while !shared.look(|engine| engine.checkpoints().has_started()) {
-        for queue in shared.look(|engine| engine.pool().drives().queues()) {
+        for queue in shared.look(|engine| engine.drives().queues()) {
             if queue.silence().is_some_and(|silence| silence >= io_timeout) {
                 queue.time_out();
             }

@@ -107,7 +107,6 @@ async fn publish(shared: &Arc<Shared>, root: &Root, old_table: &[DriveRecord]) -
     Err(shared.step(|engine| {
         engine.progress();
         engine
-            .pool()
             .drives()
             .unavailable("too few drives take writes to open the pool")
     }))
@@ -117,11 +116,7 @@ async fn publish(shared: &Arc<Shared>, root: &Root, old_table: &[DriveRecord]) -
 async fn prepare_drives(shared: &Arc<Shared>) -> bool {
     let queues: Vec<_> = shared.step(|engine| {
         engine.progress();
-        let drives = engine
-            .pool()
-            .drives()
-            .iter()
-            .filter(|drive| !drive.is_writable());
+        let drives = engine.drives().iter().filter(|drive| !drive.is_writable());
         drives
             .filter_map(|drive| Some((drive.id(), drive.queue()?.clone())))
             .collect()
@@ -131,5 +126,5 @@ async fn prepare_drives(shared: &Arc<Shared>) -> bool {
     for (id, _) in queues {
         shared.step(|engine| engine.mark_writable(id));
     }
-    shared.look(|engine| engine.pool().drives().can_write_root())
+    shared.look(|engine| engine.drives().can_write_root())
 }

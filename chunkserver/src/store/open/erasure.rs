@@ -2,11 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::recorded_paths::probe_unnamed;
 use crate::device::{DeviceError, DriveSource};
 use crate::format::{DriveRecord, Role, Root};
+use crate::store::drives::probe::Found;
 use crate::store::options::FormatOptions;
-use crate::store::probe::Found;
-use crate::store::recorded_paths::probe_unnamed;
 use crate::{Error, ErrorKind, PoolId, Result};
 
 /// A refusal names this many drives of a pool.

@@ -6,8 +6,10 @@
 use std::ops::Range;
 use std::sync::atomic::Ordering;
 
-use crate::store::pool::{Drive, Layout, Member, Pool};
+use crate::store::drives::Drive;
+use crate::store::engine::Engine;
 use crate::store::read::{Scanned, Seen};
+use crate::store::segments::{Layout, Member};
 
 /// What is known of how far a member was written.
 struct Witness {
@@ -35,8 +37,8 @@ pub struct Evidence {
 }
 
 impl Witness {
-    fn new(pool: &Pool, member: &Member, root_number: u64) -> Self {
-        let drive = pool.drives().of(member);
+    fn new(engine: &Engine, member: &Member, root_number: u64) -> Self {
+        let drive = engine.drives().at(member.place);
         let zone = drive.and_then(Drive::queue).zip(member.place);
         let write_pointer = zone.and_then(|(queue, place)| {
             let geometry = queue.geometry();
@@ -73,10 +75,10 @@ impl Witness {
 }
 
 impl Evidence {
-    pub fn new(pool: &Pool, layout: &Layout, root_number: u64) -> Self {
-        let witness = |member| Witness::new(pool, member, root_number);
+    pub fn new(engine: &Engine, layout: &Layout, root_number: u64) -> Self {
+        let witness = |member| Witness::new(engine, member, root_number);
         Self {
-            parity_shards: pool.config().m,
+            parity_shards: engine.config().m,
             witnesses: layout.members.iter().map(witness).collect(),
             doubts: Vec::new(),
         }

@@ -11,10 +11,10 @@ use crate::device::{Access, AlignedBuf, DeviceError, DriveSource};
 use crate::format::{DriveRecord, ROOT_AREA_BYTES, Root};
 use crate::limits::DRIVES_MAX;
 use crate::store::config::{LABEL_BYTES_MAX, check_code, check_label};
+use crate::store::drives::Sizing;
+use crate::store::drives::probe::{Found, check_geometry, probe, refusal};
 use crate::store::errors::invalid;
 use crate::store::options::FormatOptions;
-use crate::store::pool::Sizing;
-use crate::store::probe::{Found, check_geometry, probe, refusal};
 use crate::{Error, ErrorKind, PoolId, Result};
 
 const IO_TIMEOUT: Duration = Duration::from_secs(60);

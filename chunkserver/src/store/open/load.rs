@@ -15,8 +15,8 @@ use crate::store::engine::{Engine, ScrubPosition};
 use crate::store::errors::closed;
 use crate::store::ids::{EntryNumber, SegmentId};
 use crate::store::journal::LostRanges;
-use crate::store::pool::Segment;
 use crate::store::read::{Seen, Sources, Walker};
+use crate::store::segments::Segment;
 use crate::store::shared::Shared;
 use crate::{Error, ErrorKind, Result};
 
@@ -88,9 +88,9 @@ pub async fn load(shared: &Arc<Shared>, root: &Root) -> Result<(Head, CatalogLoa
 /// Adds the checkpoint's own segments to the pool. `None` if one does not fit it.
 fn add_chain(engine: &mut Engine, root: &Root) -> Option<Vec<SegmentId>> {
     let segments = root.checkpoint.iter().map(|record| {
-        let segment = Segment::from_record(record, engine.pool().config())?;
-        let id = Some(segment.id()).filter(|&id| engine.pool().segment(id).is_none())?;
-        engine.pool_mut().add_checkpoint_segment(segment);
+        let segment = Segment::from_record(record, engine.config())?;
+        let id = Some(segment.id()).filter(|&id| engine.segments().get(id).is_none())?;
+        engine.add_checkpoint_segment(segment);
         Some(id)
     });
     segments.collect()
@@ -104,11 +104,8 @@ async fn read_chain(
 ) -> Result<()> {
     for id in chain {
         let (sources, length) = shared.look(|engine| {
-            let segment = engine.pool().segment(id).expect("just added");
-            (
-                Sources::new(engine.pool(), segment.layout()),
-                segment.length(),
-            )
+            let segment = engine.segments().get(id).expect("just added");
+            (Sources::new(engine, segment.layout()), segment.length())
         });
         let mut walker = Walker::all(&shared.config, sources, 0..length, Class::Client);
         while let Some(mut stripe) = walker.next().await {
@@ -124,7 +121,7 @@ async fn read_chain(
                 };
                 let what = "the checkpoint cannot be read, and nothing was changed (if its \
                             drives are gone for good, see salvage and recover --accept-loss)";
-                return Err(shared.look(|engine| engine.pool().drives().error(kind, what)));
+                return Err(shared.look(|engine| engine.drives().error(kind, what)));
             };
             for (member, seen) in stripe.seen.iter().enumerate() {
                 if matches!(seen, Seen::Lacking | Seen::ReadError) {
@@ -182,16 +179,15 @@ impl Tables {
     fn install(self, engine: &mut Engine) -> Option<Head> {
         engine.reports_mut().scrub = ScrubPosition::of_summary(&self.head.summary);
         engine.reports_mut().follows_crash = self.head.summary.is_running;
-        let pool = engine.pool_mut();
         for (id, segment) in self.segments {
-            if pool.is_checkpoint(id) {
+            if engine.segments().is_checkpoint(id) {
                 return None;
             }
-            pool.add_recorded_segment(segment);
+            engine.add_recorded_segment(segment);
         }
         self.holes
             .into_iter()
-            .for_each(|(id, span)| pool.note_hole(id, span.start..span.end));
+            .for_each(|(id, span)| engine.note_hole(id, span.start..span.end));
         Some(self.head)
     }
 }

@@ -33,12 +33,13 @@ pub async fn recover(
     let may_hide_segment = find_new_segments(shared, root, &mut head).await;
     let (charges, segments) = shared.look(|engine| {
         let ids = engine
-            .pool()
-            .segments_from(SegmentId::default())
+            .segments()
+            .iter_from(SegmentId::default())
             .map(|segment| segment.id());
         (
             engine.catalog().charges(),
-            ids.filter(|&id| !engine.pool().is_checkpoint(id)).collect(),
+            ids.filter(|&id| !engine.segments().is_checkpoint(id))
+                .collect(),
         )
     });
     // The drives are scanned while the processors build the catalog.

@@ -50,7 +50,7 @@ pub fn replay(
         let what = "damage or absent drives leave it open which of the last writes were \
                     acknowledged; nothing was changed. Bring the drives back and try again, or see \
                     recover --accept-loss";
-        return Err(engine.pool().drives().unavailable(what));
+        return Err(engine.drives().unavailable(what));
     }
     let mut entries = BTreeMap::new();
     for (id, log) in &mut logs {
@@ -78,7 +78,7 @@ pub fn replay(
             "{lost_entries} acknowledged commits or deletes cannot be read; nothing was \
              changed. If no absent drive can be brought back, see recover --accept-loss"
         );
-        return Err((replay.engine.pool().drives()).error(ErrorKind::DataLoss, &message));
+        return Err((replay.engine.drives()).error(ErrorKind::DataLoss, &message));
     }
     logs.iter().for_each(|(&id, log)| replay.adopt(id, log));
     Ok(replay.outcome)
@@ -137,10 +137,10 @@ impl Replay<'_> {
 
     /// Whether an extent's stripes are on the drives.
     fn holds(&self, extent: &Extent) -> bool {
-        let Some(segment) = self.engine.pool().segment(extent.segment) else {
+        let Some(segment) = self.engine.segments().get(extent.segment) else {
             return false;
         };
-        let range = extent.zone_range(self.engine.pool().config().k);
+        let range = extent.zone_range(self.engine.config().k);
         match self.logs.get(&extent.segment) {
             Some(log) => {
                 range.end <= log.end
@@ -166,52 +166,31 @@ impl Replay<'_> {
     }
 
     fn apply(&mut self, (entry, stripe_end): &Located) {
-        let (is_whole, k) = (self.is_whole(entry), self.engine.pool().config().k);
+        let (is_whole, k) = (self.is_whole(entry), self.engine.config().k);
         for end in entry
             .stored_extents()
             .map(|extent| extent.zone_end(k))
             .chain([*stripe_end])
         {
-            self.engine
-                .pool_mut()
-                .extend_segment(end.segment, end.offset);
+            self.engine.extend_segment(end.segment, end.offset);
         }
         self.engine.replay(entry, stripe_end.segment);
         if let Some(chunk) = entry.chunk().filter(|_| !is_whole) {
             self.engine.set_lost(chunk, true);
             entry
                 .stored_extents()
-                .for_each(|extent| self.engine.pool_mut().note_suspect(extent.segment));
+                .for_each(|extent| self.engine.note_suspect(extent.segment));
         }
     }
 
     /// Records how much of the stripes that took effect each member holds.
     fn adopt(&mut self, id: SegmentId, log: &ScannedLog) {
-        let length = self
-            .engine
-            .pool()
-            .segment(id)
-            .expect("it was scanned")
-            .length();
-        if log.valid.iter().any(|&valid| valid < length) {
-            self.engine.count("recovery_found_short_member");
-        }
-        let pool = self.engine.pool_mut();
-        // The next checkpoint must say that the segment needs no more scanning.
-        pool.record_again(id);
-        for (member, &valid) in log
-            .valid
-            .iter()
-            .enumerate()
-            .filter(|&(_, &valid)| valid < length)
-        {
-            pool.end_member(id, member, valid);
-        }
+        self.engine.adopt_scan(id, &log.valid);
         // Only an entry that is known to have been durable is replayed over a broken stripe.
-        if pool.holes().suspects().contains(&id) {
+        if self.engine.segments().holes().suspects().contains(&id) {
             log.broken
                 .iter()
-                .for_each(|broken| pool.note_hole(id, broken.clone()));
+                .for_each(|broken| self.engine.note_hole(id, broken.clone()));
         }
     }
 }

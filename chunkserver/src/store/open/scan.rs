@@ -14,10 +14,11 @@ use crate::Result;
 use crate::format::{HEADER_BYTES, Header, Kind, Listed, Root};
 use crate::queue::Class;
 use crate::store::chunk::Entry;
+use crate::store::drives::Drives;
 use crate::store::errors::closed;
 use crate::store::ids::{EntryNumber, SegmentId};
-use crate::store::pool::{Layout, Pool, Segment};
 use crate::store::read::{Seen, Sources, Walker};
+use crate::store::segments::{Layout, Segment};
 use crate::store::shared::Shared;
 
 /// What one segment holds after the checkpoint.
@@ -47,7 +48,7 @@ struct Search {
 
 async fn search_drive(shared: &Shared, listed: &Listed) -> Search {
     let drive = shared.look(|engine| {
-        let drive = engine.pool().drives().get(listed.drive)?;
+        let drive = engine.drives().get(listed.drive)?;
         Some((drive.queue().cloned(), drive.is_stale()))
     });
     // The checkpoint that took a drive out of the table may still list its zones.
@@ -82,15 +83,14 @@ async fn search_drive(shared: &Shared, listed: &Listed) -> Search {
 }
 
 /// Whether all members of a new segment could lie where the searches have not seen them.
-fn may_hide_segment(pool: &Pool, root: &Root, listed: &[Listed], searches: &[Search]) -> bool {
-    let m = pool.config().m;
+fn may_hide_segment(drives: &Drives, root: &Root, listed: &[Listed], searches: &[Search]) -> bool {
+    let m = drives.config().m;
     let members_where = |test: fn(&Search) -> bool| {
         let found = listed
             .iter()
             .zip(searches)
             .filter(|(_, search)| test(search));
-        pool.drives()
-            .reach(found.filter_map(|(listed, _)| pool.drives().get(listed.drive)))
+        drives.reach(found.filter_map(|(listed, _)| drives.get(listed.drive)))
     };
     // While a segment can have no more than m members out of sight, a block that is nothing like a
     // header counts as torn.
@@ -109,7 +109,7 @@ pub async fn find_new_segments(shared: &Arc<Shared>, root: &Root, head: &mut Hea
     )
     .await;
     let may_hide =
-        shared.look(|engine| may_hide_segment(engine.pool(), root, &head.listed, &searches));
+        shared.look(|engine| may_hide_segment(engine.drives(), root, &head.listed, &searches));
     let config = &shared.config;
     let is_new = |header: &Header| {
         (header.pool, header.kind, header.offset) == (config.pool, Kind::Log, 0)
@@ -122,11 +122,9 @@ pub async fn find_new_segments(shared: &Arc<Shared>, root: &Root, head: &mut Hea
     {
         let layout = Layout::of_header(&header);
         shared.step(|engine| {
-            if layout.fits(config) && engine.pool().segment(layout.id).is_none() {
+            if layout.fits(config) && engine.segments().get(layout.id).is_none() {
                 head.unsettled.insert(layout.id, 0);
-                engine
-                    .pool_mut()
-                    .add_segment(Segment::new(layout, header.lifetime, 0));
+                engine.add_unrecorded_segment(Segment::new(layout, header.lifetime, 0));
             }
         });
     }
@@ -140,7 +138,7 @@ pub async fn scan_logs(
     root_number: u64,
     starts: &BTreeMap<SegmentId, u64>,
 ) -> Result<BTreeMap<SegmentId, ScannedLog>> {
-    let at_once = 2 * shared.look(|engine| engine.pool().drives().count()) / shared.config.width();
+    let at_once = 2 * shared.look(|engine| engine.drives().count()) / shared.config.width();
     let scans = futures::stream::iter(starts.clone()).map(|(id, from)| async move {
         let scan = AbortOnDropHandle::new(shared.tasks.spawn(scan_log(
             shared.clone(),
@@ -159,14 +157,14 @@ pub async fn scan_logs(
 async fn scan_log(shared: Arc<Shared>, root_number: u64, id: SegmentId, from: u64) -> ScannedLog {
     let sources = shared.look(|engine| {
         Sources::new(
-            engine.pool(),
-            engine.pool().segment(id).expect("it was loaded").layout(),
+            engine,
+            engine.segments().get(id).expect("it was loaded").layout(),
         )
     });
     // What a failed drive lacks proves nothing, and no write has counted on it since it failed.
     let sources = sources.without_last_resorts();
     let layout = sources.layout.clone();
-    let mut evidence = shared.look(|engine| Evidence::new(engine.pool(), &layout, root_number));
+    let mut evidence = shared.look(|engine| Evidence::new(engine, &layout, root_number));
     let mut log = ScannedLog {
         entries: Vec::new(),
         end: from,

@@ -18,9 +18,10 @@ use crate::format::{CRC_BLOCK_BYTES, HEADER_BYTES};
 use crate::queue::Class;
 use crate::runtime::memory::Use;
 use crate::store::chunk::{Chunk, StripeRange, crc_between, crc_of_zeros};
+use crate::store::engine::Engine;
 use crate::store::ids::SegmentId;
 use crate::store::journal::View;
-use crate::store::pool::{Layout, Pool};
+use crate::store::segments::Layout;
 use crate::store::shared::Shared;
 use crate::store::stripe::decode::shard_ranges;
 use crate::store::times::Times;
@@ -59,11 +60,11 @@ fn whole_blocks(stripe: &StripeRange) -> Range<usize> {
 }
 
 impl Checksums {
-    pub fn new(shared: &Arc<Shared>, pool: &Pool, chunk: Arc<Chunk>) -> Self {
+    pub fn new(shared: &Arc<Shared>, engine: &Engine, chunk: Arc<Chunk>) -> Self {
         let segments = chunk
             .extents
             .iter()
-            .filter_map(|extent| pool.segment(extent.segment));
+            .filter_map(|extent| engine.segments().get(extent.segment));
         Self {
             shared: shared.clone(),
             pins: segments
@@ -151,7 +152,7 @@ impl Checksums {
 
     fn sources(&self, segment: SegmentId) -> Option<Sources> {
         let pin = self.pins.get(&segment)?;
-        Some(self.shared.look(|engine| Sources::new(engine.pool(), pin)))
+        Some(self.shared.look(|engine| Sources::new(engine, pin)))
     }
 
     async fn of_blocks(&self, segment: SegmentId, stripe: &StripeRange) -> Option<u32> {
@@ -209,7 +210,7 @@ impl Checksums {
             let chunk = current.filter(|chunk| chunk.version == self.chunk.version)?;
             Some(Download::start(
                 &self.shared,
-                engine.pool(),
+                engine,
                 chunk,
                 range,
                 Purpose::Internal,

@@ -13,7 +13,7 @@ use super::outlet::{Outlet, PIECE_BYTES_MAX};
 use super::reader::{Purpose, Reader};
 use crate::api::Private;
 use crate::store::chunk::Chunk;
-use crate::store::pool::Pool;
+use crate::store::engine::Engine;
 use crate::store::shared::Shared;
 use crate::store::task_set::Failure;
 use crate::{ChunkDownload, ChunkInfo, Result};
@@ -35,14 +35,14 @@ impl Download {
     /// Pins the segments of `range` at once, and starts to read.
     pub(in crate::store) fn start(
         shared: &Arc<Shared>,
-        pool: &Pool,
+        engine: &Engine,
         chunk: Chunk,
         range: Range<u64>,
         purpose: Purpose,
     ) -> Self {
         let (info, remaining) = (chunk.without_extents().into_info(), range.end - range.start);
         let outlet = Arc::new(Outlet::default());
-        let reader = Reader::new(shared, pool, outlet.clone(), chunk, range, purpose);
+        let reader = Reader::new(shared, engine, outlet.clone(), chunk, range, purpose);
         let task =
             (remaining > 0).then(|| AbortOnDropHandle::new(shared.tasks.spawn(reader.run())));
         Self {

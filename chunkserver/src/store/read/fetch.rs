@@ -357,7 +357,7 @@ impl Fetch {
         for &member in &self.damaged {
             self.shared.step(|engine| {
                 // A rebuild would leave a hole as it is, and have its chunks read again.
-                let holes = engine.pool().holes().of(layout.id);
+                let holes = engine.segments().holes().of(layout.id);
                 if !holes.iter().any(|hole| hole.contains(&offset)) {
                     engine.note_damage(layout, member, offset);
                 }

@@ -18,9 +18,10 @@ use super::sources::Sources;
 use crate::queue::Class;
 use crate::runtime::memory::{Permit, Use};
 use crate::store::chunk::{Chunk, StripeRange};
+use crate::store::engine::Engine;
 use crate::store::errors::closed;
 use crate::store::ids::SegmentId;
-use crate::store::pool::{Layout, Pool};
+use crate::store::segments::Layout;
 use crate::store::shared::Shared;
 use crate::store::stripe::Verified;
 use crate::store::times::Times;
@@ -72,7 +73,7 @@ impl Reader {
     /// Pins the segments that hold `range`.
     pub fn new(
         shared: &Arc<Shared>,
-        pool: &Pool,
+        engine: &Engine,
         outlet: Arc<Outlet>,
         chunk: Chunk,
         range: Range<u64>,
@@ -82,7 +83,7 @@ impl Reader {
             .extents
             .iter()
             .filter_map(|extent| extent.clip(&range));
-        let segments = extents.filter_map(|extent| pool.segment(extent.segment));
+        let segments = extents.filter_map(|extent| engine.segments().get(extent.segment));
         shared.downloads.fetch_add(1, Ordering::Relaxed);
         Self {
             shared: shared.clone(),
@@ -101,8 +102,7 @@ impl Reader {
     }
 
     fn sources(&self, layout: &Arc<Layout>) -> Sources {
-        self.shared
-            .look(|engine| Sources::new(engine.pool(), layout))
+        self.shared.look(|engine| Sources::new(engine, layout))
     }
 
     /// Whether a member has been rebuilt or moved since a read was planned through `layout`.
@@ -363,8 +363,8 @@ impl Reader {
         self.shared.look(|engine| {
             let is_outdated = |pin: &Arc<Layout>| {
                 engine
-                    .pool()
-                    .segment(pin.id)
+                    .segments()
+                    .get(pin.id)
                     .is_none_or(|segment| !Arc::ptr_eq(segment.layout(), pin))
             };
             let writers_wait = engine.uploads().wait_for_space();
@@ -415,10 +415,9 @@ impl Reader {
                     .is_some_and(|chunk| chunk.version == self.chunk.version)
             };
             let is_voided = engine.journal().lost().contains(self.chunk.version) && !is_durable();
-            let is_retired = engine.pool().segment(segment).is_none();
+            let is_retired = engine.segments().get(segment).is_none();
             if (why.for_now && !self.chunk.lost && !is_retired) || is_voided {
                 return engine
-                    .pool()
                     .drives()
                     .unavailable(&format!("too few drives to read {:?}", self.chunk.key));
             }
@@ -430,7 +429,7 @@ impl Reader {
                 );
             }
             if self.purpose != Purpose::LossCheck && !self.chunk.lost {
-                engine.pool_mut().note_hole(segment, why.stripe.clone());
+                engine.note_hole(segment, why.stripe.clone());
             }
             self.lost_error()
         })

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use crate::format::Header;
 use crate::queue::Queue;
 use crate::runtime::memory::Urgency;
-use crate::store::pool::{Layout, Pool};
+use crate::store::engine::Engine;
+use crate::store::segments::Layout;
 
 /// A segment's members as they are now. It pins the segment.
 pub struct Sources {
@@ -25,15 +26,16 @@ pub struct Sources {
 
 impl Sources {
     /// Uses the segment's present layout, or `pinned` if it has left the table.
-    pub fn new(pool: &Pool, pinned: &Arc<Layout>) -> Self {
-        let layout = pool
-            .segment(pinned.id)
+    pub fn new(engine: &Engine, pinned: &Arc<Layout>) -> Self {
+        let layout = engine
+            .segments()
+            .get(pinned.id)
             .map_or(pinned, |segment| segment.layout())
             .clone();
         let drives = layout
             .members
             .iter()
-            .map(|member| Some((member.place?.zone, pool.drives().of(member)?)));
+            .map(|member| Some((member.place?.zone, engine.drives().at(member.place)?)));
         let queues = drives.clone().map(|drive| {
             let (zone, drive) = drive?;
             drive
@@ -53,7 +55,7 @@ impl Sources {
         Self {
             lacks_failed_drive,
             last_resorts: last_resorts.collect(),
-            pool: pool.config().pool,
+            pool: engine.config().pool,
             queues: queues.collect(),
             shunned: shunned.collect(),
             awaits_drive: drives.flatten().any(|(_, drive)| drive.may_return()),

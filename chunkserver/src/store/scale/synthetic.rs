@@ -12,7 +12,7 @@ use crate::store::chunk::{Chunk, Extent};
 use crate::store::handle::Store;
 use crate::store::ids::{EntryNumber, SegmentId};
 use crate::store::options::{FormatOptions, StoreOptions};
-use crate::store::pool::{Layout, Segment};
+use crate::store::segments::{Layout, Segment};
 
 pub const ZONES: u32 = 111_760;
 /// Real segments lie below this zone, and synthesised ones from the last zone down.

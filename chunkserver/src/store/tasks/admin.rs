@@ -9,10 +9,10 @@ use crate::device::Access;
 use crate::format::{DriveRecord, Role};
 use crate::limits::DRIVES_MAX;
 use crate::store::config::{PoolConfig, check_label};
+use crate::store::drives::probe::{Found, check_geometry, probe, refusal};
+use crate::store::drives::{Drive, Drives};
 use crate::store::engine::Engine;
 use crate::store::errors::{closed, invalid, ruled_out};
-use crate::store::pool::{Drive, Drives};
-use crate::store::probe::{Found, check_geometry, probe, refusal};
 use crate::store::shared::Shared;
 use crate::{DriveChange, DriveId, Error, ErrorKind, OnLoss, Result};
 
@@ -107,7 +107,7 @@ fn plan_addition(
     replaced: Option<DriveId>,
     on_loss: OnLoss,
 ) -> Result<DriveRecord> {
-    let (drives, mut spare) = (engine.pool().drives(), spare.clone());
+    let (drives, mut spare) = (engine.drives(), spare.clone());
     check_spare(drives, path, &spare)?;
     if let Some(old) = replaced.and_then(|id| drives.get(id)) {
         if spare.domain.is_empty() {
@@ -140,7 +140,7 @@ fn is_listed(shared: &Shared, path: &str) -> bool {
 
 /// The role of a drive that is replaced: a missing one is failed, if what that costs is accepted.
 async fn role_when_replaced(shared: &Shared, id: DriveId, on_loss: OnLoss) -> Result<Role> {
-    let is_present = |engine: &Engine| engine.pool().drives().get(id).is_none_or(Drive::is_present);
+    let is_present = |engine: &Engine| engine.drives().get(id).is_none_or(Drive::is_present);
     if shared.look(is_present) {
         return Ok(Role::Draining);
     }
@@ -149,7 +149,7 @@ async fn role_when_replaced(shared: &Shared, id: DriveId, on_loss: OnLoss) -> Re
         if is_present(engine) {
             return Ok(Role::Draining);
         }
-        let name = engine.pool().drives().find(id)?.describe();
+        let name = engine.drives().find(id)?.describe();
         cost.check(
             engine,
             id,
@@ -168,7 +168,7 @@ async fn add(
 ) -> Result<DriveId> {
     let _turn = shared.drive_changes.lock().await;
     shared.look(|engine| {
-        let drives = engine.pool().drives();
+        let drives = engine.drives();
         replaced.map(|id| drives.find(id)).transpose()?;
         if drives.queues().iter().any(|queue| queue.name() == path) {
             return Err(refused(path, "is in the pool already"));
@@ -186,7 +186,7 @@ async fn add(
             Ok(spare) => spare,
             Err(error) => return Some(Err(error)),
         };
-        let (drives, checkpoints) = (engine.pool().drives(), engine.checkpoints());
+        let (drives, checkpoints) = (engine.drives(), engine.checkpoints());
         if !drives.has_table(checkpoints.drive_table()) {
             // The table changes by one drive at a time.
             if !checkpoints.is_pending() {
@@ -195,7 +195,7 @@ async fn add(
             return None;
         }
         let (queue, label) = found.take()?.start(&shared.tasks, &shared.queues);
-        let id = engine.pool_mut().add_drive(spare, queue, label);
+        let id = engine.add_drive(spare, queue, label);
         engine
             .reports_mut()
             .unlisted_drives
@@ -206,10 +206,10 @@ async fn add(
     let id = shared.until(join).await?;
     let is_prepared = |drive: &Drive| drive.is_writable() || !drive.is_present();
     shared
-        .wait_for(|engine| engine.pool().drives().get(id).is_none_or(is_prepared))
+        .wait_for(|engine| engine.drives().get(id).is_none_or(is_prepared))
         .await;
     shared.step(|engine| {
-        let Some(old) = replaced.and_then(|id| engine.pool().drives().get(id)) else {
+        let Some(old) = replaced.and_then(|id| engine.drives().get(id)) else {
             return Ok(());
         };
         log_command(engine, "replace", old.id());
@@ -224,7 +224,7 @@ async fn add(
 }
 
 fn log_command(engine: &Engine, command: &str, id: DriveId) {
-    let name = engine.pool().drives().get(id).map(Drive::describe);
+    let name = engine.drives().get(id).map(Drive::describe);
     tracing::info!(command, "drive {command}: {}", name.unwrap_or_default());
 }
 
@@ -247,7 +247,7 @@ async fn apply_in_turn(
     change: impl FnOnce(&mut Engine, String) -> Result<()>,
 ) -> Result<DriveId> {
     shared.step(|engine| {
-        let name = engine.pool().drives().find(id)?.describe();
+        let name = engine.drives().find(id)?.describe();
         engine.check_can_commit()?;
         change(engine, name).inspect(|()| log_command(engine, command, id))
     })?;
@@ -256,7 +256,7 @@ async fn apply_in_turn(
 
 async fn drain_drive(shared: &Arc<Shared>, id: DriveId, on_loss: OnLoss) -> Result<DriveId> {
     let drain = |engine: &mut Engine, name| {
-        let drives = engine.pool().drives().iter();
+        let drives = engine.drives().iter();
         let staying = drives
             .filter(|other| other.role() == Role::Active && other.id() != id)
             .count();
@@ -277,7 +277,7 @@ async fn drain_drive(shared: &Arc<Shared>, id: DriveId, on_loss: OnLoss) -> Resu
 
 async fn cancel_drain(shared: &Arc<Shared>, id: DriveId, on_loss: OnLoss) -> Result<DriveId> {
     let cancel = |engine: &mut Engine, name| {
-        let drive = engine.pool().drives().find(id)?;
+        let drive = engine.drives().find(id)?;
         let cause = if drive.is_failed() {
             "has failed, which cannot be undone; if `status` says that it may be pulled, wipe it \
              with format --spare --force, and add it"
@@ -310,7 +310,7 @@ async fn label_drive(
         };
         engine.check_data_fits(&what, relabel)?;
         engine.check_keeps_domains(&what, on_loss, relabel)?;
-        engine.pool_mut().set_domain(id, domain.into());
+        engine.set_domain(id, domain.into());
         engine.close_unfit_segments();
         Ok(())
     };
@@ -324,7 +324,7 @@ async fn fail_drive(shared: &Arc<Shared>, id: DriveId, on_loss: OnLoss) -> Resul
     let _turn = shared.drive_changes.lock().await;
     let cost = Cost::of_giving_up(shared, id).await;
     let fail = |engine: &mut Engine, name| {
-        let drives = engine.pool().drives();
+        let drives = engine.drives();
         let drive = drives.find(id)?;
         if drives.is_domain_absent(drive) {
             let domain = &drive.record().domain;
@@ -363,29 +363,29 @@ fn rebuild_outcome(engine: &mut Engine) -> Option<Result<()>> {
     // A segment that was set aside has no need of repair, but holds its drives until it is freed.
     let is_held_up = |drive: &Drive| drive.is_failed() && drive.members().count() > 0;
     if !engine.repair_is_active()
-        && engine.pool().drives().iter().any(is_held_up)
+        && engine.drives().iter().any(is_held_up)
         && engine.checkpoints().stuck().is_none()
     {
         engine.free_dead_segments();
     }
-    let pool = engine.pool();
-    let is_erasing = pool.drive_to_erase().is_some();
-    if engine.repair_is_active() || is_erasing || awaits_drive(pool.drives(), pool.config()) {
+    let is_erasing = engine.drives().departures.drive_to_erase().is_some();
+    if engine.repair_is_active() || is_erasing || awaits_drive(engine.drives(), engine.config()) {
         return None;
     }
-    let what = if let Some(worst) = pool.needs().iter().next() {
-        let segment = pool
-            .segment(worst.segment)
+    let what = if let Some(worst) = engine.segments().needs().iter().next() {
+        let segment = engine
+            .segments()
+            .get(worst.segment)
             .map(|segment| segment.to_record());
         tracing::debug!(?segment, space = ?engine.space(), "the rebuild is held up");
         "the rebuild cannot go on until a drive returns, one is added, or chunks are deleted"
-    } else if !pool.holes().is_empty() {
+    } else if !engine.segments().holes().is_empty() {
         "chunks that survive in damaged stripes have no parity yet; \
          copying them waits for free space, or for an upload beside them to end"
     } else {
         return Some(Ok(()));
     };
-    Some(Err(pool.drives().error(ErrorKind::ConditionFailed, what)))
+    Some(Err(engine.drives().error(ErrorKind::ConditionFailed, what)))
 }
 
 pub async fn wait_for_rebuild(shared: &Arc<Shared>) -> Result<()> {

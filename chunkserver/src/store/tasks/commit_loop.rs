@@ -10,9 +10,9 @@ use tokio::time::{Instant, sleep_until};
 
 use crate::runtime::memory::Use;
 use crate::store::engine::Engine;
+use crate::store::engine::Staging;
 use crate::store::ids::{EntryNumber, UploadId};
 use crate::store::shared::Shared;
-use crate::store::staging::Staging;
 
 /// While writes keep coming, buffered ones become durable within this many commit intervals.
 /// Each flush costs a rotating drive a revolution.

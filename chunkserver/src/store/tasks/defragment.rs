@@ -15,8 +15,8 @@ use crate::runtime::memory::Use;
 use crate::store::chunk::Chunk;
 use crate::store::engine::{Blocked, CleanerActivity, Engine, Run};
 use crate::store::ids::MoveId;
-use crate::store::pool::Lane;
 use crate::store::read::{Download, Purpose};
+use crate::store::segments::Lane;
 use crate::store::shared::Shared;
 use crate::store::stripe::Piece;
 
@@ -47,10 +47,9 @@ pub async fn run(shared: Arc<Shared>) {
 }
 
 fn may_work(engine: &Engine) -> bool {
-    let pool = engine.pool();
     engine.reports().cleaner == CleanerActivity::Resting
         && engine.can_copy()
-        && pool.drives().data_shards() == pool.config().k
+        && engine.drives().data_shards() == engine.config().k
         && engine.space().has_room_for_clients()
 }
 
@@ -63,7 +62,7 @@ async fn defragment(shared: &Arc<Shared>, key: &str, due_micros: u64) {
             let chunk =
                 chunk.filter(|chunk| chunk.fragmented && chunk.modified_micros <= due_micros)?;
             let Some(window) = engine
-                .pool()
+                .capacity()
                 .extent_limits()
                 .fragmented_window(&chunk, from)
             else {
@@ -72,7 +71,7 @@ async fn defragment(shared: &Arc<Shared>, key: &str, due_micros: u64) {
             };
             let download = Download::start(
                 shared,
-                engine.pool(),
+                engine,
                 chunk.clone(),
                 window.clone(),
                 Purpose::Defragment,

@@ -8,7 +8,7 @@ use crate::store::chunk::{Chunk, Extent};
 use crate::store::engine::Engine;
 use crate::store::errors::ruled_out;
 use crate::store::ids::SegmentId;
-use crate::store::pool::{Member, Pool, Segment};
+use crate::store::segments::{Member, Segment};
 use crate::store::shared::Shared;
 use crate::store::units::size;
 use crate::{DriveId, OnLoss, Result};
@@ -23,39 +23,40 @@ const COUNTED_MAX: usize = 10_000;
 pub struct Cost(BTreeMap<String, u64>);
 
 /// Whether a segment has too few members up to `end` without the drive `id` and those that are away.
-fn is_short(pool: &Pool, segment: &Segment, end: u64, id: DriveId) -> bool {
+fn is_short(engine: &Engine, segment: &Segment, end: u64, id: DriveId) -> bool {
     let is_left = |member: &&Member| {
-        let drive = pool.drives().of(member);
+        let drive = engine.drives().at(member.place);
         member.valid >= end && drive.is_some_and(|drive| drive.votes() && drive.id() != id)
     };
     let layout = segment.layout();
     layout.members.iter().filter(is_left).count() < layout.data_shards
 }
 
-fn is_at_stake(pool: &Pool, chunk: &Chunk, segment: SegmentId, id: DriveId) -> bool {
-    let k = pool.config().k;
+fn is_at_stake(engine: &Engine, chunk: &Chunk, segment: SegmentId, id: DriveId) -> bool {
+    let k = engine.config().k;
     let lacks_shards = |extent: &Extent| {
         let end = extent.zone_range(k).end;
-        pool.holes().touches(extent, k)
-            || (pool.segment(segment)).is_some_and(|segment| is_short(pool, segment, end, id))
+        engine.segments().holes().touches(extent, k)
+            || (engine.segments().get(segment))
+                .is_some_and(|segment| is_short(engine, segment, end, id))
     };
     let mut extents = chunk.extents.iter();
     !chunk.lost && extents.any(|extent| extent.segment == segment && lacks_shards(extent))
 }
 
 /// The next few segments of a drive from `first` on, each with whether it may need the drive.
-fn next_segments(pool: &Pool, id: DriveId, first: SegmentId) -> Vec<(SegmentId, bool)> {
-    let drive = pool.drives().get(id).into_iter();
+fn next_segments(engine: &Engine, id: DriveId, first: SegmentId) -> Vec<(SegmentId, bool)> {
+    let drive = engine.drives().get(id).into_iter();
     let ids = drive.flat_map(|drive| drive.members().segments_from(first));
     let judge = |segment: &Segment| {
-        let has_holes = !pool.holes().of(segment.id()).is_empty();
-        let needs_drive = has_holes || is_short(pool, segment, segment.length(), id);
+        let has_holes = !engine.segments().holes().of(segment.id()).is_empty();
+        let needs_drive = has_holes || is_short(engine, segment, segment.length(), id);
         (
             segment.id(),
-            needs_drive && !pool.is_checkpoint(segment.id()),
+            needs_drive && !engine.segments().is_checkpoint(segment.id()),
         )
     };
-    let segments = ids.filter_map(|id| pool.segment(id));
+    let segments = ids.filter_map(|id| engine.segments().get(id));
     segments.take(STEP_SEGMENTS_MAX).map(judge).collect()
 }
 
@@ -64,7 +65,7 @@ impl Cost {
     pub async fn of_giving_up(shared: &Shared, id: DriveId) -> Self {
         let mut cost = Self::default();
         let mut first = SegmentId::default();
-        while let segments = shared.look(|engine| next_segments(engine.pool(), id, first))
+        while let segments = shared.look(|engine| next_segments(engine, id, first))
             && let Some(&(last, _)) = segments.last()
         {
             first = last.next();
@@ -83,7 +84,7 @@ impl Cost {
                 let chunks = engine.catalog().chunks_in(segment, after);
                 let last = chunks.last().map(|&(last, _)| last);
                 for (_, chunk) in chunks {
-                    if is_at_stake(engine.pool(), &chunk, segment, id) {
+                    if is_at_stake(engine, &chunk, segment, id) {
                         self.0.insert(chunk.key, chunk.length);
                     }
                 }
@@ -98,7 +99,7 @@ impl Cost {
 
     /// Refuses to fail the drive `id`, in the change called `what`, if that gives data up.
     pub fn check(&self, engine: &Engine, id: DriveId, what: &str, on_loss: OnLoss) -> Result<()> {
-        let drives = engine.pool().drives();
+        let drives = engine.drives();
         let drive = drives.find(id)?;
         if drive.is_failed() {
             return Ok(());

@@ -13,7 +13,7 @@ use crate::store::shared::Shared;
 /// Finds the zones that have gone bad unnoticed, and writes both root zones of every drive afresh.
 pub async fn inspect_drives(shared: &Arc<Shared>) {
     let drives: Vec<_> = shared.look(|engine| {
-        let drives = engine.pool().drives().iter();
+        let drives = engine.drives().iter();
         drives
             .filter_map(|drive| Some((drive.id(), drive.queue()?.clone(), drive.roots().clone())))
             .collect()
@@ -26,12 +26,11 @@ pub async fn inspect_drives(shared: &Arc<Shared>) {
     .await;
     shared.step(Engine::progress);
     shared
-        .wait_for(|engine| !engine.pool().drives().any_is_recovering())
+        .wait_for(|engine| !engine.drives().any_is_recovering())
         .await;
     for &(id, ..) in &drives {
         shared.look(|engine| {
             engine
-                .pool()
                 .drives()
                 .get(id)
                 .inspect(|drive| drive.reset_free_zones())

@@ -7,10 +7,11 @@ use futures::TryStreamExt;
 
 use super::verify::verify_segment;
 use crate::store::chunk::Chunk;
+use crate::store::drives::Drive;
 use crate::store::engine::Engine;
 use crate::store::ids::SegmentId;
-use crate::store::pool::{Drive, Segment};
 use crate::store::read::{Download, Purpose};
+use crate::store::segments::Segment;
 use crate::store::shared::Shared;
 use crate::{DriveId, ErrorKind};
 
@@ -22,30 +23,26 @@ const REVIEWED_SEGMENTS_MAX: usize = 1024;
 pub async fn run(shared: Arc<Shared>) {
     loop {
         let next = |engine: &mut Engine| {
-            let suspects = engine.pool().holes().suspects();
-            (!suspects.is_empty() || engine.pool().unreviewed_drive().is_some())
+            let suspects = engine.segments().holes().suspects();
+            (!suspects.is_empty() || engine.drives().unreviewed_drive().is_some())
                 .then(|| suspects.iter().copied().take(SEGMENTS_AT_ONCE).collect())
         };
         let suspects: BTreeSet<SegmentId> = shared.until(next).await;
         review_drives(&shared).await;
         for &id in &suspects {
             // Reading chunks shows only the holes that have taken one.
-            if shared.step(|engine| engine.pool_mut().take_unscrubbed(id)) {
+            if shared.step(|engine| engine.take_unscrubbed(id)) {
                 verify_segment(&shared, id).await;
             }
         }
         check_chunks(&shared, &suspects, false).await;
-        shared.step(|engine| {
-            suspects
-                .iter()
-                .for_each(|&id| engine.pool_mut().clear_suspect(id))
-        });
+        shared.step(|engine| suspects.iter().for_each(|&id| engine.clear_suspect(id)));
     }
 }
 
 /// Has the lost chunks read again, for each drive that has just been opened.
 async fn review_drives(shared: &Arc<Shared>) {
-    while let Some(drive) = shared.look(|engine| engine.pool().unreviewed_drive()) {
+    while let Some(drive) = shared.look(|engine| engine.drives().unreviewed_drive()) {
         let mut first = SegmentId::default();
         shared
             .in_steps(|engine| review_some(engine, drive, &mut first))
@@ -56,9 +53,8 @@ async fn review_drives(shared: &Arc<Shared>) {
 /// Reviews a few segments, from `first` on. Returns true once none is left. It goes through all,
 /// because a rebuild that has used the drive may have moved its members elsewhere by now.
 fn review_some(engine: &mut Engine, id: DriveId, first: &mut SegmentId) -> bool {
-    let pool = engine.pool();
     let has_losses = engine.catalog().lost_count() > 0;
-    let is_failed = pool.drives().get(id).is_some_and(Drive::is_failed);
+    let is_failed = engine.drives().get(id).is_some_and(Drive::is_failed);
     let needs_drive = |segment: &Segment| {
         let mut places = segment
             .layout()
@@ -67,19 +63,22 @@ fn review_some(engine: &mut Engine, id: DriveId, first: &mut SegmentId) -> bool 
             .filter_map(|member| member.place);
         is_failed && places.any(|place| place.drive == id)
     };
-    let segments = pool.segments_from(*first).take_while(|_| has_losses);
+    let segments = engine
+        .segments()
+        .iter_from(*first)
+        .take_while(|_| has_losses);
     let segments = segments.map(|segment| (segment.id(), needs_drive(segment)));
     let segments: Vec<_> = segments.take(REVIEWED_SEGMENTS_MAX).collect();
     for &(segment, needs_drive) in &segments {
         *first = segment.next();
         match engine.catalog().has_lost_chunks_in(segment) {
-            true if needs_drive => engine.pool_mut().expose_segment(segment),
-            true => engine.pool_mut().note_suspect(segment),
+            true if needs_drive => engine.expose_segment(segment),
+            true => engine.note_suspect(segment),
             false => {}
         }
     }
     if segments.is_empty() {
-        engine.pool_mut().mark_reviewed(id);
+        engine.mark_reviewed(id);
     }
     segments.is_empty()
 }
@@ -120,13 +119,7 @@ async fn check_chunk(shared: &Arc<Shared>, key: &str, absent_is_lost: bool) {
             let chunk = engine.catalog().get(key)?;
             let rest = start.min(chunk.length)..chunk.length;
             Some((
-                Download::start(
-                    shared,
-                    engine.pool(),
-                    chunk.clone(),
-                    rest,
-                    Purpose::LossCheck,
-                ),
+                Download::start(shared, engine, chunk.clone(), rest, Purpose::LossCheck),
                 chunk,
             ))
         });
@@ -157,7 +150,7 @@ fn start_of_next_segment(chunk: &Chunk, at: u64) -> Option<u64> {
 /// Keeps a segment's holes if they expose a chunk, or an unfinished write may yet put one in them.
 async fn forget_holes_if_empty(shared: &Arc<Shared>, id: SegmentId) {
     let (holes, mut is_kept) = shared.step(|engine| {
-        let holes = engine.pool().holes().of(id).to_vec();
+        let holes = engine.segments().holes().of(id).to_vec();
         if !holes.is_empty() {
             engine.close_and_flush(id);
         }
@@ -181,8 +174,8 @@ async fn forget_holes_if_empty(shared: &Arc<Shared>, id: SegmentId) {
     }
     shared.step(|engine| {
         // Holes that have grown meanwhile stay too.
-        if !is_kept && engine.pool().holes().of(id) == holes {
-            engine.pool_mut().forget_holes(id);
+        if !is_kept && engine.segments().holes().of(id) == holes {
+            engine.forget_holes(id);
         } else {
             engine.want_checkpoint();
         }

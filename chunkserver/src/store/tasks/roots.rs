@@ -7,7 +7,7 @@ use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 
 use crate::format::{DriveRecord, Root};
-use crate::store::quorum::quorum_margin;
+use crate::store::drives::quorum::quorum_margin;
 use crate::store::shared::Shared;
 
 /// Writes a root to every drive that takes writes. Returns true once it is durable under each of
@@ -20,7 +20,7 @@ pub async fn publish(shared: &Shared, root: &Root, tables: &[&[DriveRecord]]) ->
         .map(|record| record.uid)
         .collect();
     let drives: Vec<_> = shared.look(|engine| {
-        let drives = engine.pool().drives().iter();
+        let drives = engine.drives().iter();
         let drives = drives.filter(|drive| {
             drive.is_writable() && drive.votes() && uids.contains(&drive.record().uid)
         });
@@ -67,11 +67,7 @@ pub async fn publish(shared: &Shared, root: &Root, tables: &[&[DriveRecord]]) ->
 /// Waits for the roots that slower drives are still writing.
 pub async fn settle(shared: &Shared) {
     let drives: Vec<_> = shared.look(|engine| {
-        let drives = engine
-            .pool()
-            .drives()
-            .iter()
-            .filter(|drive| !drive.is_slow());
+        let drives = engine.drives().iter().filter(|drive| !drive.is_slow());
         drives.map(|drive| drive.roots().clone()).collect()
     });
     for zones in drives {

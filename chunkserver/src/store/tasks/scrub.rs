@@ -13,7 +13,7 @@ use super::inspect::inspect_drives;
 use super::verify::{Findings, verify_memory_bytes, verify_segment};
 use crate::store::engine::{Engine, ScrubPosition};
 use crate::store::ids::SegmentId;
-use crate::store::pool::Segment;
+use crate::store::segments::Segment;
 use crate::store::shared::Shared;
 use crate::{Result, ScrubReport};
 
@@ -51,7 +51,7 @@ pub async fn run(shared: Arc<Shared>) {
 
 /// The first segment from `first` on.
 pub fn next_segment(shared: &Shared, first: SegmentId) -> Option<SegmentId> {
-    shared.look(|engine| engine.pool().segments_from(first).next().map(Segment::id))
+    shared.look(|engine| engine.segments().iter_from(first).next().map(Segment::id))
 }
 
 fn position(shared: &Shared) -> ScrubPosition {
@@ -63,7 +63,7 @@ fn position(shared: &Shared) -> ScrubPosition {
 fn begin_pass(shared: &Arc<Shared>) -> RangeInclusive<SegmentId> {
     let now = shared.config.now_micros();
     shared.step(|engine| {
-        let newest = engine.pool().last_segment_id();
+        let newest = engine.segments().last_id();
         let position = &mut engine.reports_mut().scrub;
         if position.last.is_none() {
             (
@@ -81,7 +81,7 @@ fn begin_pass(shared: &Arc<Shared>) -> RangeInclusive<SegmentId> {
 }
 
 fn end_pass(engine: &mut Engine) {
-    let now = engine.pool().config().now_micros();
+    let now = engine.config().now_micros();
     let position = &mut engine.reports_mut().scrub;
     (position.last, position.ended_micros) = (None, Some(now));
     engine.want_checkpoint();
@@ -92,7 +92,7 @@ async fn measure(shared: &Shared, range: &RangeInclusive<SegmentId>) -> (u64, u6
     let (mut first, mut count, mut bytes) = (*range.start(), 0, 0);
     loop {
         let end = shared.look(|engine| {
-            let segments = engine.pool().segments_from(first);
+            let segments = engine.segments().iter_from(first);
             let segments = segments.take_while(|segment| range.contains(&segment.id()));
             let counted = segments.take(SUMMED_SEGMENTS_MAX).inspect(|segment| {
                 count += 1;
@@ -118,7 +118,7 @@ async fn verify_range<Turn: Future<Output = ()>>(
 ) {
     let config = &shared.config;
     let by_drives = shared
-        .look(|engine| engine.pool().drives().count())
+        .look(|engine| engine.drives().count())
         .div_ceil(config.width());
     let by_memory = (config.memory_budget / BUDGET_PARTS / verify_memory_bytes(config)) as usize;
     let ids = std::iter::successors(next_segment(shared, *range.start()), |id| {

@@ -48,11 +48,11 @@ pub async fn verify_segment(shared: &Arc<Shared>, id: SegmentId) -> Findings {
         .take(Use::Read, bytes, shared.memory.ticket())
         .await;
     let found = shared.look(|engine| {
-        let (pool, segment) = (engine.pool(), engine.pool().segment(id)?);
+        let segment = engine.segments().get(id)?;
         Some((
-            Sources::new(pool, segment.layout()),
+            Sources::new(engine, segment.layout()),
             segment.length(),
-            pool.is_checkpoint(id),
+            engine.segments().is_checkpoint(id),
             engine.catalog().has_lost_chunks_in(id),
         ))
     });
@@ -120,12 +120,13 @@ pub async fn verify_segment(shared: &Arc<Shared>, id: SegmentId) -> Findings {
                 engine.note_damage(&walker.sources.layout, damage.member, offset)
             });
         }
-        let pool = engine.pool_mut();
         if is_suspect && !is_checkpoint {
-            pool.note_suspect(id);
-            holes.into_iter().for_each(|hole| pool.note_hole(id, hole));
+            engine.note_suspect(id);
+            holes
+                .into_iter()
+                .for_each(|hole| engine.note_hole(id, hole));
         }
-        pool.take_unscrubbed(id);
+        engine.take_unscrubbed(id);
     });
     shared.events.count("segment_scrubbed");
     Findings {
@@ -187,19 +188,19 @@ impl Findings {
 
 impl Damage {
     fn add_to(&self, report: &mut ScrubReport, engine: &Engine) {
-        let (pool, id) = (engine.pool(), self.segment);
-        let segment = pool.segment(id);
+        let id = self.segment;
+        let segment = engine.segments().get(id);
         let is_mended = |member: usize| {
             segment.is_none_or(|segment| {
-                pool.is_sound(&segment.layout().members[member], segment.length())
+                segment.layout().members[member].is_sound(engine.drives(), segment.length())
             })
         };
         // A crash can leave a torn stripe between whole ones. No chunk needs it, and none mends it.
         let is_harmless = segment
             .is_some_and(|segment| (0..segment.layout().members.len()).all(is_mended))
             && !engine.catalog().has_lost_chunks_in(id)
-            && pool.holes().of(id).is_empty()
-            && !pool.is_checkpoint(id);
+            && engine.segments().holes().of(id).is_empty()
+            && !engine.segments().is_checkpoint(id);
         report.damaged_shards += if is_harmless {
             self.mendable
         } else {

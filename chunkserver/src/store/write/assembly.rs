@@ -98,7 +98,7 @@ impl Assembly {
     ) {
         let covered = range.start.min(old.length)..range.end.min(old.length);
         self.share(engine, old, 0..covered.start);
-        self.add_zeros(range.start - covered.start, engine.pool().config().k);
+        self.add_zeros(range.start - covered.start, engine.config().k);
         self.chunk.length = range.end;
         self.share(engine, old, covered.end..old.length);
         let padded = |crc, zeros| crc32c_combine(crc, crc_of_zeros(zeros), zeros);
@@ -113,10 +113,10 @@ impl Assembly {
 
     /// Adds the extents of a range, and leaves the CRC to the caller.
     fn share(&mut self, engine: &Engine, source: &Chunk, range: Range<u64>) {
-        let (chunk, pool) = (&mut self.chunk, engine.pool());
+        let chunk = &mut self.chunk;
         for extent in source.extents_in(range.clone()) {
             let at = chunk.length + (extent.at - range.start);
-            if extent.is_zeros() || pool.segment(extent.segment).is_some() {
+            if extent.is_zeros() || engine.segments().get(extent.segment).is_some() {
                 extend(
                     &mut chunk.extents,
                     Extent {
@@ -124,7 +124,7 @@ impl Assembly {
                         noted_in: None,
                         ..extent
                     },
-                    pool.config().k,
+                    engine.config().k,
                 );
             } else {
                 chunk.lost = true;

@@ -26,7 +26,7 @@ pub fn own_crowded_range(
         let extents = engine.uploads().extents_of(id);
         let own = extents.partition_point(|extent| extent.at < start);
         let range = engine
-            .pool()
+            .capacity()
             .extent_limits()
             .crowded_range(&extents[own..])?;
         let draft = Chunk {
@@ -35,13 +35,7 @@ pub fn own_crowded_range(
             ..Chunk::default()
         };
         Some((
-            Download::start(
-                shared,
-                engine.pool(),
-                draft,
-                range.clone(),
-                Purpose::Internal,
-            ),
+            Download::start(shared, engine, draft, range.clone(), Purpose::Internal),
             range,
         ))
     })
@@ -81,7 +75,7 @@ impl BaseCoalescing {
         self.runs += 1;
         let base = &mut self.base;
         shared.quiet_step(|engine| {
-            let limits = engine.pool().extent_limits();
+            let limits = engine.capacity().extent_limits();
             let goes_on =
                 self.runs <= APPEND_RUNS_MAX || base.extents.len() > limits.after_edit(base.length);
             let range = limits.crowded_range(&base.extents).filter(|_| goes_on)?;
@@ -97,13 +91,7 @@ impl BaseCoalescing {
                 },
             );
             Some((
-                Download::start(
-                    shared,
-                    engine.pool(),
-                    current,
-                    range.clone(),
-                    Purpose::Internal,
-                ),
+                Download::start(shared, engine, current, range.clone(), Purpose::Internal),
                 range,
             ))
         })

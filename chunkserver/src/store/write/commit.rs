@@ -259,7 +259,7 @@ impl<'a> Commit<'a> {
         wanted.dedup_by_key(|(chunk, range)| (chunk.version, range.clone()));
         let mut reads = Vec::new();
         for ranges in wanted.chunk_by(|a, b| a.0.version == b.0.version) {
-            let checksums = Arc::new(Checksums::new(shared, engine.pool(), ranges[0].0.clone()));
+            let checksums = Arc::new(Checksums::new(shared, engine, ranges[0].0.clone()));
             let ranges = ranges.iter().cloned();
             reads.extend(ranges.map(|(chunk, range)| (checksums.clone(), chunk, range)));
         }
@@ -273,7 +273,7 @@ fn start_copies(shared: &Arc<Shared>, engine: &Engine, plan: Plan) -> Vec<(Downl
         (
             Download::start(
                 shared,
-                engine.pool(),
+                engine,
                 crowded.chunk,
                 crowded.range,
                 Purpose::Internal,
@@ -290,7 +290,7 @@ fn check_size(engine: &Engine, run: &Run, entries: &[Entry]) -> Result<()> {
         .iter()
         .map(|entry| entry.to_record().encoded_len() + entry_allowance_bytes(0));
     let bytes = sizes.sum::<usize>() + entry_allowance_bytes(run.extents.len() + run.pieces.len());
-    let limit = engine.pool().transaction_bytes_max();
+    let limit = engine.capacity().transaction_bytes_max();
     if bytes > limit {
         return Err(invalid(format!(
             "the keys, attributes and extents of the batch take {bytes} bytes, and the limit of \

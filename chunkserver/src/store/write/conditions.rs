@@ -10,8 +10,7 @@ const PENDING_BUDGET_PARTS: u64 = 64;
 /// Checks that entries can be made now.
 pub fn check_journal(engine: &mut Engine) -> Result<(), Blocked> {
     engine.check_can_commit()?;
-    if engine.journal().entry_bytes() >= engine.pool().config().memory_budget / PENDING_BUDGET_PARTS
-    {
+    if engine.journal().entry_bytes() >= engine.config().memory_budget / PENDING_BUDGET_PARTS {
         return Err(Blocked::Entry(engine.durable(engine.journal().middle())));
     }
     Ok(())

@@ -64,7 +64,7 @@ pub async fn delete_some(
 /// As many keys as fit the narrowest stripe.
 fn next_keys(engine: &mut Engine, range: &KeyRange) -> Result<Vec<String>, Blocked> {
     check_journal(engine)?;
-    let mut room = engine.pool().transaction_bytes_max() / engine.pool().config().k;
+    let mut room = engine.capacity().transaction_bytes_max() / engine.config().k;
     let chunks = engine
         .chunks_in_range(range, View::Writers)
         .take(TRANSACTION_KEYS_MAX);

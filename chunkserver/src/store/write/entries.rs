@@ -199,7 +199,7 @@ impl Builder<'_> {
     }
 
     fn add_commit(&mut self, old: Option<&Chunk>, mut chunk: Chunk, base: Option<EntryNumber>) {
-        chunk.modified_micros = self.engine.pool().config().now_micros();
+        chunk.modified_micros = self.engine.config().now_micros();
         self.engine
             .count_growth(&mut self.plan.growth, old, Some(&chunk));
         let entry = Entry::new(Change::Commit(chunk));
@@ -271,7 +271,7 @@ impl Builder<'_> {
         let mut assembly = Assembly::default();
         for piece in pieces {
             match piece {
-                Piece::Zeros(length) => assembly.add_zeros(*length, self.engine.pool().config().k),
+                Piece::Zeros(length) => assembly.add_zeros(*length, self.engine.config().k),
                 Piece::Range(source, range) => {
                     let source = self.resolve(source)?;
                     assembly.add_range(
@@ -291,7 +291,7 @@ impl Builder<'_> {
     fn add_assembly(&mut self, old: Option<&Chunk>, mut assembly: Assembly, region: u64) {
         self.gathered_extents += assembly.chunk.extents.len();
         if assembly.is_spliced() && !assembly.chunk.lost {
-            let limits = self.engine.pool().extent_limits();
+            let limits = self.engine.capacity().extent_limits();
             self.coalesce(&mut assembly, limits, region * REGION_BYTES);
             assembly.chunk.fragmented = limits.fragmented_window(&assembly.chunk, 0).is_some();
         }
@@ -320,7 +320,7 @@ impl Builder<'_> {
                 at: copy.at - start,
                 ..*copy
             };
-            extend(&mut chunk.extents, copy, self.engine.pool().config().k);
+            extend(&mut chunk.extents, copy, self.engine.config().k);
         }
         let count = chunk.extents.len();
         let excess =

@@ -10,10 +10,10 @@ use tokio::time::Instant;
 use super::waiting::{pace, retry};
 use crate::runtime::memory::Use;
 use crate::store::engine::{Blocked, Engine, Run};
+use crate::store::engine::{Partial, Staging};
 use crate::store::ids::UploadId;
 use crate::store::read::Download;
 use crate::store::shared::Shared;
-use crate::store::staging::{Partial, Staging};
 use crate::store::times::Times;
 use crate::{Lifetime, Result};
 
@@ -40,7 +40,7 @@ impl Stager {
         );
         let data_shards = shared.quiet_step(|engine| {
             engine.add_upload(id, lifetime, staging.clone());
-            engine.pool().drives().data_shards()
+            engine.drives().data_shards()
         });
         Self {
             shared: shared.clone(),
@@ -120,7 +120,7 @@ impl Stager {
             is_news
                 && self.shared.quiet_step(|engine| {
                     if staging.partial.is_none() {
-                        self.data_shards = engine.pool().drives().data_shards();
+                        self.data_shards = engine.drives().data_shards();
                     }
                     engine.should_write(&staging, hinted)
                 })

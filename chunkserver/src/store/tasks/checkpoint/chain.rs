@@ -12,7 +12,7 @@ use crate::format::Header;
 use crate::runtime::memory::Use;
 use crate::store::engine::Engine;
 use crate::store::ids::SegmentId;
-use crate::store::pool::SegmentWriter;
+use crate::store::segments::SegmentWriter;
 use crate::store::shared::Shared;
 use crate::store::stripe::encode;
 
@@ -78,10 +78,10 @@ impl Chain {
             let turned_slow = !began_slow
                 && self
                     .shared
-                    .look(|engine| engine.pool().has_avoided_member(writer.id()));
+                    .look(|engine| engine.has_avoided_member(writer.id()));
             let margin = self
                 .shared
-                .look(|engine| engine.pool().segment(writer.id())?.needy_margin());
+                .look(|engine| engine.segments().get(writer.id())?.needy_margin());
             turned_slow
                 || margin.is_some()
                 || writer.live_zones().any(|zone| zone.fault().is_some())
@@ -117,7 +117,7 @@ impl Chain {
         (self.unwritten, self.writes) = Default::default();
         for Written { writer, length, .. } in &self.written {
             self.shared
-                .quiet_step(|engine| engine.pool_mut().extend_segment(writer.id(), *length));
+                .quiet_step(|engine| engine.extend_segment(writer.id(), *length));
             if self.segments.last() != Some(&writer.id()) {
                 self.segments.push(writer.id());
             }
@@ -144,7 +144,7 @@ impl Chain {
         let writer = self.shared.step(open)?;
         let began_slow = self
             .shared
-            .look(|engine| engine.pool().has_avoided_member(writer.id()));
+            .look(|engine| engine.has_avoided_member(writer.id()));
         self.written.push(Written {
             writer,
             length: 0,

@@ -11,7 +11,7 @@ use crate::format::{Item, LostNumbers, Root, epoch_of};
 use crate::store::catalog::ChunkChanges;
 use crate::store::engine::{Engine, Increment, SegmentChanges};
 use crate::store::ids::SegmentId;
-use crate::store::pool::Segment;
+use crate::store::segments::Segment;
 use crate::store::shared::Shared;
 use crate::store::tasks::roots::publish;
 
@@ -52,7 +52,7 @@ struct Checkpointer {
 
 /// What the segments take on the drives, without parity.
 fn stored_bytes(engine: &Engine, segments: &[SegmentId]) -> u64 {
-    let segments = segments.iter().filter_map(|&id| engine.pool().segment(id));
+    let segments = segments.iter().filter_map(|&id| engine.segments().get(id));
     segments
         .map(|segment| segment.length() * segment.layout().data_shards as u64)
         .sum()
@@ -61,7 +61,7 @@ fn stored_bytes(engine: &Engine, segments: &[SegmentId]) -> u64 {
 pub async fn run(shared: Arc<Shared>, segments: Vec<SegmentId>, root_number: u64) {
     let (published, increment_bytes) = shared.look(|engine| {
         let published = engine
-            .pool()
+            .segments()
             .checkpoint_segments()
             .map(Segment::id)
             .collect();
@@ -106,7 +106,7 @@ impl Checkpointer {
     /// How long the chain is, where more than 1 is worth a merge.
     fn growth(&self, engine: &Engine) -> f64 {
         let bytes_max =
-            (engine.base_bytes() / 2).max(MERGE_BYTES_MIN.min(engine.pool().segment_bytes()));
+            (engine.base_bytes() / 2).max(MERGE_BYTES_MIN.min(engine.capacity().segment_bytes()));
         // Each start and each failed write leaves a segment that is mostly empty.
         let segments_max = (2 * engine.space().base_segments + 2).max(4);
         let segments = self.chain.segments().len();
@@ -114,19 +114,18 @@ impl Checkpointer {
     }
 
     fn merge_is_due(&self, engine: &Engine) -> bool {
-        let pool = engine.pool();
-        let is_degraded = engine.checkpoint_is_degraded() && !pool.is_sweeping();
-        (self.growth(engine) > 1.0 || is_degraded) && pool.drives().can_write_root()
+        let is_degraded = engine.checkpoint_is_degraded() && !engine.is_sweeping();
+        (self.growth(engine) > 1.0 || is_degraded) && engine.drives().can_write_root()
     }
 
     /// Whether no more increments may be built on the chain.
     fn must_start_over(engine: &Engine) -> bool {
         let mut margins = engine
-            .pool()
+            .segments()
             .checkpoint_segments()
             .filter_map(Segment::needy_margin);
         engine.checkpoints().must_shrink()
-            || (margins.any(|margin| margin < 0) && !engine.pool().is_sweeping())
+            || (margins.any(|margin| margin < 0) && !engine.is_sweeping())
     }
 
     /// Writes a slice of the merge and an increment, as far as either is wanted.
@@ -305,8 +304,8 @@ impl Checkpointer {
         let (checkpoint, old_table) = self.shared.look(|engine| {
             let records = segments.iter().map(|&id| {
                 engine
-                    .pool()
-                    .segment(id)
+                    .segments()
+                    .get(id)
                     .expect("a segment of the chain")
                     .to_record()
             });
@@ -336,15 +335,10 @@ impl Checkpointer {
 
     async fn await_quorum(&self) {
         let is_ready = |engine: &mut Engine| {
-            if !engine.pool().drives().has_quorum() {
-                engine.set_stuck(
-                    engine
-                        .pool()
-                        .drives()
-                        .unavailable("too few drives to write"),
-                );
+            if !engine.drives().has_quorum() {
+                engine.set_stuck(engine.drives().unavailable("too few drives to write"));
             }
-            engine.pool().drives().can_write_root().then_some(())
+            engine.drives().can_write_root().then_some(())
         };
         self.shared.until(is_ready).await;
     }
@@ -355,12 +349,7 @@ impl Checkpointer {
         self.shared.step(|engine| {
             engine.progress();
             if self.failures >= FAILURES_MAX {
-                engine.set_stuck(
-                    engine
-                        .pool()
-                        .drives()
-                        .unavailable("no checkpoint can be written"),
-                );
+                engine.set_stuck(engine.drives().unavailable("no checkpoint can be written"));
             }
         });
         sleep(Duration::from_millis(5 << self.failures.min(8))).await;

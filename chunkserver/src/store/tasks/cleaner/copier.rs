@@ -16,8 +16,8 @@ use crate::runtime::memory::Use;
 use crate::store::chunk::{Chunk, Extent, StripeRange};
 use crate::store::engine::{Blocked, Engine, Run, VictimStage};
 use crate::store::ids::{MoveId, SegmentId};
-use crate::store::pool::Lane;
 use crate::store::read::Sources;
+use crate::store::segments::Lane;
 use crate::store::shared::Shared;
 use crate::store::stripe::Piece;
 
@@ -94,10 +94,13 @@ impl<'a> Copier<'a> {
 
     fn begin(&self, victim: SegmentId) -> Current {
         let (id, lifetime) = self.shared.quiet_step(|engine| {
-            let pool = engine.pool();
-            let has_slots = pool.drives().iter().all(|drive| drive.slots().cleaner > 1);
-            let lifetime = pool
-                .segment(victim)
+            let has_slots = engine
+                .drives()
+                .iter()
+                .all(|drive| drive.slots().cleaner > 1);
+            let lifetime = engine
+                .segments()
+                .get(victim)
                 .filter(|_| has_slots)
                 .map_or(Lifetime::Medium, |segment| segment.lifetime());
             engine.set_victim_stage(victim, VictimStage::Copying);
@@ -219,11 +222,8 @@ impl<'a> Copier<'a> {
             && !why.for_now
             && !chunk.lost
         {
-            self.shared.step(|engine| {
-                engine
-                    .pool_mut()
-                    .note_hole(sources.layout.id, why.stripe.clone())
-            });
+            self.shared
+                .step(|engine| engine.note_hole(sources.layout.id, why.stripe.clone()));
         }
         read.ok()
             .map(|pieces| cut(&pieces, stripe.payload.start, stripe))

@@ -56,13 +56,13 @@ impl Policy {
         } else {
             return None;
         };
-        let suspects = engine.pool().holes().suspects();
+        let suspects = engine.segments().holes().suspects();
         // Copying one narrow segment to another would go on for ever, and free nothing that is short.
-        let exhausted = engine.pool().exhausted_drives(&space);
+        let exhausted = engine.capacity().exhausted_drives(&space);
         let helps = |id| {
             let mut members = engine
-                .pool()
-                .segment(id)
+                .segments()
+                .get(id)
                 .into_iter()
                 .flat_map(|segment| &segment.layout().members);
             exhausted.is_empty()

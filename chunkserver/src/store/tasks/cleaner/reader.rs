@@ -140,7 +140,7 @@ impl<'a> Reader<'a> {
         self.send(Order::Begin(victim));
         let (mut after, mut noted_bytes, mut copied_bytes) = (None, 0, 0);
         // A rescue copies shared bytes once for each chunk, which can fill many segments.
-        let segment_bytes = self.shared.look(|engine| engine.pool().segment_bytes());
+        let segment_bytes = self.shared.look(|engine| engine.capacity().segment_bytes());
         while let ids = self.list(victim, &mut after, &wanted).await
             && !ids.is_empty()
         {
@@ -269,8 +269,8 @@ impl<'a> Reader<'a> {
             .take(Use::CleanerRead, bytes, shared.memory.ticket())
             .await;
         let sources = Arc::new(shared.look(|engine| {
-            let segment = engine.pool().segment(victim).expect("a victim is held");
-            Sources::new(engine.pool(), segment.layout())
+            let segment = engine.segments().get(victim).expect("a victim is held");
+            Sources::new(engine, segment.layout())
         }));
         let loads = sources.loads();
         let reads = std::mem::take(&mut self.ranges)

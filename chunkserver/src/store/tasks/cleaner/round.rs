@@ -74,7 +74,7 @@ impl Round<'_> {
             self.has_failed = true;
             self.policy.avoided.insert(victim);
             self.backoff
-                .note_litter(outputs, |id| engine.pool().segment(id).is_some());
+                .note_litter(outputs, |id| engine.segments().get(id).is_some());
             return "cleaning_failed";
         }
         if self.goal == Goal::Rescue {

@@ -130,7 +130,7 @@ impl Cleaner {
         if is_done {
             return self.shared.step(|engine| {
                 // The loss check drops the holes that no chunk is left in.
-                engine.pool_mut().note_suspect(segment);
+                engine.note_suspect(segment);
                 engine.reports_mut().rescue = RescueActivity::Ready;
             });
         }

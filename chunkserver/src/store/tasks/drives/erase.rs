@@ -7,9 +7,9 @@ use futures::future::join_all;
 use tokio::time::{sleep, timeout};
 
 use crate::device::{Access, DeviceError, DeviceFuture};
+use crate::store::drives::Departure;
+use crate::store::drives::probe::{Found, probe};
 use crate::store::engine::Engine;
-use crate::store::pool::Departure;
-use crate::store::probe::{Found, probe};
 use crate::store::shared::Shared;
 
 /// A drive stays locked for a moment after the store has let go of it, so it is sought this often,
@@ -20,10 +20,13 @@ const PAUSE: Duration = Duration::from_millis(200);
 pub async fn erase_departed(shared: Arc<Shared>) {
     loop {
         let next = |engine: &mut Engine| {
-            let pool = engine.pool();
             // Whether the rebuild has lost chunks is known once no segment is suspect.
-            let is_judged = pool.holes().suspects().is_empty();
-            let departure = pool.drive_to_erase().filter(|_| is_judged)?;
+            let is_judged = engine.segments().holes().suspects().is_empty();
+            let departure = engine
+                .drives()
+                .departures
+                .drive_to_erase()
+                .filter(|_| is_judged)?;
             Some((departure.clone(), engine.needs_failed_drives()))
         };
         let (departure, lacks_shards) = shared.until(next).await;
@@ -40,7 +43,7 @@ pub async fn erase_departed(shared: Arc<Shared>) {
             }
             Err(cause) => tracing::warn!(?cause, "{name} has left the pool, and was not erased"),
         }
-        shared.step(|engine| engine.pool_mut().note_erasure(departure.id, outcome));
+        shared.step(|engine| engine.note_erasure(departure.id, outcome));
     }
 }
 
@@ -73,7 +76,7 @@ async fn erase(shared: &Shared, departure: &Departure) -> Result<(), String> {
 async fn find(shared: &Shared, departure: &Departure) -> Option<Found> {
     let _turn = shared.drive_changes.lock().await;
     let (source, io_timeout) = (&*shared.source, shared.config.settings.io_timeout);
-    let open = shared.look(|engine| engine.pool().drives().queues());
+    let open = shared.look(|engine| engine.drives().queues());
     let is_closed = |name: &String| open.iter().all(|queue| queue.name() != name);
     let is_departed = |found: &Found| {
         found.root().is_some_and(|root| {

@@ -10,8 +10,8 @@ use tokio::time::sleep;
 
 use crate::DriveId;
 use crate::queue::{Condition, Queue};
+use crate::store::drives::Drive;
 use crate::store::engine::{ERRORS_MAX, Engine};
-use crate::store::pool::Drive;
 use crate::store::shared::Shared;
 
 /// A drive that keeps failing and cannot be spared sits out this long after each error. Every
@@ -23,7 +23,6 @@ pub async fn revive_broken(shared: Arc<Shared>) {
     loop {
         let next = |engine: &mut Engine| {
             let mut broken = engine
-                .pool()
                 .drives()
                 .iter()
                 .filter(|drive| !drive.is_writable() && !reviving.contains(&drive.id()));
@@ -46,7 +45,7 @@ async fn revive(shared: &Arc<Shared>, id: DriveId, queue: Queue) -> DriveId {
             && drive.recent_errors() > ERRORS_MAX
             && drive.errors_within(2 * REST) > 1
     };
-    if shared.look(|engine| engine.pool().drives().get(id).is_some_and(keeps_failing)) {
+    if shared.look(|engine| engine.drives().get(id).is_some_and(keeps_failing)) {
         sleep(REST).await;
     }
     let mut failures = 0;
@@ -55,7 +54,7 @@ async fn revive(shared: &Arc<Shared>, id: DriveId, queue: Queue) -> DriveId {
         if failures >= 3 {
             shared.step(|engine| {
                 engine.mark_missing(id);
-                engine.pool_mut().end_return(id);
+                engine.end_return(id);
             });
         }
         sleep(Duration::from_millis(5 << failures.min(7))).await;
@@ -64,7 +63,7 @@ async fn revive(shared: &Arc<Shared>, id: DriveId, queue: Queue) -> DriveId {
         engine.progress();
         engine.mark_writable(id);
         engine.give_up_hopeless_drive();
-        engine.pool_mut().end_return(id);
+        engine.end_return(id);
     });
     id
 }

@@ -8,10 +8,10 @@ use futures::future::join_all;
 use tokio::time::{Instant, sleep};
 
 use crate::device::Access;
+use crate::store::drives::Drive;
+use crate::store::drives::old_copy::check_last_writes;
+use crate::store::drives::probe::{Found, probe};
 use crate::store::engine::Engine;
-use crate::store::old_copy::check_last_writes;
-use crate::store::pool::Drive;
-use crate::store::probe::{Found, probe};
 use crate::store::shared::Shared;
 
 /// How often missing drives are looked for.
@@ -39,7 +39,7 @@ fn is_sought(engine: &Engine, drive: &Drive) -> bool {
 
 pub async fn search_for_missing(shared: Arc<Shared>) {
     let is_needed = |engine: &Engine| {
-        engine.pool().drives().iter().any(|drive| {
+        engine.drives().iter().any(|drive| {
             drive.may_return() || drive.last_resort().is_some() || is_sought(engine, drive)
         })
     };
@@ -62,8 +62,8 @@ pub async fn search(shared: &Arc<Shared>) {
 async fn search_beyond(shared: &Arc<Shared>, sightings: &mut Sightings) {
     let _turn = shared.drive_changes.lock().await;
     let (sought, open): (Vec<u64>, _) = shared.step(|engine| {
-        engine.pool_mut().note_overdue_drives();
-        let drives = engine.pool().drives();
+        engine.note_overdue_drives();
+        let drives = engine.drives();
         let sought = drives.iter().filter(|drive| is_sought(engine, drive));
         (
             sought.map(|drive| drive.record().uid).collect(),
@@ -107,7 +107,7 @@ async fn search_beyond(shared: &Arc<Shared>, sightings: &mut Sightings) {
 }
 
 fn sought_drive(engine: &Engine, uid: u64) -> Option<&Drive> {
-    let mut drives = engine.pool().drives().iter();
+    let mut drives = engine.drives().iter();
     drives.find(|drive| drive.record().uid == uid && is_sought(engine, drive))
 }
 
@@ -115,28 +115,16 @@ async fn take_back(shared: &Arc<Shared>, mut found: Found) {
     let Some(uid) = found.root().map(|root| root.drive_uid) else {
         return;
     };
-    let last_writes = |engine: &Engine| Some(engine.pool().last_writes(sought_drive(engine, uid)?));
+    let last_writes =
+        |engine: &Engine| Some(engine.segments().last_writes(sought_drive(engine, uid)?));
     let Some(last_writes) = shared.look(last_writes) else {
         return;
     };
     check_last_writes(&mut found, &last_writes, shared.config.settings.io_timeout).await;
     shared.step(|engine| {
-        let Some(drive) = sought_drive(engine, uid) else {
-            return;
-        };
-        let (id, name, is_failed) = (drive.id(), drive.describe(), drive.is_failed());
-        let (queue, label) = found.start(&shared.tasks, &shared.queues);
-        let path = queue.name();
-        if is_failed {
-            tracing::info!(
-                ?path,
-                "{name} has failed, and is read for what the others lack"
-            );
-            engine.pool_mut().attach_last_resort(id, queue);
-            engine.count("failed_drive_read");
-        } else {
-            tracing::info!(?path, "{name} has returned");
-            engine.pool_mut().take_back(id, queue, label);
+        if let Some(id) = sought_drive(engine, uid).map(Drive::id) {
+            let (queue, label) = found.start(&shared.tasks, &shared.queues);
+            engine.take_back(id, queue, label);
         }
     });
 }

@@ -7,8 +7,8 @@ use tokio::time::Instant;
 
 use crate::DriveId;
 use crate::queue::{Condition, Counters, Queue};
+use crate::store::drives::{Drive, Drives};
 use crate::store::engine::Engine;
-use crate::store::pool::{Drive, Drives};
 
 /// Drives are compared over windows of this length.
 pub const WINDOW: Duration = Duration::from_millis(500);
@@ -65,8 +65,8 @@ fn silent_drives(drives: &Drives, silence: Duration) -> Vec<DriveId> {
 
 /// Fails the requests of the drives that have left one unanswered for too long.
 fn time_out_overdue(engine: &Engine) {
-    let settings = &engine.pool().config().settings;
-    for drive in engine.pool().drives().iter() {
+    let settings = &engine.config().settings;
+    for drive in engine.drives().iter() {
         // A missing drive too: one that answers again is read and prepared, and may hang anew.
         let limit = if drive.is_present() {
             settings.io_timeout
@@ -126,7 +126,7 @@ impl SpeedWatch {
     /// Judges the window that has just ended. Returns true if so many drives are silent that the
     /// others should show whether they answer.
     pub fn judge_window(&mut self, engine: &mut Engine) -> bool {
-        let (drives, config) = (engine.pool().drives(), engine.pool().config());
+        let (drives, config) = (engine.drives(), engine.config());
         self.0.retain(|&id, _| drives.get(id).is_some());
         let samples: Vec<Sample> = drives
             .iter()
@@ -189,23 +189,15 @@ impl SpeedWatch {
             .values()
             .filter(|history| history.slow_until.is_some())
             .count();
-        let (config, slow_until) = (engine.pool().config(), &mut self.history(id).slow_until);
+        let (config, slow_until) = (engine.config(), &mut self.history(id).slow_until);
         let was_slow = slow_until.is_some();
         if !config.settings.avoid_slow_drives || (!was_slow && slow_count >= config.m) {
             return;
         }
         *slow_until = Some(Instant::now() + probation).max(*slow_until);
-        if was_slow {
-            return;
+        if !was_slow {
+            engine.mark_slow(id);
         }
-        engine.pool_mut().set_slow(id, true);
-        engine.count("drive_slow");
-        let drive = engine.pool().drives().get(id).expect("a watched drive");
-        tracing::warn!(
-            "{} is far behind its peers; going around it",
-            drive.describe()
-        );
-        engine.go_around(id);
     }
 
     fn end_probations(&mut self, engine: &mut Engine) {
@@ -215,8 +207,7 @@ impl SpeedWatch {
                 .take_if(|&mut until| until <= Instant::now())
                 .is_some()
             {
-                engine.pool_mut().set_slow(id, false);
-                engine.close_unfit_segments();
+                engine.end_probation(id);
             }
         }
     }

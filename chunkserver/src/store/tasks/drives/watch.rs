@@ -7,8 +7,8 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep, timeout_at};
 
 use super::slow::{SpeedWatch, WINDOW};
+use crate::store::drives::Drive;
 use crate::store::engine::Engine;
-use crate::store::pool::Drive;
 use crate::store::shared::Shared;
 
 /// A drive that has had no flush for this long is pinged, so that one that is gone is noticed.
@@ -21,7 +21,7 @@ fn is_unoccupied(drive: &Drive) -> bool {
 /// Pings the drives that pass a test.
 fn ping(shared: &Shared, mut test: impl FnMut(&Drive) -> bool) {
     let queues: Vec<_> = shared.look(|engine| {
-        let drives = engine.pool().drives().iter().filter(|drive| test(drive));
+        let drives = engine.drives().iter().filter(|drive| test(drive));
         drives.filter_map(Drive::queue).cloned().collect()
     });
     for queue in queues {
@@ -35,7 +35,7 @@ pub async fn watch(shared: Arc<Shared>) {
     let (mut flushes, mut heartbeat) = (BTreeMap::new(), Instant::now() + HEARTBEAT);
     let is_idle = |drive: &Drive| !drive.is_slow() && is_unoccupied(drive);
     loop {
-        if shared.look(|engine| engine.pool().drives().iter().all(is_idle)) {
+        if shared.look(|engine| engine.drives().iter().all(is_idle)) {
             let _ = timeout_at(heartbeat, shared.queues.active.notified()).await;
         }
         if heartbeat <= Instant::now() {

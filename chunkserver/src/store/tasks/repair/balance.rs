@@ -1,9 +1,10 @@
 //! Evening out the drives, by rebuilding members elsewhere.
 
 use crate::DriveId;
+use crate::store::drives::{Drive, Fit};
 use crate::store::engine::Engine;
 use crate::store::ids::SegmentId;
-use crate::store::pool::{Drive, Fit, Space};
+use crate::store::space::Space;
 
 /// A drive that is emptier than another by this share of its zones takes members from it.
 const IMBALANCE_MAX: f64 = 0.1;
@@ -28,13 +29,13 @@ pub struct Balancer {
 
 /// The pairs of drives to even out: of the whole pool, and under the domain limit of each domain.
 fn uneven_pairs(engine: &Engine) -> Vec<(&Drive, &Drive)> {
-    let (pool, space) = (engine.pool(), engine.space());
-    let mut drives = pool.drives().eligible();
-    if drives.len() <= pool.config().width() {
+    let space = engine.space();
+    let mut drives = engine.drives().eligible();
+    if drives.len() <= engine.config().width() {
         return Vec::new();
     }
     let mut pairs = Vec::from_iter(uneven_drives(engine, &space, &drives));
-    if pool.drives().has_domain_limit() {
+    if engine.drives().has_domain_limit() {
         drives.sort_by_key(|drive| &drive.record().domain);
         let domains = drives.chunk_by(|a, b| a.record().domain == b.record().domain);
         pairs.extend(domains.filter_map(|drives| uneven_drives(engine, &space, drives)));
@@ -48,7 +49,6 @@ fn uneven_drives<'a>(
     space: &Space,
     drives: &[&'a Drive],
 ) -> Option<(&'a Drive, &'a Drive)> {
-    let pool = engine.pool();
     // Zones that wait for a checkpoint count as free, or a drive would be emptied too far.
     let unused = |drive: &Drive| drive.zones().saturating_sub(drive.members().count());
     let free_share = |drive: &Drive| unused(drive) as f64 / drive.zones().max(1) as f64;
@@ -63,11 +63,12 @@ fn uneven_drives<'a>(
     let is_stranded =
         is_stuck || (is_short && to.free().count() > space.free + 2 * space.cleaner_reserve);
     // Each checkpoint lands on other drives, which alone must not make a move look useful.
-    let lead_min = pool.checkpoint_segments().len() as u64 + if is_stuck { 2 } else { 5 };
+    let lead_min =
+        engine.segments().checkpoint_segments().len() as u64 + if is_stuck { 2 } else { 5 };
     // Repairs that are held up come before evenness, but may be waiting for the stranded space.
     let is_uneven = free_share(to) - free_share(from) > IMBALANCE_MAX
         && free_share(from) < 0.5
-        && pool.needs().is_empty();
+        && engine.segments().needs().is_empty();
     ((is_stranded || is_uneven) && to.free().count() >= unused(from) + lead_min)
         .then_some((from, to))
 }
@@ -76,7 +77,7 @@ impl Balancer {
     /// A member to move from a full drive to an empty one: its segment, its index and that drive.
     /// That is how a drive added to a full pool comes to take its share.
     pub fn next_move(&mut self, engine: &Engine) -> Option<(SegmentId, usize, DriveId)> {
-        let newest = engine.pool().last_segment_id();
+        let newest = engine.segments().last_id();
         if std::mem::replace(&mut self.newest, newest) == newest && self.misses >= MISSES_MAX {
             return None;
         }
@@ -101,7 +102,7 @@ impl Balancer {
         from: &Drive,
         to: &Drive,
     ) -> Option<(SegmentId, usize, DriveId)> {
-        let (pool, start) = (engine.pool(), self.next);
+        let start = self.next;
         let earlier = from
             .members()
             .segments_from(SegmentId::default())
@@ -113,12 +114,13 @@ impl Balancer {
             .take(SEARCHED_MAX);
         segments.find_map(|id| {
             self.next = id.next();
-            let segment = pool.segment(id)?;
+            let segment = engine.segments().get(id)?;
             let is_settled =
-                engine.catalog().live_bytes_in(id) > 0 && pool.open_segment(id).is_none();
+                engine.catalog().live_bytes_in(id) > 0 && engine.segments().get_open(id).is_none();
             let drives = segment.layout().drives();
             let member = drives.iter().position(|&drive| drive == Some(from.id()))?;
-            let fits = pool.fit_for(&drives, member, segment.length())(to) < Fit::Crowded;
+            let fits =
+                engine.drives().fit_for(&drives, member, segment.length())(to) < Fit::Crowded;
             (is_settled && fits).then_some((id, member, to.id()))
         })
     }

@@ -4,7 +4,8 @@ use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
 use crate::DriveId;
-use crate::store::pool::{Drive, Fit, Member, Pool, RepairRoom, Segment};
+use crate::store::drives::{Drive, Drives, Fit};
+use crate::store::segments::{Member, RepairRoom, Segment};
 
 pub struct Destinations {
     pub room: RepairRoom,
@@ -24,16 +25,16 @@ pub enum NoDestination {
 }
 
 /// The members of a segment that are to be rebuilt now. A missing drive has its grace first.
-pub fn due_members(pool: &Pool, segment: &Segment) -> Vec<usize> {
+pub fn due_members(drives: &Drives, segment: &Segment) -> Vec<usize> {
     let members = &segment.layout().members;
     let is_due = |member: &Member| {
-        pool.drives().of(member).is_none_or(|drive| {
+        drives.at(member.place).is_none_or(|drive| {
             drive.is_given_up() || (drive.is_present() && member.valid < segment.length())
         })
     };
     // Of a segment that is set aside, members can only be copied.
     let can_be_made =
-        |member: &Member| !segment.is_set_aside() || pool.is_sound(member, segment.length());
+        |member: &Member| !segment.is_set_aside() || member.is_sound(drives, segment.length());
     let due: Vec<_> = (0..members.len())
         .filter(|&index| is_due(&members[index]) && can_be_made(&members[index]))
         .collect();
@@ -43,11 +44,8 @@ pub fn due_members(pool: &Pool, segment: &Segment) -> Vec<usize> {
     // Of the members in a crowded domain, the one on the fullest drive moves.
     let places = segment.layout().drives();
     let crowded = members.iter().enumerate().filter_map(|(index, member)| {
-        let drive = pool
-            .drives()
-            .of(member)
-            .filter(|drive| drive.is_present())?;
-        let fit = pool.fit_for(&places, index, segment.length());
+        let drive = drives.at(member.place).filter(|drive| drive.is_present())?;
+        let fit = drives.fit_for(&places, index, segment.length());
         (fit(drive) == Fit::Crowded).then(|| (drive.free().count(), index))
     });
     crowded.min().map(|(_, index)| index).into_iter().collect()
@@ -57,19 +55,19 @@ impl Destinations {
     /// Finds drives for as many of a segment's `members` as it can, and at least for one.
     pub fn choose(
         &self,
-        pool: &Pool,
+        drives: &Drives,
         segment: &Segment,
         members: &[usize],
     ) -> Result<Vec<(usize, DriveId)>, NoDestination> {
-        let (drives, length) = (pool.drives(), segment.length());
+        let length = segment.length();
         let (mut places, mut chosen) = (segment.layout().drives(), Vec::new());
         let (mut is_held_up, mut for_limit) = (false, false);
         for &member in members {
             // A member keeps its old drive until its own rebuild has succeeded.
             let taken: Vec<_> = segment.layout().drives();
             let (as_planned, as_it_is) = (
-                pool.fit_for(&places, member, length),
-                pool.fit_for(&taken, member, length),
+                drives.fit_for(&places, member, length),
+                drives.fit_for(&taken, member, length),
             );
             let fit = |drive: &Drive| match as_it_is(drive) {
                 Fit::Impossible => Fit::Impossible,
@@ -80,7 +78,7 @@ impl Destinations {
                 .filter(|drive| fit(drive) != Fit::Impossible)
                 .partition(|drive| fit(drive) != Fit::Crowded);
             // The limit is exceeded only to restore parity, and only if nothing else would.
-            let is_unsound = !pool.is_sound(&segment.layout().members[member], length);
+            let is_unsound = !segment.layout().members[member].is_sound(drives, length);
             let is_coming = |drive: &Drive| {
                 drive.is_present() && !drive.is_writable() && fit(drive) < Fit::Crowded
             };

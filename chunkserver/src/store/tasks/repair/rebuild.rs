@@ -8,8 +8,8 @@ use tokio::time::sleep;
 use zone_alloc::ZoneAddress;
 
 use crate::queue::{Class, ZoneWriter};
+use crate::store::engine::Engine;
 use crate::store::ids::SegmentId;
-use crate::store::pool::Pool;
 use crate::store::read::{Seen, Sources, Walker};
 use crate::store::shared::Shared;
 use crate::store::tasks::verify::holds_chunk;
@@ -48,19 +48,19 @@ impl Rebuilt {
 
 impl Job {
     pub fn new(
-        pool: &Pool,
+        engine: &Engine,
         id: SegmentId,
         targets: Vec<(usize, ZoneAddress)>,
         class: Class,
         is_last_try: bool,
     ) -> Self {
-        let segment = pool.segment(id).expect("the caller found it");
+        let segment = engine.segments().get(id).expect("the caller found it");
         let open = |(member, place): (usize, ZoneAddress)| {
-            let queue = pool.drives().get(place.drive)?.queue()?;
+            let queue = engine.drives().get(place.drive)?.queue()?;
             Some((member, place, queue.open_zone(place.zone, class)))
         };
         Self {
-            sources: Sources::new(pool, segment.layout()),
+            sources: Sources::new(engine, segment.layout()),
             length: segment.length(),
             class,
             is_last_try,
@@ -125,12 +125,10 @@ fn can_wait(
     };
     let now = shared.look(|engine| {
         let is_slow = engine
-            .pool()
             .drives()
             .get(place.drive)
             .is_some_and(|to| to.is_slow());
-        (is_slow && engine.reports().clients_active)
-            .then(|| Sources::new(engine.pool(), &sources.layout))
+        (is_slow && engine.reports().clients_active).then(|| Sources::new(engine, &sources.layout))
     });
     let Some(now) = now else { return false };
     let mut others = (0..now.width()).filter(|&member| member != wanted);
@@ -224,7 +222,7 @@ pub async fn rebuild(
             .for_each(|(member, offset)| engine.note_damage(&layout, member, offset));
         holes
             .into_iter()
-            .for_each(|hole| engine.pool_mut().note_hole(layout.id, hole));
+            .for_each(|hole| engine.note_hole(layout.id, hole));
     });
     let durable = targets.iter().zip(syncs).filter(|(_, sync)| sync.is_ok());
     Rebuilt::Members(

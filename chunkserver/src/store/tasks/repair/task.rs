@@ -18,8 +18,8 @@ use crate::queue::Class;
 use crate::runtime::memory::Use;
 use crate::store::engine::Engine;
 use crate::store::ids::SegmentId;
-use crate::store::pool::Segment;
 use crate::store::read::Walker;
+use crate::store::segments::Segment;
 use crate::store::shared::Shared;
 
 /// One step looks at this many needy segments,
@@ -102,7 +102,7 @@ impl Repair {
         if let Some(job) = self.next_awaited(engine) {
             return Some(Next::Job(job));
         } else if self.running.len() >= running_max
-            || !engine.pool().drives().can_write_root()
+            || !engine.drives().can_write_root()
             || engine.is_closing()
         {
             return None;
@@ -110,7 +110,7 @@ impl Repair {
         let next = self
             .next_needy(engine)
             .or_else(|| self.next_balancing(engine).map(Next::Job));
-        if next.is_none() && self.running.is_empty() && !engine.pool().needs().has_queue() {
+        if next.is_none() && self.running.is_empty() && !engine.segments().needs().has_queue() {
             conclude(engine);
         }
         next
@@ -131,23 +131,27 @@ impl Repair {
 
     /// A member that acknowledgements wait for. It does not wait for other rebuilds.
     fn next_awaited(&mut self, engine: &mut Engine) -> Option<Job> {
-        let pool = engine.pool();
         let (id, chosen) = engine.awaited_members().find_map(|(id, member)| {
-            let is_ready = pool.open_segment(id).is_none()
+            let is_ready = engine.segments().get_open(id).is_none()
                 && !self.running.contains_key(&id)
                 && !self.resting.contains(&id);
-            let segment = pool.segment(id).filter(|_| is_ready)?;
+            let segment = engine.segments().get(id).filter(|_| is_ready)?;
             let destinations = Destinations {
                 room: engine.repair_room(),
                 busy: BTreeSet::new(),
             };
-            Some((id, destinations.choose(pool, segment, &[member]).ok()?))
+            Some((
+                id,
+                destinations
+                    .choose(engine.drives(), segment, &[member])
+                    .ok()?,
+            ))
         })?;
         Some(self.start(engine, id, chosen, Class::Urgent))
     }
 
     fn next_needy(&mut self, engine: &mut Engine) -> Option<Next> {
-        let needs = engine.pool().needs();
+        let needs = engine.segments().needs();
         if !needs.has_queue() && !needs.has_parked() {
             return None;
         }
@@ -155,55 +159,54 @@ impl Repair {
         let (mut held_up, mut examined, mut next) = (Vec::new(), 0, None);
         while next.is_none()
             && held_up.len() < HELD_UP_MAX
-            && let Some(urgency) = engine.pool_mut().next_needy(&destinations.room)
+            && let Some(urgency) = engine.next_needy(&destinations.room)
         {
             examined += 1;
             next = (examined >= EXAMINED_MAX).then_some(Next::LookAgain);
-            let (id, pool) = (urgency.segment, engine.pool());
+            let id = urgency.segment;
             // These come up again when they are settled or rebuilt, or a new base replaces them.
-            if pool.open_segment(id).is_some()
+            if engine.segments().get_open(id).is_some()
                 || self.running.contains_key(&id)
-                || pool.is_checkpoint(id)
+                || engine.segments().is_checkpoint(id)
             {
                 continue;
             } else if self.resting.contains(&id) {
                 held_up.push(urgency);
                 continue;
             } else if engine.catalog().is_unreferenced(id) && !held.contains(&id) {
-                engine.pool_mut().release_leftover(id);
-                engine.want_checkpoint();
+                engine.free_unreferenced(id);
                 continue;
             }
-            let segment = pool.segment(id).expect("a needy segment");
-            let due = due_members(pool, segment);
+            let segment = engine.segments().get(id).expect("a needy segment");
+            let due = due_members(engine.drives(), segment);
             if due.is_empty() {
                 continue;
             }
-            match destinations.choose(pool, segment, &due) {
+            match destinations.choose(engine.drives(), segment, &due) {
                 Ok(chosen) => {
                     next = Some(Next::Job(self.start(engine, id, chosen, Class::Background)))
                 }
                 Err(NoDestination::Busy) => held_up.push(urgency),
                 Err(NoDestination::Useless { drives, for_limit }) => {
-                    engine.pool_mut().park_needy(urgency, drives, for_limit)
+                    engine.park_needy(urgency, drives, for_limit)
                 }
             }
         }
         held_up
             .into_iter()
-            .for_each(|urgency| engine.pool_mut().put_back_needy(urgency));
+            .for_each(|urgency| engine.put_back_needy(urgency));
         next
     }
 
     fn next_balancing(&mut self, engine: &mut Engine) -> Option<Job> {
         let is_calm = self.running.is_empty()
             && self.resting.is_empty()
-            && !engine.pool().needs().has_queue();
+            && !engine.segments().needs().has_queue();
         let (id, member, to) = is_calm.then(|| self.balancer.next_move(engine))??;
         let mut destinations = self.destinations(engine);
         destinations.room.drives.retain(|&drive| drive == to);
         let chosen = destinations
-            .choose(engine.pool(), engine.pool().segment(id)?, &[member])
+            .choose(engine.drives(), engine.segments().get(id)?, &[member])
             .ok()?;
         engine.count("member_rebalanced");
         Some(self.start(engine, id, chosen, Class::Background))
@@ -220,7 +223,6 @@ impl Repair {
             (
                 member,
                 engine
-                    .pool_mut()
                     .claim_zone(drive)
                     .expect("a destination has a free zone"),
             )
@@ -234,7 +236,7 @@ impl Repair {
             .failures
             .get(&id)
             .is_some_and(|&failures| failures >= TRIES_MAX);
-        Job::new(engine.pool(), id, targets, class, is_last_try)
+        Job::new(engine, id, targets, class, is_last_try)
     }
 
     fn report(&self, engine: &mut Engine) {
@@ -258,19 +260,20 @@ impl Repair {
                 awaited_drive,
             } => {
                 self.resting.remove(&segment);
-                let pool = engine.pool();
-                let mut members = pool
-                    .segment(segment)
+                let mut members = engine
+                    .segments()
+                    .get(segment)
                     .into_iter()
                     .flat_map(|segment| &segment.layout().members);
                 let is_still_away = members.any(|member| {
-                    pool.drives()
-                        .of(member)
+                    engine
+                        .drives()
+                        .at(member.place)
                         .is_some_and(|drive| drive.may_return())
                 });
                 // The sweep brings the segment up again when that drive returns or is failed.
                 if !(awaited_drive && is_still_away) {
-                    engine.pool_mut().assess(segment);
+                    engine.assess(segment);
                 }
                 None
             }
@@ -281,7 +284,7 @@ impl Repair {
 
     /// Points the segment at the members that were rebuilt. Returns whether it should rest.
     fn end_job(&mut self, engine: &mut Engine, id: SegmentId, rebuilt: &Rebuilt) -> bool {
-        let length = engine.pool().segment(id).map(Segment::length);
+        let length = engine.segments().get(id).map(Segment::length);
         let (members, failures) = (rebuilt.members(), self.failures.remove(&id).unwrap_or(0));
         if length.is_some() && members.is_empty() {
             self.failures.insert(id, failures + 1);
@@ -290,9 +293,9 @@ impl Repair {
             let member = members
                 .iter()
                 .find(|&&(_, new)| new == place)
-                .filter(|_| engine.pool().drives().get(place.drive).is_some());
+                .filter(|_| engine.drives().get(place.drive).is_some());
             let Some((&(member, _), length)) = member.zip(length) else {
-                engine.pool_mut().free_zone(place);
+                engine.free_zone(place);
                 continue;
             };
             engine.replace_member(id, member, place);
@@ -305,7 +308,7 @@ impl Repair {
         }
         if matches!(rebuilt, Rebuilt::LacksFailedDrive) {
             self.failures.remove(&id);
-            engine.pool_mut().set_aside(id);
+            engine.set_aside(id);
             return false;
         }
         // Drives that spoil what they are given would keep a segment going round.
@@ -316,13 +319,13 @@ impl Repair {
                 .iter()
                 .any(|member| member.valid < segment.length())
         };
-        members.is_empty() || engine.pool().segment(id).is_some_and(is_damaged)
+        members.is_empty() || engine.segments().get(id).is_some_and(is_damaged)
     }
 }
 
 /// Saves what has been rebuilt once there is no more to do, and lets emptied drives go.
 fn conclude(engine: &mut Engine) {
-    if engine.checkpoints().is_pending() || engine.pool().is_sweeping() {
+    if engine.checkpoints().is_pending() || engine.is_sweeping() {
         return;
     }
     if engine.has_unsaved_repairs() {
@@ -332,9 +335,8 @@ fn conclude(engine: &mut Engine) {
         .map(|drive| drive.id())
         .filter(|_| !engine.drive_awaits_readers())
     {
-        engine.pool_mut().start_leaving(id);
-        engine.want_checkpoint();
-    } else if engine.pool().needs().is_empty() {
+        engine.start_leaving(id);
+    } else if engine.segments().needs().is_empty() {
         engine.reports_mut().rebuilt = None;
     }
 }
