@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::state::{Job, State, Stream};
+use super::request::Job;
+use super::state::{State, Stream};
 use super::{Class, Condition};
 
 /// A busy drive is flushed no more often than this many times a flush's own duration.

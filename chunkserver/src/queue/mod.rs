@@ -6,12 +6,16 @@
 
 mod flush;
 mod geometry;
+mod grants;
+mod read_order;
+mod request;
 mod schedule;
 mod slots;
 mod state;
 mod task;
 #[cfg(test)]
 mod tests;
+mod turns;
 mod writer;
 
 use std::sync::Arc;
@@ -24,7 +28,8 @@ use tokio::sync::{Notify, oneshot};
 use tokio::time::Instant;
 
 pub(crate) use geometry::Geometry;
-use state::{Read, State};
+use request::Read;
+use state::State;
 pub(crate) use writer::ZoneWriter;
 
 use crate::device::{BLOCK_BYTES, DeviceError, DeviceInfo, ZonedDevice};

@@ -1,25 +1,12 @@
 //! Which request goes to the drive next.
 
-use std::collections::BTreeMap;
-use std::time::Duration;
-
-use bytes::Bytes;
 use tokio::time::Instant;
 
-use super::state::{Flight, Job, Read, State};
+use super::request::{Flight, Job, Request};
+use super::state::State;
 use super::{Class, Condition};
 use crate::device::AlignedBuf;
 
-/// How long one kind of work keeps a drive that another kind wants, so that both run sequentially.
-const SLICE_SECONDS: f64 = 0.05;
-/// The same between background reads and writes, which no client waits for.
-const BACKGROUND_RUN: Duration = Duration::from_millis(500);
-/// A read that has waited this long goes ahead of the elevator.
-const READ_DEADLINE: Duration = Duration::from_secs(1);
-/// A sweep through one zone is not broken for an overdue read before it has lasted this long.
-const SWEEP_MIN: Duration = Duration::from_millis(200);
-/// A read this close ahead of the head belongs to the same sweep.
-const SWEEP_GAP_BYTES: u64 = 2 << 20;
 /// Contiguous writes are merged until they have this much. A longer request would give its memory
 /// back late, and count as backlog when the drive has nearly done it.
 const MERGE_BYTES: u64 = 4 << 20;
@@ -27,170 +14,6 @@ const MERGE_BYTES: u64 = 4 << 20;
 const RUN_BYTES: u64 = 12 << 20;
 /// Requests at once to a drive without seeks.
 const SOLID_STATE_DEPTH: usize = 8;
-
-/// A request as the drive takes it.
-pub(super) enum Request {
-    Read {
-        zone: u32,
-        offset: u64,
-        length: usize,
-    },
-    Write {
-        zone: u32,
-        offset: u64,
-        parts: Vec<Bytes>,
-    },
-    Reset(u32),
-    Finish(u32),
-    Flush,
-    Report,
-}
-
-/// Waiting reads, by position and by age.
-#[derive(Default)]
-pub(super) struct ReadQueue {
-    by_position: BTreeMap<(u32, u64, u64), Read>,
-    by_age: BTreeMap<u64, (u32, u64)>,
-    /// Where the last of them ended.
-    head: (u32, u64),
-    sweep_started: Option<Instant>,
-}
-
-impl ReadQueue {
-    pub(super) fn push(&mut self, id: u64, read: Read) {
-        self.by_age.insert(id, (read.zone, read.offset));
-        self.by_position.insert((read.zone, read.offset, id), read);
-    }
-
-    /// Drops them all, and says how many bytes they asked for.
-    pub(super) fn clear(&mut self) -> u64 {
-        self.by_age.clear();
-        std::mem::take(&mut self.by_position)
-            .values()
-            .map(|read| read.length as u64)
-            .sum()
-    }
-
-    fn ahead(&self) -> Option<(u32, u64, u64)> {
-        self.by_position
-            .range((self.head.0, self.head.1, 0)..)
-            .next()
-            .map(|(&key, _)| key)
-    }
-
-    fn continues_sweep(&self, (zone, offset, _): (u32, u64, u64)) -> bool {
-        zone == self.head.0 && (self.head.1..self.head.1 + SWEEP_GAP_BYTES).contains(&offset)
-    }
-
-    fn pop(&mut self, now: Instant, elevator: bool) -> Option<Read> {
-        let (&id, &(zone, offset)) = self.by_age.first_key_value()?;
-        let oldest = (zone, offset, id);
-        let next = self.ahead().or(self.by_position.keys().next().copied())?;
-        let young_sweep = self.continues_sweep(next)
-            && self
-                .sweep_started
-                .is_some_and(|start| now - start < SWEEP_MIN);
-        let overdue = now - self.by_position[&oldest].queued > READ_DEADLINE;
-        let key = if !elevator || (overdue && !young_sweep) {
-            oldest
-        } else {
-            next
-        };
-        if !self.continues_sweep(key) {
-            self.sweep_started = Some(now);
-        }
-        self.by_age.remove(&key.2);
-        let read = self.by_position.remove(&key)?;
-        self.head = (read.zone, read.offset + read.length as u64);
-        Some(read)
-    }
-}
-
-/// Shares time between a first and a second kind of work while both want it.
-#[derive(Default)]
-struct Balance {
-    /// Seconds that the second kind is owed.
-    owed: f64,
-    second_runs: bool,
-    contended: bool,
-}
-
-impl Balance {
-    fn second_goes(&mut self, first_waits: bool, second_waits: bool) -> bool {
-        self.contended = first_waits && second_waits;
-        self.second_runs = match (self.contended, self.second_runs) {
-            (false, _) => second_waits,
-            (true, true) => self.owed > -SLICE_SECONDS,
-            (true, false) => self.owed > 0.0,
-        };
-        self.second_runs
-    }
-
-    fn charge(&mut self, second: bool, seconds: f64, share: f64) {
-        // Time that the second kind takes unopposed counts too, or it would take a whole slice
-        // whenever the first paused for a moment.
-        if second {
-            self.owed = (self.owed - seconds).max(-2.0 * SLICE_SECONDS);
-        } else if self.contended {
-            self.owed = (self.owed + seconds * share / (1.0 - share).max(0.001)).min(1.0);
-        }
-    }
-}
-
-/// Keeps background work to reads, or to writes, until there are no more or the run is long enough.
-#[derive(Default)]
-struct BackgroundRun {
-    is_reading: bool,
-    time: Duration,
-}
-
-impl BackgroundRun {
-    fn writes_go(&self, reads_wait: bool, writes_wait: bool) -> bool {
-        let is_over = self.time >= BACKGROUND_RUN;
-        let wants_writes = if self.is_reading { is_over } else { !is_over };
-        !reads_wait || (writes_wait && wants_writes)
-    }
-
-    fn charge(&mut self, is_read: bool, time: Duration) {
-        if std::mem::replace(&mut self.is_reading, is_read) != is_read {
-            self.time = Duration::ZERO;
-        }
-        self.time += time;
-    }
-}
-
-/// Whose turn it is.
-#[derive(Default)]
-pub(super) struct Turns {
-    /// Foreground against background.
-    classes: Balance,
-    /// Reads against writes, within each of those.
-    foreground: Balance,
-    background: BackgroundRun,
-    /// Where the last read or write ended.
-    head: (u32, u64),
-    /// What has moved since the last seek.
-    run_bytes: u64,
-}
-
-impl Turns {
-    pub(super) fn charge(
-        &mut self,
-        class: Class,
-        is_read: bool,
-        time: Duration,
-        background_share: f64,
-    ) {
-        let background = class == Class::Background;
-        self.classes
-            .charge(background, time.as_secs_f64(), background_share);
-        if background {
-            self.background.charge(is_read, time);
-        } else {
-            self.foreground.charge(!is_read, time.as_secs_f64(), 0.5);
-        }
-    }
-}
 
 impl State {
     /// Takes the next request, if the drive can have one now.
@@ -286,7 +109,7 @@ impl State {
                 streams[0].is_some(),
                 streams[1].is_some() || discard.is_some(),
             ];
-            let reads = [0, 1].map(|class| !self.reads[class].by_age.is_empty());
+            let reads = [0, 1].map(|class| !self.reads[class].is_empty());
             let waits = [0, 1].map(|class| reads[class] || writes[class]);
             if waits == [false; 2] {
                 return None;

@@ -5,33 +5,16 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use bytes::Bytes;
 use roaring::RoaringBitmap;
-use tokio::sync::{oneshot, watch};
+use tokio::sync::watch;
 use tokio::time::Instant;
 
-use super::schedule::{ReadQueue, Turns};
+use super::read_order::ReadQueue;
+use super::request::{Answer, Flight, Job, Read, Reply, Write};
 use super::slots::Slots;
+use super::turns::Turns;
 use super::{Class, Condition, Counters, Fault, Geometry, QueueContext, Span};
 use crate::device::ZonedDevice;
-
-pub(super) type Reply<T> = oneshot::Sender<Result<T, Fault>>;
-
-pub(super) struct Read {
-    pub zone: u32,
-    pub offset: u64,
-    pub length: usize,
-    pub class: Class,
-    pub queued: Instant,
-    pub reply: Reply<(Bytes, Span)>,
-}
-
-pub(super) struct Write {
-    pub parts: Vec<Bytes>,
-    pub length: u64,
-    pub queued: Instant,
-    pub reply: Reply<Span>,
-}
 
 /// What a zone's writer can see of it.
 #[derive(Clone, Default)]
@@ -82,48 +65,6 @@ impl Stream {
             abandoned: false,
         }
     }
-}
-
-/// A request at the drive.
-pub(super) struct Flight {
-    pub started: Instant,
-    pub class: Class,
-    pub job: Job,
-}
-
-pub(super) enum Job {
-    Read(Read),
-    Write {
-        stream: u64,
-        length: u64,
-        replies: Vec<(Instant, Reply<Span>)>,
-    },
-    Reset {
-        stream: Option<u64>,
-        zone: u32,
-    },
-    /// Fills the last few blocks of a closed stream's zone.
-    Pad {
-        stream: u64,
-    },
-    Finish {
-        zone: u32,
-    },
-    /// Covers each stream up to what had been written when it started.
-    Flush(Vec<(u64, u64)>),
-    /// The first step of preparing a queue that has broken.
-    Report(Reply<()>),
-    /// The flush that makes the queue writable.
-    Prepare(Reply<()>),
-    /// Its waiters have been failed already.
-    Forsaken,
-}
-
-/// What a request brought back.
-pub(super) enum Answer {
-    Done,
-    Data(Bytes),
-    Zones(Geometry),
 }
 
 pub(super) struct State {

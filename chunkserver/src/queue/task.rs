@@ -6,8 +6,7 @@ use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use tokio::time::{Instant, sleep_until};
 
-use super::schedule::Request;
-use super::state::{Answer, Reply};
+use super::request::{Answer, Reply, Request};
 use super::{Condition, Fault, Geometry, Queue};
 use crate::device::{DeviceError, ZonedDevice};
 

@@ -6,7 +6,8 @@ use bytes::Bytes;
 use tokio::sync::{oneshot, watch};
 use tokio::time::Instant;
 
-use super::state::{Mark, Stream, Write};
+use super::request::Write;
+use super::state::{Mark, Stream};
 use super::{Class, Fault, Queue, Span, answered};
 
 /// Appends to one zone. Writes may be queued in any order, and reach the drive in order.

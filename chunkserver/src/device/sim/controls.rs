@@ -10,7 +10,7 @@ use tokio::time::Instant;
 
 use super::Fault;
 use super::drive::Drive;
-use super::rack::Rack;
+use super::rack_state::Rack;
 use super::request::Request;
 use crate::device::{BLOCK_BYTES, ZoneState};
 

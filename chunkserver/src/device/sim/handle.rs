@@ -6,7 +6,7 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::rack::Rack;
+use super::rack_state::Rack;
 use super::request::{Reply, Request};
 use crate::device::{Access, DeviceError, DeviceFuture, DeviceInfo, Zone, ZonedDevice};
 
@@ -21,7 +21,10 @@ pub(super) struct Handle {
 impl Handle {
     /// Sends the request at once, whether or not the future is ever polled.
     fn send<T: 'static>(&self, request: Request, unpack: fn(Reply) -> T) -> DeviceFuture<'_, T> {
-        let submitted = self.rack.lock().submit(self, request);
+        let submitted = self
+            .rack
+            .lock()
+            .submit(self.index, self.generation, self.access, request);
         Box::pin(async move {
             let (due, mut reply) = submitted?;
             if due > Instant::now() {

@@ -31,6 +31,7 @@ mod faults;
 mod handle;
 mod medium;
 mod rack;
+mod rack_state;
 mod request;
 mod spec;
 #[cfg(test)]

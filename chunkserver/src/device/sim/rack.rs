@@ -1,82 +1,18 @@
 //! A set of simulated drives that share a power supply.
 
 use std::collections::BTreeMap;
-use std::hash::{DefaultHasher, Hash, Hasher};
+use std::hash::Hasher;
 use std::sync::Arc;
 
-use bytes::Bytes;
 use parking_lot::Mutex;
 use rand::SeedableRng;
 use rand::seq::SliceRandom;
-use tokio::sync::{oneshot, watch};
-use tokio::time::Instant;
 
-use super::blocks::{self, Block, Deduplicator};
 use super::drive::Drive;
 use super::handle::Handle;
-use super::request::{Outcome, Request};
+use super::rack_state::Rack;
 use super::{Rng, SimDrive, SimSpec};
-use crate::device::{
-    Access, BLOCK_BYTES, DeviceError, DeviceFuture, DeviceInfo, DriveSource, ZonedDevice,
-};
-
-pub(super) struct Rack {
-    pub drives: Vec<Drive>,
-    /// The drives that have not been removed, in the order that they are listed.
-    order: Vec<usize>,
-    rng: Rng,
-    deduplicator: Deduplicator,
-    powered: watch::Sender<bool>,
-    requests: u64,
-    /// The number of the request that cuts the power.
-    last_request: Option<u64>,
-    trace: DefaultHasher,
-}
-
-impl Rack {
-    fn find(&self, name: &str) -> Option<usize> {
-        let mut indices = self.order.iter().copied();
-        indices.find(|&index| self.drives[index].name == name)
-    }
-
-    /// Gives no blocks unless every part is made of whole ones.
-    pub(super) fn copy_blocks(&mut self, drive: usize, parts: &[Bytes]) -> Vec<Block> {
-        if parts.iter().any(|part| part.len() % BLOCK_BYTES != 0) {
-            return Vec::new();
-        }
-        let pieces = parts.iter().flat_map(|part| part.chunks(BLOCK_BYTES));
-        if self.drives[drive].spec.deduplicate {
-            pieces.map(|bytes| self.deduplicator.share(bytes)).collect()
-        } else {
-            pieces.map(blocks::copy).collect()
-        }
-    }
-
-    pub(super) fn submit(
-        &mut self,
-        handle: &Handle,
-        request: Request,
-    ) -> Result<(Instant, oneshot::Receiver<Outcome>), DeviceError> {
-        let drive = &mut self.drives[handle.index];
-        if drive.generation != handle.generation {
-            return Err(DeviceError::Absent);
-        }
-        tracing::trace!("{}: {request}", drive.name);
-        (handle.index, request.name(), request.range()).hash(&mut self.trace);
-        let submitted = drive.submit(request, handle.access);
-        self.requests += 1;
-        if self.last_request == Some(self.requests) {
-            self.power_off();
-        }
-        submitted
-    }
-
-    fn power_off(&mut self) {
-        self.last_request = None;
-        self.drives.iter_mut().for_each(Drive::lose_power);
-        self.powered.send_replace(false);
-    }
-}
+use crate::device::{Access, DeviceError, DeviceFuture, DeviceInfo, DriveSource, ZonedDevice};
 
 /// Simulated drives by name. Clones share them.
 #[derive(Clone)]
@@ -89,18 +25,8 @@ pub struct SimRack {
 impl SimRack {
     /// An empty rack, all of whose randomness comes from `seed`.
     pub fn new(seed: u64) -> Self {
-        let rack = Rack {
-            drives: Vec::new(),
-            order: Vec::new(),
-            rng: Rng::seed_from_u64(seed),
-            deduplicator: Deduplicator::default(),
-            powered: watch::Sender::new(true),
-            requests: 0,
-            last_request: None,
-            trace: DefaultHasher::new(),
-        };
         Self {
-            rack: Arc::new(Mutex::new(rack)),
+            rack: Arc::new(Mutex::new(Rack::new(seed))),
             listed: None,
         }
     }
