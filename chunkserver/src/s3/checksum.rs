@@ -223,10 +223,8 @@ impl Digests {
             .map(|name| Algorithm::parse(name.trim_start_matches("x-amz-checksum-")))
             .transpose()?;
         let named = text("x-amz-sdk-checksum-algorithm").or(text("x-amz-checksum-algorithm"));
-        let (named, declared) = (
-            named.map(Algorithm::parse).transpose()?,
-            Checksum::of_headers(headers)?,
-        );
+        let named = named.map(Algorithm::parse).transpose()?;
+        let declared = Checksum::of_headers(headers)?;
         let algorithms = [
             declared.as_ref().map(|checksum| checksum.0),
             in_trailer,
@@ -283,7 +281,8 @@ impl Digests {
 
 /// The ETag of an object of parts with these ETags.
 pub(super) fn etag_of_parts<'a>(etags: impl ExactSizeIterator<Item = &'a str>) -> String {
-    let (mut md5, count) = (crypto::Md5::new(), etags.len());
+    let mut md5 = crypto::Md5::new();
+    let count = etags.len();
     etags.for_each(|etag| md5.update(&hex::decode(etag).unwrap_or_default()));
     format!("{}-{count}", hex::encode(md5.finalize()))
 }

@@ -1,4 +1,4 @@
-//! Setting the store's clock to the host's, which may end locks and expire objects.
+//! Context the store's clock to the host's, which may end locks and expire objects.
 
 use std::time::Duration;
 
@@ -7,8 +7,9 @@ use tokio::time::Instant;
 use super::error::Result;
 use super::model::Backend;
 use super::model::bucket::Bucket;
-use super::model::cursor::{Cursor, Scope, Versions};
+use super::model::cursor::{Cursor, Scope};
 use super::model::expiry::{IsEnough, count_due};
+use super::model::listing::Versions;
 use super::model::names::Kind;
 use super::model::record::Micros;
 use super::model::time::Now;

@@ -17,7 +17,7 @@ use crate::runtime::credentials;
 /// Each role includes those before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub(super) enum Role {
+pub(super) enum KeyRole {
     Read,
     Append,
     Write,
@@ -27,7 +27,7 @@ pub(super) enum Role {
 pub(super) struct Key {
     pub access_key: String,
     pub secret_key: SecretKey,
-    pub role: Role,
+    pub role: KeyRole,
     /// How far from now a key below `admin` may lock. `None` leaves that to each bucket's default.
     pub retention_max: Option<Duration>,
     /// `None` allows all.
@@ -51,13 +51,13 @@ struct Entry {
     /// Of any type, because the error about a wrong type would quote it.
     secret_key: toml::Value,
     #[serde(deserialize_with = "role_in_any_case")]
-    role: Role,
+    role: KeyRole,
     buckets: Option<Vec<String>>,
     retention_max: Option<String>,
 }
 
-fn role_in_any_case<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Role, D::Error> {
-    Role::deserialize(
+fn role_in_any_case<'de, D: Deserializer<'de>>(deserializer: D) -> Result<KeyRole, D::Error> {
+    KeyRole::deserialize(
         String::deserialize(deserializer)?
             .trim()
             .to_lowercase()
@@ -71,7 +71,7 @@ impl Keys {
         keys.map_err(|cause| invalid(format!("cannot use {}: {cause}", path.display())))
     }
 
-    pub(super) fn parse(text: &str) -> Result<Self, String> {
+    pub(crate) fn parse(text: &str) -> Result<Self, String> {
         // The error's own text quotes its line, which may hold a secret.
         let file: File = toml::from_str(text).map_err(|error| {
             let before = &text.as_bytes()[..error.span().map_or(0, |span| span.start)];
@@ -127,7 +127,7 @@ impl Key {
                 format!("the retention_max {text:?}: {cause}; write it as in \"400 days\"")
             })
         });
-        if retention_max.is_some() && entry.role == Role::Admin {
+        if retention_max.is_some() && entry.role == KeyRole::Admin {
             return Err("a retention_max cannot limit an admin; give the key a lower role".into());
         }
         Ok(Self {
@@ -158,8 +158,8 @@ impl Key {
         Ok(())
     }
 
-    pub fn check_role(&self, needed: Role, action: &str) -> Result<()> {
-        let name = |role: Role| format!("{role:?}").to_lowercase();
+    pub fn check_role(&self, needed: KeyRole, action: &str) -> Result<()> {
+        let name = |role: KeyRole| format!("{role:?}").to_lowercase();
         require!(
             self.role >= needed,
             AccessDenied,

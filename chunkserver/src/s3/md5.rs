@@ -43,7 +43,8 @@ impl Md5Lanes {
     /// Lets other tasks run for as long as that brings more pieces. So a busy server fills its
     /// lanes, and an idle one does not wait.
     async fn hash_some(self) {
-        let (lanes, mut seen) = (Md5::lanes(), 0);
+        let lanes = Md5::lanes();
+        let mut seen = 0;
         loop {
             let count = self.0.lock().len();
             if count >= lanes || std::mem::replace(&mut seen, count) == count {

@@ -6,10 +6,11 @@ use chunkserver_ec::crc32c_combine;
 use futures::TryStreamExt;
 use time::OffsetDateTime;
 
-use super::model::history::Stored;
+use super::model::garbage;
 use super::model::names::{Kind, ObjectName, describe};
 use super::model::parts::PartList;
 use super::model::record::timestamp;
+use super::model::version::Stored;
 use crate::{ChunkInfo, Salvageable};
 
 /// A chunk, or a version of an S3 object.
@@ -26,17 +27,21 @@ pub struct Salvaged {
 /// All that is worth saving. Parts that no readable object lists come by themselves, unless they
 /// were about to be deleted. Delete markers and the settings of buckets are left out.
 pub async fn salvaged(salvage: &dyn Salvageable) -> Vec<Salvaged> {
-    let (mut found, mut objects) = (Vec::new(), Vec::new());
-    let (mut parts, mut condemned) = (BTreeMap::new(), BTreeSet::new());
+    let mut found = Vec::new();
+    let mut objects = Vec::new();
+    let mut parts = BTreeMap::new();
+    let mut garbage = BTreeSet::new();
     for chunk in salvage.chunks() {
         match ObjectName::parse(&chunk.key) {
             None => found.push(alone(chunk)),
-            Some((Kind::Garbage, name, id)) => drop(condemned.insert(name.parts(&id))),
+            Some((Kind::Garbage, name, id)) if garbage::check_known(&chunk).is_ok() => {
+                garbage.insert(name.parts(&id));
+            }
             Some((Kind::Part, name, id)) => {
-                let is_condemned = condemned.contains(&name.parts(&id));
+                let garbage_of = garbage.contains(&name.parts(&id)).then(|| name.current());
                 parts
                     .entry(chunk.key.clone())
-                    .or_insert((chunk, is_condemned));
+                    .or_insert((chunk, garbage_of));
             }
             Some((Kind::Current, name, _)) => objects.push((name, chunk)),
             Some((Kind::Version, name, id)) if !id.is_empty() => objects.push((name, chunk)),
@@ -44,9 +49,18 @@ pub async fn salvaged(salvage: &dyn Salvageable) -> Vec<Salvaged> {
         }
     }
     let mut joined = BTreeSet::new();
+    // The objects with a version that may list any part, for all that this release can tell.
+    let mut unknown = BTreeSet::new();
     for (name, chunk) in objects {
-        let (stored, mut object) = (Stored::of(chunk.clone()), alone(chunk.clone()));
-        match stored {
+        let stored = Stored::of(chunk.clone());
+        let mut object = alone(chunk.clone());
+        if !stored
+            .as_ref()
+            .is_ok_and(|stored| stored.check_known().is_ok())
+        {
+            unknown.insert(name.current());
+        }
+        match stored.and_then(|stored| stored.check_readable().map(|()| stored)) {
             Ok(stored) if stored.value.is_marker => continue,
             Ok(stored) => {
                 object.chunk.modified =
@@ -77,7 +91,8 @@ pub async fn salvaged(salvage: &dyn Salvageable) -> Vec<Salvaged> {
     found.extend(
         parts
             .into_values()
-            .filter(|(part, is_condemned)| !is_condemned && !joined.contains(&part.key))
+            .filter(|(_, garbage_of)| garbage_of.as_ref().is_none_or(|key| unknown.contains(key)))
+            .filter(|(part, _)| !joined.contains(&part.key))
             .map(|(part, _)| alone(part)),
     );
     found

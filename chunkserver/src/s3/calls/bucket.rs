@@ -5,7 +5,7 @@ use s3s::dto::{self, BucketVersioningStatus};
 use super::acl::owner;
 use super::{Call, tags};
 use crate::s3::error::{Refusal, Result};
-use crate::s3::keys::Role;
+use crate::s3::keys::KeyRole;
 use crate::s3::model::bucket::{self, Bucket, Settings, Versioning};
 use crate::s3::model::cursor::{Cursor, Scope};
 use crate::s3::model::names::Kind;
@@ -21,10 +21,8 @@ pub(super) async fn list_buckets(
     call: &mut Call,
     input: dto::ListBucketsInput,
 ) -> Result<dto::ListBucketsOutput> {
-    let (limit, region) = (
-        input.max_buckets.unwrap_or(PAGE_BUCKETS_MAX),
-        &call.setting.region,
-    );
+    let limit = input.max_buckets.unwrap_or(PAGE_BUCKETS_MAX);
+    let region = &call.context.region;
     require!(
         (1..=PAGE_BUCKETS_MAX).contains(&limit),
         InvalidArgument,
@@ -40,7 +38,8 @@ pub(super) async fn list_buckets(
         scope,
         input.continuation_token.as_deref().unwrap_or_default(),
     );
-    let (mut buckets, mut continuation_token) = (Vec::<dto::Bucket>::new(), None);
+    let mut buckets = Vec::<dto::Bucket>::new();
+    let mut continuation_token = None;
     while input
         .bucket_region
         .as_ref()
@@ -74,7 +73,8 @@ pub(super) async fn create_bucket(
     call: &mut Call,
     input: dto::CreateBucketInput,
 ) -> Result<dto::CreateBucketOutput> {
-    let (name, region) = (&input.bucket, &call.setting.region);
+    let name = &input.bucket;
+    let region = &call.context.region;
     let configuration = input.create_bucket_configuration.unwrap_or_default();
     let wanted = configuration
         .location_constraint
@@ -88,7 +88,7 @@ pub(super) async fn create_bucket(
     let has_lock = input.object_lock_enabled_for_bucket == Some(true);
     if has_lock {
         call.caller
-            .check_role(Role::Admin, "enabling object lock")?;
+            .check_role(KeyRole::Admin, "enabling object lock")?;
     }
     let versioning = if has_lock {
         Versioning::Enabled
@@ -132,8 +132,10 @@ pub(super) async fn delete_bucket(
 
 /// Unfinished uploads do not keep a bucket, and go with it.
 async fn try_delete(call: &Call, name: &str) -> Result<()> {
-    let (backend, mut if_empty) = (call.backend(), Batch::new());
+    let backend = call.backend();
+    let mut if_empty = Batch::new();
     let bucket = bucket::load(backend, name).await?;
+    bucket.check_known()?;
     for prefix in [Kind::Current, Kind::Version].map(|kind| kind.prefix_in(name)) {
         if_empty = if_empty.check_empty(&prefix);
         let is_empty = Cursor::all(backend, prefix).next().await?.is_none();
@@ -148,7 +150,7 @@ async fn try_delete(call: &Call, name: &str) -> Result<()> {
         Upload::of(upload)?.abort(backend, if_empty.clone()).await?;
     }
     backend
-        .batch(bucket.delete(if_empty.check_empty(Kind::Upload.prefix_in(name))))
+        .batch(bucket.delete(if_empty.check_empty(Kind::Upload.prefix_in(name)))?)
         .await?;
     Ok(())
 }
@@ -159,7 +161,7 @@ pub(super) async fn head_bucket(
 ) -> Result<dto::HeadBucketOutput> {
     call.settings(&input.bucket).await?;
     Ok(dto::HeadBucketOutput {
-        bucket_region: Some(call.setting.region.clone()),
+        bucket_region: Some(call.context.region.clone()),
         ..Default::default()
     })
 }
@@ -169,7 +171,7 @@ pub(super) async fn get_bucket_location(
     input: dto::GetBucketLocationInput,
 ) -> Result<dto::GetBucketLocationOutput> {
     call.settings(&input.bucket).await?;
-    let region = Some(call.setting.region.clone()).filter(|region| region != FIRST_REGION);
+    let region = Some(call.context.region.clone()).filter(|region| region != FIRST_REGION);
     Ok(dto::GetBucketLocationOutput {
         location_constraint: region.map(Into::into),
     })

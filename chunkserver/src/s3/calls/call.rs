@@ -9,21 +9,24 @@ use tokio::sync::Notify;
 
 use super::expiration::RuleCache;
 use crate::Batch;
-use crate::api::{Priority, PrivateChunks};
-use crate::s3::error::Result;
+use crate::api::{Priority, PrivateChunks, Purpose};
+use crate::s3::error::{Refusal, Result};
 use crate::s3::keys::Key;
 use crate::s3::md5::Md5Lanes;
 use crate::s3::model::bucket::{self, Settings, Versioning};
-use crate::s3::model::history::{History, Stored};
+use crate::s3::model::history::History;
 use crate::s3::model::names::ObjectName;
 use crate::s3::model::time::Now;
-use crate::s3::model::version::Version;
+use crate::s3::model::version::{Stored, Version};
 
-pub(in crate::s3) struct Setting {
+/// What all calls of one front share.
+pub(in crate::s3) struct Context {
     pub backend: Arc<dyn PrivateChunks>,
     pub region: String,
     /// How many bytes a connection may hold now.
     pub window_bytes: Arc<dyn Fn() -> usize + Send + Sync>,
+    /// The least size of each part of an object but the last.
+    pub part_bytes_min: u64,
     pub rules_changed: Notify,
     pub md5_lanes: Md5Lanes,
     pub rule_cache: RuleCache,
@@ -45,7 +48,7 @@ pub(in crate::s3) struct Received {
 pub(in crate::s3) struct MoreElements(pub Vec<u8>);
 
 pub(super) struct Call {
-    pub setting: Arc<Setting>,
+    pub context: Arc<Context>,
     pub caller: Arc<Key>,
     uri: Uri,
     pub xml: Option<Bytes>,
@@ -56,12 +59,12 @@ pub(super) struct Call {
 }
 
 /// A version that a request has named, and what was read to find it.
-pub(super) struct Found {
+pub(super) struct Located {
     pub history: History,
     pub stored: Stored,
 }
 
-impl Found {
+impl Located {
     /// A bucket that has never had versioning gives no ids.
     pub fn version_id(&self) -> Option<String> {
         (self.history.versioning() != Versioning::Never)
@@ -70,13 +73,13 @@ impl Found {
 }
 
 impl Call {
-    pub fn new<T>(setting: &Arc<Setting>, mut request: S3Request<T>) -> Result<(Self, T)> {
+    pub fn new<T>(context: &Arc<Context>, mut request: S3Request<T>) -> Result<(Self, T)> {
         let received = request.extensions.remove::<Arc<Received>>();
         let received =
             received.ok_or_else(|| refusal!(AccessDenied, "the request is not signed"))?;
         let received = Arc::unwrap_or_clone(received);
         let call = Self {
-            setting: setting.clone(),
+            context: context.clone(),
             caller: received.caller,
             uri: received.uri,
             xml: received.xml.get().cloned(),
@@ -97,7 +100,7 @@ impl Call {
     }
 
     pub fn backend(&self) -> &dyn PrivateChunks {
-        &*self.setting.backend
+        &*self.context.backend
     }
 
     pub fn now(&self) -> Now {
@@ -136,30 +139,49 @@ impl Call {
     }
 
     pub async fn history(&self, name: &ObjectName) -> Result<History> {
-        History::load(self.backend(), name).await
+        History::load(self.backend(), name, Purpose::Describe).await
     }
 
     /// The version `id` of an object, or its current one. It is never a delete marker.
-    pub async fn find(&self, name: &ObjectName, id: Option<&str>) -> Result<Found> {
-        let history = self.history(name).await?;
-        let no_key = || refusal!(NoSuchKey, "there is no object {:?}", name.key);
+    pub async fn find(&self, name: &ObjectName, id: Option<&str>) -> Result<Located> {
+        self.find_for(name, id, Purpose::Describe).await
+    }
+
+    /// Like [`find`](Self::find), for a caller that may go on to read the bytes.
+    pub async fn find_for(
+        &self,
+        name: &ObjectName,
+        id: Option<&str>,
+        purpose: Purpose,
+    ) -> Result<Located> {
+        let history = History::load_to_read(self.backend(), name, id, purpose).await?;
+        let of_marker = |refusal: Refusal, id: &str| {
+            let id = if history.null_id() == Some(id) {
+                "null"
+            } else {
+                id
+            };
+            refusal
+                .with_header("x-amz-delete-marker", "true")
+                .with_header("x-amz-version-id", id)
+        };
         let stored = match id {
-            None => history
-                .latest()
-                .cloned()
-                .ok_or_else(|| no_key().with_header("x-amz-delete-marker", "false"))?,
+            None => history.current.clone().ok_or_else(|| {
+                let no_key = refusal!(NoSuchKey, "there is no object {:?}", name.key);
+                match history.latest_id() {
+                    Some(marker) => of_marker(no_key, marker),
+                    None => no_key.with_header("x-amz-delete-marker", "false"),
+                }
+            })?,
             Some(id) => (history.find(self.backend(), id).await?)
                 .ok_or_else(|| refusal!(NoSuchVersion, "{:?} has no version {id}", name.key))?,
         };
         if stored.value.is_marker {
-            let refusal = id.map_or_else(no_key, |id| {
-                refusal!(MethodNotAllowed, "the version {id} is a delete marker")
-            });
-            return Err(refusal
-                .with_header("x-amz-delete-marker", "true")
-                .with_header("x-amz-version-id", stored.value.public_id()));
+            let id = stored.value.public_id();
+            let refusal = refusal!(MethodNotAllowed, "the version {id} is a delete marker");
+            return Err(of_marker(refusal, id));
         }
-        Ok(Found { history, stored })
+        Ok(Located { history, stored })
     }
 
     /// Changes what is recorded about a version. Returns its id.
@@ -178,7 +200,7 @@ impl Call {
                 if found.stored.value.is_less_locked_than(&before) {
                     batch = batch.priority(Priority::Freeing);
                 }
-                self.backend().batch(found.stored.save(batch)).await?;
+                self.backend().batch(found.stored.save(batch)?).await?;
                 Ok(found.version_id())
             }
             .await
@@ -198,7 +220,7 @@ impl Call {
             async {
                 let mut bucket = bucket::load(self.backend(), name).await?;
                 change(&mut bucket.value)?;
-                self.backend().batch(bucket.save(Batch::new())).await?;
+                self.backend().batch(bucket.save(Batch::new())?).await?;
                 Ok(())
             }
             .await

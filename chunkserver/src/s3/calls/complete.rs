@@ -7,6 +7,7 @@ use super::put::new_version_id;
 use super::{Call, expiration, lock, multipart};
 use crate::s3::checksum::{Algorithm, Checksum, etag_of_parts, type_name, with_checksum};
 use crate::s3::error::Result;
+use crate::s3::model::bucket::Bucket;
 use crate::s3::model::cursor::Cursor;
 use crate::s3::model::history::Content;
 use crate::s3::model::names::{self, ObjectName};
@@ -15,7 +16,6 @@ use crate::s3::model::upload::Upload;
 use crate::s3::model::version::{Parts, Version};
 use crate::{Batch, Condition};
 
-const PART_BYTES_MIN: u64 = 5 << 20;
 /// One batch deletes this many of the parts that the object leaves out.
 const UNUSED_AT_ONCE: usize = 64;
 
@@ -63,9 +63,9 @@ pub(super) async fn complete_multipart_upload(
         size: input.mpu_object_size,
         checksum_type: input.checksum_type,
     };
-    let version = retrying!(completion.attempt(call).await)?;
+    let (version, bucket) = retrying!(completion.attempt(call).await)?;
     let size = version.parts.as_ref().map_or(0, |parts| parts.size);
-    let expiration = expiration::header_by_name(call, &completion.name, &version, size).await;
+    let expiration = expiration::header(call, &bucket, &completion.name.key, &version, size).await;
     let ObjectName { bucket, key } = completion.name;
     let output = dto::CompleteMultipartUploadOutput {
         location: Some(format!("/{bucket}/{}", urlencoding::encode(&key))),
@@ -84,22 +84,19 @@ pub(super) async fn complete_multipart_upload(
 }
 
 impl Completion {
-    async fn attempt(&self, call: &Call) -> Result<Version> {
+    /// Returns the new version, and its bucket.
+    async fn attempt(&self, call: &Call) -> Result<(Version, Bucket)> {
         let backend = call.backend();
-        let (upload, history) = (
-            multipart::load_own(call, &self.name, &self.id).await,
-            call.history(&self.name).await?,
-        );
+        let upload = multipart::load_own(call, &self.name, &self.id, None).await;
+        let history = call.history(&self.name).await?;
         // A client that has missed the reply asks again.
         if let Some(current) = history
             .current
             .as_ref()
             .filter(|current| self.has_made(&current.value))
         {
-            return history
-                .confirm(backend)
-                .await
-                .map(|()| current.value.clone());
+            history.confirm(backend).await?;
+            return Ok((current.value.clone(), history.bucket));
         }
         let mut upload = upload?;
         self.conditions.check_write(call, &history)?;
@@ -124,15 +121,14 @@ impl Completion {
                 .rewrite(backend, numbers.iter().fold(Batch::new(), delete))
                 .await?;
         }
-        let batch = last.iter().fold(upload.delete(Batch::new()), delete);
+        let batch = last.iter().fold(upload.delete(Batch::new())?, delete);
         let list = chosen.list.encode();
         let mut content = backend
             .start_put(&self.name.current(), list.len() as u64)
             .await?;
         content.write(list.into()).await?;
-        history
-            .add(backend, version, Content::Upload(&mut *content), batch)
-            .await
+        let added = history.add(backend, version, Content::Upload(&mut *content), batch);
+        Ok((added.await?, history.bucket))
     }
 
     fn has_made(&self, version: &Version) -> bool {
@@ -148,10 +144,13 @@ impl Completion {
     }
 
     async fn choose(&self, call: &Call) -> Result<Chosen> {
-        let (mut chosen, mut wanted) = (Chosen::default(), self.wanted.iter().peekable());
+        let mut chosen = Chosen::default();
+        let mut wanted = self.wanted.iter().peekable();
         let mut stored = Cursor::all(call.backend(), self.name.parts(&self.id));
         while let Some(chunk) = stored.next_chunk().await? {
-            let (number, part) = (names::part_number(&chunk.key), Part::of(chunk)?);
+            let number = names::part_number(&chunk.key);
+            let part = Part::of(chunk)?;
+            part.check_known()?;
             let Some(listed) = wanted.next_if(|listed| listed.part_number == Some(number as i32))
             else {
                 chosen.unused.push(number);
@@ -184,8 +183,8 @@ impl Completion {
                     algorithm.name()
                 );
             }
-            chosen.list.push(number, part.chunk_length);
-            chosen.used.push((part.value, part.chunk_length));
+            chosen.list.push(number, part.chunk.length);
+            chosen.used.push((part.value, part.chunk.length));
         }
         if let Some(missing) = wanted.next() {
             return Err(refusal!(
@@ -207,7 +206,7 @@ impl Completion {
             used.iter()
                 .rev()
                 .skip(1)
-                .all(|&(_, size)| size >= PART_BYTES_MIN),
+                .all(|&(_, size)| size >= call.context.part_bytes_min),
             EntityTooSmall,
             "every part but the last needs 5 MiB or more"
         );

@@ -8,7 +8,7 @@ use time::format_description::well_known::Rfc2822;
 
 use super::Call;
 use crate::s3::error::Result;
-use crate::s3::keys::Role;
+use crate::s3::keys::KeyRole;
 use crate::s3::model::bucket::Versioning;
 use crate::s3::model::history::History;
 use crate::s3::model::record::micros_of;
@@ -111,7 +111,7 @@ impl Conditions {
         Ok(())
     }
 
-    /// Checks that the caller may add one on these conditions.
+    /// Checks that the caller may add a version on these conditions.
     pub fn check_write(&self, call: &Call, history: &History) -> Result<()> {
         match &history.current {
             Some(current) => self.check(&current.value)?,
@@ -124,10 +124,10 @@ impl Conditions {
                 );
             }
         }
-        if history.versioning() != Versioning::Enabled && history.latest().is_some() {
+        if history.versioning() != Versioning::Enabled && history.latest_id().is_some() {
             return call
                 .caller
-                .check_role(Role::Write, "replacing an object without versioning");
+                .check_role(KeyRole::Write, "replacing an object without versioning");
         }
         Ok(())
     }

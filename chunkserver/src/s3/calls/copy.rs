@@ -5,17 +5,18 @@ use std::ops::Range;
 use http::HeaderMap;
 use s3s::dto::{self, CopySource};
 
-use super::call::Found;
+use super::call::Located;
 use super::conditions::Conditions;
 use super::describe::{STORAGE_CLASS, describe, inherit_headers};
 use super::put::{BODY_BYTES_MAX, new_version_id};
 use super::{Call, expiration, multipart};
 use crate::s3::checksum::{Algorithm, Digested, Digests, with_checksum};
 use crate::s3::error::Result;
-use crate::s3::model::bucket::Versioning;
+use crate::s3::model::bucket::{Bucket, Versioning};
+use crate::s3::model::garbage;
 use crate::s3::model::history::{Content, History};
 use crate::s3::model::names::{Kind, ObjectName};
-use crate::s3::model::parts::{self, PartDigests};
+use crate::s3::model::parts::PartDigests;
 use crate::s3::model::reading::Opened;
 use crate::s3::model::record::{self, holding};
 use crate::s3::model::version::{Parts, Version, new_id};
@@ -52,7 +53,7 @@ impl Origin {
         })
     }
 
-    async fn open(&self, call: &Call) -> Result<(Found, Opened)> {
+    async fn open(&self, call: &Call) -> Result<(Located, Opened)> {
         let found = call.find(&self.name, self.version_id.as_deref()).await?;
         self.conditions.check(&found.stored.value)?;
         let opened = Opened::new(call.backend(), &self.name, found.stored.clone()).await?;
@@ -82,10 +83,8 @@ async fn digest(
             checksums: known.into_iter().collect(),
         });
     }
-    let (mut digests, mut reading) = (
-        Digests::new(&call.setting.md5_lanes, algorithm),
-        opened.read(call.setting.backend.clone(), range).await?,
-    );
+    let mut digests = Digests::new(&call.context.md5_lanes, algorithm);
+    let mut reading = opened.read(call.context.backend.clone(), range).await?;
     while let Some(piece) = reading.next(usize::MAX).await? {
         digests.add(&piece).await?;
     }
@@ -107,16 +106,14 @@ pub(super) async fn copy_object(
     call: &mut Call,
     input: dto::CopyObjectInput,
 ) -> Result<dto::CopyObjectOutput> {
-    let (name, origin) = (
-        ObjectName::new(input.bucket, input.key)?,
-        Origin::new(call, input.copy_source)?,
-    );
+    let name = ObjectName::new(input.bucket, input.key)?;
+    let origin = Origin::new(call, input.copy_source)?;
     let conditions = Conditions::of_write(call);
     let algorithm = input
         .checksum_algorithm
         .map(|name| Algorithm::parse(name.as_str()))
         .transpose()?;
-    let (version, source) =
+    let (version, bucket, source) =
         retrying!(try_copy(call, &origin, &name, &conditions, algorithm).await)?;
     let result = dto::CopyObjectResult {
         e_tag: Some(version.e_tag()),
@@ -128,7 +125,8 @@ pub(super) async fn copy_object(
         ..Default::default()
     };
     Ok(dto::CopyObjectOutput {
-        expiration: expiration::header_by_name(call, &name, &version, source.stored.size()).await,
+        expiration: expiration::header(call, &bucket, &name.key, &version, source.stored.size())
+            .await,
         version_id: new_version_id(&version),
         copy_object_result: Some(with_checksum!(version.checksum, result)),
         copy_source_version_id: source.version_id(),
@@ -136,16 +134,17 @@ pub(super) async fn copy_object(
     })
 }
 
-/// Returns the new version, and its source.
+/// Returns the new version, its bucket, and its source.
 async fn try_copy(
     call: &Call,
     origin: &Origin,
     name: &ObjectName,
     conditions: &Conditions,
     algorithm: Option<Algorithm>,
-) -> Result<(Version, Found)> {
+) -> Result<(Version, Bucket, Located)> {
     let (found, opened) = origin.open(call).await?;
-    let (source, history) = (&found.stored, call.history(name).await?);
+    let source = &found.stored;
+    let history = call.history(name).await?;
     conditions.check_write(call, &history)?;
     let mut version = Version {
         etag: source.value.etag.clone(),
@@ -179,24 +178,22 @@ async fn try_copy(
             .pop();
     }
     let backend = call.backend();
-    let version = if source.chunk_key == name.current() && history.versioning() == Versioning::Never
+    let version = if source.chunk.key == name.current() && history.versioning() == Versioning::Never
     {
         // The version replaces its own source, so it can take over the parts.
-        version.stamp(call.now(), Some(&source.value));
-        let replaced = record::Record {
-            value: version,
-            ..source.clone()
-        };
+        version.stamp(call.now(), Some(&source.value.id), backend.random());
+        let mut replaced = source.clone();
+        replaced.value = version;
         require!(
             history
                 .current
                 .as_ref()
-                .is_some_and(|current| current.chunk_version == source.chunk_version),
+                .is_some_and(|current| current.chunk.version == source.chunk.version),
             OperationAborted,
             "the object keeps changing"
         );
         backend
-            .batch(replaced.save(history.bucket.check(Batch::new())))
+            .batch(replaced.save(history.bucket.check(Batch::new()))?)
             .await?;
         replaced.value
     } else if version.parts.is_some() {
@@ -206,30 +203,28 @@ async fn try_copy(
             .add(backend, version, Content::Copy(source), Batch::new())
             .await?
     };
-    Ok((version, found))
+    Ok((version, history.bucket, found))
 }
 
-/// The new parts are condemned and held until the copy commits, so a crash leaves none behind.
+/// The new parts are garbage and held until the copy commits, so a crash leaves none behind.
 async fn copy_parts(
     call: &Call,
     source: &Opened,
     history: &History,
     mut version: Version,
 ) -> Result<Version> {
-    let (backend, name, id) = (
-        call.backend(),
-        &history.name,
-        new_id(call.now().later as u64),
-    );
+    let backend = call.backend();
+    let name = &history.name;
+    let id = new_id(call.now().later as u64, backend.random());
     let hold = backend.hold(&name.parts(&id)).await?;
     version.parts = Some(Parts {
         id: id.clone(),
         size: source.stored.size(),
     });
     let copy = async {
-        let condemned = Condition::IfVersion(
+        let if_unclaimed = Condition::IfVersion(
             backend
-                .batch(parts::condemn(Batch::new(), name, &id))
+                .batch(garbage::mark(Batch::new(), name, &id))
                 .await?[0]
                 .version,
         );
@@ -248,7 +243,7 @@ async fn copy_parts(
                     backend.batch(
                         numbers
                             .iter()
-                            .fold(Batch::new().check(&record, condemned), add),
+                            .fold(Batch::new().check(&record, if_unclaimed), add),
                     ),
                 );
             }
@@ -263,14 +258,14 @@ async fn copy_parts(
                 backend,
                 version,
                 Content::Copy(&source.stored),
-                Batch::new().delete(record, condemned),
+                Batch::new().delete(record, if_unclaimed),
             )
             .await
     };
     let outcome = copy.await;
     drop(hold);
     if outcome.is_err() {
-        parts::collect_soon(backend, name, &id).await;
+        garbage::collect_soon(backend, name, &[id]).await;
     }
     outcome
 }
@@ -298,14 +293,13 @@ pub(super) async fn upload_part_copy(
     call: &mut Call,
     input: dto::UploadPartCopyInput,
 ) -> Result<dto::UploadPartCopyOutput> {
-    let (name, origin) = (
-        ObjectName::new(input.bucket, input.key)?,
-        Origin::new(call, input.copy_source)?,
-    );
-    let (id, number) = (&input.upload_id, multipart::part_number(input.part_number)?);
+    let name = ObjectName::new(input.bucket, input.key)?;
+    let origin = Origin::new(call, input.copy_source)?;
+    let id = &input.upload_id;
+    let number = multipart::part_number(input.part_number)?;
     let (digested, copy_source_version_id) = retrying!(
         async {
-            let algorithm = multipart::load_own(call, &name, id)
+            let algorithm = multipart::load_own(call, &name, id, Some(number))
                 .await?
                 .value
                 .checksum
@@ -330,7 +324,9 @@ pub(super) async fn upload_part_copy(
                 opened.sources(range).fold(Compose::new(), Compose::source),
                 &digests,
             );
-            let batch = multipart::load_own(call, &name, id).await?.part_batch();
+            let batch = multipart::load_own(call, &name, id, Some(number))
+                .await?
+                .part_batch()?;
             call.backend()
                 .batch(batch.compose(name.part(id, number), compose))
                 .await?;

@@ -7,13 +7,13 @@ use super::Call;
 use super::conditions::matches;
 use crate::Batch;
 use crate::s3::error::Result;
-use crate::s3::keys::Role;
+use crate::s3::keys::KeyRole;
 use crate::s3::model::bucket::Versioning;
-use crate::s3::model::history::{Content, Stored};
+use crate::s3::model::history::Content;
 use crate::s3::model::names::ObjectName;
 use crate::s3::model::record::{SECOND, micros_of};
 use crate::s3::model::removal::{Removal, duplicate};
-use crate::s3::model::version::Version;
+use crate::s3::model::version::{Stored, Version};
 
 const OBJECTS_MAX: usize = 1000;
 /// This many keys are deleted together, and share their flushes.
@@ -78,7 +78,7 @@ impl Target {
 
 fn check_may_destroy(call: &Call) -> Result<()> {
     let what = "deleting a version, or an object without versioning,";
-    call.caller.check_role(Role::Write, what)
+    call.caller.check_role(KeyRole::Write, what)
 }
 
 /// Deletes the versions that the targets name, which are of one key, in a few commits.
@@ -152,7 +152,8 @@ pub(super) async fn delete_objects(
     call: &mut Call,
     input: dto::DeleteObjectsInput,
 ) -> Result<dto::DeleteObjectsOutput> {
-    let (call, bucket) = (&*call, &input.bucket);
+    let call = &*call;
+    let bucket = &input.bucket;
     require!(
         (1..=OBJECTS_MAX).contains(&input.delete.objects.len()),
         MalformedXML,
@@ -176,7 +177,8 @@ pub(super) async fn delete_objects(
             .collect();
         outcomes.extend(join_all(deletes).await.into_iter().flatten());
     }
-    let (mut deleted, mut errors) = (Vec::new(), Vec::new());
+    let mut deleted = Vec::new();
+    let mut errors = Vec::new();
     for (
         Target {
             key, version_id, ..

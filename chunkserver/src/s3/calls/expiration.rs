@@ -9,9 +9,8 @@ use s3s::dto::LifecycleRule;
 use tokio::time::timeout;
 
 use super::Call;
-use crate::s3::model::bucket::{self, Bucket};
+use crate::s3::model::bucket::Bucket;
 use crate::s3::model::lifecycle;
-use crate::s3::model::names::ObjectName;
 use crate::s3::model::version::Version;
 
 /// Of the XML from which the cached rules were decoded.
@@ -41,8 +40,8 @@ struct Cached {
 impl RuleCache {
     fn get(&self, bucket: &Bucket) -> Option<Rules> {
         let cached = self.cached.lock();
-        let (version, rules) = cached.rules.get(&bucket.chunk_key)?;
-        (*version == bucket.chunk_version).then(|| rules.clone())
+        let (version, rules) = cached.rules.get(&bucket.chunk.key)?;
+        (*version == bucket.chunk.version).then(|| rules.clone())
     }
 
     async fn read(&self, call: &Call, bucket: &Bucket) -> Option<Rules> {
@@ -52,12 +51,12 @@ impl RuleCache {
         }
         let rules = Rules::from(lifecycle::read(call.backend(), bucket).await.ok()?);
         let mut cached = self.cached.lock();
-        if cached.added_bytes + bucket.chunk_length > CACHED_BYTES_MAX {
+        if cached.added_bytes + bucket.chunk.length > CACHED_BYTES_MAX {
             *cached = Cached::default();
         }
-        cached.added_bytes += bucket.chunk_length;
-        let entry = (bucket.chunk_version, rules.clone());
-        cached.rules.insert(bucket.chunk_key.clone(), entry);
+        cached.added_bytes += bucket.chunk.length;
+        let entry = (bucket.chunk.version, rules.clone());
+        cached.rules.insert(bucket.chunk.key.clone(), entry);
         Some(rules)
     }
 }
@@ -71,10 +70,10 @@ pub(super) async fn header(
     version: &Version,
     size: u64,
 ) -> Option<String> {
-    if bucket.chunk_length == 0 {
+    if bucket.chunk.length == 0 {
         return None;
     }
-    let cache = &call.setting.rule_cache;
+    let cache = &call.context.rule_cache;
     let rules = match cache.get(bucket) {
         Some(rules) => rules,
         None => timeout(READ_TIMEOUT, Box::pin(cache.read(call, bucket)))
@@ -87,15 +86,4 @@ pub(super) async fn header(
         .then(|| httpdate::fmt_http_date(SystemTime::UNIX_EPOCH + since_1970))?;
     let id = urlencoding::encode(rule.id.as_deref().unwrap_or_default());
     Some(format!("expiry-date=\"{date}\", rule-id=\"{id}\""))
-}
-
-/// Like [`header`], for a caller that does not have the bucket at hand.
-pub(super) async fn header_by_name(
-    call: &Call,
-    name: &ObjectName,
-    version: &Version,
-    size: u64,
-) -> Option<String> {
-    let bucket = bucket::load(call.backend(), &name.bucket).await.ok()?;
-    header(call, &bucket, &name.key, version, size).await
 }

@@ -8,12 +8,13 @@ use http_body_util::StreamBody;
 use hyper::body::Frame;
 use s3s::dto::{self, Timestamp, TimestampFormat};
 
-use super::call::Found;
+use super::call::Located;
 use super::conditions::Conditions;
 use super::describe::{CONTENT_HEADERS, storage_class};
 use super::list::{checksum_type, page_limit};
 use super::lock::hold_name;
 use super::{Call, expiration, range};
+use crate::api::Purpose;
 use crate::grpc::messages::FRAME_BYTES;
 use crate::s3::checksum::{Checksum, with_checksum};
 use crate::s3::error::{Refusal, Result};
@@ -69,7 +70,8 @@ pub(super) async fn get_object(
     let Some(reading) = retrying!(read.begin(call, true).await)? else {
         return Ok(Default::default());
     };
-    let (window_bytes, name) = (call.setting.window_bytes.clone(), read.name);
+    let window_bytes = call.context.window_bytes.clone();
+    let name = read.name;
     let pieces = stream::try_unfold(reading, move |mut reading| {
         let window = window_bytes();
         async move {
@@ -115,12 +117,18 @@ impl Read {
             InvalidRequest,
             "a request may have a range or a part number, and not both"
         );
-        let found = call.find(&self.name, self.version_id.as_deref()).await?;
-        let (version, size) = (&found.stored.value, found.stored.size());
-        let (etag, modified) = (
-            format!("\"{}\"", version.etag),
-            text_of(&version.last_modified(), TimestampFormat::HttpDate),
-        );
+        let purpose = if has_body {
+            Purpose::Download
+        } else {
+            Purpose::Describe
+        };
+        let found = call
+            .find_for(&self.name, self.version_id.as_deref(), purpose)
+            .await?;
+        let version = &found.stored.value;
+        let size = found.stored.size();
+        let etag = format!("\"{}\"", version.etag);
+        let modified = text_of(&version.last_modified(), TimestampFormat::HttpDate);
         call.reply.clear();
         describe(call, &found)?;
         if !self.conditions.is_wanted(version)? {
@@ -177,7 +185,7 @@ impl Read {
                 version.checksum.as_ref().unwrap_or(&checksum).type_name(),
             )?;
         }
-        if found.stored.chunk_key == self.name.current()
+        if found.stored.chunk.key == self.name.current()
             && let Some(text) =
                 expiration::header(call, &found.history.bucket, &self.name.key, version, size).await
         {
@@ -185,7 +193,7 @@ impl Read {
         }
         match opened.filter(|_| has_body) {
             Some(opened) => opened
-                .read(call.setting.backend.clone(), range)
+                .read(call.context.backend.clone(), range)
                 .await
                 .map(Some),
             None => Ok(None),
@@ -194,7 +202,7 @@ impl Read {
 }
 
 /// Sets the headers that say what is known about a version.
-fn describe(call: &mut Call, found: &Found) -> Result<()> {
+fn describe(call: &mut Call, found: &Located) -> Result<()> {
     let version = &found.stored.value;
     call.reply_with("accept-ranges", "bytes")?;
     call.reply_with("content-type", "binary/octet-stream")?;
@@ -293,7 +301,8 @@ pub(super) async fn get_object_attributes(
         }
         .await
     )?;
-    let (stored, mut object_parts) = (&found.stored, None);
+    let stored = &found.stored;
+    let mut object_parts = None;
     if asked.contains(&"ObjectParts") && stored.value.parts.is_some() {
         object_parts = Some(
             describe_parts(
@@ -337,7 +346,8 @@ async fn describe_parts(
     after: i32,
     limit: i32,
 ) -> Result<dto::GetObjectAttributesParts> {
-    let (mut parts, total) = (Vec::new(), opened.parts().count() as i32);
+    let mut parts = Vec::new();
+    let total = opened.parts().count() as i32;
     for ((number, size), place) in opened
         .parts()
         .zip(1..)

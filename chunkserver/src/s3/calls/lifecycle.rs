@@ -1,4 +1,4 @@
-//! Setting and showing a bucket's lifecycle rules.
+//! Context and showing a bucket's lifecycle rules.
 
 use std::collections::BTreeSet;
 
@@ -54,10 +54,8 @@ pub(super) async fn put_bucket_lifecycle_configuration(
     call: &mut Call,
     input: dto::PutBucketLifecycleConfigurationInput,
 ) -> Result<dto::PutBucketLifecycleConfigurationOutput> {
-    let (mut rules, mut ids) = (
-        input.lifecycle_configuration.unwrap_or_default().rules,
-        BTreeSet::new(),
-    );
+    let mut rules = input.lifecycle_configuration.unwrap_or_default().rules;
+    let mut ids = BTreeSet::new();
     require!(
         (1..=RULES_MAX).contains(&rules.len()),
         MalformedXML,
@@ -66,7 +64,7 @@ pub(super) async fn put_bucket_lifecycle_configuration(
     for rule in &mut rules {
         let id = rule
             .id
-            .get_or_insert_with(|| format!("{:016x}", rand::random::<u64>()))
+            .get_or_insert_with(|| format!("{:016x}", call.backend().random().draw::<u64>()))
             .clone();
         require!(
             id.chars().count() <= 255 && ids.insert(id),
@@ -108,7 +106,7 @@ pub(super) async fn delete_bucket_lifecycle(
 
 async fn save(call: &Call, name: &str, rules: Bytes, minimum: Option<&str>) -> Result<()> {
     retrying!(try_save(call, name, rules.clone(), minimum).await)?;
-    call.setting.rules_changed.notify_one();
+    call.context.rules_changed.notify_one();
     Ok(())
 }
 
@@ -116,18 +114,19 @@ async fn save(call: &Call, name: &str, rules: Bytes, minimum: Option<&str>) -> R
 async fn try_save(call: &Call, name: &str, rules: Bytes, minimum: Option<&str>) -> Result<()> {
     let backend = call.backend();
     let mut bucket = bucket::load(backend, name).await?;
+    bucket.check_known()?;
     bucket.value.transition_minimum = minimum.map(Into::into);
     bucket.value.are_rules_disabled = false;
     let batch = Batch::new().priority(Priority::Freeing);
     if rules.is_empty() {
         let empty = holding(Compose::new().condition(bucket.condition()), &bucket.value);
         backend
-            .batch(batch.compose(&bucket.chunk_key, empty))
+            .batch(batch.compose(&bucket.chunk.key, empty))
             .await?;
     } else {
         let options = put_options(&bucket.value).condition(bucket.condition());
         backend
-            .put(&bucket.chunk_key, rules, options.batch(batch))
+            .put(&bucket.chunk.key, rules, options.batch(batch))
             .await?;
     }
     Ok(())

@@ -9,14 +9,15 @@ use super::describe::storage_class;
 use super::{Call, MoreElements, list_metadata};
 use crate::s3::checksum::type_name;
 use crate::s3::error::Result;
-use crate::s3::model::cursor::{Cursor, Entry, Listed, Scope, Versions};
-use crate::s3::model::history::Stored;
+use crate::s3::model::cursor::{Cursor, Entry, Scope};
+use crate::s3::model::listing::{Listed, Versions};
 use crate::s3::model::names::{self, Kind};
 use crate::s3::model::record::timestamp;
 use crate::s3::model::upload::{self, Upload};
+use crate::s3::model::version::Stored;
 
 const PAGE_ENTRIES_MAX: i32 = 1000;
-/// A page of long keys or metadata ends early, so that its reply fits the memory that is leased for it.
+/// A page of long keys or metadata ends early, so that its reply fits the memory that is set aside for it.
 const PAGE_KEY_BYTES_MAX: usize = 256 << 10;
 
 pub(super) fn page_limit(asked: Option<i32>) -> Result<i32> {
@@ -60,7 +61,8 @@ impl Listing {
             InvalidArgument,
             "the only encoding-type is url"
         );
-        let (prefix, delimiter) = (prefix.unwrap_or_default(), delimiter.unwrap_or_default());
+        let prefix = prefix.unwrap_or_default();
+        let delimiter = delimiter.unwrap_or_default();
         names::check_delimiter(&delimiter)?;
         call.settings(bucket).await?;
         Ok(Self {
@@ -314,10 +316,8 @@ pub(super) async fn list_object_versions(
         input.max_keys,
     )
     .await?;
-    let (after_key, after_id) = (
-        input.key_marker.unwrap_or_default(),
-        input.version_id_marker.filter(|id| !id.is_empty()),
-    );
+    let after_key = input.key_marker.unwrap_or_default();
+    let after_id = input.version_id_marker.filter(|id| !id.is_empty());
     require!(
         after_id.is_none() || !after_key.is_empty(),
         InvalidArgument,
@@ -386,10 +386,8 @@ pub(super) async fn list_multipart_uploads(
         input.max_uploads,
     )
     .await?;
-    let (after_key, after_id) = (
-        input.key_marker.unwrap_or_default(),
-        input.upload_id_marker.unwrap_or_default(),
-    );
+    let after_key = input.key_marker.unwrap_or_default();
+    let after_id = input.upload_id_marker.unwrap_or_default();
     let after = if after_id.is_empty() {
         names::after_all_ids(&after_key)
     } else {
@@ -401,7 +399,8 @@ pub(super) async fn list_multipart_uploads(
         listing.scope(),
         &after,
     );
-    let (mut uploads, mut last) = (Vec::new(), None);
+    let mut uploads = Vec::new();
+    let mut last = None;
     while let Some(Entry { name, chunk }) = cursor.next().await?
         && listing.takes_another(&name)
     {

@@ -4,7 +4,7 @@ use s3s::dto::{self, Timestamp, TimestampFormat};
 
 use super::Call;
 use crate::s3::error::{Refusal, Result};
-use crate::s3::keys::Role;
+use crate::s3::keys::KeyRole;
 use crate::s3::model::bucket::{DefaultRetention, Settings, Versioning};
 use crate::s3::model::names::ObjectName;
 use crate::s3::model::record::{DAY, Micros, SECOND, micros_of, timestamp};
@@ -60,7 +60,7 @@ fn retention_limit(call: &Call, settings: &Settings) -> Retention {
 }
 
 fn check_may_retain(call: &Call, settings: &Settings, wanted: Retention) -> Result<()> {
-    if call.caller.role == Role::Admin {
+    if call.caller.role == KeyRole::Admin {
         return Ok(());
     }
     let limit = retention_limit(call, settings);
@@ -85,7 +85,7 @@ impl Call {
         let asks = self
             .header("x-amz-bypass-governance-retention")
             .is_some_and(|value| value.eq_ignore_ascii_case("true"));
-        asks && self.caller.role == Role::Admin
+        asks && self.caller.role == KeyRole::Admin
     }
 }
 
@@ -129,7 +129,7 @@ pub(super) fn apply_headers(call: &Call, settings: &Settings, version: &mut Vers
         .is_some_and(|default| !retention.is_at_least(default.from(call.now().host - SKEW)))
     {
         call.caller.check_role(
-            Role::Admin,
+            KeyRole::Admin,
             "a retention that is weaker than the bucket's default",
         )?;
     }
@@ -139,7 +139,7 @@ pub(super) fn apply_headers(call: &Call, settings: &Settings, version: &mut Vers
 /// An upload may take so long that the retention which it asked for falls behind the default.
 pub(super) fn keep_up_with_default(call: &Call, settings: &Settings, version: &mut Version) {
     if let Some((retention, default)) = version.retention.as_mut().zip(settings.default_retention)
-        && call.caller.role < Role::Admin
+        && call.caller.role < KeyRole::Admin
     {
         let least = default.from(call.now().later - SKEW);
         *retention = Retention {
@@ -192,7 +192,8 @@ fn default_retention(default: dto::DefaultRetention) -> Result<DefaultRetention>
             "a default retention has a mode, GOVERNANCE or COMPLIANCE, and either days or years"
         )
     })?;
-    let (days, years) = (default.days.unwrap_or(0), default.years.unwrap_or(0));
+    let days = default.days.unwrap_or(0);
+    let years = default.years.unwrap_or(0);
     if !(1..=365 * YEARS_MAX).contains(&days) && !(1..=YEARS_MAX).contains(&years) {
         let message = format!("a default retention lasts from 1 day to {YEARS_MAX} years");
         return Err(Refusal::custom(
@@ -227,7 +228,8 @@ pub(super) async fn put_object_lock_configuration(
             InvalidBucketState,
             "object lock needs versioning to be enabled"
         );
-        (settings.has_lock, settings.default_retention) = (true, default);
+        settings.has_lock = true;
+        settings.default_retention = default;
         Ok(())
     };
     call.update_bucket(&input.bucket, change)
@@ -270,10 +272,8 @@ pub(super) async fn put_object_retention(
     call: &mut Call,
     input: dto::PutObjectRetentionInput,
 ) -> Result<dto::PutObjectRetentionOutput> {
-    let (name, wanted) = (
-        ObjectName::new(input.bucket, input.key)?,
-        input.retention.unwrap_or_default(),
-    );
+    let name = ObjectName::new(input.bucket, input.key)?;
+    let wanted = input.retention.unwrap_or_default();
     call.settings(&name.bucket).await?.check_has_lock()?;
     let new = match (
         wanted.mode.map(|mode| Mode::parse(mode.as_str())),

@@ -24,10 +24,10 @@ use std::sync::Arc;
 
 pub(super) use acl::OWNER;
 use call::Call;
-pub(super) use call::{MoreElements, Received, Setting};
+pub(super) use call::{Context, MoreElements, Received};
 use s3s::{S3, S3Request, S3Response, S3Result, dto};
 
-pub(super) struct Calls(pub Arc<Setting>);
+pub(super) struct Calls(pub Arc<Context>);
 
 macro_rules! calls {
     ($($module:ident::$name:ident($input:ident) -> $output:ident;)*) => {

@@ -9,7 +9,7 @@ use super::list::page_limit;
 use super::{Call, put};
 use crate::s3::checksum::{Algorithm, type_name, with_checksum};
 use crate::s3::error::Result;
-use crate::s3::keys::Role;
+use crate::s3::keys::KeyRole;
 use crate::s3::model::cursor::{Cursor, Scope};
 use crate::s3::model::names::{self, Kind, ObjectName};
 use crate::s3::model::parts::{Part, PartDigests};
@@ -29,12 +29,18 @@ pub(super) fn part_number(number: i32) -> Result<u32> {
     Ok(number as u32)
 }
 
-/// An upload that the caller may change.
-pub(super) async fn load_own(call: &Call, name: &ObjectName, id: &str) -> Result<Upload> {
-    let upload = upload::load(call.backend(), name, id).await?;
+/// An upload that the caller may change, and whose `part` it may replace.
+pub(super) async fn load_own(
+    call: &Call,
+    name: &ObjectName,
+    id: &str,
+    part: Option<u32>,
+) -> Result<Upload> {
+    let upload = upload::load(call.backend(), name, id, part).await?;
+    upload.check_known()?;
     if upload.value.creator != call.caller.access_key {
         call.caller
-            .check_role(Role::Write, "changing another key's upload")?;
+            .check_role(KeyRole::Write, "changing another key's upload")?;
     }
     Ok(upload)
 }
@@ -62,10 +68,8 @@ pub(super) async fn create_multipart_upload(
     call: &mut Call,
     input: dto::CreateMultipartUploadInput,
 ) -> Result<dto::CreateMultipartUploadOutput> {
-    let (name, id) = (
-        ObjectName::new(input.bucket, input.key)?,
-        new_id(call.now().later as u64),
-    );
+    let name = ObjectName::new(input.bucket, input.key)?;
+    let id = new_id(call.now().later as u64, call.backend().random());
     let checksum = match input
         .checksum_algorithm
         .map(|name| Algorithm::parse(name.as_str()))
@@ -120,12 +124,10 @@ pub(super) async fn upload_part(
     call: &mut Call,
     input: dto::UploadPartInput,
 ) -> Result<dto::UploadPartOutput> {
-    let (name, id, number) = (
-        ObjectName::new(input.bucket, input.key)?,
-        &input.upload_id,
-        part_number(input.part_number)?,
-    );
-    let algorithm = load_own(call, &name, id)
+    let name = ObjectName::new(input.bucket, input.key)?;
+    let id = &input.upload_id;
+    let number = part_number(input.part_number)?;
+    let algorithm = load_own(call, &name, id, Some(number))
         .await?
         .value
         .checksum
@@ -144,7 +146,9 @@ pub(super) async fn upload_part(
     };
     retrying!(
         async {
-            let batch = load_own(call, &name, id).await?.part_batch();
+            let batch = load_own(call, &name, id, Some(number))
+                .await?
+                .part_batch()?;
             Ok(part.try_finish(put_options(&digests).batch(batch)).await?)
         }
         .await
@@ -167,7 +171,7 @@ pub(super) async fn abort_multipart_upload(
 ) -> Result<dto::AbortMultipartUploadOutput> {
     let name = ObjectName::new(input.bucket, input.key)?;
     retrying!(
-        load_own(call, &name, &input.upload_id)
+        load_own(call, &name, &input.upload_id, None)
             .await?
             .abort(call.backend(), Batch::new())
             .await
@@ -179,28 +183,26 @@ pub(super) async fn list_parts(
     call: &mut Call,
     input: dto::ListPartsInput,
 ) -> Result<dto::ListPartsOutput> {
-    let (name, id) = (ObjectName::new(input.bucket, input.key)?, input.upload_id);
-    let state = upload::load(call.backend(), &name, &id).await?.value;
-    let (after, limit) = (
-        input.part_number_marker.unwrap_or(0).clamp(0, PARTS_MAX),
-        page_limit(input.max_parts)?,
+    let name = ObjectName::new(input.bucket, input.key)?;
+    let id = input.upload_id;
+    let state = upload::load(call.backend(), &name, &id, None).await?.value;
+    let after = input.part_number_marker.unwrap_or(0).clamp(0, PARTS_MAX);
+    let limit = page_limit(input.max_parts)?;
+    let mut cursor = Cursor::new(
+        call.backend(),
+        name.parts(&id),
+        Scope::default(),
+        &format!("{after:05}"),
     );
-    let (mut cursor, mut parts) = (
-        Cursor::new(
-            call.backend(),
-            name.parts(&id),
-            Scope::default(),
-            &format!("{after:05}"),
-        ),
-        Vec::new(),
-    );
+    let mut parts = Vec::new();
     while parts.len() < limit as usize
         && let Some(chunk) = cursor.next_chunk().await?
     {
-        let (last_modified, part) = (Some(chunk.modified.into()), Part::of(chunk)?);
+        let last_modified = Some(chunk.modified.into());
+        let part = Part::of(chunk)?;
         let listed = dto::Part {
-            part_number: Some(names::part_number(&part.chunk_key) as i32),
-            size: Some(part.chunk_length as i64),
+            part_number: Some(names::part_number(&part.chunk.key) as i32),
+            size: Some(part.chunk.length as i64),
             e_tag: Some(dto::ETag::Strong(part.value.etag)),
             last_modified,
             ..Default::default()

@@ -1,16 +1,17 @@
 //! PutObject, and what it shares with the other calls that take bytes or make a version.
 
 use futures::StreamExt;
+use s3s::S3ErrorCode;
 use s3s::dto::{self, StreamingBlob};
 
 use super::conditions::Conditions;
 use super::describe::describe;
 use super::{Call, expiration, lock};
 use crate::Batch;
-use crate::api::PrivateUpload;
+use crate::api::{PrivateUpload, Purpose};
 use crate::s3::checksum::{Algorithm, Digested, Digests, with_checksum};
 use crate::s3::error::{Refusal, Result};
-use crate::s3::model::history::Content;
+use crate::s3::model::history::{Content, History};
 use crate::s3::model::names::ObjectName;
 use crate::s3::model::version::Version;
 
@@ -38,10 +39,8 @@ pub(super) async fn receive(
         EntityTooLarge,
         "the body has {length} bytes; the limit is 5 GiB, so upload it in parts"
     );
-    let (mut digests, mut received) = (
-        Digests::of_request(&call.setting.md5_lanes, &call.headers, also)?,
-        0,
-    );
+    let mut digests = Digests::of_request(&call.context.md5_lanes, &call.headers, also)?;
+    let mut received = 0;
     let mut upload = call.backend().start_put(chunk_key, length).await?;
     let mut pieces = futures::stream::iter(body).flatten();
     while let Some(piece) = pieces.next().await {
@@ -83,17 +82,32 @@ pub(super) fn new_version_id(version: &Version) -> Option<String> {
     version.is_named.then(|| version.id.clone())
 }
 
+/// Judges a put before its body. Returns what was read, and what the headers say of the version.
+async fn admit(
+    call: &Call,
+    name: &ObjectName,
+    conditions: &Conditions,
+    purpose: Purpose,
+) -> Result<(History, Version)> {
+    let history = History::load(call.backend(), name, purpose).await?;
+    conditions.check_write(call, &history)?;
+    let described = describe(call, &history.bucket.value)?;
+    Ok((history, described))
+}
+
 pub(super) async fn put_object(
     call: &mut Call,
     input: dto::PutObjectInput,
 ) -> Result<dto::PutObjectOutput> {
     let name = ObjectName::new(input.bucket, input.key)?;
     let conditions = Conditions::of_write(call);
-    let history = call.history(&name).await?;
-    conditions.check_write(call, &history)?;
-    let described = describe(call, &history.bucket.value)?;
-    let bucket = history.bucket.clone();
-    drop(history);
+    let (first, described) = match admit(call, &name, &conditions, Purpose::Prepare).await {
+        // No client may be refused by what an unconfirmed lookup has found.
+        Err(refusal) if *refusal.0.code() != S3ErrorCode::ServiceUnavailable => {
+            retrying!(admit(call, &name, &conditions, Purpose::Describe).await)?
+        }
+        admitted => admitted?,
+    };
     let (mut upload, digested) = receive(
         call,
         &name.current(),
@@ -108,20 +122,25 @@ pub(super) async fn put_object(
         checksum: digested.checksums.into_iter().next(),
         ..described
     };
-    let version = retrying!(
+    let first_basis = first.basis;
+    let first_bucket = first.bucket.chunk.version;
+    let mut first = Some(first);
+    let (version, bucket) = retrying!(
         async {
-            let history = call.history(&name).await?;
+            let history = match first.take() {
+                Some(history) => history,
+                None => call.history(&name).await?,
+            };
             conditions.check_write(call, &history)?;
+            // A failover may have undone the settings by which the headers were judged.
+            if history.basis != first_basis && history.bucket.chunk.version != first_bucket {
+                describe(call, &history.bucket.value)?;
+            }
             let mut version = version.clone();
             lock::keep_up_with_default(call, &history.bucket.value, &mut version);
-            history
-                .add(
-                    call.backend(),
-                    version,
-                    Content::Upload(&mut *upload),
-                    Batch::new(),
-                )
-                .await
+            let content = Content::Upload(&mut *upload);
+            let added = history.add(call.backend(), version, content, Batch::new());
+            Ok((added.await?, history.bucket))
         }
         .await
     )?;

@@ -142,10 +142,8 @@ pub(super) async fn put_object_tagging(
     call: &mut Call,
     input: dto::PutObjectTaggingInput,
 ) -> Result<dto::PutObjectTaggingOutput> {
-    let (name, tags) = (
-        ObjectName::new(input.bucket, input.key)?,
-        of_xml(input.tagging, OBJECT_TAGS_MAX)?,
-    );
+    let name = ObjectName::new(input.bucket, input.key)?;
+    let tags = of_xml(input.tagging, OBJECT_TAGS_MAX)?;
     Ok(dto::PutObjectTaggingOutput {
         version_id: tag_object(call, name, input.version_id, tags).await?,
     })

@@ -14,13 +14,13 @@ use super::rule::Rule;
 use crate::grpc::messages::chunk::LISTING_BYTES_MAX;
 use crate::s3::calls::Received;
 use crate::s3::error::Result;
-use crate::s3::keys::Role::{self, Admin, Append, Read, Write};
+use crate::s3::keys::KeyRole::{self, Admin, Append, Read, Write};
 
 const READ_PARAMETERS: &str = "versionId partNumber response-cache-control response-content-disposition \
     response-content-encoding response-content-language response-content-type response-expires";
 
 /// The calls check the rest: what `append` may replace, and who may set a lock.
-pub(in crate::s3) const OPERATIONS: &[(&str, Role, Shape, &str)] = &[
+pub(in crate::s3) const OPERATIONS: &[(&str, KeyRole, Shape, &str)] = &[
     (
         "ListBuckets",
         Read,
@@ -225,7 +225,8 @@ impl Access {
         let found = OPERATIONS.iter().find(|operation| operation.0 == name);
         let &(name, role, shape, parameters) =
             found.ok_or_else(|| refusal!(NotImplemented, "{name} is not supported"))?;
-        (facts.operation, facts.shape) = (name, shape);
+        facts.operation = name;
+        facts.shape = shape;
         key.check_role(role, name)?;
         let rule = Rule {
             operation: name,

@@ -24,7 +24,7 @@ const XML_BYTES_MAX: usize = 4 << 20;
 const XML_TAGS_MAX: usize = 128_000;
 /// What a decoded element may take, for each of its tags.
 const TAG_BYTES: usize = 200;
-const UNLEASED_BYTES_MAX: usize = 16 << 10;
+const WITHOUT_PERMIT_BYTES_MAX: usize = 16 << 10;
 
 /// Wraps a body so that it is read in bounded memory and time. A failure is left in the exchange.
 pub(super) fn guard(
@@ -38,7 +38,9 @@ pub(super) fn guard(
     }
     exchange.0.lock().has_unread_body = true;
     let raw = Raw::new(body, resources.idle_timeout, exchange.clone());
-    let (headers, resources, failures) = (headers.clone(), resources.clone(), exchange.clone());
+    let headers = headers.clone();
+    let resources = resources.clone();
+    let failures = exchange.clone();
     let pieces = stream::once(async move {
         let payload = headers
             .get("x-amz-content-sha256")
@@ -103,7 +105,7 @@ async fn read_xml(
         "the XML has {length} bytes; the limit is {XML_BYTES_MAX}"
     );
     let permit = match length {
-        ..=UNLEASED_BYTES_MAX => None,
+        ..=WITHOUT_PERMIT_BYTES_MAX => None,
         _ => Some(resources.bodies.take_for_stream(length).await),
     };
     let xml = raw
@@ -137,7 +139,7 @@ async fn read_xml(
     );
     rule::check_elements(&xml)?;
     let bytes = 3 * length + TAG_BYTES * tags;
-    if bytes > UNLEASED_BYTES_MAX {
+    if bytes > WITHOUT_PERMIT_BYTES_MAX {
         let permit = resources.documents.take_for_stream(bytes).await;
         raw.exchange.0.lock().permit = Some(permit);
     }

@@ -85,7 +85,7 @@ pub(super) struct Facts {
 pub(super) struct Exchange(pub Arc<Mutex<Facts>>);
 
 /// Counts and logs a request when dropped, also if its client has gone.
-pub(super) struct Record<'a> {
+pub(super) struct LogEntry<'a> {
     pub resources: &'a Resources,
     pub exchange: Exchange,
     pub id: String,
@@ -97,7 +97,7 @@ pub(super) struct Record<'a> {
     pub error: Option<String>,
 }
 
-impl Drop for Record<'_> {
+impl Drop for LogEntry<'_> {
     fn drop(&mut self) {
         let facts = self.exchange.0.lock();
         let client_left = StatusCode::from_u16(499).expect("it has three digits");

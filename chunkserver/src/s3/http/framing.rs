@@ -8,7 +8,7 @@ use crate::runtime::memory::{Budget, Permit};
 use crate::s3::error::Result;
 
 const SIGNED_CHUNK_BYTES_MAX: usize = 16 << 20;
-const UNLEASED_BYTES_MAX: usize = 16 << 10;
+const WITHOUT_PERMIT_BYTES_MAX: usize = 16 << 10;
 const LINE_BYTES_MAX: usize = 256;
 
 /// Passes a body on in chunks that are safe to hold. An unsigned chunk is cut up as it arrives,
@@ -104,7 +104,7 @@ impl Framing {
             EntityTooLarge,
             "a signed chunk has {size} bytes; the limit is {SIGNED_CHUNK_BYTES_MAX}"
         );
-        if size > UNLEASED_BYTES_MAX {
+        if size > WITHOUT_PERMIT_BYTES_MAX {
             self.permit = Some(self.memory.take_for_stream(size).await);
         }
         let length = line.len() + size + 2;

@@ -16,18 +16,19 @@ use tokio::time::Instant;
 use tokio_stream::wrappers::ReceiverStream;
 
 use super::access::Access;
-use super::exchange::{Exchange, Ignored, Link, Record, Resources};
+use super::exchange::{Exchange, Ignored, Link, LogEntry, Resources};
 use super::health::Health;
 use super::signed::{SecondPass, check_region};
 use super::{body, gate, reply, upkeep};
 use crate::api::Private;
 use crate::api::invalid;
 use crate::runtime::memory::Permit;
-use crate::s3::calls::{Calls, Setting};
+use crate::s3::calls::{Calls, Context};
 use crate::{Chunks, Result};
 
+const PART_BYTES_MIN: u64 = 5 << 20;
 /// A reply that is no longer than this gives its permit back before it is sent.
-const UNLEASED_BYTES_MAX: usize = 16 << 10;
+const WITHOUT_PERMIT_BYTES_MAX: usize = 16 << 10;
 /// A longer reply leaves in pieces, which show whether its client is reading.
 const PIECE_BYTES: usize = 8 << 10;
 
@@ -38,25 +39,35 @@ struct Signed;
 pub(crate) struct Front {
     service: S3Service,
     health: Health,
-    setting: Arc<Setting>,
+    context: Arc<Context>,
     resources: Arc<Resources>,
 }
 
 impl Front {
     pub fn new(chunks: &dyn Chunks, resources: Resources) -> Result<Self> {
-        let setting = Arc::new(Setting {
+        Self::with_part_bytes_min(chunks, resources, PART_BYTES_MIN)
+    }
+
+    /// A simulation allows smaller parts than S3 does.
+    pub fn with_part_bytes_min(
+        chunks: &dyn Chunks,
+        resources: Resources,
+        part_bytes_min: u64,
+    ) -> Result<Self> {
+        let context = Arc::new(Context {
             backend: chunks
                 .private(Private(()))
                 .ok_or_else(|| invalid("this back end cannot hold S3 objects"))?,
             region: resources.region.clone(),
             window_bytes: resources.window_bytes.clone(),
+            part_bytes_min,
             rules_changed: Default::default(),
             md5_lanes: Default::default(),
             rule_cache: Default::default(),
         });
         let resources = Arc::new(resources);
         let builder = || {
-            let mut builder = S3ServiceBuilder::new(Calls(setting.clone()));
+            let mut builder = S3ServiceBuilder::new(Calls(context.clone()));
             builder.set_auth(Access(resources.clone()));
             builder.set_host(Access(resources.clone()));
             builder.set_access(Access(resources.clone()));
@@ -70,14 +81,14 @@ impl Front {
         Ok(Self {
             service: first_pass.build(),
             health: Health::default(),
-            setting,
+            context,
             resources,
         })
     }
 
-    /// Applies lifecycle rules and deletes condemned parts. Never returns.
+    /// Applies lifecycle rules and deletes garbage parts. Never returns.
     pub async fn keep_up(&self) {
-        upkeep::run(&self.setting).await;
+        upkeep::run(&self.context).await;
     }
 
     /// Whether this reply is to a request with a valid signature.
@@ -92,14 +103,14 @@ impl Front {
 
     pub async fn answer(&self, request: Request<Body>, link: &Link) -> Response<Body> {
         let (mut head, body) = request.into_parts();
-        if let Some(response) = self.health.answer(&head, &*self.setting.backend).await {
+        if let Some(response) = self.health.answer(&head, &*self.context.backend).await {
             return response;
         }
         let exchange = Exchange::default();
-        let mut record = Record {
+        let mut entry = LogEntry {
             resources: &self.resources,
             exchange: exchange.clone(),
-            id: format!("{:016X}", rand::random::<u64>()),
+            id: format!("{:016X}", self.context.backend.random().draw::<u64>()),
             peer: link.peer,
             method: head.method.clone(),
             started: Instant::now(),
@@ -122,7 +133,7 @@ impl Front {
             .take()
             .map_or(outcome, Err)
             .unwrap_or_else(reply::render);
-        record.error = reply::mend(&mut response, facts.operation, &record.id);
+        entry.error = reply::mend(&mut response, facts.operation, &entry.id);
         if facts.has_unread_body {
             response
                 .headers_mut()
@@ -134,10 +145,10 @@ impl Front {
         response.extensions_mut().insert(facts.ignored);
         let permit = facts.permit.take();
         drop(facts);
-        record.note(&mut response);
+        entry.note(&mut response);
         if let Some((permit, bytes)) = permit
             .zip(response.body().bytes())
-            .filter(|(_, bytes)| bytes.len() > UNLEASED_BYTES_MAX)
+            .filter(|(_, bytes)| bytes.len() > WITHOUT_PERMIT_BYTES_MAX)
         {
             let length = HeaderValue::from(bytes.len());
             response.headers_mut().insert(CONTENT_LENGTH, length);
@@ -147,7 +158,7 @@ impl Front {
     }
 }
 
-impl Record<'_> {
+impl LogEntry<'_> {
     /// Takes in the outcome, and gives it the request's id.
     fn note(&mut self, response: &mut Response<Body>) {
         self.status = Some(response.status());

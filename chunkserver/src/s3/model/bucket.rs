@@ -6,6 +6,7 @@ use super::Backend;
 use super::names::Kind;
 use super::record::{DAY, Micros, Record};
 use super::version::{Mode, Retention, Tags};
+use crate::api::{Found, Purpose};
 use crate::s3::error::Result;
 
 pub type Bucket = Record<Settings>;
@@ -60,8 +61,18 @@ pub fn chunk_key(bucket: &str) -> String {
 }
 
 pub async fn load(backend: &Backend, name: &str) -> Result<Bucket> {
-    let bucket = Bucket::read(backend, &chunk_key(name)).await?;
-    bucket.ok_or_else(|| refusal!(NoSuchBucket, "there is no bucket {name:?}"))
+    let mut lookup = backend
+        .look_up(&[&chunk_key(name)], Purpose::Describe)
+        .await?;
+    of(name, lookup.chunks.remove(0))
+}
+
+/// The bucket `name`, from what a lookup of its key has found.
+pub fn of(name: &str, found: Option<Found>) -> Result<Bucket> {
+    let found = found.ok_or_else(|| refusal!(NoSuchBucket, "there is no bucket {name:?}"))?;
+    let bucket = Bucket::of(found)?;
+    bucket.check_readable()?;
+    Ok(bucket)
 }
 
 impl Settings {

@@ -6,14 +6,15 @@ use parking_lot::Mutex;
 
 use super::Backend;
 use super::bucket::Bucket;
-use super::cursor::{Cursor, Entry, Listed, Scope, Versions};
-use super::history::{Content, History, Stored};
+use super::cursor::{Cursor, Entry, Scope};
+use super::history::{Content, History};
 use super::lifecycle::{self, Expiry, Rules, Successor};
+use super::listing::{Listed, Versions};
 use super::names::{self, Kind, ObjectName};
 use super::record::Micros;
 use super::removal::Removal;
 use super::upload::Upload;
-use super::version::Version;
+use super::version::{Stored, Version};
 use crate::Batch;
 use crate::s3::error::{Refusal, Result};
 
@@ -196,6 +197,7 @@ async fn expire_bucket(
         return Ok(());
     };
     let bucket = Bucket::of(chunk)?;
+    bucket.check_known()?;
     let rules = lifecycle::read(backend, &bucket).await?;
     let pass = Pass {
         backend,
@@ -271,7 +273,7 @@ impl Pass<'_> {
         }
         let keys = due.chunk_by(|a, b| a.1.key == b.1.key);
         join_all(Vec::from_iter(keys.map(|key| self.expire_key(key)))).await;
-        let bucket = Bucket::read(self.backend, &self.bucket.chunk_key).await?;
+        let bucket = Bucket::read(self.backend, &self.bucket.chunk.key).await?;
         match bucket.is_none_or(|bucket| self.is_of_same_rules(&bucket)) {
             true => Ok(()),
             false => Err(Refusal::race()),
@@ -279,7 +281,7 @@ impl Pass<'_> {
     }
 
     fn is_of_same_rules(&self, bucket: &Bucket) -> bool {
-        bucket.chunk_version == self.bucket.chunk_version
+        bucket.chunk.version == self.bucket.chunk.version
     }
 
     /// The old versions go first, because that frees space and may leave a marker alone.
@@ -300,10 +302,9 @@ impl Pass<'_> {
     async fn remove_older(&self, name: &ObjectName, due: &[(Expiry, Candidate)]) {
         // A version that has moved or changed since it was listed has another chunk version.
         let is_as_listed = |index: usize, history: &History, found: &Stored| {
-            let is_latest = |latest: &Stored| latest.value.id == found.value.id;
             Ok(self.is_of_same_rules(&history.bucket)
-                && found.chunk_version == due[index].1.stored.chunk_version
-                && !history.latest().is_some_and(is_latest))
+                && found.chunk.version == due[index].1.stored.chunk.version
+                && history.latest_id() != Some(&found.value.id))
         };
         let removal = Removal {
             backend: self.backend,
@@ -324,8 +325,8 @@ impl Pass<'_> {
         expiry: Expiry,
         stored: &Stored,
     ) -> Result<bool> {
-        let history = History::load(self.backend, name).await?;
-        let is_as_listed = |latest: &Stored| latest.chunk_version == stored.chunk_version;
+        let history = History::load_to_remove(self.backend, name, 1).await?;
+        let is_as_listed = |latest: &Stored| latest.chunk.version == stored.chunk.version;
         if !self.is_of_same_rules(&history.bucket) || !history.latest().is_some_and(is_as_listed) {
             return Ok(false);
         }

@@ -8,20 +8,18 @@ use serde::{Deserialize, Serialize};
 
 use super::Backend;
 use super::bucket::{self, Bucket, Versioning};
+use super::garbage;
 use super::names::{Kind, ObjectName};
-use super::parts;
 use super::record::{self, Micros, Record, holding, unchanged};
 use super::time::Now;
-use super::version::{Version, is_id};
-use crate::api::{Priority, PrivateUpload};
+use super::version::{Stored, Version, is_id};
+use crate::api::{Basis, Priority, PrivateUpload, Purpose};
 use crate::s3::error::{Refusal, Result};
-use crate::{Batch, ChunkInfo, Compose, ListOptions};
+use crate::{Batch, Compose, ListOptions};
 
 /// Beside the versions that a change destroys, it may make one of the older ones current. One more
 /// shows that some stay.
 const OLDER_SPARE: usize = 2;
-
-pub type Stored = Record<Version>;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -29,6 +27,10 @@ pub struct Head {
     /// The id of the `null` version, if that is among the older ones.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub null: Option<String>,
+    /// The id of the newest of the older versions, if that is a delete marker. It spares a listing.
+    /// A release that does not know the field leaves it out, so its absence says nothing.
+    #[serde(rename = "m", skip_serializing_if = "Option::is_none")]
+    pub marker: Option<String>,
 }
 
 pub struct History {
@@ -36,8 +38,12 @@ pub struct History {
     pub bucket: Bucket,
     pub current: Option<Stored>,
     head: Option<Record<Head>>,
-    /// The first few of the other versions, newest first.
+    /// The first few of the other versions, newest first, if they were needed.
     older: Vec<Stored>,
+    /// The id that was looked up too, and the older version that has it.
+    asked: Option<(String, Option<Stored>)>,
+    pub basis: Basis,
+    purpose: Purpose,
 }
 
 /// Where a new version's bytes come from.
@@ -48,34 +54,28 @@ pub enum Content<'a> {
     None,
 }
 
-impl Stored {
-    pub fn size(&self) -> u64 {
-        self.value
-            .parts
-            .as_ref()
-            .map_or(self.chunk_length, |parts| parts.size)
-    }
-}
-
-async fn first_chunks(backend: &Backend, prefix: String, count: usize) -> Result<Vec<ChunkInfo>> {
-    let mut options = ListOptions::new().prefix(prefix);
-    let mut chunks = Vec::new();
-    loop {
-        let page = backend
-            .list(options.clone().limit(count - chunks.len()))
-            .await?;
-        let last = page.next().map(String::from);
-        chunks.extend(page.chunks);
-        match last {
-            Some(last) if chunks.len() < count => options = options.start_after(last),
-            _ => return Ok(chunks),
-        }
-    }
-}
-
 impl History {
-    pub async fn load(backend: &Backend, name: &ObjectName) -> Result<Self> {
-        Self::load_to_remove(backend, name, 1).await
+    /// Reads enough to [add](Self::add) a version. That nearly always takes one lookup.
+    pub async fn load(backend: &Backend, name: &ObjectName, purpose: Purpose) -> Result<Self> {
+        let history = Self::look_up(backend, name, None, purpose).await?;
+        let replaces_older =
+            history.versioning() == Versioning::Suspended && history.null_id().is_some();
+        let needs_older = replaces_older || history.latest_id().is_none();
+        history
+            .with_older(backend, if needs_older { OLDER_SPARE } else { 0 })
+            .await
+    }
+
+    /// Reads enough to [find](Self::find) the version `id`, or else to name the newest.
+    pub async fn load_to_read(
+        backend: &Backend,
+        name: &ObjectName,
+        id: Option<&str>,
+        purpose: Purpose,
+    ) -> Result<Self> {
+        let history = Self::look_up(backend, name, id, purpose).await?;
+        let needs_older = id.is_none() && history.latest_id().is_none();
+        history.with_older(backend, needs_older.into()).await
     }
 
     /// Reads enough to [remove](Self::remove) any `count` versions at once.
@@ -84,46 +84,77 @@ impl History {
         name: &ObjectName,
         count: usize,
     ) -> Result<Self> {
-        retrying!(Self::read(backend, name, count + OLDER_SPARE).await)
+        let history = Self::look_up(backend, name, None, Purpose::Describe).await?;
+        history.with_older(backend, count + OLDER_SPARE).await
     }
 
-    async fn read(backend: &Backend, name: &ObjectName, older_count: usize) -> Result<Self> {
-        let mut history = Self {
+    /// Reads the bucket, the current version, the head and the older version `id` at one instant.
+    async fn look_up(
+        backend: &Backend,
+        name: &ObjectName,
+        id: Option<&str>,
+        purpose: Purpose,
+    ) -> Result<Self> {
+        let id = id.filter(|id| is_id(id));
+        let mut keys = vec![bucket::chunk_key(&name.bucket), name.current(), name.head()];
+        keys.extend(id.map(|id| name.with_id(Kind::Version, id)));
+        let keys = Vec::from_iter(keys.iter().map(String::as_str));
+        let lookup = backend.look_up(&keys, purpose).await?;
+        let mut chunks = lookup.chunks.into_iter();
+        let mut next = || chunks.next().flatten();
+        Ok(Self {
             name: name.clone(),
-            bucket: bucket::load(backend, &name.bucket).await?,
-            current: Stored::read(backend, &name.current()).await?,
-            head: None,
+            bucket: bucket::of(&name.bucket, next())?,
+            current: next().map(Record::of).transpose()?,
+            head: next().map(Record::of).transpose()?,
+            asked: id
+                .map(String::from)
+                .zip(Some(next().map(Record::of).transpose()?)),
             older: Vec::new(),
-        };
-        if history.versioning() != Versioning::Never {
-            let chunks = first_chunks(backend, history.head_key(), 1 + older_count).await?;
-            let mut chunks = chunks.into_iter();
-            history.head = chunks.next().map(Record::of).transpose()?;
-            history.older = chunks.map(Record::of).collect::<Result<_>>()?;
+            basis: lookup.basis,
+            purpose,
+        })
+    }
+
+    /// Lists the first `count` older versions. There are none without a head.
+    async fn with_older(mut self, backend: &Backend, count: usize) -> Result<Self> {
+        let mut after = self.head.as_ref().map(|head| head.chunk.key.clone());
+        while let Some(key) = after.filter(|_| self.older.len() < count) {
+            let options = ListOptions::new().prefix(self.name.head()).start_after(key);
+            let page = backend
+                .list(options.limit(count - self.older.len()))
+                .await?;
+            after = page.next().map(String::from);
+            for chunk in page.chunks {
+                self.older.push(Record::of(chunk)?);
+            }
         }
         // A version has become the current one between the two reads.
-        if history.current.is_none()
-            && history
-                .older
-                .first()
-                .is_some_and(|newest| !newest.value.is_marker)
-        {
+        let newest = self.older.first();
+        if self.current.is_none() && newest.is_some_and(|newest| !newest.value.is_marker) {
             return Err(Refusal::race());
         }
-        Ok(history)
-    }
-
-    fn head_key(&self) -> String {
-        self.name.with_id(Kind::Version, "")
+        Ok(self)
     }
 
     pub fn versioning(&self) -> Versioning {
         self.bucket.value.versioning
     }
 
-    /// The newest version, which may be a delete marker.
+    /// The id of the newest version, which may be a delete marker.
+    pub fn latest_id(&self) -> Option<&str> {
+        let latest = self.latest().map(|latest| latest.value.id.as_str());
+        latest.or_else(|| self.head.as_ref()?.value.marker.as_deref())
+    }
+
+    /// The newest version of a history that was [loaded to remove](Self::load_to_remove) some.
     pub fn latest(&self) -> Option<&Stored> {
         self.current.as_ref().or(self.older.first())
+    }
+
+    /// The id of the `null` version, if that is among the older ones.
+    pub fn null_id(&self) -> Option<&str> {
+        self.head.as_ref()?.value.null.as_deref()
     }
 
     pub fn has_only_a_marker(&self) -> bool {
@@ -145,26 +176,32 @@ impl History {
         if let Some(stored) = self.current.iter().chain(&self.older).find(is_it) {
             return Ok(Some(stored.clone()));
         }
-        let null = self
-            .head
-            .as_ref()
-            .and_then(|head| head.value.null.as_deref());
-        if let Some(id) = if id == "null" { null } else { Some(id) }
-            && let Some(stored) =
-                Stored::read(backend, &self.name.with_id(Kind::Version, id)).await?
-        {
-            return Ok(Some(stored));
+        let Some(id) = (if id == "null" {
+            self.null_id()
+        } else {
+            Some(id)
+        }) else {
+            return Ok(None);
+        };
+        if let Some((_, stored)) = self.asked.as_ref().filter(|(asked, _)| asked == id) {
+            return Ok(stored.clone());
         }
+        // A write has only the basis of the first lookup, so no other may go unconfirmed.
+        let purpose = match self.purpose {
+            Purpose::Prepare => Purpose::Describe,
+            purpose => purpose,
+        };
+        let mut again = Self::look_up(backend, &self.name, Some(id), purpose).await?;
         let guards = |history: &Self| {
             (
                 unchanged(history.current.as_ref()),
                 unchanged(history.head.as_ref()),
             )
         };
-        if guards(&Self::load(backend, &self.name).await?) != guards(self) {
-            return Err(Refusal::race());
+        match again.asked.take().and_then(|(_, stored)| stored) {
+            None if guards(&again) != guards(self) => Err(Refusal::race()),
+            stored => Ok(stored),
         }
-        Ok(None)
     }
 
     /// The version that adding another would destroy.
@@ -184,9 +221,24 @@ impl History {
         content: Content<'_>,
         batch: Batch,
     ) -> Result<Version> {
+        let change = match self.plan_to_add(backend, &mut version, batch).await {
+            // The next attempt judges by a lookup that the client may be told of.
+            Err(_) if self.purpose == Purpose::Prepare => return Err(Refusal::race()),
+            change => change?,
+        };
+        change.commit(backend, &version, content).await?;
+        Ok(version)
+    }
+
+    async fn plan_to_add(
+        &self,
+        backend: &Backend,
+        version: &mut Version,
+        batch: Batch,
+    ) -> Result<Change<'_>> {
         let now = Now::of(backend);
         let mut change = Change::new(self, batch);
-        version.stamp(now, self.latest().map(|latest| &latest.value));
+        version.stamp(now, self.latest_id(), backend.random());
         version.is_named = self.versioning() == Versioning::Enabled;
         if let Some(default) = self
             .bucket
@@ -206,14 +258,13 @@ impl History {
             change.edit(|batch| batch.priority(priority));
         }
         if let Some(current) = self.current.as_ref().filter(|_| change.keeps_current) {
-            change.add_older(&current.value, Compose::new().source(current.source()));
+            change.add_older(&current.value, Compose::new().source(current.source()?))?;
             change.keeps_current = false;
         }
         if version.is_marker && self.versioning() != Versioning::Never {
-            change.add_older(&version, holding(Compose::new(), &version));
+            change.add_older(version, holding(Compose::new(), version))?;
         }
-        change.commit(backend, &version, content).await?;
-        Ok(version)
+        Ok(change)
     }
 
     /// Waits until what was read is durable. It is a race if it has changed.
@@ -240,7 +291,7 @@ impl History {
         let next = self.older.iter().find(stays);
         match next.filter(|next| !change.keeps_current && !next.value.is_marker) {
             Some(next) => {
-                change.remove_older(next);
+                change.remove_older(next)?;
                 change
                     .commit(backend, &next.value, Content::Copy(next))
                     .await
@@ -269,6 +320,10 @@ struct Change<'a> {
 
 impl<'a> Change<'a> {
     fn new(history: &'a History, batch: Batch) -> Self {
+        let batch = match history.purpose {
+            Purpose::Prepare => batch.based_on(history.basis),
+            _ => batch,
+        };
         Self {
             history,
             batch: history.bucket.check(batch),
@@ -290,51 +345,62 @@ impl<'a> Change<'a> {
 
     /// Every way to destroy a version comes here.
     fn destroy(&mut self, stored: &Stored, now: Micros, bypasses_governance: bool) -> Result<()> {
+        stored.check_known()?;
         stored.value.check_not_locked(now, bypasses_governance)?;
         let name = &self.history.name;
-        if stored.chunk_key == name.current() {
+        if stored.chunk.key == name.current() {
             self.keeps_current = false;
         } else {
-            self.remove_older(stored);
+            self.remove_older(stored)?;
         }
         if let Some(parts) = &stored.value.parts
             && !self.garbage.contains(&parts.id)
         {
-            self.edit(|batch| parts::condemn(batch, name, &parts.id));
+            self.edit(|batch| garbage::mark(batch, name, &parts.id));
             self.garbage.push(parts.id.clone());
         }
         Ok(())
     }
 
-    fn add_older(&mut self, version: &Version, compose: Compose) {
+    fn add_older(&mut self, version: &Version, compose: Compose) -> Result<()> {
+        self.history.head.iter().try_for_each(Record::check_known)?;
         let key = self.history.name.with_id(Kind::Version, &version.id);
         self.edit(|batch| batch.compose(key, compose));
         self.has_added = true;
         if !version.is_named {
             self.head.null = Some(version.id.clone());
         }
+        self.head.marker = version.is_marker.then(|| version.id.clone());
+        Ok(())
     }
 
-    fn remove_older(&mut self, stored: &Stored) {
-        self.edit(|batch| stored.delete(batch));
+    fn remove_older(&mut self, stored: &Stored) -> Result<()> {
+        self.history.head.iter().try_for_each(Record::check_known)?;
+        self.batch = stored.delete(std::mem::take(&mut self.batch))?;
         self.head.null.take_if(|id| *id == stored.value.id);
         self.removed.push(stored.value.id.clone());
+        Ok(())
     }
 
     /// `version` becomes the current one, unless there is no `content`.
     async fn commit(
-        self,
+        mut self,
         backend: &Backend,
         version: &Version,
         content: Content<'_>,
     ) -> Result<()> {
-        let (history, batch) = (self.history, self.batch);
-        let (head_key, head_condition) = (history.head_key(), unchanged(history.head.as_ref()));
-        let has_older = self.has_added
-            || history
-                .older
-                .iter()
-                .any(|older| !self.removed.contains(&older.value.id));
+        let history = self.history;
+        let batch = self.batch;
+        let head_key = history.name.head();
+        let head_condition = unchanged(history.head.as_ref());
+        let stays = |older: &&Stored| !self.removed.contains(&older.value.id);
+        let newest = history.older.iter().find(stays).map(|older| &older.value);
+        let has_older = self.has_added || newest.is_some();
+        if !self.has_added {
+            self.head.marker = newest
+                .filter(|newest| newest.is_marker)
+                .map(|marker| marker.id.clone());
+        }
         let batch = match (self.has_added || !self.removed.is_empty(), has_older) {
             (false, _) => batch.check(head_key, head_condition),
             (true, false) => batch.delete(head_key, head_condition),
@@ -343,7 +409,8 @@ impl<'a> Change<'a> {
                 holding(Compose::new().condition(head_condition), &self.head),
             ),
         };
-        let (key, condition) = (history.name.current(), unchanged(history.current.as_ref()));
+        let key = history.name.current();
+        let condition = unchanged(history.current.as_ref());
         match content {
             Content::Upload(upload) => {
                 upload
@@ -355,7 +422,7 @@ impl<'a> Change<'a> {
                     .await?;
             }
             Content::Copy(source) => {
-                let copy = Compose::new().source(source.source()).condition(condition);
+                let copy = Compose::new().source(source.source()?).condition(condition);
                 backend
                     .batch(batch.compose(key, holding(copy, version)))
                     .await?;
@@ -365,7 +432,7 @@ impl<'a> Change<'a> {
             }
             Content::None => drop(backend.batch(batch.delete(key, condition)).await?),
         }
-        parts::collect_many_soon(backend, &history.name, &self.garbage).await;
+        garbage::collect_soon(backend, &history.name, &self.garbage).await;
         Ok(())
     }
 }

@@ -5,10 +5,9 @@ use s3s::xml::{self, Deserialize, Serialize};
 
 use super::Backend;
 use super::bucket::Bucket;
-use super::history::Stored;
 use super::record::{DAY, Micros, micros_of};
 use super::upload;
-use super::version::Version;
+use super::version::{Stored, Version};
 use crate::GetOptions;
 use crate::s3::error::Result;
 
@@ -22,13 +21,14 @@ pub fn encode(rules: Vec<LifecycleRule>) -> Vec<u8> {
 }
 
 pub async fn read(backend: &Backend, bucket: &Bucket) -> Result<Vec<LifecycleRule>> {
-    if bucket.chunk_length == 0 {
+    if bucket.chunk.length == 0 {
         return Ok(Vec::new());
     }
+    bucket.check_readable()?;
     let bytes = backend
         .get(
-            &bucket.chunk_key,
-            GetOptions::new().if_version(bucket.chunk_version),
+            &bucket.chunk.key,
+            GetOptions::new().if_version(bucket.chunk.version),
         )
         .await?;
     let decoded = BucketLifecycleConfiguration::deserialize(&mut xml::Deserializer::new(&bytes));
@@ -180,7 +180,7 @@ impl<'a> Rules<'a> {
     pub fn is_overdue(&self, bucket: &Bucket, key: &str, stored: &Stored, now: Micros) -> bool {
         let due = self.first_expiry(key, &stored.value, stored.size());
         let marker = due.map(|(due, _)| Successor {
-            created: (due.max(bucket.chunk_modified).max(stored.chunk_modified)).saturating_add(1),
+            created: (due.max(bucket.changed()).max(stored.changed())).saturating_add(1),
             newer_noncurrent: 0,
         });
         marker.is_some()

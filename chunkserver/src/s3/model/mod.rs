@@ -6,8 +6,10 @@
 pub mod bucket;
 pub mod cursor;
 pub mod expiry;
+pub mod garbage;
 pub mod history;
 pub mod lifecycle;
+pub mod listing;
 pub mod names;
 pub mod parts;
 pub mod reading;

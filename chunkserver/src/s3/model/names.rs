@@ -91,7 +91,8 @@ pub(in crate::s3) fn without_id(text: &str) -> &str {
 
 impl ObjectName {
     pub fn new(bucket: impl Into<String>, key: impl Into<String>) -> Result<Self> {
-        let (bucket, key) = (bucket.into(), key.into());
+        let bucket = bucket.into();
+        let key = key.into();
         require!(
             key.len() <= KEY_BYTES_MAX,
             KeyTooLongError,
@@ -112,6 +113,11 @@ impl ObjectName {
 
     pub fn with_id(&self, kind: Kind, id: &str) -> String {
         kind.prefix_in(&self.bucket) + &with_id(&self.key, id)
+    }
+
+    /// The key of the head, which the keys of the older versions start with.
+    pub fn head(&self) -> String {
+        self.with_id(Kind::Version, "")
     }
 
     /// What the keys of the parts of the upload `id` start with.

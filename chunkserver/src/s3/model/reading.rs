@@ -8,10 +8,11 @@ use bytes::Bytes;
 use futures::TryStreamExt;
 
 use super::Backend;
-use super::history::{History, Stored};
+use super::history::History;
 use super::names::{ObjectName, describe};
 use super::parts::PartList;
-use crate::api::{Hold, Private};
+use super::version::Stored;
+use crate::api::{Found, Hold, Private, Purpose};
 use crate::s3::error::Result;
 use crate::{ChunkDownload, Error, ErrorKind, GetOptions, Source};
 
@@ -31,15 +32,16 @@ struct Span {
     key: String,
     range: Range<u64>,
     /// Absent for a part, which never changes.
-    version: Option<crate::Version>,
+    found: Option<Found>,
 }
 
 impl Opened {
     /// It is a race if the version has moved or gone.
     pub async fn new(backend: &Backend, name: &ObjectName, stored: Stored) -> Result<Self> {
+        stored.check_readable()?;
         let mut parts = None;
         if let Some(id) = stored.value.parts.as_ref().map(|parts| parts.id.clone()) {
-            // If the list is still there after this, the parts were not condemned before it.
+            // If the list is still there after this, the parts were not garbage before it.
             let hold = backend.hold(&name.parts(&id)).await?;
             parts = Some((id, PartList::read(backend, &stored).await?, hold));
         }
@@ -63,46 +65,36 @@ impl Opened {
 
     fn spans(&self, range: Range<u64>) -> Box<dyn Iterator<Item = Span> + Send> {
         let Some((id, _, hold)) = &self.parts else {
-            let (key, version) = (
-                self.stored.chunk_key.clone(),
-                Some(self.stored.chunk_version),
-            );
-            return Box::new(
-                [Span {
-                    key,
-                    range,
-                    version,
-                }]
-                .into_iter(),
-            );
+            let key = self.stored.chunk.key.clone();
+            let found = Some(self.stored.found());
+            return Box::new(std::iter::once(Span { key, range, found }));
         };
-        let (name, id, hold, mut end) = (self.name.clone(), id.clone(), hold.clone(), 0);
+        let name = self.name.clone();
+        let id = id.clone();
+        let hold = hold.clone();
+        let mut end = 0;
         Box::new(self.parts().filter_map(move |(number, size)| {
-            let (_hold, start) = (&hold, end);
+            let _hold = &hold;
+            let start = end;
             end += size;
             let range = range.start.clamp(start, end) - start..range.end.clamp(start, end) - start;
             (!range.is_empty()).then(|| Span {
                 key: name.part(&id, number),
                 range,
-                version: None,
+                found: None,
             })
         }))
     }
 
     /// What a compose takes to make a chunk of `range`.
     pub fn sources(&self, range: Range<u64>) -> impl Iterator<Item = Source> + use<> {
-        self.spans(range).map(
-            |Span {
-                 key,
-                 range,
-                 version,
-             }| {
-                let source = Source::new(key)
-                    .offset(range.start)
-                    .length(range.end - range.start);
-                version.into_iter().fold(source, Source::if_version)
-            },
-        )
+        self.spans(range).map(|Span { key, range, found }| {
+            let source = Source::new(key)
+                .offset(range.start)
+                .length(range.end - range.start);
+            let version = found.map(|found| found.info.version);
+            version.into_iter().fold(source, Source::if_version)
+        })
     }
 
     /// It is a race if the version was put whole, and has moved or gone.
@@ -131,16 +123,15 @@ pub struct Reading {
 }
 
 async fn open(backend: &Backend, span: &Span) -> crate::Result<Box<dyn ChunkDownload>> {
+    if let Some(found) = &span.found {
+        return found.download(backend, span.range.clone()).await;
+    }
     let options = GetOptions::new()
         .offset(span.range.start)
         .length(span.range.end - span.range.start);
-    let options = span
-        .version
-        .into_iter()
-        .fold(options, GetOptions::if_version);
     match backend.get_stream(&span.key, options).await {
         // Parts are held, so trying again would not help.
-        Err(error) if error.kind() == ErrorKind::NotFound && span.version.is_none() => {
+        Err(error) if error.kind() == ErrorKind::NotFound => {
             let message = format!(
                 "the part {} is lost; put the object again, or delete it",
                 describe(&span.key)
@@ -181,11 +172,17 @@ impl Reading {
                     if error.kind() == ErrorKind::Aborted
                         && !std::mem::replace(&mut was_aborted, true) =>
                 {
-                    if span.version.is_some() {
+                    if span.found.is_some() {
                         // The version may have moved to another chunk meanwhile.
-                        let history = History::load(&*self.backend, &self.name).await?;
+                        let history = History::load_to_read(
+                            &*self.backend,
+                            &self.name,
+                            Some(&self.id),
+                            Purpose::Download,
+                        )
+                        .await?;
                         let stored = history.find(&*self.backend, &self.id).await?.ok_or(error)?;
-                        (span.key, span.version) = (stored.chunk_key, Some(stored.chunk_version));
+                        span.found = Some(stored.found());
                     }
                     *download = open(&*self.backend, span).await?;
                 }

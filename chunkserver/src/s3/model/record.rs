@@ -1,16 +1,26 @@
 //! A value that is kept as JSON in one attribute of a chunk, and the time that such values hold.
+//!
+//! Each record has a format version, which also covers the bytes of its chunk. A release that only
+//! adds a field keeps the version: older ones then serve the record, and refuse to change it. One
+//! that changes what a field or the bytes mean raises it: older ones then only describe the record.
+
+use std::sync::Arc;
 
 use s3s::dto::Timestamp;
-use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
 use time::OffsetDateTime;
 
 use super::Backend;
 use super::names::describe;
+use crate::api::{Found, Location};
 use crate::s3::error::Result;
 use crate::{Attributes, Batch, ChunkInfo, Compose, Condition, ErrorKind, PutOptions, Source};
 
 const ATTRIBUTE: &str = "s3";
+/// The format version that this release writes. A record that has none is of version 1.
+const FORMAT_VERSION: u32 = 1;
 
 /// Microseconds since 1970.
 pub type Micros = i64;
@@ -32,30 +42,87 @@ pub fn timestamp(micros: Micros) -> Timestamp {
     time.unwrap_or(OffsetDateTime::UNIX_EPOCH).into()
 }
 
-/// A value, and the version of the chunk that it was read from.
-#[derive(Clone, Debug)]
+/// A value, and the chunk that it was read from.
+#[derive(Clone)]
 pub struct Record<T> {
     pub value: T,
-    pub chunk_key: String,
-    pub chunk_version: crate::Version,
-    pub chunk_length: u64,
-    pub chunk_modified: Micros,
+    pub chunk: ChunkInfo,
+    location: Option<Arc<dyn Location>>,
 }
 
 fn encode(value: &impl Serialize) -> String {
-    serde_json::to_string(value).expect("the records have only text as keys")
+    #[derive(Serialize)]
+    struct Versioned<T> {
+        #[serde(rename = "_")]
+        version: u32,
+        #[serde(flatten)]
+        value: T,
+    }
+    let version = FORMAT_VERSION;
+    serde_json::to_string(&Versioned { version, value }).expect("a record has only text as keys")
 }
 
-/// The value that a chunk holds.
-pub fn decode<T: DeserializeOwned>(chunk: &ChunkInfo) -> Result<T> {
-    let text = chunk.attributes.get(ATTRIBUTE).map_or("", String::as_str);
-    serde_json::from_str(text).map_err(|error| {
-        let name = describe(&chunk.key);
+fn text_of(chunk: &ChunkInfo) -> &str {
+    chunk.attributes.get(ATTRIBUTE).map_or("", String::as_str)
+}
+
+fn parse<T: DeserializeOwned>(chunk: &ChunkInfo) -> Result<T> {
+    serde_json::from_str(text_of(chunk)).map_err(|error| {
         refusal!(
             InternalError,
-            "the record of {name} cannot be read: {error}"
+            "the record of {} cannot be read: {error}; if a newer release has written it, upgrade \
+             this server",
+            describe(&chunk.key)
         )
     })
+}
+
+fn check_format(chunk: &ChunkInfo) -> Result<()> {
+    #[derive(Deserialize)]
+    struct Format {
+        #[serde(rename = "_", default)]
+        version: u32,
+    }
+    let Format { version } = parse(chunk)?;
+    require!(
+        version <= FORMAT_VERSION,
+        InternalError,
+        "the record of {} has format version {version}, and this release knows only up to \
+         {FORMAT_VERSION}; upgrade this server",
+        describe(&chunk.key)
+    );
+    Ok(())
+}
+
+/// The name of a field, at any depth, that `stored` has and `kept` lacks.
+fn dropped_field<'a>(stored: &'a Value, kept: &Value) -> Option<&'a str> {
+    let mut fields = stored.as_object()?.iter();
+    fields.find_map(|(name, value)| match kept.get(name) {
+        Some(kept) => dropped_field(value, kept),
+        None => Some(name.as_str()),
+    })
+}
+
+/// The value that a chunk holds, if this release knows all of it and so may change or delete it.
+pub fn decode<T: Serialize + DeserializeOwned>(chunk: &ChunkInfo) -> Result<T> {
+    let value = parse(chunk)?;
+    let kept = encode(&value);
+    if kept == text_of(chunk) && chunk.attributes.len() == 1 {
+        return Ok(value);
+    }
+    check_format(chunk)?;
+    let stored = parse(chunk)?;
+    let kept = serde_json::from_str(&kept).expect("it was just encoded");
+    let mut names = chunk.attributes.keys().map(String::as_str);
+    match dropped_field(&stored, &kept).or(names.find(|name| *name != ATTRIBUTE)) {
+        None => Ok(value),
+        Some(field) => Err(refusal!(
+            InternalError,
+            "the record of {} has the field {field:?} of a newer release; upgrade this server to \
+             change or delete it",
+            describe(&chunk.key)
+        )),
+    }
 }
 
 /// The attributes of a chunk that holds `value`.
@@ -79,32 +146,40 @@ pub fn unchanged<T>(found: Option<&Record<T>>) -> Condition {
 
 impl<T> Record<T> {
     pub fn condition(&self) -> Condition {
-        Condition::IfVersion(self.chunk_version)
-    }
-
-    /// This very version of the chunk.
-    pub fn source(&self) -> Source {
-        Source::new(&self.chunk_key).if_version(self.chunk_version)
+        Condition::IfVersion(self.chunk.version)
     }
 
     /// Adds to a batch the condition that the chunk has not changed.
     pub fn check(&self, batch: Batch) -> Batch {
-        batch.check(&self.chunk_key, self.condition())
+        batch.check(&self.chunk.key, self.condition())
     }
 
-    pub fn delete(&self, batch: Batch) -> Batch {
-        batch.delete(&self.chunk_key, self.condition())
+    /// When the chunk last changed.
+    pub fn changed(&self) -> Micros {
+        micros_of(self.chunk.modified.into())
+    }
+
+    /// What downloads this very version of the chunk.
+    pub fn found(&self) -> Found {
+        Found {
+            info: self.chunk.clone(),
+            location: self.location.clone(),
+        }
+    }
+
+    /// Fails if the record's fields or bytes may mean something that this release does not know.
+    pub fn check_readable(&self) -> Result<()> {
+        check_format(&self.chunk)
     }
 }
 
 impl<T: Serialize + DeserializeOwned> Record<T> {
-    pub fn of(chunk: ChunkInfo) -> Result<Self> {
+    pub fn of(chunk: impl Into<Found>) -> Result<Self> {
+        let Found { info, location } = chunk.into();
         Ok(Self {
-            value: decode(&chunk)?,
-            chunk_key: chunk.key,
-            chunk_version: chunk.version,
-            chunk_length: chunk.length,
-            chunk_modified: micros_of(chunk.modified.into()),
+            value: parse(&info)?,
+            chunk: info,
+            location,
         })
     }
 
@@ -115,11 +190,25 @@ impl<T: Serialize + DeserializeOwned> Record<T> {
         }
     }
 
+    /// Fails unless this release knows all of the record, and so may change or delete it.
+    pub fn check_known(&self) -> Result<()> {
+        decode::<T>(&self.chunk).map(drop)
+    }
+
+    /// This very version of the chunk, to make another record of.
+    pub fn source(&self) -> Result<Source> {
+        self.check_known()?;
+        Ok(Source::new(&self.chunk.key).if_version(self.chunk.version))
+    }
+
     /// Adds to a batch that the chunk gets the present value, and keeps its bytes.
-    pub fn save(&self, batch: Batch) -> Batch {
-        batch.compose(
-            &self.chunk_key,
-            holding(Compose::new().source(self.source()), &self.value),
-        )
+    pub fn save(&self, batch: Batch) -> Result<Batch> {
+        let compose = Compose::new().source(self.source()?);
+        Ok(batch.compose(&self.chunk.key, holding(compose, &self.value)))
+    }
+
+    pub fn delete(&self, batch: Batch) -> Result<Batch> {
+        self.check_known()?;
+        Ok(batch.delete(&self.chunk.key, self.condition()))
     }
 }

@@ -3,10 +3,10 @@
 use s3s::{S3Error, S3ErrorCode};
 
 use super::Backend;
-use super::history::{History, Stored};
+use super::history::History;
 use super::names::ObjectName;
 use super::record::Micros;
-use super::version::Version;
+use super::version::{Stored, Version};
 use crate::s3::error::{Refusal, Result};
 
 /// Each version takes up to two of the 1,000 operations of a batch.
@@ -103,6 +103,7 @@ impl Removal<'_> {
         if is_repeated || !(self.judge)(index, history, &stored)? {
             return Ok(None);
         }
+        stored.check_known()?;
         let version = stored.value.clone();
         version.check_not_locked(self.now, self.bypasses_governance)?;
         chosen.push(stored);

@@ -9,11 +9,12 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::names::{Kind, ObjectName};
-use super::record::{Micros, Record};
+use super::parts::PartDigests;
+use super::record::{Micros, Record, decode};
 use super::version::{Version, is_id, order_of};
-use super::{Backend, bucket, parts};
+use super::{Backend, bucket, garbage};
 use crate::Batch;
-use crate::api::Priority;
+use crate::api::{Priority, Purpose};
 use crate::s3::checksum::Algorithm;
 use crate::s3::error::Result;
 
@@ -38,25 +39,43 @@ pub fn initiated(id: &str) -> Micros {
     order_of(id) as Micros
 }
 
-pub async fn load(backend: &Backend, name: &ObjectName, id: &str) -> Result<Upload> {
-    if is_id(id)
-        && let Some(upload) = Upload::read(backend, &name.with_id(Kind::Upload, id)).await?
-    {
-        return Ok(upload);
+/// With the number of a `part`, it also checks that this release may replace that part.
+pub async fn load(
+    backend: &Backend,
+    name: &ObjectName,
+    id: &str,
+    part: Option<u32>,
+) -> Result<Upload> {
+    let mut keys = vec![bucket::chunk_key(&name.bucket)];
+    if is_id(id) {
+        keys.push(name.with_id(Kind::Upload, id));
+        keys.extend(part.map(|number| name.part(id, number)));
     }
-    bucket::load(backend, &name.bucket).await?;
-    Err(refusal!(
-        NoSuchUpload,
-        "there is no such upload; it may have been completed or aborted"
-    ))
+    let keys = Vec::from_iter(keys.iter().map(String::as_str));
+    let mut chunks = backend
+        .look_up(&keys, Purpose::Describe)
+        .await?
+        .chunks
+        .into_iter();
+    bucket::of(&name.bucket, chunks.next().flatten())?;
+    let upload = Upload::of(chunks.next().flatten().ok_or_else(|| {
+        refusal!(
+            NoSuchUpload,
+            "there is no such upload; it may have been completed or aborted"
+        )
+    })?)?;
+    if let Some(part) = chunks.next().flatten() {
+        decode::<PartDigests>(&part.info)?;
+    }
+    Ok(upload)
 }
 
 impl Upload {
     /// What a part commits with.
-    pub fn part_batch(mut self) -> Batch {
+    pub fn part_batch(mut self) -> Result<Batch> {
         match std::mem::take(&mut self.value.is_frozen) {
             true => self.save(Batch::new()),
-            false => self.check(Batch::new()),
+            false => Ok(self.check(Batch::new())),
         }
     }
 
@@ -69,16 +88,16 @@ impl Upload {
 
     /// Gives the record a new version, together with the deletes of `batch`.
     pub async fn rewrite(&mut self, backend: &Backend, batch: Batch) -> Result<()> {
-        self.chunk_version = backend.batch(self.save(batch)).await?[0].version;
+        self.chunk = backend.batch(self.save(batch)?).await?.remove(0);
         Ok(())
     }
 
     /// Ends the upload, together with the operations of `batch`, and deletes its parts.
     pub async fn abort(&self, backend: &Backend, batch: Batch) -> Result<()> {
-        let (_, name, id) = ObjectName::parse(&self.chunk_key).expect("the key of an upload");
-        let batch = parts::condemn(self.delete(batch), &name, &id);
+        let (_, name, id) = ObjectName::parse(&self.chunk.key).expect("the key of an upload");
+        let batch = garbage::mark(self.delete(batch)?, &name, &id);
         backend.batch(batch.priority(Priority::Freeing)).await?;
-        parts::collect_soon(backend, &name, &id).await;
+        garbage::collect_soon(backend, &name, &[id]).await;
         Ok(())
     }
 }

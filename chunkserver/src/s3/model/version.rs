@@ -6,11 +6,13 @@ use std::ops::Not;
 use s3s::dto::{ETag, Timestamp};
 use serde::{Deserialize, Serialize};
 
-use super::record::{DAY, Micros, SECOND, timestamp};
+use super::record::{DAY, Micros, Record, SECOND, timestamp};
 use super::time::Now;
+use crate::runtime::random::Random;
 use crate::s3::checksum::Checksum;
 use crate::s3::error::Result;
 
+pub type Stored = Record<Version>;
 pub type Tags = BTreeMap<String, String>;
 
 /// Every object's is in the index, so the names are short and defaults are left out.
@@ -68,8 +70,8 @@ pub struct Retention {
 }
 
 /// An id that sorts by `order`, and is never made twice.
-pub fn new_id(order: u64) -> String {
-    format!("{order:016x}{:08x}", rand::random::<u32>())
+pub fn new_id(order: u64, random: &Random) -> String {
+    format!("{order:016x}{:08x}", random.draw::<u32>())
 }
 
 pub fn is_id(text: &str) -> bool {
@@ -104,6 +106,15 @@ impl Retention {
     }
 }
 
+impl Stored {
+    pub fn size(&self) -> u64 {
+        self.value
+            .parts
+            .as_ref()
+            .map_or(self.chunk.length, |parts| parts.size)
+    }
+}
+
 impl Version {
     pub fn marker() -> Self {
         Self {
@@ -112,11 +123,11 @@ impl Version {
         }
     }
 
-    /// Dates it, and gives it an id that makes it newer than `newest`, whatever that one's date.
-    pub fn stamp(&mut self, now: Now, newest: Option<&Self>) {
-        let after_newest = newest.map_or(0, |newest| newest.time_in_id() + 1);
+    /// Dates it, and gives it an id that makes it newer than the id `newest`, whatever its date.
+    pub fn stamp(&mut self, now: Now, newest: Option<&str>, random: &Random) {
+        let after_newest = newest.map_or(0, |newest| !order_of(newest) as Micros + 1);
         let time_in_id = now.later.max(after_newest);
-        self.id = new_id(!(time_in_id as u64));
+        self.id = new_id(!(time_in_id as u64), random);
         self.modified = Some(now.shown).filter(|shown| shown / SECOND != time_in_id / SECOND);
     }
 

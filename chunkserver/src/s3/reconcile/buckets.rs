@@ -6,6 +6,7 @@ use super::put;
 use super::scan::{Object, records};
 use super::versions::Kept;
 use crate::api::index::{Content, Index, Repairs, Writes};
+use crate::s3::error::Refusal;
 use crate::s3::model::bucket::{self, Settings, Versioning};
 use crate::s3::model::names::Kind;
 use crate::s3::model::record::{decode, micros_of};
@@ -74,7 +75,9 @@ impl Buckets {
             let chunk = record.chunk;
             let name = &chunk.key[Kind::Bucket.prefix().len()..];
             let contents = self.0.remove(name);
-            let Ok(mut settings) = decode::<Settings>(&chunk) else {
+            let warn =
+                |error: &Refusal| tracing::warn!(%error, "an S3 bucket's record is left as it is");
+            let Ok(mut settings) = decode::<Settings>(&chunk).inspect_err(warn) else {
                 continue;
             };
             let was_unfit = contents.is_some_and(|c| c.fit(&mut settings, Some(chunk.version)));

@@ -39,10 +39,11 @@ async fn repair_object(
     writes: Writes,
     buckets: &mut Buckets,
 ) -> Result<Vec<Repair>> {
+    object.check_known()?;
     let mut changes = Vec::new();
     let mut kept = versions::choose(object)?;
     let has_upload = uploads::repair(index, object, &mut kept, writes, &mut changes).await?;
-    versions::repair(object, &kept, &mut changes);
+    versions::repair(object, &kept, &mut changes)?;
     buckets.note(object, &kept, has_upload);
     Ok(changes)
 }

@@ -3,7 +3,13 @@
 use std::iter::Peekable;
 
 use crate::api::index::{Index, Indexed};
+use crate::s3::error::Result;
+use crate::s3::model::garbage;
+use crate::s3::model::history::Head;
 use crate::s3::model::names::{self, Kind, ObjectName};
+use crate::s3::model::parts::PartDigests;
+use crate::s3::model::record::decode;
+use crate::s3::model::upload::UploadState;
 
 /// All records of one key of a bucket. Each list is in the order of its chunks' keys.
 pub(super) struct Object {
@@ -14,6 +20,29 @@ pub(super) struct Object {
     pub uploads: Vec<Indexed>,
     pub garbage: Vec<Indexed>,
     pub parts: Vec<Indexed>,
+}
+
+impl Object {
+    /// Fails if a record cannot be read, or is of a newer release. It may then name any other.
+    /// The versions are checked when they are decoded.
+    pub fn check_known(&self) -> Result<()> {
+        self.head
+            .iter()
+            .try_for_each(|head| decode::<Head>(&head.chunk).map(drop))?;
+        let uploads = self
+            .uploads
+            .iter()
+            .map(|upload| decode::<UploadState>(&upload.chunk).map(drop));
+        let parts = self
+            .parts
+            .iter()
+            .map(|part| decode::<PartDigests>(&part.chunk).map(drop));
+        let garbage = self
+            .garbage
+            .iter()
+            .map(|record| garbage::check_known(&record.chunk));
+        uploads.chain(parts).chain(garbage).collect()
+    }
 }
 
 /// The id in a record's key. A head and a current version have an empty one.

@@ -111,7 +111,8 @@ async fn report_losses(
     if version.record.is_lost || make_up(version, parts.values().copied())? {
         return Ok(Vec::new());
     }
-    let (mut found, mut missing) = (Vec::new(), Vec::new());
+    let mut found = Vec::new();
+    let mut missing = Vec::new();
     if !parts.is_empty() {
         let Ok(bytes) = index.read(&list_chunk.key).await else {
             return Ok(Vec::new());

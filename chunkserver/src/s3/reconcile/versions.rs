@@ -115,7 +115,7 @@ fn keep_one_null(kept: &mut Vec<Kept>) {
 }
 
 /// Puts each kept version under its key, removes all others, and makes the head fit.
-pub(super) fn repair(object: &Object, kept: &[Kept], changes: &mut Vec<Repair>) {
+pub(super) fn repair(object: &Object, kept: &[Kept], changes: &mut Vec<Repair>) -> Result<()> {
     let name = &object.name;
     let mut keys = BTreeSet::new();
     for version in kept {
@@ -134,10 +134,14 @@ pub(super) fn repair(object: &Object, kept: &[Kept], changes: &mut Vec<Repair>) 
         let null = older.find(|version| !version.value.is_named);
         let head = Head {
             null: null.map(|version| version.value.id.clone()),
+            marker: first.value.is_marker.then(|| first.value.id.clone()),
         };
-        let key = name.with_id(Kind::Version, "");
-        let found = (object.head.as_ref()).and_then(|found| decode::<Head>(&found.chunk).ok());
-        if found.is_none_or(|found| found.null != head.null) {
+        let key = name.head();
+        let found = object.head.as_ref().map(|found| decode(&found.chunk));
+        let fits = |found: Head| {
+            found.null == head.null && (found.marker.is_none() || found.marker == head.marker)
+        };
+        if !found.transpose()?.is_some_and(fits) {
             let source = &first.record.chunk.key;
             changes.push(put(key.clone(), &head, source, Content::Empty));
         }
@@ -148,4 +152,5 @@ pub(super) fn repair(object: &Object, kept: &[Kept], changes: &mut Vec<Repair>) 
         .chain(&object.older);
     let spare = records.filter(|record| !keys.contains(&record.chunk.key));
     changes.extend(spare.map(|record| Repair::Remove(record.chunk.key.clone())));
+    Ok(())
 }

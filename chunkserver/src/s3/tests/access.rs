@@ -75,7 +75,9 @@ async fn each_call_refuses_a_bad_signature_a_low_role_and_a_foreign_bucket() {
             .eq(OPERATIONS.iter().map(|known| known.0))
     );
     for call in calls {
-        let (name, role, line) = (call[0], call[1], call[2]);
+        let name = call[0];
+        let role = call[1];
+        let line = call[2];
         let request = || {
             if name.contains("Copy") {
                 copying(rig.call(line), "box/a")

@@ -165,7 +165,8 @@ async fn a_body_that_ends_early_or_stalls_changes_nothing() {
 /// Signs the chunks of [`TEXT`], and then changes what is sent.
 fn in_signed_chunks<'a>(put: Request<'a>, change: impl Fn(&str) -> String) -> Request<'a> {
     let wire = |put: &Request<'_>| {
-        let (mut signature, mut wire) = (put.signature(), String::new());
+        let mut signature = put.signature();
+        let mut wire = String::new();
         for chunk in [&TEXT[..4], &TEXT[4..], ""] {
             signature = put.sign(
                 "-PAYLOAD",

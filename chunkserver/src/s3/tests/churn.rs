@@ -10,7 +10,7 @@ use super::rig::{Rig, pattern};
 use crate::PutOptions;
 use crate::device::sim::SimSpec;
 use crate::s3::describe;
-use crate::s3::model::parts::collect_all;
+use crate::s3::model::garbage::collect_all;
 
 const ROUNDS: usize = 70;
 const KEYS: usize = 12;

@@ -42,7 +42,7 @@ async fn a_change_happens_whole_or_not_at_all_and_leaks_nothing() {
                 let has_ended = rig.rack.is_powered();
                 assert!(is_acknowledged || !has_ended, "{line}");
                 let rig = rig.restart().await;
-                crate::s3::model::parts::collect_all(&*rig.backend)
+                crate::s3::model::garbage::collect_all(&*rig.backend)
                     .await
                     .unwrap();
                 let reply = rig.call("GET /box/a").await;

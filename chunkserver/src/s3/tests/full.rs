@@ -11,8 +11,8 @@ use super::damage::{ABORT, EXPIRE, EXPIRE_OLD, legal_hold};
 use super::rig::{MIB, Rig, pattern};
 use crate::device::sim::SimSpec;
 use crate::s3::model::expiry::{count_due, expire_all};
+use crate::s3::model::garbage::collect_all;
 use crate::s3::model::names::{Kind, ObjectName};
-use crate::s3::model::parts::collect_all;
 use crate::s3::model::record::{DAY, now};
 use crate::{Chunks, Compose, ErrorKind, Health, PutOptions, StoreOptions};
 
@@ -89,7 +89,9 @@ async fn in_a_full_pool_an_object_without_its_marker_goes_when_it_would_have_wit
                 .all("Key")
                 .join(" ")
         };
-        let (marked, gone, all) = (now() + 2 * DAY, now() + 4 * DAY, versions().await);
+        let marked = now() + 2 * DAY;
+        let gone = now() + 4 * DAY;
+        let all = versions().await;
         expire_all(&*rig.backend, marked).await.unwrap_err();
         assert_eq!(versions().await, all);
         let due = count_due(&*rig.backend, marked, gone, &|_| false).await;

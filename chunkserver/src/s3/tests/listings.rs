@@ -17,7 +17,9 @@ use crate::{Batch, Compose};
 
 /// The keys and the common prefixes of all pages, and the ids of their versions.
 async fn list(rig: &Rig, query: &str) -> (BTreeSet<String>, Vec<String>) {
-    let (mut names, mut ids, mut next) = (BTreeSet::new(), Vec::new(), String::new());
+    let mut names = BTreeSet::new();
+    let mut ids = Vec::new();
+    let mut next = String::new();
     loop {
         let page = rig.call(&format!("GET /box?{query}{next}")).await.ok();
         for prefix in page.all("CommonPrefixes") {
@@ -47,7 +49,8 @@ async fn list(rig: &Rig, query: &str) -> (BTreeSet<String>, Vec<String>) {
 #[tokio::test(start_paused = true)]
 async fn listings_of_any_page_size_agree_with_a_model_of_the_versions() {
     const KEYS: [&str; 7] = ["a", "a-", "a/", "a/b", "a/b/c", "a0", "b/c"];
-    let (rig, mut random) = (Rig::new().await, Xoshiro256PlusPlus::seed_from_u64(1));
+    let rig = Rig::new().await;
+    let mut random = Xoshiro256PlusPlus::seed_from_u64(1);
     // Each key's versions, the newest last: the id, and the body unless it is a delete marker.
     let mut model = BTreeMap::<&str, Vec<(String, Option<String>)>>::new();
     for step in 0..300 {
@@ -89,7 +92,8 @@ async fn listings_of_any_page_size_agree_with_a_model_of_the_versions() {
             expected.map(Into::into)
         );
 
-        let (delimiter, size) = (["", "/"][step % 2], 1 + step % 3);
+        let delimiter = ["", "/"][step % 2];
+        let size = 1 + step % 3;
         let name = |key: &str| {
             key.find('/')
                 .filter(|_| step % 2 == 1)
@@ -134,7 +138,7 @@ async fn fill(rig: &Rig, prefix: &str, count: usize, are_deleted: bool) {
             is_named: true,
             ..Version::default()
         };
-        version.stamp(Now::of(&*rig.backend), None);
+        version.stamp(Now::of(&*rig.backend), None, rig.backend.random());
         if !are_deleted {
             return batch.compose(name.current(), holding(Compose::new(), &version));
         }
@@ -142,7 +146,11 @@ async fn fill(rig: &Rig, prefix: &str, count: usize, are_deleted: bool) {
             is_named: true,
             ..Version::marker()
         };
-        marker.stamp(Now::of(&*rig.backend), Some(&version));
+        marker.stamp(
+            Now::of(&*rig.backend),
+            Some(&version.id),
+            rig.backend.random(),
+        );
         for version in [Version::default(), version, marker] {
             batch = batch.compose(
                 name.with_id(Kind::Version, &version.id),

@@ -5,7 +5,7 @@ use futures::future::join_all;
 use super::request::Reply;
 use super::rig::{MIB, Rig, pattern};
 use crate::device::sim::SimSpec;
-use crate::s3::model::parts;
+use crate::s3::model::garbage;
 
 #[tokio::test(start_paused = true)]
 async fn one_of_many_conditional_puts_wins() {
@@ -95,7 +95,7 @@ async fn a_download_ends_with_the_bytes_that_it_began_with() {
         }
         let download = rig.call("GET /box/a").signed().start().await;
         rig.call(line).await.ok();
-        parts::collect_all(&*rig.backend).await.unwrap();
+        garbage::collect_all(&*rig.backend).await.unwrap();
         assert!(Reply::read(download).await.body == pieces.concat());
     }
     rig.assert_empty().await;

@@ -57,17 +57,13 @@ async fn an_upload_survives_a_restart_and_is_completed_and_copied_without_moving
 async fn an_object_may_have_ten_thousand_parts_and_more_than_five_tebibytes() {
     let rig = Rig::on(SimSpec::new(8192, 256 << 20)).await;
     let (url, _) = rig.upload("/box/a", &[]).await;
-    let (name, id) = (
-        ObjectName::new("box", "a").unwrap(),
-        url.split_once('=').unwrap().1,
-    );
-    let (size, digests) = (
-        (5u64 << 40) / 9999,
-        PartDigests {
-            etag: "0".repeat(32),
-            checksums: Vec::new(),
-        },
-    );
+    let name = ObjectName::new("box", "a").unwrap();
+    let id = url.split_once('=').unwrap().1;
+    let size = (5u64 << 40) / 9999;
+    let digests = PartDigests {
+        etag: "0".repeat(32),
+        checksums: Vec::new(),
+    };
     let add = |batch: Batch, &number: &u32| {
         batch.compose(
             name.part(id, number),
@@ -156,10 +152,8 @@ async fn a_completion_never_lists_parts_that_another_has_left_out() {
         let rig =
             Rig::on(SimSpec::new(64, 64 << 20).timing(crate::device::sim::Timing::Epmr)).await;
         let (url, _) = rig.upload("/box/a", &[]).await;
-        let (name, id) = (
-            ObjectName::new("box", "a").unwrap(),
-            url.split_once('=').unwrap().1,
-        );
+        let name = ObjectName::new("box", "a").unwrap();
+        let id = url.split_once('=').unwrap().1;
         let add = |batch: Batch, number| {
             batch.compose(
                 name.part(id, number),

@@ -9,8 +9,8 @@ use super::request::iso_time;
 use super::rig::{MIB, Rig, pattern};
 use crate::offline::{Salvage, accept_loss, assess_loss};
 use crate::s3::model::expiry::expire_all;
+use crate::s3::model::garbage::{self, collect_all};
 use crate::s3::model::names::{Kind, ObjectName};
-use crate::s3::model::parts::{collect_all, condemn};
 use crate::s3::model::record::{DAY, now};
 use crate::s3::{describe, salvaged};
 use crate::{Batch, Health, ListOptions, Salvageable, Store, StoreOptions};
@@ -40,7 +40,7 @@ async fn complete_and_revive(rig: &Rig) -> String {
 
 /// Brings back the garbage record of an upload that is complete, as a copy has written it.
 async fn revive_garbage(rig: &Rig, key: &str, url: &str) {
-    let batch = condemn(Batch::new(), &name(key), upload_id(url));
+    let batch = garbage::mark(Batch::new(), &name(key), upload_id(url));
     rig.backend.batch(batch).await.unwrap();
 }
 

@@ -169,7 +169,9 @@ impl<'a> Request<'a> {
 
     pub fn signed(self) -> Self {
         let request = self.dated();
-        let (key, scope, names) = (request.access_key, request.scope(), request.header_names());
+        let key = request.access_key;
+        let scope = request.scope();
+        let names = request.header_names();
         let value = format!(
             "AWS4-HMAC-SHA256 Credential={key}/{scope}, SignedHeaders={names}, Signature={}",
             request.signature()
@@ -243,7 +245,8 @@ impl Reply {
 
     /// The text of each XML element with this name.
     pub fn all(&self, name: &str) -> Vec<String> {
-        let (xml, end) = (String::from_utf8_lossy(&self.body), format!("</{name}>"));
+        let xml = String::from_utf8_lossy(&self.body);
+        let end = format!("</{name}>");
         xml.split(&format!("<{name}>"))
             .skip(1)
             .map(|rest| rest.split(&end).next().unwrap().into())

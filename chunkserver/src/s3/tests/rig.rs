@@ -10,8 +10,8 @@ use crate::api::{Private, PrivateChunks};
 use crate::device::sim::{SimRack, SimSpec};
 use crate::runtime::memory::Budget;
 use crate::s3::model::cursor::Cursor;
+use crate::s3::model::garbage;
 use crate::s3::model::names::Kind;
-use crate::s3::model::parts;
 use crate::s3::{Front, Keys, Resources};
 use crate::{ChunkInfo, Chunks, FormatOptions, Store, StoreOptions};
 
@@ -34,6 +34,21 @@ fn keys() -> Keys {
     let outsider = entry("outsider", "admin") + "buckets = ['other*']\n";
     let year = entry("year", "append") + "retention_max = '365 days'";
     Keys::parse(&(entries.concat() + &outsider + &year)).unwrap()
+}
+
+pub fn resources() -> Resources {
+    let keys = Arc::new(keys());
+    Resources {
+        region: "us-east-1".into(),
+        domain: Some("s3.test".into()),
+        idle_timeout: Duration::from_secs(300),
+        bodies: Budget::for_streams(64 * MIB),
+        documents: Budget::for_streams(16 * MIB),
+        listings: Budget::for_streams(16 * MIB),
+        keys: Box::new(move || keys.clone()),
+        window_bytes: Arc::new(|| 2 * MIB),
+        count: Box::new(|_, _, _| {}),
+    }
 }
 
 /// Bytes that differ from their neighbours, and with the seed.
@@ -76,22 +91,10 @@ impl Rig {
 
     pub async fn open_with(rack: SimRack, options: StoreOptions) -> Self {
         let store = Store::open(rack.clone(), options).await.unwrap();
-        let keys = Arc::new(keys());
-        let resources = Resources {
-            region: "us-east-1".into(),
-            domain: Some("s3.test".into()),
-            idle_timeout: Duration::from_secs(300),
-            bodies: Budget::for_streams(64 * MIB),
-            documents: Budget::for_streams(16 * MIB),
-            listings: Budget::for_streams(16 * MIB),
-            keys: Box::new(move || keys.clone()),
-            window_bytes: Arc::new(|| 2 * MIB),
-            count: Box::new(|_, _, _| {}),
-        };
         Self {
             rack,
             backend: store.private(Private(())).unwrap(),
-            front: Front::new(&store, resources).unwrap(),
+            front: Front::new(&store, resources()).unwrap(),
             store,
         }
     }
@@ -124,7 +127,8 @@ impl Rig {
             .ok()
             .all("UploadId")
             .remove(0);
-        let (url, mut listed) = (format!("{path}?uploadId={id}"), Vec::new());
+        let url = format!("{path}?uploadId={id}");
+        let mut listed = Vec::new();
         for (part, number) in parts.iter().zip(1..) {
             let reply = self
                 .call(&format!("PUT {url}&partNumber={number}"))
@@ -142,7 +146,8 @@ impl Rig {
 
     /// The chunks whose keys start with `prefix`.
     pub async fn chunks(&self, prefix: String) -> Vec<ChunkInfo> {
-        let (mut cursor, mut chunks) = (Cursor::all(&*self.backend, prefix), Vec::new());
+        let mut cursor = Cursor::all(&*self.backend, prefix);
+        let mut chunks = Vec::new();
         while let Some(chunk) = cursor.next_chunk().await.unwrap() {
             chunks.push(chunk);
         }
@@ -151,11 +156,9 @@ impl Rig {
 
     /// Asserts that, once garbage is collected, nothing but buckets takes space.
     pub async fn assert_empty(&self) {
-        parts::collect_all(&*self.backend).await.unwrap();
-        let (buckets, status) = (
-            self.chunks(Kind::Bucket.prefix()).await,
-            self.store.status().await.unwrap(),
-        );
+        garbage::collect_all(&*self.backend).await.unwrap();
+        let buckets = self.chunks(Kind::Bucket.prefix()).await;
+        let status = self.store.status().await.unwrap();
         assert_eq!(self.chunks(String::new()).await, buckets);
         assert!(
             status.used_bytes < 4096 * buckets.len() as u64,

@@ -1,0 +1,203 @@
+//! The S3 front without sockets, and a client that signs requests for it.
+
+use std::collections::BTreeMap;
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use bytes::Bytes;
+use futures::{TryStreamExt, stream};
+use http_body_util::{BodyExt, StreamBody};
+use hyper::body::Frame;
+use s3s::Body;
+use s3s::crypto::{Checksum, Sha256};
+use tokio::time::sleep;
+
+use super::{PrivateChunks, private_chunks};
+use crate::api::clock::date;
+use crate::runtime::memory::Budget;
+use crate::s3::{Front, Keys, Link, Resources, accept_clock, describe};
+use crate::{Chunks, Clocks, ListOptions, OnLoss, Result};
+
+const REGION: &str = "us-east-1";
+const KEYS: &str = "[[key]]\naccess_key = 'admin'\nsecret_key = 'secret'\nrole = 'admin'";
+const PAYLOAD: &str = "UNSIGNED-PAYLOAD";
+
+/// What a server with S3 runs, without its listener. It has one key, an admin's.
+pub struct S3Front {
+    front: Front,
+    backend: Arc<dyn PrivateChunks>,
+}
+
+/// A request before it is signed. Nothing in its URL may need percent-encoding.
+#[derive(Clone, Debug, Default)]
+pub struct S3Request {
+    /// Such as `GET`.
+    pub method: &'static str,
+    /// Such as `/bucket/key`.
+    pub path: String,
+    /// The parameters of the URL.
+    pub query: BTreeMap<&'static str, String>,
+    /// The names are in small letters.
+    pub headers: BTreeMap<&'static str, String>,
+    /// It may be empty.
+    pub body: Bytes,
+    /// How long the client waits before it sends the body, and before it reads that of the reply.
+    pub pause: Duration,
+}
+
+/// A reply that has been read to its end.
+#[derive(Debug)]
+pub struct S3Reply {
+    /// HTTP's status code.
+    pub status: u16,
+    /// The names are in small letters.
+    pub headers: BTreeMap<String, String>,
+    /// The error is why the body broke off.
+    pub body: Result<Bytes, String>,
+}
+
+impl S3Front {
+    /// Each part of an object but the last needs `part_bytes_min`, in place of S3's 5 MiB.
+    pub fn new(chunks: &dyn Chunks, part_bytes_min: u64) -> Result<Self> {
+        let keys = Arc::new(Keys::parse(KEYS).expect("the text is a keys file"));
+        let budget = || Budget::for_streams(64 << 20);
+        let resources = Resources {
+            region: REGION.into(),
+            domain: None,
+            idle_timeout: Duration::from_secs(300),
+            bodies: budget(),
+            documents: budget(),
+            listings: budget(),
+            keys: Box::new(move || keys.clone()),
+            window_bytes: Arc::new(|| 1 << 20),
+            count: Box::new(|_, _, _| {}),
+        };
+        Ok(Self {
+            front: Front::with_part_bytes_min(chunks, resources, part_bytes_min)?,
+            backend: private_chunks(chunks).expect("the front has found them"),
+        })
+    }
+
+    /// Applies lifecycle rules and deletes garbage parts. Never returns.
+    pub async fn keep_up(&self) {
+        self.front.keep_up().await;
+    }
+
+    /// The clocks by which this front judges locks and rules.
+    pub fn clocks(&self) -> Clocks {
+        self.backend.clocks()
+    }
+
+    /// What `chunkserver clock --accept` does.
+    pub async fn accept_clock(&self, on_loss: OnLoss) -> Result<Clocks> {
+        accept_clock(&*self.backend, on_loss).await
+    }
+
+    /// Names the first few chunks that S3 keeps in the back end.
+    pub async fn some_chunks(&self) -> Result<Vec<String>> {
+        let page = self.backend.list(ListOptions::new().limit(10)).await?;
+        Ok(Vec::from_iter(
+            page.chunks.iter().map(|chunk| describe(&chunk.key)),
+        ))
+    }
+
+    /// Signs a request and answers it.
+    pub async fn send(&self, request: S3Request) -> S3Reply {
+        let pause = request.pause;
+        let link = Link {
+            peer: ([127, 0, 0, 1], 0).into(),
+            close: Default::default(),
+        };
+        let (head, body) = self.front.answer(request.sign(), &link).await.into_parts();
+        wait(pause).await;
+        let body = body.map_ok(Vec::from).try_concat().await;
+        let headers = head.headers.iter().map(|(name, value)| {
+            (
+                name.to_string(),
+                String::from_utf8_lossy(value.as_bytes()).into(),
+            )
+        });
+        S3Reply {
+            status: head.status.as_u16(),
+            headers: headers.collect(),
+            body: body.map(Bytes::from).map_err(|error| error.to_string()),
+        }
+    }
+}
+
+async fn wait(pause: Duration) {
+    if !pause.is_zero() {
+        sleep(pause).await;
+    }
+}
+
+/// HMAC-SHA256, for a key of up to 64 bytes.
+fn hmac(key: &[u8], text: &str) -> Vec<u8> {
+    let hash = |pad: u8, rest: &[u8]| {
+        let mut block = [pad; 64];
+        block
+            .iter_mut()
+            .zip(key)
+            .for_each(|(byte, key)| *byte ^= key);
+        Sha256::checksum(&[&block, rest].concat())
+    };
+    hash(0x5c, &hash(0x36, text.as_bytes())).into()
+}
+
+impl S3Request {
+    /// `s3s` judges a signature's date by the real clock, so this is dated by it. No reply shows it.
+    fn sign(mut self) -> http::Request<Body> {
+        let time = date(SystemTime::now()).replace(['-', ':'], "");
+        let scope = format!("{}/{REGION}/s3/aws4_request", &time[..8]);
+        self.headers.extend([
+            ("content-length", self.body.len().to_string()),
+            ("host", "s3.test".into()),
+            ("x-amz-content-sha256", PAYLOAD.into()),
+            ("x-amz-date", time.clone()),
+        ]);
+        let query = self
+            .query
+            .iter()
+            .map(|(name, value)| format!("{name}={value}"));
+        let query = Vec::from_iter(query).join("&");
+        let lines = self
+            .headers
+            .iter()
+            .map(|(name, value)| format!("{name}:{value}\n"));
+        let lines = String::from_iter(lines);
+        let names = Vec::from_iter(self.headers.keys().copied()).join(";");
+        let canonical = [self.method, &self.path, &query, &lines, &names, PAYLOAD].join("\n");
+        let digest = hex::encode(Sha256::checksum(canonical.as_bytes()));
+        let key = scope
+            .split('/')
+            .fold(b"AWS4secret".to_vec(), |key, step| hmac(&key, step));
+        let signature = hex::encode(hmac(
+            &key,
+            &format!("AWS4-HMAC-SHA256\n{time}\n{scope}\n{digest}"),
+        ));
+        self.headers.insert(
+            "authorization",
+            format!("AWS4-HMAC-SHA256 Credential=admin/{scope}, SignedHeaders={names}, Signature={signature}"),
+        );
+
+        let mut request = http::Request::builder()
+            .method(self.method)
+            .uri(format!("{}?{query}", self.path));
+        for (name, value) in self.headers {
+            request = request.header(name, value);
+        }
+        let body = if self.body.is_empty() {
+            Body::empty()
+        } else {
+            let frames = stream::once(async move {
+                wait(self.pause).await;
+                Ok::<_, Infallible>(Frame::data(self.body))
+            });
+            Body::http_body_unsync(StreamBody::new(frames).boxed_unsync())
+        };
+        request
+            .body(body)
+            .expect("the URL and the headers are plain text")
+    }
+}
