@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use std::time::Instant;
 
 use anyhow::{Context, Result, bail};
-use integration_tests::simulator::{run_seed, run_seeds};
+use integration_tests::simulator::{self, Run, run_seeds_of};
 use lexopt::{Arg, ValueExt};
 use tracing::Level;
 use tracing_subscriber::fmt::format::Writer;
@@ -13,7 +13,8 @@ use tracing_subscriber::fmt::time::FormatTime;
 
 const USAGE: &str = "\
 usage: simulate --seeds A..B [--threads N]    run seeds A to B-1, and sum their counters
-       simulate --seed N [--verbose]...       replay one; log its steps, then its requests too";
+       simulate --seed N [--verbose]...       replay one; log its steps, then its requests too
+option: --world node|s3                       a store's own calls (the default), or S3 on it";
 
 enum Job {
     Many(Range<u64>),
@@ -21,6 +22,7 @@ enum Job {
 }
 
 struct Arguments {
+    run_seed: fn(u64) -> Run,
     job: Job,
     threads: usize,
     verbosity: u8,
@@ -29,6 +31,7 @@ struct Arguments {
 fn parse() -> Result<Arguments> {
     let (mut job, mut verbosity) = (None, 0);
     let mut threads = std::thread::available_parallelism()?;
+    let mut run_seed: fn(u64) -> Run = simulator::run_seed;
     let mut parser = lexopt::Parser::from_env();
     while let Some(argument) = parser.next()? {
         match argument {
@@ -42,12 +45,23 @@ fn parse() -> Result<Arguments> {
                 }
                 job = Some(Job::Many(seeds));
             }
+            Arg::Long("world") => {
+                run_seed = match &*parser.value()?.string()? {
+                    "node" => simulator::run_seed,
+                    #[cfg(feature = "daemon")]
+                    "s3" => simulator::s3::run,
+                    other => {
+                        bail!("this build has no world {other:?}; s3 needs the feature daemon")
+                    }
+                }
+            }
             Arg::Long("threads") => threads = parser.value()?.parse()?,
             Arg::Long("verbose") | Arg::Short('v') => verbosity += 1,
             other => bail!(other.unexpected()),
         }
     }
     Ok(Arguments {
+        run_seed,
         job: job.context("no seed was given")?,
         threads: threads.get(),
         verbosity,
@@ -64,7 +78,7 @@ impl FormatTime for VirtualTime {
     }
 }
 
-fn replay(seed: u64, verbosity: u8) -> bool {
+fn replay(run_seed: fn(u64) -> Run, seed: u64, verbosity: u8) -> bool {
     if verbosity > 0 {
         let level = [Level::DEBUG, Level::TRACE][usize::from(verbosity > 1)];
         tracing_subscriber::fmt()
@@ -80,9 +94,9 @@ fn replay(seed: u64, verbosity: u8) -> bool {
     run.failure.is_none()
 }
 
-fn sweep(seeds: Range<u64>, threads: usize) -> bool {
+fn sweep(run_seed: fn(u64) -> Run, seeds: Range<u64>, threads: usize) -> bool {
     let start = Instant::now();
-    let summary = run_seeds(seeds, threads, |seed, failure| {
+    let summary = run_seeds_of(run_seed, seeds, threads, |seed, failure| {
         println!("seed {seed}: {failure}");
     });
     for (name, count) in &summary.counters {
@@ -102,8 +116,8 @@ fn main() -> ExitCode {
         }
     };
     let passed = match arguments.job {
-        Job::One(seed) => replay(seed, arguments.verbosity),
-        Job::Many(seeds) => sweep(seeds, arguments.threads),
+        Job::One(seed) => replay(arguments.run_seed, seed, arguments.verbosity),
+        Job::Many(seeds) => sweep(arguments.run_seed, seeds, arguments.threads),
     };
     ExitCode::from(u8::from(!passed))
 }

@@ -16,8 +16,10 @@ mod model;
 mod reader;
 mod reshape;
 mod runner;
+#[cfg(feature = "daemon")]
+pub mod s3;
 mod slips;
 mod world;
 mod writer;
 
-pub use runner::{Counters, Run, Summary, run_seed, run_seeds};
+pub use runner::{Counters, Run, Summary, run_seed, run_seeds, run_seeds_of};

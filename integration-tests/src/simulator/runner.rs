@@ -60,17 +60,23 @@ fn watch_for_panics() {
     FIRST_PANIC.take();
 }
 
+/// The first panic during `run`, in any task of this thread, or else its error.
+pub(super) fn first_failure(run: impl FnOnce() -> anyhow::Result<()>) -> Option<String> {
+    watch_for_panics();
+    let result = panic::catch_unwind(AssertUnwindSafe(run));
+    let error = result.ok().and_then(Result::err);
+    FIRST_PANIC.take().or(error.map(|e| format!("{e:#}")))
+}
+
 /// Runs one seed on this thread.
 pub fn run_seed(seed: u64) -> Run {
-    watch_for_panics();
     let world = World::new(seed);
-    let result = panic::catch_unwind(AssertUnwindSafe(|| life::run(&world)));
-    let error = result.ok().and_then(Result::err);
+    let failure = first_failure(|| life::run(&world));
     let mut counters = world.counters.take();
     let events = world.rack.events().into_iter();
     counters.extend(events.map(|(name, count)| (format!("drive.{name}"), count)));
     Run {
-        failure: FIRST_PANIC.take().or(error.map(|e| format!("{e:#}"))),
+        failure,
         trace_hash: world.trace.borrow().finish() ^ world.rack.trace_hash(),
         counters,
     }
@@ -78,7 +84,17 @@ pub fn run_seed(seed: u64) -> Run {
 
 /// Runs `seeds` on `threads` threads, and tells `report` of each failure as it is found.
 /// It gives up at the first seed that spins, since that thread cannot be stopped.
-pub fn run_seeds(seeds: Range<u64>, threads: usize, mut report: impl FnMut(u64, &str)) -> Summary {
+pub fn run_seeds(seeds: Range<u64>, threads: usize, report: impl FnMut(u64, &str)) -> Summary {
+    run_seeds_of(run_seed, seeds, threads, report)
+}
+
+/// Like [`run_seeds`], in the world that `run_seed` runs.
+pub fn run_seeds_of(
+    run_seed: fn(u64) -> Run,
+    seeds: Range<u64>,
+    threads: usize,
+    mut report: impl FnMut(u64, &str),
+) -> Summary {
     let seeds = Arc::new(Mutex::new(seeds));
     let (sender, receiver) = mpsc::channel();
     for _ in 0..threads {

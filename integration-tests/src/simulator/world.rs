@@ -23,6 +23,10 @@ const PATIENCE: Duration = Duration::from_secs(1800);
 pub(super) struct Dice(RefCell<Xoshiro256PlusPlus>);
 
 impl Dice {
+    pub fn new(seed: u64) -> Self {
+        Self(RefCell::new(Xoshiro256PlusPlus::seed_from_u64(seed)))
+    }
+
     pub fn seed(&self) -> u64 {
         self.0.borrow_mut().random()
     }
@@ -95,7 +99,7 @@ pub(super) struct World {
 
 impl World {
     pub fn new(seed: u64) -> Self {
-        let dice = Dice(RefCell::new(Xoshiro256PlusPlus::seed_from_u64(seed)));
+        let dice = Dice::new(seed);
         Self {
             config: Config::draw(&dice),
             rack: SimRack::new(dice.seed()),

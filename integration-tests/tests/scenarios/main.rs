@@ -20,6 +20,8 @@ mod opening;
 mod panics;
 mod placement;
 mod rig;
+#[cfg(feature = "daemon")]
+mod s3_seeds;
 mod scrub;
 mod seeds;
 mod slips;
