@@ -194,13 +194,13 @@ def costs(trial: Trial) -> list[float]:
     """The seconds for a put, a stat, a page of a listing, and the repair of a blob."""
     binary, server = trial.gateway.binary, ["--server", trial.gateway.url]
     count = int(trial.sql("select count(*) from chunks"))
-    before = [trial.seconds_in(method) for method in ["Put", "Stat", "List"]]
+    before = [trial.seconds_in(method) for method in ["Write", "Stat", "List"]]
     for call in range(CALLS):
         key = f"fill/{count * call // CALLS:09}"
         common.output_of(binary, "put", f"bench/{call}", __file__, *server)
         common.output_of(binary, "stat", key, *server)
         common.output_of(binary, "ls", key[:-3], *server)
-    after = [trial.seconds_in(method) for method in ["Put", "Stat", "List"]]
+    after = [trial.seconds_in(method) for method in ["Write", "Stat", "List"]]
     trial.sql(LOSE)
     # From the first repair on, so that the gateway's idle pause does not count.
     while (left := int(trial.sql("select count(*) from repairs"))) == CALLS:

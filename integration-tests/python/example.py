@@ -40,7 +40,7 @@ def edit_a_copy(chunks: ChunksStub, key: str) -> None:
     rename = [pb.Operation(compose=moved), pb.Operation(delete=pb.Target(key=draft))]
     chunks.Batch(pb.BatchRequest(operations=rename))
 
-    page = chunks.Browse(pb.BrowseRequest(list=pb.ListRequest(prefix=key), delimiter="/"))
+    page = chunks.List(pb.ListRequest(prefix=key, delimiter="/"))
     middle = next(chunks.Get(pb.GetRequest(key=final, offset=2, length=6))).data
     deleted = chunks.DeletePrefix(pb.DeletePrefixRequest(prefix=f"{key}.edits/")).deleted
     print(f"listed {list(page.prefixes)}, read {middle!r}, deleted {deleted}")

@@ -1,6 +1,9 @@
 //! The gRPC interface of chunkserver, generated from the `.proto` files in `chunkserver/v1`.
 //!
 //! Most Rust programs want `chunkserver::Client`, which adds CRCs and typed errors to these stubs.
+//!
+//! Any message may gain fields in a later release, so end a struct literal with
+//! `..Default::default()`.
 
 /// The package `chunkserver.v1`.
 pub mod v1 {

@@ -44,6 +44,8 @@ pub struct ClusterStatus {
     pub advice: Vec<Advice>,
     /// Every node, by id.
     pub nodes: Vec<NodeStatus>,
+    /// What each kind of this gateway's background work is doing.
+    pub workers: Vec<crate::WorkerStatus>,
 }
 
 /// A snapshot of one node.
@@ -169,6 +171,7 @@ pub(super) async fn read(shared: &Shared) -> Result<ClusterStatus> {
         repairs: count("repairs"),
         advice: Vec::new(),
         nodes,
+        workers: shared.workers.statuses(),
     };
     let is_short = status.failures_tolerated < view.parity_shards
         || status
@@ -314,6 +317,7 @@ impl From<ClusterStatus> for Status {
             live_bytes: cluster.live_bytes,
             used_bytes: cluster.live_bytes,
             capacity_bytes: cluster.capacity_bytes,
+            workers: cluster.workers,
             ..Self::default()
         }
     }

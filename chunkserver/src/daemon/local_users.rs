@@ -7,7 +7,6 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, Read, Seek};
 use std::net::{IpAddr, SocketAddr};
-use std::panic::AssertUnwindSafe;
 use std::time::Instant;
 
 use tokio::net::TcpStream;
@@ -25,10 +24,8 @@ const READ_BYTES: u64 = 4096;
 type Ends = [(IpAddr, u16); 2];
 
 /// Lets only the server's own user and root in.
-///
-/// A reading that a panic cuts off is made again, so `Server` stays unwind safe.
 #[derive(Debug)]
-pub(super) struct LocalUsers(AssertUnwindSafe<Mutex<Tables>>);
+pub(super) struct LocalUsers(Mutex<Tables>);
 
 #[derive(Debug)]
 struct Tables {
@@ -57,12 +54,12 @@ impl LocalUsers {
                 }
             }
         }
-        Ok(Self(AssertUnwindSafe(Mutex::new(Tables {
+        Ok(Self(Mutex::new(Tables {
             files,
             server_port,
             read_at: None,
             owners: HashMap::new(),
-        }))))
+        })))
     }
 
     /// The error for every call on this connection, if its client may make none.

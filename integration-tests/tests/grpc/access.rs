@@ -45,8 +45,8 @@ fn all_methods() -> Vec<String> {
 fn role_needed(path: &str) -> Role {
     match path.rsplit_once('/').unwrap().1 {
         _ if path.starts_with("/grpc.") => Role::Monitor,
-        "Info" | "Status" | "Report" | "ZoneMap" | "Clock" => Role::Monitor,
-        "Get" | "Stat" | "List" | "Browse" => Role::Read,
+        "Info" | "Status" | "ZoneMap" | "Clock" => Role::Monitor,
+        "Get" | "Stat" | "List" => Role::Read,
         "Put" | "Append" | "Write" | "Batch" | "Delete" | "DeletePrefix" => Role::Write,
         "Flush" | "FlushWrites" => Role::Write,
         _ => Role::Admin,

@@ -1,10 +1,6 @@
 //! The admin service does what the store does.
 
-use chunkserver::{
-    Client, ClientOptions, DriveState, ErrorKind, FormatOptions, GetOptions, Health, Store, ZoneUse,
-};
-use chunkserver_proto::v1 as pb;
-use tonic::transport::server::TcpIncoming;
+use chunkserver::{DriveState, ErrorKind, FormatOptions, GetOptions, Health, Store, ZoneUse};
 
 use crate::harness::{MIB, Node, drive_spec, eventually, kind, noise};
 
@@ -90,49 +86,4 @@ async fn drives_are_added_replaced_drained_and_failed() {
     assert_eq!(client.status().await.unwrap().health, Health::Ok);
     assert!(client.get("k", GetOptions::new()).await.unwrap() == data);
     assert_eq!(kind(client.fail_drive(99).await), ErrorKind::NotFound);
-}
-
-/// A server that has `Status` and no `Report`.
-struct FirstRelease;
-
-#[tonic::async_trait]
-impl pb::chunks_server::Chunks for FirstRelease {
-    async fn info(
-        &self,
-        _: tonic::Request<pb::InfoRequest>,
-    ) -> tonic::Result<tonic::Response<pb::InfoResponse>> {
-        Ok(tonic::Response::new(pb::InfoResponse {
-            pool_id: "ab".repeat(16),
-            data_shards: 6,
-            parity_shards: 2,
-            ..Default::default()
-        }))
-    }
-}
-
-#[tonic::async_trait]
-impl pb::admin_server::Admin for FirstRelease {
-    async fn status(
-        &self,
-        _: tonic::Request<pb::StatusRequest>,
-    ) -> tonic::Result<tonic::Response<pb::StatusResponse>> {
-        Ok(tonic::Response::new(pb::StatusResponse {
-            pool_id: "ab".repeat(16),
-            chunks: 7,
-            ..Default::default()
-        }))
-    }
-}
-
-#[tokio::test]
-async fn a_server_of_the_first_release_gives_its_status_without_advice() {
-    let incoming = TcpIncoming::bind(([127, 0, 0, 1], 0).into()).unwrap();
-    let url = format!("http://{}", incoming.local_addr().unwrap());
-    let server = tonic::transport::Server::builder()
-        .add_service(pb::chunks_server::ChunksServer::new(FirstRelease))
-        .add_service(pb::admin_server::AdminServer::new(FirstRelease));
-    tokio::spawn(server.serve_with_incoming(incoming));
-    let client = Client::connect(&url, ClientOptions::new()).await.unwrap();
-    let status = client.status().await.unwrap();
-    assert_eq!((status.chunks, status.advice.len()), (7, 0));
 }

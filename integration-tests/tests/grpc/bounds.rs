@@ -50,7 +50,7 @@ async fn idle_streams_and_connections_are_ended() {
     let download = client.get_stream("large", GetOptions::new()).await.unwrap();
 
     let streams_end = async {
-        for method in ["Put", "Get"] {
+        for method in ["Write", "Get"] {
             let labels = format!(r#"code="Aborted",method="{method}""#);
             let sample = format!("chunkserver_grpc_requests_total{{{labels}}} 1");
             node.metric_reaches(&sample).await;

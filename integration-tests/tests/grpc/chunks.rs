@@ -242,3 +242,32 @@ async fn frame_may_have_its_fields_in_any_order() {
     grpc.client_streaming(request, path, codec).await.unwrap();
     assert!(node.store.get("k", GetOptions::new()).await.unwrap() == data);
 }
+
+#[tokio::test]
+async fn the_append_call_adds_only_at_the_chunks_length() {
+    use pb::append_request::Part;
+
+    let node = Node::start().await;
+    node.seed("log", "one").await;
+    let mut stubs = node.stubs().await;
+    let requests = |at| {
+        let header = pb::AppendHeader {
+            key: "log".into(),
+            at,
+            options: None,
+        };
+        let frame = pb::Frame {
+            data: "two".into(),
+            crc32c: None,
+        };
+        let end = pb::End::default();
+        let parts = [Part::Header(header), Part::Frame(frame), Part::End(end)];
+        futures::stream::iter(parts.map(|part| pb::AppendRequest { part: Some(part) }))
+    };
+    let refusal = stubs.append(requests(2)).await.unwrap_err();
+    assert_eq!(refusal.code(), tonic::Code::FailedPrecondition);
+    let receipt = stubs.append(requests(3)).await.unwrap().into_inner();
+    assert_eq!(receipt.chunk.unwrap().length, 6);
+    let stored = node.store.get("log", GetOptions::new()).await;
+    assert_eq!(stored.unwrap(), "onetwo");
+}

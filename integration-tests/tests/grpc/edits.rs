@@ -13,13 +13,10 @@ use tonic_types::StatusExt;
 use crate::harness::Node;
 
 fn batch(kinds: impl IntoIterator<Item = Option<Kind>>) -> pb::BatchRequest {
-    let mut request = pb::BatchRequest::default();
-    request.operations.extend(kinds.into_iter().map(|kind| {
-        let mut operation = pb::Operation::default();
-        operation.kind = kind;
-        operation
-    }));
-    request
+    let operations = kinds.into_iter().map(|kind| pb::Operation { kind });
+    pb::BatchRequest {
+        operations: operations.collect(),
+    }
 }
 
 fn compose(change: impl FnOnce(&mut pb::Compose)) -> Option<Kind> {
@@ -33,8 +30,10 @@ fn compose(change: impl FnOnce(&mut pb::Compose)) -> Option<Kind> {
 async fn malformed_and_oversized_batches_are_refused_by_name() {
     let node = Node::start().await;
     let mut stubs = node.stubs().await;
-    let mut zeros = pb::Source::default();
-    zeros.zeros = true;
+    let zeros = pb::Source {
+        zeros: true,
+        ..Default::default()
+    };
     let both_conditions = |compose: &mut pb::Compose| {
         let target = compose.target.get_or_insert_default();
         target.if_absent = true;
@@ -97,10 +96,12 @@ async fn requests_that_leave_out_what_to_change_change_nothing() {
         .await
         .unwrap_err();
     assert!(status.message().contains("set `all`"), "{status}");
-    let mut header = pb::WriteHeader::default();
-    let mut request = pb::WriteRequest::default();
-    header.key = "a".into();
-    request.part = Some(pb::write_request::Part::Header(header));
+    let header = pb::WriteHeader {
+        key: "a".into(),
+        ..Default::default()
+    };
+    let part = Some(pb::write_request::Part::Header(header));
+    let request = pb::WriteRequest { part };
     let status = stubs
         .write(futures::stream::iter([request]))
         .await

@@ -10,6 +10,7 @@ mod crowd;
 mod damage;
 mod edits;
 mod harness;
+mod mixed_releases;
 mod monitor;
 mod protocol;
 mod refusals;

@@ -20,7 +20,7 @@ async fn metrics_count_what_happened() {
         r#"chunkserver_health{health="ok"} 1"#,
         r#"chunkserver_drive_state{drive="3",state="online"} 1"#,
         r#"chunkserver_requests_total{kind="write"} 1"#,
-        r#"chunkserver_grpc_requests_total{code="Ok",method="Put"} 1"#,
+        r#"chunkserver_grpc_requests_total{code="Ok",method="Write"} 1"#,
         r#"chunkserver_grpc_requests_total{code="NotFound",method="Stat"} 1"#,
         r#"chunkserver_grpc_request_duration_seconds_count{method="Get"} 1"#,
     ] {

@@ -5,7 +5,8 @@ use std::time::SystemTime;
 
 use anyhow::Result;
 use chunkserver::{
-    Advice, Client, DriveStatus, ErrorKind, ListOptions, Progress, RequestStats, Status, s3,
+    Advice, Client, DriveStatus, ErrorKind, ListOptions, Progress, RequestStats, Status,
+    WorkerState, WorkerStatus, s3,
 };
 use serde::Serialize;
 use tokio::time::MissedTickBehavior;
@@ -45,9 +46,10 @@ pub(super) async fn run(args: Args) -> Result<()> {
     let status = client.status().await?;
     if status.drives.is_empty() {
         let health = word(status.health);
+        let failing = failing_workers(&status.workers);
         let advice = advice(&status.advice);
         let text = format!(
-            "health    {health}\n\n{advice}This is a gateway. `chunkserver cluster status` shows its nodes."
+            "health    {health}{failing}\n\n{advice}This is a gateway. `chunkserver cluster status` shows its nodes."
         );
         return args.format.print(&status, text);
     }
@@ -136,7 +138,18 @@ fn condition(status: &Status) -> String {
             text += &format!("\n{name:<10}{}", job_progress(job, advice));
         }
     }
-    text
+    text + &failing_workers(&status.workers)
+}
+
+/// A line for each, with a line break before it.
+fn failing_workers(workers: &[WorkerStatus]) -> String {
+    let is_failing = |worker: &&WorkerStatus| worker.state == WorkerState::Failing;
+    let line = |worker: &WorkerStatus| {
+        let name = output::printable(&worker.name);
+        let error = output::printable(worker.error.as_deref().unwrap_or_default());
+        format!("\nfailing   {name}: {error}")
+    };
+    workers.iter().filter(is_failing).map(line).collect()
 }
 
 fn job_progress(job: Progress, advice: Option<&Advice>) -> String {
@@ -165,7 +178,7 @@ fn last_scrub(status: &Status) -> String {
             "{} ago",
             duration(time.elapsed().unwrap_or_default().as_secs_f64())
         ),
-        None => "no whole pass yet".into(),
+        None => "no whole pass reported".into(),
     }
 }
 
@@ -348,6 +361,20 @@ mod tests {
     #[test]
     fn watch_counts_from_zero_after_a_restart() {
         assert_eq!(last_row(&load(&after(500), &after(3))), ROW);
+    }
+
+    #[test]
+    fn only_failing_workers_are_shown() {
+        let mut status = Status::default();
+        status.workers = vec![WorkerStatus::default(); 2];
+        status.workers[0].name = "checkpoints".into();
+        status.workers[0].failures = 1;
+        status.workers[1].name = "cleaner".into();
+        status.workers[1].state = WorkerState::Failing;
+        status.workers[1].error = Some("no room".into());
+        let text = summary(&status);
+        assert!(text.contains("\nfailing   cleaner: no room\n"), "{text}");
+        assert!(!text.contains("checkpoints"), "{text}");
     }
 
     #[test]

@@ -6,7 +6,7 @@ use prometheus::Registry;
 
 use super::health_name;
 use super::metrics::registry;
-use super::pool_metrics::{Family, HEALTHS, Row};
+use super::pool_metrics::{self, Family, HEALTHS, Row};
 use crate::cluster::{ClusterStatus, NodeState};
 use crate::daemon::Context;
 use crate::{Clocks, Cluster};
@@ -60,6 +60,7 @@ fn collect(status: Option<ClusterStatus>) -> Registry {
     for (name, help, value) in CLUSTER {
         family(name, help, &[]).add(&[], value(&status));
     }
+    pool_metrics::workers(&registry, &status.workers);
     let healths = family("cluster_health", "1 for the cluster's health.", &["health"]);
     for health in HEALTHS {
         healths.add(&[health_name(health)], (health == status.health).into());
@@ -104,6 +105,7 @@ fn page(status: &ClusterStatus) -> String {
                 }
             }
         }
+        (super::page::workers(&status.workers))
     };
     markup.into_string()
 }

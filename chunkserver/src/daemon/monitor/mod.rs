@@ -24,7 +24,7 @@ use tokio::time::timeout;
 use super::Context;
 use super::listener::{self, Peer};
 use crate::grpc::server::Backend;
-use crate::{DriveState, Health};
+use crate::{DriveState, Health, WorkerState};
 
 pub(super) const CONNECTIONS_MAX: usize = 256;
 /// A connection carries one request, and lasts no longer than this.
@@ -133,5 +133,14 @@ fn state_name(state: DriveState) -> &'static str {
         DriveState::Missing => "missing",
         DriveState::Draining => "draining",
         DriveState::Failed => "failed",
+    }
+}
+
+/// The same word as in JSON.
+fn worker_state_name(state: WorkerState) -> &'static str {
+    match state {
+        WorkerState::Idle => "idle",
+        WorkerState::Busy => "busy",
+        WorkerState::Failing => "failing",
     }
 }

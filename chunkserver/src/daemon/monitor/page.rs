@@ -6,8 +6,8 @@ use bytesize::ByteSize;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 use super::zone_map::LAYERS;
-use super::{health_name, state_name};
-use crate::{Advice, DriveState, DriveStatus, Progress, Status};
+use super::{health_name, state_name, worker_state_name};
+use crate::{Advice, DriveState, DriveStatus, Progress, Status, WorkerStatus};
 
 /// `maps` has the zone map of each drive of `status`.
 pub(super) fn render(status: &Status, maps: &[Markup]) -> Markup {
@@ -39,6 +39,7 @@ pub(super) fn render(status: &Status, maps: &[Markup]) -> Markup {
                 (zones(&status.drives, maps))
                 h2 { "Mean time of a request" }
                 div.scroll { (requests(status)) }
+                (workers(&status.workers))
             }
         }
     }
@@ -138,11 +139,11 @@ fn zones(drives: &[DriveStatus], maps: &[Markup]) -> Markup {
         }
         table.wide {
             @for (drive, map) in drives.iter().zip(maps) {
-                @let is_away = matches!(drive.state, DriveState::Missing | DriveState::Failed);
+                @let is_out_of_use = matches!(drive.state, DriveState::Missing | DriveState::Failed);
                 tr {
                     td { (drive.id) }
                     td.map {
-                        @if is_away {
+                        @if is_out_of_use {
                             @let state = state_name(drive.state);
                             span.badge.(state) { (state) }
                         } @else { (map) }
@@ -164,6 +165,23 @@ fn requests(status: &Status) -> Markup {
                     td { (mean(stats.queue_seconds, stats.count)) }
                     td { (mean(stats.device_seconds, stats.count)) }
                     td { (mean(stats.process_seconds, stats.count)) }
+                }
+            }
+        }
+    }
+}
+
+pub(super) fn workers(workers: &[WorkerStatus]) -> Markup {
+    html! {
+        h2 { "Background work" }
+        table {
+            tr { th.text { "Work" } th.text { "State" } th { "Failures" } th.text { "Error" } }
+            @for worker in workers {
+                tr {
+                    td.text { (worker.name) }
+                    td.text { span.badge[worker.error.is_some()] { (worker_state_name(worker.state)) } }
+                    td { (worker.failures) }
+                    td.name { (worker.error.as_deref().unwrap_or_default()) }
                 }
             }
         }
@@ -207,10 +225,15 @@ mod tests {
                 problem: markup.into(),
                 action: markup.into(),
             }],
+            workers: vec![WorkerStatus {
+                name: markup.into(),
+                error: Some(markup.into()),
+                ..WorkerStatus::default()
+            }],
             ..Status::default()
         };
         let page = render(&status, &[]).into_string();
-        assert_eq!(page.matches("&lt;img src=x&gt;").count(), 7);
+        assert_eq!(page.matches("&lt;img src=x&gt;").count(), 9);
         assert!(!page.contains("<img"));
     }
 

@@ -5,8 +5,8 @@ use std::time::UNIX_EPOCH;
 use prometheus::{CounterVec, GaugeVec, Opts, Registry};
 
 use super::metrics::{register, registry};
-use super::{health_name, state_name};
-use crate::{Clocks, DriveState, DriveStatus, Health, Status};
+use super::{health_name, state_name, worker_state_name};
+use crate::{Clocks, DriveState, DriveStatus, Health, Status, WorkerState, WorkerStatus};
 
 /// A metric's name, its help, and how to read it. Names that end in `_total` are counters.
 pub(super) type Row<T> = (&'static str, &'static str, fn(&T) -> f64);
@@ -90,6 +90,7 @@ pub(super) fn collect(status: &Status) -> Registry {
     pool(&registry, status);
     requests(&registry, status);
     background(&registry, status);
+    workers(&registry, &status.workers);
     drives(&registry, &status.drives);
     registry
 }
@@ -161,6 +162,21 @@ fn background(registry: &Registry, status: &Status) {
     }
 }
 
+/// A worker's error is no label, because there is no bound on its texts.
+pub(super) fn workers(registry: &Registry, workers: &[WorkerStatus]) {
+    let help = "1 for the state of the background work. The names may change between releases.";
+    let states = Family::new(registry, "worker_state", help, &["worker", "state"]);
+    let help = "Rounds of the background work that have failed.";
+    let failures = Family::new(registry, "worker_failures_total", help, &["worker"]);
+    for worker in workers {
+        failures.add(&[&worker.name], worker.failures as f64);
+        for state in [WorkerState::Idle, WorkerState::Busy, WorkerState::Failing] {
+            let labels = [&worker.name, worker_state_name(state)];
+            states.add(&labels, (state == worker.state).into());
+        }
+    }
+}
+
 fn drives(registry: &Registry, drives: &[DriveStatus]) {
     let family = |name, help, labels: &[&str]| Family::new(registry, name, help, labels);
     let rows = DRIVE.map(|(name, help, value)| (family(name, help, &["drive"]), value));
@@ -183,6 +199,28 @@ fn drives(registry: &Registry, drives: &[DriveStatus]) {
 mod tests {
     use super::super::Metrics;
     use super::*;
+
+    #[test]
+    fn a_failing_worker_shows_without_its_error() {
+        let worker = WorkerStatus {
+            name: "cleaner".into(),
+            state: WorkerState::Failing,
+            failures: 4,
+            error: Some("no room".into()),
+        };
+        let text = Metrics::new().render(collect(&Status {
+            workers: vec![worker],
+            ..Status::default()
+        }));
+        for sample in [
+            r#"chunkserver_worker_state{state="failing",worker="cleaner"} 1"#,
+            r#"chunkserver_worker_state{state="idle",worker="cleaner"} 0"#,
+            r#"chunkserver_worker_failures_total{worker="cleaner"} 4"#,
+        ] {
+            assert!(text.lines().any(|line| line == sample), "{text}");
+        }
+        assert!(!text.contains("no room"));
+    }
 
     #[test]
     fn a_drives_name_cannot_forge_a_sample() {

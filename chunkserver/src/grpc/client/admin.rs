@@ -7,15 +7,11 @@ use crate::grpc::messages::admin;
 use crate::{Clocks, DriveChange, DriveId, OnLoss, Result, ScrubReport, Status, ZoneUse};
 
 impl Client {
-    /// A snapshot of the pool and its drives. A server of the first release gives no advice.
+    /// A snapshot of the pool and its drives. That of a server before 0.3.0 is incomplete, and its
+    /// advice says so.
     pub async fn status(&self) -> Result<Status> {
-        match self.link.admin().report(pb::StatusRequest {}).await {
-            Err(refusal) if refusal.code() == tonic::Code::Unimplemented => {
-                let reply = self.link.admin().status(pb::StatusRequest {}).await;
-                admin::decode_status(self.message(reply)?)
-            }
-            reply => admin::decode_report(self.message(reply)?),
-        }
+        let reply = self.link.admin().status(pb::StatusRequest {}).await;
+        admin::decode_status(self.message(reply)?)
     }
 
     /// One entry per zone of the drive; empty if the server has not seen it.
@@ -80,9 +76,10 @@ impl Client {
 
     /// Moves a drive to a failure domain, as [`Store::label_drive`](crate::Store::label_drive) does.
     pub async fn label_drive(&self, drive: DriveId, domain: &str) -> Result<()> {
-        let mut request = pb::LabelDriveRequest::default();
-        request.drive = Some(drive);
-        request.domain = domain.into();
+        let request = pb::LabelDriveRequest {
+            drive: Some(drive),
+            domain: domain.into(),
+        };
         let reply = self.link.admin().label_drive(request).await;
         self.message(reply).map(drop)
     }
@@ -110,15 +107,15 @@ impl Client {
 
     /// The time by the server's host, and by the clock that its pool or cluster keeps.
     pub async fn clock(&self) -> Result<Clocks> {
-        let reply = self.link.admin().clock(pb::ClockRequest::default()).await;
+        let reply = self.link.admin().clock(pb::ClockRequest {}).await;
         admin::decode_clocks(self.message(reply)?)
     }
 
     /// Sets the store's clock to the time of the server's host, in either direction. `on_loss`
     /// decides if that would end S3 locks or expire versions. Returns both clocks afterwards.
     pub async fn accept_clock(&self, on_loss: OnLoss) -> Result<Clocks> {
-        let mut request = pb::AcceptClockRequest::default();
-        request.accept_loss = on_loss == OnLoss::Accept;
+        let accept_loss = on_loss == OnLoss::Accept;
+        let request = pb::AcceptClockRequest { accept_loss };
         let reply = self.link.admin().accept_clock(request).await;
         admin::decode_clocks(self.message(reply)?)
     }

@@ -124,9 +124,10 @@ impl Client {
     }
 
     async fn flush_many(&self, tokens: &[u64], current_run: bool) -> Result<()> {
-        let mut request = pb::FlushWritesRequest::default();
-        request.flush_tokens = tokens.into();
-        request.current_run = current_run;
+        let request = pb::FlushWritesRequest {
+            flush_tokens: tokens.into(),
+            current_run,
+        };
         let reply = self.link.chunks().flush_writes(request).await;
         self.message(reply).map(drop)
     }

@@ -38,7 +38,7 @@ pub use options::ClientOptions;
 pub use upload::Upload;
 
 use crate::api::{Namespace, Position};
-use crate::grpc::messages::{chunk, edit, stripe};
+use crate::grpc::messages::{chunk, invalid, stripe};
 use crate::{
     ChunkInfo, DeleteOptions, Error, ErrorKind, GetOptions, ListOptions, Page, PoolInfo,
     PutOptions, Receipt, Result,
@@ -161,16 +161,16 @@ impl Client {
     /// Describes a page of chunks. A page of long keys and attributes may end before the limit,
     /// so go by [`Page::truncated`].
     pub async fn list(&self, options: ListOptions) -> Result<Page> {
-        if !options.delimiter.is_empty() {
-            let reply = self
-                .link
-                .chunks()
-                .browse(edit::encode_browse(options))
-                .await;
-            return self.message(reply).map(edit::decode_browsed);
-        }
+        let delimiter = options.delimiter.clone();
         let reply = self.link.chunks().list(chunk::encode_list(options)).await;
-        self.message(reply).map(chunk::decode_page)
+        let page = self.message(reply)?;
+        if page.delimiter != delimiter {
+            let url = &self.link.url;
+            return Err(invalid(format!(
+                "{url} has ignored the listing's delimiter; upgrade the server"
+            )));
+        }
+        Ok(chunk::decode_page(page))
     }
 
     /// Removes a chunk, durably. [`ErrorKind::NotFound`] if there is no such key.

@@ -11,7 +11,7 @@ use crate::grpc::messages::{FRAME_BYTES, stripe};
 use crate::limits::SHARD_BYTES_MAX;
 
 /// A message that follows the header.
-pub(super) type Part = pb::append_request::Part;
+pub(super) type Part = pb::write_request::Part;
 
 pub(super) struct Cutter {
     /// Present if the parts are stripes.

@@ -61,7 +61,7 @@ impl Encoder {
     fn add(&mut self, part: Part) {
         match part {
             Part::Frame(frame) if frame.data.len() >= LENT_BYTES_MIN => self.lend(frame),
-            part => self.copy(&pb::AppendRequest { part: Some(part) }),
+            part => self.copy(&pb::WriteRequest { part: Some(part) }),
         }
     }
 
@@ -111,12 +111,12 @@ mod tests {
         let mut parts = Vec::from(lengths.map(frame));
         parts.push(Part::End(pb::End::default()));
         let mut expected = Encoder::default();
-        expected.copy(&pb::PutRequest::default());
+        expected.copy(&pb::WriteRequest::default());
         for part in parts.clone() {
-            expected.copy(&pb::AppendRequest { part: Some(part) });
+            expected.copy(&pb::WriteRequest { part: Some(part) });
         }
 
-        let body = body(&pb::PutRequest::default(), stream::iter(parts));
+        let body = body(&pb::WriteRequest::default(), stream::iter(parts));
         let pieces: Vec<Bytes> = body.into_data_stream().try_collect().await.unwrap();
         assert!(pieces.concat() == expected.copied);
         let lent = pieces

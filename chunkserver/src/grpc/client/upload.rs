@@ -14,7 +14,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::parts::{Cutter, Part};
 use super::{Client, requests};
 use crate::api::{Namespace, Position};
-use crate::grpc::messages::{chunk, edit};
+use crate::grpc::messages::edit;
 use crate::{Attributes, ChunkUpload, Error, ErrorKind, PutOptions, Receipt, Result};
 
 /// A write in progress. Dropping it unfinished stores nothing.
@@ -179,30 +179,9 @@ fn exchange(
     options: PutOptions,
     parts: impl Stream<Item = Part> + Send + 'static,
 ) -> BoxFuture<'static, Result<Receipt>> {
-    let link = client.link.clone();
-    let key = key.to_owned();
-    // Servers of the first release have only Put and Append.
-    if !options.batch.is_empty() || matches!(position, Position::Overwrite(_)) {
-        let header = edit::encode_write_header(key, position, options);
-        let header = edit::write_request(pb::write_request::Part::Header(header));
-        let reply = link.exchange("Write", requests::body(&header, parts));
-        return reply.map_ok(edit::decode_written).boxed();
-    }
-    let options = Some(chunk::encode_write_options(options));
-    let (method, body) = match position {
-        Position::Replace => {
-            let part = Some(pb::put_request::Part::Header(pb::PutHeader {
-                key,
-                options,
-            }));
-            ("Put", requests::body(&pb::PutRequest { part }, parts))
-        }
-        Position::Append(at) | Position::Overwrite(at) => {
-            let part = Some(Part::Header(pb::AppendHeader { key, options, at }));
-            ("Append", requests::body(&pb::AppendRequest { part }, parts))
-        }
-    };
-    link.exchange(method, body)
-        .map_ok(chunk::decode_receipt)
-        .boxed()
+    let header = edit::encode_write_header(key.into(), position, options);
+    let part = Some(Part::Header(header));
+    let body = requests::body(&pb::WriteRequest { part }, parts);
+    let reply = client.link.clone().exchange("Write", body);
+    reply.map_ok(edit::decode_written).boxed()
 }

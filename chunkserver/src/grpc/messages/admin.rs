@@ -8,38 +8,8 @@ use super::chunk::{LISTING_BYTES_MAX, decode_pool_id};
 use super::{abridge, invalid};
 use crate::{
     Advice, Clocks, DriveChange, DriveId, DriveState, DriveStatus, Health, OnLoss, Progress,
-    RequestStats, Result, ScrubReport, Status, ZoneUse, limits,
+    RequestStats, Result, ScrubReport, Status, WorkerState, WorkerStatus, ZoneUse, limits,
 };
-
-pub(crate) fn encode_report(mut status: Status) -> pb::ReportResponse {
-    let mut report = pb::ReportResponse::default();
-    report.domain_failures_tolerated = status.domain_failures_tolerated.map(|count| count as u32);
-    report.advice = status.advice.drain(..).map(encode_advice).collect();
-    report.last_scrub = status.last_scrub.map(Into::into);
-    report.scrub_overdue = status.scrub_overdue;
-    report.clocks = status.clocks.map(encode_clocks);
-    report.needs_failed_drives = status.needs_failed_drives;
-    report.erased_drives = std::mem::take(&mut status.erased_drives);
-    let drives = status.drives.iter();
-    report.zone_bytes = drives.map(|drive| (drive.id, drive.zone_bytes)).collect();
-    report.status = Some(encode_status(status));
-    report
-}
-
-pub(crate) fn decode_report(report: pb::ReportResponse) -> Result<Status> {
-    let mut status = decode_status(report.status.unwrap_or_default())?;
-    status.domain_failures_tolerated = report.domain_failures_tolerated.map(|count| count as usize);
-    status.advice = report.advice.into_iter().map(decode_advice).collect();
-    status.last_scrub = report.last_scrub.and_then(|time| time.try_into().ok());
-    status.scrub_overdue = report.scrub_overdue;
-    status.clocks = report.clocks.map(decode_clocks).transpose()?;
-    status.needs_failed_drives = report.needs_failed_drives;
-    status.erased_drives = report.erased_drives;
-    for drive in &mut status.drives {
-        drive.zone_bytes = report.zone_bytes.get(&drive.id).copied().unwrap_or(0);
-    }
-    Ok(status)
-}
 
 pub(crate) fn encode_status(status: Status) -> pb::StatusResponse {
     let health = match status.health {
@@ -73,10 +43,18 @@ pub(crate) fn encode_status(status: Status) -> pb::StatusResponse {
         written_bytes: status.written_bytes,
         cleaned_bytes: status.cleaned_bytes,
         events: status.events,
+        version: env!("CARGO_PKG_VERSION").into(),
+        domain_failures_tolerated: status.domain_failures_tolerated.map(|count| count as u32),
+        advice: status.advice.into_iter().map(encode_advice).collect(),
+        last_scrub: status.last_scrub.map(Into::into),
+        scrub_overdue: status.scrub_overdue,
+        clocks: status.clocks.map(encode_clocks),
+        needs_failed_drives: status.needs_failed_drives,
+        erased_drives: status.erased_drives,
+        workers: status.workers.into_iter().map(encode_worker).collect(),
     }
 }
 
-/// Leaves out what only a report has.
 pub(crate) fn decode_status(status: pb::StatusResponse) -> Result<Status> {
     let health = match status.health() {
         pb::Health::Ok => Health::Ok,
@@ -87,20 +65,24 @@ pub(crate) fn decode_status(status: pb::StatusResponse) -> Result<Status> {
         // A state that a later release added must not pass for a healthy one.
         pb::Health::Unspecified => Health::Degraded,
     };
+    let advice = match status.version.is_empty() {
+        true => vec![incomplete_status()],
+        false => status.advice.into_iter().map(decode_advice).collect(),
+    };
     Ok(Status {
-        workers: Vec::new(),
         pool_id: decode_pool_id(&status.pool_id)?,
         data_shards: status.data_shards as usize,
         parity_shards: status.parity_shards as usize,
         health,
         failures_tolerated: status.failures_tolerated as usize,
-        domain_failures_tolerated: None,
-        advice: Vec::new(),
-        last_scrub: None,
-        scrub_overdue: false,
-        clocks: None,
-        needs_failed_drives: false,
-        erased_drives: Vec::new(),
+        domain_failures_tolerated: status.domain_failures_tolerated.map(|count| count as usize),
+        advice,
+        last_scrub: status.last_scrub.and_then(|time| time.try_into().ok()),
+        scrub_overdue: status.scrub_overdue,
+        clocks: status.clocks.map(decode_clocks).transpose()?,
+        needs_failed_drives: status.needs_failed_drives,
+        erased_drives: status.erased_drives,
+        workers: status.workers.into_iter().map(decode_worker).collect(),
         reads: decode_stats(status.reads.unwrap_or_default()),
         writes: decode_stats(status.writes.unwrap_or_default()),
         rebuild: status.rebuild.map(decode_progress),
@@ -123,6 +105,17 @@ pub(crate) fn decode_status(status: pb::StatusResponse) -> Result<Status> {
     })
 }
 
+/// A status that lacks its advice must not pass for that of a pool without problems.
+fn incomplete_status() -> Advice {
+    Advice {
+        subject: "server".into(),
+        problem: "it is older than this client, so this status lacks its advice, its last scrub \
+                  and the domain failures tolerated"
+            .into(),
+        action: "upgrade the server, or use the command line of its own release".into(),
+    }
+}
+
 /// The id of a drive, which a request must not leave out, because 0 is a drive too.
 pub(crate) fn required_drive(drive: Option<DriveId>) -> Result<DriveId> {
     drive.ok_or_else(|| invalid("the request names no drive"))
@@ -130,9 +123,7 @@ pub(crate) fn required_drive(drive: Option<DriveId>) -> Result<DriveId> {
 
 pub(crate) fn encode_change(change: DriveChange, on_loss: OnLoss) -> pb::ChangeDriveRequest {
     let naming = |drive| pb::DriveRequest { drive: Some(drive) };
-    let mut request = pb::ChangeDriveRequest::default();
-    request.accept_loss = on_loss == OnLoss::Accept;
-    request.change = Some(match change {
+    let change = match change {
         DriveChange::Add(path) => Change::Add(pb::AddDriveRequest { path }),
         DriveChange::Replace(drive, path) => Change::Replace(pb::ReplaceDriveRequest {
             drive: Some(drive),
@@ -140,15 +131,16 @@ pub(crate) fn encode_change(change: DriveChange, on_loss: OnLoss) -> pb::ChangeD
         }),
         DriveChange::Drain(drive) => Change::Drain(naming(drive)),
         DriveChange::Cancel(drive) => Change::Cancel(naming(drive)),
-        DriveChange::Label(drive, domain) => {
-            let mut label = pb::LabelDriveRequest::default();
-            label.drive = Some(drive);
-            label.domain = domain;
-            Change::Label(label)
-        }
+        DriveChange::Label(drive, domain) => Change::Label(pb::LabelDriveRequest {
+            drive: Some(drive),
+            domain,
+        }),
         DriveChange::Fail(drive) => Change::Fail(naming(drive)),
-    });
-    request
+    };
+    pb::ChangeDriveRequest {
+        change: Some(change),
+        accept_loss: on_loss == OnLoss::Accept,
+    }
 }
 
 pub(crate) fn decode_change(change: Option<Change>) -> Result<DriveChange> {
@@ -161,7 +153,7 @@ pub(crate) fn decode_change(change: Option<Change>) -> Result<DriveChange> {
             DriveChange::Label(required_drive(label.drive)?, label.domain)
         }
         Some(Change::Fail(named)) => DriveChange::Fail(required_drive(named.drive)?),
-        _ => {
+        None => {
             return Err(invalid(
                 "the request names no change that this server knows",
             ));
@@ -170,10 +162,10 @@ pub(crate) fn decode_change(change: Option<Change>) -> Result<DriveChange> {
 }
 
 pub(crate) fn encode_clocks(clocks: Clocks) -> pb::Clocks {
-    let mut message = pb::Clocks::default();
-    message.host = Some(clocks.host.into());
-    message.store = Some(clocks.store.into());
-    message
+    pb::Clocks {
+        host: Some(clocks.host.into()),
+        store: Some(clocks.store.into()),
+    }
 }
 
 pub(crate) fn decode_clocks(clocks: pb::Clocks) -> Result<Clocks> {
@@ -188,11 +180,11 @@ pub(crate) fn decode_clocks(clocks: pb::Clocks) -> Result<Clocks> {
 }
 
 fn encode_advice(advice: Advice) -> pb::Advice {
-    let mut message = pb::Advice::default();
-    message.subject = abridge(advice.subject, 1024);
-    message.problem = abridge(advice.problem, 1024);
-    message.action = abridge(advice.action, 1024);
-    message
+    pb::Advice {
+        subject: abridge(advice.subject, 1024),
+        problem: abridge(advice.problem, 1024),
+        action: abridge(advice.action, 1024),
+    }
 }
 
 fn decode_advice(advice: pb::Advice) -> Advice {
@@ -200,6 +192,34 @@ fn decode_advice(advice: pb::Advice) -> Advice {
         subject: advice.subject,
         problem: advice.problem,
         action: advice.action,
+    }
+}
+
+fn encode_worker(worker: WorkerStatus) -> pb::Worker {
+    let state = match worker.state {
+        WorkerState::Idle => pb::WorkerState::Idle,
+        WorkerState::Busy => pb::WorkerState::Busy,
+        WorkerState::Failing => pb::WorkerState::Failing,
+    };
+    pb::Worker {
+        name: worker.name,
+        state: state.into(),
+        failures: worker.failures,
+        error: worker.error.map(|error| abridge(error, 1024)),
+    }
+}
+
+fn decode_worker(worker: pb::Worker) -> WorkerStatus {
+    let state = match worker.state() {
+        pb::WorkerState::Idle => WorkerState::Idle,
+        pb::WorkerState::Busy => WorkerState::Busy,
+        pb::WorkerState::Failing | pb::WorkerState::Unspecified => WorkerState::Failing,
+    };
+    WorkerStatus {
+        name: worker.name,
+        state,
+        failures: worker.failures,
+        error: worker.error,
     }
 }
 
@@ -264,6 +284,7 @@ fn encode_drive(drive: DriveStatus) -> pb::Drive {
         device_seconds: drive.device_seconds,
         zones: drive.zones,
         free_zones: drive.free_zones,
+        zone_bytes: drive.zone_bytes,
         bad_zones: drive.bad_zones,
     }
 }
@@ -295,7 +316,7 @@ fn decode_drive(drive: pb::Drive) -> DriveStatus {
         queue_seconds: drive.queue_seconds,
         device_seconds: drive.device_seconds,
         zones: drive.zones,
-        zone_bytes: 0,
+        zone_bytes: drive.zone_bytes,
         free_zones: drive.free_zones,
         bad_zones: drive.bad_zones,
     }
@@ -369,7 +390,35 @@ mod tests {
             drives: vec![drive; limits::DRIVES_MAX],
             ..Status::default()
         };
-        assert!(encode_report(status).encoded_len() < DEFAULT_MESSAGE_BYTES_MAX * 7 / 8);
+        assert!(encode_status(status).encoded_len() < DEFAULT_MESSAGE_BYTES_MAX * 7 / 8);
+    }
+
+    #[test]
+    fn problems_and_workers_survive_the_wire() {
+        let time = std::time::UNIX_EPOCH + std::time::Duration::from_secs(1 << 30);
+        let states = [WorkerState::Idle, WorkerState::Busy, WorkerState::Failing];
+        let worker = |state| WorkerStatus {
+            name: format!("{state:?}"),
+            state,
+            failures: 3,
+            error: (state == WorkerState::Failing).then(|| "no room".into()),
+        };
+        let status = Status {
+            domain_failures_tolerated: Some(0),
+            advice: vec![Advice::default()],
+            last_scrub: Some(time),
+            scrub_overdue: true,
+            clocks: Some(Clocks {
+                host: time,
+                store: std::time::UNIX_EPOCH,
+            }),
+            needs_failed_drives: true,
+            erased_drives: vec![0, 7],
+            workers: states.map(worker).into(),
+            ..Status::default()
+        };
+        let received = decode_status(encode_status(status.clone()));
+        assert_eq!(received.unwrap(), status);
     }
 
     #[test]

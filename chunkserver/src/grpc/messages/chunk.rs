@@ -116,6 +116,7 @@ pub(crate) fn encode_list(options: ListOptions) -> pb::ListRequest {
         start_after: options.start_after.unwrap_or_default(),
         limit: options.limit as u32,
         lost_only: options.lost_only,
+        delimiter: options.delimiter,
     }
 }
 
@@ -124,6 +125,7 @@ pub(crate) fn decode_list(request: pb::ListRequest) -> ListOptions {
         prefix: request.prefix,
         start_after: Some(request.start_after).filter(|key| !key.is_empty()),
         lost_only: request.lost_only,
+        delimiter: request.delimiter,
         ..ListOptions::default()
     };
     match request.limit {
@@ -132,20 +134,34 @@ pub(crate) fn decode_list(request: pb::ListRequest) -> ListOptions {
     }
 }
 
-/// As much of `page` as fits in [`LISTING_BYTES_MAX`].
-pub(crate) fn encode_page(page: Page) -> pb::ListResponse {
+/// As much of `page`, in byte order, as fits in [`LISTING_BYTES_MAX`].
+pub(crate) fn encode_page(page: Page, delimiter: String) -> pb::ListResponse {
+    /// Room for the entry that crosses the line, and for `next`.
+    const RESERVE_BYTES: usize = 32 << 10;
+    let mut bytes = RESERVE_BYTES + delimiter.len();
     let mut response = pb::ListResponse {
-        chunks: Vec::with_capacity(page.chunks.len()),
-        truncated: page.truncated,
+        delimiter,
+        ..pb::ListResponse::default()
     };
-    let mut bytes = 0;
-    for chunk in page.chunks.into_iter().map(encode_chunk) {
-        bytes += chunk.encoded_len() + 4;
-        if bytes > LISTING_BYTES_MAX {
-            response.truncated = true;
+    let mut chunks = page.chunks.into_iter().map(encode_chunk).peekable();
+    let mut prefixes = page.prefixes.into_iter().peekable();
+    while bytes < LISTING_BYTES_MAX {
+        let is_next = |chunk: &pb::Chunk| prefixes.peek().is_none_or(|prefix| chunk.key < *prefix);
+        if let Some(chunk) = chunks.next_if(is_next) {
+            bytes += chunk.encoded_len() + 4;
+            response.chunks.push(chunk);
+        } else if let Some(prefix) = prefixes.next() {
+            bytes += prefix.len() + 4;
+            response.prefixes.push(prefix);
+        } else {
             break;
         }
-        response.chunks.push(chunk);
+    }
+    response.truncated = page.truncated || chunks.peek().is_some() || prefixes.peek().is_some();
+    if response.truncated {
+        let last_key = response.chunks.last().map(|chunk| &chunk.key);
+        let last = last_key.max(response.prefixes.last());
+        response.next = last.cloned().unwrap_or_default();
     }
     response
 }
@@ -154,7 +170,7 @@ pub(crate) fn decode_page(page: pb::ListResponse) -> Page {
     Page {
         chunks: page.chunks.into_iter().map(decode_chunk).collect(),
         truncated: page.truncated,
-        prefixes: Vec::new(),
+        prefixes: page.prefixes,
     }
 }
 

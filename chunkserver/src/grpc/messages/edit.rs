@@ -1,36 +1,23 @@
-//! The messages of writes, batches, delimited listings and deleted prefixes.
+//! The messages of writes, batches and deleted prefixes.
 
 use chunkserver_proto::v1 as pb;
 use pb::operation::Kind;
 use pb::write_header::Position as WirePosition;
-use prost::Message;
 
-use super::chunk::{self, LISTING_BYTES_MAX};
+use super::chunk;
 use super::invalid;
 use crate::api::{Operation, Part, Position};
-use crate::{
-    Batch, ChunkInfo, Compose, Condition, Deletion, ListOptions, Page, PutOptions, Receipt, Result,
-    Source,
-};
-
-/// Makes a message that may gain fields, and so has no struct literal outside its own crate.
-macro_rules! message {
-    ($type:ty { $($field:ident: $value:expr),* $(,)? }) => {{
-        let mut message = <$type>::default();
-        $(message.$field = $value;)*
-        message
-    }};
-}
+use crate::{Batch, ChunkInfo, Compose, Condition, Deletion, PutOptions, Receipt, Result, Source};
 
 fn encode_target(key: String, condition: Condition) -> pb::Target {
-    message!(pb::Target {
-        key: key,
+    pb::Target {
+        key,
         if_absent: condition == Condition::IfAbsent,
         if_version: match condition {
             Condition::IfVersion(version) => Some(version.into()),
             _ => None,
         },
-    })
+    }
 }
 
 fn decode_target(target: pb::Target) -> Result<(String, Condition)> {
@@ -45,25 +32,27 @@ fn decode_target(target: pb::Target) -> Result<(String, Condition)> {
 
 fn encode_compose(key: String, compose: Compose) -> pb::Compose {
     let source = |part| match part {
-        Part::Zeros(length) => message!(pb::Source {
+        Part::Zeros(length) => pb::Source {
             length: Some(length),
-            zeros: true
-        }),
-        Part::Source(source) => message!(pb::Source {
+            zeros: true,
+            ..pb::Source::default()
+        },
+        Part::Source(source) => pb::Source {
             key: source.key,
             offset: source.offset,
             length: source.length,
             if_version: source.if_version.map(u64::from),
-        }),
+            zeros: false,
+        },
     };
-    message!(pb::Compose {
+    pb::Compose {
         target: Some(encode_target(key, compose.condition)),
         sources: compose.parts.into_iter().map(source).collect(),
         length: compose.length,
         attributes: compose.attributes,
         unset_attributes: compose.unset.into_iter().collect(),
         clear_attributes: compose.clears_attributes,
-    })
+    }
 }
 
 fn decode_compose(compose: pb::Compose) -> Result<Operation> {
@@ -101,11 +90,11 @@ pub(crate) fn encode_batch(batch: Batch) -> pb::BatchRequest {
             Operation::Delete(key, condition) => Kind::Delete(encode_target(key, condition)),
             Operation::Compose(key, compose) => Kind::Compose(encode_compose(key, compose)),
         };
-        message!(pb::Operation { kind: Some(kind) })
+        pb::Operation { kind: Some(kind) }
     });
-    message!(pb::BatchRequest {
-        operations: operations.collect()
-    })
+    pb::BatchRequest {
+        operations: operations.collect(),
+    }
 }
 
 pub(crate) fn decode_batch(request: pb::BatchRequest) -> Result<Batch> {
@@ -122,7 +111,7 @@ pub(crate) fn decode_batch(request: pb::BatchRequest) -> Result<Batch> {
                     Some(Kind::Delete(target)) => decode_target(target)
                         .map(|(key, condition)| Operation::Delete(key, condition)),
                     Some(Kind::Compose(compose)) => decode_compose(compose),
-                    _ => Err(invalid("it is of no kind that this server knows")),
+                    None => Err(invalid("it is of no kind that this server knows")),
                 };
             decoded.map_err(|error| error.in_operation(Some(index)))
         });
@@ -133,9 +122,9 @@ pub(crate) fn decode_batch(request: pb::BatchRequest) -> Result<Batch> {
 }
 
 pub(crate) fn encode_composed(chunks: Vec<ChunkInfo>) -> pb::BatchResponse {
-    message!(pb::BatchResponse {
-        composed: chunks.into_iter().map(chunk::encode_chunk).collect()
-    })
+    pb::BatchResponse {
+        composed: chunks.into_iter().map(chunk::encode_chunk).collect(),
+    }
 }
 
 pub(crate) fn decode_composed(response: pb::BatchResponse) -> Vec<ChunkInfo> {
@@ -146,17 +135,13 @@ pub(crate) fn decode_composed(response: pb::BatchResponse) -> Vec<ChunkInfo> {
         .collect()
 }
 
-pub(crate) fn write_request(part: pb::write_request::Part) -> pb::WriteRequest {
-    message!(pb::WriteRequest { part: Some(part) })
-}
-
 pub(crate) fn encode_write_header(
     key: String,
     position: Position,
     mut options: PutOptions,
 ) -> pb::WriteHeader {
-    message!(pb::WriteHeader {
-        key: key,
+    pb::WriteHeader {
+        key,
         batch: Some(encode_batch(std::mem::take(&mut options.batch))),
         options: Some(chunk::encode_write_options(options)),
         position: Some(match position {
@@ -164,7 +149,7 @@ pub(crate) fn encode_write_header(
             Position::Append(at) => WirePosition::AppendAt(at),
             Position::Overwrite(at) => WirePosition::At(at),
         }),
-    })
+    }
 }
 
 pub(crate) fn decode_write_header(
@@ -185,14 +170,14 @@ pub(crate) fn decode_write_header(
 }
 
 pub(crate) fn encode_written(mut receipt: Receipt) -> pb::WriteResponse {
-    message!(pb::WriteResponse {
+    pb::WriteResponse {
         composed: receipt
             .composed
             .drain(..)
             .map(chunk::encode_chunk)
             .collect(),
         receipt: Some(chunk::encode_receipt(receipt)),
-    })
+    }
 }
 
 pub(crate) fn decode_written(response: pb::WriteResponse) -> Receipt {
@@ -206,72 +191,20 @@ pub(crate) fn decode_written(response: pb::WriteResponse) -> Receipt {
     }
 }
 
-pub(crate) fn encode_browse(options: ListOptions) -> pb::BrowseRequest {
-    message!(pb::BrowseRequest {
-        delimiter: options.delimiter.clone(),
-        list: Some(chunk::encode_list(options)),
-    })
-}
-
-pub(crate) fn decode_browse(request: pb::BrowseRequest) -> ListOptions {
-    chunk::decode_list(request.list.unwrap_or_default()).delimiter(request.delimiter)
-}
-
-/// As much of `page`, in byte order, as fits in [`LISTING_BYTES_MAX`].
-pub(crate) fn encode_browsed(page: Page) -> pb::BrowseResponse {
-    let mut response = pb::BrowseResponse::default();
-    let mut bytes = 0;
-    let mut chunks = page.chunks.into_iter().map(chunk::encode_chunk).peekable();
-    let mut prefixes = page.prefixes.into_iter().peekable();
-    while bytes < LISTING_BYTES_MAX - (32 << 10) {
-        if let Some(chunk) =
-            chunks.next_if(|chunk| prefixes.peek().is_none_or(|prefix| chunk.key < *prefix))
-        {
-            bytes += chunk.encoded_len() + 4;
-            response.chunks.push(chunk);
-        } else if let Some(prefix) = prefixes.next() {
-            bytes += prefix.len() + 4;
-            response.prefixes.push(prefix);
-        } else {
-            break;
-        }
-    }
-    if page.truncated || chunks.peek().is_some() || prefixes.peek().is_some() {
-        let last_key = response.chunks.last().map(|chunk| &chunk.key);
-        response.next = last_key
-            .max(response.prefixes.last())
-            .cloned()
-            .unwrap_or_default();
-    }
-    response
-}
-
-pub(crate) fn decode_browsed(response: pb::BrowseResponse) -> Page {
-    Page {
-        chunks: response
-            .chunks
-            .into_iter()
-            .map(chunk::decode_chunk)
-            .collect(),
-        prefixes: response.prefixes,
-        truncated: !response.next.is_empty(),
-    }
-}
-
 pub(crate) fn encode_delete_prefix(prefix: &str, after: Option<&str>) -> pb::DeletePrefixRequest {
-    message!(pb::DeletePrefixRequest {
+    pb::DeletePrefixRequest {
         prefix: prefix.into(),
         start_after: after.unwrap_or_default().into(),
         all: prefix.is_empty(),
-    })
+    }
 }
 
 pub(crate) fn encode_deletion(deletion: Deletion) -> pb::DeletePrefixResponse {
-    message!(pb::DeletePrefixResponse {
+    pb::DeletePrefixResponse {
         deleted: deletion.deleted,
         remaining: deletion.remaining,
         next: deletion.next.unwrap_or_default(),
-    })
+    }
 }
 
 pub(crate) fn decode_deletion(response: pb::DeletePrefixResponse) -> Deletion {

@@ -92,12 +92,9 @@ impl chunks_server::Chunks for ChunkService {
 
     async fn list(&self, request: Request<pb::ListRequest>) -> Reply<pb::ListResponse> {
         let options = chunk::decode_list(request.into_inner());
-        reply(self.chunks.list(options).await, chunk::encode_page)
-    }
-
-    async fn browse(&self, request: Request<pb::BrowseRequest>) -> Reply<pb::BrowseResponse> {
-        let options = edit::decode_browse(request.into_inner());
-        reply(self.chunks.list(options).await, edit::encode_browsed)
+        let delimiter = options.delimiter.clone();
+        let page = self.chunks.list(options).await;
+        reply(page, |page| chunk::encode_page(page, delimiter))
     }
 
     async fn delete_prefix(
@@ -108,7 +105,6 @@ impl chunks_server::Chunks for ChunkService {
             prefix,
             start_after,
             all,
-            ..
         } = request.into_inner();
         if prefix.is_empty() && !all {
             return Err(to_status(invalid(
@@ -166,10 +162,6 @@ impl chunks_server::Chunks for ChunkService {
 impl Admin for AdminService {
     async fn status(&self, _: Request<pb::StatusRequest>) -> Reply<pb::StatusResponse> {
         reply(self.0.status().await, admin::encode_status)
-    }
-
-    async fn report(&self, _: Request<pb::StatusRequest>) -> Reply<pb::ReportResponse> {
-        reply(self.0.status().await, admin::encode_report)
     }
 
     async fn zone_map(&self, request: Request<pb::DriveRequest>) -> Reply<pb::ZoneMapResponse> {

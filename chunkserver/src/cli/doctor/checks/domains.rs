@@ -31,6 +31,9 @@ fn judge(status: &Status) -> (Severity, String) {
             Severity::Ok,
             format!("{} may fail", count(tolerated, "domain")),
         ),
+        (None, None) if status.drives.iter().any(|drive| !drive.domain.is_empty()) => {
+            (Severity::Ok, "not known from this server".into())
+        }
         (None, None) => (Severity::Ok, "no drive has a failure domain".into()),
     }
 }
