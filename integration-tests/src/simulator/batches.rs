@@ -8,6 +8,7 @@ use chunkserver::{Batch, ChunkInfo, Chunks, Compose, Condition, ErrorKind, PutOp
 use tokio::time::{sleep, timeout};
 
 use super::client::Clients;
+use super::index_limit::blames_index;
 use super::model::STATE_ATTRIBUTE;
 use super::reader::Found;
 use super::world::{World, in_time};
@@ -249,6 +250,7 @@ impl Clients<'_> {
             Err(error) => error,
         };
         if error.kind() == ErrorKind::PoolFull
+            && !blames_index(&error)
             && grows_by <= 0
             && ["rename", "truncate"].contains(&what)
         {

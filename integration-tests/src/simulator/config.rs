@@ -10,6 +10,10 @@ use super::world::Dice;
 const KIB: usize = 1024;
 pub(super) const IO_TIMEOUT: Duration = Duration::from_secs(2);
 pub(super) const STALL_TIMEOUT: Duration = Duration::from_secs(3);
+/// No run comes near this `index_limit`. The default would depend on the machine.
+pub(super) const AMPLE_INDEX_BYTES: u64 = 1 << 30;
+/// Each request costs so much with these codes that few seeds have one, and with fewer calls.
+const LONG_CODES: [(usize, usize); 5] = [(8, 3), (10, 4), (12, 2), (17, 3), (20, 4)];
 
 #[derive(Debug)]
 pub(super) struct Config {
@@ -38,6 +42,11 @@ pub(super) struct Config {
     pub lives: usize,
     /// How many edits there are to a hundred other changes.
     pub edit_weight: usize,
+    /// How many of the puts are as long as the chunk that they replace.
+    pub same_length_share: f64,
+    /// Whether some lives have an `index_limit` that the clients reach.
+    pub limits_index: bool,
+    pub clock_jumps: bool,
     /// Whether the later lives have more faults than the store promises to survive.
     pub reckless: bool,
 }
@@ -66,8 +75,11 @@ impl Config {
         // A wide pool has the drives for several of the cleaner's lanes, and the calls to fill them.
         let is_wide = zone_kib == 64 && dice.chance(0.06);
         let is_deep = is_wide && dice.chance(0.04);
+        let has_long_code = zone_kib == 64 && !is_wide && dice.chance(0.02);
         let (k, m) = dice.pick(if is_deep {
             &codes[..1]
+        } else if has_long_code {
+            &LONG_CODES
         } else if shard_kib > 16 || is_wide {
             &codes[..3]
         } else {
@@ -79,7 +91,7 @@ impl Config {
             40
         } else if is_wide {
             (k + m) * dice.pick(&[2, 2, 3]) + dice.below(2)
-        } else if zone_kib == 64 && dice.chance(0.02) {
+        } else if zone_kib == 64 && !has_long_code && dice.chance(0.02) {
             20 + dice.below(21)
         } else if shelves >= needed && dice.chance(0.5) {
             shelves * (m + 1)
@@ -110,11 +122,20 @@ impl Config {
             rotational: dice.chance(0.5),
             clients: dice.pick(&[1, 2, 4, 4, 8, 16]),
             fill: dice.pick(&[0.2, 0.5, 0.8, 0.8, 1.0, 1.5]),
-            calls: if is_wide && !is_deep { 600 } else { 200 },
+            calls: if has_long_code {
+                80
+            } else if is_wide && !is_deep {
+                600
+            } else {
+                200
+            },
             long_key_spacing: dice.pick(&[16, 16, 16, 1]),
             lives: 2 + dice.below(4),
             reckless: dice.chance(0.08),
             edit_weight: dice.pick(&[0, 30, 30, 150]),
+            same_length_share: dice.pick(&[0.0, 0.1, 0.1, 0.8]),
+            limits_index: dice.chance(0.12),
+            clock_jumps: dice.chance(0.3),
         }
     }
 
@@ -164,7 +185,7 @@ impl Config {
             .shard_bytes(shard_bytes)
             .min_write_shards(self.min_write_shards)
             .memory_budget(budget as u64)
-            .index_limit(1 << 30)
+            .index_limit(AMPLE_INDEX_BYTES)
             .checkpoint_interval(checkpoint_interval as u64)
             .commit_interval(Duration::from_millis(commit_ms))
             .io_timeout(IO_TIMEOUT)

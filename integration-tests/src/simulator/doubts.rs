@@ -59,7 +59,7 @@ fn flip(drive: &SimDrive, zone: u32, offset: usize) {
     drive.overwrite(zone, offset as u64, &[!drive.contents(zone)[offset]]);
 }
 
-async fn crash(rack: &SimRack, store: Option<Store>) {
+pub(super) async fn crash(rack: &SimRack, store: Option<Store>) {
     rack.power_off();
     drop(store);
     sleep(Duration::from_millis(1)).await;
@@ -68,9 +68,9 @@ async fn crash(rack: &SimRack, store: Option<Store>) {
 
 /// Opens the pool without some drives, lets it run for a moment if it will, and brings them back.
 /// Returns whether it refused.
-async fn start_without(world: &World, rack: &SimRack, away: &[&str]) -> Result<bool> {
+pub(super) async fn start_without(world: &World, rack: &SimRack, away: &[&str]) -> Result<bool> {
     away.iter().for_each(|name| rack.drive(name).vanish());
-    let options = world.config.options(&world.dice);
+    let options = world.options();
     let opened = in_time("open", Store::open(rack.clone(), options)).await?;
     let is_refused = opened.is_err();
     if !is_refused && world.dice.chance(0.3) {
@@ -139,7 +139,7 @@ async fn rot_shared_root(world: &World, status: &Status) -> Result<()> {
 
     let before = rack.fork(0);
     second.iter().for_each(|name| rack.drive(name).vanish());
-    let options = world.config.options(&world.dice);
+    let options = world.options();
     let options = options.min_write_shards(world.config.data_shards);
     let Ok(copy) = in_time("open", Store::open(rack.clone(), options)).await? else {
         return Ok(());

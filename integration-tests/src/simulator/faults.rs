@@ -13,6 +13,7 @@ use super::config::IO_TIMEOUT;
 use super::doubts::cast_doubt;
 use super::forks::check_tolerance;
 use super::heal;
+use super::host_clock::disturb_clock;
 use super::reshape::{administer, change_drive, reshape};
 use super::world::{Harm, World, in_time, name_of};
 use crate::payload::payload;
@@ -36,6 +37,7 @@ pub(super) async fn make_trouble(clients: &Clients<'_>) -> Result<()> {
     let calls_between = dice.pick(&[6, 16, 40]);
     while clients.wait_for_calls(1 + dice.below(calls_between)).await {
         sleep(dice.millis(10)).await;
+        disturb_clock(world);
         if dice.chance(0.15) {
             cast_doubt(clients).await?;
         }

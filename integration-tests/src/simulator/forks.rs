@@ -113,7 +113,7 @@ pub(super) fn marks_of(world: &World) -> Vec<Marks> {
 
 /// Opens a copy of the rack, which only what a power loss has torn may hinder.
 pub(super) async fn open_fork(world: &World, rack: &SimRack) -> Result<Store> {
-    let open = || Store::open(rack.clone(), world.config.options(&world.dice));
+    let open = || Store::open(rack.clone(), world.options());
     match in_time("open", open()).await? {
         Err(error) if is_torn_beyond_judgement(world, rack, &error) => {
             accept_torn_writes(world, rack).await?;

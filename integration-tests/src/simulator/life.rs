@@ -13,13 +13,19 @@ use super::aftermath::pick_up_pieces;
 use super::client::Clients;
 use super::config::IO_TIMEOUT;
 use super::forks::{accept_torn_writes, is_torn_beyond_judgement};
+use super::host_clock::disturb_clock;
+use super::index_limit::{check_index_limit, draw_index_limit};
 use super::model::History;
+use super::witnesses::bear_false_witness;
 use super::world::{World, in_time, name_of};
 use super::{faults, heal, slips};
 use crate::payload::payload;
 
 pub(super) fn run(world: &World) -> Result<()> {
     world.log(format_args!("{:?}", world.config));
+    if world.config.data_shards > 6 {
+        world.count("long_code");
+    }
     on_new_runtime(world, format(world)).context("format")?;
     let mut lives = 0;
     while lives < world.config.lives {
@@ -52,6 +58,7 @@ fn on_new_runtime(world: &World, life: impl Future<Output = Result<()>>) -> Resu
         }
     });
     drop(runtime);
+    world.clock.stop();
     let powered = world.rack.is_powered();
     world.log(format_args!("END of a life; powered: {powered}"));
     // One drive may stay hung through a power loss. Without one, its request would keep it locked.
@@ -95,7 +102,8 @@ async fn format(world: &World) -> Result<()> {
 
 pub(super) async fn try_open(world: &World) -> Result<chunkserver::Result<Store>> {
     world.rack.shuffle();
-    let options = world.config.options(&world.dice);
+    disturb_clock(world);
+    let options = world.options().index_limit(draw_index_limit(world));
     let result = in_time("open", Store::open(world.rack.clone(), options)).await?;
     let outcome = result.as_ref().map(drop);
     world.log(format_args!("OPEN: {outcome:?}"));
@@ -142,18 +150,18 @@ pub(super) async fn open(world: &World) -> Result<Option<Store>> {
     for name in world.rack.names() {
         let _ = world.rack.open(&name, Access::ReadOnly).await;
     }
-    let before = world.rack.fork(0);
-    match try_open(world).await? {
-        Ok(store) => Ok(Some(store)),
-        Err(_) if world.reckless.get() => {
+    let before = world.reckless.get().then(|| world.rack.fork(0));
+    match (try_open(world).await?, before) {
+        (Ok(store), _) => Ok(Some(store)),
+        (Err(_), Some(before)) => {
             world.count("open_refused");
             check_only_roots_differ(&before, &world.rack).map(|()| None)
         }
-        Err(error) if is_torn_beyond_judgement(world, &world.rack, &error) => {
+        (Err(error), None) if is_torn_beyond_judgement(world, &world.rack, &error) => {
             accept_torn_writes(world, &world.rack).await?;
             Ok(Some(try_open(world).await??))
         }
-        Err(error) => bail!("open failed, with {:?}: {error:?}", world.harmed.borrow()),
+        (Err(error), None) => bail!("open failed, with {:?}: {error:?}", world.harmed.borrow()),
     }
 }
 
@@ -246,6 +254,7 @@ async fn live(world: &World) -> Result<()> {
     check_recovery(&clients, 0.3)
         .await
         .context("after a restart")?;
+    check_index_limit(&clients).await?;
     let work = try_join(
         try_join_all((0..world.config.clients).map(|_| clients.run_one())),
         faults::make_trouble(&clients),
@@ -307,6 +316,10 @@ async fn audit(world: &World) -> Result<()> {
         let slip = slips::make_slip(world, &status.drives).await;
         slip.context("after an operator's slip")?;
     }
+    let width = world.config.data_shards + world.config.parity_shards;
+    if status.drives.len() > width && world.dice.chance(0.3) {
+        bear_false_witness(world).await?;
+    }
     if world.dice.chance(0.7) {
         return Ok(());
     }
@@ -341,5 +354,7 @@ async fn write_again(clients: &Clients<'_>) -> Result<()> {
             world.history(key).acknowledge(state, true);
         }
     }
-    bail!("the healed pool takes no writes, even when emptied")
+    let is_written = clients.put_durably(0, data).await?;
+    ensure!(is_written, "the healed pool takes no writes, even emptied");
+    Ok(())
 }

@@ -11,6 +11,8 @@ mod doubts;
 mod faults;
 mod forks;
 mod heal;
+mod host_clock;
+mod index_limit;
 mod life;
 mod model;
 mod reader;
@@ -19,6 +21,7 @@ mod runner;
 #[cfg(feature = "daemon")]
 pub mod s3;
 mod slips;
+mod witnesses;
 mod world;
 mod writer;
 

@@ -94,6 +94,11 @@ impl History {
         self.states[state].content.clone()
     }
 
+    /// The length that the last write has given the key, or tried to.
+    pub fn last_length(&self) -> Option<usize> {
+        self.states.last()?.content.as_ref().map(Bytes::len)
+    }
+
     pub fn next_state(&self) -> usize {
         self.states.len()
     }
@@ -171,6 +176,12 @@ impl History {
     /// Whether the key has just one possible state, come what may.
     pub fn is_settled(&self) -> bool {
         self.candidates(self.marks(), Floor::Durable).len() == 1
+    }
+
+    pub fn is_surely_absent(&self) -> bool {
+        let states = self.candidates(self.marks(), Floor::Durable);
+        let is_absent = |&state: &usize| self.states[state].content.is_none();
+        states.iter().all(is_absent)
     }
 
     /// Checks what a read found, and says which state that is.

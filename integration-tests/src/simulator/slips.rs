@@ -58,7 +58,7 @@ pub(super) async fn make_slip(world: &World, drives: &[DriveStatus]) -> Result<(
 
 impl Operator<'_> {
     async fn open(&self) -> Result<Store> {
-        let options = self.world.config.options(&self.world.dice);
+        let options = self.world.options();
         let opened = in_time("open", Store::open(self.rack.clone(), options)).await?;
         opened.context("the open with all drives")
     }

@@ -8,12 +8,13 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use chunkserver::device::sim::SimRack;
-use chunkserver::{DriveState, DriveStatus, Status, Store, Version};
+use chunkserver::{DriveState, DriveStatus, Status, Store, StoreOptions, Version};
 use rand::{RngExt, SeedableRng};
 use rand_xoshiro::Xoshiro256PlusPlus;
 
 use super::Counters;
 use super::config::Config;
+use super::host_clock::HostClock;
 use super::model::{Buffered, Floor, History};
 
 /// A call that takes this long in virtual time has hung.
@@ -64,12 +65,17 @@ pub(super) struct World {
     pub dice: Dice,
     pub config: Config,
     pub rack: SimRack,
+    pub clock: HostClock,
     pub keys: RefCell<Vec<History>>,
     pub length_max: Cell<usize>,
     pub buffered: RefCell<Vec<Buffered>>,
     /// For each batch since the last restart, its keys and the states that it gives them.
     pub batches: RefCell<Vec<Vec<(usize, usize)>>>,
     pub newest_version: Cell<Version>,
+    /// The size of the index, as `status` last gave it.
+    pub index_bytes: Cell<u64>,
+    /// How many writes have been refused at the limit of the index.
+    pub index_refusals: Cell<u64>,
     pub harmed: RefCell<BTreeMap<String, Harm>>,
     /// Unharmed drives that the store has called slow in this life, and so may have left out.
     pub shunned: RefCell<BTreeSet<String>>,
@@ -104,11 +110,14 @@ impl World {
             config: Config::draw(&dice),
             rack: SimRack::new(dice.seed()),
             dice,
+            clock: HostClock::new(),
             keys: RefCell::default(),
             length_max: Cell::default(),
             buffered: RefCell::default(),
             batches: RefCell::default(),
             newest_version: Cell::default(),
+            index_bytes: Cell::default(),
+            index_refusals: Cell::default(),
             harmed: RefCell::default(),
             shunned: RefCell::default(),
             pulled: RefCell::default(),
@@ -124,6 +133,13 @@ impl World {
             trace: RefCell::default(),
             drives_added: Cell::default(),
         }
+    }
+
+    /// Draws the options of an open, of the rack or of a copy.
+    pub fn options(&self) -> StoreOptions {
+        let clock = self.clock.clone();
+        let options = self.config.options(&self.dice);
+        options.host_clock(move || clock.read().time)
     }
 
     pub fn add_blank_drive(&self) -> String {
@@ -200,6 +216,7 @@ impl World {
         self.stop_if_unpowered().await;
         let status = status.context("status")?;
         self.store_events.replace(status.events.clone());
+        self.index_bytes.set(status.index_bytes);
         for drive in &status.drives {
             if drive.state == DriveState::Slow && !self.harmed.borrow().contains_key(name_of(drive))
             {

@@ -12,6 +12,8 @@ use tokio::time::{Instant, timeout};
 
 use super::client::Clients;
 use super::forks::{check_full_parity, watch_parity};
+use super::host_clock::Reading;
+use super::index_limit::blames_index;
 use super::model::{Buffered, STATE_ATTRIBUTE};
 use super::reader::Found;
 use super::world::in_time;
@@ -48,6 +50,7 @@ pub(super) struct Write {
 pub(super) struct Start {
     pub heals: u64,
     version: Version,
+    clock: Reading,
 }
 
 impl Clients<'_> {
@@ -61,7 +64,7 @@ impl Clients<'_> {
             key,
             base: None,
             at: None,
-            data: self.draw_data(world.length_max.get()),
+            data: self.draw_replacement(key),
             condition: Condition::Always,
             verdict: Verdict::Holds,
             buffered: dice.chance(0.3),
@@ -96,6 +99,16 @@ impl Clients<'_> {
             buffered: false,
         };
         self.send_whole(write, false).await
+    }
+
+    /// Only the version tells a chunk from another of the same length.
+    fn draw_replacement(&self, key: usize) -> Bytes {
+        let world = self.world;
+        let last_length = world.history(key).last_length();
+        match last_length.filter(|_| world.dice.chance(world.config.same_length_share)) {
+            Some(length) => payload(world.dice.seed(), length),
+            None => self.draw_data(world.length_max.get()),
+        }
     }
 
     pub fn draw_data(&self, length_max: usize) -> Bytes {
@@ -353,6 +366,7 @@ impl Clients<'_> {
         Start {
             heals: self.world.heals.get(),
             version: self.world.newest_version.get(),
+            clock: self.world.clock.read(),
         }
     }
 
@@ -410,6 +424,7 @@ impl Clients<'_> {
             ensure!(chunk.version > start.version, "{name}: versions went back");
         }
         ensure!(write.buffered || token.is_none(), "{name}: a stray token");
+        world.clock.check_date(start.clock, chunk.modified)?;
         world
             .newest_version
             .update(|newest| newest.max(chunk.version));
@@ -447,6 +462,11 @@ impl Clients<'_> {
                     true,
                 )
             }
+            ErrorKind::PoolFull if blames_index(&error) => {
+                world.index_refusals.update(|refusals| refusals + 1);
+                world.count("index_full");
+                (self.may_have_full_index().await?, true)
+            }
             ErrorKind::PoolFull => (self.may_be_full(start).await?, true),
             ErrorKind::Unavailable | ErrorKind::BufferedWriteLost => (at_risk, false),
             _ => (false, false),
@@ -460,6 +480,14 @@ impl Clients<'_> {
             Some(state) if refused => world.history(write.key).refuse(state),
             _ => Ok(()),
         }
+    }
+
+    /// Pending writes count against the limit too. `check_index_limit` is exact without them.
+    async fn may_have_full_index(&self) -> Result<bool> {
+        let world = self.world;
+        let status = world.status(self.store).await?;
+        let pending = 2 * world.config.clients + world.buffered.borrow().len();
+        Ok(status.index_bytes + (pending * CHARGE_BYTES_MAX) as u64 >= status.index_bytes_max)
     }
 
     async fn may_be_full(&self, start: &Start) -> Result<bool> {
