@@ -1,10 +1,11 @@
 //! Loads that could leave the cleaner without room, or copying for ever without gain.
 
-use chunkserver::device::sim::SimSpec;
-use chunkserver::{ErrorKind, PutOptions, Store};
+use chunkserver::device::sim::{SimSpec, Timing};
+use chunkserver::{Chunks, Compose, ErrorKind, PutOptions, Source, Store, ZoneUse};
 use futures::future::join_all;
+use tokio::time::sleep;
 
-use crate::rig::{KIB, Rig, scenario};
+use crate::rig::{KIB, Rig, SECOND, event, id_of, scenario, wait_until_healthy};
 
 fn tiny_drive() -> SimSpec {
     SimSpec::new(28, 64 * KIB as u64)
@@ -97,5 +98,61 @@ fn chunks_made_of_small_scattered_appends_are_cleaned_with_gain() {
         rig.delete(&store, "gone").await;
         churn(&rig, &store, 0.9).await;
         rig.verify(&rig.restart(store).await).await;
+    });
+}
+
+#[test]
+fn narrow_segments_are_not_copied_in_circles_around_a_drive_without_free_zones() {
+    scenario(async {
+        // With so few headers, even a full narrow segment seems worth copying to a wide one.
+        let spec = SimSpec::new(24, 4 * (64 + 4) * KIB as u64).timing(Timing::Epmr);
+        let mut rig = Rig::with(8, spec).await;
+        rig.shard_bytes = 64 * KIB;
+        let store = rig.open().await;
+        rig.put(&store, "wide", 3_000_000).await;
+        rig.drive(0).vanish();
+        sleep(60 * SECOND).await;
+        rig.put(&store, "narrow", 4_000_000).await;
+        rig.drive(0).reappear();
+        wait_until_healthy(&store).await;
+        assert!(event(&store, "segment_narrowed").await >= 3);
+
+        let map = store.zone_map(id_of(&store, 0).await).await.unwrap();
+        let free = (0..).zip(map).filter(|&(_, zone)| zone == ZoneUse::Free);
+        free.for_each(|(zone, _)| rig.drive(0).take_zone_offline(zone));
+        store.start_scrub().await.unwrap();
+        sleep(5 * SECOND).await;
+        assert!(event(&store, "zones_found_bad").await > 0);
+        let cleaned_bytes = store.status().await.unwrap().cleaned_bytes;
+        sleep(5 * SECOND).await;
+        assert_eq!(store.status().await.unwrap().cleaned_bytes, cleaned_bytes);
+        rig.verify(&store).await;
+    });
+}
+
+#[test]
+fn an_edit_does_not_wait_for_ever_for_zones_that_its_own_read_pins() {
+    scenario(async {
+        // All dead space of a full pool lies between the pieces of one chunk.
+        let rig = Rig::new().await;
+        let store = rig.open().await;
+        let pieces = store.status().await.unwrap().capacity_bytes as usize / 200_000;
+        for piece in 0..pieces {
+            rig.write(&store, "edited", piece * 140_000, 140_000).await;
+            rig.put(&store, "gap", 100_000).await;
+        }
+        rig.fill(&store, "solid", 100_000).await;
+        rig.delete(&store, "gap").await;
+
+        // So many parts must be copied, and each run of them is read from all over the chunk.
+        let count = pieces as u64 * 14;
+        let offsets = (0..count).map(|part| part * 101 % count * 10_000);
+        let parts = offsets.map(|offset| Source::new("edited").offset(offset).length(10_000));
+        let compose = parts.fold(Compose::new(), Compose::source);
+        let refusal = store.compose("edited", compose).await.unwrap_err();
+        assert_eq!(refusal.kind(), ErrorKind::PoolFull);
+        assert!(event(&store, "edit_gave_way").await > 0, "{refusal}");
+        rig.put(&store, "later", 100_000).await;
+        rig.verify(&store).await;
     });
 }

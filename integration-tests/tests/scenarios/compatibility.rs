@@ -17,7 +17,7 @@ use tokio::time::sleep;
 use crate::rig::{SECOND, advice_on, assert_says, keys, scenario, wait_until_healthy};
 
 async fn open(rack: &SimRack, seed: u64) -> chunkserver::Result<Store> {
-    let options = StoreOptions::new().seed(seed).scrub_interval(None);
+    let options = StoreOptions::new().seed(seed);
     Store::open(rack.clone(), options).await
 }
 

@@ -198,6 +198,24 @@ fn a_flush_makes_a_buffered_put_durable_or_says_that_it_was_lost() {
 }
 
 #[test]
+fn every_flush_without_a_token_reports_a_lost_buffered_write() {
+    scenario(async {
+        let rig = Rig::new().await;
+        let store = rig.open().await;
+        (0..3).for_each(|drive| rig.drive(drive).inject(Fault::WriteError, 1));
+        let options = PutOptions::new().buffered(true);
+        store.put("lost", "bytes", options).await.unwrap();
+        sleep(5 * SECOND).await;
+        // The first to ask need not be the one who wrote.
+        for _ in 0..2 {
+            let verdict = store.flush(None).await.map_err(|error| error.kind());
+            assert_eq!(verdict, Err(ErrorKind::BufferedWriteLost));
+        }
+        rig.verify(&store).await;
+    });
+}
+
+#[test]
 fn a_reader_keeps_its_version_while_the_chunk_is_deleted_and_its_space_reused() {
     scenario(async {
         let rig = Rig::with(8, SimSpec::new(48, 128 * KIB as u64)).await;

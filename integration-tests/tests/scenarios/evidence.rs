@@ -1,7 +1,7 @@
 //! An open drops a write only with evidence that it was never acknowledged.
 
 use chunkserver::device::sim::{Fault, SimDrive};
-use chunkserver::{Batch, Chunks, Compose, Condition, ErrorKind, PutOptions, ZoneUse};
+use chunkserver::{Batch, Chunks, Compose, Condition, ErrorKind, PutOptions, ZoneUse, offline};
 use futures::future::join_all;
 use tokio::time::sleep;
 
@@ -189,6 +189,47 @@ fn writes_before_a_pause_are_kept_whatever_happens_to_their_stripes() {
         (0..3).for_each(|drive| wipe(&rig.drive(drive), zones[drive], 0..1 << 20));
         let store = rig.open().await;
         assert_eq!(store.status().await.unwrap().chunks, 40);
+    });
+}
+
+#[test]
+fn a_pool_that_torn_sectors_keep_shut_opens_whole_after_a_recovery() {
+    scenario(async {
+        let spec = small_drive().tears_sectors(true);
+        let pool = Rig::coded_on(spec, 3, 2, 1).await;
+        let store = pool.open().await;
+        // Each put has the same bytes, so a power loss may keep it or not.
+        let data = pool.data(5000);
+        let put = || pool.try_put(&store, "chunk", data.clone());
+        put().await.unwrap();
+        let write = async {
+            loop {
+                put().await.unwrap();
+                store.checkpoint().await.unwrap();
+            }
+        };
+        let cut_power = async {
+            for seed in 0..5000 {
+                sleep(SECOND / 1000 * u32::from(seed % 4 == 0)).await;
+                let rig = pool.fork(seed);
+                rig.rack.power_loss();
+                let is_torn = rig.rack.events().get("TornSector") > Some(&1);
+                if is_torn && let Err(refusal) = rig.try_open().await {
+                    return (rig, refusal);
+                }
+            }
+            panic!("no power loss has kept the pool shut");
+        };
+        let (rig, refusal) = tokio::select! {
+            biased;
+            found = cut_power => found,
+            never = write => never,
+        };
+        assert_eq!(refusal.kind(), ErrorKind::Unavailable);
+        let report = offline::accept_loss(rig.rack.clone()).await.unwrap();
+        assert!(report.lost_chunks.is_empty() && !report.index_rebuilt);
+        assert_eq!(report.lost_entries, 0);
+        rig.verify(&rig.open().await).await;
     });
 }
 

@@ -19,6 +19,7 @@ mod holes;
 mod opening;
 mod panics;
 mod placement;
+mod rebuilds;
 mod rig;
 #[cfg(feature = "daemon")]
 mod s3_seeds;

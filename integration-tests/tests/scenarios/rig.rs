@@ -72,8 +72,12 @@ impl Rig {
 
     /// Formats small drives with another code than 6+2.
     pub async fn coded(drives: usize, k: usize, m: usize) -> Self {
+        Self::coded_on(small_drive(), drives, k, m).await
+    }
+
+    pub async fn coded_on(spec: SimSpec, drives: usize, k: usize, m: usize) -> Self {
         let options = FormatOptions::new().shards(k, m);
-        Self::formatted(&" ".repeat(drives), small_drive(), options).await
+        Self::formatted(&" ".repeat(drives), spec, options).await
     }
 
     async fn formatted(domains: &str, spec: SimSpec, options: FormatOptions) -> Self {
@@ -119,8 +123,7 @@ impl Rig {
             .seed(self.fresh_number())
             .shard_bytes(self.shard_bytes)
             .memory_budget(1024 * self.shard_bytes as u64)
-            .index_limit(1 << 30)
-            .scrub_interval(None);
+            .index_limit(1 << 30);
         match self.spread {
             true => options.allocator(Spread::default()),
             false => options,

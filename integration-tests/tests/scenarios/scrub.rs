@@ -1,6 +1,6 @@
 //! The scheduled scrub reaches all data in time, whatever else goes on.
 
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
 use chunkserver::Store;
 use chunkserver::device::sim::Timing;
@@ -11,6 +11,16 @@ use crate::rig::{Rig, SECOND, advice_on, assert_says, holds_chunks, scenario, sm
 async fn open(rig: &Rig, interval: Duration) -> Store {
     let options = rig.options().scrub_interval(Some(interval));
     Store::open(rig.rack.clone(), options).await.unwrap()
+}
+
+/// A pool that is 80% full, and in which no pass has begun.
+async fn unscrubbed_pool() -> Rig {
+    let rig = Rig::new().await;
+    let options = rig.options().scrub_interval(None);
+    let store = Store::open(rig.rack.clone(), options).await.unwrap();
+    rig.fill_to(&store, 80).await;
+    store.close().await.unwrap();
+    rig
 }
 
 async fn has_found_damage(store: &Store) -> bool {
@@ -46,10 +56,8 @@ fn damage_in_cold_data_is_found_within_two_intervals_under_steady_writes() {
 #[test]
 fn a_pass_goes_on_across_crashes_and_its_end_is_kept() {
     scenario(async {
-        let (rig, interval) = (Rig::new().await, 100 * SECOND);
-        let store = rig.open().await;
-        rig.fill_to(&store, 80).await;
-        store.close().await.unwrap();
+        let rig = unscrubbed_pool().await;
+        let interval = 100 * SECOND;
         let (mut store, mut scrubbed, mut lives) = (open(&rig, interval).await, 0, 0);
         while store.status().await.unwrap().last_scrub.is_none() {
             sleep(interval / 4).await;
@@ -65,6 +73,29 @@ fn a_pass_goes_on_across_crashes_and_its_end_is_kept() {
 }
 
 #[test]
+fn a_pass_keeps_its_deadline_when_the_clock_is_set_back_between_two_runs() {
+    scenario(async {
+        let rig = unscrubbed_pool().await;
+        let interval = 1000 * SECOND;
+        let open_in = async |year: u32| {
+            let date = UNIX_EPOCH + (year - 1970) * 365 * 24 * 3600 * SECOND;
+            let opened = Instant::now();
+            let options = rig.options().scrub_interval(Some(interval));
+            let options = options.host_clock(move || date + opened.elapsed());
+            Store::open(rig.rack.clone(), options).await.unwrap()
+        };
+        let store = open_in(2030).await;
+        sleep(interval * 6 / 10).await;
+        assert_eq!(store.status().await.unwrap().last_scrub, None);
+        store.close().await.unwrap();
+
+        let store = open_in(2029).await;
+        sleep(interval * 4 / 10).await;
+        assert!(store.status().await.unwrap().last_scrub.is_some());
+    });
+}
+
+#[test]
 fn a_wide_pool_that_is_behind_scrubs_many_segments_at_once() {
     scenario(async {
         let (min, max) = (SECOND / 10, SECOND / 10);
@@ -76,7 +107,9 @@ fn a_wide_pool_that_is_behind_scrubs_many_segments_at_once() {
         )
         .await;
         let options = || rig.options().memory_budget(4 << 30);
-        let store = Store::open(rig.rack.clone(), options()).await.unwrap();
+        let store = Store::open(rig.rack.clone(), options().scrub_interval(None))
+            .await
+            .unwrap();
         rig.put_some(&store, "chunk", 600).await;
         store.close().await.unwrap();
 

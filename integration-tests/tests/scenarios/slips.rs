@@ -9,7 +9,7 @@ use chunkserver::{
 };
 use futures::TryStreamExt;
 use futures::future::join_all;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use crate::rig::{
     Rig, SECOND, advice_on, assert_says, holds_chunks, name, scenario, small_drive,
@@ -102,6 +102,40 @@ fn drives_whose_loss_was_accepted_give_everything_back_when_they_return() {
 }
 
 #[test]
+fn chunks_stop_being_lost_if_failed_drives_return_during_a_loss_check() {
+    scenario(async {
+        // The loss check reads these one by one, and reviews no drive until it has ended.
+        let rig = Rig::new().await;
+        let store = rig.open().await;
+        let keys = Vec::from_iter((0..800).map(|number| format!("chunk{number}")));
+        join_all(keys.iter().map(|key| rig.put(&store, key, 2000))).await;
+        let spares = [rig.spare().await, rig.spare().await, rig.spare().await];
+        unplug(&rig, 0..3);
+        sleep(60 * SECOND).await;
+        for drive in 0..3 {
+            accept(&store, DriveChange::Fail(drive)).await;
+        }
+        for key in keys.iter().cycle() {
+            if store.status().await.unwrap().lost_chunks > 0 {
+                break;
+            }
+            let _ = store.get(key, GetOptions::new()).await;
+            sleep(SECOND / 1000).await;
+        }
+
+        // Waiting for the rebuild makes the store look for the drives at once.
+        plug_in(&rig, 0..3);
+        let _ = timeout(SECOND / 20, store.wait_for_rebuild()).await;
+        for spare in &spares {
+            store.add_drive(spare).await.unwrap();
+        }
+        wait_until_healthy(&store).await;
+        assert_eq!(store.status().await.unwrap().lost_chunks, 0);
+        rig.verify_fork_without((0..5).map(name)).await;
+    });
+}
+
+#[test]
 fn deleting_the_lost_chunks_lets_their_failed_drives_leave() {
     scenario(async {
         let (rig, store) = pool_without_three().await;
@@ -115,7 +149,6 @@ fn deleting_the_lost_chunks_lets_their_failed_drives_leave() {
         for key in unreadable_keys(&rig, &store).await {
             rig.delete(&store, &key).await;
         }
-        store.checkpoint().await.unwrap();
         wait_until_healthy(&store).await;
         assert_eq!(store.status().await.unwrap().drives.len(), 8);
         rig.verify(&store).await;

@@ -265,14 +265,14 @@ fn writes_stay_above_512_kib_at_92_percent_full() {
     });
 }
 
-/// 1,000 zones of four stripes, 24 chunks to a segment, and chunks for 80% of the 988 segments that
-/// roots, checkpoints and the cleaner's reserve leave.
-async fn steady_state_amplification(random: bool) -> f64 {
-    let spec = SimSpec::new(1000, 4 * (128 + 4) * KIB as u64).deduplicate(true);
+/// Zones of four stripes, 24 chunks to a segment, and chunks for 80% of the segments that roots,
+/// checkpoints and the cleaner's reserve leave.
+async fn steady_state_amplification(zones: u32, shard_bytes: usize, random: bool) -> f64 {
+    let spec = SimSpec::new(zones, 4 * (shard_bytes + 4 * KIB) as u64).deduplicate(true);
     let mut rig = Rig::with(8, spec).await;
-    rig.shard_bytes = 128 * KIB;
+    rig.shard_bytes = shard_bytes;
     let store = rig.open().await;
-    let churn = Churn::new(&store, 128 * KIB, 988 * 24 * 8 / 10);
+    let churn = Churn::new(&store, shard_bytes, (zones as usize - 12) * 24 * 8 / 10);
     churn.write(churn.in_order(1), true).await;
     let amplification = if random {
         churn.write(churn.at_random(3), true).await;
@@ -289,11 +289,21 @@ async fn steady_state_amplification(random: bool) -> f64 {
 #[test]
 #[ignore = "heavy: run with --release"]
 fn random_overwrites_at_80_percent_amplify_writes_at_most_2_6_times() {
-    scenario(async { assert!(steady_state_amplification(true).await <= 2.6) });
+    scenario(async { assert!(steady_state_amplification(1000, 128 * KIB, true).await <= 2.6) });
 }
 
 #[test]
 #[ignore = "heavy: run with --release"]
 fn chunks_that_expire_in_order_amplify_writes_at_most_1_05_times() {
-    scenario(async { assert!(steady_state_amplification(false).await <= 1.05) });
+    scenario(async { assert!(steady_state_amplification(1000, 128 * KIB, false).await <= 1.05) });
+}
+
+#[test]
+fn random_overwrites_of_a_small_pool_amplify_writes_at_most_2_6_times() {
+    scenario(async { assert!(steady_state_amplification(36, 64 * KIB, true).await <= 2.6) });
+}
+
+#[test]
+fn chunks_that_expire_in_order_in_a_small_pool_amplify_writes_at_most_1_05_times() {
+    scenario(async { assert!(steady_state_amplification(36, 64 * KIB, false).await <= 1.05) });
 }
