@@ -8,6 +8,8 @@ use parking_lot::Mutex;
 
 use crate::{WorkerState, WorkerStatus};
 
+const FAILED: &str = "background work has failed, and will be tried again";
+
 /// The workers of one store or gateway, by name. Clones share them.
 #[derive(Clone, Default)]
 pub struct Workers(Arc<Mutex<BTreeMap<&'static str, Worker>>>);
@@ -66,17 +68,28 @@ impl Worker {
                 tracing::debug!(work, cause, "background work has failed again");
             }
             Some(cause) => {
-                tracing::warn!(
-                    work,
-                    cause,
-                    "background work has failed, and will be tried again"
-                );
+                tracing::warn!(work, cause, "{FAILED}");
             }
             None => {}
         }
         progress.failures += u64::from(error.is_some());
         progress.error = error;
         outcome
+    }
+
+    /// Reports a failure from inside a round that [`begin`](Self::begin) started.
+    pub fn fail(&self, cause: impl Display) {
+        let cause = cause.to_string();
+        let mut progress = self.progress.lock();
+        progress.failures += 1;
+        if progress.error.replace(cause.clone()).is_none() {
+            tracing::warn!(work = self.name, cause, "{FAILED}");
+        }
+    }
+
+    /// Ends a run of failures: the work has succeeded, or is no longer needed.
+    pub fn clear_failure(&self) {
+        self.progress.lock().error = None;
     }
 
     fn status(&self) -> WorkerStatus {

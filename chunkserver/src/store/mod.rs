@@ -47,6 +47,8 @@ pub mod offline;
 mod namespace_tests;
 #[cfg(test)]
 mod scale;
+#[cfg(test)]
+mod worker_tests;
 
 pub use handle::Store;
 pub use options::{FormatOptions, StoreOptions};

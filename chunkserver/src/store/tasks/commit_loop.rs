@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, sleep_until};
 
 use crate::runtime::memory::Use;
+use crate::runtime::worker::Worker;
 use crate::store::engine::Engine;
 use crate::store::engine::Staging;
 use crate::store::ids::{EntryNumber, UploadId};
@@ -18,7 +19,7 @@ use crate::store::shared::Shared;
 /// Each flush costs a rotating drive a revolution.
 const BUSY_TICKS_MAX: u32 = 10;
 
-pub async fn run(shared: Arc<Shared>) {
+pub async fn run(shared: Arc<Shared>, worker: Worker) {
     let period = shared
         .config
         .settings
@@ -27,6 +28,7 @@ pub async fn run(shared: Arc<Shared>) {
     let mut next_tick = None;
     let (mut busy_ticks, mut last_seen) = (0, EntryNumber::default());
     loop {
+        let round = worker.begin();
         let is_tick = next_tick.take_if(|&mut at| at <= Instant::now()).is_some();
         let has_backlog = shared.step(|engine| {
             engine.progress();
@@ -56,6 +58,7 @@ pub async fn run(shared: Arc<Shared>) {
         if shared.keeps_ticking(is_tick) {
             next_tick.get_or_insert(Instant::now() + period);
         }
+        drop(round);
         tokio::select! {
             biased;
             () = shared.queues.progressed.notified() => {}

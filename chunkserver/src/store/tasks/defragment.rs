@@ -12,6 +12,7 @@ use tokio::time::sleep;
 
 use crate::Lifetime;
 use crate::runtime::memory::Use;
+use crate::runtime::worker::Worker;
 use crate::store::chunk::Chunk;
 use crate::store::engine::{Blocked, CleanerActivity, Engine, Run};
 use crate::store::ids::MoveId;
@@ -23,14 +24,16 @@ use crate::store::stripe::Piece;
 /// Runs of zeros this long stay as they are. Shorter ones are written out with their neighbours.
 const KEPT_ZEROS_BYTES: u64 = 1 << 20;
 
-pub async fn run(shared: Arc<Shared>) {
+pub async fn run(shared: Arc<Shared>, worker: Worker) {
     let Some(delay) = shared.config.settings.defragment_after else {
         return;
     };
     loop {
-        shared
-            .wait_for(|engine| engine.catalog().next_fragmented(None).is_some())
-            .await;
+        let has_work = |engine: &Engine| engine.catalog().next_fragmented(None).is_some();
+        if !shared.look(has_work) {
+            worker.clear_failure();
+        }
+        shared.wait_for(has_work).await;
         sleep(delay).await;
         let due_micros = (shared.config.now_micros()).saturating_sub(delay.as_micros() as u64);
         let mut after = None;
@@ -40,7 +43,7 @@ pub async fn run(shared: Arc<Shared>) {
         }) {
             after = Some(place);
             shared.wait_for(may_work).await;
-            defragment(&shared, &key, due_micros).await;
+            defragment(&shared, &worker, &key, due_micros).await;
             tokio::task::consume_budget().await;
         }
     }
@@ -54,7 +57,9 @@ fn may_work(engine: &Engine) -> bool {
 }
 
 /// Rewrites the fragmented windows of a chunk. After a failure, the next pass tries again.
-async fn defragment(shared: &Arc<Shared>, key: &str, due_micros: u64) {
+async fn defragment(shared: &Arc<Shared>, worker: &Worker, key: &str, due_micros: u64) {
+    let _round = worker.begin();
+
     let mut from = 0;
     loop {
         let next = shared.quiet_step(|engine| {
@@ -88,8 +93,13 @@ async fn defragment(shared: &Arc<Shared>, key: &str, due_micros: u64) {
             placed = copy(shared, id, &chunk, window, download) => placed.is_some(),
         };
         if !finish(shared, id, is_placed).await {
+            // Giving way to the cleaner or to clients is no failure.
+            if shared.look(may_work) {
+                worker.fail("a fragmented chunk could not be written again");
+            }
             return;
         }
+        worker.clear_failure();
     }
 }
 

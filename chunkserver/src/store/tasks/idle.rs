@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use tokio::time::sleep;
 
+use crate::runtime::worker::Worker;
 use crate::store::engine::Engine;
 use crate::store::shared::Shared;
 
@@ -16,12 +17,15 @@ const PAUSE: Duration = Duration::from_secs(1);
 /// Keeps a trickle of writes from costing a checkpoint each.
 const REST: Duration = Duration::from_secs(4);
 
-pub async fn run(shared: Arc<Shared>) {
+pub async fn run(shared: Arc<Shared>, worker: Worker) {
     loop {
         shared.wait_for(Engine::has_entries_to_replay).await;
         let before = shared.look(Engine::write_position);
         sleep(PAUSE).await;
-        if shared.quiet_step(|engine| engine.checkpoint_if_idle_since(before)) {
+        let round = worker.begin();
+        let is_asked = shared.quiet_step(|engine| engine.checkpoint_if_idle_since(before));
+        drop(round);
+        if is_asked {
             sleep(REST).await;
         }
     }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use futures::TryStreamExt;
 
 use super::verify::verify_segment;
+use crate::runtime::worker::Worker;
 use crate::store::chunk::Chunk;
 use crate::store::drives::Drive;
 use crate::store::engine::Engine;
@@ -20,7 +21,7 @@ const SEGMENTS_AT_ONCE: usize = 64;
 /// One step looks at this many segments for a drive that is back.
 const REVIEWED_SEGMENTS_MAX: usize = 1024;
 
-pub async fn run(shared: Arc<Shared>) {
+pub async fn run(shared: Arc<Shared>, worker: Worker) {
     loop {
         let next = |engine: &mut Engine| {
             let suspects = engine.segments().holes().suspects();
@@ -28,6 +29,7 @@ pub async fn run(shared: Arc<Shared>) {
                 .then(|| suspects.iter().copied().take(SEGMENTS_AT_ONCE).collect())
         };
         let suspects: BTreeSet<SegmentId> = shared.until(next).await;
+        let _round = worker.begin();
         review_drives(&shared).await;
         for &id in &suspects {
             // Reading chunks shows only the holes that have taken one.

@@ -11,6 +11,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::inspect::inspect_drives;
 use super::verify::{Findings, verify_memory_bytes, verify_segment};
+use crate::runtime::worker::Worker;
 use crate::store::engine::{Engine, ScrubPosition};
 use crate::store::ids::SegmentId;
 use crate::store::segments::Segment;
@@ -39,12 +40,12 @@ pub async fn scrub(shared: &Arc<Shared>) -> Result<ScrubReport> {
     Ok(Arc::unwrap_or_clone(report))
 }
 
-pub async fn run(shared: Arc<Shared>) {
+pub async fn run(shared: Arc<Shared>, worker: Worker) {
     loop {
         tokio::select! {
             biased;
-            () = shared.wait_for(|engine| engine.reports().scrub.demanded) => demanded_pass(&shared).await,
-            () = scheduled_pass(&shared) => {}
+            () = shared.wait_for(|engine| engine.reports().scrub.demanded) => demanded_pass(&shared, &worker).await,
+            () = scheduled_pass(&shared, &worker) => {}
         }
     }
 }
@@ -112,6 +113,7 @@ async fn measure(shared: &Shared, range: &RangeInclusive<SegmentId>) -> (u64, u6
 /// enough at once to keep all drives busy.
 async fn verify_range<Turn: Future<Output = ()>>(
     shared: &Arc<Shared>,
+    worker: &Worker,
     range: RangeInclusive<SegmentId>,
     mut turn: impl FnMut() -> Turn,
     mut take: impl FnMut(&mut Engine, Findings),
@@ -129,9 +131,11 @@ async fn verify_range<Turn: Future<Output = ()>>(
     // Each runs in a task of its own, so that its CRCs can take another core.
     let verified = due.map(|id| {
         let own = shared.clone();
-        let task = shared
-            .tasks
-            .spawn(async move { verify_segment(&own, id).await });
+        let worker = worker.clone();
+        let task = shared.tasks.spawn(async move {
+            let _round = worker.begin();
+            verify_segment(&own, id).await
+        });
         AbortOnDropHandle::new(task)
             .map(move |findings| (id, findings.ok().flatten().unwrap_or_default()))
     });
@@ -172,7 +176,7 @@ async fn sleep_until_micros(shared: &Shared, due_micros: u64, longest: Duration)
 
 /// Spreads the segments, and the drives' inspection, evenly over most of the interval. A pass that
 /// has fallen behind does not pause.
-async fn scheduled_pass(shared: &Arc<Shared>) {
+async fn scheduled_pass(shared: &Arc<Shared>, worker: &Worker) {
     let Some(interval) = shared.config.settings.scrub_interval else {
         return std::future::pending().await;
     };
@@ -206,8 +210,10 @@ async fn scheduled_pass(shared: &Arc<Shared>) {
         due_micros = due_micros.saturating_add(step_micros);
         sleep_until_micros(shared, due_micros, Duration::from_micros(step_micros))
     };
-    verify_range(shared, range, &mut turn, |_, _| {}).await;
+    verify_range(shared, worker, range, &mut turn, |_, _| {}).await;
     turn().await;
+    let _round = worker.begin();
+
     inspect_drives(shared).await;
     shared.step(|engine| {
         // A demand that has just come has begun its own pass.
@@ -217,7 +223,9 @@ async fn scheduled_pass(shared: &Arc<Shared>) {
     });
 }
 
-async fn demanded_pass(shared: &Arc<Shared>) {
+async fn demanded_pass(shared: &Arc<Shared>, worker: &Worker) {
+    let _round = worker.begin();
+
     let show_progress = async |range: &RangeInclusive<SegmentId>| {
         let (_, left_bytes) = measure(shared, range).await;
         shared
@@ -242,7 +250,7 @@ async fn demanded_pass(shared: &Arc<Shared>) {
         }
         all.add(findings);
     };
-    verify_range(shared, range, || async {}, take).await;
+    verify_range(shared, worker, range, || async {}, take).await;
     shared.step(|engine| {
         let scrubbed = engine.reports_mut().scrubbed.iter_mut();
         scrubbed.for_each(|(_, left_bytes)| *left_bytes = 0)

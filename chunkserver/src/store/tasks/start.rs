@@ -5,30 +5,38 @@ use std::sync::Arc;
 use super::{
     checkpoint, cleaner, commit_loop, defragment, drives, idle, loss_check, repair, scrub,
 };
+use crate::runtime::worker::Worker;
 use crate::store::ids::SegmentId;
 use crate::store::shared::Shared;
+
+/// Spawns a loop, and lists its worker in the status at once.
+fn spawn<Loop: Future<Output = ()> + Send + 'static>(
+    shared: &Arc<Shared>,
+    name: &'static str,
+    run: impl FnOnce(Arc<Shared>, Worker) -> Loop,
+) {
+    let worker = shared.workers.named(name);
+    shared.tasks.spawn(run(shared.clone(), worker));
+}
 
 /// Starts what a checkpoint needs. Increments go after the segments of `chain`, and roots are
 /// numbered after `root_number`. With an empty `chain` the checkpoint starts over with a new base.
 pub fn start_writing(shared: &Arc<Shared>, chain: Vec<SegmentId>, root_number: u64) {
-    shared.tasks.spawn(commit_loop::run(shared.clone()));
-    shared
-        .tasks
-        .spawn(checkpoint::run(shared.clone(), chain, root_number));
-    shared
-        .tasks
-        .spawn(drives::search_for_missing(shared.clone()));
-    shared.tasks.spawn(drives::revive_broken(shared.clone()));
-    shared.tasks.spawn(drives::watch(shared.clone()));
+    let checkpoint = |shared, worker| checkpoint::run(shared, worker, chain, root_number);
+    spawn(shared, "commit", commit_loop::run);
+    spawn(shared, "checkpoint", checkpoint);
+    spawn(shared, "drive_search", drives::search_for_missing);
+    spawn(shared, "drive_revival", drives::revive_broken);
+    spawn(shared, "drive_watch", drives::watch);
 }
 
-/// Starts the rest, once the opening checkpoint is durable.
+/// Starts the other loops, once the opening checkpoint is durable.
 pub fn start_mending(shared: &Arc<Shared>) {
-    shared.tasks.spawn(cleaner::run(shared.clone()));
-    shared.tasks.spawn(repair::run(shared.clone()));
-    shared.tasks.spawn(loss_check::run(shared.clone()));
-    shared.tasks.spawn(drives::erase_departed(shared.clone()));
-    shared.tasks.spawn(scrub::run(shared.clone()));
-    shared.tasks.spawn(defragment::run(shared.clone()));
-    shared.tasks.spawn(idle::run(shared.clone()));
+    spawn(shared, "cleaner", cleaner::run);
+    spawn(shared, "repair", repair::run);
+    spawn(shared, "loss_check", loss_check::run);
+    spawn(shared, "drive_erasure", drives::erase_departed);
+    spawn(shared, "scrub", scrub::run);
+    spawn(shared, "defragment", defragment::run);
+    spawn(shared, "idle_checkpoint", idle::run);
 }

@@ -8,6 +8,7 @@ use tokio::time::{sleep, timeout};
 use super::base::BaseCursor;
 use super::chain::{Chain, Failure};
 use crate::format::{Item, LostNumbers, Root, epoch_of};
+use crate::runtime::worker::Worker;
 use crate::store::catalog::ChunkChanges;
 use crate::store::engine::{Engine, Increment, SegmentChanges};
 use crate::store::ids::SegmentId;
@@ -36,6 +37,7 @@ struct Merge {
 
 struct Checkpointer {
     shared: Arc<Shared>,
+    worker: Worker,
     chain: Chain,
     /// The segments that the last durable root names.
     published: Vec<SegmentId>,
@@ -58,7 +60,7 @@ fn stored_bytes(engine: &Engine, segments: &[SegmentId]) -> u64 {
         .sum()
 }
 
-pub async fn run(shared: Arc<Shared>, segments: Vec<SegmentId>, root_number: u64) {
+pub async fn run(shared: Arc<Shared>, worker: Worker, segments: Vec<SegmentId>, root_number: u64) {
     let (published, increment_bytes) = shared.look(|engine| {
         let published = engine
             .segments()
@@ -73,6 +75,7 @@ pub async fn run(shared: Arc<Shared>, segments: Vec<SegmentId>, root_number: u64
     let mut task = Checkpointer {
         chain: Chain::new(shared.clone(), segments),
         shared,
+        worker: worker.clone(),
         published,
         root_number,
         merge: None,
@@ -90,9 +93,11 @@ pub async fn run(shared: Arc<Shared>, segments: Vec<SegmentId>, root_number: u64
             task.merge.is_some() || engine.checkpoints().is_pending() || task.merge_is_due(engine)
         };
         task.shared.wait_for(has_work).await;
+        let _round = worker.begin();
+
         task.await_quorum().await;
         match task.take_turn().await {
-            Ok(()) => {}
+            Ok(()) => worker.clear_failure(),
             Err(Failure::NeedsNewBase) => task.start_over(),
             Err(Failure::Drives) => {
                 task.close_chain();
@@ -336,7 +341,11 @@ impl Checkpointer {
     async fn await_quorum(&self) {
         let is_ready = |engine: &mut Engine| {
             if !engine.drives().has_quorum() {
-                engine.set_stuck(engine.drives().unavailable("too few drives to write"));
+                let error = engine.drives().unavailable("too few drives to write");
+                if engine.checkpoints().stuck().is_none() {
+                    self.worker.fail(&error);
+                }
+                engine.set_stuck(error);
             }
             engine.drives().can_write_root().then_some(())
         };
@@ -348,8 +357,10 @@ impl Checkpointer {
         self.shared.events.count("checkpoint_failed");
         self.shared.step(|engine| {
             engine.progress();
+            let error = engine.drives().unavailable("no checkpoint can be written");
+            self.worker.fail(&error);
             if self.failures >= FAILURES_MAX {
-                engine.set_stuck(engine.drives().unavailable("no checkpoint can be written"));
+                engine.set_stuck(error);
             }
         });
         sleep(Duration::from_millis(5 << self.failures.min(8))).await;

@@ -8,6 +8,7 @@ use tokio::time::{sleep, timeout};
 use super::backoff::CleanerBackoff;
 use super::policy::Policy;
 use super::round::{Goal, run_round};
+use crate::runtime::worker::Worker;
 use crate::store::engine::{CleanerActivity, Engine, RescueActivity};
 use crate::store::ids::SegmentId;
 use crate::store::shared::Shared;
@@ -28,15 +29,17 @@ enum Plan {
 
 struct Cleaner {
     shared: Arc<Shared>,
+    worker: Worker,
     policy: Policy,
     backoff: CleanerBackoff,
     /// The next rescue begins with this segment, so that one that fails holds up no other.
     rescue_from: SegmentId,
 }
 
-pub async fn run(shared: Arc<Shared>) {
+pub async fn run(shared: Arc<Shared>, worker: Worker) {
     let mut cleaner = Cleaner {
         shared: shared.clone(),
+        worker: worker.clone(),
         policy: Policy::default(),
         backoff: CleanerBackoff::default(),
         rescue_from: SegmentId::default(),
@@ -47,13 +50,21 @@ pub async fn run(shared: Arc<Shared>) {
             engine.reports_mut().cleaner = plan
                 .as_ref()
                 .map_or(CleanerActivity::Resting, |_| cleaner.backoff.activity());
+            if plan.is_none() && engine.reports().rescue != RescueActivity::Resting {
+                worker.clear_failure();
+            }
             plan
         });
-        match plan.await {
+        let plan = plan.await;
+        let _round = worker.begin();
+        match plan {
             Plan::Round(Goal::Rescue, segment) => cleaner.rescue(segment).await,
             Plan::Round(Goal::Space, victim) => cleaner.clean(victim).await,
             Plan::Free(dead) => cleaner.free(&dead).await,
-            Plan::Starved => cleaner.back_off(true).await,
+            Plan::Starved => {
+                worker.fail("writers wait for space, and no segment is worth cleaning");
+                cleaner.back_off(true).await;
+            }
         }
     }
 }
@@ -86,16 +97,28 @@ impl Cleaner {
         (!has_room && engine.uploads().wait_for_space()).then_some(Plan::Starved)
     }
 
-    async fn clean(&mut self, first: SegmentId) {
-        if run_round(
+    /// Returns whether all that the round tried to move has moved.
+    async fn run_round(&mut self, goal: Goal, first: SegmentId) -> bool {
+        let round = run_round(
             &self.shared,
-            Goal::Space,
+            goal,
             first,
             &mut self.policy,
             &mut self.backoff,
-        )
-        .await
-        {
+        );
+        let is_done = round.await;
+        match goal {
+            _ if is_done => self.worker.clear_failure(),
+            Goal::Space => self.worker.fail("a segment could not be emptied"),
+            Goal::Rescue => self
+                .worker
+                .fail("chunks in damaged stripes were not copied"),
+        }
+        is_done
+    }
+
+    async fn clean(&mut self, first: SegmentId) {
+        if self.run_round(Goal::Space, first).await {
             self.policy.avoided.clear();
         } else {
             self.back_off(false).await;
@@ -113,19 +136,13 @@ impl Cleaner {
         if is_saved.await {
             self.backoff.note_freed(dead);
         } else {
+            self.worker.fail("no checkpoint frees the dead segments");
             self.back_off(false).await;
         }
     }
 
     async fn rescue(&mut self, segment: SegmentId) {
-        let is_done = run_round(
-            &self.shared,
-            Goal::Rescue,
-            segment,
-            &mut self.policy,
-            &mut self.backoff,
-        )
-        .await;
+        let is_done = self.run_round(Goal::Rescue, segment).await;
         self.rescue_from = segment.next();
         if is_done {
             return self.shared.step(|engine| {

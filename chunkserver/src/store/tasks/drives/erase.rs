@@ -7,6 +7,7 @@ use futures::future::join_all;
 use tokio::time::{sleep, timeout};
 
 use crate::device::{Access, DeviceError, DeviceFuture};
+use crate::runtime::worker::Worker;
 use crate::store::drives::Departure;
 use crate::store::drives::probe::{Found, probe};
 use crate::store::engine::Engine;
@@ -17,7 +18,7 @@ const SEARCHES_MAX: usize = 5;
 /// with this pause in between.
 const PAUSE: Duration = Duration::from_millis(200);
 
-pub async fn erase_departed(shared: Arc<Shared>) {
+pub async fn erase_departed(shared: Arc<Shared>, worker: Worker) {
     loop {
         let next = |engine: &mut Engine| {
             // Whether the rebuild has lost chunks is known once no segment is suspect.
@@ -30,6 +31,8 @@ pub async fn erase_departed(shared: Arc<Shared>) {
             Some((departure.clone(), engine.needs_failed_drives()))
         };
         let (departure, lacks_shards) = shared.until(next).await;
+        // An erasure is not tried again, so its failure goes to the advice and not to the worker.
+        let _round = worker.begin();
         let outcome = if lacks_shards || !departure.is_superseded {
             Err("it may hold the only copy of data that the pool lacks".into())
         } else {

@@ -10,6 +10,7 @@ use tokio::time::sleep;
 
 use crate::DriveId;
 use crate::queue::{Condition, Queue};
+use crate::runtime::worker::Worker;
 use crate::store::drives::Drive;
 use crate::store::engine::{ERRORS_MAX, Engine};
 use crate::store::shared::Shared;
@@ -18,7 +19,7 @@ use crate::store::shared::Shared;
 /// segment that it joins ends at its first write, which wastes more space than the cleaner can win.
 const REST: Duration = Duration::from_secs(5);
 
-pub async fn revive_broken(shared: Arc<Shared>) {
+pub async fn revive_broken(shared: Arc<Shared>, worker: Worker) {
     let (mut reviving, mut revivals) = (BTreeSet::new(), FuturesUnordered::new());
     loop {
         let next = |engine: &mut Engine| {
@@ -33,13 +34,13 @@ pub async fn revive_broken(shared: Arc<Shared>) {
             Some(id) = revivals.next() => drop(reviving.remove(&id)),
             (id, queue) = shared.until(next) => {
                 reviving.insert(id);
-                revivals.push(revive(&shared, id, queue));
+                revivals.push(revive(&shared, &worker, id, queue));
             }
         }
     }
 }
 
-async fn revive(shared: &Arc<Shared>, id: DriveId, queue: Queue) -> DriveId {
+async fn revive(shared: &Arc<Shared>, worker: &Worker, id: DriveId, queue: Queue) -> DriveId {
     let keeps_failing = |drive: &Drive| {
         drive.is_present()
             && drive.recent_errors() > ERRORS_MAX
@@ -48,8 +49,12 @@ async fn revive(shared: &Arc<Shared>, id: DriveId, queue: Queue) -> DriveId {
     if shared.look(|engine| engine.drives().get(id).is_some_and(keeps_failing)) {
         sleep(REST).await;
     }
+    let _round = worker.begin();
     let mut failures = 0;
-    while queue.condition() != Condition::Gone && queue.prepare().await.is_err() {
+    while queue.condition() != Condition::Gone
+        && let Err(fault) = queue.prepare().await
+    {
+        worker.fail(format_args!("drive {id} takes no writes: {fault}"));
         failures += 1;
         if failures >= 3 {
             shared.step(|engine| {
@@ -59,6 +64,7 @@ async fn revive(shared: &Arc<Shared>, id: DriveId, queue: Queue) -> DriveId {
         }
         sleep(Duration::from_millis(5 << failures.min(7))).await;
     }
+    worker.clear_failure();
     shared.step(|engine| {
         engine.progress();
         engine.mark_writable(id);

@@ -8,6 +8,7 @@ use futures::future::join_all;
 use tokio::time::{Instant, sleep};
 
 use crate::device::Access;
+use crate::runtime::worker::Worker;
 use crate::store::drives::Drive;
 use crate::store::drives::old_copy::check_last_writes;
 use crate::store::drives::probe::{Found, probe};
@@ -37,7 +38,7 @@ fn is_sought(engine: &Engine, drive: &Drive) -> bool {
     drive.read_queue().is_none() && is_of_use
 }
 
-pub async fn search_for_missing(shared: Arc<Shared>) {
+pub async fn search_for_missing(shared: Arc<Shared>, worker: Worker) {
     let is_needed = |engine: &Engine| {
         engine.drives().iter().any(|drive| {
             drive.may_return() || drive.last_resort().is_some() || is_sought(engine, drive)
@@ -48,6 +49,7 @@ pub async fn search_for_missing(shared: Arc<Shared>) {
         let mut sightings = Sightings::new();
         while shared.look(is_needed) {
             sleep(SEARCH_PERIOD).await;
+            let _round = worker.begin();
             shared.step(Engine::release_last_resorts);
             Box::pin(search_beyond(&shared, &mut sightings)).await;
         }

@@ -7,6 +7,7 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep, timeout_at};
 
 use super::slow::{SpeedWatch, WINDOW};
+use crate::runtime::worker::Worker;
 use crate::store::drives::Drive;
 use crate::store::engine::Engine;
 use crate::store::shared::Shared;
@@ -29,7 +30,7 @@ fn ping(shared: &Shared, mut test: impl FnMut(&Drive) -> bool) {
     }
 }
 
-pub async fn watch(shared: Arc<Shared>) {
+pub async fn watch(shared: Arc<Shared>, worker: Worker) {
     shared.step(Engine::give_up_hopeless_drive);
     let (mut speeds, mut requests) = (SpeedWatch::default(), 0);
     let (mut flushes, mut heartbeat) = (BTreeMap::new(), Instant::now() + HEARTBEAT);
@@ -49,6 +50,7 @@ pub async fn watch(shared: Arc<Shared>) {
             });
         }
         sleep(WINDOW).await;
+        let _round = worker.begin();
         let reads = shared.read_times.lock().count;
         let now = reads + shared.write_times.lock().count;
         let many_are_silent = shared.step(|engine| {

@@ -38,6 +38,15 @@ pub enum Rebuilt {
 }
 
 impl Rebuilt {
+    /// Why the job has to be tried again, if it has.
+    pub fn failure(&self) -> Option<&'static str> {
+        match self {
+            Self::Members(members) if members.is_empty() => Some("a read or a write has failed"),
+            Self::AwaitsDrive => Some("it cannot be decoded without a missing drive"),
+            Self::Members(_) | Self::LacksFailedDrive => None,
+        }
+    }
+
     pub fn members(&self) -> &[(usize, ZoneAddress)] {
         match self {
             Self::Members(members) => members,

@@ -16,6 +16,7 @@ use super::rebuild::{Job, Rebuilt, rebuild};
 use crate::DriveId;
 use crate::queue::Class;
 use crate::runtime::memory::Use;
+use crate::runtime::worker::Worker;
 use crate::store::engine::Engine;
 use crate::store::ids::SegmentId;
 use crate::store::read::Walker;
@@ -57,7 +58,7 @@ struct Repair {
     balancer: Balancer,
 }
 
-pub async fn run(shared: Arc<Shared>) {
+pub async fn run(shared: Arc<Shared>, worker: Worker) {
     let config = &shared.config;
     let job_bytes = Walker::burst_bytes(config) * (3 * config.k as u64 / 2 + 2);
     let (mut repair, mut events) = (
@@ -72,7 +73,11 @@ pub async fn run(shared: Arc<Shared>) {
                 4
             };
             let running_max = (shared.memory.cap(Use::Read) * quarters / 4 / job_bytes).max(1);
-            repair.next(engine, running_max as usize)
+            let next = repair.next(engine, running_max as usize);
+            if engine.reports().repairs == 0 && !engine.segments().needs().has_queue() {
+                worker.clear_failure();
+            }
+            next
         };
         tokio::select! {
             biased;
@@ -87,9 +92,17 @@ pub async fn run(shared: Arc<Shared>) {
                     continue;
                 };
                 let own = shared.clone();
+                let worker = worker.clone();
                 let task = shared.tasks.spawn(async move {
                     let _permit = own.memory.take(Use::Read, job_bytes, own.memory.ticket()).await;
-                    Event::Ended(job.segment(), rebuild(&own, job).await)
+                    let _round = worker.begin();
+                    let segment = job.segment();
+                    let rebuilt = rebuild(&own, job).await;
+                    match rebuilt.failure() {
+                        Some(cause) => worker.fail(format_args!("segment {}: {cause}", segment.0)),
+                        None => worker.clear_failure(),
+                    }
+                    Event::Ended(segment, rebuilt)
                 });
                 events.push(task.map(|ended| ended.ok().flatten()).boxed());
             }
