@@ -14,7 +14,7 @@ pub(crate) use checkpoint::{
 pub(crate) use entry::{ChangeRecord, ChunkRecord, EntryRecord, ExtentRecord, Log};
 pub(crate) use header::{CRC_BLOCK_BYTES, HEADER_BYTES, Header, Kind};
 pub(crate) use root::{
-    DriveNote, DriveRecord, LastStripe, ROOT_AREA_BYTES, Role, Root, RootError, ZONE_BYTES_MIN,
+    DriveNote, DriveRecord, DriveRole, LastStripe, ROOT_AREA_BYTES, Root, RootError, ZONE_BYTES_MIN,
 };
 
 use crate::Lifetime;

@@ -117,13 +117,13 @@ pub(crate) struct DriveRecord {
     pub zones: u32,
     #[prost(uint64, tag = "6")]
     pub zone_bytes: u64,
-    #[prost(enumeration = "Role", tag = "7")]
+    #[prost(enumeration = "DriveRole", tag = "7")]
     pub role: i32,
 }
 
 /// What the pool intends for a drive.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Enumeration)]
-pub(crate) enum Role {
+pub(crate) enum DriveRole {
     Active = 0,
     Draining = 1,
     Failed = 2,
@@ -134,7 +134,7 @@ pub(crate) enum Role {
 impl DriveRecord {
     /// Whether the drive counts towards the size of a quorum.
     pub(crate) fn is_voter(&self) -> bool {
-        self.role() != Role::WrittenOff
+        self.role() != DriveRole::WrittenOff
     }
 }
 

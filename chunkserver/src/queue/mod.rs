@@ -55,7 +55,7 @@ pub(crate) enum Fault {
     #[error("{0}")]
     HostShortage(Arc<str>),
     #[error("the drive is absent")]
-    Gone,
+    Detached,
     #[error("the drive does not answer")]
     TimedOut,
     /// The drive is not at fault: the store gave the request up.
@@ -73,7 +73,7 @@ impl Fault {
 impl From<DeviceError> for Fault {
     fn from(error: DeviceError) -> Self {
         match error {
-            DeviceError::Absent => Self::Gone,
+            DeviceError::Absent => Self::Detached,
             DeviceError::HostFull => Self::HostFull,
             DeviceError::HostShortage(text) => Self::HostShortage(text.into()),
             other => Self::Io(other.to_string().into()),
@@ -97,7 +97,7 @@ pub(crate) enum Condition {
     /// Nothing, until the drive answers what it was given.
     Hung,
     /// Nothing, for good. The drive is released.
-    Gone,
+    Detached,
 }
 
 /// Totals since the queue was made.
@@ -310,7 +310,7 @@ impl Queue {
 
     /// Fails everything and lets go of the drive.
     pub(crate) fn release(&self) {
-        self.change(|state| state.fail(Fault::Gone));
+        self.change(|state| state.fail(Fault::Detached));
     }
 }
 

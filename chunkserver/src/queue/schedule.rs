@@ -65,7 +65,7 @@ impl State {
     }
 
     fn choose(&mut self, now: Instant) -> Option<(Class, Job, Request)> {
-        if matches!(self.condition, Condition::Hung | Condition::Gone) {
+        if matches!(self.condition, Condition::Hung | Condition::Detached) {
             return None;
         }
         if self.prepare.is_some() {

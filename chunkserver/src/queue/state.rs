@@ -152,7 +152,7 @@ impl State {
     fn refusal(&self) -> Option<Fault> {
         match self.condition {
             Condition::Hung => Some(Fault::TimedOut),
-            Condition::Gone => Some(Fault::Gone),
+            Condition::Detached => Some(Fault::Detached),
             _ => None,
         }
     }
@@ -260,11 +260,11 @@ impl State {
 
     /// Breaks the queue.
     pub(super) fn fail(&mut self, fault: Fault) {
-        if self.condition == Condition::Gone {
+        if self.condition == Condition::Detached {
             return;
         }
         self.condition = match fault {
-            Fault::Gone => Condition::Gone,
+            Fault::Detached => Condition::Detached,
             Fault::TimedOut if !self.in_flight.is_empty() => Condition::Hung,
             _ if self.condition == Condition::Hung => Condition::Hung,
             _ => Condition::Readable,
@@ -324,7 +324,7 @@ impl State {
         self.counters.errors += u64::from(result.as_ref().is_err_and(|f| !f.is_the_hosts()));
         match (flight.job, result) {
             (Job::Read(read), result) => self.complete_read(read, result, span),
-            (Job::Forsaken, Err(Fault::Gone)) => self.fail(Fault::Gone),
+            (Job::Forsaken, Err(Fault::Detached)) => self.fail(Fault::Detached),
             (Job::Forsaken, _) => {}
             (job, Err(fault)) => {
                 self.fail(fault.clone());
@@ -352,7 +352,7 @@ impl State {
                     self.read_latency = (self.read_latency * 7 + (span.ended - read.queued)) / 8;
                 }
             }
-            Err(Fault::Gone) => self.fail(Fault::Gone),
+            Err(Fault::Detached) => self.fail(Fault::Detached),
             Err(_) => {}
         }
         let _ = read.reply.send(result);

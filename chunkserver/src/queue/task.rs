@@ -28,7 +28,7 @@ pub(super) fn serve(queue: Queue, device: Arc<dyn ZonedDevice>) -> impl Future<O
         loop {
             let flush_at = {
                 let mut state = inner.state.lock();
-                if state.condition == Condition::Gone {
+                if state.condition == Condition::Detached {
                     return;
                 }
                 while let Some((id, request)) = state.dispatch() {

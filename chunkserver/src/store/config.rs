@@ -32,7 +32,7 @@ pub struct PoolConfig {
     pub is_wide: bool,
     pub memory_budget: u64,
     pub index_limit: u64,
-    /// For 1 to k data shards: segments narrow when drives are slow or away.
+    /// For 1 to k data shards: segments narrow when drives are slow or missing.
     codecs: Vec<Codec>,
     pub opened: Instant,
     pub clock: PoolClock,

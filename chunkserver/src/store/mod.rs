@@ -19,8 +19,8 @@ mod stripe;
 
 mod config;
 
-mod catalog;
 mod drives;
+mod index;
 mod journal;
 
 mod segments;

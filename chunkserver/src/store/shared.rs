@@ -146,7 +146,7 @@ impl Shared {
         result
     }
 
-    /// A step that wakes the waiters only if the engine's landmarks have changed. It is for steps
+    /// A step that wakes the waiters only if the engine's awaited state has changed. It is for steps
     /// that clients take all the time, and for attempts that waiters repeat. Whatever else such a
     /// step starts ends at the drives or in a timer, and the commit loop then wakes everyone.
     pub fn quiet_step<T>(self: &Arc<Self>, step: impl FnOnce(&mut Engine) -> T) -> T {
@@ -154,7 +154,7 @@ impl Shared {
             |Locked {
                  engine, is_ticking, ..
              }| {
-                let before = engine.landmarks();
+                let before = engine.awaited_state();
                 let result = step(engine);
                 let starts_ticking = !*is_ticking && engine.needs_ticks();
                 *is_ticking |= starts_ticking;
@@ -162,7 +162,7 @@ impl Shared {
                 (
                     result,
                     engine.take_effects(),
-                    engine.landmarks() != before,
+                    engine.awaited_state() != before,
                     needs_loop,
                 )
             },

@@ -12,7 +12,7 @@ use super::drive::{Drive, Freshness};
 use super::root_zones::Label;
 use super::table::Drives;
 use crate::DriveId;
-use crate::format::{DriveNote, DriveRecord, Role};
+use crate::format::{DriveNote, DriveRecord, DriveRole};
 use crate::queue::{Condition, Fault, Queue};
 use crate::store::ids::CheckpointNumber;
 
@@ -39,7 +39,7 @@ impl Drives {
                 drive.note_fault(fault);
             }
             drive.writable = false;
-            if condition == Condition::Gone {
+            if condition == Condition::Detached {
                 drive.detach();
             }
             if condition != Condition::Readable {
@@ -72,7 +72,7 @@ impl Drives {
                 && drive
                     .missing_since
                     .is_some_and(|since| since.elapsed() >= grace)
-                && !self.is_domain_absent(drive)
+                && !self.is_domain_missing(drive)
         });
         for id in overdue.map(Drive::id).collect::<Vec<_>>() {
             self.by_id
@@ -186,10 +186,10 @@ impl Drives {
             > 0
     }
 
-    pub fn set_role(&mut self, id: DriveId, role: Role) {
+    pub fn set_role(&mut self, id: DriveId, role: DriveRole) {
         let drive = self.by_id.get_mut(&id).expect("the caller found it");
         drive.record.set_role(role);
-        if role == Role::Failed {
+        if role == DriveRole::Failed {
             drive.detach();
             self.mark_missing(id, false);
         }

@@ -5,7 +5,7 @@ use tokio::time::Instant;
 use super::drive::Drive;
 
 use crate::DriveId;
-use crate::format::{DriveNote, Role, Root};
+use crate::format::{DriveNote, DriveRole, Root};
 
 #[derive(Clone)]
 pub struct Departure {
@@ -32,9 +32,9 @@ impl Departure {
             description: drive.describe(),
             // A recovery that rebuilds the index does not know what the failed drives hold.
             is_superseded: match drive.role() {
-                Role::Active | Role::Draining => true,
-                Role::Failed => drive.has_known_members,
-                Role::WrittenOff => false,
+                DriveRole::Active | DriveRole::Draining => true,
+                DriveRole::Failed => drive.has_known_members,
+                DriveRole::WrittenOff => false,
             },
             since: Instant::now(),
             erased: None,

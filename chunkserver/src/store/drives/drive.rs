@@ -10,7 +10,7 @@ use zone_alloc::FreeZones;
 
 use super::members::Members;
 use super::root_zones::{Label, RootZones};
-use crate::format::{DriveNote, DriveRecord, LastStripe, Role};
+use crate::format::{DriveNote, DriveRecord, DriveRole, LastStripe};
 use crate::queue::{Counters, Fault, Geometry, Queue};
 use crate::store::ids::{CheckpointNumber, SegmentId};
 use crate::{DriveId, DriveState, DriveStatus};
@@ -133,7 +133,7 @@ impl Drive {
         &self.record
     }
 
-    pub fn role(&self) -> Role {
+    pub fn role(&self) -> DriveRole {
         self.record.role()
     }
 
@@ -186,7 +186,7 @@ impl Drive {
     }
 
     pub fn is_failed(&self) -> bool {
-        matches!(self.role(), Role::Failed | Role::WrittenOff)
+        matches!(self.role(), DriveRole::Failed | DriveRole::WrittenOff)
     }
 
     /// Whether the drive can be read. It may be getting over a failed write.
@@ -270,7 +270,7 @@ impl Drive {
 
     /// Whether the drive's members are to be rebuilt elsewhere.
     pub fn is_given_up(&self) -> bool {
-        self.role() != Role::Active || self.is_overdue
+        self.role() != DriveRole::Active || self.is_overdue
     }
 
     pub fn is_offline(&self, zone: u32) -> bool {
@@ -412,11 +412,11 @@ impl Drive {
 
     pub fn state(&self) -> DriveState {
         match self.role() {
-            Role::Failed | Role::WrittenOff => DriveState::Failed,
+            DriveRole::Failed | DriveRole::WrittenOff => DriveState::Failed,
             _ if !self.is_present() => DriveState::Missing,
-            Role::Draining => DriveState::Draining,
-            Role::Active if self.slow => DriveState::Slow,
-            Role::Active => DriveState::Online,
+            DriveRole::Draining => DriveState::Draining,
+            DriveRole::Active if self.slow => DriveState::Slow,
+            DriveRole::Active => DriveState::Online,
         }
     }
 

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use zone_alloc::{placeable_in_domains, placeable_segments};
 
-use crate::format::{DriveRecord, Role};
+use crate::format::{DriveRecord, DriveRole};
 
 /// Why a table cannot keep every segment to m members in one failure domain.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -30,8 +30,8 @@ pub struct Sizing {
 
 impl Sizing {
     pub fn new(k: usize, m: usize, mut drives: Vec<DriveRecord>) -> Self {
-        drives.sort_by_key(|drive| (drive.role() != Role::Active, drive.zones));
-        let active = drives.partition_point(|drive| drive.role() == Role::Active);
+        drives.sort_by_key(|drive| (drive.role() != DriveRole::Active, drive.zones));
+        let active = drives.partition_point(|drive| drive.role() == DriveRole::Active);
         drives.truncate(active.max(k + m));
         Self { k, m, drives }
     }

@@ -9,7 +9,7 @@ use super::departures::Departures;
 use super::drive::Drive;
 use super::quorum::quorum_margin;
 use super::sizing::Sizing;
-use crate::format::{DriveRecord, Role, Root};
+use crate::format::{DriveRecord, DriveRole, Root};
 use crate::queue::{Fault, Queue};
 use crate::store::config::PoolConfig;
 use crate::store::errors::no_such_drive;
@@ -174,7 +174,7 @@ impl Drives {
         let config = &self.config;
         let reluctance = |drive: &Drive| {
             (
-                drive.role() == Role::Draining,
+                drive.role() == DriveRole::Draining,
                 drive.slow && !self.is_starved,
             )
         };

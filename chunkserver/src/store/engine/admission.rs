@@ -41,7 +41,7 @@ impl Growth {
 impl Engine {
     /// What the chunks, and the writes in flight, count against the capacity.
     pub fn used_bytes(&self) -> u64 {
-        self.catalog.used_bytes() + self.journal.reserved_bytes() + self.uploads.reserved_bytes()
+        self.index.used_bytes() + self.journal.reserved_bytes() + self.uploads.reserved_bytes()
     }
 
     pub(super) fn writable_bytes(&self) -> u64 {
@@ -73,7 +73,7 @@ impl Engine {
 
     /// Adds to `growth` that `new` takes the place of `old`.
     pub fn count_growth(&self, growth: &mut Growth, old: Option<&Chunk>, new: Option<&Chunk>) {
-        let charges = self.catalog.charges();
+        let charges = self.index.charges();
         if let Some(old) = old {
             growth.count(old, charges.with_record_bytes(old), -1);
         }
@@ -102,7 +102,7 @@ impl Engine {
         let has_margin = is_edit && growth.adds_nothing();
         let with_margin = |limit: u64| limit + u64::from(has_margin) * (limit / MARGIN_PARTS);
         let (index_bytes, limit) = (
-            self.catalog.memory_bytes() + self.journal.entry_bytes(),
+            self.index.memory_bytes() + self.journal.entry_bytes(),
             self.index_bytes_max(),
         );
         // What a chunk is charged beyond its length is a multiple of the size of its record, or of

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::drives::ERRORS_MAX;
 use super::state::Engine;
-use crate::format::Role;
+use crate::format::DriveRole;
 use crate::store::drives::Drive;
 use crate::store::units::{duration, size};
 use crate::{Advice, DriveState};
@@ -55,7 +55,7 @@ impl Engine {
             self.on_scrub(),
         ];
         urgent
-            .chain(self.on_absent_domains())
+            .chain(self.on_missing_domains())
             .chain(drives.take(DRIVES_NAMED_MAX))
             .chain(others.into_iter().flatten())
             .chain(self.on_unerased_drives().take(DRIVES_NAMED_MAX))
@@ -63,7 +63,7 @@ impl Engine {
     }
 
     fn on_loss(&self) -> Option<Advice> {
-        let lost = Some(self.catalog.lost_count()).filter(|&lost| lost > 0)?;
+        let lost = Some(self.index.lost_count()).filter(|&lost| lost > 0)?;
         let list = "list them with `chunkserver ls --lost`. If `recover` has given up drives that \
                     still work, stop the server and run `chunkserver salvage` with all drives. \
                     Only then put them again or remove them";
@@ -88,16 +88,17 @@ impl Engine {
         ))
     }
 
-    fn on_absent_domains(&self) -> impl Iterator<Item = Advice> {
-        let (drives, mut seen) = (&self.drives, BTreeSet::new());
-        let absent = drives.iter().filter(move |drive| {
+    fn on_missing_domains(&self) -> impl Iterator<Item = Advice> {
+        let drives = &self.drives;
+        let mut seen = BTreeSet::new();
+        let first_of_each = drives.iter().filter(move |drive| {
             drive.may_return()
-                && drives.is_domain_absent(drive)
+                && drives.is_domain_missing(drive)
                 && seen.insert(&drive.record().domain)
         });
-        absent.take(DRIVES_NAMED_MAX).map(move |drive| {
-            let away = drives.domain_of(drive).filter(|drive| drive.may_return());
-            let ids: Vec<_> = away.map(|drive| drive.id().to_string()).collect();
+        first_of_each.take(DRIVES_NAMED_MAX).map(move |drive| {
+            let missing = drives.domain_of(drive).filter(|drive| drive.may_return());
+            let ids: Vec<_> = missing.map(|drive| drive.id().to_string()).collect();
             advise(
                 &format!("domain {:?}", drive.record().domain),
                 format!("all its drives are away ({}), and they are not rebuilt by themselves", ids.join(", ")),
@@ -110,7 +111,7 @@ impl Engine {
         let (id, drives) = (drive.id(), &self.drives);
         let is_empty = drive.members().count() == 0;
         let (problem, action) = match drive.state() {
-            DriveState::Missing if drives.is_domain_absent(drive) => return None,
+            DriveState::Missing if drives.is_domain_missing(drive) => return None,
             DriveState::Missing if self.segments.margin(&self.drives) < 0 => (
                 "it is missing, and some data may not be readable without it".into(),
                 "reconnect it; if it is gone for good, `chunkserver drive replace` lists what \
@@ -220,7 +221,7 @@ impl Engine {
         let serving = self
             .drives
             .iter()
-            .filter(|drive| drive.is_present() && drive.role() == Role::Active);
+            .filter(|drive| drive.is_present() && drive.role() == DriveRole::Active);
         let (serving, width) = (serving.count(), self.config.width());
         let worst = self
             .segments
@@ -336,7 +337,7 @@ impl Engine {
     }
 
     fn on_index(&self) -> Option<Advice> {
-        let (bytes, limit) = (self.catalog.memory_bytes(), self.index_bytes_max());
+        let (bytes, limit) = (self.index.memory_bytes(), self.index_bytes_max());
         let problem = format!(
             "it takes {}, and puts are refused at {}",
             size(bytes),

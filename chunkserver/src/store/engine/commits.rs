@@ -3,8 +3,8 @@
 use prost::Message;
 use tokio::sync::oneshot;
 
-use super::run::{Blocked, Durable, Run};
 use super::state::Engine;
+use super::write_run::{Blocked, Durable, WriteRun};
 use crate::store::chunk::{Chunk, Entry, overlay};
 use crate::store::errors::closed;
 use crate::store::ids::{EntryNumber, SegmentOffset};
@@ -12,7 +12,7 @@ use crate::store::journal::{Transaction, Waiter};
 use crate::store::segments::Logged;
 use crate::{Error, ErrorKind, Result};
 
-/// One step moves about this many entries into the catalog.
+/// One step moves about this many entries into the index.
 const APPLIED_ENTRIES_MAX: usize = 256;
 
 /// An entry that has its number may yet be replayed, whatever the cause of the error.
@@ -25,7 +25,7 @@ impl Engine {
     /// extents that lie within its chunk. Returns that entry's number.
     pub fn commit(
         &mut self,
-        run: &mut Run,
+        run: &mut WriteRun,
         mut entries: Vec<Entry>,
         buffered: bool,
         reserved_bytes: u64,
@@ -59,7 +59,7 @@ impl Engine {
         };
         let number = self
             .journal
-            .push(transaction, |key| Some(self.catalog.get(key)?.length));
+            .push(transaction, |key| Some(self.index.get(key)?.length));
         if is_large || self.stripe_room(id) == 0 {
             self.seal(id);
         }
@@ -75,12 +75,12 @@ impl Engine {
         for entry in entries {
             let number = self.journal.skip_number();
             let Some(chunk) = entry.chunk_mut() else {
-                self.catalog.remove(entry.key());
+                self.index.remove(entry.key());
                 self.events.count("delete_without_entry");
                 continue;
             };
             chunk.version = number;
-            self.catalog.insert(chunk);
+            self.index.insert(chunk);
             self.events.count("edit_without_entry");
         }
         self.bar_commits();
@@ -139,7 +139,7 @@ impl Engine {
                 .pop_durable(|end| self.segments.is_flushed(end))
         {
             for entry in &transaction.entries {
-                self.catalog.apply(entry, transaction.stripe.segment);
+                self.index.apply(entry, transaction.stripe.segment);
             }
             applied += transaction.entries.len();
             self.checkpoints.entry_bytes_since += transaction.entry_bytes;
@@ -185,7 +185,7 @@ impl Engine {
 
     /// Records whether a chunk is beyond repair, unless `judged` is about another version.
     pub fn set_lost(&mut self, judged: &Chunk, lost: bool) {
-        if self.catalog.set_lost(judged, lost) {
+        if self.index.set_lost(judged, lost) {
             if lost {
                 tracing::error!(key = ?judged.key, "a chunk is beyond repair");
                 self.events.count("chunk_lost");

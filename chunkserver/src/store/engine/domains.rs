@@ -1,7 +1,7 @@
 //! When the domain limit comes on, and whether the data and the limit fit a changed drive table.
 
 use super::state::Engine;
-use crate::format::{DriveRecord, Role};
+use crate::format::{DriveRecord, DriveRole};
 use crate::store::errors::ruled_out;
 use crate::store::units::size;
 use crate::{DriveId, OnLoss, Result};
@@ -18,7 +18,7 @@ impl Engine {
         if drives.has_domain_limit()
             || drives
                 .iter()
-                .any(|drive| drive.record().domain.is_empty() && drive.role() == Role::Active)
+                .any(|drive| drive.record().domain.is_empty() && drive.role() == DriveRole::Active)
         {
             return;
         }
@@ -33,7 +33,7 @@ impl Engine {
             self.used_bytes() <= self.capacity().bytes_of(segments) && has_room(self.config.k);
         let is_settled = drives
             .iter()
-            .all(|drive| drive.is_writable() || drive.role() != Role::Active);
+            .all(|drive| drive.is_writable() || drive.role() != DriveRole::Active);
         if (is_free || (fits && drives.wants_domain_limit()))
             && sizing.domain_trouble().is_none()
             && is_settled

@@ -1,7 +1,7 @@
 //! The steps that change drives, and what they mean for the open segments and the checkpoint.
 
 use super::state::Engine;
-use crate::format::{DriveRecord, Role};
+use crate::format::{DriveRecord, DriveRole};
 use crate::queue::Queue;
 use crate::store::drives::Drive;
 use crate::store::drives::root_zones::Label;
@@ -82,7 +82,7 @@ impl Engine {
         self.drives.departures.note_erasure(id, outcome);
     }
 
-    pub fn set_role(&mut self, id: DriveId, role: Role) -> Result<()> {
+    pub fn set_role(&mut self, id: DriveId, role: DriveRole) -> Result<()> {
         let drive = self.drives.find(id)?;
         if drive.is_failed() {
             return Ok(());
@@ -104,7 +104,7 @@ impl Engine {
         let worst = self.segments.needs().iter().next();
         worst.is_some_and(|worst| worst.margin < 0)
             || !self.segments.holes().is_empty()
-            || self.catalog.lost_count() > 0
+            || self.index.lost_count() > 0
     }
 
     /// Whether some data cannot be decoded from the drives in use, or may turn out so once all
@@ -135,11 +135,11 @@ impl Engine {
             <= 1;
         let new_role = |drive: &Drive| {
             if drive.recent_errors() >= ERRORS_MAX && is_alone && !drive.is_failed() {
-                Some(Role::Failed)
+                Some(DriveRole::Failed)
             } else {
                 // Its shards are sound, so they keep protecting their stripes until they have moved.
-                (drive.has_bad_root_zone() && drive.role() == Role::Active)
-                    .then_some(Role::Draining)
+                (drive.has_bad_root_zone() && drive.role() == DriveRole::Active)
+                    .then_some(DriveRole::Draining)
             }
         };
         let hopeless = drives
@@ -150,7 +150,7 @@ impl Engine {
                 .iter()
                 .all(|drive| drive.is_present() || drive.id() == id)
             && self.failures_tolerated() + 1 >= self.config.m
-            && (role != Role::Failed || self.can_spare(id))
+            && (role != DriveRole::Failed || self.can_spare(id))
             && self.set_role(id, role).is_ok()
         {
             tracing::error!(?role, "{name} keeps failing, and has been given up");

@@ -1,10 +1,10 @@
-//! Ranges of keys, as the catalog and the journal together have them.
+//! Ranges of keys, as the index and the journal together have them.
 
 use super::state::Engine;
 use crate::api::Namespace;
 use crate::meta::{KeyRange, Listing, Next};
-use crate::store::catalog::Encoded;
 use crate::store::chunk::Chunk;
+use crate::store::index::Encoded;
 use crate::store::journal::View;
 use crate::{ChunkInfo, ListOptions, Page};
 
@@ -21,7 +21,7 @@ impl Engine {
         range: &'a KeyRange,
         view: View,
     ) -> impl Iterator<Item = (&'a str, Found<'a>)> + use<'a> {
-        let mut durable = self.catalog.chunks_from(&range.start).peekable();
+        let mut durable = self.index.chunks_from(&range.start).peekable();
         let mut pending = self.journal.keys_from(&range.start).peekable();
         let merged = std::iter::from_fn(move || {
             let heads = [
@@ -75,9 +75,8 @@ impl Engine {
         if !lost_only {
             return Box::new(self.chunks_in_range(range, View::Readers));
         }
-        let keys =
-            (self.catalog.lost_keys_from(&range.start)).take_while(|key| range.contains(key));
-        let chunks = keys.filter_map(|key| self.catalog.chunks_from(key).next());
+        let keys = (self.index.lost_keys_from(&range.start)).take_while(|key| range.contains(key));
+        let chunks = keys.filter_map(|key| self.index.chunks_from(key).next());
         Box::new(chunks.map(|chunk| (chunk.key(), Found::Durable(chunk))))
     }
 }

@@ -1,4 +1,4 @@
-//! A key's chunk, as the catalog and the journal together have it.
+//! A key's chunk, as the index and the journal together have it.
 
 use super::state::Engine;
 use crate::store::chunk::Chunk;
@@ -19,7 +19,7 @@ impl Engine {
     pub fn latest(&self, key: &str) -> Latest {
         match self.journal.newest(key) {
             None => Latest {
-                chunk: self.catalog.get(key),
+                chunk: self.index.get(key),
                 unseen: None,
                 pending: 0,
             },
@@ -41,7 +41,7 @@ impl Engine {
     pub fn stat(&self, key: &str) -> Option<Chunk> {
         match self.journal.newest_in(key, View::Readers) {
             Some(entry) => entry.chunk().cloned(),
-            None => self.catalog.get(key),
+            None => self.index.get(key),
         }
     }
 
@@ -50,6 +50,6 @@ impl Engine {
         for id in self.journal.unsealed(key, view) {
             self.seal(id);
         }
-        self.journal.resolve(key, view, self.catalog.get(key))
+        self.journal.resolve(key, view, self.index.get(key))
     }
 }

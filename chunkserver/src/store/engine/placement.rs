@@ -1,7 +1,7 @@
 //! Cutting a run's bytes into stripes, and choosing the segment for each.
 
-use super::run::{Blocked, Run};
 use super::state::Engine;
+use super::write_run::{Blocked, WriteRun};
 use crate::limits::SHARD_BYTES_MAX;
 use crate::store::chunk::{Extent, entry_allowance_bytes, extend};
 use crate::store::errors::{closed, invalid};
@@ -11,7 +11,7 @@ use crate::store::space::{Choice, Group, NotOpened, Writer, has_outgrown_reserve
 
 impl Engine {
     /// Places the run's pieces. The cleaner keeps back what would not fill a stripe.
-    pub fn place(&mut self, run: &mut Run) -> Result<(), Blocked> {
+    pub fn place(&mut self, run: &mut WriteRun) -> Result<(), Blocked> {
         while !run.pieces.is_empty() {
             let id = self.segment_for(run, false)?;
             if !run.lane.is_log() && run.bytes() < self.stripe_room(id) {
@@ -26,7 +26,7 @@ impl Engine {
     /// `bare_bytes`, and gathers it there. Returns that segment, and the room kept for the entries.
     pub(super) fn place_with_entries(
         &mut self,
-        run: &mut Run,
+        run: &mut WriteRun,
         logged: Logged,
         bare_bytes: usize,
         count: usize,
@@ -73,7 +73,7 @@ impl Engine {
 
     /// Seals one stripe. The cleaner and small chunks top up what is gathered there, so that
     /// segments are full. A large run leaves that alone, to keep its buffers whole.
-    fn place_stripe(&mut self, run: &mut Run, id: SegmentId, small: bool) {
+    fn place_stripe(&mut self, run: &mut WriteRun, id: SegmentId, small: bool) {
         let shares =
             small || !run.lane.is_log() || self.segments.gathering(id).gathered_bytes() == 0;
         let bytes = if shares {
@@ -96,7 +96,7 @@ impl Engine {
     }
 
     /// Moves the run's next `bytes` into a segment's gathered stripe, and says where they lie.
-    fn gather(&mut self, run: &mut Run, id: SegmentId, mut bytes: usize) -> Vec<Extent> {
+    fn gather(&mut self, run: &mut WriteRun, id: SegmentId, mut bytes: usize) -> Vec<Extent> {
         let open = self.segments.gathering(id);
         open.rotate_for(run.source, bytes > 0);
         let mut extents: Vec<Extent> = Vec::new();
@@ -117,7 +117,7 @@ impl Engine {
         extents
     }
 
-    fn segment_for(&mut self, run: &mut Run, small: bool) -> Result<SegmentId, Blocked> {
+    fn segment_for(&mut self, run: &mut WriteRun, small: bool) -> Result<SegmentId, Blocked> {
         let is_accepting = |&id: &SegmentId| {
             self.segments
                 .get_open(id)
@@ -188,7 +188,7 @@ impl Engine {
                     .open_for(&mut self.drives, &mut self.segments, lane, group, &space);
             let refusal = match opened {
                 Ok(id) => {
-                    self.catalog.add_segment(id);
+                    self.index.add_segment(id);
                     self.checkpoint_if_due();
                     self.checkpoint_if_list_runs_out();
                     return Ok(id);

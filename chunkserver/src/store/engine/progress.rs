@@ -12,7 +12,7 @@ const RECOUNTED_MAX: u64 = 1000;
 
 /// The facts that change rarely, and that tasks and blocked calls wait on.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Landmarks {
+pub struct AwaitedState {
     checkpoint_wanted: CheckpointNumber,
     checkpoint_hurried: CheckpointNumber,
     checkpoint_stuck: bool,
@@ -75,8 +75,8 @@ impl Engine {
             .release_retired(&mut self.drives, self.checkpoints.durable);
     }
 
-    pub fn landmarks(&self) -> Landmarks {
-        Landmarks {
+    pub fn awaited_state(&self) -> AwaitedState {
+        AwaitedState {
             checkpoint_wanted: self.checkpoints.wanted,
             checkpoint_hurried: self.checkpoints.hurried,
             checkpoint_stuck: self.checkpoints.stuck.is_some(),
@@ -94,14 +94,14 @@ impl Engine {
     /// With debug assertions on, and in a small pool, recounts all that is kept up to date step by
     /// step. Panics if a running total differs, or the parts disagree. Returns whether it recounted.
     pub fn assert_invariants_if_cheap(&self) -> bool {
-        let size = self.catalog.chunk_count() + self.segments.count() as u64;
+        let size = self.index.chunk_count() + self.segments.count() as u64;
         if !cfg!(debug_assertions) || size > RECOUNTED_MAX {
             return false;
         }
         self.segments.assert_invariants(&self.drives);
-        self.catalog.assert_invariants();
+        self.index.assert_invariants();
         self.journal
-            .assert_invariants(|key| Some(self.catalog.get(key)?.length));
+            .assert_invariants(|key| Some(self.index.get(key)?.length));
         self.uploads.assert_invariants();
         let segments = self
             .segments
@@ -109,8 +109,8 @@ impl Engine {
             .map(|segment| segment.id());
         let segments = segments.filter(|&id| !self.segments.is_checkpoint(id));
         assert!(
-            segments.eq(self.catalog.segments()),
-            "the catalog and the segment table have different segments"
+            segments.eq(self.index.segments()),
+            "the index and the segment table have different segments"
         );
         for id in self.held_segments() {
             assert!(

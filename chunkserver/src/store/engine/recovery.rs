@@ -3,9 +3,9 @@
 use super::state::Engine;
 use crate::DriveId;
 use crate::format::DriveRecord;
-use crate::store::catalog::Catalog;
 use crate::store::chunk::{Chunk, Entry};
 use crate::store::ids::{EntryNumber, SegmentId};
+use crate::store::index::ChunkIndex;
 use crate::store::journal::{Journal, LostRanges};
 use crate::store::segments::Segment;
 
@@ -22,7 +22,7 @@ impl Engine {
             .add_recorded_segment(&mut self.drives, segment);
     }
 
-    /// Adds a log segment that was opened after the checkpoint. The catalog is loaded afterwards.
+    /// Adds a log segment that was opened after the checkpoint. The index is loaded afterwards.
     pub fn add_unrecorded_segment(&mut self, segment: Segment) {
         self.segments.add(&mut self.drives, segment);
     }
@@ -66,37 +66,37 @@ impl Engine {
         stale
     }
 
-    /// Takes a catalog that was loaded for the present segments.
-    pub fn adopt_catalog(&mut self, catalog: Catalog) {
-        self.catalog = catalog;
+    /// Takes an index that was loaded for the present segments.
+    pub fn adopt_index(&mut self, index: ChunkIndex) {
+        self.index = index;
     }
 
-    /// Empties the segment table and the catalog, to build them again from the stripes.
+    /// Empties the segment table and the index, to build them again from the stripes.
     pub fn forget_all(&mut self) {
         self.segments.forget_all(&mut self.drives);
-        self.catalog = Catalog::new(self.catalog.charges());
+        self.index = ChunkIndex::new(self.index.charges());
     }
 
     /// Adds a segment that was found by its headers.
     pub fn add_found_segment(&mut self, segment: Segment) {
-        self.catalog.add_segment(segment.id());
+        self.index.add_segment(segment.id());
         self.segments.add(&mut self.drives, segment);
     }
 
     /// Adds a chunk that was pieced together from the logs.
     pub fn add_found_chunk(&mut self, chunk: &Chunk) {
-        self.catalog.insert(chunk);
+        self.index.insert(chunk);
     }
 
     /// Removes chunks and adds others, without entries. The next checkpoint records that.
     pub fn adopt_repairs(&mut self, made: &[Chunk], removed: &[String]) {
-        removed.iter().for_each(|key| self.catalog.remove(key));
-        made.iter().for_each(|chunk| self.catalog.insert(chunk));
+        removed.iter().for_each(|key| self.index.remove(key));
+        made.iter().for_each(|chunk| self.index.insert(chunk));
     }
 
     /// Applies an entry from the log of `segment`.
     pub fn replay(&mut self, entry: &Entry, segment: SegmentId) {
-        self.catalog.apply(entry, segment);
+        self.index.apply(entry, segment);
         self.events.count("entry_replayed");
     }
 
@@ -112,7 +112,7 @@ impl Engine {
         self.segments.begin_epoch(start);
         self.placer.begin_epoch(start);
         self.segments
-            .keep_leftovers(&self.drives, self.catalog.unreferenced());
+            .keep_leftovers(&self.drives, self.index.unreferenced());
         self.checkpoints.drive_table = drive_table;
     }
 }

@@ -79,7 +79,7 @@ impl Engine {
     /// Whether free segments are short, and the cleaner is going to make more.
     fn room_is_coming(&self, space: &Space) -> bool {
         let can_gain = || {
-            let emptiest = self.catalog.emptiest().next();
+            let emptiest = self.index.emptiest().next();
             self.moves.has_victims()
                 || self.freeing_segments(&self.held_segments()) > 0
                 || emptiest.is_some_and(|(_, live_bytes)| live_bytes < space.worth_cleaning_bytes())
@@ -125,7 +125,7 @@ impl Engine {
     pub fn dead_segments(&self) -> impl Iterator<Item = SegmentId> {
         let held = self.held_segments();
         let leftovers = self.segments.leftovers();
-        let unreferenced = self.catalog.unreferenced();
+        let unreferenced = self.index.unreferenced();
         unreferenced.filter(move |id| !held.contains(id) && !leftovers.contains(id))
     }
 

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use super::run::{Blocked, Run};
 use super::state::Engine;
+use super::write_run::{Blocked, WriteRun};
 use crate::store::chunk::Extent;
 
 impl Engine {
@@ -16,7 +16,7 @@ impl Engine {
     /// The run holds the other segments meanwhile, or the cleaner could take them in turn for ever.
     pub fn check_can_share<'a>(
         &mut self,
-        run: &mut Run,
+        run: &mut WriteRun,
         extents: impl Iterator<Item = &'a Extent>,
     ) -> Result<(), Blocked> {
         let (mut segments, mut unsaved) = (BTreeSet::new(), None);

@@ -6,17 +6,17 @@ use std::sync::Arc;
 use tokio_util::sync::CancellationToken;
 use zone_alloc::Allocator;
 
-use super::checkpoints::Checkpoints;
+use super::checkpoint_state::Checkpoints;
 use super::held_replies::HeldReplies;
-use super::moves::Moves;
+use super::move_table::Moves;
 use super::reports::Reports;
-use super::uploads::Uploads;
+use super::upload_table::Uploads;
 use crate::Result;
-use crate::store::catalog::{Catalog, Charges};
 use crate::store::config::PoolConfig;
 use crate::store::drives::Drives;
 use crate::store::events::Events;
 use crate::store::ids::SegmentId;
+use crate::store::index::{Charges, ChunkIndex};
 use crate::store::journal::{Journal, Waiter};
 use crate::store::segments::{SealedStripe, Segments};
 use crate::store::space::{Capacity, Placer, Space};
@@ -27,7 +27,7 @@ pub struct Engine {
     pub(super) drives: Drives,
     pub(super) segments: Segments,
     pub(super) placer: Placer,
-    pub(super) catalog: Catalog,
+    pub(super) index: ChunkIndex,
     pub(super) journal: Journal,
     pub(super) uploads: Uploads,
     pub(super) moves: Moves,
@@ -58,7 +58,7 @@ impl Engine {
     ) -> Self {
         let config = drives.config().clone();
         Self {
-            catalog: Catalog::new(Charges::new(config.k, config.m)),
+            index: ChunkIndex::new(Charges::new(config.k, config.m)),
             drives,
             segments: Segments::new(events.clone()),
             placer: Placer::new(allocator, config.settings.seed, events.clone()),
@@ -93,8 +93,8 @@ impl Engine {
         Capacity::new(&self.drives, &self.segments)
     }
 
-    pub fn catalog(&self) -> &Catalog {
-        &self.catalog
+    pub fn index(&self) -> &ChunkIndex {
+        &self.index
     }
 
     pub fn journal(&self) -> &Journal {
@@ -142,7 +142,7 @@ impl Engine {
     /// What a base of the checkpoint would take now, roughly and not less.
     pub fn base_bytes(&self) -> u64 {
         let lost_bytes = 24 * self.journal.lost().iter().len() as u64;
-        self.catalog.base_bytes()
+        self.index.base_bytes()
             + self.journal.entry_bytes()
             + lost_bytes
             + self.capacity().base_bytes()
@@ -162,8 +162,8 @@ impl Engine {
 
     /// How many segments a checkpoint could free without any copying.
     pub fn dead_count(&self, held: &BTreeSet<SegmentId>) -> u64 {
-        let is_counted = |id: &&SegmentId| self.catalog.is_unreferenced(**id);
+        let is_counted = |id: &&SegmentId| self.index.is_unreferenced(**id);
         let kept = held.iter().filter(is_counted).count() + self.segments.leftovers().len();
-        self.catalog.unreferenced_count() - kept as u64
+        self.index.unreferenced_count() - kept as u64
     }
 }

@@ -55,7 +55,7 @@ impl Engine {
     }
 
     fn health(&self) -> Health {
-        if self.catalog.lost_count() > 0 {
+        if self.index.lost_count() > 0 {
             Health::DataLoss
         } else if self.check_takes_puts().is_err() {
             Health::ReadOnly
@@ -99,12 +99,12 @@ impl Engine {
             scrub_overdue: self.scrub_is_overdue(),
             clocks: self.clocks_in_use(),
             advice: self.advice(),
-            chunks: self.catalog.chunk_count().strict_add_signed(growth.chunks),
-            lost_chunks: self.catalog.lost_count(),
-            live_bytes: self.catalog.live_bytes().strict_add_signed(growth.bytes),
+            chunks: self.index.chunk_count().strict_add_signed(growth.chunks),
+            lost_chunks: self.index.lost_count(),
+            live_bytes: self.index.live_bytes().strict_add_signed(growth.bytes),
             used_bytes: self.used_bytes(),
             capacity_bytes: self.capacity().bytes(),
-            index_bytes: self.catalog.memory_bytes(),
+            index_bytes: self.index.memory_bytes(),
             index_bytes_max: self.index_bytes_max(),
             memory_budget_bytes: self.config.memory_budget,
             written_bytes: self.uploads.written_bytes,
@@ -127,7 +127,7 @@ impl Engine {
     pub fn refresh_zone_maps(&mut self) -> bool {
         let segment_bytes = self.capacity().segment_bytes();
         for _ in 0..RESIZED_SEGMENTS_MAX {
-            let Some((id, live_bytes)) = self.catalog.take_resized() else {
+            let Some((id, live_bytes)) = self.index.take_resized() else {
                 return true;
             };
             self.segments.set_live_percent(

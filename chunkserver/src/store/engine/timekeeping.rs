@@ -17,7 +17,7 @@ impl Engine {
     pub fn start_clock(&self, saved_micros: Option<u64>) {
         let clock = &self.config.clock;
         let newest_write = || {
-            let chunks = self.catalog.chunks_from("");
+            let chunks = self.index.chunks_from("");
             let newest = chunks.map(|chunk| chunk.decode().modified_micros).max();
             newest.map(|micros| from_micros(micros).min(clock.host()))
         };
@@ -33,7 +33,7 @@ impl Engine {
 
     /// Both clocks, if the pool holds S3's records. Nothing else depends on the store's clock.
     pub(super) fn clocks_in_use(&self) -> Option<Clocks> {
-        let first = self.catalog.chunks_from(Namespace::PRIVATE).next();
+        let first = self.index.chunks_from(Namespace::PRIVATE).next();
         let has_records =
             first.is_some_and(|chunk| Namespace::of(chunk.key()) == Namespace::Private);
         has_records.then(|| self.config.clock.read())

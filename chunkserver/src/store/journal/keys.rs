@@ -15,7 +15,7 @@ pub enum View {
     Writers,
 }
 
-/// What the pending entries that readers see add to the catalog's totals.
+/// What the pending entries that readers see add to the index's totals.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Growth {
     pub chunks: i64,
@@ -35,7 +35,7 @@ struct Key {
     entries: VecDeque<KeyEntry>,
     /// How many of the entries readers see: all up to the last buffered one.
     visible: usize,
-    /// The length of the key's chunk in the catalog. It is up to date while `visible` is not 0.
+    /// The length of the key's chunk in the index. It is up to date while `visible` is not 0.
     durable_length: Option<u64>,
 }
 
@@ -110,7 +110,7 @@ impl Keys {
         });
     }
 
-    /// Removes a key's oldest entry, which the catalog takes over.
+    /// Removes a key's oldest entry, which the index takes over.
     pub fn pop_durable(&mut self, key: &str) {
         self.edit(key, |key| {
             key.durable_length = key.entries.pop_front().and_then(|entry| entry.length);

@@ -205,7 +205,7 @@ impl Journal {
     }
 
     /// Gives a transaction's entries the next numbers, and returns the first. `durable_length`
-    /// looks up the length of a key's chunk in the catalog.
+    /// looks up the length of a key's chunk in the index.
     pub fn push(
         &mut self,
         mut transaction: Transaction,

@@ -22,7 +22,7 @@ fn delete(key: &str) -> Entry {
     Entry::new(Change::Delete(key.into()))
 }
 
-/// The catalog of these tests has one chunk.
+/// The index of these tests has one chunk.
 fn durable_length(key: &str) -> Option<u64> {
     (key == "old").then_some(100)
 }
@@ -136,7 +136,7 @@ fn readers_see_a_key_up_to_its_last_buffered_entry() {
         170
     );
     assert_eq!(growth(&journal), (0, 70));
-    // The catalog takes the entries over one by one.
+    // The index takes the entries over one by one.
     for expected in [(0, 20), (0, 0), (0, 0)] {
         journal.pop_durable(flushed(&[1])).unwrap();
         assert_eq!(growth(&journal), expected);

@@ -7,7 +7,7 @@ use super::lenient::{recover_leniently, survey};
 use super::reconcile::reconcile;
 use crate::api::index::Writes;
 use crate::device::{Access, DriveSource};
-use crate::format::{EPOCH_MAX, Role, epoch_start};
+use crate::format::{DriveRole, EPOCH_MAX, epoch_start};
 use crate::store::close::close;
 use crate::store::drives::{Drive, Drives};
 use crate::store::open::begin_epoch;
@@ -17,7 +17,7 @@ use crate::store::tasks::verify::lost_keys;
 use crate::store::write::restate;
 use crate::{DriveId, Result};
 
-/// Without a quorum, absent drives may hold epochs that no drive here has heard of. A recovery then
+/// Without a quorum, missing drives may hold epochs that no drive here has heard of. A recovery then
 /// skips this many, so that those drives cannot outrank it when they return.
 const UNSEEN_EPOCHS_MAX: u32 = 1 << 16;
 
@@ -73,13 +73,13 @@ async fn recover_with(drives: impl DriveSource, access: Access) -> Result<LossRe
     check_none_left_out(&drives, &survey, &root).await?;
     survey.check_present(&root)?;
     let (mut report, old_table) = (LossReport::default(), root.drives.clone());
-    let (has_quorum, absent) = (survey.check_quorum(&root).is_ok(), survey.absent(&root));
-    if absent.len() > root.parity_shards as usize {
-        report.lost_drives = absent.iter().map(|record| record.id).collect();
+    let (has_quorum, missing) = (survey.check_quorum(&root).is_ok(), survey.missing(&root));
+    if missing.len() > root.parity_shards as usize {
+        report.lost_drives = missing.iter().map(|record| record.id).collect();
         root.drives
             .iter_mut()
             .filter(|record| report.lost_drives.contains(&record.id))
-            .for_each(|record| record.set_role(Role::WrittenOff));
+            .for_each(|record| record.set_role(DriveRole::WrittenOff));
     }
     // With a seed, the same damaged pool is always recovered in the same way.
     let options = StoreOptions::new().seed(root.pool().unwrap_or(0) as u64);

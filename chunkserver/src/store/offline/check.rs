@@ -7,7 +7,7 @@ use crate::store::open::{Strictness, recover};
 use crate::store::options::StoreOptions;
 use crate::store::tasks::loss_check::check_chunks;
 use crate::store::tasks::scrub::next_segment;
-use crate::store::tasks::verify::{Findings, verify_segment};
+use crate::store::tasks::verify::{Verified, verify_segment};
 use crate::{Result, ScrubReport};
 
 /// Verifies every shard of a pool, and writes nothing.
@@ -19,16 +19,16 @@ pub async fn check(drives: impl DriveSource) -> Result<ScrubReport> {
     let shared = running.shared();
     let work = async {
         recover(shared, &root, Strictness::Refuse).await?;
-        let (mut findings, mut first) = (Findings::default(), SegmentId::default());
+        let (mut verified, mut first) = (Verified::default(), SegmentId::default());
         while let Some(id) = next_segment(shared, first) {
-            findings.add(verify_segment(shared, id).await);
+            verified.add(verify_segment(shared, id).await);
             first = id.next();
         }
         let suspects = shared.look(|engine| engine.segments().holes().suspects().clone());
         check_chunks(shared, &suspects, true).await;
         Ok(ScrubReport {
             repaired_shards: 0,
-            ..findings.report(shared).await
+            ..verified.report(shared).await
         })
     };
     let outcome = running.open_with(work).await;

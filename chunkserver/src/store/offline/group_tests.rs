@@ -7,7 +7,7 @@ use futures::TryStreamExt;
 use super::Salvage;
 use crate::device::sim::{SimRack, SimSpec};
 use crate::store::chunk::{Change, Chunk, Entry};
-use crate::store::engine::{Engine, Run};
+use crate::store::engine::{Engine, WriteRun};
 use crate::{FormatOptions, GetOptions, ListOptions, PutOptions, Store, StoreOptions, ZoneUse};
 
 const DATA: &[u8] = b"the bytes of the chunk";
@@ -28,7 +28,7 @@ enum Group {
 
 /// Commits the delete of "old" and then a commit of "new", and sends them to the drives.
 fn rename(engine: &mut Engine, group: Group) {
-    let old = engine.catalog().get("old").unwrap();
+    let old = engine.index().get("old").unwrap();
     let mut new = Chunk {
         key: "new".into(),
         noted_in: None,
@@ -41,7 +41,7 @@ fn rename(engine: &mut Engine, group: Group) {
     let entries = changes.map(Entry::new).into();
     assert!(
         engine
-            .commit(&mut Run::for_deletes(), entries, false, 0)
+            .commit(&mut WriteRun::for_deletes(), entries, false, 0)
             .is_ok()
     );
     engine.want_all_durable();

@@ -2,24 +2,24 @@
 
 use crate::Result;
 use crate::device::DriveSource;
-use crate::format::{Role, Root};
+use crate::format::{DriveRole, Root};
 use crate::store::errors::ruled_out;
 use crate::store::open::Survey;
 use crate::store::open::probe_unnamed;
 
-/// Refuses if a drive that counts as absent answers at a path that the root records.
+/// Refuses if a drive that counts as missing answers at a path that the root records.
 pub async fn check_none_left_out(
     source: &dyn DriveSource,
     survey: &Survey,
     root: &Root,
 ) -> Result<()> {
-    let mut absent = survey.absent(root);
-    absent.retain(|record| record.role() != Role::Failed);
-    if absent.is_empty() {
+    let mut missing = survey.missing(root);
+    missing.retain(|record| record.role() != DriveRole::Failed);
+    if missing.is_empty() {
         return Ok(());
     }
     let found = Vec::from_iter(probe_unnamed(source, root).await.into_iter().flatten());
-    let left_out = absent.iter().filter_map(|record| {
+    let left_out = missing.iter().filter_map(|record| {
         let is_it = |own: &Root| own.drive_uid == record.uid;
         let found = found.iter().find(|found| found.root().is_some_and(is_it))?;
         Some(format!("drive {} at {:?}", record.id, found.name))

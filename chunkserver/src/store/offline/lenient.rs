@@ -24,7 +24,7 @@ pub async fn recover_leniently(shared: &Arc<Shared>, root: &Root) -> Result<(Rec
             tracing::warn!(%error, "searching every zone instead");
             let mut recovered = rebuild_index(shared).await;
             // One stripe's log may hold many entries, so the root's count can reveal more.
-            let found = shared.look(|engine| engine.catalog().chunk_count());
+            let found = shared.look(|engine| engine.index().chunk_count());
             let vanished = root.chunk_count.saturating_sub(found);
             recovered.lost_entries = recovered.lost_entries.max(vanished);
             Ok((recovered, false))

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use futures::future::join_all;
 use zone_alloc::ZoneAddress;
 
-use crate::format::{DriveRecord, HEADER_BYTES, Header, Kind, Role, Root};
+use crate::format::{DriveRecord, DriveRole, HEADER_BYTES, Header, Kind, Root};
 use crate::queue::{Class, Queue};
 use crate::store::chunk::{Change, Chunk, Entry, overlay};
 use crate::store::drives::probe::Found;
@@ -68,7 +68,7 @@ pub async fn table_of_all(survey: &mut Survey) -> Result<Root> {
     };
     root.drives
         .iter_mut()
-        .for_each(|record| record.set_role(Role::Active));
+        .for_each(|record| record.set_role(DriveRole::Active));
     let pool = root.pool();
     let has_quorum = !root.drives.is_empty() && survey.check_quorum(&root).is_ok();
     for (found, _) in survey

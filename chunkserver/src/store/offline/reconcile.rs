@@ -32,7 +32,7 @@ struct RecoveredIndex<'a>(&'a Arc<Shared>);
 impl Index for RecoveredIndex<'_> {
     fn chunks_from(&self, key: &str) -> Vec<Indexed> {
         self.0.look(|engine| {
-            let chunks = engine.catalog().chunks_from(key).take(PAGE_CHUNKS);
+            let chunks = engine.index().chunks_from(key).take(PAGE_CHUNKS);
             let indexed = chunks.map(|chunk| chunk.decode()).map(|chunk| Indexed {
                 is_lost: chunk.lost,
                 chunk: chunk.into_info(),
@@ -43,7 +43,7 @@ impl Index for RecoveredIndex<'_> {
 
     async fn read(&self, key: &str) -> Result<Bytes> {
         let download = self.0.look(|engine| {
-            let chunk = engine.catalog().get(key)?;
+            let chunk = engine.index().get(key)?;
             let range = 0..chunk.length;
             let purpose = Purpose::LossCheck;
             Some(Download::start(self.0, engine, chunk, range, purpose))
@@ -86,7 +86,7 @@ fn apply(engine: &mut Engine, repairs: Vec<Repair>) -> Vec<String> {
                 source,
                 content,
             } => {
-                let source = engine.catalog().get(&source);
+                let source = engine.index().get(&source);
                 made.push(Chunk {
                     key,
                     attributes,

@@ -9,7 +9,7 @@ use super::rebuild_index::{rebuild_index, table_of_all};
 use super::reconcile::reconcile;
 use crate::api::index::Writes;
 use crate::device::{Access, DriveSource};
-use crate::format::{DriveRecord, Role};
+use crate::format::{DriveRecord, DriveRole};
 use crate::store::drives::Drive;
 use crate::store::engine::Engine;
 use crate::store::errors::no_such_key;
@@ -30,7 +30,8 @@ pub struct Salvage {
 fn index_lacks_a_drive(engine: &Engine, table: &[DriveRecord]) -> bool {
     let is_in_use = |drive: &Drive| {
         let record = table.iter().find(|record| record.id == drive.id());
-        record.is_some_and(|record| matches!(record.role(), Role::Active | Role::Draining))
+        record
+            .is_some_and(|record| matches!(record.role(), DriveRole::Active | DriveRole::Draining))
     };
     let is_unknown =
         |drive: &Drive| drive.is_present() && !is_in_use(drive) && drive.members().count() == 0;
@@ -80,7 +81,7 @@ impl Salvage {
     pub fn chunks(&self) -> Vec<ChunkInfo> {
         self.running.shared().look(|engine| {
             engine
-                .catalog()
+                .index()
                 .chunks_from("")
                 .map(|chunk| chunk.decode().into_info())
                 .collect()
@@ -91,7 +92,7 @@ impl Salvage {
     pub fn read(&self, key: &str) -> Result<Download> {
         let shared = self.running.shared();
         shared.try_step(|engine| {
-            let chunk = engine.catalog().get(key).ok_or_else(|| no_such_key(key))?;
+            let chunk = engine.index().get(key).ok_or_else(|| no_such_key(key))?;
             let range = 0..chunk.length;
             Ok(Download::start(
                 shared,

@@ -8,7 +8,7 @@ use futures::future::join_all;
 
 use super::running::Running;
 use crate::device::{Access, DeviceError, DriveSource};
-use crate::format::{DriveRecord, Role, Root};
+use crate::format::{DriveRecord, DriveRole, Root};
 use crate::queue::QueueContext;
 use crate::store::config::PoolConfig;
 use crate::store::drives::old_copy::check_last_writes;
@@ -136,7 +136,7 @@ impl Survey {
     fn labels_of(&self, record: &DriveRecord) -> impl Iterator<Item = &Label> {
         let labels = self.found.iter().map(|found| &found.label);
         labels.filter(move |label| {
-            record.role() != Role::Failed
+            record.role() != DriveRole::Failed
                 && label
                     .newest
                     .as_ref()
@@ -156,7 +156,7 @@ impl Survey {
     }
 
     /// The drives of the table that have failed or are not here.
-    pub fn absent<'a>(&self, root: &'a Root) -> Vec<&'a DriveRecord> {
+    pub fn missing<'a>(&self, root: &'a Root) -> Vec<&'a DriveRecord> {
         let voters = root.drives.iter().filter(|record| record.is_voter());
         voters.filter(|record| !self.is_present(record)).collect()
     }
@@ -191,10 +191,10 @@ impl Survey {
 
     fn check_enough(&self, root: &Root, counts: impl Fn(&DriveRecord) -> bool) -> Result<()> {
         let voters = root.drives.iter().filter(|record| record.is_voter());
-        let absent: Vec<_> = voters.clone().filter(|record| !counts(record)).collect();
+        let missing: Vec<_> = voters.clone().filter(|record| !counts(record)).collect();
         let voters = voters.count();
         let needed = quorum(voters, root.parity_shards as usize);
-        if voters - absent.len() >= needed {
+        if voters - missing.len() >= needed {
             return Ok(());
         }
         let name = |&record: &&DriveRecord| {
@@ -205,11 +205,11 @@ impl Survey {
                 name
             }
         };
-        let names: Vec<String> = absent.iter().take(32).map(name).collect();
+        let names: Vec<String> = missing.iter().take(32).map(name).collect();
         let message = format!(
             "{} of the pool's {voters} drives are absent, and it needs {needed} to open: {}{}. \
              Nothing was changed; bring them back, or see recover --accept-loss",
-            absent.len(),
+            missing.len(),
             names.join(", "),
             self.reasons(),
         );

@@ -66,7 +66,7 @@ pub async fn begin_epoch(
             adopted.drives.clone(),
         )
     });
-    // The claim comes first, or a root from an abandoned open, on a drive that was away, could
+    // The claim comes first, or a root from an abandoned open, on a drive that was missing, could
     // later outrank this epoch's. The second root outranks any that this open has not seen, so
     // from then on the zones that the adopted checkpoint calls free may be reset. Both are of this
     // build's format, so an older release refuses the pool before anything else of it changes.

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::recorded_paths::probe_unnamed;
 use crate::device::{DeviceError, DriveSource};
-use crate::format::{DriveRecord, Role, Root};
+use crate::format::{DriveRecord, DriveRole, Root};
 use crate::store::drives::probe::Found;
 use crate::store::options::FormatOptions;
 use crate::{Error, ErrorKind, PoolId, Result};
@@ -77,7 +77,7 @@ async fn others_lacking(source: &dyn DriveSource, drive: &Found) -> Option<usize
     let newest = others.chain([own]).max_by_key(|root| root.number)?;
     let is_own = |record: &DriveRecord| record.uid == own.drive_uid;
     let is_lacking = |record: &&DriveRecord| {
-        let has_failed = matches!(record.role(), Role::Failed | Role::WrittenOff);
+        let has_failed = matches!(record.role(), DriveRole::Failed | DriveRole::WrittenOff);
         !is_own(record) && (has_failed || !answering.contains(&record.uid))
     };
     let lacking = newest.drives.iter().filter(is_lacking).count();

@@ -59,7 +59,7 @@ impl Witness {
         match seen {
             Seen::Whole => false,
             Seen::Lacking => self.is_stale,
-            Seen::NotAsked | Seen::Absent | Seen::ReadError => self.member.place.is_some(),
+            Seen::NotAsked | Seen::Missing | Seen::ReadError => self.member.place.is_some(),
         }
     }
 
@@ -108,8 +108,8 @@ impl Evidence {
     }
 
     fn is_disproved(&self, doubt: &Doubt) -> bool {
-        let absent = doubt.seen.iter().filter(|&&seen| seen == Seen::Absent);
-        let is_out_of_reach = absent.count() > self.parity_shards;
+        let missing = doubt.seen.iter().filter(|&&seen| seen == Seen::Missing);
+        let is_out_of_reach = missing.count() > self.parity_shards;
         let mut members = self.witnesses.iter().zip(&doubt.seen);
         members.any(|(witness, &seen)| {
             seen == Seen::Lacking && witness.disproves(&doubt.range, is_out_of_reach)

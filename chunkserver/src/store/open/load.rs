@@ -9,11 +9,11 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::format::{Item, Listed, Record, RecordReader, Root, Span, Summary};
 use crate::queue::Class;
-use crate::store::catalog::CatalogLoader;
 use crate::store::config::PoolConfig;
 use crate::store::engine::{Engine, ScrubPosition};
 use crate::store::errors::closed;
 use crate::store::ids::{EntryNumber, SegmentId};
+use crate::store::index::IndexLoader;
 use crate::store::journal::LostRanges;
 use crate::store::read::{Seen, Sources, Walker};
 use crate::store::segments::Segment;
@@ -44,8 +44,8 @@ pub fn malformed() -> Error {
     Error::new(ErrorKind::DataLoss, message)
 }
 
-/// Puts the checkpoint's segment table in the pool, and returns its chunks to be made a catalog.
-pub async fn load(shared: &Arc<Shared>, root: &Root) -> Result<(Head, CatalogLoader)> {
+/// Puts the checkpoint's segment table in the pool, and returns its chunks to be made an index.
+pub async fn load(shared: &Arc<Shared>, root: &Root) -> Result<(Head, IndexLoader)> {
     let chain = shared
         .step(|engine| add_chain(engine, root))
         .ok_or_else(malformed)?;
@@ -58,7 +58,7 @@ pub async fn load(shared: &Arc<Shared>, root: &Root) -> Result<(Head, CatalogLoa
     )));
     let (mut tables, mut chunks, mut records) = (
         Tables::default(),
-        CatalogLoader::default(),
+        IndexLoader::default(),
         RecordReader::default(),
     );
     while let Some(pieces) = payloads.recv().await {
@@ -113,7 +113,7 @@ async fn read_chain(
                 let may_pass = stripe
                     .seen
                     .iter()
-                    .any(|seen| matches!(seen, Seen::Absent | Seen::ReadError));
+                    .any(|seen| matches!(seen, Seen::Missing | Seen::ReadError));
                 let kind = if may_pass {
                     ErrorKind::Unavailable
                 } else {

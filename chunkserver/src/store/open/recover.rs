@@ -37,17 +37,17 @@ pub async fn recover(
             .iter_from(SegmentId::default())
             .map(|segment| segment.id());
         (
-            engine.catalog().charges(),
+            engine.index().charges(),
             ids.filter(|&id| !engine.segments().is_checkpoint(id))
                 .collect(),
         )
     });
-    // The drives are scanned while the processors build the catalog.
-    let (scanned, catalog) = tokio::join!(biased; scan_logs(shared, root.number, &head.unsettled), chunks.finish(charges, segments));
-    let catalog = catalog.filter(|catalog| catalog.chunk_count() == head.summary.chunks);
-    let catalog = catalog.ok_or_else(|| NotRecovered::Checkpoint(malformed()))?;
+    // The drives are scanned while the processors build the index.
+    let (scanned, index) = tokio::join!(biased; scan_logs(shared, root.number, &head.unsettled), chunks.finish(charges, segments));
+    let index = index.filter(|index| index.chunk_count() == head.summary.chunks);
+    let index = index.ok_or_else(|| NotRecovered::Checkpoint(malformed()))?;
     shared.step(|engine| {
-        engine.adopt_catalog(catalog);
+        engine.adopt_index(index);
         replay(
             engine,
             head,

@@ -157,7 +157,7 @@ impl Replay<'_> {
     fn is_whole(&self, entry: &Entry) -> bool {
         let present = || {
             self.engine
-                .catalog()
+                .index()
                 .get(entry.key())
                 .map(|chunk| chunk.version)
         };

@@ -11,7 +11,7 @@ use chunkserver_ec::{crc32c_append, crc32c_combine};
 use futures::{StreamExt, TryStreamExt, stream};
 
 use super::download::Download;
-use super::fetch::{Fetch, Manner, memory_bytes};
+use super::fetch::{Fetch, FetchOptions, memory_bytes};
 use super::reader::Purpose;
 use super::sources::Sources;
 use crate::format::{CRC_BLOCK_BYTES, HEADER_BYTES};
@@ -189,12 +189,12 @@ impl Checksums {
         let _permit = memory
             .take(Use::Read, memory_bytes(&stripe), memory.ticket())
             .await;
-        let manner = Manner {
+        let options = FetchOptions {
             class: Class::Client,
             memory: Use::Read,
             skips_gaps: true,
         };
-        let mut fetch = Fetch::start(&self.shared, Arc::new(sources), stripe, None, manner);
+        let mut fetch = Fetch::start(&self.shared, Arc::new(sources), stripe, None, options);
         let pieces = fetch.finish(&mut Times::default()).await.ok()?;
         Some(
             pieces

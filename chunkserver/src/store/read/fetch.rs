@@ -1,4 +1,4 @@
-//! Reading part of one stripe, through parity if a shard is absent, wrong or late.
+//! Reading part of one stripe, through parity if a shard is missing, wrong or late.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -46,7 +46,7 @@ struct Asked {
 
 /// Why a stripe could not be read.
 pub struct Unreadable {
-    /// A drive that is away might have made the difference.
+    /// A drive that is missing might have made the difference.
     pub for_now: bool,
     /// Where the stripe lies in its zones.
     pub stripe: Range<u64>,
@@ -54,7 +54,7 @@ pub struct Unreadable {
 
 /// How a fetch asks the drives.
 #[derive(Clone, Copy)]
-pub struct Manner {
+pub struct FetchOptions {
     pub class: Class,
     pub memory: Use,
     /// Asks for a header and for blocks far into its shard in two requests, and not for all that
@@ -68,7 +68,7 @@ pub struct Fetch {
     shared: Arc<Shared>,
     pub sources: Arc<Sources>,
     stripe: StripeRange,
-    manner: Manner,
+    options: FetchOptions,
     wanted: Vec<(usize, Blocks)>,
     /// Shard indexes, best first.
     order: Vec<usize>,
@@ -80,7 +80,7 @@ pub struct Fetch {
     prepaid: usize,
     overdrawn: Vec<Permit>,
     damaged: Vec<usize>,
-    drive_away: bool,
+    drive_is_missing: bool,
     /// A member was late, and others were asked in its place.
     pub has_raced: bool,
 }
@@ -103,7 +103,7 @@ impl Fetch {
         sources: Arc<Sources>,
         stripe: StripeRange,
         loads: Option<&[u64]>,
-        manner: Manner,
+        options: FetchOptions,
     ) -> Self {
         let (k, width) = (sources.layout.data_shards, sources.width());
         let ranges = decode::shard_ranges(&stripe.payload, stripe.shard_bytes);
@@ -124,10 +124,10 @@ impl Fetch {
         });
         let mut fetch = Self {
             shared: shared.clone(),
-            drive_away: sources.awaits_drive,
+            drive_is_missing: sources.awaits_drive,
             sources,
             stripe,
-            manner,
+            options,
             prepaid: wanted.len(),
             wanted,
             order,
@@ -166,7 +166,7 @@ impl Fetch {
         };
         let Range { start, end } = decode::span(blocks, self.stripe.shard_bytes);
         let is_small = self.stripe.payload.len() <= SMALL_READ_BYTES_MAX;
-        let skips_gap = self.manner.skips_gaps || !(is_small || queue.info().rotational);
+        let skips_gap = self.options.skips_gaps || !(is_small || queue.info().rotational);
         let length = HEADER_BYTES + end;
         self.asked[index].expected = blocks;
         let read = |start: usize, end: usize| {
@@ -174,7 +174,7 @@ impl Fetch {
                 zone,
                 self.stripe.offset + start as u64,
                 end - start,
-                self.manner.class,
+                self.options.class,
             )
         };
         let answer = move |result| (index, blocks, result);
@@ -208,7 +208,7 @@ impl Fetch {
             None => self.overdrawn.push(
                 self.shared
                     .memory
-                    .overdraw(self.manner.memory, length as u64),
+                    .overdraw(self.options.memory, length as u64),
             ),
         }
     }
@@ -249,7 +249,7 @@ impl Fetch {
                 self.asked[index].failed = true;
                 match fault {
                     Fault::Io(_) => self.damaged.push(member),
-                    _ => self.drive_away = true,
+                    _ => self.drive_is_missing = true,
                 }
                 return;
             }
@@ -299,7 +299,7 @@ impl Fetch {
     async fn gather(&mut self, times: &mut Times) {
         let (mut waiting_since, mut asked_twice) = (Instant::now(), false);
         let mut late_at =
-            (self.manner.class == Class::Client).then(|| waiting_since + self.patience());
+            (self.options.class == Class::Client).then(|| waiting_since + self.patience());
         while !self.is_complete() {
             let answer = match late_at {
                 Some(at) => timeout_at(at, self.reads.next()).await,
@@ -347,7 +347,7 @@ impl Fetch {
         });
         times.process += started.elapsed();
         let pieces = pieces.ok_or(Unreadable {
-            for_now: self.drive_away,
+            for_now: self.drive_is_missing,
             stripe: self.stripe.offset..self.stripe.end(),
         })?;
         if needs_parity || !self.damaged.is_empty() {

@@ -10,7 +10,7 @@ mod walk;
 
 pub use checksum::Checksums;
 pub use download::Download;
-pub use fetch::{Fetch, Manner, Unreadable, memory_bytes};
+pub use fetch::{Fetch, FetchOptions, Unreadable, memory_bytes};
 pub use reader::Purpose;
 pub use sources::Sources;
 pub use walk::{Scanned, Seen, Walker};

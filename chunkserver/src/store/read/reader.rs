@@ -12,7 +12,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use tokio::time::{Instant, timeout};
 
-use super::fetch::{self, Fetch, Manner, Unreadable};
+use super::fetch::{self, Fetch, FetchOptions, Unreadable};
 use super::outlet::{Outlet, PIECE_BYTES_MAX};
 use super::sources::Sources;
 use crate::queue::Class;
@@ -154,7 +154,7 @@ impl Reader {
             );
             self.given += bytes;
             // Each further stripe of the window would wait for the slow drive in turn.
-            if has_raced && self.sources(&asked.layout).shuns_more_than(&asked) {
+            if has_raced && self.sources(&asked.layout).avoids_more_than(&asked) {
                 self.ask_again();
             }
             drop(asked);
@@ -277,7 +277,7 @@ impl Reader {
         } else {
             Class::Background
         };
-        let manner = Manner {
+        let options = FetchOptions {
             class,
             memory: purpose,
             skips_gaps: self.chunk.fragmented || self.purpose == Purpose::Internal,
@@ -299,7 +299,7 @@ impl Reader {
                     sources.clone(),
                     stripe,
                     loads.as_deref(),
-                    manner,
+                    options,
                 ),
                 share,
             ));
@@ -410,7 +410,7 @@ impl Reader {
             // A version that only a checkpoint records has a lost number too.
             let is_durable = || {
                 engine
-                    .catalog()
+                    .index()
                     .get(&self.chunk.key)
                     .is_some_and(|chunk| chunk.version == self.chunk.version)
             };

@@ -15,8 +15,8 @@ pub struct Sources {
     /// By member.
     pub queues: Vec<Option<Queue>>,
     /// By member: the drive is slow, or not answering.
-    shunned: Vec<bool>,
-    /// A member lies on a drive that is away, and may come back.
+    avoided: Vec<bool>,
+    /// A member lies on a drive that is missing, and may come back.
     pub awaits_drive: bool,
     /// A drive that was given up and cannot be asked may hold what the others lack.
     pub lacks_failed_drive: bool,
@@ -43,7 +43,7 @@ impl Sources {
                 .filter(|_| !drive.is_offline(zone))
                 .cloned()
         });
-        let shunned = drives
+        let avoided = drives
             .clone()
             .map(|drive| drive.is_none_or(|(_, drive)| drive.is_slow() || !drive.is_present()));
         let last_resorts = drives
@@ -57,7 +57,7 @@ impl Sources {
             last_resorts: last_resorts.collect(),
             pool: engine.config().pool,
             queues: queues.collect(),
-            shunned: shunned.collect(),
+            avoided: avoided.collect(),
             awaits_drive: drives.flatten().any(|(_, drive)| drive.may_return()),
             layout,
         }
@@ -77,8 +77,8 @@ impl Sources {
         let wanted = self
             .queues
             .iter()
-            .zip(&self.shunned)
-            .filter(|(_, shunned)| !**shunned);
+            .zip(&self.avoided)
+            .filter(|(_, avoided)| !**avoided);
         let queues: Vec<_> = wanted.filter_map(|(queue, _)| queue.clone()).collect();
         let least_backlog = move || queues.iter().map(Queue::backlog_bytes).min().unwrap_or(0);
         self.is_rotational().then(|| Box::new(least_backlog) as _)
@@ -96,7 +96,7 @@ impl Sources {
         ))
     }
 
-    /// The same, as if the failed drives were absent.
+    /// The same, as if the failed drives were missing.
     pub fn without_last_resorts(mut self) -> Self {
         for (queue, is_last_resort) in self.queues.iter_mut().zip(&mut self.last_resorts) {
             queue.take_if(|_| std::mem::take(is_last_resort));
@@ -113,15 +113,15 @@ impl Sources {
         match &self.queues[member] {
             None => 3,
             Some(_) if self.layout.members[member].valid < end || self.last_resorts[member] => 2,
-            Some(_) => self.shunned[member].into(),
+            Some(_) => self.avoided[member].into(),
         }
     }
 
-    /// Whether a drive is slow or away that was not when `earlier` was taken.
-    pub fn shuns_more_than(&self, earlier: &Self) -> bool {
-        self.shunned
+    /// Whether a drive is slow or missing that was not when `earlier` was taken.
+    pub fn avoids_more_than(&self, earlier: &Self) -> bool {
+        self.avoided
             .iter()
-            .zip(&earlier.shunned)
+            .zip(&earlier.avoided)
             .any(|(&now, &then)| now && !then)
     }
 

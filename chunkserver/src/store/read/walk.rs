@@ -25,8 +25,8 @@ type ReadAhead = MaybeDone<BoxFuture<'static, Option<Bytes>>>;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Seen {
     NotAsked,
-    /// Its drive is away, or it has none.
-    Absent,
+    /// Its drive is missing, or it has none.
+    Missing,
     ReadError,
     /// It was read, and the stripe is not there in full.
     Lacking,
@@ -198,7 +198,7 @@ impl Cursor {
         {
             Ok((data, _)) => Ok(data),
             Err(Fault::Io(_)) => Err(Seen::ReadError),
-            Err(_) => Err(Seen::Absent),
+            Err(_) => Err(Seen::Missing),
         }
     }
 }
@@ -292,7 +292,7 @@ impl Walker {
     async fn bytes(&mut self, member: usize, range: Range<u64>) -> Result<Bytes, Seen> {
         self.cursors[member]
             .as_mut()
-            .ok_or(Seen::Absent)?
+            .ok_or(Seen::Missing)?
             .bytes(range)
             .await
     }

@@ -7,7 +7,7 @@ use super::needs::Need;
 use super::state::Segments;
 use crate::store::drives::Drives;
 
-use crate::format::Role;
+use crate::format::DriveRole;
 use crate::store::ids::SegmentId;
 
 impl Segments {
@@ -20,7 +20,7 @@ impl Segments {
             {
                 None => damaged += 1,
                 Some(drive) if !drive.is_present() => missing += 1,
-                Some(drive) if drive.role() == Role::Draining => draining += 1,
+                Some(drive) if drive.role() == DriveRole::Draining => draining += 1,
                 Some(_) => {}
             }
         }

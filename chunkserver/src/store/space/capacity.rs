@@ -5,7 +5,7 @@
 //! clients and repairs leave the cleaner its share too.
 
 use crate::DriveId;
-use crate::format::{HEADER_BYTES, ROOT_AREA_BYTES, Role};
+use crate::format::{DriveRole, HEADER_BYTES, ROOT_AREA_BYTES};
 use crate::limits::{BATCH_BYTES_MAX, SHARD_BYTES_MAX};
 use crate::store::chunk::{EXTENT_ENCODED_BYTES_MAX, ExtentLimits};
 use crate::store::config::PoolConfig;
@@ -129,7 +129,7 @@ impl<'a> Capacity<'a> {
         ((segments * self.segment_bytes()) as f64 * (1.0 - SLACK)) as u64
     }
 
-    /// How much more fits beside `used_bytes`, in segments as narrow as the absent drives make them.
+    /// How much more fits beside `used_bytes`, in segments as narrow as the missing drives make them.
     pub fn writable_bytes(&self, used_bytes: u64) -> u64 {
         let (k, capacity) = (self.config.k, self.bytes());
         let present = self.drives.iter().filter(|drive| drive.is_present());
@@ -238,7 +238,7 @@ impl<'a> Capacity<'a> {
             after >= space.free
         };
         let usable = self.drives.iter().filter(|drive| {
-            drive.takes_segments() && drive.role() == Role::Active && drive.free().count() > 0
+            drive.takes_segments() && drive.role() == DriveRole::Active && drive.free().count() > 0
         });
         // Where no whole segment fits any more, a narrow checkpoint still must.
         let can_spare = usable.filter(|drive| {

@@ -11,7 +11,7 @@ use super::capacity::Space;
 use super::listing::log_width_min;
 use super::overlap::Group;
 use super::placer::Placer;
-use crate::format::{Header, Kind, Role};
+use crate::format::{DriveRole, Header, Kind};
 use crate::queue::Class;
 use crate::store::drives::{Drive, Drives};
 use crate::store::ids::SegmentId;
@@ -71,7 +71,7 @@ fn without_doubtful<'a>(
     mut usable: Vec<&'a Drive>,
     is_doubtful: impl Fn(&Drive) -> bool,
 ) -> Vec<&'a Drive> {
-    let doubt = |drive: &Drive| (drive.role() == Role::Draining, is_doubtful(drive));
+    let doubt = |drive: &Drive| (drive.role() == DriveRole::Draining, is_doubtful(drive));
     usable.sort_by_key(|drive| (doubt(drive), drive.errors_within(FLAKY_WINDOW)));
     let trusted = usable.partition_point(|drive| doubt(drive) == (false, false));
     drives.first_and_needed(usable, trusted, 0, drives.config().k)

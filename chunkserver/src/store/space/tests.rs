@@ -8,7 +8,7 @@ use zone_alloc::{Fill, ZoneAddress};
 use super::{Capacity, NotOpened, Placer, Space};
 use crate::device::Access;
 use crate::device::sim::{SimRack, SimSpec};
-use crate::format::{DriveNote, DriveRecord, Role, Root};
+use crate::format::{DriveNote, DriveRecord, DriveRole, Root};
 use crate::queue::QueueContext;
 use crate::store::config::PoolConfig;
 use crate::store::drives::probe::probe;
@@ -203,7 +203,7 @@ async fn a_retired_zone_is_free_only_after_its_checkpoint_and_its_last_reader() 
 async fn a_rebuilt_member_counts_only_once_a_checkpoint_has_it() {
     let mut pool = pool(6).await;
     let id = add_segment(&mut pool, 0);
-    pool.drives.set_role(0, Role::Failed);
+    pool.drives.set_role(0, DriveRole::Failed);
     let place: ZoneAddress = pool.drives.claim_zone(5).unwrap();
     pool.segments
         .replace_member(&mut pool.drives, id, 0, place, CheckpointNumber(1));

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::drives::search;
 use super::guard::Cost;
 use crate::device::Access;
-use crate::format::{DriveRecord, Role};
+use crate::format::{DriveRecord, DriveRole};
 use crate::limits::DRIVES_MAX;
 use crate::store::config::{PoolConfig, check_label};
 use crate::store::drives::probe::{Found, check_geometry, probe, refusal};
@@ -87,7 +87,11 @@ async fn open_spare(shared: &Shared, path: &str) -> Result<(Found, DriveRecord)>
     Ok((found, spare))
 }
 
-fn set_role_in(table: &mut [DriveRecord], is_meant: impl Fn(&DriveRecord) -> bool, role: Role) {
+fn set_role_in(
+    table: &mut [DriveRecord],
+    is_meant: impl Fn(&DriveRecord) -> bool,
+    role: DriveRole,
+) {
     table
         .iter_mut()
         .filter(|record| is_meant(record))
@@ -95,7 +99,7 @@ fn set_role_in(table: &mut [DriveRecord], is_meant: impl Fn(&DriveRecord) -> boo
 }
 
 /// The change of a drive table that gives one drive a role.
-fn with_role(id: DriveId, role: Role) -> impl FnOnce(&mut Vec<DriveRecord>) {
+fn with_role(id: DriveId, role: DriveRole) -> impl FnOnce(&mut Vec<DriveRecord>) {
     move |table| set_role_in(table, |record| record.id == id, role)
 }
 
@@ -115,7 +119,7 @@ fn plan_addition(
         }
         let what = format!("replacing {} with {path}", old.describe());
         let replace = |table: &mut Vec<DriveRecord>| {
-            set_role_in(table, |record| record.id == old.id(), Role::Draining);
+            set_role_in(table, |record| record.id == old.id(), DriveRole::Draining);
             table.push(spare.clone());
         };
         engine.check_data_fits(&what, replace)?;
@@ -139,15 +143,15 @@ fn is_listed(shared: &Shared, path: &str) -> bool {
 }
 
 /// The role of a drive that is replaced: a missing one is failed, if what that costs is accepted.
-async fn role_when_replaced(shared: &Shared, id: DriveId, on_loss: OnLoss) -> Result<Role> {
+async fn role_when_replaced(shared: &Shared, id: DriveId, on_loss: OnLoss) -> Result<DriveRole> {
     let is_present = |engine: &Engine| engine.drives().get(id).is_none_or(Drive::is_present);
     if shared.look(is_present) {
-        return Ok(Role::Draining);
+        return Ok(DriveRole::Draining);
     }
     let cost = Cost::of_giving_up(shared, id).await;
     shared.look(|engine| {
         if is_present(engine) {
-            return Ok(Role::Draining);
+            return Ok(DriveRole::Draining);
         }
         let name = engine.drives().find(id)?.describe();
         cost.check(
@@ -156,7 +160,7 @@ async fn role_when_replaced(shared: &Shared, id: DriveId, on_loss: OnLoss) -> Re
             &format!("replacing the missing {name}"),
             on_loss,
         )?;
-        Ok(Role::Failed)
+        Ok(DriveRole::Failed)
     })
 }
 
@@ -178,7 +182,7 @@ async fn add(
     let (found, spare) = open_spare(shared, path).await?;
     let old_role = match replaced {
         Some(id) => role_when_replaced(shared, id, on_loss).await?,
-        None => Role::Draining,
+        None => DriveRole::Draining,
     };
     let (mut found, is_listed) = (Some(found), is_listed(shared, path));
     let join = |engine: &mut Engine| {
@@ -214,7 +218,7 @@ async fn add(
         };
         log_command(engine, "replace", old.id());
         let role = if old.is_present() {
-            Role::Draining
+            DriveRole::Draining
         } else {
             old_role
         };
@@ -258,7 +262,7 @@ async fn drain_drive(shared: &Arc<Shared>, id: DriveId, on_loss: OnLoss) -> Resu
     let drain = |engine: &mut Engine, name| {
         let drives = engine.drives().iter();
         let staying = drives
-            .filter(|other| other.role() == Role::Active && other.id() != id)
+            .filter(|other| other.role() == DriveRole::Active && other.id() != id)
             .count();
         let width = shared.config.width();
         if staying < width {
@@ -268,9 +272,9 @@ async fn drain_drive(shared: &Arc<Shared>, id: DriveId, on_loss: OnLoss) -> Resu
             )));
         }
         let what = format!("draining {name}");
-        engine.check_data_fits(&what, with_role(id, Role::Draining))?;
-        engine.check_keeps_domains(&what, on_loss, with_role(id, Role::Draining))?;
-        engine.set_role(id, Role::Draining)
+        engine.check_data_fits(&what, with_role(id, DriveRole::Draining))?;
+        engine.check_keeps_domains(&what, on_loss, with_role(id, DriveRole::Draining))?;
+        engine.set_role(id, DriveRole::Draining)
     };
     apply(shared, "drain", id, drain).await
 }
@@ -287,8 +291,8 @@ async fn cancel_drain(shared: &Arc<Shared>, id: DriveId, on_loss: OnLoss) -> Res
             "has lost a zone that holds its roots, so it cannot stay"
         } else {
             let what = format!("keeping {name}");
-            engine.check_keeps_domains(&what, on_loss, with_role(id, Role::Active))?;
-            return engine.set_role(id, Role::Active);
+            engine.check_keeps_domains(&what, on_loss, with_role(id, DriveRole::Active))?;
+            return engine.set_role(id, DriveRole::Active);
         };
         Err(ruled_out(format!("{name} {cause}")))
     };
@@ -326,19 +330,19 @@ async fn fail_drive(shared: &Arc<Shared>, id: DriveId, on_loss: OnLoss) -> Resul
     let fail = |engine: &mut Engine, name| {
         let drives = engine.drives();
         let drive = drives.find(id)?;
-        if drives.is_domain_absent(drive) {
+        if drives.is_domain_missing(drive) {
             let domain = &drive.record().domain;
             engine.check_data_fits(&format!("giving up the domain {domain:?}"), |table| {
-                set_role_in(table, |record| record.domain == *domain, Role::Failed)
+                set_role_in(table, |record| record.domain == *domain, DriveRole::Failed)
             })?;
         }
         let what = format!("failing {name}");
         cost.check(engine, id, &what, on_loss)?;
-        // A drive that is away protects no domain any more, so failing it takes nothing.
+        // A drive that is missing protects no domain any more, so failing it takes nothing.
         if drive.is_present() {
-            engine.check_keeps_domains(&what, on_loss, with_role(id, Role::Failed))?;
+            engine.check_keeps_domains(&what, on_loss, with_role(id, DriveRole::Failed))?;
         }
-        engine.set_role(id, Role::Failed)
+        engine.set_role(id, DriveRole::Failed)
     };
     apply_in_turn(shared, "fail", id, fail).await
 }
@@ -347,11 +351,11 @@ async fn fail_drive(shared: &Arc<Shared>, id: DriveId, on_loss: OnLoss) -> Resul
 fn awaits_drive(drives: &Drives, config: &PoolConfig) -> bool {
     let serving = drives
         .iter()
-        .filter(|drive| drive.is_present() && drive.role() == Role::Active);
+        .filter(|drive| drive.is_present() && drive.role() == DriveRole::Active);
     let has_spare_room = serving.count() >= config.width() && drives.has_quorum();
     drives.iter().any(|drive| {
         let will_be_rebuilt =
-            drive.may_return() && !drive.is_given_up() && !drives.is_domain_absent(drive);
+            drive.may_return() && !drive.is_given_up() && !drives.is_domain_missing(drive);
         drive.is_returning() || (will_be_rebuilt && has_spare_room)
     })
 }

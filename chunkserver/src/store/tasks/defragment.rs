@@ -14,7 +14,7 @@ use crate::Lifetime;
 use crate::runtime::memory::Use;
 use crate::runtime::worker::Worker;
 use crate::store::chunk::Chunk;
-use crate::store::engine::{Blocked, CleanerActivity, Engine, Run};
+use crate::store::engine::{Blocked, CleanerActivity, Engine, WriteRun};
 use crate::store::ids::MoveId;
 use crate::store::read::{Download, Purpose};
 use crate::store::segments::Lane;
@@ -29,7 +29,7 @@ pub async fn run(shared: Arc<Shared>, worker: Worker) {
         return;
     };
     loop {
-        let has_work = |engine: &Engine| engine.catalog().next_fragmented(None).is_some();
+        let has_work = |engine: &Engine| engine.index().next_fragmented(None).is_some();
         if !shared.look(has_work) {
             worker.clear_failure();
         }
@@ -38,7 +38,7 @@ pub async fn run(shared: Arc<Shared>, worker: Worker) {
         let due_micros = (shared.config.now_micros()).saturating_sub(delay.as_micros() as u64);
         let mut after = None;
         while let Some((place, key)) = shared.look(|engine| {
-            let (place, chunk) = engine.catalog().next_fragmented(after)?;
+            let (place, chunk) = engine.index().next_fragmented(after)?;
             (place.0 <= due_micros).then(|| (place, chunk.key().to_owned()))
         }) {
             after = Some(place);
@@ -63,7 +63,7 @@ async fn defragment(shared: &Arc<Shared>, worker: &Worker, key: &str, due_micros
     let mut from = 0;
     loop {
         let next = shared.quiet_step(|engine| {
-            let chunk = engine.catalog().get(key);
+            let chunk = engine.index().get(key);
             let chunk =
                 chunk.filter(|chunk| chunk.fragmented && chunk.modified_micros <= due_micros)?;
             let Some(window) = engine
@@ -114,7 +114,7 @@ async fn copy(
         number: 0,
         lifetime: Lifetime::Medium,
     };
-    let (mut run, mut copied) = (Run::for_move(id, 0, lane), Vec::<Range<u64>>::new());
+    let (mut run, mut copied) = (WriteRun::for_move(id, 0, lane), Vec::<Range<u64>>::new());
     let mut end = window.start;
     while let Some(piece) = download.try_next().await.ok()? {
         let at = end;

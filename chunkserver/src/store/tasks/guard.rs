@@ -22,7 +22,7 @@ const COUNTED_MAX: usize = 10_000;
 #[derive(Default)]
 pub struct Cost(BTreeMap<String, u64>);
 
-/// Whether a segment has too few members up to `end` without the drive `id` and those that are away.
+/// Whether a segment has too few members up to `end` without the drive `id` and those that are missing.
 fn is_short(engine: &Engine, segment: &Segment, end: u64, id: DriveId) -> bool {
     let is_left = |member: &&Member| {
         let drive = engine.drives().at(member.place);
@@ -81,7 +81,7 @@ impl Cost {
         let mut after = None;
         while self.0.len() < COUNTED_MAX {
             after = shared.look(|engine| {
-                let chunks = engine.catalog().chunks_in(segment, after);
+                let chunks = engine.index().chunks_in(segment, after);
                 let last = chunks.last().map(|&(last, _)| last);
                 for (_, chunk) in chunks {
                     if is_at_stake(engine, &chunk, segment, id) {

@@ -55,7 +55,7 @@ async fn review_drives(shared: &Arc<Shared>) {
 /// Reviews a few segments, from `first` on. Returns true once none is left. It goes through all,
 /// because a rebuild that has used the drive may have moved its members elsewhere by now.
 fn review_some(engine: &mut Engine, id: DriveId, first: &mut SegmentId) -> bool {
-    let has_losses = engine.catalog().lost_count() > 0;
+    let has_losses = engine.index().lost_count() > 0;
     let is_failed = engine.drives().get(id).is_some_and(Drive::is_failed);
     let needs_drive = |segment: &Segment| {
         let mut places = segment
@@ -73,7 +73,7 @@ fn review_some(engine: &mut Engine, id: DriveId, first: &mut SegmentId) -> bool 
     let segments: Vec<_> = segments.take(REVIEWED_SEGMENTS_MAX).collect();
     for &(segment, needs_drive) in &segments {
         *first = segment.next();
-        match engine.catalog().has_lost_chunks_in(segment) {
+        match engine.index().has_lost_chunks_in(segment) {
             true if needs_drive => engine.expose_segment(segment),
             true => engine.note_suspect(segment),
             false => {}
@@ -86,15 +86,15 @@ fn review_some(engine: &mut Engine, id: DriveId, first: &mut SegmentId) -> bool 
 }
 
 /// Reads every chunk that has bytes in the segments, and marks it as lost or not. With
-/// `absent_is_lost`, drives that are away are not waited for.
+/// `missing_is_lost`, drives that are missing are not waited for.
 pub async fn check_chunks(
     shared: &Arc<Shared>,
     segments: &BTreeSet<SegmentId>,
-    absent_is_lost: bool,
+    missing_is_lost: bool,
 ) {
     for &id in segments {
         let mut after = None;
-        while let chunks = shared.look(|engine| engine.catalog().chunks_in(id, after))
+        while let chunks = shared.look(|engine| engine.index().chunks_in(id, after))
             && let Some(&(last, _)) = chunks.last()
         {
             after = Some(last);
@@ -102,7 +102,7 @@ pub async fn check_chunks(
                 // A chunk is read for the first of the segments that holds bytes of it.
                 let holders = chunk.extents.iter().map(|extent| extent.segment);
                 if holders.filter(|holder| segments.contains(holder)).min() == Some(id) {
-                    check_chunk(shared, &chunk.key, absent_is_lost).await;
+                    check_chunk(shared, &chunk.key, missing_is_lost).await;
                 }
             }
             tokio::task::consume_budget().await;
@@ -114,11 +114,11 @@ pub async fn check_chunks(
 }
 
 /// Reads on past a segment that waits for a drive, since a later one may be beyond repair.
-async fn check_chunk(shared: &Arc<Shared>, key: &str, absent_is_lost: bool) {
+async fn check_chunk(shared: &Arc<Shared>, key: &str, missing_is_lost: bool) {
     let mut from = Some(0);
     while let Some(start) = from {
         let read = shared.look(|engine| {
-            let chunk = engine.catalog().get(key)?;
+            let chunk = engine.index().get(key)?;
             let rest = start.min(chunk.length)..chunk.length;
             Some((
                 Download::start(shared, engine, chunk.clone(), rest, Purpose::LossCheck),
@@ -132,7 +132,7 @@ async fn check_chunk(shared: &Arc<Shared>, key: &str, absent_is_lost: bool) {
         let counted = download.map_ok(|piece| at += piece.len() as u64);
         let is_lost = match counted.try_collect::<()>().await {
             Ok(()) if start > 0 => return,
-            Err(error) if error.kind() != ErrorKind::DataLoss && !absent_is_lost => {
+            Err(error) if error.kind() != ErrorKind::DataLoss && !missing_is_lost => {
                 from = start_of_next_segment(&chunk, at);
                 continue;
             }
@@ -164,7 +164,7 @@ async fn forget_holes_if_empty(shared: &Arc<Shared>, id: SegmentId) {
     let mut after = None;
     while !is_kept {
         let last = shared.look(|engine| {
-            let chunks = engine.catalog().chunks_in(id, after);
+            let chunks = engine.index().chunks_in(id, after);
             is_kept = chunks
                 .iter()
                 .any(|(_, chunk)| engine.is_exposed_in(chunk, id));

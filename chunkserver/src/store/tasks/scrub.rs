@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::inspect::inspect_drives;
-use super::verify::{Findings, verify_memory_bytes, verify_segment};
+use super::verify::{Verified, verify_memory_bytes, verify_segment};
 use crate::runtime::worker::Worker;
 use crate::store::engine::{Engine, ScrubPosition};
 use crate::store::ids::SegmentId;
@@ -116,7 +116,7 @@ async fn verify_range<Turn: Future<Output = ()>>(
     worker: &Worker,
     range: RangeInclusive<SegmentId>,
     mut turn: impl FnMut() -> Turn,
-    mut take: impl FnMut(&mut Engine, Findings),
+    mut take: impl FnMut(&mut Engine, Verified),
 ) {
     let config = &shared.config;
     let by_drives = shared
@@ -129,7 +129,7 @@ async fn verify_range<Turn: Future<Output = ()>>(
     let due = futures::stream::iter(ids.take_while(|id| range.contains(id)))
         .then(|id| turn().map(move |()| id));
     // Each runs in a task of its own, so that its CRCs can take another core.
-    let verified = due.map(|id| {
+    let results = due.map(|id| {
         let own = shared.clone();
         let worker = worker.clone();
         let task = shared.tasks.spawn(async move {
@@ -137,9 +137,9 @@ async fn verify_range<Turn: Future<Output = ()>>(
             verify_segment(&own, id).await
         });
         AbortOnDropHandle::new(task)
-            .map(move |findings| (id, findings.ok().flatten().unwrap_or_default()))
+            .map(move |verified| (id, verified.ok().flatten().unwrap_or_default()))
     });
-    let mut verified = pin!(verified.buffered(by_drives.min(by_memory).max(1)));
+    let mut results = pin!(results.buffered(by_drives.min(by_memory).max(1)));
     let save_period = config
         .settings
         .scrub_interval
@@ -147,17 +147,17 @@ async fn verify_range<Turn: Future<Output = ()>>(
             (interval / 8).min(SAVE_PERIOD_MAX)
         });
     let mut saved = Instant::now();
-    while let Some((id, findings)) = verified.next().await {
+    while let Some((id, verified)) = results.next().await {
         shared.step(|engine| {
             let position = &mut engine.reports_mut().scrub;
             (position.next, position.stepped_micros) = (id.next(), config.now_micros());
             // Checkpoints save the pass's progress, so reading brings the next one nearer too.
-            engine.count_towards_checkpoint(findings.checked_bytes / 16);
+            engine.count_towards_checkpoint(verified.checked_bytes / 16);
             if saved.elapsed() >= save_period {
                 saved = Instant::now();
                 engine.want_checkpoint();
             }
-            take(engine, findings);
+            take(engine, verified);
         });
     }
 }
@@ -242,13 +242,13 @@ async fn demanded_pass(shared: &Arc<Shared>, worker: &Worker) {
     let range = begin_pass(shared);
     show_progress(&range).await;
 
-    let mut all = Findings::default();
-    let take = |engine: &mut Engine, findings: Findings| {
+    let mut all = Verified::default();
+    let take = |engine: &mut Engine, verified: Verified| {
         if let Some((effort, left_bytes)) = &mut engine.reports_mut().scrubbed {
-            effort.done_bytes += findings.checked_bytes;
-            *left_bytes = left_bytes.saturating_sub(findings.checked_bytes);
+            effort.done_bytes += verified.checked_bytes;
+            *left_bytes = left_bytes.saturating_sub(verified.checked_bytes);
         }
-        all.add(findings);
+        all.add(verified);
     };
     verify_range(shared, worker, range, || async {}, take).await;
     shared.step(|engine| {

@@ -29,7 +29,7 @@ struct Damage {
 }
 
 #[derive(Default)]
-pub struct Findings {
+pub struct Verified {
     pub checked_bytes: u64,
     damage: Vec<Damage>,
 }
@@ -40,7 +40,7 @@ pub fn verify_memory_bytes(config: &PoolConfig) -> u64 {
 }
 
 /// Verifies one segment, and notes what is wrong with it.
-pub async fn verify_segment(shared: &Arc<Shared>, id: SegmentId) -> Findings {
+pub async fn verify_segment(shared: &Arc<Shared>, id: SegmentId) -> Verified {
     let config = &shared.config;
     let bytes = verify_memory_bytes(config);
     let _permit = shared
@@ -53,11 +53,11 @@ pub async fn verify_segment(shared: &Arc<Shared>, id: SegmentId) -> Findings {
             Sources::new(engine, segment.layout()),
             segment.length(),
             engine.segments().is_checkpoint(id),
-            engine.catalog().has_lost_chunks_in(id),
+            engine.index().has_lost_chunks_in(id),
         ))
     });
     let Some((sources, length, is_checkpoint, mut is_suspect)) = found else {
-        return Findings::default();
+        return Verified::default();
     };
     let sound = |member| Damage {
         segment: id,
@@ -72,13 +72,13 @@ pub async fn verify_segment(shared: &Arc<Shared>, id: SegmentId) -> Findings {
     while let Some(stripe) = walker.next().await {
         let (is_decodable, offset) = (stripe.is_decodable(), stripe.range.start);
         is_suspect |= !is_decodable;
-        // With m drives away `status` claims nothing, and their return may make every stripe whole.
-        let absent = stripe
+        // With m drives missing `status` claims nothing, and their return may make every stripe whole.
+        let missing = stripe
             .seen
             .iter()
-            .filter(|&&seen| seen == Seen::Absent)
+            .filter(|&&seen| seen == Seen::Missing)
             .count();
-        if !is_decodable && (absent < config.m || !walker.sources.awaits_drive) {
+        if !is_decodable && (missing < config.m || !walker.sources.awaits_drive) {
             holes.push(stripe.range.clone());
         }
         // Blocks without a header, one after another, are taken to be one stripe.
@@ -86,7 +86,7 @@ pub async fn verify_segment(shared: &Arc<Shared>, id: SegmentId) -> Findings {
             continue;
         }
         for (damage, &seen) in damage.iter_mut().zip(&stripe.seen) {
-            checked_bytes += if matches!(seen, Seen::Absent | Seen::NotAsked) {
+            checked_bytes += if matches!(seen, Seen::Missing | Seen::NotAsked) {
                 0
             } else {
                 stripe.range.end - offset
@@ -129,7 +129,7 @@ pub async fn verify_segment(shared: &Arc<Shared>, id: SegmentId) -> Findings {
         engine.take_unscrubbed(id);
     });
     shared.events.count("segment_scrubbed");
-    Findings {
+    Verified {
         checked_bytes,
         damage,
     }
@@ -145,7 +145,7 @@ pub async fn holds_chunk(shared: &Shared, id: SegmentId, ranges: &[Range<u64>]) 
                 .any(|range| range.start < own.end && own.start < range.end)
     };
     let mut after = None;
-    while let chunks = shared.look(|engine| engine.catalog().chunks_in(id, after))
+    while let chunks = shared.look(|engine| engine.index().chunks_in(id, after))
         && let Some(&(last, _)) = chunks.last()
     {
         if chunks
@@ -160,7 +160,7 @@ pub async fn holds_chunk(shared: &Shared, id: SegmentId, ranges: &[Range<u64>]) 
     false
 }
 
-impl Findings {
+impl Verified {
     pub fn add(&mut self, other: Self) {
         self.checked_bytes += other.checked_bytes;
         self.damage.extend(other.damage);
@@ -198,7 +198,7 @@ impl Damage {
         // A crash can leave a torn stripe between whole ones. No chunk needs it, and none mends it.
         let is_harmless = segment
             .is_some_and(|segment| (0..segment.layout().members.len()).all(is_mended))
-            && !engine.catalog().has_lost_chunks_in(id)
+            && !engine.index().has_lost_chunks_in(id)
             && engine.segments().holes().of(id).is_empty()
             && !engine.segments().is_checkpoint(id);
         report.damaged_shards += if is_harmless {
@@ -221,7 +221,7 @@ pub async fn lost_keys(shared: &Shared) -> Vec<String> {
         let after = keys.last().cloned().unwrap_or_default();
         let more: Vec<String> = shared.look(|engine| {
             let later = engine
-                .catalog()
+                .index()
                 .lost_keys_from(&after)
                 .filter(|key| **key != after);
             later.take(STEP_ITEMS_MAX).cloned().collect()

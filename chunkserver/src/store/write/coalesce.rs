@@ -53,7 +53,7 @@ impl BaseCoalescing {
         let base = shared.quiet_step(|engine| {
             let latest = engine.latest(key);
             let durable = engine
-                .catalog()
+                .index()
                 .get(key)
                 .map_or(0, |chunk| chunk.extents.len());
             let may_be_crowded =

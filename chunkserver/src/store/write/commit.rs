@@ -14,7 +14,7 @@ use super::stager::Stager;
 use super::waiting::{retry, wait, wait_for_checkpoint};
 use crate::api::{Namespace, Operation, Part, Priority};
 use crate::store::chunk::{Chunk, Entry, entry_allowance_bytes};
-use crate::store::engine::{Blocked, Durable, Engine, Run};
+use crate::store::engine::{Blocked, Durable, Engine, WriteRun};
 use crate::store::errors::invalid;
 use crate::store::ids::UploadId;
 use crate::store::read::{Checksums, Download, Purpose};
@@ -167,7 +167,7 @@ impl<'a> Commit<'a> {
         &mut self,
         shared: &Arc<Shared>,
         engine: &mut Engine,
-        run: &mut Run,
+        run: &mut WriteRun,
         id: UploadId,
     ) -> Result<Step, Blocked> {
         check_journal(engine)?;
@@ -216,7 +216,7 @@ impl<'a> Commit<'a> {
         }
         let buffered = self.draft.is_some_and(Draft::is_buffered);
         let number = match is_delete {
-            true => engine.commit(&mut Run::for_deletes(), entries, false, reserved)?,
+            true => engine.commit(&mut WriteRun::for_deletes(), entries, false, reserved)?,
             false => engine.commit(run, entries, buffered, reserved)?,
         };
         engine.note_committed(id, self.draft.map_or(0, |draft| draft.length));
@@ -285,7 +285,7 @@ fn start_copies(shared: &Arc<Shared>, engine: &Engine, plan: Plan) -> Vec<(Downl
 }
 
 /// A transaction lies in one stripe.
-fn check_size(engine: &Engine, run: &Run, entries: &[Entry]) -> Result<()> {
+fn check_size(engine: &Engine, run: &WriteRun, entries: &[Entry]) -> Result<()> {
     let sizes = entries
         .iter()
         .map(|entry| entry.to_record().encoded_len() + entry_allowance_bytes(0));

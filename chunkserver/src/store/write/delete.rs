@@ -6,7 +6,7 @@ use super::conditions::{check_journal, check_latest, check_not_barred};
 use super::waiting::{retry, wait, wait_for_checkpoint};
 use crate::meta::{KeyRange, Record};
 use crate::store::chunk::{Change, Chunk, Entry, entry_allowance_bytes};
-use crate::store::engine::{Blocked, Durable, Engine, Run};
+use crate::store::engine::{Blocked, Durable, Engine, WriteRun};
 use crate::store::errors::no_such_key;
 use crate::store::journal::View;
 use crate::store::shared::Shared;
@@ -52,7 +52,7 @@ pub async fn delete_some(
             let rest = range.after(Some(last));
             deletion.remaining = shared.look(|engine| {
                 engine
-                    .catalog()
+                    .index()
                     .count_from(&rest.start, |key| rest.contains(key))
             });
         }
@@ -99,7 +99,7 @@ async fn remove(
             if count == 0 {
                 check_not_barred(engine)?;
             } else if has_log {
-                engine.commit(&mut Run::for_deletes(), entries, false, 0)?;
+                engine.commit(&mut WriteRun::for_deletes(), entries, false, 0)?;
             } else {
                 engine.commit_without_log(&mut entries)?;
             }

@@ -14,7 +14,7 @@ use super::draft::Draft;
 use crate::api::Namespace;
 use crate::meta::{self, Content, NewChunk, Piece, Scope, Snapshot, Write};
 use crate::store::chunk::{COALESCED_EXTENTS, Change, Chunk, Entry, Extent, ExtentLimits, extend};
-use crate::store::engine::{Blocked, Engine, Growth, Run};
+use crate::store::engine::{Blocked, Engine, Growth, WriteRun};
 use crate::store::ids::EntryNumber;
 use crate::store::journal::View;
 use crate::{Batch, Error, Result, limits};
@@ -67,7 +67,7 @@ pub struct Plan {
 /// Makes the entries of a [`Plan`].
 struct Builder<'a> {
     engine: &'a mut Engine,
-    run: &'a mut Run,
+    run: &'a mut WriteRun,
     groundwork: &'a mut Groundwork,
     plan: Plan,
     sources: BTreeMap<String, Arc<Chunk>>,
@@ -77,7 +77,7 @@ struct Builder<'a> {
 /// Plans an upload and a batch from the newest state of their keys.
 pub fn plan(
     engine: &mut Engine,
-    run: &mut Run,
+    run: &mut WriteRun,
     groundwork: &mut Groundwork,
     namespace: Namespace,
     draft: Option<&Draft>,

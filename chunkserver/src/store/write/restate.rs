@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::conditions::check_journal;
 use super::waiting::{retry, wait};
 use crate::store::chunk::{Change, Entry};
-use crate::store::engine::{Blocked, Engine, Run};
+use crate::store::engine::{Blocked, Engine, WriteRun};
 use crate::store::shared::Shared;
 use crate::{Error, ErrorKind, Result};
 
@@ -29,7 +29,7 @@ async fn try_restate(shared: &Arc<Shared>, keys: &[String]) -> Result<()> {
 
 fn commit(engine: &mut Engine, key: &str) -> Result<(), Blocked> {
     check_journal(engine)?;
-    let Some(mut chunk) = engine.catalog().get(key).filter(|chunk| !chunk.lost) else {
+    let Some(mut chunk) = engine.index().get(key).filter(|chunk| !chunk.lost) else {
         return Ok(());
     };
     (chunk.grown_from, chunk.noted_in) = (None, None);
@@ -40,7 +40,7 @@ fn commit(engine: &mut Engine, key: &str) -> Result<(), Blocked> {
         return Err(no_room());
     }
     let entries = vec![Entry::new(Change::Commit(chunk))];
-    match engine.commit(&mut Run::for_deletes(), entries, false, 0) {
+    match engine.commit(&mut WriteRun::for_deletes(), entries, false, 0) {
         Err(Blocked::Space) => Err(no_room()),
         outcome => outcome.map(drop),
     }

@@ -9,7 +9,7 @@ use tokio::time::Instant;
 
 use super::waiting::{pace, retry};
 use crate::runtime::memory::Use;
-use crate::store::engine::{Blocked, Engine, Run};
+use crate::store::engine::{Blocked, Engine, WriteRun};
 use crate::store::engine::{Partial, Staging};
 use crate::store::ids::UploadId;
 use crate::store::read::Download;
@@ -64,7 +64,7 @@ impl Stager {
 
     pub fn with_run<T>(
         &self,
-        step: impl FnOnce(&mut Engine, &mut Run) -> Result<T, Blocked>,
+        step: impl FnOnce(&mut Engine, &mut WriteRun) -> Result<T, Blocked>,
     ) -> Result<T, Blocked> {
         let mut staging = self.staging.lock();
         self.shared

@@ -37,7 +37,7 @@ impl BaseCursor {
                 let bytes_max = bytes_max.min(STEP_BYTES_MAX);
                 bytes.reserve(bytes_max + 1024);
                 let next =
-                    shared.look(|engine| engine.catalog().write_base(first, bytes_max, &mut bytes));
+                    shared.look(|engine| engine.index().write_base(first, bytes_max, &mut bytes));
                 *self = next.map_or(Self::End, Self::Key);
             }
             Self::End => {}

@@ -14,7 +14,7 @@ use super::reader::{Order, Step, Window, read_stripe};
 use crate::Lifetime;
 use crate::runtime::memory::Use;
 use crate::store::chunk::{Chunk, Extent, StripeRange};
-use crate::store::engine::{Blocked, Engine, Run, VictimStage};
+use crate::store::engine::{Blocked, Engine, VictimStage, WriteRun};
 use crate::store::ids::{MoveId, SegmentId};
 use crate::store::read::Sources;
 use crate::store::segments::Lane;
@@ -42,7 +42,7 @@ struct Current {
 
 struct Moving {
     chunk: Box<Chunk>,
-    run: Run,
+    run: WriteRun,
     copied: Vec<Range<u64>>,
 }
 
@@ -316,7 +316,7 @@ fn cut(pieces: &[Bytes], mut start: usize, part: &StripeRange) -> Vec<Bytes> {
 
 impl Current {
     fn begin_chunk(&mut self, chunk: Box<Chunk>) {
-        let mut run = Run::for_move(self.id, self.chunks, self.lane);
+        let mut run = WriteRun::for_move(self.id, self.chunks, self.lane);
         self.chunks += 1;
         // Extents that lie elsewhere, and that only the victim's log states, are stated again.
         let restated = chunk

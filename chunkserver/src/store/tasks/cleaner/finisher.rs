@@ -1,4 +1,4 @@
-//! The last stage of a lane: waiting until copies are durable, and pointing the catalog at them.
+//! The last stage of a lane: waiting until copies are durable, and pointing the index at them.
 
 use std::sync::Arc;
 

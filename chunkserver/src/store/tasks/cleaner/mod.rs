@@ -1,7 +1,7 @@
 //! The cleaner copies live bytes out of the emptiest segments, its *victims*, to free their zones.
 //!
 //! It works in *lanes*, about one for every k+m drives. Within a lane three stages overlap: one
-//! reads ahead, one places the copies, and one points the catalog at those that are durable.
+//! reads ahead, one places the copies, and one points the index at those that are durable.
 
 mod backoff;
 mod copier;

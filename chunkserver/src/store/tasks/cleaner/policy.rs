@@ -73,7 +73,7 @@ impl Policy {
                 })
         };
         let candidates = || {
-            let emptiest = engine.catalog().emptiest().take(SEARCHED_MAX);
+            let emptiest = engine.index().emptiest().take(SEARCHED_MAX);
             let worth = emptiest
                 .take_while(|&(_, live_bytes)| live_bytes < live_bytes_max)
                 .map(|(id, _)| id);

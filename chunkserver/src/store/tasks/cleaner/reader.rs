@@ -9,11 +9,11 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::queue::Class;
 use crate::runtime::memory::{Permit, Use};
-use crate::store::catalog::ChunkId;
 use crate::store::chunk::{Chunk, StripeRange};
 use crate::store::engine::Engine;
 use crate::store::ids::SegmentId;
-use crate::store::read::{Fetch, Manner, Sources, Unreadable, memory_bytes};
+use crate::store::index::ChunkId;
+use crate::store::read::{Fetch, FetchOptions, Sources, Unreadable, memory_bytes};
 use crate::store::shared::Shared;
 use crate::store::times::Times;
 
@@ -68,7 +68,7 @@ pub fn read_stripe(
         sources.clone(),
         stripe,
         loads,
-        Manner {
+        FetchOptions {
             class: Class::Background,
             memory: Use::CleanerRead,
             skips_gaps: false,
@@ -148,7 +148,7 @@ impl<'a> Reader<'a> {
             while !ids.is_empty() && !is_stopped() {
                 let chunks: Vec<_> = self
                     .shared
-                    .look(|engine| engine.catalog().decode_some(ids.iter().copied()).collect());
+                    .look(|engine| engine.index().decode_some(ids.iter().copied()).collect());
                 ids = &ids[chunks.len()..];
                 // An id may have passed to another key meanwhile.
                 for chunk in chunks
@@ -193,7 +193,7 @@ impl<'a> Reader<'a> {
         };
         while (size_of_val(&places[..]) as u64) < self.bookkeeping_bytes {
             let last = self.shared.look(|engine| {
-                let chunks = engine.catalog().chunks_in(victim, *after);
+                let chunks = engine.index().chunks_in(victim, *after);
                 for (id, chunk) in chunks.iter().filter(|(_, chunk)| wanted(engine, chunk)) {
                     let (offset, start) = place(chunk).unwrap_or_default();
                     places.push((offset, start, *id));

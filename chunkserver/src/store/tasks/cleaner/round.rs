@@ -69,7 +69,7 @@ impl Round<'_> {
         }: Outcome,
     ) -> &'static str {
         let is_done =
-            is_whole && (self.goal == Goal::Rescue || engine.catalog().is_unreferenced(victim));
+            is_whole && (self.goal == Goal::Rescue || engine.index().is_unreferenced(victim));
         if !is_done {
             self.has_failed = true;
             self.policy.avoided.insert(victim);

@@ -167,9 +167,9 @@ impl Cleaner {
         let activity = self.backoff.activity();
         let outlook = |engine: &Engine| {
             (
-                engine.landmarks(),
+                engine.awaited_state(),
                 engine.space().free,
-                engine.catalog().unreferenced_count(),
+                engine.index().unreferenced_count(),
             )
         };
         let (is_awaited, before) = self.shared.step(|engine| {

@@ -51,7 +51,7 @@ async fn revive(shared: &Arc<Shared>, worker: &Worker, id: DriveId, queue: Queue
     }
     let _round = worker.begin();
     let mut failures = 0;
-    while queue.condition() != Condition::Gone
+    while queue.condition() != Condition::Detached
         && let Err(fault) = queue.prepare().await
     {
         worker.fail(format_args!("drive {id} takes no writes: {fault}"));

@@ -116,7 +116,7 @@ impl Balancer {
             self.next = id.next();
             let segment = engine.segments().get(id)?;
             let is_settled =
-                engine.catalog().live_bytes_in(id) > 0 && engine.segments().get_open(id).is_none();
+                engine.index().live_bytes_in(id) > 0 && engine.segments().get_open(id).is_none();
             let drives = segment.layout().drives();
             let member = drives.iter().position(|&drive| drive == Some(from.id()))?;
             let fits =

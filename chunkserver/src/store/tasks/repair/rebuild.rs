@@ -31,7 +31,7 @@ pub struct Job {
 pub enum Rebuilt {
     /// These members are durable in their new zones. There are none if the job failed.
     Members(Vec<(usize, ZoneAddress)>),
-    /// A stripe cannot be decoded without a drive that is away.
+    /// A stripe cannot be decoded without a drive that is missing.
     AwaitsDrive,
     /// A stripe that holds a chunk cannot be decoded without a drive that was given up.
     LacksFailedDrive,
@@ -147,7 +147,7 @@ fn can_wait(
 /// Writes the job's members to their new zones.
 ///
 /// What is beyond repair is written as zeros, which fail their CRCs, so that it holds up nothing
-/// else. But if a drive that is away or has failed might still have it, nothing is rebuilt.
+/// else. But if a drive that is missing or has failed might still have it, nothing is rebuilt.
 pub async fn rebuild(
     shared: &Arc<Shared>,
     Job {
@@ -180,7 +180,7 @@ pub async fn rebuild(
                 .seen
                 .iter()
                 .zip(&walker.sources.queues)
-                .any(|(&seen, queue)| seen == Seen::Absent && queue.is_some());
+                .any(|(&seen, queue)| seen == Seen::Missing && queue.is_some());
             let may_pass = !is_last_try && stripe.seen.contains(&Seen::ReadError);
             if !is_whole && (drive_left || may_pass) {
                 return Rebuilt::Members(Vec::new());

@@ -186,7 +186,7 @@ impl Repair {
             } else if self.resting.contains(&id) {
                 held_up.push(urgency);
                 continue;
-            } else if engine.catalog().is_unreferenced(id) && !held.contains(&id) {
+            } else if engine.index().is_unreferenced(id) && !held.contains(&id) {
                 engine.free_unreferenced(id);
                 continue;
             }
@@ -278,14 +278,14 @@ impl Repair {
                     .get(segment)
                     .into_iter()
                     .flat_map(|segment| &segment.layout().members);
-                let is_still_away = members.any(|member| {
+                let is_still_missing = members.any(|member| {
                     engine
                         .drives()
                         .at(member.place)
                         .is_some_and(|drive| drive.may_return())
                 });
                 // The sweep brings the segment up again when that drive returns or is failed.
-                if !(awaited_drive && is_still_away) {
+                if !(awaited_drive && is_still_missing) {
                     engine.assess(segment);
                 }
                 None

@@ -1,11 +1,11 @@
-//! The catalog against a sorted map, and against what loads from its own records.
+//! The index against a sorted map, and against what loads from its own records.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use rand::{RngExt, SeedableRng};
 use rand_xoshiro::Xoshiro256PlusPlus;
 
-use super::{Catalog, CatalogLoader, Charges};
+use super::{Charges, ChunkIndex, IndexLoader};
 use crate::format::{Keyed, Record, RecordReader};
 use crate::store::chunk::{Change, Chunk, Entry, Extent};
 use crate::store::ids::{EntryNumber, SegmentId};
@@ -16,12 +16,10 @@ fn segments() -> Vec<SegmentId> {
     (1..=SEGMENTS).map(SegmentId).collect()
 }
 
-fn empty_catalog() -> Catalog {
-    let mut catalog = Catalog::new(Charges::new(6, 2));
-    segments()
-        .into_iter()
-        .for_each(|id| catalog.add_segment(id));
-    catalog
+fn empty_index() -> ChunkIndex {
+    let mut index = ChunkIndex::new(Charges::new(6, 2));
+    segments().into_iter().for_each(|id| index.add_segment(id));
+    index
 }
 
 /// A chunk with 1,000 bytes in each of `segments`, stated in the log of `noted_in`.
@@ -43,9 +41,9 @@ fn chunk(key: &str, version: u64, segments: &[u64], noted_in: u64) -> Chunk {
     }
 }
 
-fn keys_in(catalog: &Catalog, segment: SegmentId) -> BTreeSet<String> {
+fn keys_in(index: &ChunkIndex, segment: SegmentId) -> BTreeSet<String> {
     let (mut keys, mut after) = (BTreeSet::new(), None);
-    while let chunks = catalog.chunks_in(segment, after)
+    while let chunks = index.chunks_in(segment, after)
         && let Some(&(last, _)) = chunks.last()
     {
         after = Some(last);
@@ -54,9 +52,9 @@ fn keys_in(catalog: &Catalog, segment: SegmentId) -> BTreeSet<String> {
     keys
 }
 
-/// A catalog and a plain map that get the same random changes.
+/// An index and a plain map that get the same random changes.
 struct Twins {
-    catalog: Catalog,
+    index: ChunkIndex,
     model: BTreeMap<String, Chunk>,
     rng: Xoshiro256PlusPlus,
 }
@@ -64,7 +62,7 @@ struct Twins {
 impl Twins {
     fn new(seed: u64) -> Self {
         Self {
-            catalog: empty_catalog(),
+            index: empty_index(),
             model: BTreeMap::new(),
             rng: Xoshiro256PlusPlus::seed_from_u64(seed),
         }
@@ -82,14 +80,14 @@ impl Twins {
                     &places[..self.rng.random_range(0..3)],
                     places[3],
                 );
-                self.catalog.insert(&chunk);
+                self.index.insert(&chunk);
                 self.model.insert(key.clone(), chunk);
             } else {
-                self.catalog.remove(&key);
+                self.index.remove(&key);
                 self.model.remove(&key);
             }
             assert_eq!(
-                self.catalog
+                self.index
                     .chunks_from(&key)
                     .map(|chunk| chunk.decode())
                     .next()
@@ -99,10 +97,10 @@ impl Twins {
         }
     }
 
-    fn assert_holds_the_model(&self, catalog: &Catalog) {
-        catalog.assert_invariants();
+    fn assert_holds_the_model(&self, index: &ChunkIndex) {
+        index.assert_invariants();
         assert!(
-            catalog
+            index
                 .chunks_from("")
                 .map(|chunk| chunk.decode())
                 .eq(self.model.values().cloned())
@@ -110,14 +108,14 @@ impl Twins {
         for id in segments() {
             let expected = self.model.values().filter(|chunk| chunk.refers_to(id));
             assert_eq!(
-                keys_in(catalog, id),
+                keys_in(index, id),
                 expected.map(|chunk| chunk.key.clone()).collect()
             );
         }
     }
 
     fn write_increment(&mut self, stream: &mut Vec<u8>) {
-        self.catalog
+        self.index
             .take_changes()
             .records()
             .for_each(|(kind, record)| kind.write(record, stream));
@@ -128,7 +126,7 @@ impl Twins {
         let mut next = Some(Vec::new());
         for _ in 0..slices {
             let Some(from) = next else { return };
-            next = self.catalog.write_base(&from, stream.len() + 9000, stream);
+            next = self.index.write_base(&from, stream.len() + 9000, stream);
             self.change(20, 0.6);
             if self.rng.random() {
                 self.write_increment(stream);
@@ -137,8 +135,8 @@ impl Twins {
     }
 }
 
-async fn load(stream: &[u8]) -> Option<Catalog> {
-    let (mut reader, mut loader) = (RecordReader::default(), CatalogLoader::default());
+async fn load(stream: &[u8]) -> Option<ChunkIndex> {
+    let (mut reader, mut loader) = (RecordReader::default(), IndexLoader::default());
     reader.feed(stream);
     while let Some(Record::Keyed(kind, bytes)) = reader.next().unwrap() {
         loader.add(kind, bytes)?;
@@ -151,7 +149,7 @@ fn chunks_are_found_by_key_and_by_segment_while_the_index_grows_and_shrinks() {
     let mut twins = Twins::new(1);
     for insert_share in [0.9, 0.5, 0.1, 0.0, 0.0, 0.7] {
         twins.change(3000, insert_share);
-        twins.assert_holds_the_model(&twins.catalog);
+        twins.assert_holds_the_model(&twins.index);
     }
 }
 
@@ -160,81 +158,81 @@ async fn a_base_that_was_copied_among_changes_loads_as_the_state_at_the_last_inc
     for seed in 0..4 {
         let (mut twins, mut stream) = (Twins::new(seed), Vec::new());
         twins.change(2000, 0.8);
-        twins.catalog.take_changes();
+        twins.index.take_changes();
         twins.write_base(&mut stream, usize::MAX);
         // A crash can leave a second base that is unfinished, or that no root has taken up yet.
         twins.write_base(&mut stream, [0, 3, 10, usize::MAX][seed as usize]);
         twins.write_increment(&mut stream);
-        twins.catalog = load(&stream).await.unwrap();
-        twins.assert_holds_the_model(&twins.catalog);
+        twins.index = load(&stream).await.unwrap();
+        twins.assert_holds_the_model(&twins.index);
         twins.change(500, 0.5);
-        twins.assert_holds_the_model(&twins.catalog);
+        twins.assert_holds_the_model(&twins.index);
     }
 }
 
 #[tokio::test]
 async fn a_malformed_chunk_refuses_the_load() {
-    let mut catalog = empty_catalog();
+    let mut index = empty_index();
     let mut broken = chunk("key", 1, &[1], 1);
     broken.extents[0].shard_blocks = 0;
-    catalog.insert(&broken);
+    index.insert(&broken);
     let (mut base, mut increment) = (Vec::new(), Vec::new());
-    catalog.write_base(b"", usize::MAX, &mut base);
+    index.write_base(b"", usize::MAX, &mut base);
     Keyed::Changed.write(b"no key", &mut increment);
     assert!(load(&base).await.is_none() && load(&increment).await.is_none());
 }
 
 #[test]
 fn an_increment_holds_only_the_last_change_of_each_changed_key() {
-    let mut catalog = empty_catalog();
-    (0..100).for_each(|key| catalog.insert(&chunk(&key.to_string(), 1, &[1], 1)));
-    catalog.take_changes();
-    (2..50).for_each(|version| catalog.insert(&chunk("7", version, &[2], 2)));
-    catalog.apply(&Entry::new(Change::Delete("8".into())), SegmentId(2));
-    let kinds: Vec<_> = catalog
+    let mut index = empty_index();
+    (0..100).for_each(|key| index.insert(&chunk(&key.to_string(), 1, &[1], 1)));
+    index.take_changes();
+    (2..50).for_each(|version| index.insert(&chunk("7", version, &[2], 2)));
+    index.apply(&Entry::new(Change::Delete("8".into())), SegmentId(2));
+    let kinds: Vec<_> = index
         .take_changes()
         .records()
         .map(|(kind, _)| kind)
         .collect();
     assert_eq!(kinds, [Keyed::Changed, Keyed::Removed]);
-    assert_eq!(catalog.changed_memory_bytes(), 0);
+    assert_eq!(index.changed_memory_bytes(), 0);
 }
 
 #[test]
 fn segments_are_offered_emptiest_first_and_never_with_a_lost_chunk() {
-    let mut catalog = empty_catalog();
-    catalog.insert(&chunk("a", 1, &[1, 1, 1], 1));
-    catalog.insert(&chunk("b", 2, &[2], 3));
-    let order = |catalog: &Catalog| catalog.emptiest().map(|(id, _)| id.0).collect::<Vec<_>>();
-    assert_eq!(order(&catalog), [3, 2, 1]);
-    assert_eq!(catalog.unreferenced_count(), SEGMENTS - 3);
+    let mut index = empty_index();
+    index.insert(&chunk("a", 1, &[1, 1, 1], 1));
+    index.insert(&chunk("b", 2, &[2], 3));
+    let order = |index: &ChunkIndex| index.emptiest().map(|(id, _)| id.0).collect::<Vec<_>>();
+    assert_eq!(order(&index), [3, 2, 1]);
+    assert_eq!(index.unreferenced_count(), SEGMENTS - 3);
 
     assert!(
-        !catalog.set_lost(&chunk("b", 1, &[2], 3), true),
+        !index.set_lost(&chunk("b", 1, &[2], 3), true),
         "that was about another version"
     );
-    assert!(catalog.set_lost(&chunk("b", 2, &[2], 3), true));
-    assert_eq!(order(&catalog), [1]);
-    catalog.remove("b");
-    assert!(catalog.unreferenced().map(|id| id.0).eq(2..=SEGMENTS));
-    catalog.assert_invariants();
+    assert!(index.set_lost(&chunk("b", 2, &[2], 3), true));
+    assert_eq!(order(&index), [1]);
+    index.remove("b");
+    assert!(index.unreferenced().map(|id| id.0).eq(2..=SEGMENTS));
+    index.assert_invariants();
 }
 
 #[test]
 #[should_panic(expected = "freed while chunks refer to it")]
 fn a_segment_that_only_states_a_chunk_cannot_be_freed() {
-    let mut catalog = empty_catalog();
-    catalog.insert(&chunk("empty", 1, &[], 5));
-    catalog.remove_segment(SegmentId(5));
+    let mut index = empty_index();
+    index.insert(&chunk("empty", 1, &[], 5));
+    index.remove_segment(SegmentId(5));
 }
 
 #[test]
 fn a_segment_is_not_charged_for_the_extents_that_lie_in_others() {
     let live_bytes_in_first = |segments: &[u64]| {
-        let mut catalog = Catalog::new(Charges::new(6, 2));
-        (1..=2).for_each(|id| catalog.add_segment(SegmentId(id)));
-        catalog.insert(&chunk("key", 1, segments, 2));
-        catalog.live_bytes_in(SegmentId(1))
+        let mut index = ChunkIndex::new(Charges::new(6, 2));
+        (1..=2).for_each(|id| index.add_segment(SegmentId(id)));
+        index.insert(&chunk("key", 1, segments, 2));
+        index.live_bytes_in(SegmentId(1))
     };
     let scattered = [&[1][..], &[2; 1000]].concat();
     assert!(live_bytes_in_first(&scattered) < live_bytes_in_first(&[1, 2]) + 10);

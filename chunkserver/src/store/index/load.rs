@@ -1,4 +1,4 @@
-//! Building a catalog from a checkpoint's records.
+//! Building an index from a checkpoint's records.
 //!
 //! A base is in key order, so its records go straight into pages. The increments' records are
 //! sorted and merged into those pages in one pass. A key's last change overrides the base even if
@@ -11,9 +11,9 @@ use prost::Message;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::charge::Charges;
-use super::chunks::{Catalog, Totals};
-use super::index::Index;
+use super::chunks::{ChunkIndex, Totals};
 use super::page::{ChunkId, PAGE_BYTES, Page, key_of};
+use super::sorted::SortedChunks;
 use super::usage::{Reference, SegmentUsage, Usage, references};
 use crate::format::{ChunkRecord, Keyed};
 use crate::store::chunk::is_well_formed;
@@ -24,7 +24,7 @@ const TASK_PAGES: usize = 64;
 const TASKS_AT_ONCE: usize = 16;
 
 #[derive(Default)]
-pub struct CatalogLoader {
+pub struct IndexLoader {
     base: Pages,
     last_base_key: Vec<u8>,
     change_bytes: Vec<u8>,
@@ -91,7 +91,7 @@ struct Tally {
     chunks: Vec<ChunkId>,
 }
 
-impl CatalogLoader {
+impl IndexLoader {
     /// Takes the checkpoint's next record. `None` if it is malformed.
     pub fn add(&mut self, kind: Keyed, bytes: &[u8]) -> Option<()> {
         let is_removal = kind == Keyed::Removed;
@@ -116,9 +116,9 @@ impl CatalogLoader {
         Some(())
     }
 
-    /// Makes the catalog, on as many cores as the runtime has. `segments` are those that may
+    /// Makes the index, on as many cores as the runtime has. `segments` are those that may
     /// hold chunks, in order. `None` if a record is malformed.
-    pub async fn finish(self, charges: Charges, segments: Vec<SegmentId>) -> Option<Catalog> {
+    pub async fn finish(self, charges: Charges, segments: Vec<SegmentId>) -> Option<ChunkIndex> {
         let mut merged = self.merge().await.into_iter().peekable();
         let mut next_id = 0;
         let tasks = std::iter::from_fn(move || {
@@ -166,9 +166,9 @@ impl CatalogLoader {
             ))
         });
         let usage = Usage::new(usage.collect());
-        Some(Catalog::from_parts(
+        Some(ChunkIndex::from_parts(
             charges,
-            Index::from_pages(pages),
+            SortedChunks::from_pages(pages),
             usage,
             totals,
         ))

@@ -14,7 +14,7 @@ const COUNTED_PAGES_MAX: usize = 16_384;
 
 type PageId = u32;
 
-pub struct Index {
+pub struct SortedChunks {
     pages: Vec<Page>,
     unused_pages: Vec<PageId>,
     /// The pages by the least key that each may hold. The first one's is the empty key.
@@ -37,13 +37,13 @@ fn separator(lower: &Page, upper: &Page) -> Box<[u8]> {
     first[..=common].into()
 }
 
-impl Default for Index {
+impl Default for SortedChunks {
     fn default() -> Self {
         Self::from_pages(Vec::new())
     }
 }
 
-impl Index {
+impl SortedChunks {
     /// Takes pages that are in key order, not empty, and numbered consecutively from id 0.
     pub fn from_pages(mut pages: Vec<Page>) -> Self {
         if pages.is_empty() {

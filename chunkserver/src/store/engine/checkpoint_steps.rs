@@ -8,10 +8,10 @@ use tokio::time::Instant;
 use super::state::Engine;
 use crate::Error;
 use crate::api::clock::to_micros;
-use crate::format::{Listed, ROOT_AREA_BYTES, Role, Root, SegmentRecord, Summary};
-use crate::store::catalog::ChunkChanges;
+use crate::format::{DriveRole, Listed, ROOT_AREA_BYTES, Root, SegmentRecord, Summary};
 use crate::store::drives::Drive;
 use crate::store::ids::{CheckpointNumber, EntryNumber, SegmentId};
+use crate::store::index::ChunkChanges;
 use crate::store::journal::LostRanges;
 use crate::store::segments::{Segment, SegmentWriter};
 use crate::store::space::has_avoided_member;
@@ -79,7 +79,7 @@ impl Engine {
         let (checkpoints, budget) = (&self.checkpoints, self.config.memory_budget);
         let is_due = checkpoints.bytes_since >= self.checkpoint_interval().max(1)
             || checkpoints.entry_bytes_since >= budget / ENTRIES_BUDGET_PARTS
-            || self.catalog.changed_memory_bytes() >= budget / CHANGES_BUDGET_PARTS
+            || self.index.changed_memory_bytes() >= budget / CHANGES_BUDGET_PARTS
             || self.segments.changed_count() >= 8 * STEP_SEGMENTS_MAX
             || self.clock_is_due_for_saving();
         if is_due && !checkpoints.is_pending() {
@@ -143,7 +143,7 @@ impl Engine {
             let staying = drives
                 .eligible()
                 .into_iter()
-                .filter(|drive| drive.role() == Role::Active);
+                .filter(|drive| drive.role() == DriveRole::Active);
             margin < self.config.m as i8 || drives.reach(staying) >= self.config.k
         })
     }
@@ -214,10 +214,7 @@ impl Engine {
     /// frees them outside the lock.
     pub fn forget_changes(&mut self) -> impl Sized + use<> {
         self.checkpoints.must_shrink = false;
-        (
-            self.catalog.take_changes(),
-            self.segments.take_all_changed(),
-        )
+        (self.index.take_changes(), self.segments.take_all_changed())
     }
 
     /// Takes some of the changed segments if there are too many for [`increment`](Self::increment).
@@ -237,7 +234,7 @@ impl Engine {
         let dead: Vec<_> = self.dead_segments().take(FREED_SEGMENTS_MAX).collect();
         for &id in &dead {
             self.segments.keep_margin_until(&self.drives, id, number);
-            self.catalog.remove_segment(id);
+            self.index.remove_segment(id);
             self.segments.retire(&mut self.drives, id, number);
             self.events.count("segment_freed");
         }
@@ -272,17 +269,17 @@ impl Engine {
         Increment {
             number,
             segments: self.records_of(changed),
-            chunks: self.catalog.take_changes(),
+            chunks: self.index.take_changes(),
             summary: Summary {
                 number: self.journal.watermark().0,
                 next_segment: self.segments.last_id().next().0,
-                chunks: self.catalog.chunk_count(),
+                chunks: self.index.chunk_count(),
                 ..self.reports.scrub.to_summary()
             },
             lost: self.journal.lost().clone(),
             listed,
             root: Root {
-                chunk_count: self.catalog.chunk_count(),
+                chunk_count: self.index.chunk_count(),
                 ..self.next_root(log_width_min)
             },
         }

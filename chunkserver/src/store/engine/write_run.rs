@@ -31,7 +31,7 @@ impl From<Error> for Blocked {
 }
 
 /// The bytes of one chunk from one source. A step that is blocked keeps here what it has done.
-pub struct Run {
+pub struct WriteRun {
     /// Tells this run from the one before it in a segment.
     pub(super) source: u64,
     pub(super) lane: Lane,
@@ -49,7 +49,7 @@ pub struct Run {
     pub(super) awaited: Vec<SegmentId>,
 }
 
-impl Run {
+impl WriteRun {
     pub(super) fn new(source: u64, lane: Lane) -> Self {
         Self {
             source,

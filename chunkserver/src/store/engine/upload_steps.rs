@@ -5,10 +5,10 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::reports::CleanerActivity;
-use super::run::{Blocked, Run};
 use super::staging::Staging;
 use super::state::Engine;
-use super::uploads::UploadState;
+use super::upload_table::UploadState;
+use super::write_run::{Blocked, WriteRun};
 use crate::store::errors::closed;
 use crate::store::ids::UploadId;
 use crate::store::segments::Lane;
@@ -61,18 +61,18 @@ impl Engine {
         &mut self,
         id: UploadId,
         staging: &mut Staging,
-        step: impl FnOnce(&mut Self, &mut Run) -> Result<T, Blocked>,
+        step: impl FnOnce(&mut Self, &mut WriteRun) -> Result<T, Blocked>,
     ) -> Result<T, Blocked> {
         let upload = self.uploads.by_id.get_mut(&id).ok_or_else(closed)?;
         if let Some(error) = &upload.failure {
             staging.pieces.clear();
             return Err(error.clone().into());
         }
-        let mut run = Run {
+        let mut run = WriteRun {
             pieces: std::mem::take(&mut staging.pieces),
             extents: std::mem::take(&mut upload.extents),
             segment: upload.segment.take(),
-            ..Run::new(id.0, Lane::Client(upload.lifetime))
+            ..WriteRun::new(id.0, Lane::Client(upload.lifetime))
         };
         let result = step(self, &mut run);
         let upload = self

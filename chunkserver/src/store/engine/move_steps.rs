@@ -1,6 +1,6 @@
 //! The steps by which the cleaner moves chunks out of a segment.
 //!
-//! The catalog learns of a copy only when it is durable, and the drives only through a
+//! The index learns of a copy only when it is durable, and the drives only through a
 //! checkpoint. So a crash part-way leaves the old copy in use, and the new one as dead space.
 
 use std::collections::{BTreeMap, VecDeque};
@@ -8,10 +8,10 @@ use std::ops::Range;
 
 use prost::Message;
 
-use super::moves::{Move, Note, Victim, VictimStage};
+use super::move_table::{Move, Note, Victim, VictimStage};
 use super::reports::RescueActivity;
-use super::run::{Blocked, Run};
 use super::state::Engine;
+use super::write_run::{Blocked, WriteRun};
 use crate::store::chunk::{Change, Chunk, Entry, overlay};
 use crate::store::ids::{MoveId, SegmentId};
 use crate::store::segments::Logged;
@@ -22,7 +22,7 @@ const APPLIED_EXTENTS_MAX: usize = 256;
 impl Engine {
     /// Holds a segment for a lane to empty.
     pub fn add_victim(&mut self, id: SegmentId, lane: usize) {
-        let live_bytes = self.catalog.live_bytes_in(id).max(1);
+        let live_bytes = self.index.live_bytes_in(id).max(1);
         let victim = Victim {
             lane,
             stage: VictimStage::Queued,
@@ -76,7 +76,7 @@ impl Engine {
     /// `copied` are the ranges of the chunk that the run holds.
     pub fn place_note(
         &mut self,
-        run: &mut Run,
+        run: &mut WriteRun,
         chunk: &Chunk,
         copied: &[Range<u64>],
     ) -> Result<(), Blocked> {
@@ -148,7 +148,7 @@ impl Engine {
             .iter()
             .map(|range| range.end - range.start)
             .sum::<u64>();
-        let current = self.catalog.get(&note.chunk.key);
+        let current = self.index.get(&note.chunk.key);
         let Some(mut chunk) = current.filter(|chunk| chunk.origin() == note.chunk.origin()) else {
             self.events.count("move_outdated");
             return 0;
@@ -176,7 +176,7 @@ impl Engine {
                 overlay(&mut chunk.extents, extent);
             }
         }
-        self.catalog.insert(&chunk);
+        self.index.insert(&chunk);
         chunk.extents.len()
     }
 
@@ -187,9 +187,9 @@ impl Engine {
         (moving.outputs.into_keys().collect(), moving.notes)
     }
 
-    /// Notes that the defragmenter has been through the catalog's present version of a chunk.
+    /// Notes that the defragmenter has been through the index's present version of a chunk.
     pub fn note_defragmented(&mut self, chunk: Chunk) {
-        self.catalog.insert(&Chunk {
+        self.index.insert(&Chunk {
             fragmented: false,
             ..chunk
         });

@@ -1,4 +1,4 @@
-//! The catalog itself: the index, and all that must change together with it.
+//! The index itself: the sorted chunks, and all that must change together with it.
 
 use std::collections::BTreeSet;
 use std::ops::Bound::{Excluded, Included, Unbounded};
@@ -7,8 +7,8 @@ use prost::Message;
 
 use super::changes::ChunkChanges;
 use super::charge::Charges;
-use super::index::Index;
 use super::page::{ChunkId, key_of};
+use super::sorted::SortedChunks;
 use super::usage::{Usage, references};
 use crate::format::{ChunkRecord, Keyed};
 use crate::meta;
@@ -18,9 +18,9 @@ use crate::store::ids::SegmentId;
 /// Calls that decode many chunks stop after this many bytes of records, to hold the lock briefly.
 const DECODED_BYTES_MAX: usize = 32 << 10;
 
-pub struct Catalog {
+pub struct ChunkIndex {
     charges: Charges,
-    index: Index,
+    sorted: SortedChunks,
     usage: Usage,
     totals: Totals,
     changes: ChunkChanges,
@@ -72,21 +72,26 @@ fn decode(record: &[u8]) -> ChunkRecord {
     ChunkRecord::decode(record).expect("the index holds encoded chunks")
 }
 
-impl Catalog {
+impl ChunkIndex {
     pub fn new(charges: Charges) -> Self {
         Self::from_parts(
             charges,
-            Index::default(),
+            SortedChunks::default(),
             Usage::default(),
             Totals::default(),
         )
     }
 
-    pub(super) fn from_parts(charges: Charges, index: Index, usage: Usage, totals: Totals) -> Self {
+    pub(super) fn from_parts(
+        charges: Charges,
+        sorted: SortedChunks,
+        usage: Usage,
+        totals: Totals,
+    ) -> Self {
         let changes = ChunkChanges::default();
         Self {
             charges,
-            index,
+            sorted,
             usage,
             totals,
             changes,
@@ -110,23 +115,23 @@ impl Catalog {
     }
 
     pub fn memory_bytes(&self) -> u64 {
-        self.index.memory_bytes()
+        self.sorted.memory_bytes()
     }
 
     /// What all chunks take in a checkpoint's base, at most.
     pub fn base_bytes(&self) -> u64 {
-        self.index.record_bytes() + 8 * self.index.chunks()
+        self.sorted.record_bytes() + 8 * self.sorted.chunks()
     }
 
     pub fn get(&self, key: &str) -> Option<Chunk> {
-        self.index
+        self.sorted
             .get(key.as_bytes())
             .map(|record| decode(record).into())
     }
 
     /// The chunks from a key on, in key order.
     pub fn chunks_from<'a>(&'a self, key: &str) -> impl Iterator<Item = Encoded<'a>> + use<'a> {
-        self.index
+        self.sorted
             .records_from(key.as_bytes())
             .map(|(_, record)| Encoded(record))
     }
@@ -134,7 +139,7 @@ impl Catalog {
     /// How many keys from `first` on pass a test that holds up to some key and not after it.
     /// Counting stops at a few million, to hold the lock briefly.
     pub fn count_from(&self, first: &str, is_within: impl Fn(&str) -> bool) -> u64 {
-        (self.index).count_from(first.as_bytes(), |record| is_within(Encoded(record).key()))
+        (self.sorted).count_from(first.as_bytes(), |record| is_within(Encoded(record).key()))
     }
 
     /// The first fragmented chunk after a place in their order, which is by time, and its place.
@@ -145,7 +150,7 @@ impl Catalog {
         let mut places =
             (self.totals.fragmented).range((after.map_or(Unbounded, Excluded), Unbounded));
         let place = *places.next()?;
-        Some((place, Encoded(self.index.get_by_id(place.1)?)))
+        Some((place, Encoded(self.sorted.get_by_id(place.1)?)))
     }
 
     pub fn lost_count(&self) -> u64 {
@@ -175,7 +180,7 @@ impl Catalog {
     pub fn insert(&mut self, chunk: &Chunk) {
         let record = chunk.to_record();
         let encoded = record.encode_to_vec();
-        let (id, old) = self.index.insert(&encoded);
+        let (id, old) = self.sorted.insert(&encoded);
         if let Some(old) = old {
             self.discount(id, &old);
         }
@@ -187,7 +192,7 @@ impl Catalog {
     }
 
     pub fn remove(&mut self, key: &str) {
-        if let Some((id, old)) = self.index.remove(key.as_bytes()) {
+        if let Some((id, old)) = self.sorted.remove(key.as_bytes()) {
             self.discount(id, &old);
             self.changes.set(key.into(), None);
         }
@@ -291,7 +296,7 @@ impl Catalog {
         ids: impl Iterator<Item = ChunkId>,
     ) -> impl Iterator<Item = (ChunkId, Option<Chunk>)> {
         ids.scan(0, |bytes, id| {
-            let record = (*bytes < DECODED_BYTES_MAX).then(|| self.index.get_by_id(id))?;
+            let record = (*bytes < DECODED_BYTES_MAX).then(|| self.sorted.get_by_id(id))?;
             *bytes += record.map_or(64, <[u8]>::len);
             Some((id, record.map(|record| decode(record).into())))
         })
@@ -308,7 +313,7 @@ impl Catalog {
     /// Appends the chunks from the key `from` on to a checkpoint's base, until `out` has
     /// `bytes_max`. Returns the key to go on with, or `None` at the end.
     pub fn write_base(&self, from: &[u8], bytes_max: usize, out: &mut Vec<u8>) -> Option<Vec<u8>> {
-        for (_, record) in self.index.records_from(from) {
+        for (_, record) in self.sorted.records_from(from) {
             if out.len() >= bytes_max {
                 return Some(key_of(record).into());
             }
@@ -327,12 +332,12 @@ impl Catalog {
         let (mut usage, mut totals) = (Usage::default(), Totals::default());
         self.segments().for_each(|id| usage.add_segment(id));
         let (mut chunks, mut bytes, mut last_key) = (0, 0, None);
-        for (id, encoded) in self.index.records_from(b"") {
+        for (id, encoded) in self.sorted.records_from(b"") {
             assert!(
                 last_key.replace(key_of(encoded)) < Some(key_of(encoded)),
                 "keys are out of order"
             );
-            assert_eq!(self.index.get_by_id(id), Some(encoded));
+            assert_eq!(self.sorted.get_by_id(id), Some(encoded));
             let record = decode(encoded);
             totals.add(self.charges, id, &record, encoded.len());
             references(id, &record, encoded.len())
@@ -341,7 +346,7 @@ impl Catalog {
             (chunks, bytes) = (chunks + 1, bytes + encoded.len() as u64);
         }
         assert_eq!(
-            (self.index.chunks(), self.index.record_bytes()),
+            (self.sorted.chunks(), self.sorted.record_bytes()),
             (chunks, bytes)
         );
         assert_eq!(self.totals, totals);
