@@ -144,7 +144,8 @@ impl Header {
             return None;
         }
         let members = (0..width).map(|_| {
-            let (drive, zone) = (input.get_u32_le(), input.get_u32_le());
+            let drive = input.get_u32_le();
+            let zone = input.get_u32_le();
             (drive != NO_DRIVE).then_some(ZoneAddress { drive, zone })
         });
         let members = members.collect();

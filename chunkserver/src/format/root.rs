@@ -225,7 +225,8 @@ impl Root {
         } else if self.pool.is_empty() {
             return self.drives.len() == 1;
         }
-        let (k, m) = (self.data_shards as usize, self.parity_shards as usize);
+        let k = self.data_shards as usize;
+        let m = self.parity_shards as usize;
         let ids: BTreeSet<_> = self.drives.iter().map(|drive| drive.id).collect();
         self.pool().is_some()
             && (1..k).contains(&m)

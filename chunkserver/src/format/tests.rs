@@ -181,7 +181,8 @@ proptest! {
 
     #[test]
     fn checkpoint_records_do_not_depend_on_how_the_bytes_arrive(edits in vec(any::<(usize, u8)>(), 0..3), step in 1..300usize) {
-        let (chunk, mut bytes) = (chunk().encode_to_vec(), Vec::new());
+let chunk = chunk().encode_to_vec();
+let mut bytes = Vec::new();
         let records = [Record::Item(Item::Summary(Summary::default())), Record::Keyed(Keyed::InBase, &chunk), Record::Keyed(Keyed::Removed, b"key"), Record::Item(Item::RemovedSegment(7))];
         for record in records.clone() {
             match record {
@@ -192,7 +193,8 @@ proptest! {
         }
         let bytes = edited(bytes, &edits);
         let read = |step| {
-            let (mut reader, mut found) = (RecordReader::default(), Vec::new());
+let mut reader = RecordReader::default();
+let mut found = Vec::new();
             for piece in bytes.chunks(step) {
                 reader.feed(piece);
                 while let Some(record) = reader.next().ok()? {

@@ -90,7 +90,8 @@ impl State {
             return None;
         }
         if flush_due {
-            (self.flush_wanted_since, self.is_flush_asked) = (None, false);
+            self.flush_wanted_since = None;
+            self.is_flush_asked = false;
             let covered = self
                 .streams
                 .iter()
@@ -198,7 +199,9 @@ impl State {
     /// A zone's next step: reset, write as much as is contiguous, or pad it.
     fn advance_stream(&mut self, id: u64) -> (Class, Job, Request) {
         let stream = self.streams.get_mut(&id).expect("chosen from the streams");
-        let (zone, offset, class) = (stream.zone, stream.written, stream.class);
+        let zone = stream.zone;
+        let offset = stream.written;
+        let class = stream.class;
         stream.busy = true;
         if offset == 0 && !self.dirty.insert(zone) {
             return (
@@ -210,7 +213,9 @@ impl State {
                 Request::Reset(zone),
             );
         }
-        let (mut parts, mut replies, mut length) = (Vec::new(), Vec::new(), 0);
+        let mut parts = Vec::new();
+        let mut replies = Vec::new();
+        let mut length = 0;
         while length < MERGE_BYTES
             && parts.len() < 512
             && let Some(write) = stream.ready.remove(&(offset + length))

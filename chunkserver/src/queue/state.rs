@@ -245,7 +245,9 @@ impl State {
         let end = stream.written + flying.unwrap_or(0);
         self.backlog
             .fetch_sub(stream.announced - end, Ordering::Relaxed);
-        (stream.announced, stream.closed, stream.abandoned) = (end, true, true);
+        stream.announced = end;
+        stream.closed = true;
+        stream.abandoned = true;
         stream.ready.clear();
         stream.parked.clear();
         stream.wants.retain(|&want| want <= end);
@@ -270,7 +272,8 @@ impl State {
             _ => Condition::Readable,
         };
         self.counters.errors += u64::from(fault == Fault::TimedOut);
-        (self.flush_wanted_since, self.is_reported) = (None, false);
+        self.flush_wanted_since = None;
+        self.is_reported = false;
         for stream in std::mem::take(&mut self.streams).into_values() {
             self.relieve(stream.announced - stream.written);
             stream
@@ -416,7 +419,8 @@ impl State {
                     // A zone whose first write failed may look empty, and still needs its reset.
                     self.dirty |= &geometry.written;
                     self.slots.take_in(&geometry);
-                    (self.geometry, self.is_reported) = (Arc::new(geometry), true);
+                    self.geometry = Arc::new(geometry);
+                    self.is_reported = true;
                 }
                 self.prepare.get_or_insert(reply);
             }

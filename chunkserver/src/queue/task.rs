@@ -24,7 +24,8 @@ pub(super) fn serve(queue: Queue, device: Arc<dyn ZonedDevice>) -> impl Future<O
     async move {
         let Serving(Queue(inner)) = &serving;
         let device = &*device;
-        let (mut running, mut reports) = (FuturesUnordered::new(), FuturesUnordered::new());
+        let mut running = FuturesUnordered::new();
+        let mut reports = FuturesUnordered::new();
         loop {
             let flush_at = {
                 let mut state = inner.state.lock();

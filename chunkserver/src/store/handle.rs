@@ -223,7 +223,8 @@ impl Store {
             engine.assert_invariants_if_cheap();
             Ok(engine.status())
         })?;
-        let (reads, writes) = (*shared.read_times.lock(), *shared.write_times.lock());
+        let reads = *shared.read_times.lock();
+        let writes = *shared.write_times.lock();
         Ok(Status {
             reads,
             writes,

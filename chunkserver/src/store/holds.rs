@@ -26,7 +26,8 @@ impl Holds {
 
 impl Drop for Guard {
     fn drop(&mut self) {
-        let (mut counts, name) = (self.0.0.lock(), &self.1);
+        let mut counts = self.0.0.lock();
+        let name = &self.1;
         let count = counts.get_mut(name).expect("the guard is counted");
         *count -= 1;
         if *count == 0 {

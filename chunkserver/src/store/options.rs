@@ -40,7 +40,8 @@ impl FormatOptions {
 
     /// Sets k and m: any k > m >= 1 with k+m <= 32.
     pub fn shards(mut self, data: usize, parity: usize) -> Self {
-        (self.data_shards, self.parity_shards) = (data, parity);
+        self.data_shards = data;
+        self.parity_shards = parity;
         self
     }
 

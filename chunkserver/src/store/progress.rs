@@ -17,7 +17,8 @@ pub fn report(stage: &'static str) {
 
 /// Reports progress for as long as there is any, and returns after `patience` without.
 pub async fn report_until_stalled(shared: &Shared, stage: &'static str, patience: Duration) {
-    let (mut last, mut since) = (shared.look(work_done), Instant::now());
+    let mut last = shared.look(work_done);
+    let mut since = Instant::now();
     while since.elapsed() < patience {
         sleep(LOOK_INTERVAL).await;
         let now = shared.look(work_done);

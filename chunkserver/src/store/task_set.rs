@@ -47,7 +47,8 @@ impl TaskSet {
         &self,
         task: impl Future<Output = T> + Send + 'static,
     ) -> JoinHandle<Option<T>> {
-        let (stop, failure) = (self.stop.clone(), self.failure.clone());
+        let stop = self.stop.clone();
+        let failure = self.failure.clone();
         let task = async move {
             tokio::select! {
                 biased;

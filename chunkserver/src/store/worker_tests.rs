@@ -6,7 +6,7 @@ use tokio::time::sleep;
 
 use super::{FormatOptions, Store, StoreOptions};
 use crate::device::sim::{SimRack, SimSpec};
-use crate::{Chunks, PutOptions, WorkerState, WorkerStatus};
+use crate::{PutOptions, WorkerState, WorkerStatus};
 
 /// Waits until a worker is in a state, for a minute at most.
 async fn worker_in(store: &Store, name: &str, state: WorkerState) -> WorkerStatus {

@@ -69,7 +69,8 @@ impl Drive {
                 let limit = kernel.limits.zones_max;
                 (Kind::Kernel(kernel), report, medium.disk.serial()?, limit)
             } else if let Some(emulated) = Emulated::load(&medium)? {
-                let (report, serial) = (emulated.report(), emulated.serial());
+                let report = emulated.report();
+                let serial = emulated.serial();
                 (Kind::Emulated(emulated), report, serial, None)
             } else {
                 return Err(unlabelled(&medium));
@@ -118,7 +119,8 @@ impl Drive {
         &self,
         call: impl FnOnce(&Medium, &Kind) -> T + Send + 'static,
     ) -> T {
-        let (medium, kind) = (self.medium.clone(), self.kind.clone());
+        let medium = self.medium.clone();
+        let kind = self.kind.clone();
         self.workers.run(move || call(&medium, &kind)).await
     }
 

@@ -39,7 +39,8 @@ impl Emulated {
         let Some(label) = Label::decode(&medium.read(0, BLOCK_BYTES)?)? else {
             return Ok(None);
         };
-        let (bytes, total) = (medium.bytes, label.geometry.total_bytes());
+        let bytes = medium.bytes;
+        let total = label.geometry.total_bytes();
         if bytes < total {
             return Err(DeviceError::Unsuitable(format!(
                 "it is truncated: it has {bytes} of its {total} bytes"

@@ -86,7 +86,8 @@ impl Label {
                  {VERSION}; use a newer release"
             )));
         }
-        let (zones, zone_bytes) = (fields.get_u32_le(), fields.get_u64_le());
+        let zones = fields.get_u32_le();
+        let zone_bytes = fields.get_u64_le();
         let plausible = version == VERSION
             && (1..=ZONES_MAX).contains(&(zones as usize))
             && (1..=ZONE_BYTES_MAX).contains(&zone_bytes)

@@ -57,7 +57,8 @@ impl Node {
         let Some(name) = self.disk().world_wide_name()? else {
             return Ok(paths);
         };
-        let (own, partition) = (self.device_number()?, self.partition()?);
+        let own = self.device_number()?;
+        let partition = self.partition()?;
         for disk in list(disks)? {
             let other = Disk(disk.clone());
             // The WWID alone rules out nearly every disk, at the cost of one read.

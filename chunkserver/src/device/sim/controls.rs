@@ -135,7 +135,8 @@ impl SimDrive {
                 }
                 let (piece, rest) = bytes.split_at(bytes.len().min(BLOCK_BYTES - start));
                 Arc::make_mut(block)[start..][..piece.len()].copy_from_slice(piece);
-                (bytes, start) = (rest, 0);
+                bytes = rest;
+                start = 0;
             }
         });
     }

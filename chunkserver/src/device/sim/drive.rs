@@ -249,7 +249,8 @@ impl Drive {
             Request::Report => {}
             Request::Flush if fault.is_none() => self.medium.flush(changes_before),
             Request::Flush => {
-                let (rng, events) = (&mut self.rng, &mut self.events);
+                let rng = &mut self.rng;
+                let events = &mut self.events;
                 for zone in self.medium.fail_flush(&self.spec, rng, events) {
                     self.unsure_zones.entry(zone).or_insert(false);
                 }

@@ -36,9 +36,11 @@ impl SimRack {
     /// # Panics
     /// If the name is taken.
     pub fn add(&self, name: impl Into<String>, spec: SimSpec) -> SimDrive {
-        let (name, mut rack) = (name.into(), self.rack.lock());
+        let name = name.into();
+        let mut rack = self.rack.lock();
         assert!(rack.find(&name).is_none(), "the rack already has {name}");
-        let (index, rng) = (rack.drives.len(), Rng::from_rng(&mut rack.rng));
+        let index = rack.drives.len();
+        let rng = Rng::from_rng(&mut rack.rng);
         rack.drives.push(Drive::new(name, spec, rng));
         rack.order.push(index);
         self.controls(index)

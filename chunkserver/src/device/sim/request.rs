@@ -78,7 +78,8 @@ impl Request {
 
 impl fmt::Display for Request {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (name, (zone, offset, length)) = (self.name(), self.range());
+        let name = self.name();
+        let (zone, offset, length) = self.range();
         match self {
             Self::Report | Self::Flush => write!(f, "{name}"),
             Self::Reset { .. } | Self::Finish { .. } => write!(f, "{name} of zone {zone}"),

@@ -57,14 +57,16 @@ impl SimSpec {
 
     /// Limits how many zones may be partly written at once.
     pub fn active_zones_max(mut self, zones: u32) -> Self {
-        (self.active_zones_max, self.closes_zones) = (Some(zones), false);
+        self.active_zones_max = Some(zones);
+        self.closes_zones = false;
         self
     }
 
     /// Limits only the open zones, as an SMR drive does. The drive states the limit, and closes a
     /// zone by itself to open another, so any number may be partly written.
     pub fn open_zones_max(mut self, zones: u32) -> Self {
-        (self.active_zones_max, self.closes_zones) = (Some(zones), true);
+        self.active_zones_max = Some(zones);
+        self.closes_zones = true;
         self
     }
 

@@ -86,14 +86,16 @@ async fn a_writer_excludes_everyone_and_readers_exclude_writers() {
 
 #[tokio::test(start_paused = true)]
 async fn power_loss_keeps_what_was_flushed_and_does_anything_to_the_rest() {
-    let (mut tails, mut events) = (BTreeSet::new(), BTreeSet::new());
+    let mut tails = BTreeSet::new();
+    let mut events = BTreeSet::new();
     for seed in 0..200 {
         let (rack, drive, device) = one_drive(seed, small()).await;
         for zone in 0..3 {
             device.write(zone, 0, blocks(1, 2)).await.unwrap();
         }
         // The write is in flight when the flush is sent, so the flush does not cover it.
-        let (write, flush) = (device.write(0, 8192, blocks(2, 3)), device.flush());
+        let write = device.write(0, 8192, blocks(2, 3));
+        let flush = device.flush();
         write.await.and(flush.await).unwrap();
         device.reset(1).await.unwrap();
         device.finish(2).await.unwrap();
@@ -257,7 +259,8 @@ async fn a_request_outlives_its_future_and_waits_out_a_hang() {
 async fn write_rate(timing: Timing, jobs: u32, size: u64) -> f64 {
     let spec = SimSpec::smr_30tb().timing(timing).deduplicate(true);
     let (_, _, device) = one_drive(0, spec).await;
-    let (device, data) = (&device, &blocks(1, size as usize / 4096));
+    let device = &device;
+    let data = &blocks(1, size as usize / 4096);
     let bytes_per_job = 128 * MIB / u64::from(jobs);
     let start = Instant::now();
     join_all((0..jobs).map(|job| async move {
@@ -301,7 +304,8 @@ async fn each_request_costs_what_the_model_says() {
         let cost = (busy - std::mem::replace(&mut before, busy)).as_secs_f64() * 1e3;
         assert!((cost - expected).abs() < 0.01, "{cost} ms, not {expected}");
     };
-    let (first_ms, last_ms) = (MIB as f64 / 260e3, MIB as f64 / 170e3);
+    let first_ms = MIB as f64 / 260e3;
+    let last_ms = MIB as f64 / 170e3;
     device.write(0, 0, blocks(1, 256)).await.unwrap();
     assert_cost_ms(4.5 + first_ms);
     device.flush().await.and(device.flush().await).unwrap();

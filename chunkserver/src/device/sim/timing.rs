@@ -138,7 +138,8 @@ impl Mechanics {
             Request::Flush if std::mem::take(&mut self.dirty) => return FLUSH_SECONDS,
             Request::Flush => return 0.0,
             Request::Reset { .. } | Request::Finish { .. } => {
-                (self.dirty, self.in_run) = (true, false);
+                self.dirty = true;
+                self.in_run = false;
                 return ZONE_COMMAND_SECONDS;
             }
             Request::Read { .. } | Request::Write { .. } => request.range(),

@@ -35,7 +35,8 @@ mod tests {
         let bytes: Vec<u8> = (0..70_000u32).map(|n| (n % 251) as u8).collect();
         let whole = crc32c(&bytes);
         for (start, end) in [(0, 0), (0, 70_000), (1, 2), (300, 66_000), (69_999, 70_000)] {
-            let (length, tail_bytes) = (end - start, (bytes.len() - end) as u64);
+            let length = end - start;
+            let tail_bytes = (bytes.len() - end) as u64;
             let [head, middle, tail] =
                 [&bytes[..start], &bytes[start..end], &bytes[end..]].map(crc32c);
             assert_eq!(
@@ -55,7 +56,8 @@ mod tests {
 
     #[test]
     fn a_tail_of_many_gigabytes_can_be_taken_off() {
-        let (body, tail_bytes) = (crc32c(b"body"), 15 << 30);
+        let body = crc32c(b"body");
+        let tail_bytes = 15 << 30;
         let tail = crc_of_zeros(tail_bytes);
         let whole = crc32c_combine(body, tail, tail_bytes);
         assert_eq!(crc_between(whole, 0, 4, tail, tail_bytes), body);

@@ -96,7 +96,8 @@ impl Extent {
 
     /// The part of the extent within a range of the chunk.
     pub fn clip(&self, range: &Range<u64>) -> Option<Self> {
-        let (at, end) = (self.at.max(range.start), self.range().end.min(range.end));
+        let at = self.at.max(range.start);
+        let end = self.range().end.min(range.end);
         (at < end).then(|| Self {
             at,
             length: end - at,

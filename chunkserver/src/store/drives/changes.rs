@@ -116,7 +116,8 @@ impl Drives {
             return false;
         };
         let geometry = queue.geometry();
-        (drive.writable, drive.is_overdue) = (true, false);
+        drive.writable = true;
+        drive.is_overdue = false;
         match drive.geometry.replace(geometry.clone()) {
             Some(old) => (&old.usable - &geometry.usable)
                 .iter()

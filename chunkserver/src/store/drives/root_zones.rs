@@ -67,7 +67,8 @@ async fn read_area(
     if let Some(area) = read(0, length).await? {
         return Ok((area.into(), Vec::new()));
     }
-    let (mut area, mut unreadable) = (vec![0; length], Vec::new());
+    let mut area = vec![0; length];
+    let mut unreadable = Vec::new();
     for offset in (0..length).step_by(BLOCK_BYTES) {
         // A drive takes seconds to give up on a block, so a zone that is beyond hope is left.
         let block = match unreadable.len() {
@@ -100,7 +101,8 @@ async fn read_blocks(
     let (area, unreadable) = read_area(device, zone, length).await?;
     // Only `format` writes blank blocks, and it fills the whole area.
     let is_all_roots = length < ROOT_AREA_BYTES.min(geometry.zone_bytes) as usize;
-    let (mut blocks, mut root_end) = (Vec::new(), 0);
+    let mut blocks = Vec::new();
+    let mut root_end = 0;
     // A damaged root must not hide those after it, so every block is tried.
     for start in (0..length).step_by(BLOCK_BYTES) {
         let block = &area[start..][..BLOCK_BYTES];
@@ -139,14 +141,16 @@ pub async fn read_label(
     device: &dyn ZonedDevice,
     geometry: &Geometry,
 ) -> Result<Label, DeviceError> {
-    let (mut label, mut zones) = (Label::default(), Vec::new());
+    let mut label = Label::default();
+    let mut zones = Vec::new();
     for (index, &zone) in geometry.root_zones.iter().enumerate() {
         let blocks = read_blocks(device, geometry, zone).await?;
         for block in &blocks {
             let Block::Root(root) = block else { continue };
             label.claimed_epoch = label.claimed_epoch.max(root.claimed_epoch);
             if Some(order(root)) > label.newest.as_ref().map(order) {
-                (label.newest, label.zones.keep) = (Some(Root::clone(root)), index);
+                label.newest = Some(Root::clone(root));
+                label.zones.keep = index;
             }
         }
         zones.push(blocks);
@@ -217,7 +221,8 @@ impl RootZones {
         ));
         writer.sync(offset + length).await?;
         let stays = !std::mem::take(&mut self.is_kept_damaged);
-        (self.keep, self.open) = (index, stays.then_some((writer, offset + length)));
+        self.keep = index;
+        self.open = stays.then_some((writer, offset + length));
         Ok(())
     }
 }

@@ -70,7 +70,8 @@ impl Sizing {
 
     /// Says that no domain may fail and why, unless one may or the drives have no labels.
     pub fn describe_domain_trouble(&self) -> Option<String> {
-        let (k, m) = (self.k, self.m);
+        let k = self.k;
+        let m = self.m;
         let cause = match self.domain_trouble()? {
             DomainTrouble::Unlabelled => return None,
             DomainTrouble::PartlyLabelled(1) => "one drive has no label".into(),

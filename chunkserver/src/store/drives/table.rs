@@ -78,7 +78,8 @@ impl Drives {
     pub(super) fn refresh(&mut self) {
         let mut numbers = BTreeMap::new();
         for (&id, drive) in &mut self.by_id {
-            let (label, next) = (drive.record.domain.clone(), numbers.len());
+            let label = drive.record.domain.clone();
+            let next = numbers.len();
             let alone = label.is_empty().then_some(id);
             drive.domain = *numbers.entry((label, alone)).or_insert(next);
         }
@@ -199,8 +200,8 @@ impl Drives {
         width_min: usize,
     ) -> Vec<&'a Drive> {
         for drive in drives.split_off(first) {
-            let (is_too_few, reach) =
-                (drives.len() < count_min, self.reach(drives.iter().copied()));
+            let is_too_few = drives.len() < count_min;
+            let reach = self.reach(drives.iter().copied());
             if !is_too_few && reach >= width_min {
                 break;
             } else if is_too_few || self.reach(drives.iter().copied().chain([drive])) > reach {

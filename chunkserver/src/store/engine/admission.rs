@@ -59,10 +59,8 @@ impl Engine {
     pub fn check_takes_puts(&self) -> Result<()> {
         self.check_can_commit()?;
         let drives = &self.drives;
-        let (present, needed) = (
-            drives.iter().filter(|drive| drive.is_present()).count(),
-            self.config.min_write_shards,
-        );
+        let present = drives.iter().filter(|drive| drive.is_present()).count();
+        let needed = self.config.min_write_shards;
         if present < needed {
             return Err(drives.unavailable(&format!(
                 "a write needs {needed} drives, and there are {present}"
@@ -101,10 +99,8 @@ impl Engine {
         }
         let has_margin = is_edit && growth.adds_nothing();
         let with_margin = |limit: u64| limit + u64::from(has_margin) * (limit / MARGIN_PARTS);
-        let (index_bytes, limit) = (
-            self.index.memory_bytes() + self.journal.entry_bytes(),
-            self.index_bytes_max(),
-        );
+        let index_bytes = self.index.memory_bytes() + self.journal.entry_bytes();
+        let limit = self.index_bytes_max();
         // What a chunk is charged beyond its length is a multiple of the size of its record, or of
         // a typical one. Edits alone can make every record grow up to that size.
         let grows_index = growth.charge > growth.length || (is_edit && growth.record_bytes > 0);

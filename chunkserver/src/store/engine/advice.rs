@@ -108,7 +108,8 @@ impl Engine {
     }
 
     fn on_drive(&self, drive: &Drive) -> Option<Advice> {
-        let (id, drives) = (drive.id(), &self.drives);
+        let id = drive.id();
+        let drives = &self.drives;
         let is_empty = drive.members().count() == 0;
         let (problem, action) = match drive.state() {
             DriveState::Missing if drives.is_domain_missing(drive) => return None,
@@ -222,7 +223,8 @@ impl Engine {
             .drives
             .iter()
             .filter(|drive| drive.is_present() && drive.role() == DriveRole::Active);
-        let (serving, width) = (serving.count(), self.config.width());
+        let serving = serving.count();
+        let width = self.config.width();
         let worst = self
             .segments
             .needs()
@@ -276,7 +278,8 @@ impl Engine {
     }
 
     fn on_domains(&self) -> Option<Advice> {
-        let (drives, subject) = (&self.drives, "failure domains");
+        let drives = &self.drives;
+        let subject = "failure domains";
         if drives.has_domain_limit() {
             let crowded = Some(self.segments.needs().crowded()).filter(|&count| count > 0)?;
             let problem = format!(
@@ -293,10 +296,8 @@ impl Engine {
                           `chunkserver drive label DRIVE DOMAIN`";
             return Some(advise(subject, sizing.describe_domain_trouble()?, action));
         }
-        let (capacity, limited) = (
-            self.capacity().bytes(),
-            self.capacity().bytes_of(sizing.segments(true)),
-        );
+        let capacity = self.capacity().bytes();
+        let limited = self.capacity().bytes_of(sizing.segments(true));
         let problem = format!(
             "a segment may have more than {} shards in one domain; the limit against that would lower the capacity by {}, to {}",
             self.config.m,
@@ -318,7 +319,8 @@ impl Engine {
     }
 
     fn on_space(&self) -> Option<Advice> {
-        let (used, capacity) = (self.used_bytes(), self.capacity().bytes());
+        let used = self.used_bytes();
+        let capacity = self.capacity().bytes();
         let left = self.writable_bytes();
         if used == 0 || left as f64 > (1.0 - FULL_SHARE) * capacity as f64 {
             return None;
@@ -337,7 +339,8 @@ impl Engine {
     }
 
     fn on_index(&self) -> Option<Advice> {
-        let (bytes, limit) = (self.index.memory_bytes(), self.index_bytes_max());
+        let bytes = self.index.memory_bytes();
+        let limit = self.index_bytes_max();
         let problem = format!(
             "it takes {}, and puts are refused at {}",
             size(bytes),

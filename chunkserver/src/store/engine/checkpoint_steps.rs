@@ -62,10 +62,8 @@ impl Engine {
     /// The bytes to write between checkpoints. The setting is for k+m drives: more drives
     /// write it, and replay it, that much faster.
     fn checkpoint_interval(&self) -> u64 {
-        let (setting, drives) = (
-            self.config.settings.checkpoint_interval,
-            self.drives.count(),
-        );
+        let setting = self.config.settings.checkpoint_interval;
+        let drives = self.drives.count();
         setting.saturating_mul(drives as u64) / self.config.width() as u64
     }
 
@@ -76,7 +74,8 @@ impl Engine {
     }
 
     pub(super) fn checkpoint_if_due(&mut self) {
-        let (checkpoints, budget) = (&self.checkpoints, self.config.memory_budget);
+        let checkpoints = &self.checkpoints;
+        let budget = self.config.memory_budget;
         let is_due = checkpoints.bytes_since >= self.checkpoint_interval().max(1)
             || checkpoints.entry_bytes_since >= budget / ENTRIES_BUDGET_PARTS
             || self.index.changed_memory_bytes() >= budget / CHANGES_BUDGET_PARTS
@@ -110,7 +109,8 @@ impl Engine {
 
     /// Asks for a checkpoint before writers have to wait for one to list more zones.
     pub(super) fn checkpoint_if_list_runs_out(&mut self) {
-        let (listed, space) = (self.drives.listed_segments(), self.space());
+        let listed = self.drives.listed_segments();
+        let space = self.space();
         let is_low = listed < self.checkpoints.listed_segments / 4
             && space.free > listed + space.client_floor();
         if is_low && !self.checkpoints.is_pending() {
@@ -150,10 +150,8 @@ impl Engine {
 
     /// Whether the checkpoint may take another segment and still leave room for a whole new base.
     pub fn may_extend_checkpoint(&self) -> bool {
-        let (space, count) = (
-            self.space(),
-            self.segments.checkpoint_segments().len() as u64,
-        );
+        let space = self.space();
+        let count = self.segments.checkpoint_segments().len() as u64;
         let is_reserved = count < space.base_segments && space.free >= space.checkpoint_reserve;
         let is_spare = space.free > space.checkpoint_reserve + (space.cleaner_reserve / 2).max(2);
         (is_reserved || is_spare) && count < 2 * self.capacity().root_segments_max()
@@ -239,11 +237,9 @@ impl Engine {
             self.events.count("segment_freed");
         }
         let checkpoints = &mut self.checkpoints;
-        (
-            checkpoints.started,
-            checkpoints.bytes_since,
-            checkpoints.entry_bytes_since,
-        ) = (number, 0, 0);
+        checkpoints.started = number;
+        checkpoints.bytes_since = 0;
+        checkpoints.entry_bytes_since = 0;
         checkpoints.started_at = Some(Instant::now());
         if dead.len() == FREED_SEGMENTS_MAX {
             self.hurry_checkpoint();
@@ -317,7 +313,8 @@ impl Engine {
 
     /// Takes in that an increment has a durable root, which names `segments`.
     pub fn checkpoint_is_durable(&mut self, increment: Increment, segments: &[SegmentId]) {
-        (self.checkpoints.durable, self.checkpoints.stuck) = (increment.number, None);
+        self.checkpoints.durable = increment.number;
+        self.checkpoints.stuck = None;
         self.journal.lift_barrier(increment.number);
         self.moves.note_recorded(increment.number);
         self.keep_checkpoint_segments(|id| segments.contains(&id));

@@ -22,7 +22,8 @@ impl Engine {
         {
             return;
         }
-        let (sizing, space) = (drives.sizing(|_| {}), self.space());
+        let sizing = drives.sizing(|_| {});
+        let space = self.space();
         let segments = sizing.segments(true);
         let has_room = |width| {
             self.drives.free_segments_under_limit(width) >= space.free.min(space.client_floor() + 1)
@@ -55,7 +56,8 @@ impl Engine {
         change: impl FnOnce(&mut Vec<DriveRecord>),
     ) -> Result<()> {
         let drives = &self.drives;
-        let (before, after) = (drives.sizing(|_| {}), drives.sizing(change));
+        let before = drives.sizing(|_| {});
+        let after = drives.sizing(change);
         let loses_label = before.is_fully_labelled() && !after.is_fully_labelled();
         let Some(trouble) = after.describe_domain_trouble() else {
             return Ok(());
@@ -82,7 +84,8 @@ impl Engine {
         what: &str,
         change: impl FnOnce(&mut Vec<DriveRecord>),
     ) -> Result<()> {
-        let (drives, used) = (&self.drives, self.used_bytes());
+        let drives = &self.drives;
+        let used = self.used_bytes();
         let segments = drives.sizing(change).segments(drives.has_domain_limit());
         let capacity = self.capacity().bytes_of(segments);
         if used <= capacity || capacity >= self.capacity().bytes() {

@@ -44,12 +44,11 @@ pub struct SpareBytes {
 
 impl Engine {
     pub fn headroom(&self) -> Headroom {
-        let (space, lanes) = (
-            self.space(),
-            self.capacity()
-                .parallel_segments()
-                .min(self.config.cleaner_lanes_max()),
-        );
+        let space = self.space();
+        let lanes = self
+            .capacity()
+            .parallel_segments()
+            .min(self.config.cleaner_lanes_max());
         // Space that is kept free makes all other segments fuller, and cleaning dearer. So each
         // margin may take only a small share of the space that no chunk needs.
         let unused = space.total.saturating_sub(
@@ -191,7 +190,8 @@ impl Engine {
         let is_renewed = (allowance >= burst_bytes && self.find_room(burst_bytes as u64))
             || (allowance > 0 && is_overdue);
         if is_renewed {
-            (self.moves.allowance_bytes, self.moves.gained_bytes) = (allowance, 0);
+            self.moves.allowance_bytes = allowance;
+            self.moves.gained_bytes = 0;
             self.moves.allowed_at = Some(Instant::now());
         }
         is_renewed

@@ -80,10 +80,8 @@ impl Engine {
         chunk: &Chunk,
         copied: &[Range<u64>],
     ) -> Result<(), Blocked> {
-        let (moving, mut chunk) = (
-            run.part_of.expect("the run of a move"),
-            chunk.without_extents(),
-        );
+        let moving = run.part_of.expect("the run of a move");
+        let mut chunk = chunk.without_extents();
         let bare_bytes = Entry::new(Change::Note(chunk.clone()))
             .to_record()
             .encoded_len();

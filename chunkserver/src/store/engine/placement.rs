@@ -36,7 +36,8 @@ impl Engine {
         loop {
             let id = self.segment_for(run, small)?;
             let entry_bytes = bare_bytes + entry_allowance_bytes(run.extents.len() + run.gaps());
-            let (bytes, open) = (run.bytes(), self.segments.gathering(id));
+            let bytes = run.bytes();
+            let open = self.segments.gathering(id);
             let is_alone = bytes == 0 && open.gathered_bytes() == 0;
             // Entries on their own may have a larger shard than the setting allows.
             let room = open.stripe_room(if is_alone {
@@ -169,7 +170,8 @@ impl Engine {
         if let Some(moving) = run.part_of {
             self.moves.add_output(moving, id);
         }
-        (run.segment, run.is_settled) = (Some(id), matches!(lane, Lane::Client(_)));
+        run.segment = Some(id);
+        run.is_settled = matches!(lane, Lane::Client(_));
         Ok(id)
     }
 

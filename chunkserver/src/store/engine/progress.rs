@@ -10,7 +10,7 @@ const SWEPT_SEGMENTS_MAX: u64 = 256;
 /// A recount takes too long for a pool with more chunks and segments than this.
 const RECOUNTED_MAX: u64 = 1000;
 
-/// The facts that change rarely, and that tasks and blocked calls wait on.
+/// The parts of the engine's state that tasks and blocked calls wait on. They change rarely.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct AwaitedState {
     checkpoint_wanted: CheckpointNumber,

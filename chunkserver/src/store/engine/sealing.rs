@@ -20,7 +20,9 @@ impl Engine {
         let Some((mut stripe, logged)) = self.segments.cut_stripe(id) else {
             return 0;
         };
-        let (k, end, mut log) = (self.config.k, stripe.header.end(), Log::default());
+        let k = self.config.k;
+        let end = stripe.header.end();
+        let mut log = Log::default();
         for (logged, extents) in logged {
             match logged {
                 Logged::Transaction(first) => {
@@ -41,8 +43,8 @@ impl Engine {
         stripe.log = log.encode_to_vec();
         let header = &mut stripe.header;
         let data_bytes: usize = stripe.pieces.iter().map(|piece| piece.data.len()).sum();
-        (header.log_bytes, header.payload_bytes) =
-            (stripe.log.len(), data_bytes + stripe.log.len());
+        header.log_bytes = stripe.log.len();
+        header.payload_bytes = data_bytes + stripe.log.len();
         header.watermark = self.journal.watermark().0;
         let shard_blocks = (header.shard_bytes / BLOCK_BYTES) as u32;
         self.checkpoints.bytes_since += (end - header.offset) * header.data_shards as u64;

@@ -19,7 +19,8 @@ impl Engine {
         run: &mut WriteRun,
         extents: impl Iterator<Item = &'a Extent>,
     ) -> Result<(), Blocked> {
-        let (mut segments, mut unsaved) = (BTreeSet::new(), None);
+        let mut segments = BTreeSet::new();
+        let mut unsaved = None;
         for extent in extents {
             segments.insert(extent.segment);
             unsaved = unsaved.max(self.moves.recorded_by(extent, self.config.k));

@@ -126,7 +126,8 @@ impl Engine {
     }
 
     fn outcome_of(&self, held: &HeldReplies) -> Option<Result<()>> {
-        let (waited, io_timeout) = (held.since.elapsed(), self.config.settings.io_timeout);
+        let waited = held.since.elapsed();
+        let io_timeout = self.config.settings.io_timeout;
         let drives = &self.drives;
         let has_failed =
             |drive: &Drive| drive.errors_within(waited) > 0 || drive.left_within(waited);

@@ -38,8 +38,10 @@ impl Partial {
     /// Goes on from what a smaller buffer holds.
     pub fn take_over(&mut self, old: Self) {
         self.buffer[..old.filled].copy_from_slice(&old.buffer[..old.filled]);
-        (self.at, self.filled) = (old.at, old.filled);
-        (self.block_crcs, self.rest_crc) = (old.block_crcs, old.rest_crc);
+        self.at = old.at;
+        self.filled = old.filled;
+        self.block_crcs = old.block_crcs;
+        self.rest_crc = old.rest_crc;
     }
 
     /// Copies as much of `data` as fits, and returns that many bytes and their CRC. The one pass

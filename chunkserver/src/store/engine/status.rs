@@ -79,7 +79,8 @@ impl Engine {
 
     /// All but what is kept outside the engine.
     pub fn status(&self) -> Status {
-        let (growth, reports) = (self.journal.visible_growth(), &self.reports);
+        let growth = self.journal.visible_growth();
+        let reports = &self.reports;
         let to_rebuild = self.segments.needs().bytes();
         let rebuilt = reports.rebuilt.unwrap_or_default();
         let scrubbed = reports.scrubbed.filter(|_| reports.scrub.demanded);

@@ -80,7 +80,9 @@ impl Engine {
             .by_id
             .get_mut(&id)
             .expect("a step removes no upload");
-        (staging.pieces, upload.extents, upload.segment) = (run.pieces, run.extents, run.segment);
+        staging.pieces = run.pieces;
+        upload.extents = run.extents;
+        upload.segment = run.segment;
         upload.awaited = run.awaited;
         upload.waits_for_space = matches!(result, Err(Blocked::Space));
         result
@@ -183,7 +185,8 @@ impl Engine {
                 .values_mut()
                 .filter(|upload| upload.waits_for_space);
             waiting.for_each(|upload| upload.fail(Error::new(ErrorKind::PoolFull, message)));
-            (self.uploads.refusals, self.uploads.spill_waits) = (self.uploads.refusals + 1, false);
+            self.uploads.refusals = self.uploads.refusals + 1;
+            self.uploads.spill_waits = false;
             self.events.count("writes_refused_as_full");
         }
     }

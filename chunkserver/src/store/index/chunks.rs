@@ -329,9 +329,12 @@ impl ChunkIndex {
 
     /// Counts everything again from the records, and panics if a running total differs.
     pub fn assert_invariants(&self) {
-        let (mut usage, mut totals) = (Usage::default(), Totals::default());
+        let mut usage = Usage::default();
+        let mut totals = Totals::default();
         self.segments().for_each(|id| usage.add_segment(id));
-        let (mut chunks, mut bytes, mut last_key) = (0, 0, None);
+        let mut chunks = 0;
+        let mut bytes = 0;
+        let mut last_key = None;
         for (id, encoded) in self.sorted.records_from(b"") {
             assert!(
                 last_key.replace(key_of(encoded)) < Some(key_of(encoded)),
@@ -343,7 +346,8 @@ impl ChunkIndex {
             references(id, &record, encoded.len())
                 .into_iter()
                 .for_each(|reference| usage.add(reference));
-            (chunks, bytes) = (chunks + 1, bytes + encoded.len() as u64);
+            chunks = chunks + 1;
+            bytes = bytes + encoded.len() as u64;
         }
         assert_eq!(
             (self.sorted.chunks(), self.sorted.record_bytes()),

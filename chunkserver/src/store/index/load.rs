@@ -101,7 +101,8 @@ impl IndexLoader {
             ChunkRecord::key_of(bytes)?
         };
         if kind != Keyed::InBase {
-            let (start, length) = (self.change_bytes.len(), bytes.len().try_into().ok()?);
+            let start = self.change_bytes.len();
+            let length = bytes.len().try_into().ok()?;
             self.change_bytes.extend_from_slice(bytes);
             self.changes.push(StoredChange {
                 start,
@@ -134,7 +135,8 @@ impl IndexLoader {
 
         let mut tallies: HashMap<SegmentId, Tally> =
             segments.iter().map(|&id| (id, Tally::default())).collect();
-        let (mut pages, mut totals) = (Vec::new(), Totals::default());
+        let mut pages = Vec::new();
+        let mut totals = Totals::default();
         while let Some(part) = decoded.next().await {
             let part = part.ok().flatten()?;
             for reference in part.references {
@@ -198,7 +200,8 @@ impl IndexLoader {
         let mut merged = Pages::default();
         for page in base.finish() {
             for record in page.records() {
-                let (key, mut is_replaced) = (key_of(record), false);
+                let key = key_of(record);
+                let mut is_replaced = false;
                 while let Some(change) = changes.next_if(|change| change.key(&all) <= key) {
                     is_replaced = change.key(&all) == key;
                     if !change.is_removal {
@@ -220,7 +223,8 @@ impl IndexLoader {
 
 /// Numbers and checks the chunks of some pages, and finds the segments that they refer to.
 fn decode(mut pages: Vec<Page>, mut next_id: ChunkId, charges: Charges) -> Option<Decoded> {
-    let (mut chunk, mut totals) = (ChunkRecord::default(), Totals::default());
+    let mut chunk = ChunkRecord::default();
+    let mut totals = Totals::default();
     let mut found = Vec::with_capacity(pages.iter().map(Page::len).sum());
     for page in &mut pages {
         page.number_from(next_id);

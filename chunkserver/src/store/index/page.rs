@@ -62,7 +62,8 @@ impl Page {
 
     /// The slot that has the key, or else the one that the key would take.
     pub fn find(&self, key: &[u8]) -> Result<usize, usize> {
-        let (mut low, mut high) = (0, self.len());
+        let mut low = 0;
+        let mut high = self.len();
         while low < high {
             let middle = (low + high) / 2;
             match key_of(self.record(middle)).cmp(key) {
@@ -82,7 +83,8 @@ impl Page {
                 .reserve_exact(PAGE_BYTES / record.len().max(1) + 8);
         }
         self.bytes.extend_from_slice(record);
-        let (end, id) = (self.bytes.len() as u32, ChunkId::default());
+        let end = self.bytes.len() as u32;
+        let id = ChunkId::default();
         self.slots.push(Slot { end, id });
     }
 

@@ -29,10 +29,8 @@ pub struct SortedChunks {
 
 /// The shortest key that is greater than the keys of `lower`, and not greater than those of `upper`.
 fn separator(lower: &Page, upper: &Page) -> Box<[u8]> {
-    let (last, first) = (
-        key_of(lower.record(lower.len() - 1)),
-        key_of(upper.record(0)),
-    );
+    let last = key_of(lower.record(lower.len() - 1));
+    let first = key_of(upper.record(0));
     let common = last.iter().zip(first).take_while(|(a, b)| a == b).count();
     first[..=common].into()
 }
@@ -120,9 +118,11 @@ impl SortedChunks {
     pub fn count_from(&self, key: &[u8], is_within: impl Fn(&[u8]) -> bool) -> u64 {
         let (bound, first) = self.page_for(key);
         let (Ok(mut skip) | Err(mut skip)) = self.pages[first as usize].find(key);
-        let (pages, mut count) = (self.order.range::<[u8], _>((Included(bound), Unbounded)), 0);
+        let pages = self.order.range::<[u8], _>((Included(bound), Unbounded));
+        let mut count = 0;
         for (_, &page) in pages.take(COUNTED_PAGES_MAX) {
-            let (page, skip) = (&self.pages[page as usize], std::mem::take(&mut skip));
+            let page = &self.pages[page as usize];
+            let skip = std::mem::take(&mut skip);
             if skip < page.len() && !is_within(page.record(page.len() - 1)) {
                 let within = page
                     .records()

@@ -42,7 +42,8 @@ fn chunk(key: &str, version: u64, segments: &[u64], noted_in: u64) -> Chunk {
 }
 
 fn keys_in(index: &ChunkIndex, segment: SegmentId) -> BTreeSet<String> {
-    let (mut keys, mut after) = (BTreeSet::new(), None);
+    let mut keys = BTreeSet::new();
+    let mut after = None;
     while let chunks = index.chunks_in(segment, after)
         && let Some(&(last, _)) = chunks.last()
     {
@@ -136,7 +137,8 @@ impl Twins {
 }
 
 async fn load(stream: &[u8]) -> Option<ChunkIndex> {
-    let (mut reader, mut loader) = (RecordReader::default(), IndexLoader::default());
+    let mut reader = RecordReader::default();
+    let mut loader = IndexLoader::default();
     reader.feed(stream);
     while let Some(Record::Keyed(kind, bytes)) = reader.next().unwrap() {
         loader.add(kind, bytes)?;
@@ -156,7 +158,8 @@ fn chunks_are_found_by_key_and_by_segment_while_the_index_grows_and_shrinks() {
 #[tokio::test]
 async fn a_base_that_was_copied_among_changes_loads_as_the_state_at_the_last_increment() {
     for seed in 0..4 {
-        let (mut twins, mut stream) = (Twins::new(seed), Vec::new());
+        let mut twins = Twins::new(seed);
+        let mut stream = Vec::new();
         twins.change(2000, 0.8);
         twins.index.take_changes();
         twins.write_base(&mut stream, usize::MAX);
@@ -176,7 +179,8 @@ async fn a_malformed_chunk_refuses_the_load() {
     let mut broken = chunk("key", 1, &[1], 1);
     broken.extents[0].shard_blocks = 0;
     index.insert(&broken);
-    let (mut base, mut increment) = (Vec::new(), Vec::new());
+    let mut base = Vec::new();
+    let mut increment = Vec::new();
     index.write_base(b"", usize::MAX, &mut base);
     Keyed::Changed.write(b"no key", &mut increment);
     assert!(load(&base).await.is_none() && load(&increment).await.is_none());

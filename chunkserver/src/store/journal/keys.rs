@@ -44,7 +44,8 @@ impl Key {
         let Some(last) = self.visible.checked_sub(1) else {
             return Growth::default();
         };
-        let (old, new) = (self.durable_length, self.entries[last].length);
+        let old = self.durable_length;
+        let new = self.entries[last].length;
         Growth {
             chunks: i64::from(new.is_some()) - i64::from(old.is_some()),
             bytes: new.unwrap_or(0) as i64 - old.unwrap_or(0) as i64,

@@ -211,11 +211,13 @@ impl Journal {
         mut transaction: Transaction,
         durable_length: impl Fn(&str) -> Option<u64>,
     ) -> EntryNumber {
-        let (first, count) = (self.last.next(), transaction.entries.len());
+        let first = self.last.next();
+        let count = transaction.entries.len();
         assert!(count > 0, "a transaction has an entry");
         for (index, entry) in transaction.entries.iter_mut().enumerate() {
             self.last = self.last.next();
-            (entry.number, entry.group_continues) = (self.last, index + 1 < count);
+            entry.number = self.last;
+            entry.group_continues = index + 1 < count;
             entry
                 .chunk_mut()
                 .into_iter()
@@ -361,7 +363,8 @@ impl Journal {
         else {
             return (0, Vec::new());
         };
-        let (mut entries, mut all_waiters) = (0, Vec::new());
+        let mut entries = 0;
+        let mut all_waiters = Vec::new();
         for Pending {
             transaction,
             waiters,
@@ -412,8 +415,11 @@ impl Journal {
 
     /// Counts everything again from the transactions, and panics if a running total differs.
     pub fn assert_invariants(&self, durable_length: impl Fn(&str) -> Option<u64>) {
-        let (mut reserved_bytes, mut entry_bytes, mut keys) = (0, 0, Keys::default());
-        let (mut logs, mut extents) = (BTreeMap::<_, VecDeque<_>>::new(), BTreeMap::new());
+        let mut reserved_bytes = 0;
+        let mut entry_bytes = 0;
+        let mut keys = Keys::default();
+        let mut logs = BTreeMap::<_, VecDeque<_>>::new();
+        let mut extents = BTreeMap::new();
         let mut previous = self.watermark;
         for Pending { transaction, .. } in self.pending.values() {
             for entry in &transaction.entries {

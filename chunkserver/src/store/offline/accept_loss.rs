@@ -69,11 +69,14 @@ fn check_can_open_afterwards(drives: &Drives) -> Result<()> {
 
 async fn recover_with(drives: impl DriveSource, access: Access) -> Result<LossReport> {
     let survey = survey(&drives, access).await?;
-    let (mut root, mut claimed_epoch) = (survey.newest_root()?, survey.claimed_epoch());
+    let mut root = survey.newest_root()?;
+    let mut claimed_epoch = survey.claimed_epoch();
     check_none_left_out(&drives, &survey, &root).await?;
     survey.check_present(&root)?;
-    let (mut report, old_table) = (LossReport::default(), root.drives.clone());
-    let (has_quorum, missing) = (survey.check_quorum(&root).is_ok(), survey.missing(&root));
+    let mut report = LossReport::default();
+    let old_table = root.drives.clone();
+    let has_quorum = survey.check_quorum(&root).is_ok();
+    let missing = survey.missing(&root);
     if missing.len() > root.parity_shards as usize {
         report.lost_drives = missing.iter().map(|record| record.id).collect();
         root.drives

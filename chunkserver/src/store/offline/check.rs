@@ -19,7 +19,8 @@ pub async fn check(drives: impl DriveSource) -> Result<ScrubReport> {
     let shared = running.shared();
     let work = async {
         recover(shared, &root, Strictness::Refuse).await?;
-        let (mut verified, mut first) = (Verified::default(), SegmentId::default());
+        let mut verified = Verified::default();
+        let mut first = SegmentId::default();
         while let Some(id) = next_segment(shared, first) {
             verified.add(verify_segment(shared, id).await);
             first = id.next();

@@ -118,7 +118,8 @@ fn add_departed_drives(survey: &Survey, root: &mut Root) {
 
 /// The first header of each written zone of a drive, with its member's index and its place.
 async fn first_headers(drive: DriveId, queue: Queue) -> Vec<(Header, usize, ZoneAddress)> {
-    let (geometry, mut found) = (queue.geometry(), Vec::new());
+    let geometry = queue.geometry();
+    let mut found = Vec::new();
     for zone in &geometry.written {
         let block = queue.read(zone, 0, HEADER_BYTES, Class::Client).await;
         if let Some((header, member)) = block.ok().and_then(|(block, _)| Header::decode(&block)) {
@@ -143,9 +144,11 @@ async fn find_segments(shared: &Shared) -> Vec<(Layout, Lifetime)> {
             .filter_map(|drive| Some(first_headers(drive.id(), drive.read_queue()?.clone())))
             .collect()
     });
-    let (config, mut layouts) = (&shared.config, BTreeMap::new());
+    let config = &shared.config;
+    let mut layouts = BTreeMap::new();
     for (header, member, place) in join_all(searches).await.into_iter().flatten() {
-        let (id, width) = (SegmentId(header.segment), header.members.len());
+        let id = SegmentId(header.segment);
+        let width = header.members.len();
         let empty = Layout::new(id, header.nonce, header.data_shards, &vec![None; width]);
         if (header.pool, header.offset) == (config.pool, 0)
             && header.kind != Kind::Checkpoint
@@ -166,7 +169,8 @@ async fn find_segments(shared: &Shared) -> Vec<(Layout, Lifetime)> {
 pub async fn rebuild_index(shared: &Arc<Shared>) -> Recovered {
     let segments = find_segments(shared).await;
     shared.step(|engine| engine.forget_all());
-    let (mut by_key, mut groups) = (ByKey::new(), Vec::new());
+    let mut by_key = ByKey::new();
+    let mut groups = Vec::new();
     let mut watermark = EntryNumber::default();
     let mut unreadable_logs = 0;
     for (layout, lifetime) in segments {
@@ -174,7 +178,8 @@ pub async fn rebuild_index(shared: &Arc<Shared>) -> Recovered {
         let mut walker = Walker::all(&shared.config, sources, 0..u64::MAX, Class::Client)
             .within_write_pointers();
         // A stripe whose headers are all gone is no longer than this, so the search goes on that far.
-        let (gap_max, mut length) = ((HEADER_BYTES + crate::limits::SHARD_BYTES_MAX) as u64, 0);
+        let gap_max = (HEADER_BYTES + crate::limits::SHARD_BYTES_MAX) as u64;
+        let mut length = 0;
         while let Some(mut stripe) = walker
             .next()
             .await
@@ -183,7 +188,8 @@ pub async fn rebuild_index(shared: &Arc<Shared>) -> Recovered {
             let Some(header) = &stripe.header else {
                 continue;
             };
-            (length, watermark) = (header.end(), watermark.max(EntryNumber(header.watermark)));
+            length = header.end();
+            watermark = watermark.max(EntryNumber(header.watermark));
             let has_log = header.log_bytes > 0;
             let entries = stripe.entries();
             unreadable_logs += u64::from(has_log && entries.is_none());

@@ -76,7 +76,8 @@ pub async fn reconcile(shared: &Arc<Shared>, writes: Writes) -> Reconciled {
 
 /// Returns the keys of the chunks that it has made.
 fn apply(engine: &mut Engine, repairs: Vec<Repair>) -> Vec<String> {
-    let (mut made, mut removed) = (Vec::new(), Vec::new());
+    let mut made = Vec::new();
+    let mut removed = Vec::new();
     for repair in repairs {
         match repair {
             Repair::Remove(key) => removed.push(key),

@@ -113,7 +113,9 @@ impl Survey {
             return Err(Error::new(ErrorKind::Unavailable, message));
         };
         if let Some((found, _, other)) = self.members().find(|&(.., other)| other != pool) {
-            let (name, other, pool) = (&found.name, PoolId(other), PoolId(pool));
+            let name = &found.name;
+            let other = PoolId(other);
+            let pool = PoolId(pool);
             let message = format!(
                 "{name} belongs to pool {other}, not {pool}; remove it from the list. If that \
                  pool does not need it, format --spare --force wipes it"
@@ -223,7 +225,8 @@ impl Survey {
         source: Box<dyn DriveSource>,
         options: StoreOptions,
     ) -> Result<Running> {
-        let (k, m) = (root.data_shards as usize, root.parity_shards as usize);
+        let k = root.data_shards as usize;
+        let m = root.parity_shards as usize;
         let config = PoolConfig::new(
             root.pool().unwrap_or(0),
             k,
@@ -231,7 +234,9 @@ impl Survey {
             root.drives.len(),
             options.settings,
         )?;
-        let (config, events, tasks) = (Arc::new(config), Events::default(), TaskSet::new());
+        let config = Arc::new(config);
+        let events = Events::default();
+        let tasks = TaskSet::new();
         let settings = &config.settings;
         let queues = QueueContext::new(
             settings.commit_interval,
@@ -241,7 +246,8 @@ impl Survey {
         // Of two copies of one drive, the one that was in use last is taken.
         self.found
             .sort_by_key(|found| std::cmp::Reverse(found.root().map(|root| root.number)));
-        let (mut failed, mut returned) = (Vec::new(), Vec::new());
+        let mut failed = Vec::new();
+        let mut returned = Vec::new();
         let drives = root.drives.iter().map(|record| {
             let drive = Drive::new(record.clone(), root.note(record.id));
             let is_this = |found: &Found| {

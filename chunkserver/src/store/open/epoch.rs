@@ -21,7 +21,8 @@ const ATTEMPTS_MAX: usize = 4;
 
 pub async fn open(source: Box<dyn DriveSource>, options: StoreOptions) -> Result<Running> {
     let survey = Survey::take(&*source, Access::ReadWrite, options.settings.io_timeout).await?;
-    let (root, claimed_epoch) = (survey.newest_root()?, survey.claimed_epoch());
+    let root = survey.newest_root()?;
+    let claimed_epoch = survey.claimed_epoch();
     survey.check_quorum(&root)?;
     let running = survey.into_store(&root, source, options)?;
     let shared = running.shared();
@@ -56,7 +57,8 @@ pub async fn begin_epoch(
         let message = format!("the pool has been opened {EPOCH_MAX} times, which is the limit");
         return Err(Error::new(ErrorKind::Unavailable, message));
     }
-    let (epoch, start) = (claimed_epoch + 1, epoch_start(claimed_epoch + 1));
+    let epoch = claimed_epoch + 1;
+    let start = epoch_start(claimed_epoch + 1);
     shared.step(|engine| {
         engine.start_clock(adopted.clock_micros);
         engine.begin_epoch(

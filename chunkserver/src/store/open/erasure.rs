@@ -26,7 +26,8 @@ pub async fn check_pools_are_named(
         }
     }
     pools.retain(|pool, _| !options.erased_pools.contains(pool));
-    let (mut costs, mut flags) = (Vec::new(), Vec::new());
+    let mut costs = Vec::new();
+    let mut flags = Vec::new();
     for (pool, members) in &pools {
         let cost = match members[..] {
             [only] => match others_lacking(source, only).await {

@@ -118,7 +118,8 @@ fn record(
 
 /// Empties a drive, and puts a root in both of its root zones.
 async fn label(found: &Found, root: Root) -> Result<()> {
-    let (device, geometry) = (&found.device, &found.geometry);
+    let device = &found.device;
+    let geometry = &found.geometry;
     // Some drives show old bytes past the write pointer. Zeros leave no older pool's roots to find.
     let area = AlignedBuf::join(
         vec![root.to_blocks().into()],
@@ -161,7 +162,8 @@ fn set_domain_limit(root: &mut Root) {
 }
 
 pub async fn format(source: &dyn DriveSource, options: FormatOptions) -> Result<PoolId> {
-    let (k, m) = (options.data_shards, options.parity_shards);
+    let k = options.data_shards;
+    let m = options.parity_shards;
     check_code(k, m)?;
     let drives = open_all(source, &options).await?;
     if drives.len() < k + m {

@@ -56,11 +56,9 @@ pub async fn load(shared: &Arc<Shared>, root: &Root) -> Result<(Head, IndexLoade
         chain,
         sender,
     )));
-    let (mut tables, mut chunks, mut records) = (
-        Tables::default(),
-        IndexLoader::default(),
-        RecordReader::default(),
-    );
+    let mut tables = Tables::default();
+    let mut chunks = IndexLoader::default();
+    let mut records = RecordReader::default();
     while let Some(pieces) = payloads.recv().await {
         for piece in pieces {
             records.feed(&piece);
@@ -142,8 +140,9 @@ impl Tables {
         let head = &mut self.head;
         match item {
             Item::Summary(summary) => {
-                (head.summary, head.lost, head.listed) =
-                    (summary, LostRanges::default(), Vec::new())
+                head.summary = summary;
+                head.lost = LostRanges::default();
+                head.listed = Vec::new();
             }
             Item::Lost(lost) => head
                 .lost

@@ -94,7 +94,8 @@ impl Replay<'_> {
             .map(|log| log.watermark)
             .max()
             .unwrap_or_default();
-        let (mut number, mut transaction) = (self.outcome.watermark, Vec::new());
+        let mut number = self.outcome.watermark;
+        let mut transaction = Vec::new();
         loop {
             number = number.next();
             if let Some(last) = self.outcome.lost.until(number) {
@@ -122,7 +123,8 @@ impl Replay<'_> {
                     let last = EntryNumber(next.0 - 1);
                     self.outcome.lost.add(number, last);
                     self.outcome.lost_entries += next.0 - number.0;
-                    (self.outcome.watermark, number) = (last, last);
+                    self.outcome.watermark = last;
+                    number = last;
                     transaction.clear();
                 }
                 None => break,
@@ -166,7 +168,8 @@ impl Replay<'_> {
     }
 
     fn apply(&mut self, (entry, stripe_end): &Located) {
-        let (is_whole, k) = (self.is_whole(entry), self.engine.config().k);
+        let is_whole = self.is_whole(entry);
+        let k = self.engine.config().k;
         for end in entry
             .stored_extents()
             .map(|extent| extent.zone_end(k))

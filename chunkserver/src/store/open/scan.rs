@@ -176,10 +176,12 @@ async fn scan_log(shared: Arc<Shared>, root_number: u64, id: SegmentId, from: u6
     let mut walker =
         Walker::all(&shared.config, sources, from..u64::MAX, Class::Client).within_write_pointers();
     while let Some(mut stripe) = walker.next().await {
-        let (range, is_decodable) = (stripe.range.clone(), stripe.is_decodable());
+        let range = stripe.range.clone();
+        let is_decodable = stripe.is_decodable();
         evidence.add(&stripe);
         let Some(header) = &stripe.header else { break };
-        (log.end, log.watermark) = (range.end, log.watermark.max(EntryNumber(header.watermark)));
+        log.end = range.end;
+        log.watermark = log.watermark.max(EntryNumber(header.watermark));
         for (valid, _) in log
             .valid
             .iter_mut()

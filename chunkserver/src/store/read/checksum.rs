@@ -49,7 +49,8 @@ enum Span {
 
 /// Cuts part of a stripe at its first and its last block boundary.
 fn whole_blocks(stripe: &StripeRange) -> Range<usize> {
-    let (Range { start, end }, shard_bytes) = (stripe.payload.clone(), stripe.shard_bytes);
+    let Range { start, end } = stripe.payload.clone();
+    let shard_bytes = stripe.shard_bytes;
     let before = |at: usize| at - at % shard_bytes % CRC_BLOCK_BYTES;
     let next_shard = (start / shard_bytes + 1) * shard_bytes;
     let first = match before(start) {
@@ -76,7 +77,8 @@ impl Checksums {
 
     /// `None` if the chunk has changed, and the old version could not be read.
     pub async fn of(&self, range: Range<u64>) -> Result<Option<u32>> {
-        let (length, tail_bytes) = (range.end - range.start, self.chunk.length - range.end);
+        let length = range.end - range.start;
+        let tail_bytes = self.chunk.length - range.end;
         // The rest of a chunk that is beyond repair may be the part that cannot be read.
         if length <= self.chunk.length / 2 || self.chunk.lost {
             return self.read(range).await;
@@ -91,7 +93,8 @@ impl Checksums {
     }
 
     fn spans(&self, range: Range<u64>) -> Vec<(Range<u64>, Span)> {
-        let (mut spans, mut at) = (Vec::new(), range.start);
+        let mut spans = Vec::new();
+        let mut at = range.start;
         let mut add = |at: &mut u64, length: u64, span| {
             spans.extend((length > 0).then_some((*at..*at + length, span)));
             *at += length;
@@ -105,18 +108,14 @@ impl Checksums {
             while at < extent.range().end {
                 let stripe = extent.locate(at, self.shared.config.k);
                 let blocks = whole_blocks(&stripe);
-                let (head, tail) = (
-                    stripe.payload.start..blocks.start,
-                    blocks.end..stripe.payload.end,
-                );
+                let head = stripe.payload.start..blocks.start;
+                let tail = blocks.end..stripe.payload.end;
                 for (payload, is_edge) in [(head, true), (blocks, false), (tail, true)] {
-                    let (length, part) = (
-                        payload.len() as u64,
-                        StripeRange {
-                            payload,
-                            ..stripe.clone()
-                        },
-                    );
+                    let length = payload.len() as u64;
+                    let part = StripeRange {
+                        payload,
+                        ..stripe.clone()
+                    };
                     let span = if is_edge { Span::Edge } else { Span::Blocks };
                     add(&mut at, length, span(extent.segment, part));
                 }
@@ -156,7 +155,8 @@ impl Checksums {
     }
 
     async fn of_blocks(&self, segment: SegmentId, stripe: &StripeRange) -> Option<u32> {
-        let (sources, memory) = (self.sources(segment)?, &self.shared.memory);
+        let sources = self.sources(segment)?;
+        let memory = &self.shared.memory;
         let _permit = memory
             .take(Use::Read, HEADER_BYTES as u64, memory.ticket())
             .await;
@@ -185,7 +185,8 @@ impl Checksums {
     }
 
     async fn of_edge(&self, segment: SegmentId, stripe: StripeRange) -> Option<u32> {
-        let (sources, memory) = (self.sources(segment)?, &self.shared.memory);
+        let sources = self.sources(segment)?;
+        let memory = &self.shared.memory;
         let _permit = memory
             .take(Use::Read, memory_bytes(&stripe), memory.ticket())
             .await;

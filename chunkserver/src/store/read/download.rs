@@ -40,7 +40,8 @@ impl Download {
         range: Range<u64>,
         purpose: Purpose,
     ) -> Self {
-        let (info, remaining) = (chunk.without_extents().into_info(), range.end - range.start);
+        let info = chunk.without_extents().into_info();
+        let remaining = range.end - range.start;
         let outlet = Arc::new(Outlet::default());
         let reader = Reader::new(shared, engine, outlet.clone(), chunk, range, purpose);
         let task =

@@ -105,7 +105,8 @@ impl Fetch {
         loads: Option<&[u64]>,
         options: FetchOptions,
     ) -> Self {
-        let (k, width) = (sources.layout.data_shards, sources.width());
+        let k = sources.layout.data_shards;
+        let width = sources.width();
         let ranges = decode::shard_ranges(&stripe.payload, stripe.shard_bytes);
         let wanted: Vec<_> = ranges
             .iter()
@@ -297,7 +298,8 @@ impl Fetch {
     }
 
     async fn gather(&mut self, times: &mut Times) {
-        let (mut waiting_since, mut asked_twice) = (Instant::now(), false);
+        let mut waiting_since = Instant::now();
+        let mut asked_twice = false;
         let mut late_at =
             (self.options.class == Class::Client).then(|| waiting_since + self.patience());
         while !self.is_complete() {
@@ -324,7 +326,8 @@ impl Fetch {
                     self.has_raced = true;
                     self.shared.events.count("read_raced");
                     for asked in self.asked.iter_mut().filter(|asked| asked.expected != 0) {
-                        (asked.expected, asked.failed) = (0, true);
+                        asked.expected = 0;
+                        asked.failed = true;
                     }
                 }
             }
@@ -353,7 +356,8 @@ impl Fetch {
         if needs_parity || !self.damaged.is_empty() {
             self.shared.events.count("read_through_parity");
         }
-        let (layout, offset) = (&self.sources.layout, self.stripe.offset);
+        let layout = &self.sources.layout;
+        let offset = self.stripe.offset;
         for &member in &self.damaged {
             self.shared.step(|engine| {
                 // A rebuild would leave a hole as it is, and have its chunks read again.

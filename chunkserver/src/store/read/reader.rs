@@ -138,7 +138,8 @@ impl Reader {
                 .pop_front()
                 .expect("an empty window waits for memory");
             let outcome = fetch.finish(&mut self.times).await;
-            let (asked, has_raced) = (fetch.sources.clone(), fetch.has_raced);
+            let asked = fetch.sources.clone();
+            let has_raced = fetch.has_raced;
             drop(fetch);
             let pieces = match outcome {
                 Ok(pieces) => pieces,
@@ -148,10 +149,8 @@ impl Reader {
                 }
                 Err(why) => return Err(self.explain(asked.layout.id, &why)),
             };
-            let (bytes, permit) = (
-                pieces.iter().map(|piece| piece.bytes.len() as u64).sum(),
-                Arc::new(permit),
-            );
+            let bytes = pieces.iter().map(|piece| piece.bytes.len() as u64).sum();
+            let permit = Arc::new(permit);
             self.given += bytes;
             // Each further stripe of the window would wait for the slow drive in turn.
             if has_raced && self.sources(&asked.layout).avoids_more_than(&asked) {
@@ -198,7 +197,8 @@ impl Reader {
 
     /// The next stripes to read together: on rotating drives a whole run, to pay for one seek.
     fn plan_window(&self) -> Result<Vec<(SegmentId, StripeRange)>> {
-        let (shared, mut at) = (&self.shared, self.unasked.start);
+        let shared = &self.shared;
+        let mut at = self.unasked.start;
         let cap = shared.memory.cap(Use::Read);
         let fair_share = 8 * cap / shared.downloads.load(Ordering::Relaxed).max(1);
         let mut window_bytes = shared
@@ -207,7 +207,8 @@ impl Reader {
             .min(cap)
             .min(fair_share)
             .min(self.window_bytes_max);
-        let (mut window, mut has_seeks) = (Vec::new(), true);
+        let mut window = Vec::new();
+        let mut has_seeks = true;
         while at < self.unasked.end
             && at - self.unasked.start < window_bytes
             && window.len() < WINDOW_STRIPES_MAX
@@ -256,7 +257,8 @@ impl Reader {
             Err(_) if !self.fetches.is_empty() => return Ok(()),
             window => window?,
         };
-        let (memory, purpose) = (&self.shared.memory, Use::Read);
+        let memory = &self.shared.memory;
+        let purpose = Use::Read;
         let bytes = window
             .iter()
             .map(|(_, stripe)| fetch::memory_bytes(stripe))

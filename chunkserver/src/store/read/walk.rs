@@ -102,7 +102,8 @@ impl Scanned {
             &mut self.shards,
             &wanted,
         );
-        let (shard, blocks) = (&self.shards[wanted[0].0], wanted[0].1);
+        let shard = &self.shards[wanted[0].0];
+        let blocks = wanted[0].1;
         (vec![block.freeze(), shard.data.clone()], shard.has(blocks))
     }
 

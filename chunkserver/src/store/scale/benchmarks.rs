@@ -22,7 +22,8 @@ const UNSAVED_CHUNKS_MAX: u64 = 80_000;
 
 /// Eight writers put real chunks under the keys that `next` gives.
 async fn write(store: &Store, bytes: u64, next: impl FnMut() -> Option<u64>) {
-    let (next, data) = (RefCell::new(next), Bytes::from(vec![7; bytes as usize]));
+    let next = RefCell::new(next);
+    let data = Bytes::from(vec![7; bytes as usize]);
     let next = || next.borrow_mut()();
     let writer = async |_| {
         while let Some(number) = next() {
@@ -40,7 +41,8 @@ async fn reopen(mut pool: Synthetic, what: &str) -> Synthetic {
     let chunks = pool.store.status().await.unwrap().chunks;
     pool.drives.rack.power_loss();
     pool.store.shared().tasks.end().await;
-    let (cpu, started) = (cpu_time(), Instant::now());
+    let cpu = cpu_time();
+    let started = Instant::now();
     let store = Store::open(pool.drives.clone(), options()).await.unwrap();
     let micros = (cpu_time() - cpu).as_secs_f64() * 1e6 / chunks as f64;
     println!(
@@ -60,7 +62,8 @@ async fn freeing_a_segment() {
     for chunks in [1_000_000, 10_000_000] {
         let mut pool = Synthetic::new(8, MIB, 100_000, chunks).await;
         pool.leave_free(400);
-        let (keys, mut rng) = (24 * 250, Xoshiro256PlusPlus::seed_from_u64(1));
+        let keys = 24 * 250;
+        let mut rng = Xoshiro256PlusPlus::seed_from_u64(1);
         let mut filling = (0..keys).chain((0..2 * keys).map(|_| rng.random_range(0..keys)));
         write(&pool.store, 240 << 10, || filling.next()).await;
 
@@ -71,10 +74,8 @@ async fn freeing_a_segment() {
                 cpu_time().as_micros() as u64,
             ]
         };
-        let (before, mut overwrites) = (
-            totals().await,
-            (0..4 * keys).map(|_| rng.random_range(0..keys)),
-        );
+        let before = totals().await;
+        let mut overwrites = (0..4 * keys).map(|_| rng.random_range(0..keys));
         write(&pool.store, 240 << 10, || overwrites.next()).await;
         let after = totals().await;
         let [freed, bytes, micros] = [0, 1, 2].map(|index| after[index] - before[index]);
@@ -94,17 +95,17 @@ async fn merging_and_opening() {
     for chunks in [1_000_000, 10_000_000] {
         let pool = Synthetic::new(8, 256 * MIB, 100_000, chunks).await;
         let mut pool = reopen(pool, "from a base alone").await;
-        let (before, cpu, mut changes) = (pool.event("checkpoint_bytes").await, cpu_time(), 0);
+        let before = pool.event("checkpoint_bytes").await;
+        let cpu = cpu_time();
+        let mut changes = 0;
         while pool.event("checkpoint_merged").await == 0 {
             pool.overwrite(chunks / 200);
             changes += chunks / 200;
             pool.store.checkpoint().await.unwrap();
             sleep(60 * SECOND).await;
         }
-        let (bytes, nanos) = (
-            pool.event("checkpoint_bytes").await - before,
-            (cpu_time() - cpu).as_nanos() as u64,
-        );
+        let bytes = pool.event("checkpoint_bytes").await - before;
+        let nanos = (cpu_time() - cpu).as_nanos() as u64;
         println!(
             "{chunks} chunks: from one merge to the next, {} bytes and {} ns of CPU for each changed chunk",
             bytes / changes,
@@ -123,7 +124,9 @@ async fn merging_and_opening() {
 #[ignore = "a benchmark: run with --release"]
 async fn commits_held_up_by_a_failed_write() {
     let mut pool = Synthetic::new(8, 256 * MIB, 100_000, 10_000_000).await;
-    let (store, is_done, mut holds) = (pool.store.clone(), Cell::new(false), Vec::new());
+    let store = pool.store.clone();
+    let is_done = Cell::new(false);
+    let mut holds = Vec::new();
     let is_barred = || store.shared().look(|engine| engine.journal().is_barred());
     let fail_writes = async {
         for drive in pool.drives.rack.drives() {
@@ -164,7 +167,8 @@ async fn longest_hold_of_the_lock() {
         "in 1,400,000 segments",
     )
     .await;
-    let (store, shelf) = (&pool.store, &pool.drives.rack.drives()[..34]);
+    let store = &pool.store;
+    let shelf = &pool.drives.rack.drives()[..34];
     let report = |when: &str| {
         if let Some(longest) = store.shared().longest_hold.lock().replace(Duration::ZERO) {
             println!("the longest hold of the lock {when}: {longest:.2?} of CPU");

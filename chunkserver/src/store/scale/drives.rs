@@ -26,8 +26,8 @@ impl DriveSource for AgedRack {
 
     fn open<'a>(&'a self, name: &'a str, access: Access) -> DeviceFuture<'a, Arc<dyn ZonedDevice>> {
         Box::pin(async move {
-            let (drive, first_full_zone) =
-                (self.rack.open(name, access).await?, self.first_full_zone);
+            let drive = self.rack.open(name, access).await?;
+            let first_full_zone = self.first_full_zone;
             Ok(Arc::new(AgedDrive {
                 drive,
                 first_full_zone,

@@ -47,7 +47,8 @@ impl Holes {
 
     /// Whether an extent has bytes in a hole.
     pub fn touches(&self, extent: &Extent, k: usize) -> bool {
-        let (holes, range) = (self.of(extent.segment), extent.zone_range(k));
+        let holes = self.of(extent.segment);
+        let range = extent.zone_range(k);
         let next = holes.partition_point(|hole| hole.end <= range.start);
         holes.get(next).is_some_and(|hole| hole.start < range.end)
     }
@@ -101,7 +102,8 @@ mod tests {
 
     #[test]
     fn holes_that_touch_are_merged_in_any_order() {
-        let (mut holes, id) = (Holes::default(), SegmentId(1));
+        let mut holes = Holes::default();
+        let id = SegmentId(1);
         for hole in [40..50, 10..20, 70..80, 10..20, 20..30, 45..70, 0..5] {
             holes.add(id, hole);
         }

@@ -10,8 +10,10 @@ use crate::store::drives::{Drives, Members};
 impl Segments {
     /// Panics if a running total differs from the segment table, or a zone has two uses.
     pub fn assert_invariants(&self, drives: &Drives) {
-        let (mut needs, mut members) = (Needs::default(), BTreeMap::<_, Members>::new());
-        let (mut narrowing, mut domain_margins) = (0, [0; SHARDS_MAX]);
+        let mut needs = Needs::default();
+        let mut members = BTreeMap::<_, Members>::new();
+        let mut narrowing = 0;
+        let mut domain_margins = [0; SHARDS_MAX];
         for (&id, segment) in &self.by_id {
             needs.replace(id, None, segment.need);
             narrowing += self.narrowing_of(drives, segment);

@@ -156,7 +156,8 @@ impl Needs {
     /// parked `for_limit`, that also ends once repair may exceed the domain limit.
     pub fn park(&mut self, urgency: Urgency, useless_drives: BTreeSet<DriveId>, for_limit: bool) {
         if self.parked.is_empty() {
-            (self.useless_drives, self.has_parked_for_limit) = (useless_drives, for_limit);
+            self.useless_drives = useless_drives;
+            self.has_parked_for_limit = for_limit;
         } else {
             self.useless_drives.retain(|id| useless_drives.contains(id));
             self.has_parked_for_limit |= for_limit;

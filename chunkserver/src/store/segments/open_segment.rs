@@ -241,10 +241,8 @@ impl OpenSegment {
     pub fn rotate_for(&mut self, source: u64, has_bytes: bool) {
         if self.gathered_bytes() == 0 && self.last_source != source {
             let header = &mut self.writer.header;
-            let (width, parity) = (
-                header.members.len(),
-                header.members.len() - header.data_shards,
-            );
+            let width = header.members.len();
+            let parity = header.members.len() - header.data_shards;
             header.rotation = (header.rotation + parity) % width;
         }
         if has_bytes {
@@ -299,7 +297,8 @@ impl OpenSegment {
         self.writer
             .live_zones()
             .for_each(|zone| zone.announce(self.end));
-        let (zones, unwritten) = (self.writer.zones.clone(), self.unwritten.clone());
+        let zones = self.writer.zones.clone();
+        let unwritten = self.unwritten.clone();
         Some((
             SealedStripe {
                 header,

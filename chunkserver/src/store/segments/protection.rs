@@ -12,7 +12,9 @@ use crate::store::ids::SegmentId;
 
 impl Segments {
     pub(super) fn need_of(&self, drives: &Drives, segment: &Segment) -> Option<Need> {
-        let (mut damaged, mut missing, mut draining) = (0, 0, 0);
+        let mut damaged = 0;
+        let mut missing = 0;
+        let mut draining = 0;
         for member in &segment.layout().members {
             match drives
                 .at(member.place)
@@ -27,7 +29,9 @@ impl Segments {
         let mut crowding = segment.crowding(drives) as u8;
         if segment.is_set_aside {
             // Its holes count against the pool's margin for as long as a chunk in it can be read.
-            (damaged, missing, crowding) = (0, 0, 0);
+            damaged = 0;
+            missing = 0;
+            crowding = 0;
         }
         if self.leftovers().contains(&segment.id()) {
             // A leftover comes to repair only to be freed, when it holds up a drive that is to leave.
@@ -49,15 +53,17 @@ impl Segments {
         let Some(segment) = self.by_id.get(&id) else {
             return;
         };
-        let (old, new) = (segment.need, self.need_of(drives, segment));
-        let domain_margins = (segment.domain_margin, segment.domain_margin_on(drives));
-        if old.is_some() || new.is_some() || domain_margins.0 != domain_margins.1 {
-            self.by_id.entry(id).and_modify(|segment| {
-                (segment.need, segment.domain_margin) = (new, domain_margins.1)
-            });
-            self.needs.replace(id, old, new);
-            self.count_domain_margin(domain_margins.0, -1);
-            self.count_domain_margin(domain_margins.1, 1);
+        let old_need = segment.need;
+        let old_margin = segment.domain_margin;
+        let need = self.need_of(drives, segment);
+        let margin = segment.domain_margin_on(drives);
+        if old_need.is_some() || need.is_some() || old_margin != margin {
+            let segment = self.by_id.get_mut(&id).expect("it was just found");
+            segment.need = need;
+            segment.domain_margin = margin;
+            self.needs.replace(id, old_need, need);
+            self.count_domain_margin(old_margin, -1);
+            self.count_domain_margin(margin, 1);
         }
     }
 

@@ -19,7 +19,9 @@ impl Segments {
     /// Brings about `segments_max` segments up to date with their drives. Returns the members that
     /// a zone report shows to be missing or short, for the caller to note as damaged.
     pub fn sweep(&mut self, drives: &mut Drives, segments_max: u64) -> Vec<(Arc<Layout>, usize)> {
-        let (mut work, mut short, mut outdated) = (0, Vec::new(), Vec::new());
+        let mut work = 0;
+        let mut short = Vec::new();
+        let mut outdated = Vec::new();
         for drive in drives.iter_mut() {
             while work < segments_max
                 && drive.members().has_unchecked()

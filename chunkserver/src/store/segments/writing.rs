@@ -129,7 +129,8 @@ impl Segments {
     /// Ends the failed members of a closed segment at their last flushed offsets.
     pub fn end_failed_members(&mut self, drives: &Drives, id: SegmentId) -> EndedMembers {
         let open = self.open.get_mut(&id).expect("an open segment");
-        let (end, mut short) = (open.end, Vec::new());
+        let end = open.end;
+        let mut short = Vec::new();
         for (index, zone) in open.writer.zones.iter_mut().enumerate() {
             if let Some(zone) = zone.take_if(|zone| zone.fault().is_some()) {
                 open.ended_at[index] = zone.flushed();

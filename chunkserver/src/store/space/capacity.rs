@@ -74,7 +74,8 @@ impl<'a> Capacity<'a> {
 
     /// The space now, if a base of the checkpoint would take `base_bytes`.
     pub fn space(&self, base_bytes: u64) -> Space {
-        let (total, narrow_bytes) = (self.drives.total_segments(), self.narrow_segment_bytes());
+        let total = self.drives.total_segments();
+        let narrow_bytes = self.narrow_segment_bytes();
         let reserve_for = |bytes: u64| {
             let each = bytes.div_ceil(narrow_bytes);
             (2 * each)
@@ -97,10 +98,8 @@ impl<'a> Capacity<'a> {
         let overhead = 2 * HEADER_BYTES as u64;
         let shard_bytes = self.config.settings.shard_bytes as u64;
         let zone_bytes = self.drives.zone_bytes().saturating_sub(2 * overhead);
-        let (stripes, rest) = (
-            zone_bytes / (shard_bytes + overhead),
-            zone_bytes % (shard_bytes + overhead),
-        );
+        let stripes = zone_bytes / (shard_bytes + overhead);
+        let rest = zone_bytes % (shard_bytes + overhead);
         (stripes * shard_bytes + rest.saturating_sub(overhead)).max(1)
     }
 
@@ -131,7 +130,8 @@ impl<'a> Capacity<'a> {
 
     /// How much more fits beside `used_bytes`, in segments as narrow as the missing drives make them.
     pub fn writable_bytes(&self, used_bytes: u64) -> u64 {
-        let (k, capacity) = (self.config.k, self.bytes());
+        let k = self.config.k;
+        let capacity = self.bytes();
         let present = self.drives.iter().filter(|drive| drive.is_present());
         let data_shards = self.drives.width_on(present).saturating_sub(self.config.m);
         let narrowed = |bytes: u64| (u128::from(bytes) * data_shards as u128 / k as u128) as u64;

@@ -34,10 +34,13 @@ pub enum Choice {
 
 /// A segment whose drives have these backlogs.
 fn with_backlogs(backlogs: impl Iterator<Item = u64>) -> zone_alloc::OpenSegment {
-    let (mut segment, mut sum, mut count) = (zone_alloc::OpenSegment::default(), 0, 0);
+    let mut segment = zone_alloc::OpenSegment::default();
+    let mut sum = 0;
+    let mut count = 0;
     for bytes in backlogs {
         segment.backlog_bytes = segment.backlog_bytes.max(bytes);
-        (sum, count) = (sum + bytes, count + 1);
+        sum = sum + bytes;
+        count = count + 1;
     }
     segment.mean_backlog_bytes = sum / count.max(1);
     segment
@@ -111,10 +114,8 @@ impl Placer {
     ) -> Group {
         let eligible = drives.eligible();
         let width = drives.width_on(eligible.iter().copied());
-        let (open, own) = (
-            segments.open_per_drive(Lane::is_log),
-            segments.open_per_drive(|other| other == lane),
-        );
+        let open = segments.open_per_drive(Lane::is_log);
+        let own = segments.open_per_drive(|other| other == lane);
         let is_ready =
             |drive: &&Drive| has_slot(drive, lane, &open) && drive.free().listed().next().is_some();
         let ready: Vec<_> = eligible.iter().copied().filter(is_ready).collect();

@@ -83,7 +83,8 @@ fn drives_for<'a>(
     lane: Lane,
     space: &Space,
 ) -> Result<Vec<&'a Drive>, NotOpened> {
-    let (mut usable, mut fewest) = (drives.eligible(), drives.config().min_write_shards);
+    let mut usable = drives.eligible();
+    let mut fewest = drives.config().min_write_shards;
     if lane == Lane::Deletes {
         usable = without_doubtful(drives, usable, |drive| {
             drive.errors_within(FLAKY_WINDOW) >= 2
@@ -209,10 +210,9 @@ impl Placer {
             Kind::Moved
         };
         let writer = self.create_segment(drives, segments, &zones, kind, lane.lifetime());
-        let (id, shards_min) = (
-            writer.id(),
-            drives.config().min_write_shards - (drives.config().k - writer.header.data_shards),
-        );
+        let id = writer.id();
+        let shards_min =
+            drives.config().min_write_shards - (drives.config().k - writer.header.data_shards);
         let mut segment = OpenSegment::new(lane, writer, shards_min, space.coming_reserve);
         segment.turn = group.map_or(0, |group| group.turns.saturating_add(1));
         segments.add_open(segment);
@@ -256,8 +256,11 @@ impl Placer {
         candidates: &[Candidate],
         ask_allocator: bool,
     ) -> Vec<ZoneAddress> {
-        let (mut request, count) = (ZoneRequest::default(), width_among(drives, candidates));
-        (request.count, request.candidates, request.seed) = (count, candidates, self.rng.random());
+        let mut request = ZoneRequest::default();
+        let count = width_among(drives, candidates);
+        request.count = count;
+        request.candidates = candidates;
+        request.seed = self.rng.random();
         request.domain_members_max = drives.domain_members_max();
         if ask_allocator {
             let zones = self.allocator.choose_zones(&request);

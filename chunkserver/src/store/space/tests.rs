@@ -46,7 +46,9 @@ async fn pool(drives: DriveId) -> Pool {
     let settings = StoreOptions::new().seed(1).settings;
     let config = Arc::new(PoolConfig::new(1, 3, 2, drives as usize, settings).unwrap());
     let queues = QueueContext::new(config.settings.commit_interval, 0.2, false);
-    let (rack, tasks, mut all) = (SimRack::new(1), TaskSet::new(), Vec::new());
+    let rack = SimRack::new(1);
+    let tasks = TaskSet::new();
+    let mut all = Vec::new();
     for id in 0..drives {
         rack.add(id.to_string(), SimSpec::new(ZONES + 2, ZONE_BYTES));
         let found = probe(

@@ -26,7 +26,9 @@ pub fn encode(
     parts: Vec<Bytes>,
     known_crcs: &[u32],
 ) -> Vec<Vec<Bytes>> {
-    let (k, width, shard_bytes) = (header.data_shards, header.members.len(), header.shard_bytes);
+    let k = header.data_shards;
+    let width = header.members.len();
+    let shard_bytes = header.shard_bytes;
     let data = AlignedBuf::join(padded(parts, &header), k * shard_bytes);
     let mut parity = AlignedBuf::new((width - k) * shard_bytes);
     let blocks = header.blocks_per_shard();
@@ -64,7 +66,8 @@ pub fn encode(
         .enumerate()
         .for_each(|(member, block)| header.encode(member, block));
 
-    let (parity, headers) = (parity.freeze(), headers.freeze());
+    let parity = parity.freeze();
+    let headers = headers.freeze();
     let nth =
         |bytes: &Bytes, index: usize, size: usize| bytes.slice(index * size..(index + 1) * size);
     let members = (0..width).map(|member| {

@@ -21,7 +21,8 @@ fn refused(path: &str, cause: &str) -> Error {
 }
 
 fn check_spare(drives: &Drives, path: &str, spare: &DriveRecord) -> Result<()> {
-    let (own, pool) = (spare.zone_bytes, drives.zone_bytes());
+    let own = spare.zone_bytes;
+    let pool = drives.zone_bytes();
     if drives.count() >= DRIVES_MAX {
         Err(invalid(format!(
             "the pool has {DRIVES_MAX} drives, which is the limit"
@@ -111,7 +112,8 @@ fn plan_addition(
     replaced: Option<DriveId>,
     on_loss: OnLoss,
 ) -> Result<DriveRecord> {
-    let (drives, mut spare) = (engine.drives(), spare.clone());
+    let drives = engine.drives();
+    let mut spare = spare.clone();
     check_spare(drives, path, &spare)?;
     if let Some(old) = replaced.and_then(|id| drives.get(id)) {
         if spare.domain.is_empty() {
@@ -184,13 +186,15 @@ async fn add(
         Some(id) => role_when_replaced(shared, id, on_loss).await?,
         None => DriveRole::Draining,
     };
-    let (mut found, is_listed) = (Some(found), is_listed(shared, path));
+    let mut found = Some(found);
+    let is_listed = is_listed(shared, path);
     let join = |engine: &mut Engine| {
         let spare = match plan_addition(engine, path, &spare, replaced, on_loss) {
             Ok(spare) => spare,
             Err(error) => return Some(Err(error)),
         };
-        let (drives, checkpoints) = (engine.drives(), engine.checkpoints());
+        let drives = engine.drives();
+        let checkpoints = engine.checkpoints();
         if !drives.has_table(checkpoints.drive_table()) {
             // The table changes by one drive at a time.
             if !checkpoints.is_pending() {

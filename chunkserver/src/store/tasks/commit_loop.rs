@@ -26,7 +26,8 @@ pub async fn run(shared: Arc<Shared>, worker: Worker) {
         .commit_interval
         .clamp(Duration::from_millis(10), Duration::from_secs(1));
     let mut next_tick = None;
-    let (mut busy_ticks, mut last_seen) = (0, EntryNumber::default());
+    let mut busy_ticks = 0;
+    let mut last_seen = EntryNumber::default();
     loop {
         let round = worker.begin();
         let is_tick = next_tick.take_if(|&mut at| at <= Instant::now()).is_some();

@@ -114,7 +114,8 @@ async fn copy(
         number: 0,
         lifetime: Lifetime::Medium,
     };
-    let (mut run, mut copied) = (WriteRun::for_move(id, 0, lane), Vec::<Range<u64>>::new());
+    let mut run = WriteRun::for_move(id, 0, lane);
+    let mut copied = Vec::<Range<u64>>::new();
     let mut end = window.start;
     while let Some(piece) = download.try_next().await.ok()? {
         let at = end;

@@ -67,11 +67,9 @@ fn begin_pass(shared: &Arc<Shared>) -> RangeInclusive<SegmentId> {
         let newest = engine.segments().last_id();
         let position = &mut engine.reports_mut().scrub;
         if position.last.is_none() {
-            (
-                position.next,
-                position.began_micros,
-                position.stepped_micros,
-            ) = (SegmentId::default(), now, now);
+            position.next = SegmentId::default();
+            position.began_micros = now;
+            position.stepped_micros = now;
         }
         // If the clock has been set back, the pass keeps the time that it has used up.
         let set_back = position.stepped_micros.saturating_sub(now);
@@ -84,13 +82,16 @@ fn begin_pass(shared: &Arc<Shared>) -> RangeInclusive<SegmentId> {
 fn end_pass(engine: &mut Engine) {
     let now = engine.config().now_micros();
     let position = &mut engine.reports_mut().scrub;
-    (position.last, position.ended_micros) = (None, Some(now));
+    position.last = None;
+    position.ended_micros = Some(now);
     engine.want_checkpoint();
 }
 
 /// How many segments there are in a range, and what their members hold.
 async fn measure(shared: &Shared, range: &RangeInclusive<SegmentId>) -> (u64, u64) {
-    let (mut first, mut count, mut bytes) = (*range.start(), 0, 0);
+    let mut first = *range.start();
+    let mut count = 0;
+    let mut bytes = 0;
     loop {
         let end = shared.look(|engine| {
             let segments = engine.segments().iter_from(first);
@@ -150,7 +151,8 @@ async fn verify_range<Turn: Future<Output = ()>>(
     while let Some((id, verified)) = results.next().await {
         shared.step(|engine| {
             let position = &mut engine.reports_mut().scrub;
-            (position.next, position.stepped_micros) = (id.next(), config.now_micros());
+            position.next = id.next();
+            position.stepped_micros = config.now_micros();
             // Checkpoints save the pass's progress, so reading brings the next one nearer too.
             engine.count_towards_checkpoint(verified.checked_bytes / 16);
             if saved.elapsed() >= save_period {
@@ -266,7 +268,8 @@ async fn demanded_pass(shared: &Arc<Shared>, worker: &Worker) {
     shared.step(|engine| {
         end_pass(engine);
         let reports = engine.reports_mut();
-        (reports.scrubbed, reports.last_scrub) = (None, Arc::new(report));
+        reports.scrubbed = None;
+        reports.last_scrub = Arc::new(report);
         reports.scrub.demanded = false;
         reports.scrubs_ended += 1;
     });

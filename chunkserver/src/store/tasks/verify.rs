@@ -68,9 +68,12 @@ pub async fn verify_segment(shared: &Arc<Shared>, id: SegmentId) -> Verified {
     };
     let mut damage: Vec<Damage> = (0..sources.width()).map(sound).collect();
     let mut walker = Walker::all(config, sources, 0..length, Class::Background);
-    let (mut checked_bytes, mut in_gap, mut holes) = (0, false, Vec::new());
+    let mut checked_bytes = 0;
+    let mut in_gap = false;
+    let mut holes = Vec::new();
     while let Some(stripe) = walker.next().await {
-        let (is_decodable, offset) = (stripe.is_decodable(), stripe.range.start);
+        let is_decodable = stripe.is_decodable();
+        let offset = stripe.range.start;
         is_suspect |= !is_decodable;
         // With m drives missing `status` claims nothing, and their return may make every stripe whole.
         let missing = stripe

@@ -123,7 +123,9 @@ impl<'a> Commit<'a> {
     }
 
     async fn run(mut self, stager: &mut Stager) -> Result<Committed> {
-        let (shared, id, mut readings) = (stager.shared.clone(), stager.id, 0);
+        let shared = stager.shared.clone();
+        let id = stager.id;
+        let mut readings = 0;
         let _turn = match self.cut_key() {
             Some(key) => Some(shared.edit_turn(key).lock_owned().await),
             None => None,
@@ -224,10 +226,8 @@ impl<'a> Commit<'a> {
             .journal()
             .transaction(number)
             .expect("it is pending until a later step");
-        let (chunks, dispatched) = (
-            describe(&transaction.entries),
-            transaction.dispatched.clone(),
-        );
+        let chunks = describe(&transaction.entries);
+        let dispatched = transaction.dispatched.clone();
         let durable = (!buffered).then(|| engine.durable(number));
         engine.offer_gathered_stripes(false);
         Ok(Step::Done(Committed {

@@ -34,7 +34,8 @@ pub async fn delete_some(
     after: Option<&str>,
 ) -> Result<Deletion> {
     let work = async {
-        let (mut deletion, mut waits) = (Deletion::default(), Vec::new());
+        let mut deletion = Deletion::default();
+        let mut waits = Vec::new();
         deletion.next = after.map(Into::into);
         for _ in 0..STEP_TRANSACTIONS {
             let rest = range.clone().after(deletion.next.as_deref());
@@ -90,7 +91,8 @@ async fn remove(
     let attempt = |has_log: bool| {
         shared.quiet_step(|engine| {
             let keys = choose(engine)?;
-            let (count, last_key) = (keys.len() as u64, keys.last().cloned());
+            let count = keys.len() as u64;
+            let last_key = keys.last().cloned();
             let mut entries: Vec<_> = keys
                 .into_iter()
                 .map(Change::Delete)

@@ -300,7 +300,8 @@ impl Builder<'_> {
 
     /// Lays the copies in the region at `start` over a chunk, and asks for more if it needs them.
     fn coalesce(&mut self, assembly: &mut Assembly, limits: ExtentLimits, start: u64) {
-        let (chunk, region) = (&mut assembly.chunk, start..start + REGION_BYTES);
+        let chunk = &mut assembly.chunk;
+        let region = start..start + REGION_BYTES;
         let (versions, last_count) = self.groundwork.copied.entry(start).or_default();
         if *versions != assembly.versions {
             self.groundwork.discards +=
@@ -308,7 +309,8 @@ impl Builder<'_> {
             self.run
                 .extents
                 .retain(|extent| !region.contains(&extent.at));
-            (*versions, *last_count) = (assembly.versions.clone(), usize::MAX);
+            *versions = assembly.versions.clone();
+            *last_count = usize::MAX;
         }
         for copy in self
             .run

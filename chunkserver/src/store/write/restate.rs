@@ -32,7 +32,8 @@ fn commit(engine: &mut Engine, key: &str) -> Result<(), Blocked> {
     let Some(mut chunk) = engine.index().get(key).filter(|chunk| !chunk.lost) else {
         return Ok(());
     };
-    (chunk.grown_from, chunk.noted_in) = (None, None);
+    chunk.grown_from = None;
+    chunk.noted_in = None;
     (chunk.extents.iter_mut()).for_each(|extent| extent.noted_in = None);
     // Nothing would make room for a write that waits, and the cleaner needs its reserve.
     let no_room = || Error::new(ErrorKind::PoolFull, "the pool has no free segment").into();

@@ -34,10 +34,8 @@ pub struct Stager {
 
 impl Stager {
     pub fn new(shared: &Arc<Shared>, lifetime: Lifetime) -> Self {
-        let (id, staging) = (
-            UploadId(shared.memory.ticket()),
-            Arc::new(Mutex::new(Staging::new())),
-        );
+        let id = UploadId(shared.memory.ticket());
+        let staging = Arc::new(Mutex::new(Staging::new()));
         let data_shards = shared.quiet_step(|engine| {
             engine.add_upload(id, lifetime, staging.clone());
             engine.drives().data_shards()

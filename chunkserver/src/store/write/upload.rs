@@ -74,10 +74,8 @@ impl Upload {
 
     async fn take(&mut self, data: Bytes) -> Result<()> {
         self.begin_call()?;
-        let (start, length) = (
-            self.draft.position.offset(),
-            self.draft.length + data.len() as u64,
-        );
+        let start = self.draft.position.offset();
+        let length = self.draft.length + data.len() as u64;
         limits::check_length(start + length)?;
         if length > self.admitted_length {
             self.admit(length, true).await?;
@@ -129,8 +127,10 @@ impl Upload {
     async fn complete(&mut self) -> Result<Receipt> {
         self.begin_call()?;
         self.coalesce_own().await?;
-        let (started, buffered) = (Instant::now(), self.draft.is_buffered());
-        let (stager, draft) = (&mut self.stager, &self.draft);
+        let started = Instant::now();
+        let buffered = self.draft.is_buffered();
+        let stager = &mut self.stager;
+        let draft = &self.draft;
         stager.cut();
         stager.pace().await;
         let Committed {
@@ -144,7 +144,8 @@ impl Upload {
         let dispatched = dispatched
             .and_then(|time| time.get().copied())
             .filter(|_| !buffered);
-        let (now, dispatched) = (Instant::now(), dispatched.unwrap_or_else(Instant::now));
+        let now = Instant::now();
+        let dispatched = dispatched.unwrap_or_else(Instant::now);
         stager.times.queue += dispatched - started;
         stager.times.device += now - dispatched;
         stager.times.add_to(&stager.shared.write_times);
@@ -175,7 +176,8 @@ impl Upload {
     /// Checks the conditions and that `length` bytes would fit. Capacity is set aside only for
     /// bytes that have arrived, so that a client cannot hold it by declaring a length.
     async fn admit(&self, length: u64, have_arrived: bool) -> Result<()> {
-        let (Stager { shared, id, .. }, draft) = (&self.stager, &self.draft);
+        let Stager { shared, id, .. } = &self.stager;
+        let draft = &self.draft;
         let attempt = |engine: &mut Engine| -> Result<(), Blocked> {
             let plan =
                 |old: Option<&Chunk>| Ok(draft.successor(draft.with_length(length).plan(old)?));
@@ -203,7 +205,8 @@ impl Upload {
 
     /// Keeps the extents that flush hints and spills leave within the limit.
     async fn coalesce_own(&mut self) -> Result<()> {
-        let (stager, start) = (&mut self.stager, self.draft.position.offset());
+        let stager = &mut self.stager;
+        let start = self.draft.position.offset();
         match own_crowded_range(&stager.shared, stager.id, &self.draft.key, start) {
             Some((download, range)) => stager.rewrite(download, range).await,
             None => Ok(()),

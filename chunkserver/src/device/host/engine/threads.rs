@@ -109,7 +109,8 @@ mod tests {
 
     #[tokio::test]
     async fn a_hung_drive_holds_up_neither_other_drives_nor_its_own_closing() {
-        let (hung, healthy) = (Workers::new().unwrap(), Workers::new().unwrap());
+        let hung = Workers::new().unwrap();
+        let healthy = Workers::new().unwrap();
         let hang = |_| {
             let (release, released) = mpsc::channel::<()>();
             assert!(hung.run(move || released.recv()).now_or_never().is_none());

@@ -113,7 +113,8 @@ impl Request<'_> {
         let Self { ring, file, medium } = self;
         let buffer = AlignedBuf::new(length);
         let read = async move || {
-            let (_locked, file) = (medium, File::from_std(file));
+            let _locked = medium;
+            let file = File::from_std(file);
             let (result, buffer) = file.read_exact_at(buffer.slice_full(), position).await;
             result.map(|()| buffer.into_inner())
         };

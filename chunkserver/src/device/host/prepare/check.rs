@@ -25,7 +25,8 @@ pub(super) fn named_once(paths: &[PathBuf]) -> Result<()> {
     for path in paths {
         let identity = Identity::of(path).map_err(|error| Refusal::from(error).of(path))?;
         if let Some(first) = seen.insert(identity, path) {
-            let (first, second) = (first.display(), path.display());
+            let first = first.display();
+            let second = path.display();
             let message = format!(
                 "the same drive is named twice, as {first} and as {second}; name each drive once"
             );
@@ -159,7 +160,8 @@ fn plan_zoned(medium: Medium, kernel: &Kernel, force: bool) -> Result<Plan, Refu
         )));
     }
     check_empty(zones.iter().copied(), force)?;
-    let (mut wipe, mut next) = (Vec::new(), 0);
+    let mut wipe = Vec::new();
+    let mut next = 0;
     for run in zones.chunk_by(|a, b| a.state == b.state) {
         let first = next;
         next += run.len() as u32;

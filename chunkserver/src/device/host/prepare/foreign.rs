@@ -18,7 +18,8 @@ const SAMPLE_BYTES: u64 = 64 << 10;
 
 /// The first and the last few MiB of an area, in whole blocks.
 pub(super) fn ends(area: &Range<u64>) -> [Range<u64>; 2] {
-    let (start, end) = (area.start, area.end - area.end % BLOCK);
+    let start = area.start;
+    let end = area.end - area.end % BLOCK;
     let head_end = end.min(start + END_BYTES);
     let tail_start = end.saturating_sub(END_BYTES).max(head_end);
     [start..head_end, tail_start..end]

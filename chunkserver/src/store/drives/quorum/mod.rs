@@ -17,7 +17,8 @@ pub fn quorum_margin<'a>(
     m: usize,
     test: impl Fn(&DriveRecord) -> bool,
 ) -> isize {
-    let (mut voters, mut votes) = (0, 0);
+    let mut voters = 0;
+    let mut votes = 0;
     for record in table.into_iter().filter(|record| record.is_voter()) {
         voters += 1;
         votes += isize::from(test(record));

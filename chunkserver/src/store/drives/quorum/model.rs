@@ -181,7 +181,8 @@ fn search(rules: Rules) -> Option<usize> {
         promised: 0,
         checkpoints: 0,
     };
-    let (mut seen, mut waiting) = (HashSet::from([start]), vec![start]);
+    let mut seen = HashSet::from([start]);
+    let mut waiting = vec![start];
     while let Some(state) = waiting.pop() {
         let mut next = Vec::new();
         if let Some(store) = state.store {

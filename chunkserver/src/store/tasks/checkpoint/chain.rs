@@ -67,7 +67,9 @@ impl Chain {
 
     /// Drops what has not been committed. The next bytes go to a new segment.
     pub fn close(&mut self) {
-        (self.written, self.unwritten, self.writes) = Default::default();
+        self.written = Default::default();
+        self.unwritten = Default::default();
+        self.writes = Default::default();
     }
 
     /// Closes the last segment if one of its members has failed, has turned slow, or is to be moved.
@@ -114,7 +116,8 @@ impl Chain {
         try_join_all(syncs.collect::<Vec<_>>())
             .await
             .map_err(|_| Failure::Drives)?;
-        (self.unwritten, self.writes) = Default::default();
+        self.unwritten = Default::default();
+        self.writes = Default::default();
         for Written { writer, length, .. } in &self.written {
             self.shared
                 .quiet_step(|engine| engine.extend_segment(writer.id(), *length));
@@ -163,10 +166,8 @@ impl Chain {
             self.open_segment()?;
         }
         let last = self.written.last_mut().expect("just opened");
-        let (k, payload_bytes) = (
-            last.writer.header.data_shards,
-            self.unwritten.len().min(room(last)),
-        );
+        let k = last.writer.header.data_shards;
+        let payload_bytes = self.unwritten.len().min(room(last));
         let header = Header {
             offset: last.length,
             shard_bytes: payload_bytes.div_ceil(k).next_multiple_of(BLOCK_BYTES),

@@ -141,14 +141,13 @@ impl Checkpointer {
         self.chain.close_if_unfit();
         if self.merge.is_none() && self.shared.look(|engine| self.merge_is_due(engine)) {
             self.chain.close();
-            let (old_segments, cursor) = (self.chain.segments().len(), BaseCursor::start());
-            (self.merge, self.increment_bytes) = (
-                Some(Merge {
-                    old_segments,
-                    cursor,
-                }),
-                0,
-            );
+            let old_segments = self.chain.segments().len();
+            let cursor = BaseCursor::start();
+            self.merge = Some(Merge {
+                old_segments,
+                cursor,
+            });
+            self.increment_bytes = 0;
         }
         self.write_slice().await?;
         if self.shared.look(|engine| engine.checkpoints().is_pending()) {
@@ -170,7 +169,9 @@ impl Checkpointer {
     fn start_over(&mut self) {
         self.chain.drop_first(self.chain.segments().len());
         self.close_chain();
-        (self.merge, self.unsaved_chunks, self.unsaved_segments) = Default::default();
+        self.merge = None;
+        self.unsaved_chunks = Default::default();
+        self.unsaved_segments = Default::default();
         self.shared.step(Engine::want_checkpoint);
     }
 
@@ -256,7 +257,8 @@ impl Checkpointer {
             - stored_before;
         self.last_increment_bytes = bytes.len();
         drop(bytes);
-        (self.unsaved_chunks, self.unsaved_segments) = Default::default();
+        self.unsaved_chunks = Default::default();
+        self.unsaved_segments = Default::default();
         match self.merge.take_if(|merge| merge.cursor == BaseCursor::End) {
             Some(merge) => {
                 self.chain.drop_first(merge.old_segments);
@@ -335,7 +337,8 @@ impl Checkpointer {
         }
         self.shared
             .step(|engine| engine.checkpoint_is_durable(increment, &segments));
-        (self.published, self.failures) = (segments, 0);
+        self.published = segments;
+        self.failures = 0;
     }
 
     async fn await_quorum(&self) {

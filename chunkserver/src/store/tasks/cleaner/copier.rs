@@ -236,7 +236,8 @@ impl<'a> Copier<'a> {
         mut step: impl FnMut(&mut Engine) -> Result<(), Blocked>,
         bytes: usize,
     ) -> Result<(), Stopped> {
-        let (shared, victim) = (self.shared, current.victim);
+        let shared = self.shared;
+        let victim = current.victim;
         drop(
             shared
                 .memory

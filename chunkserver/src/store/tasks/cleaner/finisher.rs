@@ -35,7 +35,9 @@ pub async fn finish(
     mut conclude: impl FnMut(&mut Engine, Outcome),
 ) {
     // Of the present victim. Once one of its moves has failed, the later ones would free nothing.
-    let (mut has_failed, mut is_whole, mut outputs) = (false, true, Vec::new());
+    let mut has_failed = false;
+    let mut is_whole = true;
+    let mut outputs = Vec::new();
     while let Some(Copied {
         victim,
         id,
@@ -59,10 +61,8 @@ pub async fn finish(
             outputs.extend(written);
             if is_last {
                 engine.remove_victim(victim);
-                let (is_whole, outputs) = (
-                    std::mem::replace(&mut is_whole, true),
-                    std::mem::take(&mut outputs),
-                );
+                let is_whole = std::mem::replace(&mut is_whole, true);
+                let outputs = std::mem::take(&mut outputs);
                 conclude(
                     engine,
                     Outcome {

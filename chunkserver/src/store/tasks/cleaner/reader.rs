@@ -138,7 +138,9 @@ impl<'a> Reader<'a> {
         is_stopped: impl Fn() -> bool,
     ) {
         self.send(Order::Begin(victim));
-        let (mut after, mut noted_bytes, mut copied_bytes) = (None, 0, 0);
+        let mut after = None;
+        let mut noted_bytes = 0;
+        let mut copied_bytes = 0;
         // A rescue copies shared bytes once for each chunk, which can fill many segments.
         let segment_bytes = self.shared.look(|engine| engine.capacity().segment_bytes());
         while let ids = self.list(victim, &mut after, &wanted).await
@@ -158,7 +160,8 @@ impl<'a> Reader<'a> {
                     if noted_bytes >= self.bookkeeping_bytes || copied_bytes > segment_bytes {
                         self.send_window(victim).await;
                         self.send(Order::Apply);
-                        (noted_bytes, copied_bytes) = (0, 0);
+                        noted_bytes = 0;
+                        copied_bytes = 0;
                     }
                     let own = chunk
                         .extents
@@ -182,7 +185,8 @@ impl<'a> Reader<'a> {
         after: &mut Option<ChunkId>,
         wanted: &impl Fn(&Engine, &Chunk) -> bool,
     ) -> Vec<ChunkId> {
-        let (k, mut places) = (self.shared.config.k, Vec::new());
+        let k = self.shared.config.k;
+        let mut places = Vec::new();
         let place = |chunk: &Chunk| {
             let first = chunk
                 .extents
@@ -258,7 +262,8 @@ impl<'a> Reader<'a> {
         if self.steps.is_empty() {
             return;
         }
-        let (shared, bytes) = (self.shared, std::mem::take(&mut self.bytes));
+        let shared = self.shared;
+        let bytes = std::mem::take(&mut self.bytes);
         let share = self
             .ahead
             .clone()
@@ -284,7 +289,8 @@ impl<'a> Reader<'a> {
                         .spawn(read_stripe(shared, &sources, stripe, loads.as_deref()));
                 (offset, (start, AbortOnDropHandle::new(read)))
             });
-        let (reads, steps) = (reads.collect(), std::mem::take(&mut self.steps));
+        let reads = reads.collect();
+        let steps = std::mem::take(&mut self.steps);
         self.send(Order::Window(Box::new(Window {
             sources,
             steps,

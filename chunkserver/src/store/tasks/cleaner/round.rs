@@ -123,7 +123,8 @@ pub async fn run_round(
 }
 
 async fn run_lane(shared: &Arc<Shared>, round: &Mutex<Round<'_>>, lane: usize, lanes: usize) {
-    let ((to_copier, orders), (to_finisher, moves)) = (mpsc::unbounded_channel(), mpsc::channel(2));
+    let (to_copier, orders) = mpsc::unbounded_channel();
+    let (to_finisher, moves) = mpsc::channel(2);
     let goal = round.lock().goal;
     let read = async {
         let mut reader = Reader::new(shared, lanes, to_copier);

@@ -78,7 +78,8 @@ async fn erase(shared: &Shared, departure: &Departure) -> Result<(), String> {
 /// Opens the drive at its last path, or else under any name that the store does not have open.
 async fn find(shared: &Shared, departure: &Departure) -> Option<Found> {
     let _turn = shared.drive_changes.lock().await;
-    let (source, io_timeout) = (&*shared.source, shared.config.settings.io_timeout);
+    let source = &*shared.source;
+    let io_timeout = shared.config.settings.io_timeout;
     let open = shared.look(|engine| engine.drives().queues());
     let is_closed = |name: &String| open.iter().all(|queue| queue.name() != name);
     let is_departed = |found: &Found| {

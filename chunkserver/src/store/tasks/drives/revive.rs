@@ -20,7 +20,8 @@ use crate::store::shared::Shared;
 const REST: Duration = Duration::from_secs(5);
 
 pub async fn revive_broken(shared: Arc<Shared>, worker: Worker) {
-    let (mut reviving, mut revivals) = (BTreeSet::new(), FuturesUnordered::new());
+    let mut reviving = BTreeSet::new();
+    let mut revivals = FuturesUnordered::new();
     loop {
         let next = |engine: &mut Engine| {
             let mut broken = engine

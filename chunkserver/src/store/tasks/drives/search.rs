@@ -75,7 +75,8 @@ async fn search_beyond(shared: &Arc<Shared>, sightings: &mut Sightings) {
     if sought.is_empty() {
         return;
     }
-    let (source, mut names) = (&*shared.source, shared.source.names());
+    let source = &*shared.source;
+    let mut names = shared.source.names();
     names.retain(|name| open.iter().all(|queue| queue.name() != name));
     sightings.retain(|name, sighting| {
         names.contains(name)

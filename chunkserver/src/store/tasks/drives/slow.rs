@@ -126,7 +126,8 @@ impl SpeedWatch {
     /// Judges the window that has just ended. Returns true if so many drives are silent that the
     /// others should show whether they answer.
     pub fn judge_window(&mut self, engine: &mut Engine) -> bool {
-        let (drives, config) = (engine.drives(), engine.config());
+        let drives = engine.drives();
+        let config = engine.config();
         self.0.retain(|&id, _| drives.get(id).is_some());
         let samples: Vec<Sample> = drives
             .iter()
@@ -189,7 +190,8 @@ impl SpeedWatch {
             .values()
             .filter(|history| history.slow_until.is_some())
             .count();
-        let (config, slow_until) = (engine.config(), &mut self.history(id).slow_until);
+        let config = engine.config();
+        let slow_until = &mut self.history(id).slow_until;
         let was_slow = slow_until.is_some();
         if !config.settings.avoid_slow_drives || (!was_slow && slow_count >= config.m) {
             return;

@@ -32,8 +32,10 @@ fn ping(shared: &Shared, mut test: impl FnMut(&Drive) -> bool) {
 
 pub async fn watch(shared: Arc<Shared>, worker: Worker) {
     shared.step(Engine::give_up_hopeless_drive);
-    let (mut speeds, mut requests) = (SpeedWatch::default(), 0);
-    let (mut flushes, mut heartbeat) = (BTreeMap::new(), Instant::now() + HEARTBEAT);
+    let mut speeds = SpeedWatch::default();
+    let mut requests = 0;
+    let mut flushes = BTreeMap::new();
+    let mut heartbeat = Instant::now() + HEARTBEAT;
     let is_idle = |drive: &Drive| !drive.is_slow() && is_unoccupied(drive);
     loop {
         if shared.look(|engine| engine.drives().iter().all(is_idle)) {

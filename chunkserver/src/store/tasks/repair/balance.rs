@@ -53,10 +53,8 @@ fn uneven_drives<'a>(
     let unused = |drive: &Drive| drive.zones().saturating_sub(drive.members().count());
     let free_share = |drive: &Drive| unused(drive) as f64 / drive.zones().max(1) as f64;
     let by_share = |a: &&Drive, b: &&Drive| free_share(a).total_cmp(&free_share(b));
-    let (from, to) = (
-        drives.iter().copied().min_by(by_share)?,
-        drives.iter().copied().max_by(by_share)?,
-    );
+    let from = drives.iter().copied().min_by(by_share)?;
+    let to = drives.iter().copied().max_by(by_share)?;
     let is_short = space.free <= space.client_floor() + space.cleaner_reserve;
     // With no room to work in, the cleaner needs every zone that can be evened out.
     let is_stuck = engine.reports().cleaner.is_stuck();

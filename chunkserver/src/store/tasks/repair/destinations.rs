@@ -60,15 +60,15 @@ impl Destinations {
         members: &[usize],
     ) -> Result<Vec<(usize, DriveId)>, NoDestination> {
         let length = segment.length();
-        let (mut places, mut chosen) = (segment.layout().drives(), Vec::new());
-        let (mut is_held_up, mut for_limit) = (false, false);
+        let mut places = segment.layout().drives();
+        let mut chosen = Vec::new();
+        let mut is_held_up = false;
+        let mut for_limit = false;
         for &member in members {
             // A member keeps its old drive until its own rebuild has succeeded.
             let taken: Vec<_> = segment.layout().drives();
-            let (as_planned, as_it_is) = (
-                drives.fit_for(&places, member, length),
-                drives.fit_for(&taken, member, length),
-            );
+            let as_planned = drives.fit_for(&places, member, length);
+            let as_it_is = drives.fit_for(&taken, member, length);
             let fit = |drive: &Drive| match as_it_is(drive) {
                 Fit::Impossible => Fit::Impossible,
                 _ => as_planned(drive),

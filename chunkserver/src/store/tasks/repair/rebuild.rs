@@ -166,12 +166,12 @@ pub async fn rebuild(
         class,
         targets.iter().map(|&(member, ..)| member).collect(),
     );
-    let (layout, burst_bytes) = (
-        walker.sources.layout.clone(),
-        Walker::burst_bytes(&shared.config),
-    );
-    let (mut writes, mut paced_until) = (VecDeque::new(), None);
-    let (mut damaged, mut holes) = (Vec::new(), Vec::new());
+    let layout = walker.sources.layout.clone();
+    let burst_bytes = Walker::burst_bytes(&shared.config);
+    let mut writes = VecDeque::new();
+    let mut paced_until = None;
+    let mut damaged = Vec::new();
+    let mut holes = Vec::new();
     while let Some(mut stripe) = walker.next().await {
         let offset = stripe.range.start;
         for (member, _, writer) in &targets {

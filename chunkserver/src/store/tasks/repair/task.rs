@@ -61,10 +61,8 @@ struct Repair {
 pub async fn run(shared: Arc<Shared>, worker: Worker) {
     let config = &shared.config;
     let job_bytes = Walker::burst_bytes(config) * (3 * config.k as u64 / 2 + 2);
-    let (mut repair, mut events) = (
-        Repair::default(),
-        FuturesUnordered::<BoxFuture<'_, Option<Event>>>::new(),
-    );
+    let mut repair = Repair::default();
+    let mut events = FuturesUnordered::<BoxFuture<'_, Option<Event>>>::new();
     loop {
         let next = |engine: &mut Engine| {
             let quarters = if engine.reports().clients_active {
@@ -168,8 +166,11 @@ impl Repair {
         if !needs.has_queue() && !needs.has_parked() {
             return None;
         }
-        let (destinations, held) = (self.destinations(engine), engine.held_segments());
-        let (mut held_up, mut examined, mut next) = (Vec::new(), 0, None);
+        let destinations = self.destinations(engine);
+        let held = engine.held_segments();
+        let mut held_up = Vec::new();
+        let mut examined = 0;
+        let mut next = None;
         while next.is_none()
             && held_up.len() < HELD_UP_MAX
             && let Some(urgency) = engine.next_needy(&destinations.room)
@@ -298,7 +299,8 @@ impl Repair {
     /// Points the segment at the members that were rebuilt. Returns whether it should rest.
     fn end_job(&mut self, engine: &mut Engine, id: SegmentId, rebuilt: &Rebuilt) -> bool {
         let length = engine.segments().get(id).map(Segment::length);
-        let (members, failures) = (rebuilt.members(), self.failures.remove(&id).unwrap_or(0));
+        let members = rebuilt.members();
+        let failures = self.failures.remove(&id).unwrap_or(0);
         if length.is_some() && members.is_empty() {
             self.failures.insert(id, failures + 1);
         }
