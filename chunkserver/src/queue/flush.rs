@@ -10,7 +10,7 @@ use super::{Class, Condition};
 
 /// A busy drive is flushed no more often than this many times a flush's own duration.
 const SPACING: u32 = 60;
-/// The same in a wide pool. Entries become durable in order, so the writers who would refill one
+/// `SPACING` for a wide pool. Entries become durable in order, so the writers who would refill one
 /// segment's drives wait for the flushes of all the others.
 const WIDE_SPACING: u32 = 20;
 /// A drive with less than this waiting is keeping up, so spacing its flushes would gain nothing.

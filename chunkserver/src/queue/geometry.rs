@@ -22,7 +22,7 @@ pub(crate) struct Geometry {
     pub usable: RoaringBitmap,
     /// Zones that can never be written again.
     pub bad: RoaringBitmap,
-    /// Those of them that cannot be read either.
+    /// The bad zones that cannot even be read.
     pub offline: RoaringBitmap,
     /// Sequential zones that are not empty.
     pub written: RoaringBitmap,

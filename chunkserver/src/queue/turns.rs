@@ -6,7 +6,7 @@ use super::Class;
 
 /// How long one kind of work keeps a drive that another kind wants, so that both run sequentially.
 const SLICE_SECONDS: f64 = 0.05;
-/// The same between background reads and writes, which no client waits for.
+/// How long background reads, or background writes, keep a drive that the other kind wants.
 const BACKGROUND_RUN: Duration = Duration::from_millis(500);
 
 /// Shares time between a first and a second kind of work while both want it.

@@ -34,7 +34,7 @@ async fn the_status_shows_which_workers_are_busy_and_which_are_failing() {
         .unwrap();
     assert_eq!(store.status().await.unwrap().workers.len(), 12);
     store
-        .put("key", vec![7; 100_000].into(), PutOptions::new())
+        .put("key", vec![7; 100_000], PutOptions::new())
         .await
         .unwrap();
     sleep(Duration::from_secs(10)).await;

@@ -115,7 +115,7 @@ impl Drives {
         self.iter().filter(move |other| other.domain == domain)
     }
 
-    /// Whether a drive is missing together with all others of its domain. Such drives have lost power
+    /// Whether a drive is missing with all others of its domain. Such drives have lost power
     /// or a cable more likely than their data.
     pub fn is_domain_missing(&self, drive: &Drive) -> bool {
         let mut domain = self.domain_of(drive);

@@ -42,14 +42,14 @@ pub struct Drive {
     pub(super) members: Members,
     pub(super) writable: bool,
     pub(super) missing_since: Option<Instant>,
-    /// It has been missing for longer than `rebuild_grace`, and not with its whole domain.
+    /// The drive has been missing for longer than `rebuild_grace`, and not with its whole domain.
     pub(super) is_overdue: bool,
     /// The number of the newest root that it has flushed.
     held_root: Arc<AtomicU64>,
     /// The segments that it has last flushed stripes of, the latest first.
     pub(super) last_flushed: Vec<SegmentId>,
     pub(super) freshness: Freshness,
-    /// It has been found again, and is being prepared.
+    /// The drive has been found again, and is being prepared.
     pub(super) is_returning: bool,
     pub(super) slow: bool,
     /// The next root takes it out of the table.
@@ -69,7 +69,7 @@ pub(super) enum Freshness {
     Fresh,
     /// The drive is an old copy of itself. It gets no root, so it still looks stale after a crash.
     Stale,
-    /// It is an old copy, and this checkpoint records that all its members need rebuilding.
+    /// The drive is an old copy, and this checkpoint records that all its members need rebuilding.
     Recorded(CheckpointNumber),
 }
 
@@ -113,7 +113,7 @@ impl Drive {
         }
     }
 
-    /// The same drive, present and readable through `queue`.
+    /// Makes the drive present, and readable through `queue`.
     pub fn present(mut self, queue: Queue, label: Label) -> Self {
         self.missing_since = None;
         self.attach(queue, label);

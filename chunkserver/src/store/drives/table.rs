@@ -20,7 +20,7 @@ use crate::{DriveId, DriveState, Error, ErrorKind, Result};
 #[derive(Clone, Copy, Default)]
 pub(super) struct DomainLimit {
     pub is_on: bool,
-    /// It is to come on even if that costs capacity.
+    /// The limit is to come on even if that costs capacity.
     pub is_wanted: bool,
     /// Counts the changes of the limit and of the labels.
     pub generation: u64,
@@ -40,7 +40,7 @@ pub struct Drives {
     pub(super) unswept: BTreeSet<DriveId>,
     /// Drives that can be read again, and whose lost chunks are yet to be checked anew.
     pub(super) unreviewed: BTreeSet<DriveId>,
-    // These follow from the table.
+    // `refresh` works these out from the table.
     pub(super) has_labels: bool,
     pub(super) domain_count: usize,
     total_segments: u64,

@@ -214,7 +214,7 @@ impl Engine {
     }
 
     /// The next segment from `first` on, wrapping around, whose exposed chunks can be copied now.
-    /// That frees nothing, so it waits for room as a put does.
+    /// A rescue frees nothing, so it waits for room as a put does.
     pub fn segment_to_rescue(&self, first: SegmentId) -> Option<SegmentId> {
         let holes = self.segments.holes();
         let is_ready = !holes.is_empty() && self.reports.rescue == RescueActivity::Ready;

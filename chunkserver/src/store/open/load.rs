@@ -44,7 +44,7 @@ pub fn malformed() -> Error {
     Error::new(ErrorKind::DataLoss, message)
 }
 
-/// Puts the checkpoint's segment table in the pool, and returns its chunks to be made an index.
+/// Gives the engine the checkpoint's segments, and returns its chunks to be made an index.
 pub async fn load(shared: &Arc<Shared>, root: &Root) -> Result<(Head, IndexLoader)> {
     let chain = shared
         .step(|engine| add_chain(engine, root))
@@ -83,7 +83,7 @@ pub async fn load(shared: &Arc<Shared>, root: &Root) -> Result<(Head, IndexLoade
     Ok((head.ok_or_else(malformed)?, chunks))
 }
 
-/// Adds the checkpoint's own segments to the pool. `None` if one does not fit it.
+/// Adds the checkpoint's own segments to the table. `None` if one does not fit the pool.
 fn add_chain(engine: &mut Engine, root: &Root) -> Option<Vec<SegmentId>> {
     let segments = root.checkpoint.iter().map(|record| {
         let segment = Segment::from_record(record, engine.config())?;

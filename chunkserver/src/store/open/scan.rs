@@ -99,7 +99,7 @@ fn may_hide_segment(drives: &Drives, root: &Root, listed: &[Listed], searches: &
             >= root.log_width_min as usize
 }
 
-/// Adds the segments that were opened in listed zones since the checkpoint to the pool, and to
+/// Adds the segments that were opened in listed zones since the checkpoint to the table, and to
 /// the head's unsettled ones. Returns whether there may be another that cannot be found.
 pub async fn find_new_segments(shared: &Arc<Shared>, root: &Root, head: &mut Head) -> bool {
     let searches = join_all(

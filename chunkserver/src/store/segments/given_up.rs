@@ -1,7 +1,7 @@
 //! What the operator has given up is kept for as long as it is not in the way.
 //!
 //! A failed drive is read as a *last resort*, while the other drives cannot give some data. A
-//! segment that cannot be rebuilt without a failed drive that is missing is *set aside*: it keeps its
+//! segment that cannot be rebuilt without a missing failed drive is *set aside*: it keeps its
 //! members, and what can be read of it is copied out. A segment that no chunk refers to, after a
 //! recovery that could not read some logs, is a *leftover*: `salvage` can use it if drives return.
 

@@ -43,7 +43,7 @@ pub struct Segment {
     pub(super) need: Option<Need>,
     /// How many whole domains it can lose, in a pool with labels.
     pub(super) domain_margin: Option<u8>,
-    /// It is not rebuilt, because a drive that was given up holds what the others lack.
+    /// The segment is not rebuilt, because a drive that was given up holds what the others lack.
     pub(super) is_set_aside: bool,
 }
 

@@ -12,7 +12,7 @@ pub struct Need {
     pub margin: i8,
     /// How many members it would lack even with all drives present.
     pub damaged: u8,
-    /// It has more members in one domain than the limit allows.
+    /// The segment has more members in one domain than the limit allows.
     pub is_crowded: bool,
     /// What repair would write.
     pub bytes: u64,

@@ -128,7 +128,7 @@ impl<'a> Capacity<'a> {
         ((segments * self.segment_bytes()) as f64 * (1.0 - SLACK)) as u64
     }
 
-    /// How much more fits beside `used_bytes`, in segments as narrow as the missing drives make them.
+    /// How much more fits beside `used_bytes`, in segments as narrow as missing drives make them.
     pub fn writable_bytes(&self, used_bytes: u64) -> u64 {
         let k = self.config.k;
         let capacity = self.bytes();

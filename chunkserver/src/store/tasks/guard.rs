@@ -22,7 +22,7 @@ const COUNTED_MAX: usize = 10_000;
 #[derive(Default)]
 pub struct Cost(BTreeMap<String, u64>);
 
-/// Whether a segment has too few members up to `end` without the drive `id` and those that are missing.
+/// Whether a segment has too few members up to `end` without drive `id` and the missing ones.
 fn is_short(engine: &Engine, segment: &Segment, end: u64, id: DriveId) -> bool {
     let is_left = |member: &&Member| {
         let drive = engine.drives().at(member.place);
