@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Take the modelled figures of docs/performance.md, each with its command and CPU time."""
+"""Take the modelled figures of the manual, each with its command and CPU time."""
 
 import resource
 

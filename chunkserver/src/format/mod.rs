@@ -1,4 +1,5 @@
-//! Every byte that the store puts on a drive, and nothing else. `docs/format.md` is its manual.
+//! Every byte that the store puts on a drive, and nothing else.
+//! `docs/internals/format.md` is its manual.
 
 mod checkpoint;
 mod entry;

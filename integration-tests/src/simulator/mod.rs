@@ -1,7 +1,8 @@
 //! A seeded fault simulator over the real store.
 //!
 //! A seed fixes a pool, a few lives of a store on it, what its clients do and what goes wrong.
-//! Every answer is checked against a model. `docs/testing.md` lists the faults and the checks.
+//! Every answer is checked against a model.
+//! `docs/internals/testing.md` lists the faults and the checks.
 
 mod aftermath;
 mod batches;

@@ -1,4 +1,4 @@
-//! The keys of the chunks. `docs/format.md` lists them.
+//! The keys of the chunks. `docs/internals/format.md` lists them.
 
 use crate::api::Namespace;
 use crate::s3::error::Result;
