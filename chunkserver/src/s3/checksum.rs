@@ -5,6 +5,7 @@ use bytes::Bytes;
 use crc_fast::CrcAlgorithm;
 use http::HeaderMap;
 use s3s::crypto::{self, Checksum as _};
+use s3s::dto::ChecksumAlgorithm;
 use serde::{Deserialize, Serialize};
 
 use super::error::Result;
@@ -24,11 +25,11 @@ pub(super) enum Algorithm {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Checksum(pub Algorithm, pub String);
 
-/// Fills the one field of a DTO that stands for the algorithm of a [`Checksum`].
+/// For each of some [`Checksum`]s, fills the field of a DTO that stands for its algorithm.
 macro_rules! with_checksum {
-    ($checksum:expr, $dto:expr) => {{
+    ($checksums:expr, $dto:expr) => {{
         let mut dto = $dto;
-        if let Some($crate::s3::checksum::Checksum(algorithm, value)) = $checksum {
+        for $crate::s3::checksum::Checksum(algorithm, value) in Vec::from_iter($checksums) {
             let fields = [
                 &mut dto.checksum_crc32,
                 &mut dto.checksum_crc32c,
@@ -72,6 +73,11 @@ impl Algorithm {
             .into_iter()
             .find(|known| known.name().eq_ignore_ascii_case(name.trim()));
         found.ok_or_else(|| refusal!(NotImplemented, "the checksum {name:?} is not supported"))
+    }
+
+    /// The one that a request names, if any.
+    pub fn asked(name: Option<ChecksumAlgorithm>) -> Result<Option<Self>> {
+        name.map(|name| Self::parse(name.as_str())).transpose()
     }
 
     pub fn crc(self) -> Option<CrcAlgorithm> {

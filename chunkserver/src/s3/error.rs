@@ -32,6 +32,9 @@ macro_rules! require {
 
 /// Evaluates an attempt again for as long as it loses a race.
 macro_rules! retrying {
+    (async $body:block) => {
+        retrying!((async $body).await)
+    };
     ($attempt:expr) => {{
         let mut attempts = 1;
         loop {

@@ -9,8 +9,8 @@ use time::OffsetDateTime;
 use super::model::garbage;
 use super::model::names::{Kind, ObjectName, describe};
 use super::model::parts::PartList;
-use super::model::record::timestamp;
-use super::model::version::Stored;
+use super::model::record::{decode, timestamp};
+use super::model::version::{Stored, Version};
 use crate::{ChunkInfo, Salvageable};
 
 /// A chunk, or a version of an S3 object.
@@ -29,7 +29,7 @@ pub struct Salvaged {
 pub async fn salvaged(salvage: &dyn Salvageable) -> Vec<Salvaged> {
     let mut found = Vec::new();
     let mut objects = Vec::new();
-    let mut parts = BTreeMap::new();
+    let mut parts = BTreeMap::<String, (ChunkInfo, Option<String>)>::new();
     let mut garbage = BTreeSet::new();
     for chunk in salvage.chunks() {
         match ObjectName::parse(&chunk.key) {
@@ -52,49 +52,37 @@ pub async fn salvaged(salvage: &dyn Salvageable) -> Vec<Salvaged> {
     // The objects with a version that may list any part, for all that this release can tell.
     let mut unknown = BTreeSet::new();
     for (name, chunk) in objects {
-        let stored = Stored::of(chunk.clone());
-        let mut object = alone(chunk.clone());
-        if !stored
-            .as_ref()
-            .is_ok_and(|stored| stored.check_known().is_ok())
-        {
+        if decode::<Version>(&chunk).is_err() {
             unknown.insert(name.current());
         }
-        match stored.and_then(|stored| stored.check_readable().map(|()| stored)) {
-            Ok(stored) if stored.value.is_marker => continue,
-            Ok(stored) => {
-                object.chunk.modified =
-                    OffsetDateTime::from(timestamp(stored.value.modified())).into();
-                object.chunk.attributes = stored.value.headers.clone();
-                object
-                    .chunk
-                    .attributes
-                    .insert("etag".into(), stored.value.etag.clone());
-                if let Some(keys) = part_keys(salvage, &name, &stored, &chunk).await {
-                    object.pieces = keys
-                        .iter()
-                        .map(|key| Some(parts.get(key)?.0.clone()))
-                        .collect();
-                    object.chunk.crc32c = object
-                        .pieces
-                        .iter()
-                        .flatten()
-                        .fold(0, |crc, part| crc32c_combine(crc, part.crc32c, part.length));
+        let stored = Stored::of(chunk.clone()).ok();
+        let mut object = alone(chunk);
+        match stored.filter(|stored| stored.check_readable().is_ok()) {
+            Some(stored) if stored.value.is_marker => continue,
+            Some(stored) => {
+                let info = &mut object.chunk;
+                info.modified = OffsetDateTime::from(timestamp(stored.value.modified())).into();
+                info.attributes = stored.value.headers.clone();
+                let etag = stored.value.etag.clone();
+                info.attributes.insert("etag".into(), etag);
+                if let Some(keys) = part_keys(salvage, &name, &stored).await {
+                    let part = |key: &String| parts.get(key).map(|(part, _)| part.clone());
+                    object.pieces = keys.iter().map(part).collect();
+                    let add = |crc, part: &ChunkInfo| crc32c_combine(crc, part.crc32c, part.length);
+                    info.crc32c = object.pieces.iter().flatten().fold(0, add);
+                    info.length = stored.size();
                     joined.extend(keys);
-                    object.chunk.length = stored.size();
                 }
             }
-            Err(_) => {}
+            None => {}
         }
         found.push(object);
     }
-    found.extend(
-        parts
-            .into_values()
-            .filter(|(_, garbage_of)| garbage_of.as_ref().is_none_or(|key| unknown.contains(key)))
-            .filter(|(part, _)| !joined.contains(&part.key))
-            .map(|(part, _)| alone(part)),
-    );
+    for (part, garbage_of) in parts.into_values() {
+        if garbage_of.is_none_or(|key| unknown.contains(&key)) && !joined.contains(&part.key) {
+            found.push(alone(part));
+        }
+    }
     found
 }
 
@@ -113,14 +101,10 @@ async fn part_keys(
     salvage: &dyn Salvageable,
     name: &ObjectName,
     stored: &Stored,
-    chunk: &ChunkInfo,
 ) -> Option<Vec<String>> {
     let id = &stored.value.parts.as_ref()?.id;
-    let pieces = salvage.read(chunk).map_ok(Vec::from);
+    let pieces = salvage.read(&stored.chunk).map_ok(Vec::from);
     let list = PartList::decode(&pieces.try_concat().await.ok()?).ok()?;
-    Some(
-        list.into_parts()
-            .map(|(number, _)| name.part(id, number))
-            .collect(),
-    )
+    let keys = list.into_parts().map(|(number, _)| name.part(id, number));
+    Some(keys.collect())
 }

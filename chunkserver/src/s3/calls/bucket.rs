@@ -221,7 +221,6 @@ pub(super) async fn put_bucket_versioning(
         settings.versioning = versioning;
         Ok(())
     };
-    call.update_bucket(&input.bucket, change)
-        .await
-        .map(|()| Default::default())
+    call.update_bucket(&input.bucket, change).await?;
+    Ok(Default::default())
 }

@@ -191,20 +191,17 @@ impl Call {
         id: Option<&str>,
         change: impl Fn(&Settings, &mut Version) -> Result<()>,
     ) -> Result<Option<String>> {
-        retrying!(
-            async {
-                let mut found = self.find(name, id).await?;
-                let before = found.stored.value.clone();
-                change(&found.history.bucket.value, &mut found.stored.value)?;
-                let mut batch = found.history.bucket.check(Batch::new());
-                if found.stored.value.is_less_locked_than(&before) {
-                    batch = batch.priority(Priority::Freeing);
-                }
-                self.backend().batch(found.stored.save(batch)?).await?;
-                Ok(found.version_id())
+        retrying!(async {
+            let mut found = self.find(name, id).await?;
+            let before = found.stored.value.clone();
+            change(&found.history.bucket.value, &mut found.stored.value)?;
+            let mut batch = found.history.bucket.check(Batch::new());
+            if found.stored.value.is_less_locked_than(&before) {
+                batch = batch.priority(Priority::Freeing);
             }
-            .await
-        )
+            self.backend().batch(found.stored.save(batch)?).await?;
+            Ok(found.version_id())
+        })
     }
 
     pub async fn settings(&self, bucket: &str) -> Result<Settings> {
@@ -216,14 +213,11 @@ impl Call {
         name: &str,
         change: impl Fn(&mut Settings) -> Result<()>,
     ) -> Result<()> {
-        retrying!(
-            async {
-                let mut bucket = bucket::load(self.backend(), name).await?;
-                change(&mut bucket.value)?;
-                self.backend().batch(bucket.save(Batch::new())?).await?;
-                Ok(())
-            }
-            .await
-        )
+        retrying!(async {
+            let mut bucket = bucket::load(self.backend(), name).await?;
+            change(&mut bucket.value)?;
+            self.backend().batch(bucket.save(Batch::new())?).await?;
+            Ok(())
+        })
     }
 }

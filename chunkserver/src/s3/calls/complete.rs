@@ -74,10 +74,7 @@ pub(super) async fn complete_multipart_upload(
         key: Some(key),
         e_tag: Some(version.e_tag()),
         version_id: new_version_id(&version),
-        checksum_type: version
-            .checksum
-            .as_ref()
-            .map(|checksum| dto::ChecksumType::from_static(checksum.type_name())),
+        checksum_type: version.checksum_type(),
         ..Default::default()
     };
     Ok(with_checksum!(version.checksum, output))

@@ -109,19 +109,13 @@ pub(super) async fn copy_object(
     let name = ObjectName::new(input.bucket, input.key)?;
     let origin = Origin::new(call, input.copy_source)?;
     let conditions = Conditions::of_write(call);
-    let algorithm = input
-        .checksum_algorithm
-        .map(|name| Algorithm::parse(name.as_str()))
-        .transpose()?;
+    let algorithm = Algorithm::asked(input.checksum_algorithm)?;
     let (version, bucket, source) =
         retrying!(try_copy(call, &origin, &name, &conditions, algorithm).await)?;
     let result = dto::CopyObjectResult {
         e_tag: Some(version.e_tag()),
         last_modified: Some(version.last_modified()),
-        checksum_type: version
-            .checksum
-            .as_ref()
-            .map(|checksum| dto::ChecksumType::from_static(checksum.type_name())),
+        checksum_type: version.checksum_type(),
         ..Default::default()
     };
     Ok(dto::CopyObjectOutput {
@@ -222,45 +216,28 @@ async fn copy_parts(
         size: source.stored.size(),
     });
     let copy = async {
-        let if_unclaimed = Condition::IfVersion(
-            backend
-                .batch(garbage::mark(Batch::new(), name, &id))
-                .await?[0]
-                .version,
-        );
+        let marked = backend.batch(garbage::mark(Batch::new(), name, &id));
+        let if_unclaimed = Condition::IfVersion(marked.await?[0].version);
         let record = name.with_id(Kind::Garbage, &id);
         let numbers: Vec<_> = source.parts().map(|(number, _)| number).collect();
         for numbers in numbers.chunks(PARTS_AT_ONCE * BATCHES_AT_ONCE) {
             let mut batches = Vec::new();
             for numbers in numbers.chunks(PARTS_AT_ONCE) {
-                let add = |batch: Batch, &number: &u32| {
-                    batch.compose(
-                        name.part(&id, number),
-                        Compose::new().source(source.part_key(number)),
-                    )
-                };
-                batches.push(
-                    backend.batch(
-                        numbers
-                            .iter()
-                            .fold(Batch::new().check(&record, if_unclaimed), add),
-                    ),
-                );
+                let mut batch = Batch::new().check(&record, if_unclaimed);
+                for &number in numbers {
+                    let part = Compose::new().source(source.part_key(number));
+                    batch = batch.compose(name.part(&id, number), part);
+                }
+                batches.push(backend.batch(batch));
             }
             // All must have ended before the hold does.
-            futures::future::join_all(batches)
-                .await
-                .into_iter()
-                .try_for_each(|outcome| outcome.map(drop))?;
+            for outcome in futures::future::join_all(batches).await {
+                outcome?;
+            }
         }
-        history
-            .add(
-                backend,
-                version,
-                Content::Copy(&source.stored),
-                Batch::new().delete(record, if_unclaimed),
-            )
-            .await
+        let batch = Batch::new().delete(record, if_unclaimed);
+        let content = Content::Copy(&source.stored);
+        history.add(backend, version, content, batch).await
     };
     let outcome = copy.await;
     drop(hold);
@@ -297,43 +274,37 @@ pub(super) async fn upload_part_copy(
     let origin = Origin::new(call, input.copy_source)?;
     let id = &input.upload_id;
     let number = multipart::part_number(input.part_number)?;
-    let (digested, copy_source_version_id) = retrying!(
-        async {
-            let algorithm = multipart::load_own(call, &name, id, Some(number))
-                .await?
-                .value
-                .checksum
-                .map(|(algorithm, _)| algorithm);
-            let (found, opened) = origin.open(call).await?;
-            let size = found.stored.size();
-            let range = input
-                .copy_source_range
-                .as_deref()
-                .map_or(Ok(0..size), |text| parse_range(text, size))?;
-            require!(
-                range.end - range.start <= BODY_BYTES_MAX,
-                EntityTooLarge,
-                "a part may have 5 GiB; copy a range"
-            );
-            let digested = digest(call, &opened, range.clone(), algorithm).await?;
-            let digests = PartDigests {
-                etag: digested.etag,
-                checksums: digested.checksums,
-            };
-            let compose = holding(
-                opened.sources(range).fold(Compose::new(), Compose::source),
-                &digests,
-            );
-            let batch = multipart::load_own(call, &name, id, Some(number))
-                .await?
-                .part_batch()?;
-            call.backend()
-                .batch(batch.compose(name.part(id, number), compose))
-                .await?;
-            Ok((digests, found.version_id()))
-        }
-        .await
-    )?;
+    let (digested, copy_source_version_id) = retrying!(async {
+        let upload = multipart::load_own(call, &name, id, Some(number)).await?;
+        let algorithm = upload.value.checksum.map(|(algorithm, _)| algorithm);
+        let (found, opened) = origin.open(call).await?;
+        let size = found.stored.size();
+        let range = input
+            .copy_source_range
+            .as_deref()
+            .map_or(Ok(0..size), |text| parse_range(text, size))?;
+        require!(
+            range.end - range.start <= BODY_BYTES_MAX,
+            EntityTooLarge,
+            "a part may have 5 GiB; copy a range"
+        );
+        let digested = digest(call, &opened, range.clone(), algorithm).await?;
+        let digests = PartDigests {
+            etag: digested.etag,
+            checksums: digested.checksums,
+        };
+        let compose = holding(
+            opened.sources(range).fold(Compose::new(), Compose::source),
+            &digests,
+        );
+        let batch = multipart::load_own(call, &name, id, Some(number))
+            .await?
+            .part_batch()?;
+        call.backend()
+            .batch(batch.compose(name.part(id, number), compose))
+            .await?;
+        Ok((digests, found.version_id()))
+    })?;
     let result = dto::CopyPartResult {
         e_tag: Some(dto::ETag::Strong(digested.etag)),
         last_modified: Some(record::timestamp(call.now().shown)),

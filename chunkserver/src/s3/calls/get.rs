@@ -11,7 +11,7 @@ use s3s::dto::{self, Timestamp, TimestampFormat};
 use super::call::Located;
 use super::conditions::Conditions;
 use super::describe::{CONTENT_HEADERS, storage_class};
-use super::list::{checksum_type, page_limit};
+use super::list::page_limit;
 use super::lock::hold_name;
 use super::{Call, expiration, range};
 use crate::api::Purpose;
@@ -293,14 +293,11 @@ pub(super) async fn get_object_attributes(
         .iter()
         .flat_map(|list| list.as_str().split(','));
     let asked: Vec<_> = names.map(str::trim).collect();
-    let (found, opened) = retrying!(
-        async {
-            let found = call.find(&name, input.version_id.as_deref()).await?;
-            let opened = Opened::new(call.backend(), &name, found.stored.clone()).await?;
-            Ok((found, opened))
-        }
-        .await
-    )?;
+    let (found, opened) = retrying!(async {
+        let found = call.find(&name, input.version_id.as_deref()).await?;
+        let opened = Opened::new(call.backend(), &name, found.stored.clone()).await?;
+        Ok((found, opened))
+    })?;
     let stored = &found.stored;
     let mut object_parts = None;
     if asked.contains(&"ObjectParts") && stored.value.parts.is_some() {
@@ -325,7 +322,7 @@ pub(super) async fn get_object_attributes(
             with_checksum!(
                 Some(checksum),
                 dto::Checksum {
-                    checksum_type: checksum_type(stored),
+                    checksum_type: stored.value.checksum_type(),
                     ..Default::default()
                 }
             )

@@ -29,16 +29,13 @@ pub(super) async fn get_bucket_lifecycle_configuration(
     call: &mut Call,
     input: dto::GetBucketLifecycleConfigurationInput,
 ) -> Result<dto::GetBucketLifecycleConfigurationOutput> {
-    let (rules, settings) = retrying!(
-        async {
-            let bucket = bucket::load(call.backend(), &input.bucket).await?;
-            Ok((
-                lifecycle::read(call.backend(), &bucket).await?,
-                bucket.value,
-            ))
-        }
-        .await
-    )?;
+    let (rules, settings) = retrying!(async {
+        let bucket = bucket::load(call.backend(), &input.bucket).await?;
+        Ok((
+            lifecycle::read(call.backend(), &bucket).await?,
+            bucket.value,
+        ))
+    })?;
     require!(
         !rules.is_empty(),
         NoSuchLifecycleConfiguration,
@@ -99,9 +96,8 @@ pub(super) async fn delete_bucket_lifecycle(
     call: &mut Call,
     input: dto::DeleteBucketLifecycleInput,
 ) -> Result<dto::DeleteBucketLifecycleOutput> {
-    save(call, &input.bucket, Bytes::new(), None)
-        .await
-        .map(|()| Default::default())
+    save(call, &input.bucket, Bytes::new(), None).await?;
+    Ok(Default::default())
 }
 
 async fn save(call: &Call, name: &str, rules: Bytes, minimum: Option<&str>) -> Result<()> {

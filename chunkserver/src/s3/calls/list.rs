@@ -7,7 +7,6 @@ use s3s::xml::{SerializeContent, Serializer};
 use super::acl::{initiator, owner};
 use super::describe::storage_class;
 use super::{Call, MoreElements, list_metadata};
-use crate::s3::checksum::type_name;
 use crate::s3::error::Result;
 use crate::s3::model::cursor::{Cursor, Entry, Scope};
 use crate::s3::model::listing::{Listed, Versions};
@@ -30,6 +29,7 @@ pub(super) fn page_limit(asked: Option<i32>) -> Result<i32> {
 }
 
 /// What all listings ask, and what one has found.
+#[derive(Default)]
 struct Listing {
     prefix: String,
     delimiter: String,
@@ -45,38 +45,33 @@ struct Listing {
     is_truncated: bool,
 }
 
+/// Starts the listing that an `input` asks for. Its field `limit` gives the size of the page.
+macro_rules! listing {
+    ($call:ident, $input:ident, $limit:ident) => {
+        Listing {
+            prefix: $input.prefix.unwrap_or_default(),
+            delimiter: $input.delimiter.unwrap_or_default(),
+            encoding_type: $input.encoding_type,
+            ..Listing::default()
+        }
+        .start($call, &$input.bucket, $input.$limit)
+        .await?
+    };
+}
+
 impl Listing {
-    async fn new(
-        call: &Call,
-        bucket: &str,
-        prefix: Option<String>,
-        delimiter: Option<String>,
-        encoding_type: Option<EncodingType>,
-        limit: Option<i32>,
-    ) -> Result<Self> {
+    async fn start(mut self, call: &Call, bucket: &str, limit: Option<i32>) -> Result<Self> {
+        let encoding = self.encoding_type.as_ref();
         require!(
-            encoding_type
-                .as_ref()
-                .is_none_or(|encoding| encoding.as_str() == EncodingType::URL),
+            encoding.is_none_or(|encoding| encoding.as_str() == EncodingType::URL),
             InvalidArgument,
             "the only encoding-type is url"
         );
-        let prefix = prefix.unwrap_or_default();
-        let delimiter = delimiter.unwrap_or_default();
-        names::check_delimiter(&delimiter)?;
+        names::check_delimiter(&self.delimiter)?;
         call.settings(bucket).await?;
-        Ok(Self {
-            prefix,
-            delimiter,
-            encoding_type,
-            with_metadata: call.parameter("metadata").as_deref() == Some("true"),
-            limit: page_limit(limit)?,
-            count: 0,
-            key_bytes: 0,
-            entries: Vec::new(),
-            prefixes: Vec::new(),
-            is_truncated: false,
-        })
+        self.with_metadata = call.parameter("metadata").as_deref() == Some("true");
+        self.limit = page_limit(limit)?;
+        Ok(self)
     }
 
     fn scope(&self) -> Scope<'_> {
@@ -167,7 +162,7 @@ impl Listing {
                         owner: owner().filter(|_| with_owner),
                         storage_class: storage_class(&stored.value),
                         checksum_algorithm: algorithms(&stored),
-                        checksum_type: checksum_type(&stored),
+                        checksum_type: stored.value.checksum_type(),
                         restore_status: None,
                     },
                     &stored,
@@ -186,25 +181,11 @@ fn algorithms(stored: &Stored) -> Option<Vec<dto::ChecksumAlgorithm>> {
     )])
 }
 
-pub(super) fn checksum_type(stored: &Stored) -> Option<dto::ChecksumType> {
-    Some(dto::ChecksumType::from_static(
-        stored.value.checksum.as_ref()?.type_name(),
-    ))
-}
-
 pub(super) async fn list_objects(
     call: &mut Call,
     input: dto::ListObjectsInput,
 ) -> Result<dto::ListObjectsOutput> {
-    let mut listing = Listing::new(
-        call,
-        &input.bucket,
-        input.prefix,
-        input.delimiter,
-        input.encoding_type,
-        input.max_keys,
-    )
-    .await?;
+    let mut listing = listing!(call, input, max_keys);
     let marker = input.marker.unwrap_or_default();
     let last = listing.objects(call, &input.bucket, &marker, true).await?;
     Ok(dto::ListObjectsOutput {
@@ -226,15 +207,7 @@ pub(super) async fn list_objects_v2(
     call: &mut Call,
     input: dto::ListObjectsV2Input,
 ) -> Result<dto::ListObjectsV2Output> {
-    let mut listing = Listing::new(
-        call,
-        &input.bucket,
-        input.prefix,
-        input.delimiter,
-        input.encoding_type,
-        input.max_keys,
-    )
-    .await?;
+    let mut listing = listing!(call, input, max_keys);
     let after = match input
         .continuation_token
         .as_deref()
@@ -296,7 +269,7 @@ fn add_version(listing: &mut Listing, key: &str, stored: &Stored, is_latest: boo
             size: Some(stored.size() as i64),
             storage_class: storage_class(&stored.value),
             checksum_algorithm: algorithms(stored),
-            checksum_type: checksum_type(stored),
+            checksum_type: stored.value.checksum_type(),
             restore_status: None,
         };
         listing.add_entry("Version", &version, stored);
@@ -307,15 +280,7 @@ pub(super) async fn list_object_versions(
     call: &mut Call,
     input: dto::ListObjectVersionsInput,
 ) -> Result<dto::ListObjectVersionsOutput> {
-    let mut listing = Listing::new(
-        call,
-        &input.bucket,
-        input.prefix,
-        input.delimiter,
-        input.encoding_type,
-        input.max_keys,
-    )
-    .await?;
+    let mut listing = listing!(call, input, max_keys);
     let after_key = input.key_marker.unwrap_or_default();
     let after_id = input.version_id_marker.filter(|id| !id.is_empty());
     require!(
@@ -377,15 +342,7 @@ pub(super) async fn list_multipart_uploads(
     call: &mut Call,
     input: dto::ListMultipartUploadsInput,
 ) -> Result<dto::ListMultipartUploadsOutput> {
-    let mut listing = Listing::new(
-        call,
-        &input.bucket,
-        input.prefix,
-        input.delimiter,
-        input.encoding_type,
-        input.max_uploads,
-    )
-    .await?;
+    let mut listing = listing!(call, input, max_uploads);
     let after_key = input.key_marker.unwrap_or_default();
     let after_id = input.upload_id_marker.unwrap_or_default();
     let after = if after_id.is_empty() {
@@ -419,12 +376,8 @@ pub(super) async fn list_multipart_uploads(
                 initiator: initiator(&state),
                 owner: owner(),
                 storage_class: storage_class(&state.version),
-                checksum_algorithm: state
-                    .checksum
-                    .map(|(algorithm, _)| dto::ChecksumAlgorithm::from_static(algorithm.name())),
-                checksum_type: state
-                    .checksum
-                    .map(|(_, whole)| dto::ChecksumType::from_static(type_name(whole))),
+                checksum_algorithm: state.algorithm(),
+                checksum_type: state.checksum_type(),
             }),
         }
     }

@@ -232,9 +232,8 @@ pub(super) async fn put_object_lock_configuration(
         settings.default_retention = default;
         Ok(())
     };
-    call.update_bucket(&input.bucket, change)
-        .await
-        .map(|()| Default::default())
+    call.update_bucket(&input.bucket, change).await?;
+    Ok(Default::default())
 }
 
 async fn lockable(call: &Call, name: ObjectName, id: Option<String>) -> Result<Version> {
@@ -247,12 +246,8 @@ pub(super) async fn get_object_retention(
     call: &mut Call,
     input: dto::GetObjectRetentionInput,
 ) -> Result<dto::GetObjectRetentionOutput> {
-    let version = lockable(
-        call,
-        ObjectName::new(input.bucket, input.key)?,
-        input.version_id,
-    )
-    .await?;
+    let name = ObjectName::new(input.bucket, input.key)?;
+    let version = lockable(call, name, input.version_id).await?;
     let Retention { mode, until } = version.retention.ok_or_else(|| {
         refusal!(
             NoSuchObjectLockConfiguration,
@@ -304,20 +299,16 @@ pub(super) async fn put_object_retention(
         Ok(())
     };
     call.update(&name, input.version_id.as_deref(), change)
-        .await
-        .map(|_| Default::default())
+        .await?;
+    Ok(Default::default())
 }
 
 pub(super) async fn get_object_legal_hold(
     call: &mut Call,
     input: dto::GetObjectLegalHoldInput,
 ) -> Result<dto::GetObjectLegalHoldOutput> {
-    let version = lockable(
-        call,
-        ObjectName::new(input.bucket, input.key)?,
-        input.version_id,
-    )
-    .await?;
+    let name = ObjectName::new(input.bucket, input.key)?;
+    let version = lockable(call, name, input.version_id).await?;
     let is_on = version.legal_hold.ok_or_else(|| {
         refusal!(
             NoSuchObjectLockConfiguration,
@@ -350,6 +341,6 @@ pub(super) async fn put_object_legal_hold(
         settings.check_has_lock()
     };
     call.update(&name, input.version_id.as_deref(), change)
-        .await
-        .map(|_| Default::default())
+        .await?;
+    Ok(Default::default())
 }

@@ -70,11 +70,7 @@ pub(super) async fn create_multipart_upload(
 ) -> Result<dto::CreateMultipartUploadOutput> {
     let name = ObjectName::new(input.bucket, input.key)?;
     let id = new_id(call.now().later as u64, call.backend().random());
-    let checksum = match input
-        .checksum_algorithm
-        .map(|name| Algorithm::parse(name.as_str()))
-        .transpose()?
-    {
+    let checksum = match Algorithm::asked(input.checksum_algorithm)? {
         Some(algorithm) => Some((
             algorithm,
             is_whole(algorithm, input.checksum_type.as_ref())?,
@@ -87,28 +83,21 @@ pub(super) async fn create_multipart_upload(
         }
         None => None,
     };
-    retrying!(
-        async {
-            let history = call.history(&name).await?;
-            Conditions::of_write(call).check_write(call, &history)?;
-            let state = UploadState {
-                creator: call.caller.access_key.clone(),
-                version: describe(call, &history.bucket.value)?,
-                checksum,
-                is_frozen: false,
-                conditions: Conditions::headers_of_write(call),
-            };
-            let batch = history.bucket.check(Batch::new());
-            Ok(call
-                .backend()
-                .batch(batch.compose(
-                    name.with_id(Kind::Upload, &id),
-                    holding(Compose::new(), &state),
-                ))
-                .await?)
-        }
-        .await
-    )?;
+    retrying!(async {
+        let history = call.history(&name).await?;
+        Conditions::of_write(call).check_write(call, &history)?;
+        let state = UploadState {
+            creator: call.caller.access_key.clone(),
+            version: describe(call, &history.bucket.value)?,
+            checksum,
+            is_frozen: false,
+            conditions: Conditions::headers_of_write(call),
+        };
+        let key = name.with_id(Kind::Upload, &id);
+        let batch = history.bucket.check(Batch::new());
+        let batch = batch.compose(key, holding(Compose::new(), &state));
+        Ok(call.backend().batch(batch).await?)
+    })?;
     Ok(dto::CreateMultipartUploadOutput {
         bucket: Some(name.bucket),
         key: Some(name.key),
@@ -127,11 +116,8 @@ pub(super) async fn upload_part(
     let name = ObjectName::new(input.bucket, input.key)?;
     let id = &input.upload_id;
     let number = part_number(input.part_number)?;
-    let algorithm = load_own(call, &name, id, Some(number))
-        .await?
-        .value
-        .checksum
-        .map(|(algorithm, _)| algorithm);
+    let upload = load_own(call, &name, id, Some(number)).await?;
+    let algorithm = upload.value.checksum.map(|(algorithm, _)| algorithm);
     let (mut part, digested) = put::receive(
         call,
         &name.part(id, number),
@@ -144,25 +130,17 @@ pub(super) async fn upload_part(
         etag: digested.etag,
         checksums: digested.checksums,
     };
-    retrying!(
-        async {
-            let batch = load_own(call, &name, id, Some(number))
-                .await?
-                .part_batch()?;
-            Ok(part.try_finish(put_options(&digests).batch(batch)).await?)
-        }
-        .await
-    )?;
+    retrying!(async {
+        let batch = load_own(call, &name, id, Some(number))
+            .await?
+            .part_batch()?;
+        Ok(part.try_finish(put_options(&digests).batch(batch)).await?)
+    })?;
     let output = dto::UploadPartOutput {
         e_tag: Some(dto::ETag::Strong(digests.etag)),
         ..Default::default()
     };
-    Ok(digests
-        .checksums
-        .into_iter()
-        .fold(output, |output, checksum| {
-            with_checksum!(Some(checksum), output)
-        }))
+    Ok(with_checksum!(digests.checksums, output))
 }
 
 pub(super) async fn abort_multipart_upload(
@@ -170,13 +148,11 @@ pub(super) async fn abort_multipart_upload(
     input: dto::AbortMultipartUploadInput,
 ) -> Result<dto::AbortMultipartUploadOutput> {
     let name = ObjectName::new(input.bucket, input.key)?;
-    retrying!(
-        load_own(call, &name, &input.upload_id, None)
-            .await?
-            .abort(call.backend(), Batch::new())
-            .await
-    )
-    .map(|()| Default::default())
+    retrying!(async {
+        let upload = load_own(call, &name, &input.upload_id, None).await?;
+        upload.abort(call.backend(), Batch::new()).await
+    })?;
+    Ok(Default::default())
 }
 
 pub(super) async fn list_parts(
@@ -207,14 +183,7 @@ pub(super) async fn list_parts(
             last_modified,
             ..Default::default()
         };
-        parts.push(
-            part.value
-                .checksums
-                .into_iter()
-                .fold(listed, |listed, checksum| {
-                    with_checksum!(Some(checksum), listed)
-                }),
-        );
+        parts.push(with_checksum!(part.value.checksums, listed));
     }
     Ok(dto::ListPartsOutput {
         is_truncated: Some(limit > 0 && cursor.peek().await?.is_some()),
@@ -228,12 +197,8 @@ pub(super) async fn list_parts(
         initiator: initiator(&state),
         owner: owner(),
         storage_class: storage_class(&state.version),
-        checksum_algorithm: state
-            .checksum
-            .map(|(algorithm, _)| dto::ChecksumAlgorithm::from_static(algorithm.name())),
-        checksum_type: state
-            .checksum
-            .map(|(_, whole)| dto::ChecksumType::from_static(type_name(whole))),
+        checksum_algorithm: state.algorithm(),
+        checksum_type: state.checksum_type(),
         ..Default::default()
     })
 }

@@ -125,33 +125,27 @@ pub(super) async fn put_object(
     let first_basis = first.basis;
     let first_bucket = first.bucket.chunk.version;
     let mut first = Some(first);
-    let (version, bucket) = retrying!(
-        async {
-            let history = match first.take() {
-                Some(history) => history,
-                None => call.history(&name).await?,
-            };
-            conditions.check_write(call, &history)?;
-            // A failover may have undone the settings by which the headers were judged.
-            if history.basis != first_basis && history.bucket.chunk.version != first_bucket {
-                describe(call, &history.bucket.value)?;
-            }
-            let mut version = version.clone();
-            lock::keep_up_with_default(call, &history.bucket.value, &mut version);
-            let content = Content::Upload(&mut *upload);
-            let added = history.add(call.backend(), version, content, Batch::new());
-            Ok((added.await?, history.bucket))
+    let (version, bucket) = retrying!(async {
+        let history = match first.take() {
+            Some(history) => history,
+            None => call.history(&name).await?,
+        };
+        conditions.check_write(call, &history)?;
+        // A failover may have undone the settings by which the headers were judged.
+        if history.basis != first_basis && history.bucket.chunk.version != first_bucket {
+            describe(call, &history.bucket.value)?;
         }
-        .await
-    )?;
+        let mut version = version.clone();
+        lock::keep_up_with_default(call, &history.bucket.value, &mut version);
+        let content = Content::Upload(&mut *upload);
+        let added = history.add(call.backend(), version, content, Batch::new());
+        Ok((added.await?, history.bucket))
+    })?;
     let output = dto::PutObjectOutput {
         expiration: expiration::header(call, &bucket, &name.key, &version, size).await,
         e_tag: Some(version.e_tag()),
         version_id: new_version_id(&version),
-        checksum_type: version
-            .checksum
-            .as_ref()
-            .map(|checksum| dto::ChecksumType::from_static(checksum.type_name())),
+        checksum_type: version.checksum_type(),
         ..Default::default()
     };
     Ok(with_checksum!(version.checksum, output))

@@ -112,18 +112,16 @@ pub(super) async fn put_bucket_tagging(
     call: &mut Call,
     input: dto::PutBucketTaggingInput,
 ) -> Result<dto::PutBucketTaggingOutput> {
-    tag_bucket(call, &input.bucket, of_xml(input.tagging, BUCKET_TAGS_MAX)?)
-        .await
-        .map(|()| Default::default())
+    tag_bucket(call, &input.bucket, of_xml(input.tagging, BUCKET_TAGS_MAX)?).await?;
+    Ok(Default::default())
 }
 
 pub(super) async fn delete_bucket_tagging(
     call: &mut Call,
     input: dto::DeleteBucketTaggingInput,
 ) -> Result<dto::DeleteBucketTaggingOutput> {
-    tag_bucket(call, &input.bucket, Tags::new())
-        .await
-        .map(|()| Default::default())
+    tag_bucket(call, &input.bucket, Tags::new()).await?;
+    Ok(Default::default())
 }
 
 pub(super) async fn get_object_tagging(

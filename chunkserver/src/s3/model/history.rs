@@ -61,9 +61,8 @@ impl History {
         let replaces_older =
             history.versioning() == Versioning::Suspended && history.null_id().is_some();
         let needs_older = replaces_older || history.latest_id().is_none();
-        history
-            .with_older(backend, if needs_older { OLDER_SPARE } else { 0 })
-            .await
+        let count = if needs_older { OLDER_SPARE } else { 0 };
+        history.with_older(backend, count).await
     }
 
     /// Reads enough to [find](Self::find) the version `id`, or else to name the newest.
@@ -121,9 +120,8 @@ impl History {
         let mut after = self.head.as_ref().map(|head| head.chunk.key.clone());
         while let Some(key) = after.filter(|_| self.older.len() < count) {
             let options = ListOptions::new().prefix(self.name.head()).start_after(key);
-            let page = backend
-                .list(options.limit(count - self.older.len()))
-                .await?;
+            let options = options.limit(count - self.older.len());
+            let page = backend.list(options).await?;
             after = page.next().map(String::from);
             for chunk in page.chunks {
                 self.older.push(Record::of(chunk)?);
@@ -176,11 +174,8 @@ impl History {
         if let Some(stored) = self.current.iter().chain(&self.older).find(is_it) {
             return Ok(Some(stored.clone()));
         }
-        let Some(id) = (if id == "null" {
-            self.null_id()
-        } else {
-            Some(id)
-        }) else {
+        let named = Some(id).filter(|id| *id != "null");
+        let Some(id) = named.or(self.null_id()) else {
             return Ok(None);
         };
         if let Some((_, stored)) = self.asked.as_ref().filter(|(asked, _)| asked == id) {
@@ -192,12 +187,7 @@ impl History {
             purpose => purpose,
         };
         let mut again = Self::look_up(backend, &self.name, Some(id), purpose).await?;
-        let guards = |history: &Self| {
-            (
-                unchanged(history.current.as_ref()),
-                unchanged(history.head.as_ref()),
-            )
-        };
+        let guards = |of: &Self| [unchanged(of.current.as_ref()), unchanged(of.head.as_ref())];
         match again.asked.take().and_then(|(_, stored)| stored) {
             None if guards(&again) != guards(self) => Err(Refusal::race()),
             stored => Ok(stored),
@@ -226,7 +216,7 @@ impl History {
             Err(_) if self.purpose == Purpose::Prepare => return Err(Refusal::race()),
             change => change?,
         };
-        change.commit(backend, &version, content).await?;
+        change.commit(backend, Some((&version, content))).await?;
         Ok(version)
     }
 
@@ -240,12 +230,8 @@ impl History {
         let mut change = Change::new(self, batch);
         version.stamp(now, self.latest_id(), backend.random());
         version.is_named = self.versioning() == Versioning::Enabled;
-        if let Some(default) = self
-            .bucket
-            .value
-            .default_retention
-            .filter(|_| !version.is_marker)
-        {
+        let default = self.bucket.value.default_retention;
+        if let Some(default) = default.filter(|_| !version.is_marker) {
             version.retention.get_or_insert(default.from(now.later));
         }
         let replaced = self.replaced(backend).await?;
@@ -269,9 +255,7 @@ impl History {
 
     /// Waits until what was read is durable. It is a race if it has changed.
     pub async fn confirm(&self, backend: &Backend) -> Result<()> {
-        Change::new(self, Batch::new())
-            .commit(backend, &Version::default(), Content::None)
-            .await
+        Change::new(self, Batch::new()).commit(backend, None).await
     }
 
     /// Destroys versions in one batch, unless one of them is locked at the time `now`.
@@ -289,19 +273,12 @@ impl History {
         }
         let stays = |older: &&Stored| !change.removed.contains(&older.value.id);
         let next = self.older.iter().find(stays);
-        match next.filter(|next| !change.keeps_current && !next.value.is_marker) {
-            Some(next) => {
-                change.remove_older(next)?;
-                change
-                    .commit(backend, &next.value, Content::Copy(next))
-                    .await
-            }
-            None => {
-                change
-                    .commit(backend, &Version::default(), Content::None)
-                    .await
-            }
-        }
+        let Some(next) = next.filter(|next| !change.keeps_current && !next.value.is_marker) else {
+            return change.commit(backend, None).await;
+        };
+        change.remove_older(next)?;
+        let content = Content::Copy(next);
+        change.commit(backend, Some((&next.value, content))).await
     }
 }
 
@@ -320,6 +297,7 @@ struct Change<'a> {
 
 impl<'a> Change<'a> {
     fn new(history: &'a History, batch: Batch) -> Self {
+        let head = history.head.as_ref().map(|head| head.value.clone());
         let batch = match history.purpose {
             Purpose::Prepare => batch.based_on(history.basis),
             _ => batch,
@@ -328,11 +306,7 @@ impl<'a> Change<'a> {
             history,
             batch: history.bucket.check(batch),
             keeps_current: history.current.is_some(),
-            head: history
-                .head
-                .as_ref()
-                .map(|head| head.value.clone())
-                .unwrap_or_default(),
+            head: head.unwrap_or_default(),
             has_added: false,
             removed: Vec::new(),
             garbage: Vec::new(),
@@ -382,12 +356,11 @@ impl<'a> Change<'a> {
         Ok(())
     }
 
-    /// `version` becomes the current one, unless there is no `content`.
+    /// `new` becomes the current version, unless it has no content.
     async fn commit(
         mut self,
         backend: &Backend,
-        version: &Version,
-        content: Content<'_>,
+        new: Option<(&Version, Content<'_>)>,
     ) -> Result<()> {
         let history = self.history;
         let batch = self.batch;
@@ -411,26 +384,18 @@ impl<'a> Change<'a> {
         };
         let key = history.name.current();
         let condition = unchanged(history.current.as_ref());
-        match content {
-            Content::Upload(upload) => {
-                upload
-                    .try_finish(
-                        record::put_options(version)
-                            .condition(condition)
-                            .batch(batch),
-                    )
-                    .await?;
+        match new {
+            Some((version, Content::Upload(upload))) => {
+                let options = record::put_options(version).condition(condition);
+                upload.try_finish(options.batch(batch)).await?;
             }
-            Content::Copy(source) => {
+            Some((version, Content::Copy(source))) => {
                 let copy = Compose::new().source(source.source()?).condition(condition);
-                backend
-                    .batch(batch.compose(key, holding(copy, version)))
-                    .await?;
+                let copy = holding(copy, version);
+                backend.batch(batch.compose(key, copy)).await?;
             }
-            Content::None if self.keeps_current => {
-                drop(backend.batch(batch.check(key, condition)).await?)
-            }
-            Content::None => drop(backend.batch(batch.delete(key, condition)).await?),
+            _ if self.keeps_current => drop(backend.batch(batch.check(key, condition)).await?),
+            _ => drop(backend.batch(batch.delete(key, condition)).await?),
         }
         garbage::collect_soon(backend, &history.name, &self.garbage).await;
         Ok(())

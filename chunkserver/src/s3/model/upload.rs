@@ -6,6 +6,7 @@
 
 use std::collections::BTreeMap;
 
+use s3s::dto::{ChecksumAlgorithm, ChecksumType};
 use serde::{Deserialize, Serialize};
 
 use super::names::{Kind, ObjectName};
@@ -15,7 +16,7 @@ use super::version::{Version, is_id, order_of};
 use super::{Backend, bucket, garbage};
 use crate::Batch;
 use crate::api::{Priority, Purpose};
-use crate::s3::checksum::Algorithm;
+use crate::s3::checksum::{Algorithm, type_name};
 use crate::s3::error::Result;
 
 pub type Upload = Record<UploadState>;
@@ -32,6 +33,16 @@ pub struct UploadState {
     /// The conditional headers that it began with. They must still hold when it is completed.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub conditions: BTreeMap<String, String>,
+}
+
+impl UploadState {
+    pub fn algorithm(&self) -> Option<ChecksumAlgorithm> {
+        Some(ChecksumAlgorithm::from_static(self.checksum?.0.name()))
+    }
+
+    pub fn checksum_type(&self) -> Option<ChecksumType> {
+        Some(ChecksumType::from_static(type_name(self.checksum?.1)))
+    }
 }
 
 /// When the upload with this id began.

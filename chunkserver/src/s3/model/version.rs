@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Not;
 
-use s3s::dto::{ETag, Timestamp};
+use s3s::dto::{ChecksumType, ETag, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use super::record::{DAY, Micros, Record, SECOND, timestamp};
@@ -160,6 +160,10 @@ impl Version {
 
     pub fn public_id(&self) -> &str {
         if self.is_named { &self.id } else { "null" }
+    }
+
+    pub fn checksum_type(&self) -> Option<ChecksumType> {
+        Some(self.checksum.as_ref()?.type_name().to_owned().into())
     }
 
     pub fn e_tag(&self) -> ETag {

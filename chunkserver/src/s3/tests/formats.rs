@@ -221,7 +221,8 @@ async fn lifecycle_rules_pass_over_unknown_records_and_expire_the_others() {
             left.iter()
                 .map(|(key, _)| ObjectName::parse(key).unwrap().1.key),
         );
-        assert_eq!(left, ["", "", "stays", "b", "a"], "{unknown}");
+        // The buckets, the garbage record of an upload that `b` may list, two objects and an upload.
+        assert_eq!(left, ["", "", "b", "stays", "b", "a"], "{unknown}");
     }
 }
 

@@ -9,7 +9,7 @@ use super::history::{Action, Call, Moment, Outcome};
 use super::model::{State, Surroundings};
 use super::settings::{Key, SettingsLog};
 
-/// The workload leaves few calls on a key in doubt, so that the search stays far below this.
+/// The workload leaves few calls on a key in doubt, to keep the search below this.
 const CANDIDATES_MAX: usize = 200_000;
 
 /// All that has happened beside the calls on keys.

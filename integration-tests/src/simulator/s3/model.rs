@@ -200,7 +200,7 @@ impl State {
         self.versions.first().filter(|newest| newest.etag.is_some())
     }
 
-    /// `None` if the version cannot have its id.
+    /// `None` if the version cannot have its id, or the key cannot be in such a bucket.
     fn add(&self, mut version: Version, versioning: Versioning) -> Option<Self> {
         let mut state = self.clone();
         if versioning == Versioning::Enabled {
@@ -213,13 +213,15 @@ impl State {
             if version.is_null() || ids.is_some_and(|(new, old)| new >= old) {
                 return None;
             }
-        } else if **version.id.get_or_insert_with(|| NULL.into()) != *NULL {
-            return None;
-        } else if versioning == Versioning::Never
-            && self.versions.len() > usize::from(self.current().is_some_and(Version::is_null))
-        {
-            return None;
         } else {
+            version.id.get_or_insert_with(|| NULL.into());
+            let has_history = self
+                .versions
+                .iter()
+                .any(|old| !old.is_null() || old.etag.is_none());
+            if !version.is_null() || (versioning == Versioning::Never && has_history) {
+                return None;
+            }
             state.versions.retain(|old| !old.is_null());
         }
         for (newer, old) in state.versions.iter_mut().enumerate() {

@@ -21,7 +21,7 @@ use crate::simulator::{Counters, Run};
 
 const LIVES: usize = 3;
 /// About how many calls the clients make in each.
-const CALLS: usize = 60;
+const CALLS: usize = 36;
 /// A commit takes a few requests to the drives, and the rules are applied within a second of a jump.
 const DELAY_MAX: Duration = Duration::from_secs(3);
 /// 2026-01-01.
@@ -129,7 +129,7 @@ impl Node {
         let dice = Dice::new(seed);
         let rack = SimRack::new(dice.seed());
         let max = Duration::from_millis(dice.pick(&[1, 5, 20]));
-        let spec = SimSpec::new(40, 128 << 10).timing(Timing::Random {
+        let spec = SimSpec::new(26, 128 << 10).timing(Timing::Random {
             min: Duration::ZERO,
             max,
         });

@@ -238,10 +238,10 @@ impl Session<'_> {
             return Ok(());
         };
         for (id, change) in ids.iter().zip(changes) {
-            let errors = elements(reply.xml(), "Error")
+            let mut errors = elements(reply.xml(), "Error")
                 .into_iter()
                 .filter(|_| reply.refusal.is_none());
-            let error = { errors }.find(|error| elements(error, "VersionId") == [&**id]);
+            let error = errors.find(|error| elements(error, "VersionId") == [&**id]);
             let outcome = match error.map(|error| element(error, "Code")).transpose()? {
                 None => reply.outcome(Outcome::Done),
                 Some(code @ ("AccessDenied" | "NoSuchBucket")) => Outcome::Refused(code.into()),

@@ -85,8 +85,8 @@ impl Reply {
     }
 
     pub fn header(&self, name: &str) -> Result<&str> {
-        let value = self.headers.get(name);
-        Ok(value.with_context(|| format!("no {name} among {:?}", self.headers))?)
+        let value = self.headers.get(name).map(String::as_str);
+        value.with_context(|| format!("no {name} among {:?}", self.headers))
     }
 
     /// The refusal, or else `success`.

@@ -25,6 +25,7 @@ use crate::simulator::world::{Dice, in_time};
 
 /// How often a call that has to succeed is tried, a second apart.
 const ATTEMPTS_MAX: usize = 600;
+const OPEN_WRITES_MAX: usize = 4;
 
 /// What the clients have learned about a key. They choose their calls by it.
 #[derive(Default)]
@@ -156,6 +157,12 @@ impl<'a> Session<'a> {
         RefMut::map(self.memory.known.borrow_mut(), |known| {
             known.entry(key).or_default()
         })
+    }
+
+    /// Whether so few writes to a key are under way or in doubt that the model can try each order.
+    pub fn may_write(&self, key: Key) -> bool {
+        let known = self.known(key);
+        known.writes_under_way + known.doubts.len() < OPEN_WRITES_MAX
     }
 
     pub fn count(&self, name: &str) {

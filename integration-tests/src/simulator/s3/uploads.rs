@@ -40,12 +40,6 @@ impl Session<'_> {
         Ok(())
     }
 
-    /// Whether so few writes to a key are under way or in doubt that the model can try each order.
-    pub fn may_write(&self, key: Key) -> bool {
-        let known = self.known(key);
-        known.writes_under_way + known.doubts.len() < 4
-    }
-
     /// Makes one call on an upload that any client has begun, and that may have ended.
     pub async fn meddle(&self, key: Key) -> Result<()> {
         let uploads = Vec::from_iter(self.known(key).uploads.keys().cloned());
