@@ -9,7 +9,7 @@ use rand::{RngExt, SeedableRng};
 use rand_xoshiro::Xoshiro256PlusPlus;
 use tokio::time::{Instant, sleep};
 
-use super::synthetic::{Synthetic, options};
+use super::synthetic::{Geometry, Synthetic};
 use crate::device::sim::Fault;
 use crate::store::handle::Store;
 use crate::store::hold_timer::cpu_time;
@@ -21,7 +21,7 @@ const SECOND: Duration = Duration::from_secs(1);
 const UNSAVED_CHUNKS_MAX: u64 = 80_000;
 
 /// Eight writers put real chunks under the keys that `next` gives.
-async fn write(store: &Store, bytes: u64, next: impl FnMut() -> Option<u64>) {
+pub async fn write(store: &Store, bytes: u64, next: impl FnMut() -> Option<u64>) {
     let next = RefCell::new(next);
     let data = Bytes::from(vec![7; bytes as usize]);
     let next = || next.borrow_mut()();
@@ -37,13 +37,15 @@ async fn write(store: &Store, bytes: u64, next: impl FnMut() -> Option<u64>) {
 }
 
 /// Crashes the store and opens it again.
-async fn reopen(mut pool: Synthetic, what: &str) -> Synthetic {
+pub async fn reopen(mut pool: Synthetic, what: &str) -> Synthetic {
     let chunks = pool.store.status().await.unwrap().chunks;
     pool.drives.rack.power_loss();
     pool.store.shared().tasks.end().await;
     let cpu = cpu_time();
     let started = Instant::now();
-    let store = Store::open(pool.drives.clone(), options()).await.unwrap();
+    let store = Store::open(pool.drives.clone(), pool.geometry.options())
+        .await
+        .unwrap();
     let micros = (cpu_time() - cpu).as_secs_f64() * 1e6 / chunks as f64;
     println!(
         "opening {chunks} chunks {what}: {micros:.2} µs of CPU a chunk, {:.1?} of modelled drive time",
@@ -60,7 +62,7 @@ async fn reopen(mut pool: Synthetic, what: &str) -> Synthetic {
 #[ignore = "a benchmark: run with --release"]
 async fn freeing_a_segment() {
     for chunks in [1_000_000, 10_000_000] {
-        let mut pool = Synthetic::new(8, MIB, 100_000, chunks).await;
+        let mut pool = Synthetic::new(8, Geometry::real(MIB), 100_000, chunks).await;
         pool.leave_free(400);
         let keys = 24 * 250;
         let mut rng = Xoshiro256PlusPlus::seed_from_u64(1);
@@ -93,7 +95,7 @@ async fn freeing_a_segment() {
 #[ignore = "a benchmark: run with --release"]
 async fn merging_and_opening() {
     for chunks in [1_000_000, 10_000_000] {
-        let pool = Synthetic::new(8, 256 * MIB, 100_000, chunks).await;
+        let pool = Synthetic::new(8, Geometry::real(256 * MIB), 100_000, chunks).await;
         let mut pool = reopen(pool, "from a base alone").await;
         let before = pool.event("checkpoint_bytes").await;
         let cpu = cpu_time();
@@ -123,7 +125,7 @@ async fn merging_and_opening() {
 #[tokio::test(start_paused = true)]
 #[ignore = "a benchmark: run with --release"]
 async fn commits_held_up_by_a_failed_write() {
-    let mut pool = Synthetic::new(8, 256 * MIB, 100_000, 10_000_000).await;
+    let mut pool = Synthetic::new(8, Geometry::real(256 * MIB), 100_000, 10_000_000).await;
     let store = pool.store.clone();
     let is_done = Cell::new(false);
     let mut holds = Vec::new();
@@ -163,7 +165,7 @@ async fn commits_held_up_by_a_failed_write() {
 #[ignore = "a benchmark: run with --release"]
 async fn longest_hold_of_the_lock() {
     let pool = reopen(
-        Synthetic::new(102, 256 * MIB, 1_400_000, 20_000_000).await,
+        Synthetic::new(102, Geometry::real(256 * MIB), 1_400_000, 20_000_000).await,
         "in 1,400,000 segments",
     )
     .await;

@@ -8,24 +8,49 @@ use zone_alloc::ZoneAddress;
 use super::drives::AgedRack;
 use crate::Lifetime;
 use crate::device::sim::{SimRack, SimSpec, Timing};
+use crate::limits::SHARD_BYTES_MAX;
 use crate::store::chunk::{Chunk, Extent};
 use crate::store::handle::Store;
 use crate::store::ids::{EntryNumber, SegmentId};
 use crate::store::options::{FormatOptions, StoreOptions};
 use crate::store::segments::{Layout, Segment};
 
-pub const ZONES: u32 = 111_760;
-/// Real segments lie below this zone, and synthesised ones from the last zone down.
-const REAL_ZONES: u32 = 300;
 /// Synthesised numbers are as large as those of a pool's first epoch, and no real one is as small.
 const FIRST_NUMBER: u64 = 1 << 39;
+
+#[derive(Clone, Copy)]
+pub struct Geometry {
+    pub zones: u32,
+    /// Real segments lie below this zone, and synthesised ones from the last zone down.
+    pub real_zones: u32,
+    pub zone_bytes: u64,
+    pub shard_bytes: usize,
+}
+
+impl Geometry {
+    /// As many zones as a real drive has, and the default shards.
+    pub fn real(zone_bytes: u64) -> Self {
+        Self {
+            zones: 111_760,
+            real_zones: 300,
+            zone_bytes,
+            shard_bytes: SHARD_BYTES_MAX,
+        }
+    }
+
+    pub fn options(self) -> StoreOptions {
+        let options = StoreOptions::new().seed(1).shard_bytes(self.shard_bytes);
+        // A scrub would find that the synthesised segments hold nothing.
+        options.scrub_interval(None)
+    }
+}
 
 pub struct Synthetic {
     pub drives: AgedRack,
     pub store: Store,
     /// Freeing these would leave `malloc` work that a restarted process does not have.
     pub crashed: Vec<Store>,
-    zone_bytes: u64,
+    pub geometry: Geometry,
     /// By drive, the lowest zone that a synthesised segment has taken.
     lowest_zones: Vec<u32>,
     segments: u64,
@@ -41,19 +66,14 @@ fn scattered(number: u64) -> u64 {
     number.wrapping_mul(0x9e37_79b9_7f4a_7c15)
 }
 
-pub fn options() -> StoreOptions {
-    // A scrub would find that the synthesised segments hold nothing.
-    StoreOptions::new().seed(1).scrub_interval(None)
-}
-
 impl Synthetic {
     /// A 6+2 pool of modelled drives in which `chunks` with keys of 16 bytes fill `segments`.
-    pub async fn new(drives: usize, zone_bytes: u64, segments: u64, chunks: u64) -> Self {
+    pub async fn new(drives: usize, geometry: Geometry, segments: u64, chunks: u64) -> Self {
         let rack = SimRack::new(1);
         for drive in 0..drives {
             rack.add(
                 format!("{drive:03}"),
-                SimSpec::new(ZONES, zone_bytes)
+                SimSpec::new(geometry.zones, geometry.zone_bytes)
                     .timing(Timing::Epmr)
                     .deduplicate(true),
             );
@@ -63,14 +83,14 @@ impl Synthetic {
             .unwrap();
         let rack = AgedRack {
             rack,
-            first_full_zone: REAL_ZONES,
+            first_full_zone: geometry.real_zones,
         };
         let mut pool = Self {
-            store: Store::open(rack.clone(), options()).await.unwrap(),
+            store: Store::open(rack.clone(), geometry.options()).await.unwrap(),
             drives: rack,
             crashed: Vec::new(),
-            zone_bytes,
-            lowest_zones: vec![ZONES; drives],
+            geometry,
+            lowest_zones: vec![geometry.zones; drives],
             segments: 0,
             chunks,
             chunk_segments: segments,
@@ -99,14 +119,14 @@ impl Synthetic {
             .max(8);
         let places = drives[..near].sample(&mut self.rng, 8).map(|&drive| {
             self.lowest_zones[drive] -= 1;
-            assert!(self.lowest_zones[drive] >= REAL_ZONES);
+            assert!(self.lowest_zones[drive] >= self.geometry.real_zones);
             Some(ZoneAddress {
                 drive: drive as u32,
                 zone: self.lowest_zones[drive],
             })
         });
         let layout = Layout::new(id, scattered(id.0), 6, &places.collect::<Vec<_>>());
-        let segment = Segment::new(layout, Lifetime::Medium, self.zone_bytes);
+        let segment = Segment::new(layout, Lifetime::Medium, self.geometry.zone_bytes);
         self.store
             .shared()
             .quiet_step(|engine| engine.add_found_segment(segment));
@@ -143,7 +163,7 @@ impl Synthetic {
     /// Puts a new version of a synthesised chunk. Its segment stays wholly live.
     fn put(&mut self, number: u64) {
         let segment = SegmentId(FIRST_NUMBER + number % self.chunk_segments);
-        let bytes = 6 * self.zone_bytes / (self.chunks / self.chunk_segments);
+        let bytes = 6 * self.geometry.zone_bytes / (self.chunks / self.chunk_segments);
         self.add_chunk(format!("{:016x}", scattered(number)), segment, bytes);
     }
 
@@ -157,7 +177,7 @@ impl Synthetic {
         let shared = self.store.shared().clone();
         while shared.look(|engine| engine.space().free > engine.space().client_floor() + segments) {
             let id = self.add_segment();
-            self.add_chunk(format!("padding{}", id.0), id, 6 * self.zone_bytes);
+            self.add_chunk(format!("padding{}", id.0), id, 6 * self.geometry.zone_bytes);
         }
     }
 
