@@ -8,6 +8,10 @@ use std::sync::Arc;
 use crate::Chunks;
 use crate::api::Private;
 pub use crate::api::{Basis, Found, Hold, Lookup, PrivateChunks, PrivateUpload, Purpose};
+#[cfg(feature = "cluster")]
+pub use crate::cluster::testing::{
+    MemoryCatalog, Network, NodeLink, Surroundings, Wire, check_catalog,
+};
 
 /// The calls that the S3 front makes on a back end, if it has them.
 pub fn private_chunks(backend: &dyn Chunks) -> Option<Arc<dyn PrivateChunks>> {

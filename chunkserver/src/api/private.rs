@@ -7,7 +7,8 @@ use std::time::SystemTime;
 use async_trait::async_trait;
 
 use super::{
-    ChunkDownload, ChunkInfo, ChunkUpload, Chunks, Clocks, GetOptions, PutOptions, Receipt, Result,
+    ChunkDownload, ChunkInfo, ChunkUpload, Chunks, Clocks, GetOptions, ListOptions, Page,
+    PutOptions, Receipt, Result,
 };
 use crate::runtime::random::Random;
 use crate::runtime::worker::Workers;
@@ -98,6 +99,9 @@ impl Found {
 pub trait PrivateChunks: Chunks {
     /// Reads a few keys at one instant.
     async fn look_up(&self, keys: &[&str], purpose: Purpose) -> Result<Lookup>;
+
+    /// Lists a page for each of a few options, all at one instant.
+    async fn list_together(&self, listings: &[ListOptions]) -> Result<Vec<Page>>;
 
     /// Starts a put of `length` bytes, whose attributes and conditions come at its end.
     async fn start_put(&self, key: &str, length: u64) -> Result<Box<dyn PrivateUpload>>;

@@ -1,32 +1,17 @@
 //! The operator's calls. They change only the catalog, and the gateways then move the shards.
 
+use bytes::Bytes;
 use uuid::Uuid;
 
-use super::catalog::{Catalog, blobs, schema};
+use super::catalog::{Identity, NewNode, NodeMode};
+use super::format::names::NodeId;
 use super::guard::check_can_fail;
 use super::handle::Cluster;
-use super::names::NodeId;
 use super::options::ClusterOptions;
 use super::status::{self, ClusterStatus};
-
-use super::view::Role;
-use crate::api::invalid;
-use crate::api::ruled_out;
-use crate::{Client, Condition, Error, ErrorKind, OnLoss, PutOptions, Result, limits};
-
-/// Accepting a catalog also passes the marks of nodes that are away, which may be a little ahead.
-const EPOCHS_SKIPPED: i64 = 1 << 20;
-
-/// A node that holds shards keeps its domain, or two shards of a blob might share one.
-const ADD: &str = "
-    insert into nodes (pool, url, domain, capacity_bytes) values ($1, $2, coalesce($3, $4), $5)
-    on conflict (pool) do update set url = $2, domain = coalesce($3, nodes.domain), capacity_bytes = $5,
-        state = 'active', away_since = null, is_overdue = false, scrubbed_to = null, scrub_due = now()
-    where coalesce($3, nodes.domain) = nodes.domain or nodes.state = 'removed' or (
-        not exists (select from shards where node = nodes.id) and not exists (select from intents
-            where nodes.id = any(intents.nodes))
-    )
-    returning id";
+use super::tasks::survey;
+use crate::api::{invalid, ruled_out};
+use crate::{Condition, Error, ErrorKind, OnLoss, PutOptions, Result, limits};
 
 impl Cluster {
     /// Makes a catalog in an empty database. Each blob will have k data and m parity shards on
@@ -36,21 +21,28 @@ impl Cluster {
         data_shards: usize,
         parity_shards: usize,
     ) -> Result<()> {
-        let (k, m) = (data_shards, parity_shards);
+        let k = data_shards;
+        let m = parity_shards;
         if m == 0 || (k <= m && k != 1) || k.saturating_add(m) > limits::SHARDS_MAX {
             return Err(invalid(format!(
                 "{k}+{m} is no layout for a cluster: it needs 1 or more parity shards, more data shards \
                  than that or else 1 for mirrors, and 32 shards at most"
             )));
         }
-        schema::create(&Catalog::new(&options)?, k as i32, m as i32).await
+        let identity = Identity {
+            id: options.random.draw(),
+            data_shards,
+            parity_shards,
+        };
+        options.open_catalog()?.create(identity).await
     }
 
     /// Adds the node that serves at `url`. Its domain is by default the host in `url`.
     ///
     /// If its pool is known already, this gives that node the new address, and ends a drain or a failure.
     pub async fn add_node(&self, url: &str, domain: Option<&str>) -> Result<NodeId> {
-        let (shared, domain) = (&self.shared, domain.map(str::trim));
+        let shared = &self.shared;
+        let domain = domain.map(str::trim);
         if domain.is_some_and(|domain| {
             !(1..=64).contains(&domain.len()) || domain.contains(char::is_control)
         }) {
@@ -58,43 +50,38 @@ impl Cluster {
                 "the label of a domain is 1 to 64 bytes, without control characters",
             ));
         }
-        let client = Client::connect(url, shared.options.nodes.clone()).await?;
-        let (status, url) = (client.status().await?, client.url());
+        let link = shared.options.network.connect(url).await?;
+        let status = link.status().await?;
+        let url = link.url();
         if status.drives.is_empty() {
             return Err(invalid(format!(
                 "{url} is a gateway; add the nodes themselves"
             )));
         }
         let pool = Uuid::from_u128(status.pool_id.0);
-        match client
-            .put(
-                &shared.names.badge(pool),
-                "",
-                PutOptions::new().condition(Condition::IfAbsent),
-            )
+        let if_absent = PutOptions::new().condition(Condition::IfAbsent);
+        match link
+            .put(&shared.names.tag(pool), Bytes::new(), if_absent)
             .await
         {
             Err(error) if error.kind() == ErrorKind::ConditionFailed => {}
             outcome => drop(outcome?),
         }
-        let host = url
-            .parse::<http::Uri>()
-            .ok()
-            .and_then(|uri| Some(uri.host()?.to_lowercase()));
-        let rows = shared
-            .catalog
-            .run(
-                ADD,
-                &[&pool, &url, &domain, &host, &(status.capacity_bytes as i64)],
-            )
-            .await?;
-        let row = rows.first().ok_or_else(|| {
+        let uri = url.parse::<http::Uri>().unwrap_or_default();
+        let node = NewNode {
+            pool,
+            url,
+            domain,
+            host: &uri.host().unwrap_or(url).to_lowercase(),
+            capacity_bytes: status.capacity_bytes,
+        };
+        let id = shared.catalog.add_node(node).await?;
+        let id = id.ok_or_else(|| {
             ruled_out(format!(
                 "{url} holds shards, so its domain cannot change; drain it first"
             ))
         })?;
-        blobs::queue_anew(&shared.catalog, row.get(0)).await?;
-        self.survey.run(shared).await.map(|()| row.get(0))
+        survey::run(shared).await.map(|()| id)
     }
 
     /// Moves a node's shards to the others, after which it leaves the cluster.
@@ -105,12 +92,10 @@ impl Cluster {
         rest.members
             .get_mut(&node)
             .ok_or_else(|| no_such_node(node))?
-            .role = Role::Draining;
-        let (domains, width, capacity) = (
-            rest.capacities().len(),
-            rest.data_shards + rest.parity_shards,
-            rest.capacity_bytes(),
-        );
+            .mode = NodeMode::Draining;
+        let domains = rest.capacities().len();
+        let width = rest.data_shards + rest.parity_shards;
+        let capacity = rest.capacity_bytes();
         if live_bytes > 0 && domains < width {
             return Err(ruled_out(format!(
                 "a blob needs {width} hosts, and {domains} would be left; add a node first"
@@ -120,7 +105,7 @@ impl Cluster {
                 "the other nodes can hold {capacity} of the {live_bytes} bytes; add a node first"
             )));
         }
-        self.set_state(node, "draining").await
+        self.set_mode(node, NodeMode::Draining).await
     }
 
     /// [`give_up_node`](Self::give_up_node), which refuses to give up chunks.
@@ -131,39 +116,27 @@ impl Cluster {
     /// Stops using a node at once, and rebuilds its shards from parity. If the other nodes that
     /// answer hold too few shards of some chunks, it goes by `on_loss`.
     pub async fn give_up_node(&self, node: NodeId, on_loss: OnLoss) -> Result<()> {
-        self.survey.run(&self.shared).await?;
+        survey::run(&self.shared).await?;
         check_can_fail(&self.shared, node, on_loss).await?;
-        self.set_state(node, "failed").await
+        self.set_mode(node, NodeMode::Failed).await
     }
 
-    async fn set_state(&self, node: NodeId, state: &str) -> Result<()> {
-        let sql = "update nodes set state = $2 where id = $1 and state <> 'removed' returning id";
-        self.shared
-            .catalog
-            .run(sql, &[&node, &state])
-            .await?
-            .first()
-            .ok_or_else(|| no_such_node(node))?;
-        blobs::queue_anew(&self.shared.catalog, node).await?;
-        self.survey.run(&self.shared).await
+    async fn set_mode(&self, node: NodeId, mode: NodeMode) -> Result<()> {
+        if !self.shared.catalog.set_mode(node, mode).await? {
+            return Err(no_such_node(node));
+        }
+        survey::run(&self.shared).await
     }
 
     /// Starts to compare every node's shards with the catalog. Those that a node lacks are
     /// repaired, and those that the catalog lacks are deleted.
     pub async fn start_scrub(&self) -> Result<()> {
-        self.shared
-            .catalog
-            .run(
-                "update nodes set scrub_due = now(), scrubbed_to = null",
-                &[],
-            )
-            .await
-            .map(drop)
+        self.shared.catalog.start_scrub().await
     }
 
     /// Takes a restored catalog for the truth. The shards that it does not know are then deleted.
     pub async fn accept_catalog(&self) -> Result<()> {
-        self.survey.run(&self.shared).await?;
+        survey::run(&self.shared).await?;
         let (mark, is_of_most) = self.shared.view().mark();
         if !is_of_most {
             return Err(ruled_out(
@@ -172,17 +145,7 @@ impl Cluster {
                     .into(),
             ));
         }
-        let sql = "
-            update cluster set doubt = null, home = catalog_home(), epoch = greatest(epoch, $1) + $2
-                where doubt is not null
-            returning skip_numbers($3)";
-        if self
-            .shared
-            .catalog
-            .run(sql, &[&mark.epoch, &EPOCHS_SKIPPED, &mark.number])
-            .await?
-            .is_empty()
-        {
+        if !self.shared.catalog.accept(mark).await? {
             return Err(ruled_out(
                 "the catalog is not in doubt, so there is nothing to accept".into(),
             ));

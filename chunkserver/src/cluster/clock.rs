@@ -3,29 +3,24 @@
 //! A gateway counts the time since it first saw the saved value, and adds that only if the value is
 //! still the same. So no span of time is counted twice, however many gateways run.
 
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::catalog::Catalog;
-use super::node::away;
+use super::catalog::{Catalog, WrongHost};
 use crate::api::clock::{from_micros, to_micros};
-use crate::runtime::clock::RunningClock;
+use crate::runtime::clock::{HostClock, RunningClock};
 use crate::{Advice, Clocks, Result};
 
 const SAVE_INTERVAL: Duration = Duration::from_secs(10);
 /// Advice names a gateway with a wrong clock for this long after it last said so.
-const STRAY_SHOWN: Duration = Duration::from_secs(30);
-
-const READ: &str = "select * from clock";
-const ADVANCE: &str =
-    "update clock set micros = $1 where micros is not distinct from $2 returning micros";
-const SET: &str = "update clock set micros = $1, stray_name = null";
-const NOTE_STRAY: &str =
-    "update clock set stray_name = $1, stray_host_micros = $2, stray_micros = micros";
+const WRONG_HOST_SHOWN: Duration = Duration::from_secs(30);
 
 pub struct ClusterClock {
+    catalog: Arc<dyn Catalog>,
+    host: HostClock,
     seen: Mutex<Seen>,
     /// Keeps a reading of the catalog from undoing a later `set`.
     turn: tokio::sync::Mutex<()>,
@@ -33,114 +28,96 @@ pub struct ClusterClock {
 
 struct Seen {
     /// What the catalog held, and when this process first saw that.
-    saved_micros: Option<i64>,
+    saved: Option<SystemTime>,
     since: Instant,
     running: RunningClock,
-    stray: Option<Stray>,
-}
-
-/// A gateway whose host disagrees with the store's clock.
-struct Stray {
-    name: String,
-    clocks: Clocks,
+    wrong_host: Option<WrongHost>,
 }
 
 impl Seen {
-    fn new(saved_micros: Option<i64>) -> Self {
-        let host = SystemTime::now();
-        let store = saved_micros.map_or(host, |micros| from_micros(micros as u64));
+    fn new(host: &HostClock, saved: Option<SystemTime>) -> Self {
+        let host = host.now();
+        let store = saved.unwrap_or(host);
         Self {
-            saved_micros,
+            saved,
             since: Instant::now(),
             running: RunningClock::start(Clocks { host, store }),
-            stray: None,
+            wrong_host: None,
         }
     }
 
-    /// The stray gateway, if the saved clock has moved on by less than `age` since it was noted.
-    fn stray_within(&self, age: Duration) -> Option<&Stray> {
-        let saved = from_micros(self.saved_micros? as u64);
-        (self.stray.as_ref()).filter(|stray| saved < stray.clocks.store + age)
+    /// The host with a wrong clock, if the saved clock has moved on by less than `age` since it was noted.
+    fn wrong_host_within(&self, age: Duration) -> Option<&WrongHost> {
+        let saved = self.saved?;
+        (self.wrong_host.as_ref()).filter(|host| saved < host.clocks.store + age)
     }
 }
 
+/// The catalog keeps whole microseconds.
+fn as_saved(time: SystemTime) -> SystemTime {
+    from_micros(to_micros(time))
+}
+
 impl ClusterClock {
-    pub async fn load(catalog: &Catalog) -> Result<Self> {
+    pub async fn load(catalog: Arc<dyn Catalog>, host: HostClock) -> Result<Self> {
         let clock = Self {
-            seen: Mutex::new(Seen::new(None)),
+            catalog,
+            seen: Mutex::new(Seen::new(&host, None)),
+            host,
             turn: tokio::sync::Mutex::default(),
         };
-        clock.refresh(catalog).await?;
+        clock.refresh().await?;
         Ok(clock)
     }
 
     pub fn read(&self) -> Clocks {
-        self.seen.lock().running.read(SystemTime::now())
+        self.seen.lock().running.read(self.host.now())
     }
 
     /// Takes over what other gateways have saved.
-    pub async fn refresh(&self, catalog: &Catalog) -> Result<()> {
+    pub async fn refresh(&self) -> Result<()> {
         let _turn = self.turn.lock().await;
-        let rows = catalog.run(READ, &[]).await?;
-        let row = rows
-            .first()
-            .ok_or_else(|| away("the catalog has no clock; is it being restored?".into()))?;
-        let time = |column| Some(from_micros(row.get::<_, Option<i64>>(column)? as u64));
-        let stray = || {
-            let clocks = Clocks {
-                host: time("stray_host_micros")?,
-                store: time("stray_micros")?,
-            };
-            let name = row.get::<_, Option<String>>("stray_name")?;
-            Some(Stray { name, clocks })
-        };
+        let saved = self.catalog.clock().await?;
         let mut seen = self.seen.lock();
-        if seen.saved_micros != row.get("micros") {
-            *seen = Seen::new(row.get("micros"));
+        if seen.saved != saved.time {
+            *seen = Seen::new(&self.host, saved.time);
         }
-        seen.stray = stray();
+        seen.wrong_host = saved.wrong_host;
         Ok(())
     }
 
     /// Saves the clock if no gateway has for a while, and tells the others if this host's is wrong.
-    pub async fn save_if_due(&self, catalog: &Catalog) -> Result<()> {
+    pub async fn save_if_due(&self) -> Result<()> {
         let _turn = self.turn.lock().await;
         let clocks = self.read();
-        let (saved_micros, is_due, is_stray_noted) = {
-            let seen = self.seen.lock();
-            let is_due = seen.saved_micros.is_none() || seen.since.elapsed() >= SAVE_INTERVAL;
-            let is_noted = seen.stray_within(SAVE_INTERVAL).is_some();
-            (seen.saved_micros, is_due, is_noted)
-        };
-        if is_due {
-            let micros = to_micros(clocks.store) as i64;
-            let rows = catalog.run(ADVANCE, &[&micros, &saved_micros]).await?;
-            if !rows.is_empty() {
-                *self.seen.lock() = Seen::new(Some(micros));
-            }
+        let saved = self.seen.lock().saved;
+        let is_due = saved.is_none() || self.seen.lock().since.elapsed() >= SAVE_INTERVAL;
+        let is_noted = self.seen.lock().wrong_host_within(SAVE_INTERVAL).is_some();
+        let time = as_saved(clocks.store);
+        if is_due && self.catalog.advance_clock(saved, time).await? {
+            *self.seen.lock() = Seen::new(&self.host, Some(time));
         }
-        if !clocks.agree() && !is_stray_noted {
-            let host_micros = to_micros(clocks.host) as i64;
+        if !clocks.agree() && !is_noted {
             let system = rustix::system::uname();
             let name = system.nodename().to_string_lossy();
-            catalog.run(NOTE_STRAY, &[&name, &host_micros]).await?;
+            self.catalog.note_wrong_clock(&name, clocks.host).await?;
         }
         Ok(())
     }
 
-    pub async fn set(&self, catalog: &Catalog, time: SystemTime) -> Result<()> {
+    pub async fn set(&self, time: SystemTime) -> Result<()> {
         let _turn = self.turn.lock().await;
-        let micros = to_micros(time) as i64;
-        catalog.run(SET, &[&micros]).await?;
-        *self.seen.lock() = Seen::new(Some(micros));
+        let time = as_saved(time);
+        self.catalog.set_clock(time).await?;
+        *self.seen.lock() = Seen::new(&self.host, Some(time));
         Ok(())
     }
 
     /// Names a gateway whose clock is wrong, or else this host if its clock is.
     pub fn advice(&self) -> Option<Advice> {
         let own = self.read();
-        match self.seen.lock().stray_within(STRAY_SHOWN) {
-            Some(Stray { name, clocks }) => clocks.advice(&format!("the gateway on {name:?}")),
+        match self.seen.lock().wrong_host_within(WRONG_HOST_SHOWN) {
+            Some(WrongHost { name, clocks }) => clocks.advice(&format!("the gateway on {name:?}")),
             None => own.advice("this host"),
         }
     }

@@ -1,106 +1,208 @@
-//! Committing an upload or a batch: planning, reading the CRCs that the plan lacks, and planning again.
+//! Committing a write: planning it, reading the CRCs that its cuts need, and planning it again.
 
 use futures::{StreamExt, TryStreamExt, stream};
 
-use super::extents::Prefixes;
-use super::intent;
-use super::names::BlobId;
-use super::plan::Draft;
+use super::blobs::{NewBlob, Reader};
+use super::catalog::{Begun, ChunkChanges, StoredChunk, Transaction};
+use super::format::extents::{Extent, Extents, PrefixCrcs};
+use super::format::names::BlobId;
 use super::shared::Shared;
-use super::transaction::{Scope, Transaction};
-use super::writer::NewBlob;
-use crate::api::{Namespace, Priority};
-use crate::{Batch, ChunkInfo, Error, ErrorKind, Result};
+use crate::api::{Priority, ruled_out};
+use crate::meta::{self, Access, Content, Piece, Scope, Write};
+use crate::{ChunkInfo, Condition, Error, ErrorKind, Result};
 
 /// An edit gives up after it has read CRCs this often, because its sources keep being replaced.
 const READINGS_MAX: usize = 100;
 const BLOBS_AT_ONCE: usize = 16;
+/// A write that would leave more extents waits for the chunk to be rewritten.
+const EXTENTS_MAX: usize = 100_000;
 
-/// Commits a batch, and with it any upload. Returns the upload's chunk, and then the composes'.
+/// `blob` has the upload's bytes, if it has any. Returns the upload's chunk, and then the composes'.
 pub async fn commit(
     shared: &Shared,
-    namespace: Namespace,
-    draft: Option<&Draft<'_>>,
+    write: Write<'_>,
     blob: Option<&NewBlob>,
-    batch: &Batch,
 ) -> Result<Vec<ChunkInfo>> {
-    let (scope, mut prefixes) = (Scope::of(namespace, draft, batch), Prefixes::default());
+    let scope = write.scope();
+    let mut crcs = PrefixCrcs::default();
     for _ in 0..READINGS_MAX {
-        let mut transaction = Transaction::begin(shared, &scope).await?;
-        let changes = match transaction.before.plan(draft, batch, &mut prefixes) {
-            Ok(changes) if !changes.is_empty() => changes,
-            outcome => return transaction.refuse().await.and(outcome).map(|_| Vec::new()),
-        };
-        if batch.priority != Priority::Freeing
-            && let Err(full) = transaction.has_room(&changes).await?
-        {
-            return transaction.refuse().await.and(Err(full));
-        }
-        if !prefixes.wanted.is_empty() {
-            transaction.session.roll_back().await?;
-            drop(transaction);
-            read_prefixes(shared, &mut prefixes).await?;
-            continue;
-        }
-        if let Some(blob) = blob {
-            transaction.add_blob(blob).await?;
-        }
-        let chunks = transaction.store(&changes, false).await?;
-        return match (transaction.session.commit().await, blob) {
-            (Err(error), Some(blob)) if !has_committed(shared, blob).await.unwrap_or(false) => {
-                Err(error)
+        let begun = shared.catalog.begin(&scope).await?;
+        match plan(shared, &begun, write, blob, &mut crcs) {
+            Ok(changes) if changes.is_empty() => {
+                return begun.transaction.refuse().await.map(|()| Vec::new());
             }
-            (Err(error), None) => Err(error),
-            _ => Ok(chunks),
-        };
+            Ok(changes) if crcs.wanted.is_empty() => {
+                return store(shared, begun.transaction, &changes).await;
+            }
+            Ok(_) => begun.transaction.abandon().await?,
+            Err(error) => return begun.transaction.refuse().await.and(Err(error)),
+        }
+        read_crcs(shared, &mut crcs).await?;
     }
-    Err(Error::new(
-        ErrorKind::Aborted,
-        "the chunks to edit keep being replaced; try again",
-    ))
+    let message = "the chunks to edit keep being replaced; try again";
+    Err(Error::new(ErrorKind::Aborted, message))
 }
 
-/// Settles a commit whose outcome is unknown. Once its intents have ended, it cannot happen any more.
-async fn has_committed(shared: &Shared, blob: &NewBlob) -> Result<bool> {
-    intent::cancel(shared, &blob.written.intents).await?;
-    Ok(!shared
+/// Deletes those of the keys that exist, if all of those meet the condition. Returns how many.
+pub async fn delete(shared: &Shared, keys: &[String], condition: Condition) -> Result<usize> {
+    let mut scope = Scope::default();
+    keys.iter()
+        .for_each(|key| scope.add_key(key, Access::Change));
+    let begun = shared.catalog.begin(&scope).await?;
+    let mut changes = ChunkChanges::default();
+    let mut chunks = begun.snapshot.chunks.iter();
+    let checked = chunks.try_for_each(|(key, old)| {
+        changes.delete(old);
+        condition.check(key, Some(old.info.version))
+    });
+    if checked.is_err() || changes.is_empty() {
+        return begun.transaction.refuse().await.and(checked).map(|()| 0);
+    }
+    store(shared, begun.transaction, &changes).await?;
+    Ok(changes.deleted.len())
+}
+
+async fn store(
+    shared: &Shared,
+    mut transaction: Box<dyn Transaction + '_>,
+    changes: &ChunkChanges,
+) -> Result<Vec<ChunkInfo>> {
+    let chunks = transaction.store(changes).await?;
+    let Err(error) = transaction.commit().await else {
+        return Ok(chunks);
+    };
+    // The commit may have happened. If it has a blob, that blob shows whether it did.
+    let Some(blob) = &changes.blob else {
+        return Err(error);
+    };
+    match shared
         .catalog
-        .read("select from blobs where id = $1", &[&blob.layout.blob])
-        .await?
-        .is_empty())
+        .settle_commit(blob.layout.blob, &blob.written.intents)
+        .await
+    {
+        Ok(true) => Ok(chunks),
+        _ => Err(error),
+    }
+}
+
+fn plan(
+    shared: &Shared,
+    begun: &Begun<'_>,
+    write: Write<'_>,
+    blob: Option<&NewBlob>,
+    crcs: &mut PrefixCrcs,
+) -> Result<ChunkChanges> {
+    if write.batch.basis.is_some_and(|basis| basis != begun.basis) {
+        return Err(ruled_out(
+            "the catalog has restarted or failed over since the write was prepared".into(),
+        ));
+    }
+    let mut changes = ChunkChanges {
+        blob: blob.map(|blob| blob.added(shared)),
+        ..ChunkChanges::default()
+    };
+    let mut gathered = 0;
+    for meta::Change {
+        key,
+        operation,
+        old,
+        new,
+    } in begun.snapshot.plan(write)?
+    {
+        let Some(new) = new else {
+            changes.delete(old.expect("only a chunk that exists is deleted"));
+            continue;
+        };
+        let extents = match new.content {
+            Content::Uploaded { base, range } => overwritten(key, base, range.start, blob, crcs),
+            Content::Joined(pieces) => joined(pieces, &mut gathered, crcs),
+        };
+        let extents = extents.map_err(|error| error.in_operation(operation))?;
+        changes.store(key, old, new.attributes, extents);
+    }
+    if write.batch.priority != Priority::Freeing {
+        check_room(shared, begun.live_bytes, changes.totals.bytes)?;
+    }
+    Ok(changes)
+}
+
+/// The extents of `base`, with those of `blob` over them from `start` on.
+fn overwritten(
+    key: &str,
+    base: Option<&StoredChunk>,
+    start: u64,
+    blob: Option<&NewBlob>,
+    crcs: &mut PrefixCrcs,
+) -> Result<Extents> {
+    let none = Extents::default();
+    let base = base.map_or(&none, |base| &base.extents);
+    let extents = base.overwritten(start, blob.map_or(Extent::zeros(0), NewBlob::extent), crcs);
+    if extents.as_slice().len() > EXTENTS_MAX {
+        let message = format!(
+            "{key:?} lies in {EXTENTS_MAX} extents, the limit; try again once it has been rewritten, or put it whole"
+        );
+        return Err(Error::new(ErrorKind::Aborted, message));
+    }
+    Ok(extents)
+}
+
+/// `gathered` counts the extents of all composes of a batch.
+fn joined(
+    pieces: Vec<Piece<'_, StoredChunk>>,
+    gathered: &mut usize,
+    crcs: &mut PrefixCrcs,
+) -> Result<Extents> {
+    let mut extents = Extents::default();
+    for piece in pieces {
+        match piece {
+            Piece::Zeros(length) => extents.push(Extent::zeros(length)),
+            Piece::Range(source, range) => extents.push_range(&source.extents, range, crcs),
+        }
+        meta::check_gathered_extents(*gathered + extents.as_slice().len())?;
+    }
+    *gathered += extents.as_slice().len();
+    Ok(extents)
+}
+
+/// Copies and zeros count in full, because a rewrite may give a copy bytes of its own.
+fn check_room(shared: &Shared, live_bytes: u64, growth: i64) -> Result<()> {
+    let capacity = shared.view().capacity_bytes();
+    let left = capacity.saturating_sub(live_bytes);
+    if growth <= left as i64 {
+        return Ok(());
+    }
+    let message = format!(
+        "the pool is full: the write needs {growth} bytes, and {left} of {capacity} are left; \
+         delete chunks, or add a node"
+    );
+    Err(Error::new(ErrorKind::PoolFull, message))
 }
 
 /// Reads the CRCs that a plan has lacked. Each costs one cell.
-async fn read_prefixes(shared: &Shared, prefixes: &mut Prefixes) -> Result<()> {
-    let wanted = Vec::from_iter(std::mem::take(&mut prefixes.wanted));
-    let reads = Vec::from_iter(
-        wanted
-            .chunk_by(|a, b| a.0 == b.0)
-            .map(|offsets| read_prefixes_of_blob(shared, offsets)),
-    );
+async fn read_crcs(shared: &Shared, crcs: &mut PrefixCrcs) -> Result<()> {
+    let wanted = Vec::from_iter(std::mem::take(&mut crcs.wanted));
+    let by_blob = wanted.chunk_by(|a, b| a.0 == b.0);
+    let reads = Vec::from_iter(by_blob.map(|offsets| read_crcs_of_blob(shared, offsets)));
     let found: Vec<_> = stream::iter(reads)
         .buffered(BLOBS_AT_ONCE)
         .try_concat()
         .await?;
-    prefixes.known.extend(wanted.iter().copied().zip(found));
+    crcs.known.extend(wanted.iter().copied().zip(found));
     Ok(())
 }
 
-async fn read_prefixes_of_blob(shared: &Shared, offsets: &[(BlobId, u64)]) -> Result<Vec<u32>> {
+async fn read_crcs_of_blob(shared: &Shared, offsets: &[(BlobId, u64)]) -> Result<Vec<u32>> {
     let blob = shared.blob(offsets[0].0).await?;
+    let layout = blob.layout;
     let _memory = shared
-        .memory_for(blob.layout.length.min(blob.layout.stripe_bytes()))
+        .memory_for(layout.length.min(layout.stripe_bytes()))
         .await;
-    let (mut reader, mut crcs) = (shared.reader(&blob)?, Vec::new());
-    let last_bytes = Vec::from_iter(
-        offsets
-            .iter()
-            .map(|(_, offset)| blob.layout.place(offset - 1)),
-    );
+    let mut reader = Reader::of(shared, &blob)?;
+    let mut crcs = Vec::new();
+    let last_bytes = Vec::from_iter(offsets.iter().map(|(_, offset)| layout.place(offset - 1)));
     for places in last_bytes.chunk_by(|a, b| (a.stripe, a.shard) == (b.stripe, b.shard)) {
-        let cells = reader
-            .cells(places[0].stripe..places[0].stripe + 1, &[places[0].shard])
-            .await?;
+        let stripe = places[0].stripe;
+        let cells = reader.cells(stripe..stripe + 1, &[places[0].shard]).await?;
         crcs.extend(
             places
                 .iter()

@@ -12,13 +12,13 @@ use futures::{FutureExt, Stream};
 use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::catalog::chunks::Stored;
-use super::extents::{Extent, Extents};
-use super::layout::CELL_BYTES;
-use super::names::BlobId;
-use super::node::away;
+use super::blobs::Reader;
+use super::catalog::{Blob, Leased};
+use super::format::extents::{Extent, Extents};
+use super::format::layout::CELL_BYTES;
+use super::nodes::unavailable;
 use super::shared::Shared;
-use crate::api::Private;
+use crate::api::{Location, Private};
 use crate::runtime::memory::Permit;
 use crate::{ChunkDownload, ChunkInfo, Result};
 
@@ -28,10 +28,18 @@ const PAUSE: Duration = Duration::from_millis(250);
 const FIRST_PIECE_BYTES: usize = 16 << 10;
 static ZEROS: [u8; CELL_BYTES] = [0; CELL_BYTES];
 
-pub struct Download {
+/// Where a chunk's bytes were when it was looked up.
+pub struct ChunkLocation {
+    pub shared: Arc<Shared>,
+    pub extents: Extents,
+    /// The catalog is asked for each blob that is not among these.
+    pub blobs: Arc<[Blob]>,
+}
+
+struct Download {
     info: ChunkInfo,
     pieces: mpsc::Receiver<Bytes>,
-    /// Absent once the stream has ended.
+    /// `None` once the stream has ended.
     task: Option<AbortOnDropHandle<Result<()>>>,
     /// 0 until it has been polled or limited.
     piece_bytes_max: Arc<AtomicUsize>,
@@ -39,23 +47,23 @@ pub struct Download {
 
 struct Feeder {
     shared: Arc<Shared>,
+    located: Arc<[Blob]>,
     pieces: mpsc::Sender<Bytes>,
     piece_bytes_max: Arc<AtomicUsize>,
 }
 
-impl Download {
-    pub fn start(
-        shared: &Arc<Shared>,
-        Stored { info, extents }: Stored,
-        range: Range<u64>,
-    ) -> Self {
-        let extents = Extents::from_iter(extents.within(range).map(|(_, part)| part));
-        let lease = shared
+impl Location for ChunkLocation {
+    fn download(&self, chunk: &ChunkInfo, range: Range<u64>) -> Box<dyn ChunkDownload> {
+        let extents = Extents::from_iter(self.extents.within(range).map(|(_, part)| part));
+        let lease = self
+            .shared
             .leases
-            .take(extents.uses().keys().map(|blob| blob.as_bytes().into()));
-        let ((sender, pieces), piece_bytes_max) = (mpsc::channel(1), Arc::<AtomicUsize>::default());
+            .take(extents.uses().into_keys().map(Leased::Blob));
+        let (sender, pieces) = mpsc::channel(1);
+        let piece_bytes_max = Arc::<AtomicUsize>::default();
         let feeder = Feeder {
-            shared: shared.clone(),
+            shared: self.shared.clone(),
+            located: self.blobs.clone(),
             pieces: sender,
             piece_bytes_max: piece_bytes_max.clone(),
         };
@@ -66,20 +74,24 @@ impl Download {
             }
             Ok(())
         });
-        Self {
-            info,
+        Box::new(Download {
+            info: chunk.clone(),
             pieces,
             task: Some(AbortOnDropHandle::new(task)),
             piece_bytes_max,
-        }
+        })
     }
 }
 
 impl Feeder {
     async fn feed(&self, extent: Extent) -> Result<()> {
         let mut left = extent.offset..extent.offset + extent.length;
+        let mut located = self
+            .located
+            .iter()
+            .find(|blob| Some(blob.layout.blob) == extent.blob);
         while !left.is_empty() {
-            let Some(blob) = extent.blob else {
+            let Some(id) = extent.blob else {
                 self.send(
                     Bytes::from_static(&ZEROS[..CELL_BYTES.min((left.end - left.start) as usize)]),
                     &mut left,
@@ -88,7 +100,11 @@ impl Feeder {
                 .await?;
                 continue;
             };
-            self.feed_while_wanted(blob, &mut left).await?;
+            let blob = match located.take() {
+                Some(blob) => blob.clone(),
+                None => self.shared.blob(id).await?,
+            };
+            self.feed_while_wanted(&blob, &mut left).await?;
             // It asks for memory again only once the caller is back.
             if !left.is_empty() {
                 drop(self.pieces.reserve().await);
@@ -98,9 +114,9 @@ impl Feeder {
     }
 
     /// Sends the start of `left`, and takes that off it.
-    async fn feed_while_wanted(&self, id: BlobId, left: &mut Range<u64>) -> Result<()> {
+    async fn feed_while_wanted(&self, blob: &Blob, left: &mut Range<u64>) -> Result<()> {
         let shared = &*self.shared;
-        let (blob, start) = (shared.blob(id).await?, left.start);
+        let start = left.start;
         // The stripes at both ends may have to be read whole.
         let memory = shared
             .memory_for(
@@ -109,16 +125,16 @@ impl Feeder {
                     .min(left.end - left.start + blob.layout.stripe_bytes()),
             )
             .await;
-        let mut reader = shared.reader(&blob)?;
+        let mut reader = Reader::of(shared, blob)?;
         while !left.is_empty() && (left.start == start || !memory.has_had_its_turn()) {
             let outcome = reader.read(left.clone()).await;
-            shared.report(&mut reader).await;
+            reader.report_damage(shared).await;
             let pieces = match outcome {
                 Ok(pieces) => pieces,
                 // Streams may have broken since they were opened, and shards may have moved.
                 Err(_) if left.start > start => break,
                 Err(error) => {
-                    let now = shared.blob(id).await?;
+                    let now = shared.blob(blob.layout.blob).await?;
                     let has_moved = now
                         .shards
                         .iter()
@@ -146,7 +162,7 @@ impl Feeder {
         while !bytes.is_empty() {
             let permit = tokio::select! {
                 biased;
-                permit = self.pieces.reserve() => permit.map_err(|_| away("the download was dropped".into()))?,
+                permit = self.pieces.reserve() => permit.map_err(|_| unavailable("the download was dropped".into()))?,
                 Some(_) = async { Some(memory?.awaited_after(PAUSE).await) } => return Ok(false),
             };
             let limit = Some(self.piece_bytes_max.load(Ordering::Relaxed))
@@ -182,7 +198,7 @@ impl Stream for Download {
             return Poll::Ready(None);
         };
         let outcome = ready!(task.poll_unpin(context))
-            .unwrap_or_else(|_| Err(away("the download was cut short".into())));
+            .unwrap_or_else(|_| Err(unavailable("the download was cut short".into())));
         self.task = None;
         Poll::Ready(outcome.err().map(Err))
     }

@@ -7,31 +7,24 @@ use std::time::SystemTime;
 use async_trait::async_trait;
 use tokio::task::JoinSet;
 
-use super::catalog::chunks::{self, KeyRange};
-use super::catalog::{Catalog, schema};
-use super::clock::ClusterClock;
-use super::commit::commit;
-use super::download::Download;
-use super::leases;
-use super::names::Names;
+use super::catalog::{FoundChunks, Leased};
+use super::commit;
+use super::download::ChunkLocation;
 use super::options::ClusterOptions;
-use super::plan::Change;
 use super::shared::Shared;
-use super::tasks::{self, survey::Survey};
-use super::transaction::{Scope, Transaction};
+use super::tasks::{self, survey};
 use super::upload::Upload;
-use crate::api::no_such_key;
-use crate::api::{Hold, Namespace, Position, Private, PrivateChunks, PrivateUpload};
+use crate::api::{
+    Found, Hold, Location, Lookup, Namespace, Position, Private, PrivateChunks, PrivateUpload,
+    Purpose, no_such_key,
+};
+use crate::meta::{KeyRange, Write};
+use crate::runtime::random::Random;
+use crate::runtime::worker::Workers;
 use crate::{
     Batch, ChunkDownload, ChunkInfo, ChunkUpload, Chunks, Clocks, Condition, DeleteOptions,
     Deletion, FlushToken, GetOptions, ListOptions, Page, PoolId, PoolInfo, PutOptions, Result,
 };
-
-/// One step of deleting a prefix takes most locks, so it is kept short.
-const DELETES_AT_ONCE: usize = 1000;
-const DELETED_EXTENT_BYTES: i64 = 256 << 10;
-/// The keys that are left are counted up to this many.
-const REMAINING_MAX: i64 = 50_000;
 
 /// A cheap `Clone + Send + Sync` handle to a cluster. Its calls on chunks are those of [`Chunks`].
 ///
@@ -41,7 +34,6 @@ const REMAINING_MAX: i64 = 50_000;
 #[derive(Clone)]
 pub struct Cluster {
     pub(super) shared: Arc<Shared>,
-    pub(super) survey: Arc<Survey>,
     namespace: Namespace,
     _tasks: Arc<JoinSet<()>>,
 }
@@ -56,22 +48,11 @@ impl Cluster {
     /// Connects to the catalog, brings its schema up to date, and looks at each node once.
     /// `NewerFormat` if a later release has changed the schema.
     pub async fn connect(options: ClusterOptions) -> Result<Self> {
-        options.check()?;
-        let catalog = Catalog::new(&options)?;
-        schema::migrate(&catalog).await?;
-        let names = Names(
-            catalog.run("select max(id) from cluster", &[]).await?[0]
-                .get::<_, Option<_>>(0)
-                .unwrap_or(0),
-        );
-        let clock = ClusterClock::load(&catalog).await?;
-        let shared = Arc::new(Shared::new(options, catalog, names, clock));
-        let survey = Arc::<Survey>::default();
-        survey.run(&shared).await?;
+        let shared = Arc::new(Shared::connect(options).await?);
+        survey::run(&shared).await?;
         Ok(Self {
-            _tasks: Arc::new(tasks::start(&shared, survey.clone())),
+            _tasks: Arc::new(tasks::start(&shared)),
             shared,
-            survey,
             namespace: Namespace::Public,
         })
     }
@@ -84,26 +65,9 @@ impl Cluster {
         Upload::start(&self.shared, self.namespace, key, position, options).map(Box::new)
     }
 
-    /// Deletes those of the keys that exist, if all meet the condition. Returns how many.
-    async fn delete_keys(&self, keys: &[String], condition: Condition) -> Result<usize> {
-        let mut transaction = Transaction::begin(
-            &self.shared,
-            &Scope::changing(keys.iter().map(String::as_str)),
-        )
-        .await?;
-        let found = &transaction.before.chunks;
-        let checked = found
-            .iter()
-            .try_for_each(|(key, old)| condition.check(key, Some(old.info.version)));
-        let changes = Vec::from_iter(found.keys().map(|key| Change {
-            key: key.clone(),
-            content: None,
-        }));
-        if checked.is_err() || changes.is_empty() {
-            return transaction.refuse().await.and(checked).map(|()| 0);
-        }
-        transaction.store(&changes, false).await?;
-        transaction.session.commit().await.map(|()| changes.len())
+    async fn find(&self, key: &str, purpose: Purpose) -> Result<Found> {
+        let found = self.look_up(&[key], purpose).await?.chunks.pop();
+        found.flatten().ok_or_else(|| no_such_key(key))
     }
 }
 
@@ -132,26 +96,27 @@ impl Chunks for Cluster {
     }
 
     async fn get_stream(&self, key: &str, options: GetOptions) -> Result<Box<dyn ChunkDownload>> {
-        self.namespace.check_key(key)?;
-        let stored = chunks::find(&self.shared.catalog, key).await?;
-        let range = options.range_in(key, stored.info.version, stored.info.length)?;
-        Ok(Box::new(Download::start(&self.shared, stored, range)))
+        let found = self.find(key, Purpose::Download).await?;
+        let range = options.range_in(key, found.info.version, found.info.length)?;
+        found.download(self, range).await
     }
 
     async fn stat(&self, key: &str) -> Result<ChunkInfo> {
-        self.namespace.check_key(key)?;
-        chunks::stat(&self.shared.catalog, key).await
+        Ok(self.find(key, Purpose::Describe).await?.info)
     }
 
     async fn list(&self, options: ListOptions) -> Result<Page> {
-        chunks::list(&self.shared.catalog, self.namespace, &options).await
+        Ok(self.list_together(&[options]).await?.remove(0))
     }
 
     async fn delete(&self, key: &str, options: DeleteOptions) -> Result<()> {
         self.namespace.check_key(key)?;
-        match self
-            .delete_keys(&[key.into()], Condition::at(options.if_version))
-            .await?
+        match commit::delete(
+            &self.shared,
+            &[key.into()],
+            Condition::at(options.if_version),
+        )
+        .await?
         {
             0 => Err(no_such_key(key)),
             _ => Ok(()),
@@ -159,39 +124,10 @@ impl Chunks for Cluster {
     }
 
     async fn delete_some(&self, prefix: &str, after: Option<&str>) -> Result<Deletion> {
-        let KeyRange { start, end } = KeyRange::new(self.namespace, prefix, after);
-        let sql = "
-            select array(
-                    select key from (
-                        select key, sum(octet_length(extents)) over (order by key) - octet_length(extents) as before
-                        from (select * from chunks where key >= $1 and key < $2 order by key limit $3) page
-                    ) sized where before < $5 order by key
-                ),
-                (select count(*) from (select from chunks where key >= $1 and key < $2 order by key limit $4) counted)";
-        let rows = self
-            .shared
-            .catalog
-            .read(
-                sql,
-                &[
-                    &start,
-                    &end,
-                    &(DELETES_AT_ONCE as i64),
-                    &REMAINING_MAX,
-                    &DELETED_EXTENT_BYTES,
-                ],
-            )
-            .await?;
-        let keys = Vec::from_iter(
-            rows[0]
-                .get::<_, Vec<&[u8]>>(0)
-                .into_iter()
-                .map(chunks::text),
-        );
-        let remaining = rows[0].get::<_, i64>(1) as u64 - keys.len() as u64;
-        let deleted = self.delete_keys(&keys, Condition::Always).await? as u64;
+        let range = KeyRange::new(self.namespace, prefix).after(after);
+        let (keys, remaining) = self.shared.catalog.keys_to_delete(&range).await?;
         Ok(Deletion {
-            deleted,
+            deleted: commit::delete(&self.shared, &keys, Condition::Always).await? as u64,
             remaining,
             next: keys.last().filter(|_| remaining > 0).cloned(),
         })
@@ -199,7 +135,12 @@ impl Chunks for Cluster {
 
     async fn batch(&self, batch: Batch) -> Result<Vec<ChunkInfo>> {
         batch.check_limits(self.namespace, None)?;
-        commit(&self.shared, self.namespace, None, None, &batch).await
+        let write = Write {
+            namespace: self.namespace,
+            draft: None,
+            batch: &batch,
+        };
+        commit::commit(&self.shared, write, None).await
     }
 
     async fn flush(&self, _: Option<FlushToken>) -> Result<()> {
@@ -207,19 +148,16 @@ impl Chunks for Cluster {
     }
 
     async fn info(&self) -> Result<PoolInfo> {
-        let (shared, view) = (&self.shared, self.shared.view());
-        let live_bytes: i64 = shared
-            .catalog
-            .run("select sum(bytes)::bigint from totals", &[])
-            .await?[0]
-            .get(0);
+        let shared = &self.shared;
+        let view = shared.view();
+        let live_bytes = shared.catalog.live_bytes().await?;
         Ok(PoolInfo {
             pool_id: PoolId(u128::from(shared.names.0 as u64)),
             data_shards: view.data_shards,
             parity_shards: view.parity_shards,
             writable_bytes: view
                 .capacity_bytes()
-                .saturating_sub(live_bytes as u64)
+                .saturating_sub(live_bytes)
                 .min(view.free_bytes()),
         })
     }
@@ -234,24 +172,35 @@ impl Chunks for Cluster {
 
 #[async_trait]
 impl PrivateChunks for Cluster {
-    async fn look_up(&self, keys: &[&str], _: crate::api::Purpose) -> Result<crate::api::Lookup> {
-        let bytes = Vec::from_iter(keys.iter().map(|key| key.as_bytes()));
-        let sql = "select * from chunks where key = any($1)";
-        let rows = self.shared.catalog.read(sql, &[&bytes]).await?;
-        let found = Vec::from_iter(rows.iter().map(chunks::info));
-        let find = |key: &&str| Some(found.iter().find(|info| info.key == *key)?.clone().into());
-        Ok(crate::api::Lookup {
-            chunks: keys.iter().map(find).collect(),
-            basis: Default::default(),
-        })
+    async fn look_up(&self, keys: &[&str], purpose: Purpose) -> Result<Lookup> {
+        keys.iter()
+            .try_for_each(|key| self.namespace.check_key(key))?;
+        let FoundChunks {
+            chunks,
+            blobs,
+            basis,
+        } = self.shared.catalog.look_up(keys, purpose).await?;
+        let blobs = Arc::<[_]>::from(blobs);
+        let find = |key: &&str| {
+            let chunk = chunks.iter().find(|chunk| chunk.info.key == *key)?;
+            let locate = || -> Arc<dyn Location> {
+                Arc::new(ChunkLocation {
+                    shared: self.shared.clone(),
+                    extents: chunk.extents.clone(),
+                    blobs: blobs.clone(),
+                })
+            };
+            Some(Found {
+                info: chunk.info.clone(),
+                location: (purpose == Purpose::Download).then(locate),
+            })
+        };
+        let chunks = keys.iter().map(find).collect();
+        Ok(Lookup { chunks, basis })
     }
 
-    fn random(&self) -> &crate::runtime::random::Random {
-        &self.shared.random
-    }
-
-    fn workers(&self) -> &crate::runtime::worker::Workers {
-        &self.shared.workers
+    async fn list_together(&self, listings: &[ListOptions]) -> Result<Vec<Page>> {
+        self.shared.catalog.list(self.namespace, listings).await
     }
 
     async fn start_put(&self, key: &str, length: u64) -> Result<Box<dyn PrivateUpload>> {
@@ -263,16 +212,15 @@ impl PrivateChunks for Cluster {
     }
 
     async fn hold(&self, name: &str) -> Result<Hold> {
-        Ok(Arc::new(
-            self.shared
-                .leases
-                .take_now(&self.shared.catalog, name.as_bytes())
-                .await?,
-        ))
+        let lease = self.shared.leases.take_now(Leased::Name(name.into()));
+        Ok(Arc::new(lease.await?))
     }
 
     async fn is_held(&self, name: &str) -> Result<bool> {
-        leases::is_held(&self.shared.catalog, name.as_bytes()).await
+        self.shared
+            .catalog
+            .is_leased(&Leased::Name(name.into()))
+            .await
     }
 
     fn clocks(&self) -> Clocks {
@@ -280,6 +228,14 @@ impl PrivateChunks for Cluster {
     }
 
     async fn set_clock(&self, time: SystemTime) -> Result<()> {
-        self.shared.clock.set(&self.shared.catalog, time).await
+        self.shared.clock.set(time).await
+    }
+
+    fn random(&self) -> &Random {
+        &self.shared.random
+    }
+
+    fn workers(&self) -> &Workers {
+        &self.shared.workers
     }
 }

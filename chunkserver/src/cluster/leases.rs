@@ -11,21 +11,29 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 use uuid::Uuid;
 
-use super::catalog::Catalog;
-use super::names::random_id;
+use super::catalog::{Catalog, Leased};
+use super::format::names::random_id;
 use crate::Result;
+use crate::runtime::random::Random;
 
-#[derive(Clone)]
-pub struct Leases {
+pub struct HeldLeases {
+    catalog: Arc<dyn Catalog>,
     table: Arc<Mutex<Table>>,
     lease_time: Duration,
+    random: Random,
 }
 
 #[derive(Default)]
 struct Table {
-    /// By token: the names, and when they are to be stored again if they have been.
-    held: BTreeMap<Uuid, (Vec<Vec<u8>>, Option<Instant>)>,
+    /// By token.
+    held: BTreeMap<Uuid, Held>,
     released: Vec<Uuid>,
+}
+
+struct Held {
+    things: Vec<Leased>,
+    /// `None` until it has been stored.
+    renewal_due: Option<Instant>,
 }
 
 /// Ends the lease when dropped.
@@ -34,53 +42,41 @@ pub struct Lease {
     token: Uuid,
 }
 
-const ROWS_AT_ONCE: usize = 5000;
-
-const STORE: &str = "
-    insert into leases select name, token, now() + make_interval(secs => $3)
-    from unnest($1::bytea[], $2::uuid[]) held (name, token)
-    on conflict (name, token) do update set expires = excluded.expires";
-
-impl Leases {
-    pub fn new(lease_time: Duration) -> Self {
+impl HeldLeases {
+    pub fn new(catalog: Arc<dyn Catalog>, lease_time: Duration, random: Random) -> Self {
         Self {
+            catalog,
             table: Arc::default(),
             lease_time,
+            random,
         }
     }
 
-    /// The names must differ from each other.
-    pub fn take(&self, names: impl IntoIterator<Item = Vec<u8>>) -> Lease {
-        let token = random_id();
-        self.table
-            .lock()
-            .held
-            .insert(token, (Vec::from_iter(names), None));
+    /// The things must differ from each other.
+    pub fn take(&self, things: impl IntoIterator<Item = Leased>) -> Lease {
+        self.hold(Vec::from_iter(things), None)
+    }
+
+    /// Takes a lease that all gateways see once this returns.
+    pub async fn take_now(&self, thing: Leased) -> Result<Lease> {
+        let lease = self.hold(vec![thing.clone()], Some(self.next_renewal()));
+        self.catalog.store_leases(&[(thing, lease.token)]).await?;
+        Ok(lease)
+    }
+
+    fn hold(&self, things: Vec<Leased>, renewal_due: Option<Instant>) -> Lease {
+        let token = random_id(&self.random);
+        self.table.lock().held.insert(
+            token,
+            Held {
+                things,
+                renewal_due,
+            },
+        );
         Lease {
             table: self.table.clone(),
             token,
         }
-    }
-
-    /// Takes a lease that all gateways see once this returns.
-    pub async fn take_now(&self, catalog: &Catalog, name: &[u8]) -> Result<Lease> {
-        let lease = self.take([name.into()]);
-        self.table
-            .lock()
-            .held
-            .entry(lease.token)
-            .and_modify(|held| held.1 = Some(self.next_renewal()));
-        catalog
-            .run(
-                STORE,
-                &[
-                    &vec![name],
-                    &vec![lease.token],
-                    &self.lease_time.as_secs_f64(),
-                ],
-            )
-            .await?;
-        Ok(lease)
     }
 
     fn next_renewal(&self) -> Instant {
@@ -88,49 +84,33 @@ impl Leases {
     }
 
     /// Stores the leases that are due, and removes those that have ended.
-    pub async fn renew(&self, catalog: &Catalog) -> Result<()> {
-        let (mut names, mut tokens) = (Vec::new(), Vec::new());
+    pub async fn renew(&self) -> Result<()> {
+        let mut due = Vec::new();
         let released = {
             let mut table = self.table.lock();
-            for (token, (held, due)) in table
-                .held
-                .iter_mut()
-                .filter(|(_, held)| held.1.is_none_or(|due| due <= Instant::now()))
-            {
-                names.extend(held.iter().cloned());
-                tokens.resize(names.len(), *token);
-                *due = Some(self.next_renewal());
+            for (token, held) in &mut table.held {
+                if held.renewal_due.is_none_or(|due| due <= Instant::now()) {
+                    due.extend(held.things.iter().map(|thing| (thing.clone(), *token)));
+                    held.renewal_due = Some(self.next_renewal());
+                }
             }
             std::mem::take(&mut table.released)
         };
-        for (names, tokens) in names.chunks(ROWS_AT_ONCE).zip(tokens.chunks(ROWS_AT_ONCE)) {
-            catalog
-                .run(STORE, &[&names, &tokens, &self.lease_time.as_secs_f64()])
-                .await?;
+        if !due.is_empty() {
+            self.catalog.store_leases(&due).await?;
         }
         if !released.is_empty() {
-            catalog
-                .run("delete from leases where token = any($1)", &[&released])
-                .await?;
+            self.catalog.release_leases(&released).await?;
         }
         Ok(())
     }
 }
 
-pub async fn is_held(catalog: &Catalog, name: &[u8]) -> Result<bool> {
-    Ok(!catalog
-        .read(
-            "select from leases where name = $1 and expires > now() limit 1",
-            &[&name],
-        )
-        .await?
-        .is_empty())
-}
-
 impl Drop for Lease {
     fn drop(&mut self) {
         let mut table = self.table.lock();
-        if let Some((_, Some(_))) = table.held.remove(&self.token) {
+        let held = table.held.remove(&self.token);
+        if held.is_some_and(|held| held.renewal_due.is_some()) {
             table.released.push(self.token);
         }
     }

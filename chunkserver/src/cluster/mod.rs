@@ -11,27 +11,19 @@
 //! ```
 
 // From the bottom up. Each module imports only from the groups above its own.
-mod extents;
-mod layout;
-mod names;
-mod options;
+mod format;
 
 mod catalog;
-mod node;
-mod plan;
 
 mod clock;
 mod leases;
-mod reader;
-mod view;
+mod nodes;
+
+mod options;
 
 mod shared;
 
-mod intent;
-
-mod writer;
-
-mod transaction;
+mod blobs;
 
 mod commit;
 mod download;
@@ -41,12 +33,15 @@ mod status;
 mod tasks;
 mod upload;
 
-mod admin;
 mod handle;
-mod salvage;
 
+mod admin;
+mod salvage;
+#[cfg(feature = "testing")]
+pub(crate) mod testing;
+
+pub use format::names::NodeId;
 pub use handle::Cluster;
-pub use names::NodeId;
 pub use options::ClusterOptions;
 pub use salvage::Salvage;
 pub use status::{ClusterStatus, NodeState, NodeStatus};

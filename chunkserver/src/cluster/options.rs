@@ -2,27 +2,36 @@
 
 use std::fmt;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
+use super::catalog::postgres::{Address, Postgres};
+use super::catalog::{Catalog, Terms};
+use super::nodes::{Grpc, Network};
 use crate::api::invalid;
+use crate::runtime::clock::HostClock;
+use crate::runtime::random::Random;
 use crate::{ClientOptions, Result};
 
 /// A lease must be stored before the blobs that it keeps can go.
 const GARBAGE_GRACE_MIN: Duration = Duration::from_secs(3);
 const LEASE_TIME_MAX: Duration = Duration::from_secs(60);
 
+type OpenCatalog = Arc<dyn Fn(&Address, Terms) -> Result<Arc<dyn Catalog>> + Send + Sync>;
+
 /// Options of [`Cluster::connect`](super::Cluster::connect).
 #[derive(Clone)]
 pub struct ClusterOptions {
-    pub(super) catalog: String,
-    pub(super) catalog_ca: Option<PathBuf>,
-    pub(super) catalog_connections: usize,
-    pub(super) nodes: ClientOptions,
+    address: Address,
+    pub(super) open_catalog: OpenCatalog,
+    pub(super) network: Arc<dyn Network>,
+    pub(super) host_clock: HostClock,
+    pub(super) random: Random,
     pub(super) memory_budget: u64,
     pub(super) has_upkeep: bool,
-    pub(super) repair_grace: Duration,
+    repair_grace: Duration,
     pub(super) repair_bytes_per_second: u64,
-    pub(super) garbage_grace: Duration,
+    garbage_grace: Duration,
 }
 
 impl ClusterOptions {
@@ -30,10 +39,15 @@ impl ClusterOptions {
     /// Of several hosts, the one that takes writes is used.
     pub fn new(catalog: &str) -> Self {
         Self {
-            catalog: catalog.trim().into(),
-            catalog_ca: None,
-            catalog_connections: 16,
-            nodes: ClientOptions::new(),
+            address: Address {
+                url: catalog.trim().into(),
+                authorities: None,
+                connections: 16,
+            },
+            open_catalog: Arc::new(|address, terms| Ok(Arc::new(Postgres::new(address, terms)?))),
+            network: Arc::new(Grpc(ClientOptions::new())),
+            host_clock: HostClock::new(false),
+            random: Random::default(),
             memory_budget: 1 << 30,
             has_upkeep: true,
             repair_grace: Duration::from_secs(3600),
@@ -45,19 +59,19 @@ impl ClusterOptions {
     /// Demands TLS of the catalog, and trusts the certificates in this PEM file. With only
     /// `sslmode=require` in the URL, the system's are trusted.
     pub fn catalog_ca(mut self, path: impl Into<PathBuf>) -> Self {
-        self.catalog_ca = Some(path.into());
+        self.address.authorities = Some(path.into());
         self
     }
 
     /// The most connections to the catalog. Default: 16.
     pub fn catalog_connections(mut self, connections: usize) -> Self {
-        self.catalog_connections = connections;
+        self.address.connections = connections;
         self
     }
 
     /// The token and the certificates for the nodes. The token needs the write role.
     pub fn nodes(mut self, options: ClientOptions) -> Self {
-        self.nodes = options.stripes(false);
+        self.network = Arc::new(Grpc(options.stripes(false)));
         self
     }
 
@@ -92,15 +106,27 @@ impl ClusterOptions {
         self
     }
 
-    /// How long a gateway may be silent before its writes, reads and repairs are given up.
-    pub(super) fn lease_time(&self) -> Duration {
-        self.garbage_grace.min(LEASE_TIME_MAX)
+    pub(super) fn terms(&self) -> Terms {
+        Terms {
+            lease: self.garbage_grace.min(LEASE_TIME_MAX),
+            garbage_grace: self.garbage_grace,
+            repair_grace: self.repair_grace,
+        }
     }
 
-    pub(super) fn check(&self) -> Result<()> {
+    pub(super) fn open_catalog(&self) -> Result<Arc<dyn Catalog>> {
+        self.open_catalog_on(self.terms())
+    }
+
+    pub(super) fn open_catalog_on(&self, terms: Terms) -> Result<Arc<dyn Catalog>> {
+        self.check()?;
+        (self.open_catalog)(&self.address, terms)
+    }
+
+    fn check(&self) -> Result<()> {
         let refusal = if self.garbage_grace < GARBAGE_GRACE_MIN {
             "the garbage grace must be 3 s or more"
-        } else if !(1..=1024).contains(&self.catalog_connections) {
+        } else if !(1..=1024).contains(&self.address.connections) {
             "the connections to the catalog must be 1 to 1,024"
         } else if self.memory_budget == 0 || self.repair_bytes_per_second == 0 {
             "the memory budget and the repair rate must be above zero"

@@ -8,14 +8,14 @@ use bytes::Bytes;
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
 
-use super::extents::{Extent, Extents, Prefixes};
-use super::layout::{CELL_BYTES, Footer, Layout};
-use super::names::{self, BlobId};
-use super::node::Node;
-use super::reader::{Reader, Source};
+use super::blobs::{Reader, Source};
+use super::format::extents::{Extent, Extents, PrefixCrcs};
+use super::format::layout::{CELL_BYTES, Footer};
+use super::format::names::{self, BlobId};
+use super::nodes::{Grpc, Network, Node, NodeLink};
 use crate::{
-    ChunkInfo, Client, ClientOptions, Error, ErrorKind, GetOptions, ListOptions, Result,
-    Salvageable, Version,
+    ChunkInfo, ClientOptions, Error, ErrorKind, GetOptions, ListOptions, Result, Salvageable,
+    Version,
 };
 
 /// Most footers are shorter than this.
@@ -39,9 +39,9 @@ struct Found {
     shards: BTreeMap<usize, (Arc<Node>, String)>,
 }
 
-async fn read_footer(client: &Client, shard: &ChunkInfo) -> Result<Footer> {
+async fn read_footer(link: &dyn NodeLink, shard: &ChunkInfo) -> Result<Footer> {
     let tail = |bytes: u64| {
-        client.get(
+        link.get(
             &shard.key,
             GetOptions::new().offset(shard.length.saturating_sub(bytes)),
         )
@@ -61,13 +61,10 @@ impl Salvage {
             blobs: BTreeMap::new(),
             chunks: BTreeMap::new(),
         };
+        let network = Grpc(options);
         for (url, id) in urls.iter().zip(1..) {
-            salvage
-                .search(Arc::new(Node::unwatched(
-                    id,
-                    Client::connect(url, options.clone()).await?,
-                )))
-                .await?;
+            let node = Node::unwatched(id, network.connect(url).await?);
+            salvage.search(Arc::new(node)).await?;
         }
         let mut footers = Vec::from_iter(salvage.blobs.values().map(|found| &found.footer));
         footers.sort_by_key(|footer| (&footer.key, footer.written_micros));
@@ -82,15 +79,16 @@ impl Salvage {
     }
 
     async fn search(&mut self, node: Arc<Node>) -> Result<()> {
+        let link = node.link()?;
         let mut next = Some(ListOptions::new().prefix(names::ROOT));
         while let Some(options) = next {
-            let page = node.client.list(options.clone()).await?;
+            let page = link.list(options.clone()).await?;
             let shards = Vec::from_iter(
                 page.chunks
                     .iter()
                     .filter(|chunk| names::parse_shard(&chunk.key).is_some()),
             );
-            let reads = Vec::from_iter(shards.iter().map(|shard| read_footer(&node.client, shard)));
+            let reads = Vec::from_iter(shards.iter().map(|shard| read_footer(link, shard)));
             let footers: Vec<_> = stream::iter(reads)
                 .buffered(FOOTERS_AT_ONCE)
                 .collect()
@@ -104,7 +102,8 @@ impl Salvage {
                     }
                     footer => footer?,
                 };
-                let (index, layout) = (footer.shard as usize, footer.layout());
+                let index = footer.shard as usize;
+                let layout = footer.layout();
                 if index < layout.width() {
                     let found = self.blobs.entry(layout.blob).or_insert(Found {
                         footer,
@@ -151,25 +150,20 @@ impl Salvage {
 
 /// Lays the blobs of one key over each other, oldest first.
 fn assemble(footers: &[&Footer], version: Version) -> (ChunkInfo, Extents) {
-    let (mut extents, mut attributes, last) = (
-        Extents::default(),
-        crate::Attributes::new(),
-        footers[footers.len() - 1],
-    );
+    let mut extents = Extents::default();
+    let mut attributes = crate::Attributes::new();
+    let last = footers[footers.len() - 1];
     for footer in footers {
-        let (Layout { blob, .. }, mut offset) = (footer.layout(), 0);
-        for run in &footer.runs {
-            let (old, unused) = (std::mem::take(&mut extents), &mut Prefixes::default());
-            extents.push_range(&old, 0..run.at, unused);
-            extents.push(Extent::zeros(run.at.saturating_sub(old.length())));
-            extents.push(Extent {
-                blob: Some(blob),
+        let mut offset = 0;
+        for span in &footer.spans {
+            let extent = Extent {
+                blob: Some(footer.layout().blob),
                 offset,
-                length: run.length,
+                length: span.length,
                 crc32c: 0,
-            });
-            extents.push_range(&old, run.at + run.length..u64::MAX, unused);
-            offset += run.length;
+            };
+            extents = extents.overwritten(span.at, extent, &mut PrefixCrcs::default());
+            offset += span.length;
         }
         attributes.extend(footer.attributes.clone());
     }

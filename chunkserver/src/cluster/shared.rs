@@ -6,16 +6,16 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep_until};
 
-use super::catalog::Catalog;
-use super::catalog::blobs::{self, Blob};
+use super::catalog::{Blob, Catalog};
 use super::clock::ClusterClock;
-use super::layout::CELL_BYTES;
-use super::leases::Leases;
-use super::names::{self, BlobId, Names};
+use super::format::layout::CELL_BYTES;
+use super::format::names::{BlobId, Names};
+use super::leases::HeldLeases;
+use super::nodes::{NodeWatch, View};
 use super::options::ClusterOptions;
-use super::reader::{Reader, Source};
-use super::view::View;
 use crate::runtime::memory::{Budget, Permit};
+use crate::runtime::random::Random;
+use crate::runtime::worker::Workers;
 use crate::{Error, ErrorKind, Result};
 
 /// What a stream to or from a node may hold: its HTTP/2 window, and some cells.
@@ -23,12 +23,15 @@ const STREAM_BYTES: usize = (1 << 20) + 4 * CELL_BYTES;
 
 pub struct Shared {
     pub options: ClusterOptions,
-    pub catalog: Catalog,
+    pub catalog: Arc<dyn Catalog>,
     pub names: Names,
-    pub random: crate::runtime::random::Random,
-    pub workers: crate::runtime::worker::Workers,
-    pub leases: Leases,
+    pub node_watch: NodeWatch,
+    pub leases: HeldLeases,
     pub clock: ClusterClock,
+    pub random: Random,
+    pub workers: Workers,
+    /// Held while the view is renewed.
+    pub survey_turn: tokio::sync::Mutex<()>,
     view: Mutex<Arc<View>>,
     memory: Budget,
     /// When background work may read again.
@@ -36,32 +39,38 @@ pub struct Shared {
 }
 
 impl Shared {
-    pub fn new(
-        options: ClusterOptions,
-        catalog: Catalog,
-        names: Names,
-        clock: ClusterClock,
-    ) -> Self {
-        Self {
-            leases: Leases::new(options.lease_time()),
+    /// Its view has no nodes until the first survey.
+    pub async fn connect(options: ClusterOptions) -> Result<Self> {
+        let catalog = options.open_catalog()?;
+        catalog.migrate().await?;
+        let names = Names(catalog.identity().await?.id);
+        let random = options.random.clone();
+        Ok(Self {
+            node_watch: NodeWatch {
+                network: options.network.clone(),
+                names,
+                wanted_mark: Arc::default(),
+            },
+            leases: HeldLeases::new(catalog.clone(), options.terms().lease, random.clone()),
+            clock: ClusterClock::load(catalog.clone(), options.host_clock.clone()).await?,
+            workers: Workers::default(),
+            survey_turn: tokio::sync::Mutex::default(),
             view: Mutex::default(),
-            random: Default::default(),
-            workers: Default::default(),
             memory: Budget::for_streams(options.memory_budget.min(1 << 40) as usize),
             paced_until: Mutex::new(Instant::now()),
             options,
             catalog,
             names,
-            clock,
-        }
+            random,
+        })
     }
 
     pub fn view(&self) -> Arc<View> {
         self.view.lock().clone()
     }
 
-    pub fn set_view(&self, view: View) {
-        *self.view.lock() = Arc::new(view);
+    pub fn set_view(&self, view: Arc<View>) {
+        *self.view.lock() = view;
     }
 
     /// Waits for the memory to write or read `length` bytes of a blob.
@@ -70,9 +79,8 @@ impl Shared {
         let most = (view.data_shards + view.parity_shards) * STREAM_BYTES;
         // Parity and the copies on their way multiply the bytes.
         let factor = 3 * (1 + view.parity_shards as u64);
-        self.memory
-            .take_for_stream(length.saturating_mul(factor).min(most as u64) as usize)
-            .await
+        let bytes = length.saturating_mul(factor).min(most as u64);
+        self.memory.take_for_stream(bytes as usize).await
     }
 
     /// Keeps background work within its rate.
@@ -90,55 +98,11 @@ impl Shared {
         }
     }
 
-    pub fn lease_seconds(&self) -> f64 {
-        self.options.lease_time().as_secs_f64()
-    }
-
-    pub fn grace_seconds(&self) -> f64 {
-        self.options.garbage_grace.as_secs_f64()
-    }
-
-    /// How long a chunk or a blob is left alone before it is rewritten.
-    pub fn rest_seconds(&self) -> f64 {
-        5.0 * self.lease_seconds()
-    }
-
     /// A blob that a chunk had when it was looked up.
     pub async fn blob(&self, id: BlobId) -> Result<Blob> {
-        let lapsed = || {
-            Error::new(
-                ErrorKind::Aborted,
-                "the chunk was deleted or replaced, and the lease on its bytes has lapsed; start again",
-            )
-        };
-        blobs::find(&self.catalog, id).await?.ok_or_else(lapsed)
-    }
-
-    pub fn reader(&self, blob: &Blob) -> Result<Reader> {
-        let view = self.view();
-        let sources = blob.shards.iter().filter_map(|shard| {
-            let (member, key) = (
-                view.members.get(&shard.node)?,
-                self.names.shard(blob.layout.blob, shard.intent),
-            );
-            Some(Source::new(
-                shard.index,
-                member.node.clone(),
-                key,
-                shard.is_lost || member.is_gone,
-            ))
-        });
-        Reader::new(blob.layout, sources.collect())
-    }
-
-    /// Has the shards repaired that a reader has found damaged.
-    pub async fn report(&self, reader: &mut Reader) {
-        let damaged = reader
-            .newly_damaged()
-            .filter_map(|source| Some((source.node.id, names::parse_shard(&source.key)?)));
-        for (node, shard) in Vec::from_iter(damaged) {
-            // Otherwise the next read or scrub finds it.
-            let _ = blobs::note_lost(&self.catalog, node, &[shard]).await;
-        }
+        let message =
+            "the chunk was deleted or replaced, and the lease on its bytes has lapsed; start again";
+        let blob = self.catalog.blob(id).await?;
+        blob.ok_or_else(|| Error::new(ErrorKind::Aborted, message))
     }
 }

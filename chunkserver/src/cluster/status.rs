@@ -3,12 +3,12 @@
 use std::collections::BTreeSet;
 
 use serde::Serialize;
-use tokio_postgres::Row;
 
-use super::names::NodeId;
+use super::catalog::{NodeMode, Summary};
+use super::format::names::NodeId;
+use super::nodes::{Member, View};
 use super::shared::Shared;
-use super::view::{Member, Role, View};
-use crate::{Advice, Clocks, Health, PoolId, Result, Status};
+use crate::{Advice, Clocks, Health, PoolId, Result, Status, WorkerStatus};
 
 /// A snapshot of a cluster.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
@@ -44,8 +44,9 @@ pub struct ClusterStatus {
     pub advice: Vec<Advice>,
     /// Every node, by id.
     pub nodes: Vec<NodeStatus>,
-    /// What each kind of this gateway's background work is doing.
-    pub workers: Vec<crate::WorkerStatus>,
+    /// The background work of this process alone. JSON leaves it out.
+    #[serde(skip)]
+    pub workers: Vec<WorkerStatus>,
 }
 
 /// A snapshot of one node.
@@ -87,71 +88,39 @@ pub enum NodeState {
     Failed,
 }
 
-const SUMMARY: &str = "
-    select doubt,
-        coalesce((select get_byte(key, 0) = 1 from chunks order by key limit 1), false) as has_buckets,
-        (select sum(chunks)::bigint from totals) as chunks,
-        (select sum(bytes)::bigint from totals) as bytes,
-        (select count(*) from (select from repairs limit 100000) counted) as repairs,
-        (select count(*) from (select failures from repairs limit 100000) counted where failures >= 3) as stuck,
-        (select count(distinct key) from (select key from repairs join uses using (blob)
-            where spare < 0 limit 100000) counted) as lost,
-        (select min(spare) from repairs where exists (select from shards where is_lost)) as spare,
-        current_setting('synchronous_standby_names') as standbys,
-        current_setting('fsync')::boolean as has_fsync,
-        array(select id from nodes where exists (
-            select from shards join blobs on blobs.id = blob where node = nodes.id and dead_since is null
-        )) as holders,
-        array(select id from nodes where scrub_due <= now()) as scrubbing
-    from cluster";
-
-/// How many standbys a value of `synchronous_standby_names` makes a commit wait for.
-fn standbys_awaited(names: &str) -> usize {
-    let names = names.trim().to_lowercase();
-    let count = names.split_once('(').map(|(count, _)| {
-        count
-            .trim_start_matches("any")
-            .trim_start_matches("first")
-            .trim()
-    });
-    count
-        .and_then(|count| count.parse().ok())
-        .unwrap_or(usize::from(!names.is_empty()))
-}
-
-fn describe(member: &Member, row: &Row) -> NodeStatus {
-    let (id, sight) = (member.node.id, member.node.sight().ok());
+fn describe(member: &Member, summary: &Summary) -> NodeStatus {
+    let id = member.node.id;
+    let probe = member.node.probe().ok();
     NodeStatus {
         id,
-        pool_id: PoolId(member.pool.as_u128()),
-        url: member.node.client.url().into(),
+        pool_id: PoolId(member.node.pool.as_u128()),
+        url: member.node.url.clone(),
         domain: member.domain.clone(),
-        state: match (member.role, sight) {
-            (Role::Failed, _) => NodeState::Failed,
+        state: match (member.mode, probe) {
+            (NodeMode::Failed, _) => NodeState::Failed,
             (_, None) => NodeState::Away,
-            (Role::Draining, _) => NodeState::Draining,
-            (Role::Active, _) => NodeState::Online,
+            (NodeMode::Draining, _) => NodeState::Draining,
+            (NodeMode::Active, _) => NodeState::Online,
         },
-        holds_shards: row.get::<_, Vec<NodeId>>("holders").contains(&id),
-        is_scrubbing: row.get::<_, Vec<NodeId>>("scrubbing").contains(&id),
+        holds_shards: summary.holders.contains(&id),
+        is_scrubbing: summary.scrubbing.contains(&id),
         capacity_bytes: member.capacity_bytes,
-        writable_bytes: sight.map(|sight| sight.writable_bytes),
+        writable_bytes: probe.map(|probe| probe.writable_bytes),
     }
 }
 
 pub(super) async fn read(shared: &Shared) -> Result<ClusterStatus> {
-    let (view, rows) = (shared.view(), shared.catalog.run(SUMMARY, &[]).await?);
-    let row = rows
-        .first()
-        .ok_or_else(|| super::node::away("the catalog is empty; is it being restored?".into()))?;
-    let count = |name| row.get::<_, i64>(name) as u64;
-    let nodes = Vec::from_iter(view.members.values().map(|member| describe(member, row)));
+    let view = shared.view();
+    let summary = shared.catalog.summary().await?;
+    let nodes = Vec::from_iter(
+        view.members
+            .values()
+            .map(|member| describe(member, &summary)),
+    );
     let missed = nodes.iter().filter(|node| {
         node.holds_shards && matches!(node.state, NodeState::Away | NodeState::Failed)
     });
-    let spare = row
-        .get::<_, Option<i32>>("spare")
-        .map_or(view.parity_shards, |spare| spare.max(0) as usize);
+    let spare = summary.spare_shards.unwrap_or(view.parity_shards);
     let mut status = ClusterStatus {
         cluster_id: PoolId(u128::from(shared.names.0 as u64)),
         data_shards: view.data_shards,
@@ -159,16 +128,14 @@ pub(super) async fn read(shared: &Shared) -> Result<ClusterStatus> {
         health: Health::Ok,
         failures_tolerated: spare
             .saturating_sub(BTreeSet::from_iter(missed.map(|node| &node.domain)).len()),
-        catalog_failures_tolerated: standbys_awaited(row.get("standbys")),
-        is_catalog_in_doubt: row.get::<_, Option<&str>>("doubt").is_some(),
-        clocks: row
-            .get::<_, bool>("has_buckets")
-            .then(|| shared.clock.read()),
-        chunks: count("chunks"),
-        lost_chunks: count("lost"),
-        live_bytes: count("bytes"),
+        catalog_failures_tolerated: summary.standbys_awaited,
+        is_catalog_in_doubt: summary.doubt.is_some(),
+        clocks: summary.has_buckets.then(|| shared.clock.read()),
+        chunks: summary.chunks,
+        lost_chunks: summary.lost_chunks,
+        live_bytes: summary.live_bytes,
         capacity_bytes: view.capacity_bytes(),
-        repairs: count("repairs"),
+        repairs: summary.repairs,
         advice: Vec::new(),
         nodes,
         workers: shared.workers.statuses(),
@@ -184,14 +151,14 @@ pub(super) async fn read(shared: &Shared) -> Result<ClusterStatus> {
         Ok(width) if is_short || width < view.data_shards => Health::Degraded,
         Ok(_) => Health::Ok,
     };
-    status.advice = advise(&status, &view, row);
+    status.advice = advise(&status, &view, &summary);
     status
         .advice
         .extend(status.clocks.and_then(|_| shared.clock.advice()));
     Ok(status)
 }
 
-fn advise(status: &ClusterStatus, view: &View, row: &Row) -> Vec<Advice> {
+fn advise(status: &ClusterStatus, view: &View, summary: &Summary) -> Vec<Advice> {
     let mut all = Vec::new();
     let mut add = |subject: &str, problem: String, action: &str| {
         all.push(Advice {
@@ -200,7 +167,7 @@ fn advise(status: &ClusterStatus, view: &View, row: &Row) -> Vec<Advice> {
             action: action.into(),
         })
     };
-    if let Some(doubt) = row.get::<_, Option<&str>>("doubt") {
+    if let Some(doubt) = &summary.doubt {
         let action = "restore a newer backup if there is one; otherwise save what was written since \
             with `cluster salvage`, and run `cluster accept-catalog`";
         add(
@@ -219,8 +186,9 @@ fn advise(status: &ClusterStatus, view: &View, row: &Row) -> Vec<Advice> {
         );
     }
     for (node, member) in status.nodes.iter().zip(view.members.values()) {
-        let (id, subject) = (node.id, format!("node {} ({})", node.id, node.url));
-        match (node.state, member.node.sight()) {
+        let id = node.id;
+        let subject = format!("node {id} ({})", node.url);
+        match (node.state, member.node.probe()) {
             (NodeState::Away, Err(error)) => add(
                 &subject,
                 error.to_string(),
@@ -231,12 +199,12 @@ fn advise(status: &ClusterStatus, view: &View, row: &Row) -> Vec<Advice> {
                 "its shards are still to move".into(),
                 "keep a gateway running",
             ),
-            (NodeState::Online, Ok(sight)) if sight.health != Health::Ok => add(
+            (NodeState::Online, Ok(probe)) if probe.health != Health::Ok => add(
                 &subject,
                 "its own pool is not healthy".into(),
                 "run `chunkserver status` against it",
             ),
-            (NodeState::Online, Ok(sight)) if sight.writable_bytes < node.capacity_bytes / 10 => {
+            (NodeState::Online, Ok(probe)) if probe.writable_bytes < node.capacity_bytes / 10 => {
                 add(
                     &subject,
                     "it is over 90% full".into(),
@@ -246,17 +214,12 @@ fn advise(status: &ClusterStatus, view: &View, row: &Row) -> Vec<Advice> {
             _ => {}
         }
     }
-    let (domains, width) = (
-        BTreeSet::from_iter(
-            status
-                .nodes
-                .iter()
-                .filter(|node| node.state == NodeState::Online)
-                .map(|node| &node.domain),
-        )
-        .len(),
-        view.data_shards + view.parity_shards,
-    );
+    let online = status
+        .nodes
+        .iter()
+        .filter(|node| node.state == NodeState::Online);
+    let domains = BTreeSet::from_iter(online.map(|node| &node.domain)).len();
+    let width = view.data_shards + view.parity_shards;
     if domains < width {
         let effect = if domains > view.parity_shards {
             "new data takes more space, and repairs wait"
@@ -269,7 +232,7 @@ fn advise(status: &ClusterStatus, view: &View, row: &Row) -> Vec<Advice> {
             "bring nodes back, or add some with `cluster add`",
         );
     }
-    if let stuck @ 1.. = row.get::<_, i64>("stuck") {
+    if let stuck @ 1.. = summary.stuck_repairs {
         let action = "see that other hosts have room; a gateway logs each cause at the debug level";
         add(
             "repairs",
@@ -277,11 +240,12 @@ fn advise(status: &ClusterStatus, view: &View, row: &Row) -> Vec<Advice> {
             action,
         );
     }
-    let (standbys, parity) = (status.catalog_failures_tolerated, view.parity_shards);
-    if !row.get::<_, bool>("has_fsync") {
+    let standbys = status.catalog_failures_tolerated;
+    let parity = view.parity_shards;
+    if !summary.has_fsync {
         add(
             "catalog",
-            "PostgreSQL runs without fsync, so a power loss can destroy it".into(),
+            "PostgreSQL spans without fsync, so a power loss can destroy it".into(),
             "set fsync = on",
         );
     } else if standbys < parity {
@@ -319,24 +283,6 @@ impl From<ClusterStatus> for Status {
             capacity_bytes: cluster.capacity_bytes,
             workers: cluster.workers,
             ..Self::default()
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn the_standbys_of_a_commit_are_read_from_each_form_of_the_setting() {
-        for (names, count) in [
-            ("", 0),
-            ("*", 1),
-            ("a, b", 1),
-            ("2 (a,b)", 2),
-            ("ANY 2 (a,b,c)", 2),
-            ("FIRST 3(a,b,c)", 3),
-            ("\"a(1)\"", 1),
-        ] {
-            assert_eq!(super::standbys_awaited(names), count, "{names}");
         }
     }
 }

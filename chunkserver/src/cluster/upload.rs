@@ -8,14 +8,13 @@ use chunkserver_ec::crc32c_append;
 use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
 
+use super::blobs::{NewBlob, Writer};
 use super::commit::commit;
-use super::extents::Extent;
-use super::layout::{Footer, Run};
-use super::node::away;
-use super::plan::Draft;
+use super::format::layout::{Footer, Span};
+use super::nodes::unavailable;
 use super::shared::Shared;
-use super::writer::{NewBlob, Writer};
 use crate::api::{Namespace, Position, PrivateUpload};
+use crate::meta::{Draft, Write};
 use crate::{
     ChunkUpload, Error, ErrorKind, FlushToken, Lifetime, PutOptions, Receipt, Result, limits,
 };
@@ -45,7 +44,7 @@ enum Message {
 }
 
 fn cut_short() -> Error {
-    away("the upload was cut short".into())
+    unavailable("the upload was cut short".into())
 }
 
 async fn write_blob(
@@ -56,7 +55,8 @@ async fn write_blob(
 ) -> Result<Option<NewBlob>> {
     let mut writer = Writer::new(&shared, length_hint.unwrap_or(0), lifetime);
     let mut message = messages.recv().await;
-    let (mut covered, mut length) = (length_hint.unwrap_or(u64::MAX), 0);
+    let mut covered = length_hint.unwrap_or(u64::MAX);
+    let mut length = 0;
     let mut memory = shared.memory_for(covered).await;
     loop {
         let data = match message.ok_or_else(cut_short)? {
@@ -133,7 +133,7 @@ impl Upload {
         let footer = Footer {
             key: self.key.clone(),
             is_edit: !matches!(self.position, Position::Replace | Position::Append(0)),
-            runs: vec![Run {
+            spans: vec![Span {
                 at: self.position.offset(),
                 length: self.length,
             }],
@@ -145,24 +145,19 @@ impl Upload {
         else {
             return Err(cut_short());
         };
-        let (options, extent) = (
-            &self.options,
-            blob.as_ref().map_or(Extent::zeros(0), NewBlob::extent),
-        );
+        let options = &self.options;
         let draft = Draft {
             key: &self.key,
             position: self.position,
             options,
-            extent,
+            length: self.length,
         };
-        let outcome = commit(
-            &self.shared,
+        let write = Write {
             namespace,
-            Some(&draft),
-            blob.as_ref(),
-            &options.batch,
-        )
-        .await;
+            draft: Some(draft),
+            batch: &options.batch,
+        };
+        let outcome = commit(&self.shared, write, blob.as_ref()).await;
         if let Err(ErrorKind::ConditionFailed | ErrorKind::NotFound) =
             outcome.as_ref().map_err(Error::kind)
         {

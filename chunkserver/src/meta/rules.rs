@@ -29,7 +29,7 @@ impl Condition {
 
 impl Position {
     /// `length` is that of the key's chunk, if it has one.
-    pub(crate) fn check(self, key: &str, length: Option<u64>) -> Result<()> {
+    pub(super) fn check(self, key: &str, length: Option<u64>) -> Result<()> {
         Err(ruled_out(match (self, length) {
             (Self::Append(at), Some(length)) if length != at => {
                 format!("{key:?} has {length} bytes, not {at}")
@@ -61,7 +61,7 @@ impl GetOptions {
 
 impl Source {
     /// The length of the range, if its chunk is at the right version and holds all of it.
-    pub(crate) fn length_in(&self, version: Version, chunk_length: u64) -> Result<u64> {
+    pub(super) fn length_in(&self, version: Version, chunk_length: u64) -> Result<u64> {
         let Self { key, offset, .. } = self;
         Condition::at(self.if_version).check(key, Some(version))?;
         let what = match (chunk_length.checked_sub(*offset), self.length) {
@@ -77,13 +77,13 @@ impl Source {
 
 impl Compose {
     /// How much the chunk takes of a part of `length`, once it has `filled` bytes.
-    pub(crate) fn fitting(&self, filled: u64, length: u64) -> Result<u64> {
+    pub(super) fn fitting(&self, filled: u64, length: u64) -> Result<u64> {
         let length = length.min(self.length.unwrap_or(u64::MAX) - filled);
         limits::check_length(filled.saturating_add(length)).map(|()| length)
     }
 
     /// The chunk's attributes, from those of its first source.
-    pub(crate) fn attributes_from(
+    pub(super) fn attributes_from(
         &self,
         key: &str,
         first: Option<Attributes>,

@@ -414,6 +414,15 @@ impl PrivateChunks for Store {
         })
     }
 
+    async fn list_together(&self, listings: &[ListOptions]) -> Result<Vec<Page>> {
+        self.step(|engine| {
+            let pages = listings
+                .iter()
+                .map(|options| engine.list(self.namespace, options));
+            Ok(pages.collect())
+        })
+    }
+
     async fn start_put(&self, key: &str, length: u64) -> Result<Box<dyn PrivateUpload>> {
         Ok(Box::new(
             Self::put_stream(self, key, PutOptions::new().length_hint(length)).await?,

@@ -17,69 +17,80 @@ use super::shared::Shared;
 use crate::Result;
 
 const IDLE_PAUSE: Duration = Duration::from_millis(500);
+const PAGE_PAUSE: Duration = Duration::from_millis(20);
+const LOSS_INTERVAL: Duration = Duration::from_secs(5);
 const REPAIRS_AT_ONCE: usize = 4;
 
 /// The tasks end when the set is dropped.
-pub fn start(shared: &Arc<Shared>, survey: Arc<survey::Survey>) -> JoinSet<()> {
+pub fn start(shared: &Arc<Shared>) -> JoinSet<()> {
     let mut tasks = JoinSet::new();
-    repeat(&mut tasks, shared, "survey", move |shared| {
-        let survey = survey.clone();
-        async move { survey.run(&shared).await.map(|()| false) }
-    });
-    repeat(&mut tasks, shared, "leases", |shared| async move {
-        shared.leases.renew(&shared.catalog).await.map(|()| false)
-    });
-    repeat(&mut tasks, shared, "clock", |shared| async move {
-        shared.clock.refresh(&shared.catalog).await?;
+    tasks.spawn(repeat(shared, "survey", |shared| async move {
+        survey::run(&shared).await.map(|()| IDLE_PAUSE)
+    }));
+    tasks.spawn(repeat(shared, "leases", |shared| async move {
+        shared.leases.renew().await.map(|()| IDLE_PAUSE)
+    }));
+    tasks.spawn(repeat(shared, "clock", |shared| async move {
+        shared.clock.refresh().await?;
         if shared.options.has_upkeep {
-            shared.clock.save_if_due(&shared.catalog).await?;
+            shared.clock.save_if_due().await?;
         }
-        Ok(false)
-    });
-    if shared.options.has_upkeep {
-        repeat(&mut tasks, shared, "garbage", garbage::step);
-        repeat(&mut tasks, shared, "queue of repairs", repair::queue);
-        repeat(&mut tasks, shared, "scrub", scrub::step);
-        repeat(&mut tasks, shared, "lost shards", scrub::note_listed_losses);
-        repeat(&mut tasks, shared, "rewrite", rewrite::step);
-        for _ in 0..REPAIRS_AT_ONCE {
-            repeat(&mut tasks, shared, "repair", repair::step);
-        }
+        Ok(IDLE_PAUSE)
+    }));
+    if !shared.options.has_upkeep {
+        return tasks;
+    }
+    tasks.spawn(repeat(shared, "garbage", |shared| {
+        pause(garbage::step(shared), Duration::ZERO)
+    }));
+    tasks.spawn(repeat(shared, "rewrite", |shared| {
+        pause(rewrite::step(shared), Duration::ZERO)
+    }));
+    tasks.spawn(repeat(shared, "scrub", |shared| {
+        pause(scrub::step(shared), PAGE_PAUSE)
+    }));
+    tasks.spawn(repeat(shared, "lost shards", |shared| async move {
+        scrub::note_listed_losses(&shared)
+            .await
+            .map(|()| LOSS_INTERVAL)
+    }));
+    tasks.spawn(repeat(shared, "queue of repairs", |shared| async move {
+        pause(shared.catalog.queue_repairs(), PAGE_PAUSE).await
+    }));
+    for _ in 0..REPAIRS_AT_ONCE {
+        tasks.spawn(repeat(shared, "repair", |shared| {
+            pause(repair::step(shared), Duration::ZERO)
+        }));
     }
     tasks
 }
 
-/// A step says whether there is more to do at once. Of failures in a row, the first is a warning.
-fn repeat<F>(
-    tasks: &mut JoinSet<()>,
+/// The pause after a step that says whether there is more to do.
+async fn pause(step: impl Future<Output = Result<bool>>, while_busy: Duration) -> Result<Duration> {
+    Ok(if step.await? { while_busy } else { IDLE_PAUSE })
+}
+
+/// Each step returns how long to wait before the next.
+fn repeat<S, F>(
     shared: &Arc<Shared>,
-    work: &'static str,
-    step: impl Fn(Arc<Shared>) -> F + Send + 'static,
-) where
-    F: Future<Output = Result<bool>> + Send,
+    name: &'static str,
+    step: S,
+) -> impl Future<Output = ()> + use<S, F>
+where
+    S: Fn(Arc<Shared>) -> F,
+    F: Future<Output = Result<Duration>>,
 {
     let shared = shared.clone();
-    tasks.spawn(async move {
-        let mut is_failing = false;
+    let worker = shared.workers.named(name);
+    async move {
         loop {
-            let outcome = step(shared.clone()).await;
-            match &outcome {
-                Err(error) if is_failing => tracing::debug!(
-                    work,
-                    cause = error.to_string(),
-                    "background work has failed again"
-                ),
-                Err(error) => tracing::warn!(
-                    work,
-                    cause = error.to_string(),
-                    "background work has failed, and will be tried again"
-                ),
-                Ok(_) => {}
-            }
-            is_failing = outcome.is_err();
-            if !outcome.unwrap_or(false) {
-                sleep(IDLE_PAUSE).await;
+            let pause = worker
+                .round(step(shared.clone()))
+                .await
+                .unwrap_or(IDLE_PAUSE);
+            if !pause.is_zero() {
+                sleep(pause).await;
             }
         }
-    });
+    }
 }

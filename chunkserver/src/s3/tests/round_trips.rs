@@ -157,6 +157,10 @@ impl PrivateChunks for Counting {
         Ok(lookup)
     }
 
+    async fn list_together(&self, listings: &[ListOptions]) -> Result<Vec<Page>> {
+        self.note("list").list_together(listings).await
+    }
+
     async fn start_put(&self, key: &str, length: u64) -> Result<Box<dyn PrivateUpload>> {
         let upload = self.note("start_put").start_put(key, length).await?;
         Ok(Box::new(CountedUpload(upload, self.clone())))

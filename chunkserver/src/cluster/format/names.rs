@@ -3,27 +3,30 @@
 use uuid::Uuid;
 
 use crate::PoolId;
+use crate::runtime::random::Random;
 
 /// A node's number in its cluster. It belongs to the node's pool, whatever its address.
 pub type NodeId = i32;
-pub(super) type BlobId = Uuid;
-pub(super) type IntentId = i64;
+pub type BlobId = Uuid;
+pub type IntentId = i64;
+/// Names a shard on its node.
+pub type ShardId = (BlobId, IntentId);
 
 /// What the keys of all clusters start with.
-pub(super) const ROOT: &str = "cluster/";
+pub const ROOT: &str = "cluster/";
 
 /// The keys of one cluster, by its random id.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Names(pub i64);
+pub struct Names(pub i64);
 
 impl Names {
-    /// What the keys of a node's badge and mark start with.
+    /// What the keys of a node's tag and mark start with.
     pub fn notes(self) -> String {
         format!("{ROOT}{:016x}/n/", self.0)
     }
 
-    /// Only this pool has this chunk, so a condition on it fails at any other.
-    pub fn badge(self, pool: Uuid) -> String {
+    /// The *tag* of a pool. Only this pool has this chunk, so a condition on it fails at any other.
+    pub fn tag(self, pool: Uuid) -> String {
         format!("{}{}", self.notes(), PoolId(pool.as_u128()))
     }
 
@@ -47,11 +50,11 @@ impl Names {
 }
 
 /// The blob and the intent in the key of any cluster's shard.
-pub(super) fn parse_shard(key: &str) -> Option<(BlobId, IntentId)> {
+pub fn parse_shard(key: &str) -> Option<ShardId> {
     let (blob, intent) = key.split_once("/s/")?.1.split_once('-')?;
     Some((blob.parse().ok()?, i64::from_str_radix(intent, 16).ok()?))
 }
 
-pub(super) fn random_id() -> Uuid {
-    Uuid::from_u128(rand::random())
+pub fn random_id(random: &Random) -> Uuid {
+    Uuid::from_u128(random.draw())
 }

@@ -12,7 +12,7 @@ const ENCODED_BYTES: usize = 36;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Extent {
-    /// Absent for a run of zeros.
+    /// `None` for a run of zeros.
     pub blob: Option<BlobId>,
     pub offset: u64,
     pub length: u64,
@@ -22,15 +22,15 @@ pub struct Extent {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Extents(Vec<Extent>);
 
-/// The CRCs of blobs' bytes before some offsets. A cut needs them.
+/// The CRCs of blobs' bytes before some offsets. Cutting an extent needs them.
 #[derive(Default)]
-pub struct Prefixes {
+pub struct PrefixCrcs {
     pub known: BTreeMap<(BlobId, u64), u32>,
-    /// Those that a cut has lacked. Its result has a wrong CRC until they are known.
+    /// CRCs that a cut needed and did not find in `known`. Its result is wrong until they are read.
     pub wanted: BTreeSet<(BlobId, u64)>,
 }
 
-impl Prefixes {
+impl PrefixCrcs {
     fn of(&mut self, blob: BlobId, offset: u64) -> u32 {
         let known = self.known.get(&(blob, offset)).copied();
         self.wanted
@@ -103,7 +103,8 @@ impl Extents {
         self.0.iter().filter_map(move |&whole| {
             let start = end;
             end += whole.length;
-            let (from, to) = (range.start.clamp(start, end), range.end.clamp(start, end));
+            let from = range.start.clamp(start, end);
+            let to = range.end.clamp(start, end);
             (from < to).then(|| {
                 (
                     whole,
@@ -117,15 +118,30 @@ impl Extents {
         })
     }
 
-    pub fn push_range(&mut self, source: &Self, range: Range<u64>, prefixes: &mut Prefixes) {
+    pub fn push_range(&mut self, source: &Self, range: Range<u64>, crcs: &mut PrefixCrcs) {
         for (whole, part) in source.within(range) {
             let crc32c = if part == whole {
                 whole.crc32c
             } else {
-                prefixes.crc_of(whole, part)
+                crcs.crc_of(whole, part)
             };
             self.push(Extent { crc32c, ..part });
         }
+    }
+
+    /// This list with `extent` over it at `start`. A gap before that is zeros.
+    pub fn overwritten(&self, start: u64, extent: Extent, crcs: &mut PrefixCrcs) -> Self {
+        let mut new = Self::default();
+        new.push_range(self, 0..start, crcs);
+        new.push(Extent::zeros(start.saturating_sub(self.length())));
+        new.push(extent);
+        new.push_range(self, start + extent.length..u64::MAX, crcs);
+        new
+    }
+
+    /// Whether reading the chunk is mostly seeks.
+    pub fn is_scattered(&self) -> bool {
+        self.0.len() as u64 > 16 + (self.length() >> 20)
     }
 
     /// How many bytes the list takes from each blob.
@@ -150,14 +166,17 @@ impl Extents {
         bytes
     }
 
-    pub fn decode(bytes: &[u8]) -> Self {
+    /// `None` unless the bytes are a list of `length`.
+    pub fn decode(bytes: &[u8], length: u64) -> Option<Self> {
         let decode = |mut bytes: &[u8]| Extent {
             blob: Some(BlobId::from_u128(bytes.get_u128())).filter(|blob| !blob.is_nil()),
             offset: bytes.get_u64(),
             length: bytes.get_u64(),
             crc32c: bytes.get_u32(),
         };
-        Self(bytes.chunks_exact(ENCODED_BYTES).map(decode).collect())
+        let list = Self(bytes.chunks_exact(ENCODED_BYTES).map(decode).collect());
+        let sum = (list.0.iter()).try_fold(0u64, |sum, extent| sum.checked_add(extent.length));
+        (bytes.len().is_multiple_of(ENCODED_BYTES) && sum == Some(length)).then_some(list)
     }
 }
 

@@ -3,32 +3,22 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use uuid::Uuid;
-
-use super::catalog::Mark;
-use super::names::NodeId;
-use super::node::{Node, away};
+use super::node::{Node, unavailable};
+use crate::cluster::catalog::{Mark, NodeMode};
+use crate::cluster::format::names::NodeId;
+use crate::runtime::random::Random;
 use crate::{Error, ErrorKind, Health, Result};
 
 /// A shard needs this much room beyond its length, for its node's records.
 const SLACK_BYTES: u64 = 1 << 20;
 
-/// What the operator has decided about a node.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Role {
-    Active,
-    Draining,
-    Failed,
-}
-
 #[derive(Clone)]
 pub struct Member {
     pub node: Arc<Node>,
-    pub pool: Uuid,
     pub domain: String,
-    pub role: Role,
+    pub mode: NodeMode,
     /// It has failed, or has been away for longer than the repair grace.
-    pub is_gone: bool,
+    pub is_written_off: bool,
     pub capacity_bytes: u64,
 }
 
@@ -37,19 +27,19 @@ pub struct View {
     pub data_shards: usize,
     pub parity_shards: usize,
     pub members: BTreeMap<NodeId, Member>,
+    pub random: Random,
 }
 
 /// The data that domains of these sizes hold in blobs of `data` + `parity` shards. With too few
 /// domains, those that are lacking are taken to be like the smallest.
-pub fn usable_bytes(mut sizes: Vec<u64>, data: usize, parity: usize) -> u64 {
+fn usable_bytes(mut sizes: Vec<u64>, data: usize, parity: usize) -> u64 {
     sizes.sort_unstable();
-    let (mut width, mut total) = (
-        (data + parity).min(sizes.len()) as u64,
-        sizes.iter().sum::<u64>(),
-    );
+    let mut width = (data + parity).min(sizes.len()) as u64;
+    let mut total = sizes.iter().sum::<u64>();
     // A domain that could take a shard of every blob has room that cannot be used.
     while let Some(largest) = sizes.pop_if(|largest| *largest > total / width) {
-        (width, total) = (width - 1, total - largest);
+        width -= 1;
+        total -= largest;
     }
     total.checked_div(width).unwrap_or(0) * data as u64
 }
@@ -57,12 +47,12 @@ pub fn usable_bytes(mut sizes: Vec<u64>, data: usize, parity: usize) -> u64 {
 impl Member {
     /// The room on it, if it can take shards now.
     fn room(&self) -> Option<u64> {
-        let sight = self
+        let probe = self
             .node
-            .sight()
+            .probe()
             .ok()
-            .filter(|sight| self.role == Role::Active && sight.health != Health::ReadOnly);
-        sight.map(|sight| sight.writable_bytes)
+            .filter(|probe| self.mode == NodeMode::Active && probe.health != Health::ReadOnly);
+        probe.map(|probe| probe.writable_bytes)
     }
 }
 
@@ -79,7 +69,7 @@ impl View {
 
     /// The capacity of each domain, without the nodes that are leaving.
     pub fn capacities(&self) -> Vec<u64> {
-        self.by_domain(|member| (member.role == Role::Active).then_some(member.capacity_bytes))
+        self.by_domain(|member| (member.mode == NodeMode::Active).then_some(member.capacity_bytes))
     }
 
     pub fn capacity_bytes(&self) -> u64 {
@@ -88,9 +78,10 @@ impl View {
 
     /// How many data shards a blob can have now. It always gets all its parity.
     pub fn width_now(&self) -> Result<usize> {
-        let (domains, needed) = (self.by_domain(Member::room).len(), self.parity_shards + 1);
+        let domains = self.by_domain(Member::room).len();
+        let needed = self.parity_shards + 1;
         if domains < needed {
-            return Err(away(format!(
+            return Err(unavailable(format!(
                 "a write needs {needed} hosts, and {domains} can take it; `chunkserver cluster status` says why"
             )));
         }
@@ -105,27 +96,27 @@ impl View {
     }
 
     /// Picks nodes for `count` shards of `shard_bytes`, at random by their free space. Each is in
-    /// a domain of its own, which none of the nodes `taken` is in. None of them is `shunned`.
+    /// a domain of its own, which none of the nodes `taken` is in. None of them is `excluded`.
     pub fn place(
         &self,
         count: usize,
         shard_bytes: u64,
         taken: &[NodeId],
-        shunned: &[NodeId],
+        excluded: &[NodeId],
     ) -> Result<Vec<Arc<Node>>> {
         let mut domains: BTreeSet<_> = taken
             .iter()
             .filter_map(|id| Some(&self.members.get(id)?.domain))
             .collect();
         let eligible = self.members.values().filter(|member| {
-            !domains.contains(&member.domain) && !shunned.contains(&member.node.id)
+            !domains.contains(&member.domain) && !excluded.contains(&member.node.id)
         });
         let mut candidates = Vec::from_iter(eligible.filter_map(|member| {
             let room = member.room()?;
             Some((
                 (
                     member.node.is_slow(),
-                    -(1.0 - rand::random::<f64>()).ln() / room as f64,
+                    -(1.0 - self.random.draw::<f64>()).ln() / room as f64,
                 ),
                 room,
                 member,
@@ -134,7 +125,7 @@ impl View {
         let reachable =
             BTreeSet::from_iter(candidates.iter().map(|(.., member)| &member.domain)).len();
         if reachable < count {
-            return Err(away(format!(
+            return Err(unavailable(format!(
                 "{count} more hosts must take a shard, and {reachable} can; `chunkserver cluster status` says why"
             )));
         }
@@ -160,14 +151,14 @@ impl View {
         let marks = self
             .members
             .values()
-            .filter_map(|member| Some(member.node.sight().ok()?.mark));
+            .filter_map(|member| Some(member.node.probe().ok()?.mark));
         let active = self
             .members
             .values()
-            .filter(|member| member.role == Role::Active);
+            .filter(|member| member.mode == NodeMode::Active);
         let answering = active
             .clone()
-            .filter(|member| member.node.sight().is_ok())
+            .filter(|member| member.node.probe().is_ok())
             .count();
         (
             marks.max().unwrap_or_default(),

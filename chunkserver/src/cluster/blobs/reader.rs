@@ -1,4 +1,4 @@
-//! Reading a blob stripe by stripe. Parity stands in for a shard that is late, absent or wrong.
+//! Reading a blob stripe by stripe. Parity stands in for a shard that is late, missing or wrong.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -10,10 +10,12 @@ use futures::stream::FuturesUnordered;
 use futures::{StreamExt, TryStreamExt};
 use tokio::time::{Instant, timeout};
 
-use super::layout::{Cell, Footer, Layout};
-use super::node::{Node, away};
-use crate::grpc::client::Download;
-use crate::{Error, ErrorKind, GetOptions, Result};
+use crate::cluster::catalog::Blob;
+use crate::cluster::format::layout::{Cell, Footer, Layout};
+use crate::cluster::format::names;
+use crate::cluster::nodes::{Node, unavailable};
+use crate::cluster::shared::Shared;
+use crate::{ChunkDownload, Error, ErrorKind, GetOptions, Result};
 
 /// A shard is late once the waits for it exceed this, plus twice those for a typical shard.
 const LATENESS: Duration = Duration::from_millis(200);
@@ -27,7 +29,7 @@ pub struct Source {
     /// It is tried last.
     is_suspect: bool,
     /// The stream, what is left of its last piece, and the stripe that comes next.
-    open: Option<(Download, Bytes, u64)>,
+    open: Option<(Box<dyn ChunkDownload>, Bytes, u64)>,
     failure: Option<Error>,
 }
 
@@ -53,7 +55,7 @@ impl Source {
 
     /// 0 for a shard that is expected to come in good time.
     fn doubt(&self) -> u8 {
-        match self.is_suspect || self.node.sight().is_err() {
+        match self.is_suspect || self.node.probe().is_err() {
             true => 2,
             false => self.node.is_slow().into(),
         }
@@ -69,7 +71,7 @@ impl Source {
         self.failure
             .as_ref()
             .is_some_and(|error| kinds.contains(&error.kind()))
-            && self.node.sight().is_ok()
+            && self.node.probe().is_ok()
     }
 
     /// Reads the cell of the first of `stripes`, and keeps a stream open for the others.
@@ -83,7 +85,8 @@ impl Source {
     }
 
     async fn read_cell(&mut self, layout: Layout, stripes: Range<u64>) -> Result<Cell> {
-        let (stripe, all) = (stripes.start, layout.in_shard(stripes.clone()));
+        let stripe = stripes.start;
+        let all = layout.in_shard(stripes.clone());
         let (mut download, mut rest, _) = match self.open.take() {
             Some(open) => open,
             None => {
@@ -91,16 +94,14 @@ impl Source {
                     .offset(all.start)
                     .length(all.end - all.start);
                 (
-                    self.node.client.get_stream(&self.key, options).await?,
+                    self.node.link()?.get_stream(&self.key, options).await?,
                     Bytes::new(),
                     stripe,
                 )
             }
         };
-        let (length, mut joined) = (
-            (layout.in_shard(stripe..stripe + 1).end - all.start) as usize,
-            BytesMut::new(),
-        );
+        let length = (layout.in_shard(stripe..stripe + 1).end - all.start) as usize;
+        let mut joined = BytesMut::new();
         while joined.len() + rest.len() < length {
             joined.reserve(if rest.is_empty() {
                 0
@@ -137,17 +138,39 @@ impl Reader {
         })
     }
 
-    /// The shards that were found damaged since the last call.
-    pub fn newly_damaged(&mut self) -> impl Iterator<Item = &Source> {
-        self.sources.iter_mut().filter_map(|source| {
-            (source.is_damaged() && !std::mem::replace(&mut source.is_suspect, true))
-                .then_some(&*source)
-        })
+    pub fn of(shared: &Shared, blob: &Blob) -> Result<Self> {
+        let view = shared.view();
+        let sources = blob.shards.iter().filter_map(|shard| {
+            let member = view.members.get(&shard.node)?;
+            let key = shared.names.shard(blob.layout.blob, shard.intent);
+            let is_suspect = shard.is_lost || member.is_written_off;
+            Some(Source::new(
+                shard.index,
+                member.node.clone(),
+                key,
+                is_suspect,
+            ))
+        });
+        Self::new(blob.layout, sources.collect())
+    }
+
+    /// Has the shards repaired that were found damaged since the last call.
+    pub async fn report_damage(&mut self, shared: &Shared) {
+        for source in &mut self.sources {
+            if source.is_damaged()
+                && !std::mem::replace(&mut source.is_suspect, true)
+                && let Some(shard) = names::parse_shard(&source.key)
+            {
+                // If this fails, the next read or scrub finds the damage.
+                let _ = shared.catalog.note_lost(source.node.id, &[shard]).await;
+            }
+        }
     }
 
     /// The bytes from the start of `range` to the end of their stripe, or of `range`.
     pub async fn read(&mut self, range: Range<u64>) -> Result<Vec<Bytes>> {
-        let (layout, first) = (self.layout, self.layout.place(range.start));
+        let layout = self.layout;
+        let first = layout.place(range.start);
         let last = layout.place(range.end.min((first.stripe + 1) * layout.stripe_bytes()) - 1);
         let stripes = first.stripe..layout.place(range.end - 1).stripe + 1;
         let cells = self
@@ -170,9 +193,10 @@ impl Reader {
             && wanted.iter().any(|&index| found[index].is_none());
         if is_short && has_old_failures {
             // A shard that failed in an earlier stripe may have this one.
-            self.sources
-                .iter_mut()
-                .for_each(|source| (source.failure, source.open) = (None, None));
+            self.sources.iter_mut().for_each(|source| {
+                source.failure = None;
+                source.open = None;
+            });
             found = self.gather(stripes, wanted).await;
         }
         let present = Vec::from_iter(
@@ -210,7 +234,9 @@ impl Reader {
 
     /// Fetches the wanted cells, or as many others as stand in for them. Returns them by shard.
     async fn gather(&mut self, stripes: Range<u64>, wanted: &[usize]) -> Vec<Option<Cell>> {
-        let (layout, started, waits) = (self.layout, Instant::now(), &mut self.waits);
+        let layout = self.layout;
+        let started = Instant::now();
+        let waits = &mut self.waits;
         let mut unused = Vec::from_iter(
             self.sources
                 .iter_mut()
@@ -233,13 +259,12 @@ impl Reader {
         } else {
             layout.data_shards
         };
-        let (mut found, mut unused, mut fetches) = (
-            vec![None; layout.width()],
-            unused.into_iter(),
-            FuturesUnordered::new(),
-        );
-        let (mut asked, mut pending, mut late) =
-            (Vec::new(), Vec::<(usize, Arc<Node>)>::new(), Vec::new());
+        let mut found = vec![None; layout.width()];
+        let mut unused = unused.into_iter();
+        let mut fetches = FuturesUnordered::new();
+        let mut asked = Vec::new();
+        let mut pending = Vec::<(usize, Arc<Node>)>::new();
+        let mut late = Vec::new();
         loop {
             let count = found.iter().flatten().count();
             if count >= layout.data_shards || wanted.iter().all(|&index| found[index].is_some()) {
@@ -322,7 +347,7 @@ impl Reader {
         if is_lost {
             Error::new(ErrorKind::DataLoss, message)
         } else {
-            away(message)
+            unavailable(message)
         }
     }
 
@@ -336,7 +361,7 @@ impl Reader {
         {
             let tail = source
                 .node
-                .watch(source.node.client.get(&source.key, options.clone()))
+                .watch(source.node.link()?.get(&source.key, options.clone()))
                 .await;
             match tail.and_then(|tail| Footer::verify(&tail)) {
                 Ok(footer) => return Ok(footer),

@@ -1,4 +1,4 @@
-//! How a blob's bytes lie in its shards. `docs/format.md` describes it too.
+//! How a blob's bytes lie in its shards. `docs/internals/format.md` describes it too.
 //!
 //! A shard is a row of *cells*, one for each stripe, and then a footer. A cell is some bytes, the
 //! CRC of all the blob's bytes before them, and a check. Parity covers the first two.
@@ -10,9 +10,12 @@ use chunkserver_ec::{Codec, crc32c, crc32c_append, crc32c_combine};
 use prost::Message;
 
 use super::names::BlobId;
+use super::versioned::{self, VERSION, Versioned};
 use crate::grpc::messages::FRAME_BYTES;
 use crate::{Attributes, Error, ErrorKind, Result};
 
+/// A blob that is no longer than this is mirrored, so that reading it takes one seek.
+pub const MIRRORED_BYTES_MAX: u64 = 128 << 10;
 /// A full cell is one frame.
 pub const CELL_BYTES: usize = 256 << 10;
 const _: () = assert!(CELL_BYTES <= FRAME_BYTES);
@@ -21,7 +24,7 @@ pub const CELL_DATA_BYTES: usize = CELL_BYTES - 2 * CRC_BYTES;
 /// A footer ends with its length and its CRC.
 pub const FOOTER_END_BYTES: usize = 8;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Layout {
     pub blob: BlobId,
     pub length: u64,
@@ -65,15 +68,23 @@ pub struct Footer {
     pub is_edit: bool,
     /// Where in the chunk the blob's bytes belong, in their order.
     #[prost(message, repeated, tag = "9")]
-    pub runs: Vec<Run>,
+    pub spans: Vec<Span>,
     #[prost(btree_map = "string, string", tag = "10")]
     pub attributes: Attributes,
     #[prost(uint64, tag = "11")]
     pub written_micros: u64,
+    #[prost(uint32, tag = "12")]
+    pub version: u32,
+}
+
+impl Versioned for Footer {
+    fn version(&self) -> u32 {
+        self.version
+    }
 }
 
 #[derive(Clone, Copy, Message)]
-pub struct Run {
+pub struct Span {
     #[prost(uint64, tag = "1")]
     pub at: u64,
     #[prost(uint64, tag = "2")]
@@ -121,10 +132,8 @@ impl Layout {
     }
 
     pub fn place(self, offset: u64) -> Place {
-        let (stripe, in_stripe) = (
-            offset / self.stripe_bytes(),
-            (offset % self.stripe_bytes()) as usize,
-        );
+        let stripe = offset / self.stripe_bytes();
+        let in_stripe = (offset % self.stripe_bytes()) as usize;
         let bytes = self.cell_data_bytes(stripe);
         Place {
             stripe,
@@ -185,7 +194,8 @@ impl Layout {
         pieces.resize(self.data_shards, Vec::new());
         let mut checks = Vec::new();
         for (shard, cell) in pieces.iter_mut().enumerate() {
-            let (own, length) = (crc32c(cell), cell.len());
+            let own = crc32c(cell);
+            let length = cell.len();
             cell.resize(data_bytes, 0);
             cell.put_u32_le(*crc);
             checks.push(crc32c_append(own, &cell[length..]) ^ self.seed(stripe, shard));
@@ -238,6 +248,7 @@ impl Footer {
     pub fn seal(&self, shard: usize) -> Bytes {
         let mut bytes = Self {
             shard: shard as u32,
+            version: VERSION,
             ..self.clone()
         }
         .encode_to_vec();
@@ -261,9 +272,10 @@ impl Footer {
         let bytes = sealed
             .and_then(last_number)
             .filter(|(bytes, crc)| crc32c(bytes) == *crc);
-        let footer =
-            bytes.and_then(|(bytes, _)| Self::decode(&bytes[..bytes.len() - CRC_BYTES]).ok());
-        footer.ok_or_else(|| damaged("the footer"))
+        let (bytes, _) = bytes.ok_or_else(|| damaged("the footer"))?;
+        versioned::decode(&bytes[..bytes.len() - CRC_BYTES], || {
+            "the footer of a shard".into()
+        })
     }
 }
 
@@ -319,6 +331,26 @@ mod tests {
                 assert!(layout.verify(stripe, shard + 1, sealed.clone()).is_err());
             }
         }
+    }
+
+    #[test]
+    fn a_footer_without_a_version_is_read_and_one_from_a_later_release_is_refused() {
+        let sealed = |version, unknown_field: &[u8]| {
+            let footer = Footer {
+                version,
+                key: "a".into(),
+                ..Footer::default()
+            };
+            let mut bytes = [&footer.encode_to_vec(), unknown_field].concat();
+            bytes.put_u32_le(bytes.len() as u32);
+            bytes.put_u32_le(crc32c(&bytes));
+            Footer::verify(&bytes)
+                .map(|footer| footer.key)
+                .map_err(|error| error.kind())
+        };
+        assert_eq!(sealed(0, &[]), Ok("a".into()));
+        assert_eq!(sealed(VERSION + 1, &[]), Err(ErrorKind::NewerFormat));
+        assert_eq!(sealed(VERSION, &[15 << 3, 1]), Err(ErrorKind::NewerFormat));
     }
 
     #[test]

@@ -1,0 +1,327 @@
+//! Blobs and intents, their repair, and their end as garbage.
+
+use async_trait::async_trait;
+use uuid::Uuid;
+
+use super::server::Connection;
+use super::tables::{BlobRow, IntentRow, NodeRow, Step, Tables};
+use crate::Result;
+use crate::cluster::catalog::{
+    Blob, Blobs, Garbage, Leased, ROWS_AT_ONCE, Repairs, Shard, Verdict, WrittenShards,
+    domain_is_taken, write_given_up,
+};
+use crate::cluster::format::names::{BlobId, IntentId, NodeId, ShardId};
+use crate::meta::Scope;
+
+impl Tables {
+    fn blob(&self, id: BlobId) -> Option<&Blob> {
+        Some(&self.blobs.get(&id)?.blob)
+    }
+
+    fn shards_on(&self, node: NodeId) -> impl Iterator<Item = ShardId> {
+        let own = self.shards().filter(move |(_, shard)| shard.node == node);
+        own.map(|(blob, shard)| (blob.layout.blob, shard.intent))
+    }
+
+    fn is_stray(&self, node: NodeId, shard: ShardId) -> bool {
+        !self.has_shard(node, shard)
+            && !self.garbage.contains_key(&(node, shard))
+            && !self.intents.contains_key(&shard.1)
+    }
+}
+
+#[async_trait]
+impl Blobs for Connection {
+    async fn blob(&self, id: BlobId) -> Result<Option<Blob>> {
+        self.run(|step| step.blob(id).cloned()).await
+    }
+
+    async fn begin_intent(&self, blob: BlobId, nodes: &[(NodeId, Uuid)]) -> Result<IntentId> {
+        self.call(false, |step| {
+            let is_known = |(id, pool): &(NodeId, Uuid)| {
+                step.nodes.get(id).is_some_and(|node| node.pool == *pool)
+            };
+            if !nodes.iter().all(is_known) {
+                return Err(write_given_up());
+            }
+            let id = step.next_number();
+            let row = IntentRow {
+                blob,
+                nodes: nodes.iter().map(|node| node.0).collect(),
+                expires: step.now + step.terms.lease,
+            };
+            step.edit().intents.insert(id, row);
+            Ok(id)
+        })
+        .await
+    }
+
+    async fn settle_commit(&self, blob: BlobId, intents: &[IntentId]) -> Result<bool> {
+        self.run(|step| intents.iter().for_each(|&id| step.end_intent(id)))
+            .await?;
+        self.read(|step| step.blobs.contains_key(&blob)).await
+    }
+
+    async fn shards_on(&self, node: NodeId, after: BlobId) -> Result<Vec<ShardId>> {
+        self.run(|step| {
+            let later = step.shards_on(node).filter(|shard| shard.0 > after);
+            later.take(ROWS_AT_ONCE).collect()
+        })
+        .await
+    }
+
+    async fn note_lost(&self, node: NodeId, shards: &[ShardId]) -> Result<()> {
+        self.run(|step| {
+            for &(id, intent) in shards {
+                let is_it =
+                    |shard: &Shard| shard.node == node && shard.intent == intent && !shard.is_lost;
+                if let Some(index) =
+                    (step.blob(id)).and_then(|blob| blob.shards.iter().position(is_it))
+                {
+                    step.blob_mut(id).blob.shards[index].is_lost = true;
+                    step.queue(id, true);
+                }
+            }
+        })
+        .await
+    }
+
+    async fn keys_at_stake(
+        &self,
+        node: NodeId,
+        absent: &[NodeId],
+        only_damaged: bool,
+        limit: usize,
+    ) -> Result<Vec<String>> {
+        let is_at_stake = |BlobRow { blob, .. }: &&BlobRow| {
+            let kept = blob.shards.iter().filter(|shard| !shard.is_lost);
+            let elsewhere = kept.clone().filter(|shard| !absent.contains(&shard.node));
+            (!only_damaged || kept.clone().count() < blob.shards.len())
+                && kept.clone().any(|shard| shard.node == node)
+                && elsewhere.count() < blob.layout.data_shards
+        };
+        self.run(|step| {
+            let rows = step.blobs.values().filter(is_at_stake);
+            rows.flat_map(|row| &row.users)
+                .take(limit)
+                .cloned()
+                .collect()
+        })
+        .await
+    }
+
+    async fn strays(&self, node: NodeId, listed: &[ShardId]) -> Result<Vec<(ShardId, bool)>> {
+        self.read(|step| {
+            let strays = listed.iter().filter(|&&shard| step.is_stray(node, shard));
+            strays
+                .map(|&shard| (shard, step.blobs.contains_key(&shard.0)))
+                .collect()
+        })
+        .await
+    }
+
+    async fn discard_strays(&self, node: NodeId, strays: &[ShardId]) -> Result<()> {
+        self.run(|step| strays.iter().for_each(|&shard| step.discard(node, shard)))
+            .await
+    }
+
+    async fn settle_stray(
+        &self,
+        blob: &Blob,
+        node: NodeId,
+        intent: IntentId,
+        verdict: Verdict<'_>,
+    ) -> Result<()> {
+        let id = blob.layout.blob;
+        let is_undecided =
+            |step: &Step<'_>| step.blob(id) == Some(blob) && step.is_stray(node, (id, intent));
+        let Verdict::Adopt(index, check_is_there) = verdict else {
+            let discard =
+                |step: &mut Step<'_>| is_undecided(step).then(|| step.discard(node, (id, intent)));
+            return self.run(discard).await.map(drop);
+        };
+        // Like PostgreSQL's lock on the blob, this one is lost if the gateway is silent for too long.
+        self.wire.cross().await?;
+        let locked = self.lock(&Scope::default()).await?;
+        if !self.step(|step| is_undecided(step)).0 {
+            return self.wire.cross().await;
+        }
+        check_is_there.await?;
+        self.wire.cross().await?;
+        locked.touch()?;
+        let ((), server, _) = self.step(|step| {
+            if is_undecided(step) {
+                step.blob_mut(id).blob.shards[index] = Shard {
+                    index,
+                    node,
+                    intent,
+                    is_lost: false,
+                };
+                step.queue(id, true);
+            }
+        });
+        self.replicated(server).await?;
+        self.wire.cross().await
+    }
+}
+
+#[async_trait]
+impl Repairs for Connection {
+    async fn queue_repairs(&self) -> Result<bool> {
+        self.run(|step| {
+            let is_due = |node: &&NodeRow| {
+                node.queued_at.is_none_or(|last| {
+                    node.is_to_be_emptied()
+                        && last + step.terms.rest() < step.now
+                        && step.shards_on(node.id).next().is_some()
+                })
+            };
+            let now = step.now;
+            for node in Vec::from_iter(step.nodes.values().filter(is_due).map(|node| node.id)) {
+                let last = step.node_mut(node).queued_at.replace(now);
+                for (blob, _) in Vec::from_iter(step.shards_on(node)) {
+                    step.queue(blob, last.is_none());
+                }
+            }
+            false
+        })
+        .await
+    }
+
+    async fn claim_repair(&self, _: usize) -> Result<Option<BlobId>> {
+        self.run(|step| {
+            let due = (step.repairs.iter())
+                .filter(|(id, row)| row.due <= step.now && !step.is_leased(&Leased::Repair(**id)));
+            let (&id, _) = due.min_by_key(|(_, row)| (row.spare < 0, row.spare, row.due))?;
+            step.edit().repairs.get_mut(&id)?.due = step.now + step.terms.lease;
+            Some(id)
+        })
+        .await
+    }
+
+    async fn unsound_shards(&self, blob: BlobId) -> Result<Vec<usize>> {
+        self.run(|step| {
+            let shards = step.blob(blob).into_iter().flat_map(|blob| &blob.shards);
+            let mut unsound = Vec::from_iter(shards.filter(|shard| step.is_unsound(shard)));
+            unsound.sort_by_key(|shard| step.is_readable(shard));
+            unsound.iter().map(|shard| shard.index).collect()
+        })
+        .await
+    }
+
+    async fn replace_shards(&self, blob: &Blob, written: &WrittenShards) -> Result<()> {
+        let id = blob.layout.blob;
+        self.call(false, |step| {
+            let Some(now) = step
+                .blob(id)
+                .filter(|now| now.can_replace(blob, &written.shards))
+            else {
+                return Ok(());
+            };
+            step.check_can_place(written)?;
+            let mut shards = now.shards.clone();
+            let replace = |new: &Shard| std::mem::replace(&mut shards[new.index], *new);
+            let replaced = Vec::from_iter(written.shards.iter().map(replace));
+            let domain = |shard: &Shard| &step.nodes[&shard.node].domain;
+            let shares_domain = |new: &Shard| {
+                (shards.iter()).any(|other| other != new && domain(other) == domain(new))
+            };
+            if written.shards.iter().any(shares_domain) {
+                return Err(domain_is_taken(id));
+            }
+            step.blob_mut(id).blob.shards = shards;
+            (replaced.iter()).for_each(|old| step.discard(old.node, (id, old.intent)));
+            (written.intents.iter()).for_each(|&intent| step.end_intent(intent));
+            step.queue(id, false);
+            Ok(())
+        })
+        .await
+    }
+
+    async fn postpone_repair(&self, blob: BlobId) -> Result<()> {
+        self.run(|step| {
+            step.queue(blob, false);
+            let Step { now, terms, .. } = *step;
+            if let Some(row) = step.edit().repairs.get_mut(&blob) {
+                row.due = now + terms.lease * (1 << row.failures.min(10));
+                row.failures += 1;
+            }
+        })
+        .await
+    }
+
+    async fn finish_repair(&self, blob: BlobId) -> Result<()> {
+        self.run(|step| {
+            let live = step.blob(blob).filter(|blob| !blob.is_dead);
+            if !live.is_some_and(|blob| blob.shards.iter().any(|shard| step.is_unsound(shard))) {
+                step.edit().repairs.remove(&blob);
+            }
+        })
+        .await
+    }
+}
+
+#[async_trait]
+impl Garbage for Connection {
+    async fn expire(&self) -> Result<bool> {
+        self.run(|step| {
+            let now = step.now;
+            let expired = (step.intents.iter())
+                .filter(|(id, row)| row.expires < now && !step.is_leased(&Leased::Intent(**id)));
+            for id in Vec::from_iter(expired.map(|(id, _)| *id)) {
+                step.end_intent(id);
+            }
+            let dead = step.blobs.iter().filter(|(id, row)| {
+                row.blob.is_dead
+                    && row.dead_since + step.terms.garbage_grace < now
+                    && !step.is_leased(&Leased::Blob(**id))
+            });
+            for blob in Vec::from_iter(dead.map(|(_, row)| row.blob.clone())) {
+                let id = blob.layout.blob;
+                let tables = step.edit();
+                tables.blobs.remove(&id);
+                for shard in blob.shards {
+                    tables
+                        .garbage
+                        .entry((shard.node, (id, shard.intent)))
+                        .or_insert(now);
+                }
+            }
+            false
+        })
+        .await
+    }
+
+    async fn nodes_with_garbage(&self) -> Result<Vec<NodeId>> {
+        self.run(|step| {
+            let due = step.garbage.iter().filter(|(_, due)| **due < step.now);
+            let mut nodes = Vec::from_iter(due.map(|((node, _), _)| *node));
+            nodes.dedup();
+            nodes
+        })
+        .await
+    }
+
+    async fn claim_garbage(&self, node: NodeId) -> Result<Vec<ShardId>> {
+        self.run(|step| {
+            let due = (step.garbage.iter())
+                .filter(|((holder, _), due)| *holder == node && **due < step.now);
+            let shards = Vec::from_iter(due.take(ROWS_AT_ONCE).map(|((_, shard), _)| *shard));
+            let later = step.now + step.terms.lease;
+            for &shard in &shards {
+                step.edit().garbage.insert((node, shard), later);
+            }
+            shards
+        })
+        .await
+    }
+
+    async fn forget_garbage(&self, node: NodeId, shards: &[ShardId]) -> Result<()> {
+        self.run(|step| {
+            for &shard in shards {
+                step.edit().garbage.remove(&(node, shard));
+            }
+        })
+        .await
+    }
+}

@@ -1,0 +1,15 @@
+//! A catalog in memory, for tests. It has a primary and a standby, and can fail over.
+//!
+//! Each operation is one step on the tables. Around that step it crosses a [`Wire`] twice, and a
+//! simulation delays or fails it there.
+
+mod blobs;
+mod chunks;
+mod nodes;
+mod server;
+mod standing;
+mod tables;
+
+pub use server::{MemoryCatalog, Wire};
+
+impl super::Catalog for server::Connection {}
