@@ -17,7 +17,7 @@ use crate::s3::model::garbage;
 use crate::s3::model::history::{Content, History};
 use crate::s3::model::names::{Kind, ObjectName};
 use crate::s3::model::parts::PartDigests;
-use crate::s3::model::reading::Opened;
+use crate::s3::model::reading::{Opened, part_failure};
 use crate::s3::model::record::{self, holding};
 use crate::s3::model::version::{Parts, Version, new_id};
 use crate::{Batch, Compose, Condition};
@@ -232,7 +232,7 @@ async fn copy_parts(
             }
             // All must have ended before the hold does.
             for outcome in futures::future::join_all(batches).await {
-                outcome?;
+                outcome.map_err(|error| part_failure(error, "a part of the source"))?;
             }
         }
         let batch = Batch::new().delete(record, if_unclaimed);

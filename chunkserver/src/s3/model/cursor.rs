@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use super::Backend;
 use crate::s3::error::Result;
-use crate::{ChunkInfo, ListOptions};
+use crate::{ChunkInfo, ListOptions, Page};
 
 const PAGE_CHUNKS: usize = 251;
 
@@ -23,6 +23,33 @@ pub struct Entry {
     pub chunk: Option<ChunkInfo>,
 }
 
+impl Scope<'_> {
+    /// The first page of the chunks whose keys are `base` and a name in the scope after `after`.
+    pub fn options(self, base: &str, after: &str) -> ListOptions {
+        ListOptions::new()
+            .prefix(format!("{base}{}", self.prefix))
+            .start_after(format!("{base}{after}"))
+            .delimiter(self.delimiter)
+            .limit(PAGE_CHUNKS)
+    }
+}
+
+/// What a page of keys that start with `base` holds, in order.
+pub fn entries(base: &str, page: Page) -> Vec<Entry> {
+    let name = |key: &str| key[base.len()..].to_owned();
+    let prefixes = page.prefixes.iter().map(|prefix| Entry {
+        name: name(prefix),
+        chunk: None,
+    });
+    let chunks = page.chunks.into_iter().map(|chunk| Entry {
+        name: name(&chunk.key),
+        chunk: Some(chunk),
+    });
+    let mut entries = Vec::from_iter(prefixes.chain(chunks));
+    entries.sort_by(|a, b| a.name.cmp(&b.name));
+    entries
+}
+
 pub struct Cursor<'a> {
     backend: &'a Backend,
     base: String,
@@ -39,11 +66,7 @@ impl<'a> Cursor<'a> {
 
     /// Those of them whose keys go on within `scope`, and with more than `after`.
     pub fn new(backend: &'a Backend, base: String, scope: Scope<'_>, after: &str) -> Self {
-        let options = ListOptions::new()
-            .prefix(format!("{base}{}", scope.prefix))
-            .start_after(format!("{base}{after}"))
-            .delimiter(scope.delimiter)
-            .limit(PAGE_CHUNKS);
+        let options = scope.options(&base, after);
         Self {
             backend,
             base,
@@ -58,19 +81,7 @@ impl<'a> Cursor<'a> {
         {
             let page = self.backend.list(options.clone()).await?;
             self.options = page.next().map(|last| options.start_after(last));
-            let name = |key: &str| key[self.base.len()..].to_owned();
-            let prefixes = page.prefixes.iter().map(|prefix| Entry {
-                name: name(prefix),
-                chunk: None,
-            });
-            let chunks = page.chunks.into_iter().map(|chunk| Entry {
-                name: name(&chunk.key),
-                chunk: Some(chunk),
-            });
-            self.ahead.extend(prefixes.chain(chunks));
-            self.ahead
-                .make_contiguous()
-                .sort_by(|a, b| a.name.cmp(&b.name));
+            self.ahead = entries(&self.base, page).into();
             tokio::task::consume_budget().await;
         }
         Ok(self.ahead.front())

@@ -1,10 +1,16 @@
 //! Going through the versions of a bucket in order, and in bounded memory.
+//!
+//! A version moves when it becomes the current one, or stops being that. So the current and the
+//! older versions are always read at one instant, or a listing could miss it in both places.
+
+use std::collections::VecDeque;
 
 use super::Backend;
-use super::cursor::{Cursor, Entry, Scope};
+use super::cursor::{Entry, Scope, entries};
 use super::history::History;
 use super::names::{self, Kind, ObjectName};
 use super::version::Stored;
+use crate::ListOptions;
 use crate::api::Purpose;
 use crate::s3::error::Result;
 
@@ -18,12 +24,21 @@ pub struct Listed {
 
 /// The versions of a bucket by key, the newest of each first.
 pub struct Versions<'a> {
-    /// What lies under the key at which an earlier listing stopped, if that comes first.
-    resumed: Option<Listed>,
-    current: Cursor<'a>,
-    older: Cursor<'a>,
+    backend: &'a Backend,
+    bucket: String,
+    prefix: String,
+    delimiter: String,
+    /// Where the next reading starts, unless the last one reached the end.
+    position: Option<Position>,
+    ahead: VecDeque<Entry>,
     /// The key and the id of the last one. A common prefix has an empty id.
     last: Option<(String, String)>,
+}
+
+/// After the older version `id` of a key, or with `None` after all of the key or common prefix.
+struct Position {
+    key: String,
+    id: Option<String>,
 }
 
 impl<'a> Versions<'a> {
@@ -35,8 +50,10 @@ impl<'a> Versions<'a> {
         after_key: &str,
         after_id: Option<&str>,
     ) -> Result<Self> {
-        let mut after = names::after_all_ids(after_key);
-        let mut resumed = None;
+        let mut position = Position {
+            key: after_key.into(),
+            id: None,
+        };
         let mut last = None;
         let is_in_scope = after_key
             .strip_prefix(scope.prefix)
@@ -48,23 +65,19 @@ impl<'a> Versions<'a> {
                 Some(stored) => stored.value.id,
                 None => id.into(),
             };
-            after = names::with_id(after_key, &id);
             // The versions that were listed may have been deleted since.
-            match history.latest_id() {
-                Some(latest) if *latest <= *id => last = Some((after_key.into(), id)),
-                _ => {
-                    resumed = history.current.map(|stored| Listed {
-                        key: after_key.into(),
-                        stored: Some(stored),
-                        is_latest: true,
-                    })
-                }
+            if history.latest_id().is_some_and(|latest| *latest <= *id) {
+                last = Some((after_key.into(), id.clone()));
             }
+            position.id = Some(id);
         }
         Ok(Self {
-            resumed,
-            current: Cursor::new(backend, Kind::Current.prefix_in(bucket), scope, after_key),
-            older: Cursor::new(backend, Kind::Version.prefix_in(bucket), scope, &after),
+            backend,
+            bucket: bucket.into(),
+            prefix: scope.prefix.into(),
+            delimiter: scope.delimiter.into(),
+            position: Some(position),
+            ahead: VecDeque::new(),
             last,
         })
     }
@@ -75,7 +88,7 @@ impl<'a> Versions<'a> {
                 return Ok(None);
             };
             let id = listed.stored.as_ref().map_or("", |stored| &stored.value.id);
-            // Both cursors may have a common prefix, or a version that moved between their reads.
+            // A common prefix may be in both places, and a current version in two readings.
             let last = self.last.as_ref().filter(|(key, _)| *key == listed.key);
             if last.is_none_or(|(_, last_id)| **last_id < *id) {
                 listed.is_latest = last.is_none();
@@ -86,24 +99,15 @@ impl<'a> Versions<'a> {
     }
 
     async fn next_of_either(&mut self) -> Result<Option<Listed>> {
-        if let Some(resumed) = self.resumed.take() {
-            return Ok(Some(resumed));
-        }
         loop {
-            let takes_current = match (self.current.peek().await?, self.older.peek().await?) {
-                (Some(current), Some(older)) => current.name <= older.name,
-                (current, _) => current.is_some(),
-            };
-            let cursor = if takes_current {
-                &mut self.current
-            } else {
-                &mut self.older
-            };
-            let Some(Entry { name, chunk }) = cursor.next().await? else {
+            if self.ahead.is_empty() {
+                self.read_more().await?;
+            }
+            let Some(Entry { name, chunk }) = self.ahead.pop_front() else {
                 return Ok(None);
             };
             let (key, id) = names::split_id(&name);
-            let is_head = !takes_current && chunk.is_some() && id.is_empty();
+            let is_head = chunk.is_some() && key != name && id.is_empty();
             if !is_head {
                 return Ok(Some(Listed {
                     key: key.into(),
@@ -112,5 +116,44 @@ impl<'a> Versions<'a> {
                 }));
             }
         }
+    }
+
+    async fn read_more(&mut self) -> Result<()> {
+        let Some(Position { key, id }) = self.position.take() else {
+            return Ok(());
+        };
+        let current = Kind::Current.prefix_in(&self.bucket);
+        let older = Kind::Version.prefix_in(&self.bucket);
+        let after = id
+            .as_ref()
+            .map_or(names::after_all_ids(&key), |id| names::with_id(&key, id));
+        let scope = Scope {
+            prefix: &self.prefix,
+            delimiter: &self.delimiter,
+        };
+        let mut listings = vec![scope.options(&current, &key), scope.options(&older, &after)];
+        // One of the key's versions that are still to come may have become the current one.
+        listings.extend(id.map(|_| ListOptions::new().prefix(current.clone() + &key).limit(1)));
+        let mut pages = self.backend.list_together(&listings).await?;
+        let own = pages.drain(2..).flat_map(|page| entries(&current, page));
+        let mut all = Vec::from_iter(own.filter(|entry| entry.name == key));
+        let mut ends = Vec::new();
+        for (base, page) in [current, older].iter().zip(pages) {
+            ends.extend(page.next().map(|last| last[base.len()..].to_owned()));
+            all.extend(entries(base, page));
+        }
+        all.sort_by(|a, b| a.name.cmp(&b.name));
+        if let Some(end) = ends.into_iter().min() {
+            all.retain(|entry| entry.name <= end);
+            let (key, id) = names::split_id(&end);
+            let is_chunk = all.last().is_some_and(|entry| entry.chunk.is_some());
+            self.position = Some(Position {
+                key: key.into(),
+                id: is_chunk.then_some(id),
+            });
+        }
+        self.ahead = all.into();
+        tokio::task::consume_budget().await;
+        Ok(())
     }
 }

@@ -129,16 +129,18 @@ async fn open(backend: &Backend, span: &Span) -> crate::Result<Box<dyn ChunkDown
     let options = GetOptions::new()
         .offset(span.range.start)
         .length(span.range.end - span.range.start);
-    match backend.get_stream(&span.key, options).await {
-        // Parts are held, so trying again would not help.
-        Err(error) if error.kind() == ErrorKind::NotFound => {
-            let message = format!(
-                "the part {} is lost; put the object again, or delete it",
-                describe(&span.key)
-            );
-            Err(Error::new(ErrorKind::DataLoss, message))
-        }
-        outcome => outcome,
+    let download = backend.get_stream(&span.key, options).await;
+    download.map_err(|error| part_failure(error, &format!("the part {}", describe(&span.key))))
+}
+
+/// The parts of an [`Opened`] version are held. So one that is not found is lost, and has lost no race.
+pub fn part_failure(error: Error, part: &str) -> Error {
+    match error.kind() {
+        ErrorKind::NotFound => Error::new(
+            ErrorKind::DataLoss,
+            format!("{part} is lost; put the object again, or delete it"),
+        ),
+        _ => error,
     }
 }
 

@@ -4,10 +4,10 @@ use futures::future::try_join_all;
 
 use super::rig::{MIB, Rig, completion, pattern};
 use crate::device::sim::SimSpec;
-use crate::s3::model::names::ObjectName;
+use crate::s3::model::names::{Kind, ObjectName};
 use crate::s3::model::parts::PartDigests;
 use crate::s3::model::record::holding;
-use crate::{Batch, Compose};
+use crate::{Batch, Compose, Condition};
 
 #[tokio::test(start_paused = true)]
 async fn an_upload_survives_a_restart_and_is_completed_and_copied_without_moving_data() {
@@ -182,4 +182,19 @@ async fn a_completion_never_lists_parts_that_another_has_left_out() {
         );
     }
     assert!(!outcomes.contains(&0), "{outcomes:?}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_copy_of_an_object_that_has_lost_a_part_says_so() {
+    let rig = Rig::new().await;
+    rig.put_parts("/box/a", &[pattern(1, 100)]).await;
+    let part = rig.chunks(Kind::Part.prefix()).await.remove(0);
+    let delete = Batch::new().delete(part.key, Condition::Always);
+    rig.backend.batch(delete).await.unwrap();
+    let copy = rig
+        .call("PUT /box/b")
+        .header("x-amz-copy-source", "box/a")
+        .await;
+    let text = String::from_utf8_lossy(&copy.body);
+    assert!(text.contains("a part of the source is lost"), "{text}");
 }
