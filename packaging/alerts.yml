@@ -60,6 +60,14 @@ groups:
         annotations:
           summary: "The clock of {{ $labels.instance }} and the store's differ by a day or more."
           description: "Correct the host's clock. If it is right, run `chunkserver clock --accept`."
+      # Gateways report their background work too.
+      - alert: ChunkserverWorkerKeepsFailing
+        expr: chunkserver_worker_state{state="failing"} == 1
+        for: 30m
+        labels: { severity: warning }
+        annotations:
+          summary: 'The background work "{{ $labels.worker }}" of {{ $labels.instance }} keeps failing.'
+          description: "`chunkserver status` shows its error."
       - alert: ChunkserverDriveUnwell
         expr: >-
           chunkserver_drive_state{state=~"slow|missing|failed"}
