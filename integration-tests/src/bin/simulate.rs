@@ -14,7 +14,8 @@ use tracing_subscriber::fmt::time::FormatTime;
 const USAGE: &str = "\
 usage: simulate --seeds A..B [--threads N]    run seeds A to B-1, and sum their counters
        simulate --seed N [--verbose]...       replay one; log its steps, then its requests too
-option: --world node|s3                       a store's own calls (the default), or S3 on it";
+option: --world node|s3|cluster               a store's own calls (the default), S3 on a store,
+                                              or a cluster with either";
 
 enum Job {
     Many(Range<u64>),
@@ -50,8 +51,12 @@ fn parse() -> Result<Arguments> {
                     "node" => simulator::run_seed,
                     #[cfg(feature = "daemon")]
                     "s3" => simulator::s3::run,
+                    #[cfg(feature = "daemon")]
+                    "cluster" => simulator::cluster::run_seed,
                     other => {
-                        bail!("this build has no world {other:?}; s3 needs the feature daemon")
+                        bail!(
+                            "this build has no world {other:?}; all but node need the feature daemon"
+                        )
                     }
                 }
             }

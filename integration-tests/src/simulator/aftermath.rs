@@ -5,7 +5,7 @@ use chunkserver::{DriveState, GetOptions, Store, ZoneUse, offline};
 
 use super::client::Clients;
 use super::faults;
-use super::life::{check_recovery, open, try_open};
+use super::opening::{check_recovery, open, try_open};
 use super::world::{World, in_time, name_of};
 use crate::payload::payload;
 

@@ -11,7 +11,7 @@ use super::client::Clients;
 use super::index_limit::blames_index;
 use super::model::STATE_ATTRIBUTE;
 use super::reader::Found;
-use super::world::{World, in_time};
+use super::world::in_time;
 use super::writer::{Verdict, Write};
 
 /// A key that a batch holds, as it was found.
@@ -37,25 +37,6 @@ enum Change {
     Delete,
     Compose(Compose, Bytes),
     Upload(Bytes),
-}
-
-/// `snapshot` has, for each key, the states that it may have been in at one moment.
-pub(super) fn check_batches_are_whole(world: &World, snapshot: &[Vec<usize>]) -> Result<()> {
-    for batch in world
-        .batches
-        .borrow()
-        .iter()
-        .filter(|_| !world.reckless.get())
-    {
-        let has_happened = batch.iter().any(|&(key, state)| snapshot[key] == [state]);
-        let lacks =
-            |&(key, state): &(usize, usize)| snapshot[key].iter().all(|&found| found < state);
-        ensure!(
-            !(has_happened && batch.iter().any(lacks)),
-            "only part of the batch {batch:?} shows in {snapshot:?}"
-        );
-    }
-    Ok(())
 }
 
 impl Clients<'_> {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use chunkserver::device::sim::{SimSpec, Timing};
 use chunkserver::{Fill, Spread, StoreOptions};
 
-use super::world::Dice;
+use super::dice::Dice;
 
 const KIB: usize = 1024;
 pub(super) const IO_TIMEOUT: Duration = Duration::from_secs(2);

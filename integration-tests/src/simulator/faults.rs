@@ -3,19 +3,15 @@
 //! Between two heals at most m drives or one shelf are harmed, and each only while the pool says
 //! that it can take that on top of the harm that it may not have noticed. Power loss is free.
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use chunkserver::device::sim::{Fault, SimDrive};
 use chunkserver::{DriveChange, DriveState, DriveStatus, Status};
 use tokio::time::sleep;
 
 use super::client::Clients;
 use super::config::IO_TIMEOUT;
-use super::doubts::cast_doubt;
-use super::forks::check_tolerance;
-use super::heal;
-use super::host_clock::disturb_clock;
-use super::reshape::{administer, change_drive, reshape};
-use super::world::{Harm, World, in_time, name_of};
+use super::reshape::{administer, change_drive};
+use super::world::{Harm, World, name_of};
 use crate::payload::payload;
 
 const REQUEST_FAULTS: [Fault; 10] = [
@@ -30,50 +26,6 @@ const REQUEST_FAULTS: [Fault; 10] = [
     Fault::FinishError,
     Fault::ReportError,
 ];
-
-/// Makes trouble, and sometimes mends it, until the clients are done.
-pub(super) async fn make_trouble(clients: &Clients<'_>) -> Result<()> {
-    let (world, store, dice) = (clients.world, clients.store, &clients.world.dice);
-    let calls_between = dice.pick(&[6, 16, 40]);
-    while clients.wait_for_calls(1 + dice.below(calls_between)).await {
-        sleep(dice.millis(10)).await;
-        disturb_clock(world);
-        if dice.chance(0.15) {
-            cast_doubt(clients).await?;
-        }
-        let status = world.status(store).await?;
-        match dice.below(100) {
-            0..6 if status.domain_failures_tolerated > Some(0) => pull_shelf(world, &status),
-            0..43 => {
-                if let Some(victim) = choose_victim(world, &status) {
-                    harm(world, name_of(victim));
-                }
-            }
-            43..46 => swap_for_old_copy(world, |name| {
-                let mut drives = status.drives.iter();
-                drives.any(|drive| name_of(drive) == name && drive.state == DriveState::Missing)
-            }),
-            46..52 => drop(check_tolerance(world, store).await?),
-            52..55 if !world.reckless.get() => heal::quiet_spell(clients).await?,
-            55..59 => give_up_drive(clients, &status).await?,
-            59..67 => world.rack.drives().iter().for_each(|d| relent(world, d)),
-            67..79 if !world.reckless.get() => heal::heal(world, store).await?,
-            79..88 => reshape(world, store, &status).await?,
-            88..91 => stall_controller(world).await,
-            91..95 => {
-                let result = in_time("checkpoint", store.checkpoint()).await?;
-                let excused = result.is_ok() || world.writes_at_risk();
-                ensure!(excused, "a checkpoint failed without cause: {result:?}");
-            }
-            _ => {
-                let result = in_time("start_scrub", store.start_scrub()).await?;
-                let excused = result.is_ok() || world.anything_goes();
-                ensure!(excused, "a scrub did not start: {result:?}");
-            }
-        }
-    }
-    Ok(())
-}
 
 /// Picks a drive that the budget allows to be harmed now.
 pub(super) fn choose_victim<'a>(world: &World, status: &'a Status) -> Option<&'a DriveStatus> {
@@ -124,7 +76,7 @@ fn take_out(world: &World, name: &str, harm: Harm) {
 }
 
 /// Takes a whole failure domain out of a pool that has no other harm.
-fn pull_shelf(world: &World, status: &Status) {
+pub(super) fn pull_shelf(world: &World, status: &Status) {
     if world.worst_harm().is_some() || world.stalled.get() {
         return;
     }
@@ -156,7 +108,7 @@ pub(super) fn swap_for_old_copy(world: &World, test: impl Fn(&str) -> bool) {
     }
 }
 
-fn harm(world: &World, name: &str) {
+pub(super) fn harm(world: &World, name: &str) {
     let (dice, drive) = (&world.dice, world.rack.drive(name));
     let mut harm = Harm::Faulty;
     let what = match dice.below(23) {
@@ -242,7 +194,7 @@ pub(super) fn calm(drive: &SimDrive) {
     drive.resume();
 }
 
-async fn give_up_drive(clients: &Clients<'_>, status: &Status) -> Result<()> {
+pub(super) async fn give_up_drive(clients: &Clients<'_>, status: &Status) -> Result<()> {
     let world = clients.world;
     let Some(victim) = choose_victim(world, status) else {
         return Ok(());
@@ -256,7 +208,7 @@ async fn give_up_drive(clients: &Clients<'_>, status: &Status) -> Result<()> {
 }
 
 /// Hangs every drive for longer than the store waits for one.
-async fn stall_controller(world: &World) {
+pub(super) async fn stall_controller(world: &World) {
     if !world.harmed.borrow().is_empty() {
         return;
     }

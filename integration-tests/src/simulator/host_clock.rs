@@ -6,13 +6,8 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use anyhow::{Result, ensure};
 use tokio::time::Instant;
 
-use super::world::World;
-
-const DAY: u64 = 24 * 3600;
 /// 2026-01-01.
 const START: Duration = Duration::from_secs(1_767_225_600);
-/// The longest of these leads back to 1970, like a dead battery.
-const JUMP_SECONDS: [u64; 6] = [1, 600, DAY, 60 * DAY, 730 * DAY, 100 * 365 * DAY];
 
 #[derive(Clone)]
 pub(super) struct HostClock(Arc<Mutex<State>>);
@@ -55,6 +50,13 @@ impl HostClock {
         }
     }
 
+    /// Sets the time since 1970 to what `change` makes of it.
+    pub fn jump(&self, change: impl FnOnce(Duration) -> Duration) {
+        let mut state = self.0.lock().unwrap();
+        state.jumps += 1;
+        state.since_1970 = change(state.since_1970);
+    }
+
     /// Checks the date of a write that began at `start`, unless the clock has jumped since.
     pub fn check_date(&self, start: Reading, modified: SystemTime) -> Result<()> {
         let end = self.read();
@@ -64,24 +66,5 @@ impl HostClock {
             "a write within {span:?} is dated {modified:?}"
         );
         Ok(())
-    }
-}
-
-/// Now and then sets the clock forward or back, in the runs whose clock goes wrong.
-pub(super) fn disturb_clock(world: &World) {
-    if !world.config.clock_jumps || world.dice.chance(0.7) {
-        return;
-    }
-    let jump = Duration::from_secs(world.dice.pick(&JUMP_SECONDS));
-    let mut state = world.clock.0.lock().unwrap();
-    state.jumps += 1;
-    if world.dice.chance(0.5) {
-        world.log(format_args!("FAULT the clock goes {jump:?} forward"));
-        world.count("clock_set_forward");
-        state.since_1970 += jump;
-    } else {
-        world.log(format_args!("FAULT the clock goes {jump:?} back"));
-        world.count("clock_set_back");
-        state.since_1970 = state.since_1970.saturating_sub(jump);
     }
 }

@@ -1,4 +1,4 @@
-//! A seeded fault simulator over the real store.
+//! Seeded fault simulators: of one store here, and of S3 and of clusters in their own modules.
 //!
 //! A seed fixes a pool, a few lives of a store on it, what its clients do and what goes wrong.
 //! Every answer is checked against a model.
@@ -7,7 +7,10 @@
 mod aftermath;
 mod batches;
 mod client;
+#[cfg(feature = "daemon")]
+pub mod cluster;
 mod config;
+mod dice;
 mod doubts;
 mod faults;
 mod forks;
@@ -16,12 +19,16 @@ mod host_clock;
 mod index_limit;
 mod life;
 mod model;
+mod opening;
 mod reader;
+#[cfg(feature = "daemon")]
+mod record;
 mod reshape;
 mod runner;
 #[cfg(feature = "daemon")]
 pub mod s3;
 mod slips;
+mod trouble;
 mod witnesses;
 mod world;
 mod writer;

@@ -6,11 +6,10 @@ use chunkserver::{ChunkInfo, Error, ErrorKind, GetOptions, ListOptions};
 use futures::StreamExt;
 use tokio::time::{Instant, sleep};
 
-use super::batches::check_batches_are_whole;
 use super::client::Clients;
 use super::config::STALL_TIMEOUT;
 use super::model::{Floor, History, Marks};
-use super::world::in_time;
+use super::world::{World, in_time};
 
 /// A key's state, as a `stat` found it.
 pub(super) struct Found {
@@ -236,4 +235,23 @@ fn expected(
     }
     let end = length.map_or(content.len(), |length| content.len().min(offset + length));
     Ok(content.slice(offset..end))
+}
+
+/// `snapshot` has, for each key, the states that it may have been in at one moment.
+fn check_batches_are_whole(world: &World, snapshot: &[Vec<usize>]) -> Result<()> {
+    for batch in world
+        .batches
+        .borrow()
+        .iter()
+        .filter(|_| !world.reckless.get())
+    {
+        let has_happened = batch.iter().any(|&(key, state)| snapshot[key] == [state]);
+        let lacks =
+            |&(key, state): &(usize, usize)| snapshot[key].iter().all(|&found| found < state);
+        ensure!(
+            !(has_happened && batch.iter().any(lacks)),
+            "only part of the batch {batch:?} shows in {snapshot:?}"
+        );
+    }
+    Ok(())
 }

@@ -9,3 +9,5 @@ mod history;
 mod hosts;
 mod ledger;
 mod link;
+mod records;
+mod round_trips;

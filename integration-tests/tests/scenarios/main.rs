@@ -5,6 +5,8 @@ mod absence;
 mod advice;
 mod chunks;
 mod cleaning;
+#[cfg(feature = "daemon")]
+mod cluster;
 mod compatibility;
 mod copies;
 mod corruption;

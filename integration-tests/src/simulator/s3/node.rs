@@ -15,8 +15,9 @@ use tokio::time::{Instant, sleep};
 
 use super::workload::Workload;
 use super::world::{Gateway, World, new_front};
+use crate::simulator::dice::Dice;
 use crate::simulator::runner::first_failure;
-use crate::simulator::world::{Dice, in_time};
+use crate::simulator::world::in_time;
 use crate::simulator::{Counters, Run};
 
 const LIVES: usize = 3;

@@ -21,7 +21,8 @@ use super::settings::{Bucket, Key, Rule, Setting, SettingCall};
 use super::world::{Gateway, World};
 use crate::payload::payload;
 use crate::simulator::Counters;
-use crate::simulator::world::{Dice, in_time};
+use crate::simulator::dice::Dice;
+use crate::simulator::world::in_time;
 
 /// How often a call that has to succeed is tried, a second apart.
 const ATTEMPTS_MAX: usize = 600;

@@ -55,29 +55,21 @@ async fn make_empty_chunks(chunks: &dyn Chunks, keys: impl IntoIterator<Item = S
     }
 }
 
+/// With `without_grpc`, the tests run only against the back ends themselves.
 macro_rules! against_every_back_end {
+    (without_grpc: $($test:ident,)*) => {$(
+        mod $test {
+            against_every_back_end!(@direct $test);
+        }
+    )*};
     ($($test:ident,)*) => {$(
         mod $test {
-            use integration_tests::trial::Trial;
-
-            use crate::harness::Node;
-
-            #[tokio::test]
-            async fn store() {
-                super::$test(&Node::start().await.store).await;
-            }
+            against_every_back_end!(@direct $test);
 
             #[tokio::test]
             async fn client() {
                 let node = Node::start().await;
                 super::$test(&node.client().await).await;
-            }
-
-            #[tokio::test]
-            #[ignore = "needs PostgreSQL"]
-            async fn cluster() {
-                let trial = Trial::start("data=2 parity=1 nodes=3 gateways=0", "");
-                super::$test(&trial.cluster().await).await;
             }
 
             #[tokio::test]
@@ -88,8 +80,33 @@ macro_rules! against_every_back_end {
             }
         }
     )*};
+    (@direct $test:ident) => {
+        use integration_tests::simulator::cluster::World;
+        use integration_tests::trial::Trial;
+
+        use crate::harness::Node;
+
+        #[tokio::test]
+        async fn store() {
+            super::$test(&Node::start().await.store).await;
+        }
+
+        #[tokio::test(start_paused = true)]
+        async fn cluster_in_memory() {
+            let (_world, cluster) = World::sound().await.unwrap();
+            super::$test(&cluster).await;
+        }
+
+        #[tokio::test]
+        #[ignore = "needs PostgreSQL"]
+        async fn cluster() {
+            let trial = Trial::start("data=2 parity=1 nodes=3 gateways=0", "");
+            super::$test(&trial.cluster().await).await;
+        }
+    };
 }
 
 mod batches;
 mod edits;
 mod prefixes;
+mod private;
