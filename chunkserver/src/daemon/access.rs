@@ -54,14 +54,10 @@ impl Access {
             tls,
             grants,
             #[cfg(feature = "s3")]
-            s3_keys: Arc::new(
-                options
-                    .s3
-                    .as_ref()
-                    .map(|s3| s3.read_keys())
-                    .transpose()?
-                    .unwrap_or_default(),
-            ),
+            s3_keys: match &options.s3 {
+                Some(s3) => Arc::new(s3.read_keys()?),
+                None => Arc::default(),
+            },
         })
     }
 
@@ -145,10 +141,9 @@ fn tls(certificate: &Path, key: &Path, client_ca: Option<&Path>) -> Result<Serve
         .map_err(|error| {
             let certificate = certificate.display();
             let key = key.display();
-            invalid(format!(
-                "cannot use the certificate {certificate} with the key {key}: {error}"
-            ))
-            .caused_by(error)
+            let message =
+                format!("cannot use the certificate {certificate} with the key {key}: {error}");
+            invalid(message).caused_by(error)
         })
 }
 

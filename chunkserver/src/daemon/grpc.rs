@@ -22,7 +22,7 @@ struct RemoteCaller {
 }
 
 pub(super) async fn serve(context: Arc<Context>, socket: TcpStream, peer: Peer) -> io::Result<()> {
-    let _counted = context.metrics.count_connection();
+    let _counted = context.metrics.grpc.count_connection();
     if !listener::await_first_byte(&context, &socket, HANDSHAKE_TIMEOUT).await? {
         return Ok(());
     }

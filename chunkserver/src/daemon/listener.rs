@@ -63,11 +63,8 @@ impl Listener {
             )));
         }
         Self::listen(address).map_err(|error| {
-            Error::new(
-                ErrorKind::Io,
-                format!("cannot listen on {address}: {error}"),
-            )
-            .caused_by(error)
+            let message = format!("cannot listen on {address}: {error}");
+            Error::new(ErrorKind::Io, message).caused_by(error)
         })
     }
 

@@ -111,16 +111,13 @@ impl Algorithm {
             return Checksum(self, format!("{}-{}", hasher.finish(), parts.len()));
         };
         let combined = values.fold(0, |before, (value, length)| {
-            let value = value
-                .iter()
-                .fold(0, |number, &byte| number << 8 | u64::from(byte));
+            let append = |number: u64, byte| number << 8 | u64::from(byte);
+            let value = value.into_iter().fold(0, append);
             crc_fast::checksum_combine(crc, before, value, length)
         });
         let unused_bytes = if self == Self::Crc64Nvme { 0 } else { 4 };
-        Checksum(
-            self,
-            BASE64_STANDARD.encode(&combined.to_be_bytes()[unused_bytes..]),
-        )
+        let bytes = &combined.to_be_bytes()[unused_bytes..];
+        Checksum(self, BASE64_STANDARD.encode(bytes))
     }
 }
 
@@ -213,11 +210,7 @@ impl Digests {
         headers: &HeaderMap,
         also: Option<Algorithm>,
     ) -> Result<Self> {
-        let text = |name| {
-            headers
-                .get(name)
-                .map(|value| value.to_str().unwrap_or_default())
-        };
+        let text = |name| Some(headers.get(name)?.to_str().unwrap_or_default());
         let md5 = text("content-md5").map(|text| BASE64_STANDARD.decode(text).unwrap_or_default());
         require!(
             md5.as_ref().is_none_or(|md5| md5.len() == 16),
@@ -231,12 +224,8 @@ impl Digests {
         let named = text("x-amz-sdk-checksum-algorithm").or(text("x-amz-checksum-algorithm"));
         let named = named.map(Algorithm::parse).transpose()?;
         let declared = Checksum::of_headers(headers)?;
-        let algorithms = [
-            declared.as_ref().map(|checksum| checksum.0),
-            in_trailer,
-            named,
-            also,
-        ];
+        let in_header = declared.as_ref().map(|checksum| checksum.0);
+        let algorithms = [in_header, in_trailer, named, also];
         Ok(Self {
             declared_md5: md5,
             declared,
@@ -264,11 +253,10 @@ impl Digests {
             InvalidRequest,
             "the body's trailer does not hold the checksum that x-amz-trailer names"
         );
-        let checksums: Vec<_> = self
-            .hashers
-            .into_iter()
-            .map(|(algorithm, hasher)| Checksum(algorithm, hasher.finish()))
-            .collect();
+        let mut checksums = Vec::new();
+        for (algorithm, hasher) in self.hashers {
+            checksums.push(Checksum(algorithm, hasher.finish()));
+        }
         for declared in self.declared.iter().chain(&trailed) {
             require!(
                 checksums.contains(declared),

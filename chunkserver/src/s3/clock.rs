@@ -1,4 +1,4 @@
-//! Context the store's clock to the host's, which may end locks and expire objects.
+//! Setting the store's clock to the host's, which may end locks and expire objects.
 
 use std::time::Duration;
 
@@ -49,15 +49,9 @@ async fn cost(backend: &Backend, clocks: Clocks) -> Result<Option<String>> {
     let deadline = Instant::now() + COUNTING_TIME_MAX;
     let is_enough = |count| count > 0 && Instant::now() >= deadline;
     let locks = count_ending_locks(backend, now.earlier, now.host, &is_enough).await?;
-    let due = count_due(backend, now.earlier, now.host, &|due| {
-        is_enough(locks + due)
-    })
-    .await?;
-    let at_least = if is_enough(locks + due) {
-        "at least "
-    } else {
-        ""
-    };
+    let is_enough_due = |due| is_enough(locks + due);
+    let due = count_due(backend, now.earlier, now.host, &is_enough_due).await?;
+    let at_least = if is_enough_due(due) { "at least " } else { "" };
     Ok((locks + due > 0).then(|| {
         format!(
             "moving the store's clock from {} to {} would end {at_least}{locks} locks, and \

@@ -57,12 +57,8 @@ struct Entry {
 }
 
 fn role_in_any_case<'de, D: Deserializer<'de>>(deserializer: D) -> Result<KeyRole, D::Error> {
-    KeyRole::deserialize(
-        String::deserialize(deserializer)?
-            .trim()
-            .to_lowercase()
-            .into_deserializer(),
-    )
+    let name = String::deserialize(deserializer)?.trim().to_lowercase();
+    KeyRole::deserialize(name.into_deserializer())
 }
 
 impl Keys {
@@ -75,20 +71,15 @@ impl Keys {
         // The error's own text quotes its line, which may hold a secret.
         let file: File = toml::from_str(text).map_err(|error| {
             let before = &text.as_bytes()[..error.span().map_or(0, |span| span.start)];
-            format!(
-                "line {}: {}",
-                before.split(|&byte| byte == b'\n').count(),
-                error.message()
-            )
+            let line = before.split(|&byte| byte == b'\n').count();
+            format!("line {line}: {}", error.message())
         })?;
         let mut keys = BTreeMap::new();
         for (entry, number) in file.key.into_iter().zip(1..) {
             let key = Key::new(entry).map_err(|cause| format!("key {number}: {cause}"))?;
             if let Some(twin) = keys.insert(key.access_key.clone(), Arc::new(key)) {
-                return Err(format!(
-                    "the access key {:?} is there twice",
-                    twin.access_key
-                ));
+                let name = &twin.access_key;
+                return Err(format!("the access key {name:?} is there twice"));
             }
         }
         Ok(Self(keys))
@@ -116,11 +107,7 @@ impl Key {
         if !(1..=128).contains(&access_key.len()) || !access_key.chars().all(is_allowed) {
             return Err("an access_key is 1 to 128 letters, digits and characters of -_.@".into());
         }
-        let secret_key = entry
-            .secret_key
-            .as_str()
-            .map(str::trim)
-            .filter(|secret| !secret.is_empty());
+        let secret_key = entry.secret_key.as_str().unwrap_or_default().trim();
         let pattern = |text: &String| super::bucket_pattern::parse(text);
         let retention_max = entry.retention_max.map(|text| {
             humantime::parse_duration(text.trim()).map_err(|cause| {
@@ -130,17 +117,16 @@ impl Key {
         if retention_max.is_some() && entry.role == KeyRole::Admin {
             return Err("a retention_max cannot limit an admin; give the key a lower role".into());
         }
+        if secret_key.is_empty() {
+            return Err("the secret_key must be text in quotes, and not empty".into());
+        }
+        let patterns = |texts: Vec<String>| texts.iter().map(pattern).collect();
         Ok(Self {
             access_key: access_key.into(),
-            secret_key: secret_key
-                .ok_or("the secret_key must be text in quotes, and not empty")?
-                .into(),
+            secret_key: secret_key.into(),
             role: entry.role,
             retention_max: retention_max.transpose()?,
-            buckets: entry
-                .buckets
-                .map(|texts| texts.iter().map(pattern).collect())
-                .transpose()?,
+            buckets: entry.buckets.map(patterns).transpose()?,
         })
     }
 

@@ -62,14 +62,9 @@ impl Md5Lanes {
         }
         jobs.retain(|job| !job.reply.is_closed());
         Md5::add_together(jobs.iter_mut().map(|job| (&mut job.state, &job.piece[..])));
-        for Job {
-            state,
-            piece,
-            reply,
-        } in jobs
-        {
-            drop(piece);
-            let _ = reply.send(state);
+        for job in jobs {
+            drop(job.piece);
+            let _ = job.reply.send(job.state);
         }
     }
 }

@@ -6,6 +6,7 @@ use prometheus::Registry;
 
 use super::health_name;
 use super::metrics::registry;
+use super::page::size;
 use super::pool_metrics::{self, Family, HEALTHS, Row};
 use crate::cluster::{ClusterStatus, NodeState};
 use crate::daemon::Context;
@@ -65,24 +66,18 @@ fn collect(status: Option<ClusterStatus>) -> Registry {
     for health in HEALTHS {
         healths.add(&[health_name(health)], (health == status.health).into());
     }
-    let states = family(
-        "cluster_node_state",
-        "1 for the node's state.",
-        &["node", "url", "domain", "state"],
-    );
+    let labels = ["node", "url", "domain", "state"];
+    let states = family("cluster_node_state", "1 for the node's state.", &labels);
     for node in &status.nodes {
         for (state, name) in STATES {
-            states.add(
-                &[&node.id.to_string(), &node.url, &node.domain, name],
-                (state == node.state).into(),
-            );
+            let labels = [&node.id.to_string(), &node.url, &node.domain, name];
+            states.add(&labels, (state == node.state).into());
         }
     }
     registry
 }
 
 fn page(status: &ClusterStatus) -> String {
-    let size = |bytes| bytesize::ByteSize(bytes).display().si().to_string();
     let markup = html! {
         (DOCTYPE)
         meta http-equiv="refresh" content="10";

@@ -14,10 +14,8 @@ const DURATION_BUCKETS_SECONDS: [f64; 15] = [
 
 pub(in crate::daemon) struct Metrics {
     registry: Registry,
-    requests: IntCounterVec,
-    durations: HistogramVec,
+    pub grpc: Traffic,
     streams: IntGauge,
-    connections: IntGauge,
     pub refused_connections: IntCounter,
     pub failed_handshakes: IntCounter,
     #[cfg(feature = "s3")]
@@ -28,6 +26,11 @@ pub(in crate::daemon) struct Metrics {
 pub(in crate::daemon) struct S3Metrics {
     pub ignored_headers: IntCounter,
     pub ignored_parameters: IntCounter,
+    pub traffic: Traffic,
+}
+
+/// The requests and the connections of one protocol.
+pub(in crate::daemon) struct Traffic {
     requests: IntCounterVec,
     durations: HistogramVec,
     connections: IntGauge,
@@ -48,22 +51,34 @@ where
     metric
 }
 
+fn gauge(registry: &Registry, name: &str, help: &str) -> IntGauge {
+    register(registry, IntGauge::new(name, help))
+}
+
+fn counters(registry: &Registry, name: &str, help: &str, labels: &[&str]) -> IntCounterVec {
+    register(registry, IntCounterVec::new(Opts::new(name, help), labels))
+}
+
+fn histograms(registry: &Registry, name: &str, help: &str, label: &str) -> HistogramVec {
+    let options = HistogramOpts::new(name, help).buckets(DURATION_BUCKETS_SECONDS.into());
+    register(registry, HistogramVec::new(options, &[label]))
+}
+
 impl Metrics {
     pub fn new() -> Self {
         let registry = registry();
-        let gauge = |name, help| register(&registry, IntGauge::new(name, help));
         let counter = |name, help| register(&registry, IntCounter::new(name, help));
-        let requests = Opts::new("grpc_requests_total", "Calls that have ended.");
-        let durations = HistogramOpts::new(
-            "grpc_request_duration_seconds",
-            "The time of calls, waits for the client included.",
-        );
-        let durations = durations.buckets(DURATION_BUCKETS_SECONDS.into());
+        let help = "Calls that have ended.";
+        let requests = counters(&registry, "grpc_requests_total", help, &["method", "code"]);
+        let help = "The time of calls, waits for the client included.";
+        let durations = histograms(&registry, "grpc_request_duration_seconds", help, "method");
         Self {
-            requests: register(&registry, IntCounterVec::new(requests, &["method", "code"])),
-            durations: register(&registry, HistogramVec::new(durations, &["method"])),
-            streams: gauge("grpc_streams", "Calls in progress."),
-            connections: gauge("grpc_connections", "Open gRPC connections."),
+            grpc: Traffic {
+                requests,
+                durations,
+                connections: gauge(&registry, "grpc_connections", "Open gRPC connections."),
+            },
+            streams: gauge(&registry, "grpc_streams", "Calls in progress."),
             refused_connections: counter(
                 "refused_connections_total",
                 "Connections that were closed because there were too many.",
@@ -84,14 +99,7 @@ impl Metrics {
 
     pub fn end_call(&self, method: &str, code: Code, time: Duration) {
         self.streams.dec();
-        let code = format!("{code:?}");
-        self.requests.with_label_values(&[method, &code]).inc();
-        (self.durations.with_label_values(&[method])).observe(time.as_secs_f64());
-    }
-
-    pub fn count_connection(&self) -> ConnectionRecord {
-        self.connections.inc();
-        ConnectionRecord(self.connections.clone())
+        self.grpc.count(method, &format!("{code:?}"), time);
     }
 
     pub(super) fn render(&self, others: Registry) -> String {
@@ -104,35 +112,28 @@ impl Metrics {
 #[cfg(feature = "s3")]
 impl S3Metrics {
     fn new(registry: &Registry) -> Self {
-        let requests = Opts::new("s3_requests_total", "S3 requests that have been answered.");
-        let durations = HistogramOpts::new(
-            "s3_request_duration_seconds",
-            "The time until the reply to an S3 request began.",
-        );
-        let durations = durations.buckets(DURATION_BUCKETS_SECONDS.into());
-        let ignored = Opts::new(
-            "s3_ignored_total",
-            "Unknown headers and parameters of S3 requests that were ignored.",
-        );
-        let ignored = register(registry, IntCounterVec::new(ignored, &["kind"]));
-        let requests = register(
-            registry,
-            IntCounterVec::new(requests, &["operation", "status"]),
-        );
+        let help = "S3 requests that have been answered.";
+        let labels = ["operation", "status"];
+        let requests = counters(registry, "s3_requests_total", help, &labels);
+        let help = "The time until the reply to an S3 request began.";
+        let durations = histograms(registry, "s3_request_duration_seconds", help, "operation");
+        let help = "Unknown headers and parameters of S3 requests that were ignored.";
+        let ignored = counters(registry, "s3_ignored_total", help, &["kind"]);
         // The alert on failures has a series from the start.
         requests.with_label_values(&["Unknown", "500"]);
         Self {
             ignored_headers: ignored.with_label_values(&["header"]),
             ignored_parameters: ignored.with_label_values(&["parameter"]),
-            requests,
-            durations: register(registry, HistogramVec::new(durations, &["operation"])),
-            connections: register(
-                registry,
-                IntGauge::new("s3_connections", "Open S3 connections."),
-            ),
+            traffic: Traffic {
+                requests,
+                durations,
+                connections: gauge(registry, "s3_connections", "Open S3 connections."),
+            },
         }
     }
+}
 
+impl Traffic {
     pub fn count(&self, operation: &str, status: &str, time: Duration) {
         self.requests.with_label_values(&[operation, status]).inc();
         (self.durations.with_label_values(&[operation])).observe(time.as_secs_f64());

@@ -189,7 +189,7 @@ pub(super) fn workers(workers: &[WorkerStatus]) -> Markup {
 }
 
 /// In the units of the commands.
-fn size(bytes: u64) -> String {
+pub(super) fn size(bytes: u64) -> String {
     ByteSize(bytes).display().si().to_string()
 }
 

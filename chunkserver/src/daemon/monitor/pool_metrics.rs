@@ -117,10 +117,8 @@ fn pool(registry: &Registry, status: &Status) {
     let info = Family::new(registry, "pool_info", "What the pool is.", &labels);
     let id = status.pool_id.to_string();
     let code = format!("{}+{}", status.data_shards, status.parity_shards);
-    info.add(
-        &[&id, &code, &status.allocator, env!("CARGO_PKG_VERSION")],
-        1.0,
-    );
+    let version = env!("CARGO_PKG_VERSION");
+    info.add(&[&id, &code, &status.allocator, version], 1.0);
 
     let healths = Family::new(registry, "health", "1 for the pool's health.", &["health"]);
     for health in HEALTHS {

@@ -5,17 +5,18 @@ mod options;
 
 use std::convert::Infallible;
 use std::io;
-use std::pin::{Pin, pin};
+use std::pin::pin;
 use std::sync::Arc;
-use std::task::{self, Poll};
 use std::time::Duration;
 
 use bytes::Bytes;
-use hyper::body::{Body, Frame, Incoming, SizeHint};
+use http_body_util::BodyExt;
+use hyper::body::{Body, Incoming};
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
 pub use options::S3Options;
+use s3s::StdError;
 use socket2::SockRef;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
@@ -50,7 +51,7 @@ pub(super) fn front(context: &Arc<Context>, options: &S3Options) -> Result<Front
         keys: Box::new(move || access.borrow().s3_keys.clone()),
         window_bytes: Arc::new(move || windows.current() as usize),
         count: Box::new(move |operation, status, time| {
-            counting.metrics.s3.count(operation, status.as_str(), time)
+            (counting.metrics.s3.traffic).count(operation, status.as_str(), time)
         }),
     };
     Front::new(&*context.service.chunks, resources)
@@ -72,14 +73,16 @@ async fn serve(
     socket: TcpStream,
     peer: Peer,
 ) -> io::Result<()> {
-    let _counted = context.metrics.s3.count_connection();
+    let _counted = context.metrics.s3.traffic.count_connection();
     if !listener::await_first_byte(&context, &socket, context.options.idle_timeout).await? {
         return Ok(());
     }
     let _share = context.service.memory.windows.share();
     // This ends a download whose client takes nothing.
     SockRef::from(&socket).set_tcp_user_timeout(Some(context.options.idle_timeout))?;
-    let retired = retired(&context);
+    // The connection is retired when the server stops, or its certificate has to be checked anew.
+    let reloaded = context.certificates_reloaded();
+    let retired = context.stopping.run_until_cancelled(reloaded);
     let handshake = Box::pin(listener::secure(&context, socket, "http/1.1"));
     let Some(io) = context.stopping.run_until_cancelled(handshake).await else {
         return Ok(());
@@ -93,22 +96,9 @@ async fn serve(
     let Some(outcome) = link.close.run_until_cancelled(exchanges).await else {
         return Ok(());
     };
-    context
-        .stopping
-        .run_until_cancelled(timeout(LINGER, drain(io)))
-        .await;
+    let linger = timeout(LINGER, drain(io));
+    context.stopping.run_until_cancelled(linger).await;
     outcome.map_err(io::Error::other)
-}
-
-/// Resolves when the server stops, or the client's certificate has to be checked anew.
-fn retired(context: &Context) -> impl Future<Output = ()> {
-    let reloaded = context.certificates_reloaded();
-    async move {
-        tokio::select! {
-            () = context.stopping.cancelled() => {}
-            () = reloaded => {}
-        }
-    }
 }
 
 async fn exchange(
@@ -117,7 +107,7 @@ async fn exchange(
     link: &Link,
     activity: &Activity,
     io: &mut Box<dyn Io>,
-    retired: impl Future<Output = ()>,
+    retired: impl Future,
 ) -> hyper::Result<()> {
     let interim = Interim::default();
     // Boxed, so that an idle connection does not pay for the state of a request.
@@ -127,18 +117,15 @@ async fn exchange(
             interim.send_if_expected(&request).await;
             let response = front.answer(request.map(Into::into), link).await;
             let ignored = Front::ignored(&response);
-            context.metrics.s3.ignored_headers.inc_by(ignored.headers);
-            context
-                .metrics
-                .s3
-                .ignored_parameters
-                .inc_by(ignored.parameters);
+            let metrics = &context.metrics.s3;
+            metrics.ignored_headers.inc_by(ignored.headers);
+            metrics.ignored_parameters.inc_by(ignored.parameters);
             if Front::was_signed(&response) {
                 activity.note_authenticated();
             }
             let is_download = Front::was_signed(&response) && response.body().bytes().is_none();
             let busy = is_download.then_some(busy);
-            Ok::<_, Infallible>(response.map(|body| Reply { body, _busy: busy }))
+            Ok::<_, Infallible>(response.map(|body| keeping_busy(body, busy)))
         })
     });
     let window = context.service.memory.windows.current() as usize;
@@ -151,35 +138,18 @@ async fn exchange(
     );
     tokio::select! {
         outcome = &mut connection => return outcome,
-        () = retired => connection.as_mut().graceful_shutdown(),
+        _ = retired => connection.as_mut().graceful_shutdown(),
     }
     connection.await
 }
 
 /// A reply's body. A download's request lasts until that has been sent.
-struct Reply {
-    body: s3s::Body,
-    _busy: Option<Busy>,
-}
-
-impl Body for Reply {
-    type Data = Bytes;
-    type Error = s3s::StdError;
-
-    fn poll_frame(
-        mut self: Pin<&mut Self>,
-        context: &mut task::Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, Self::Error>>> {
-        Pin::new(&mut self.body).poll_frame(context)
-    }
-
-    fn is_end_stream(&self) -> bool {
-        self.body.is_end_stream()
-    }
-
-    fn size_hint(&self) -> SizeHint {
-        self.body.size_hint()
-    }
+fn keeping_busy(body: s3s::Body, busy: Option<Busy>) -> impl Body<Data = Bytes, Error = StdError> {
+    // The closure owns `busy`. Unlike `map_frame`, `map_err` keeps the body's known length.
+    body.map_err(move |error| {
+        let _busy = &busy;
+        error
+    })
 }
 
 /// Closing a socket with unread bytes resets it, and the client may then miss its last reply.

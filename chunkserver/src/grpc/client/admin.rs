@@ -3,7 +3,7 @@
 use chunkserver_proto::v1 as pb;
 
 use super::Client;
-use crate::grpc::messages::admin;
+use crate::grpc::messages::admin::{self, naming};
 use crate::{Clocks, DriveChange, DriveId, OnLoss, Result, ScrubReport, Status, ZoneUse};
 
 impl Client {
@@ -119,8 +119,4 @@ impl Client {
         let reply = self.link.admin().accept_clock(request).await;
         admin::decode_clocks(self.message(reply)?)
     }
-}
-
-fn naming(drive: DriveId) -> pb::DriveRequest {
-    pb::DriveRequest { drive: Some(drive) }
 }

@@ -14,12 +14,8 @@ use crate::{
 #[async_trait]
 impl Chunks for Client {
     async fn put_stream(&self, key: &str, options: PutOptions) -> Result<Box<dyn ChunkUpload>> {
-        Ok(Box::new(Upload::start(
-            self,
-            key,
-            Position::Replace,
-            options,
-        )?))
+        let upload = Upload::start(self, key, Position::Replace, options)?;
+        Ok(Box::new(upload))
     }
 
     async fn append_stream(
@@ -28,12 +24,8 @@ impl Chunks for Client {
         at: u64,
         options: PutOptions,
     ) -> Result<Box<dyn ChunkUpload>> {
-        Ok(Box::new(Upload::start(
-            self,
-            key,
-            Position::Append(at),
-            options,
-        )?))
+        let upload = Upload::start(self, key, Position::Append(at), options)?;
+        Ok(Box::new(upload))
     }
 
     async fn write_stream(
@@ -42,12 +34,8 @@ impl Chunks for Client {
         at: u64,
         options: PutOptions,
     ) -> Result<Box<dyn ChunkUpload>> {
-        Ok(Box::new(Upload::start(
-            self,
-            key,
-            Position::Overwrite(at),
-            options,
-        )?))
+        let upload = Upload::start(self, key, Position::Overwrite(at), options)?;
+        Ok(Box::new(upload))
     }
 
     async fn get_stream(&self, key: &str, options: GetOptions) -> Result<Box<dyn ChunkDownload>> {

@@ -1,7 +1,6 @@
 //! The connections to a server, and the errors of the way there.
 
 use std::error::Error as _;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
@@ -98,11 +97,7 @@ impl Link {
     }
 
     /// Makes such a call, if it has one reply.
-    pub async fn exchange<T: Message + Default>(
-        self: Arc<Self>,
-        method: &str,
-        body: Body,
-    ) -> Result<T> {
+    pub async fn exchange<T: Message + Default>(&self, method: &str, body: Body) -> Result<T> {
         let reply = self.start(method, body).await?.only().await;
         reply.map_err(|status| self.error(status))
     }
@@ -199,10 +194,7 @@ impl Interceptor for Bearer {
         let (metadata, extensions, ()) = request.into_parts();
         let mut headers = metadata.into_headers();
         self.add_to(&mut headers);
-        Ok(Request::from_parts(
-            MetadataMap::from_headers(headers),
-            extensions,
-            (),
-        ))
+        let metadata = MetadataMap::from_headers(headers);
+        Ok(Request::from_parts(metadata, extensions, ()))
     }
 }

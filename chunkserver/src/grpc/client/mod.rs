@@ -76,10 +76,8 @@ impl Client {
                 let Some(cause) = Box::pin(tls::diagnose(url, &options)).await else {
                     return Err(unreachable(&error).caused_by(error));
                 };
-                return Err(
-                    Error::new(error.kind(), format!("cannot connect to {url}: {cause}"))
-                        .caused_by(error),
-                );
+                let message = format!("cannot connect to {url}: {cause}");
+                return Err(Error::new(error.kind(), message).caused_by(error));
             }
             Err(_) => {
                 let url = &client.link.url;

@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use chunkserver_proto::v1 as pb;
 use futures::future::BoxFuture;
-use futures::{FutureExt, Stream, TryFutureExt, stream};
+use futures::{Stream, stream};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tokio_util::task::AbortOnDropHandle;
@@ -161,27 +161,15 @@ fn call(
     parts: impl Stream<Item = Part> + Send + 'static,
 ) -> Result<BoxFuture<'static, Result<Receipt>>> {
     options.check_limits(Namespace::Public, key, position)?;
-    let exchange = exchange(client, key, position, options, parts);
+    let header = edit::encode_write_header(key.into(), position, options);
+    let part = Some(Part::Header(header));
+    let body = requests::body(&pb::WriteRequest { part }, parts);
     let client = client.clone();
     Ok(Box::pin(async move {
-        let receipt = exchange.await?;
+        let receipt = edit::decode_written(client.link.exchange("Write", body).await?);
         if let Some(token) = receipt.token {
             client.remember(token).await;
         }
         Ok(receipt)
     }))
-}
-
-fn exchange(
-    client: &Client,
-    key: &str,
-    position: Position,
-    options: PutOptions,
-    parts: impl Stream<Item = Part> + Send + 'static,
-) -> BoxFuture<'static, Result<Receipt>> {
-    let header = edit::encode_write_header(key.into(), position, options);
-    let part = Some(Part::Header(header));
-    let body = requests::body(&pb::WriteRequest { part }, parts);
-    let reply = client.link.clone().exchange("Write", body);
-    reply.map_ok(edit::decode_written).boxed()
 }

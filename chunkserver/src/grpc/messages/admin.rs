@@ -121,8 +121,11 @@ pub(crate) fn required_drive(drive: Option<DriveId>) -> Result<DriveId> {
     drive.ok_or_else(|| invalid("the request names no drive"))
 }
 
+pub(crate) fn naming(drive: DriveId) -> pb::DriveRequest {
+    pb::DriveRequest { drive: Some(drive) }
+}
+
 pub(crate) fn encode_change(change: DriveChange, on_loss: OnLoss) -> pb::ChangeDriveRequest {
-    let naming = |drive| pb::DriveRequest { drive: Some(drive) };
     let change = match change {
         DriveChange::Add(path) => Change::Add(pb::AddDriveRequest { path }),
         DriveChange::Replace(drive, path) => Change::Replace(pb::ReplaceDriveRequest {
@@ -144,20 +147,14 @@ pub(crate) fn encode_change(change: DriveChange, on_loss: OnLoss) -> pb::ChangeD
 }
 
 pub(crate) fn decode_change(change: Option<Change>) -> Result<DriveChange> {
-    Ok(match change {
-        Some(Change::Add(add)) => DriveChange::Add(add.path),
-        Some(Change::Replace(old)) => DriveChange::Replace(required_drive(old.drive)?, old.path),
-        Some(Change::Drain(named)) => DriveChange::Drain(required_drive(named.drive)?),
-        Some(Change::Cancel(named)) => DriveChange::Cancel(required_drive(named.drive)?),
-        Some(Change::Label(label)) => {
-            DriveChange::Label(required_drive(label.drive)?, label.domain)
-        }
-        Some(Change::Fail(named)) => DriveChange::Fail(required_drive(named.drive)?),
-        None => {
-            return Err(invalid(
-                "the request names no change that this server knows",
-            ));
-        }
+    let unknown = || invalid("the request names no change that this server knows");
+    Ok(match change.ok_or_else(unknown)? {
+        Change::Add(add) => DriveChange::Add(add.path),
+        Change::Replace(old) => DriveChange::Replace(required_drive(old.drive)?, old.path),
+        Change::Drain(named) => DriveChange::Drain(required_drive(named.drive)?),
+        Change::Cancel(named) => DriveChange::Cancel(required_drive(named.drive)?),
+        Change::Label(label) => DriveChange::Label(required_drive(label.drive)?, label.domain),
+        Change::Fail(named) => DriveChange::Fail(required_drive(named.drive)?),
     })
 }
 

@@ -38,6 +38,10 @@ pub(crate) fn decode_chunk(chunk: pb::Chunk) -> ChunkInfo {
     }
 }
 
+pub(super) fn decode_chunks(chunks: Vec<pb::Chunk>) -> Vec<ChunkInfo> {
+    chunks.into_iter().map(decode_chunk).collect()
+}
+
 pub(crate) fn encode_receipt(receipt: Receipt) -> pb::Receipt {
     pb::Receipt {
         chunk: Some(encode_chunk(receipt.chunk)),
@@ -168,7 +172,7 @@ pub(crate) fn encode_page(page: Page, delimiter: String) -> pb::ListResponse {
 
 pub(crate) fn decode_page(page: pb::ListResponse) -> Page {
     Page {
-        chunks: page.chunks.into_iter().map(decode_chunk).collect(),
+        chunks: decode_chunks(page.chunks),
         truncated: page.truncated,
         prefixes: page.prefixes,
     }

@@ -20,14 +20,13 @@ fn encode_target(key: String, condition: Condition) -> pb::Target {
     }
 }
 
-fn decode_target(target: pb::Target) -> Result<(String, Condition)> {
-    let condition = match (target.if_absent, target.if_version) {
-        (false, None) => Condition::Always,
-        (true, None) => Condition::IfAbsent,
-        (false, Some(version)) => Condition::IfVersion(version.into()),
-        (true, Some(_)) => return Err(invalid("if_absent and if_version are both set; set one")),
-    };
-    Ok((target.key, condition))
+fn decode_condition(target: &pb::Target) -> Result<Condition> {
+    match (target.if_absent, target.if_version) {
+        (false, None) => Ok(Condition::Always),
+        (true, None) => Ok(Condition::IfAbsent),
+        (false, Some(version)) => Ok(Condition::IfVersion(version.into())),
+        (true, Some(_)) => Err(invalid("if_absent and if_version are both set; set one")),
+    }
 }
 
 fn encode_compose(key: String, compose: Compose) -> pb::Compose {
@@ -56,7 +55,8 @@ fn encode_compose(key: String, compose: Compose) -> pb::Compose {
 }
 
 fn decode_compose(compose: pb::Compose) -> Result<Operation> {
-    let (key, condition) = decode_target(compose.target.unwrap_or_default())?;
+    let target = compose.target.unwrap_or_default();
+    let condition = decode_condition(&target)?;
     let part = |source: pb::Source| match (source.zeros, source.length) {
         (true, Some(length)) if source.key.is_empty() => Ok(Part::Zeros(length)),
         (true, _) => Err(invalid("a source of zeros has a length, and no key")),
@@ -67,19 +67,16 @@ fn decode_compose(compose: pb::Compose) -> Result<Operation> {
             if_version: source.if_version.map(Into::into),
         })),
     };
+    let parts = compose.sources.into_iter().map(part);
     let compose = Compose {
-        parts: compose
-            .sources
-            .into_iter()
-            .map(part)
-            .collect::<Result<_>>()?,
+        parts: parts.collect::<Result<_>>()?,
         length: compose.length,
         condition,
         clears_attributes: compose.clear_attributes,
         unset: compose.unset_attributes.into_iter().collect(),
         attributes: compose.attributes,
     };
-    Ok(Operation::Compose(key, compose))
+    Ok(Operation::Compose(target.key, compose))
 }
 
 pub(crate) fn encode_batch(batch: Batch) -> pb::BatchRequest {
@@ -97,24 +94,25 @@ pub(crate) fn encode_batch(batch: Batch) -> pb::BatchRequest {
     }
 }
 
+fn decode_operation(operation: pb::Operation) -> Result<Operation> {
+    let unknown = || invalid("it is of no kind that this server knows");
+    match operation.kind.ok_or_else(unknown)? {
+        Kind::Check(target) => {
+            decode_condition(&target).map(|condition| Operation::Check(target.key, condition))
+        }
+        Kind::CheckEmpty(prefix) => Ok(Operation::CheckEmpty(prefix)),
+        Kind::Delete(target) => {
+            decode_condition(&target).map(|condition| Operation::Delete(target.key, condition))
+        }
+        Kind::Compose(compose) => decode_compose(compose),
+    }
+}
+
 pub(crate) fn decode_batch(request: pb::BatchRequest) -> Result<Batch> {
-    let operations = request
-        .operations
-        .into_iter()
-        .enumerate()
-        .map(|(index, operation)| {
-            let decoded =
-                match operation.kind {
-                    Some(Kind::Check(target)) => decode_target(target)
-                        .map(|(key, condition)| Operation::Check(key, condition)),
-                    Some(Kind::CheckEmpty(prefix)) => Ok(Operation::CheckEmpty(prefix)),
-                    Some(Kind::Delete(target)) => decode_target(target)
-                        .map(|(key, condition)| Operation::Delete(key, condition)),
-                    Some(Kind::Compose(compose)) => decode_compose(compose),
-                    None => Err(invalid("it is of no kind that this server knows")),
-                };
-            decoded.map_err(|error| error.in_operation(Some(index)))
-        });
+    let numbered = request.operations.into_iter().enumerate();
+    let operations = numbered.map(|(index, operation)| {
+        decode_operation(operation).map_err(|error| error.in_operation(Some(index)))
+    });
     Ok(Batch {
         operations: operations.collect::<Result<_>>()?,
         ..Batch::new()
@@ -128,11 +126,7 @@ pub(crate) fn encode_composed(chunks: Vec<ChunkInfo>) -> pb::BatchResponse {
 }
 
 pub(crate) fn decode_composed(response: pb::BatchResponse) -> Vec<ChunkInfo> {
-    response
-        .composed
-        .into_iter()
-        .map(chunk::decode_chunk)
-        .collect()
+    chunk::decode_chunks(response.composed)
 }
 
 pub(crate) fn encode_write_header(
@@ -162,31 +156,21 @@ pub(crate) fn decode_write_header(
         _ => return Err(invalid("the header must set at, append_at or replace")),
     };
     let options = chunk::decode_write_options(header.options.unwrap_or_default());
-    Ok((
-        header.key,
-        position,
-        options.batch(decode_batch(header.batch.unwrap_or_default())?),
-    ))
+    let batch = decode_batch(header.batch.unwrap_or_default())?;
+    Ok((header.key, position, options.batch(batch)))
 }
 
 pub(crate) fn encode_written(mut receipt: Receipt) -> pb::WriteResponse {
+    let composed = receipt.composed.drain(..).map(chunk::encode_chunk);
     pb::WriteResponse {
-        composed: receipt
-            .composed
-            .drain(..)
-            .map(chunk::encode_chunk)
-            .collect(),
+        composed: composed.collect(),
         receipt: Some(chunk::encode_receipt(receipt)),
     }
 }
 
 pub(crate) fn decode_written(response: pb::WriteResponse) -> Receipt {
     Receipt {
-        composed: response
-            .composed
-            .into_iter()
-            .map(chunk::decode_chunk)
-            .collect(),
+        composed: chunk::decode_chunks(response.composed),
         ..chunk::decode_receipt(response.receipt.unwrap_or_default())
     }
 }

@@ -56,10 +56,10 @@ reasons! {
 
 pub(crate) fn to_status(error: Error) -> Status {
     let (reason, code) = reason_and_code(error.kind());
-    let operation = error
-        .operation()
-        .map(|index| (OPERATION.into(), index.to_string()));
-    let mut metadata: HashMap<String, String> = HashMap::from_iter(operation);
+    let mut metadata = HashMap::<String, String>::new();
+    if let Some(index) = error.operation() {
+        metadata.insert(OPERATION.into(), index.to_string());
+    }
     if error.needs_accept_loss() {
         metadata.insert(NEEDS_ACCEPT_LOSS.into(), "true".into());
     }
@@ -75,15 +75,11 @@ pub(crate) fn from_status(status: &Status) -> Option<Error> {
         return None;
     }
     let kind = kind_of(Reason::from_str_name(&info.reason)?)?;
-    let operation = info
-        .metadata
-        .get(OPERATION)
-        .and_then(|index| index.parse().ok());
+    let index = info.metadata.get(OPERATION);
+    let operation = index.and_then(|index| index.parse().ok());
     let lead = Error::new(kind, "").in_operation(operation).to_string();
-    let message = status
-        .message()
-        .strip_prefix(&lead)
-        .unwrap_or(status.message());
+    let whole = status.message();
+    let message = whole.strip_prefix(&lead).unwrap_or(whole);
     let error = Error::new(kind, message).in_operation(operation);
     Some(error.needing_accept_loss(info.metadata.contains_key(NEEDS_ACCEPT_LOSS)))
 }

@@ -57,10 +57,8 @@ pub(super) async fn read_write_header(
 ) -> Result<(Header, Option<Permit>)> {
     let (message, permit) = read(service, inbound, HEADER_BATCH).await?;
     let header = FirstRequest::decode(message).map_err(malformed)?.header;
-    Ok((
-        edit::decode_write_header(header.ok_or_else(no_header)?)?,
-        permit,
-    ))
+    let header = edit::decode_write_header(header.ok_or_else(no_header)?)?;
+    Ok((header, permit))
 }
 
 /// Reads a message that holds a batch at the path `batch`, and takes the memory to decode it.
@@ -69,18 +67,14 @@ async fn read(
     inbound: &mut Inbound,
     batch: &[u32],
 ) -> Result<(Bytes, Option<Permit>)> {
-    let length = inbound
-        .next_length()
-        .await?
-        .ok_or_else(|| malformed("it has no message"))?;
+    let length = inbound.next_length().await?;
+    let length = length.ok_or_else(|| malformed("it has no message"))?;
     let (message, _arrived) = match length {
         0..=SMALL_BYTES_MAX => (inbound.exactly(length).await?, None),
         _ if length <= MESSAGE_BYTES_MAX => {
             let permit = service.memory.stripes.take_for_stream(length).await;
-            (
-                inbound.assemble(BytesMut::new(), length, &permit).await?,
-                Some(permit),
-            )
+            let message = inbound.assemble(BytesMut::new(), length, &permit).await?;
+            (message, Some(permit))
         }
         _ => {
             return Err(invalid(format!(
@@ -104,13 +98,11 @@ async fn read(
         )));
     }
     let bytes = 2 * length + ITEM_BYTES * counts.iter().map(|(count, ..)| count).sum::<usize>();
-    Ok(match bytes {
-        ..=UNBUDGETED_BYTES_MAX => (message, None),
-        _ => (
-            message,
-            Some(service.memory.batches.take_for_stream(bytes).await),
-        ),
-    })
+    let permit = match bytes {
+        ..=UNBUDGETED_BYTES_MAX => None,
+        _ => Some(service.memory.batches.take_for_stream(bytes).await),
+    };
+    Ok((message, permit))
 }
 
 /// Sends a call's one message.
@@ -123,14 +115,11 @@ pub(super) async fn reply(
     let mut bytes = outbound::prefix(length, length);
     message.encode(&mut bytes).expect("a vector grows");
     drop(message);
-    let permit = match length {
-        ..=SMALL_BYTES_MAX => None,
-        _ => Some(
-            outbound
-                .unless_cancelled(service.memory.listings.take_for_stream(length))
-                .await?,
-        ),
-    };
+    let mut permit = None;
+    if length > SMALL_BYTES_MAX {
+        let wait = service.memory.listings.take_for_stream(length);
+        permit = Some(outbound.unless_cancelled(wait).await?);
+    }
     relay::send(service, bytes.into(), permit.as_ref(), &mut 0, outbound).await
 }
 

@@ -74,11 +74,8 @@ pub(crate) async fn serve_connection(
             .handshake(io);
         (timeout(HANDSHAKE_TIMEOUT, handshake).await?).map_err(io::Error::other)
     };
-    let Some(h2) = service
-        .stopping
-        .run_until_cancelled(Box::pin(handshake))
-        .await
-    else {
+    let handshake = service.stopping.run_until_cancelled(Box::pin(handshake));
+    let Some(h2) = handshake.await else {
         return Ok(());
     };
     let connection = Connection {
@@ -152,13 +149,8 @@ impl Connection {
         }
         let flow = request.body_mut().flow_control().clone();
         let share = self.service.memory.windows.share();
-        let call = call::serve(
-            self.service.clone(),
-            self.caller.clone(),
-            share,
-            request,
-            respond,
-        );
+        let service = self.service.clone();
+        let call = call::serve(service, self.caller.clone(), share, request, respond);
         self.flows.insert(self.calls.spawn(call).id(), flow);
     }
 

@@ -39,10 +39,8 @@ pub(super) fn timeout(headers: &HeaderMap) -> Result<Option<Duration>> {
         })
     };
     let malformed = || invalid("grpc-timeout must be a number, followed by H, M, S, m, u or n");
-    let value = headers.get("grpc-timeout");
-    value
-        .map(|value| parse(value).ok_or_else(malformed))
-        .transpose()
+    let timeout = headers.get("grpc-timeout").map(parse);
+    timeout.map(|valid| valid.ok_or_else(malformed)).transpose()
 }
 
 /// Remembers that a call had a message with its compression flag set. The specification gives that
@@ -56,10 +54,9 @@ pub(super) struct Compression {
 impl Compression {
     /// A call may declare an encoding and still be served, if it compresses no message.
     pub fn of(headers: &HeaderMap) -> Self {
+        let encoding = headers.get("grpc-encoding");
         Self {
-            is_declared: headers
-                .get("grpc-encoding")
-                .is_some_and(|name| name != "identity"),
+            is_declared: encoding.is_some_and(|name| name != "identity"),
             flag: Arc::default(),
         }
     }

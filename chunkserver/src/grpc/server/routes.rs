@@ -1,5 +1,6 @@
 //! The tonic services: everything but the calls that `write`, `batch` and `read` serve.
 
+use std::convert::identity;
 use std::sync::Arc;
 
 use chunkserver_proto::v1 as pb;
@@ -17,7 +18,7 @@ use tonic_health::server::{HealthReporter, HealthService};
 use super::backend::Backend;
 use crate::grpc::messages::error::to_status;
 use crate::grpc::messages::{admin, chunk, edit, invalid};
-use crate::{Chunks, DeleteOptions, DriveChange, DriveId, OnLoss, Result, Store};
+use crate::{Chunks, DeleteOptions, DriveChange, OnLoss, Result, Store};
 
 type Reply<T> = tonic::Result<Response<T>>;
 
@@ -61,16 +62,17 @@ impl AdminService {
         self.0.store().map_err(to_status)
     }
 
-    async fn change(&self, change: Option<Change>, on_loss: OnLoss) -> tonic::Result<DriveId> {
-        let store = self.store()?;
-        let mut change = admin::decode_change(change).map_err(to_status)?;
+    async fn change(&self, change: Option<Change>, on_loss: OnLoss) -> Result<pb::NewDrive> {
+        let store = self.0.store()?;
+        let mut change = admin::decode_change(change)?;
         if let DriveChange::Add(path) | DriveChange::Replace(_, path) = &mut change {
-            *path = self.0.drive_name(path).map_err(to_status)?;
+            *path = self.0.drive_name(path)?;
         }
-        store.change_drive(change, on_loss).await.map_err(to_status)
+        let drive = store.change_drive(change, on_loss).await?;
+        Ok(pb::NewDrive { drive })
     }
 
-    async fn change_safely(&self, change: Change) -> tonic::Result<DriveId> {
+    async fn change_safely(&self, change: Change) -> Result<pb::NewDrive> {
         self.change(Some(change), OnLoss::Refuse).await
     }
 }
@@ -79,8 +81,8 @@ fn reply<T, M>(outcome: Result<T>, encode: impl FnOnce(T) -> M) -> Reply<M> {
     outcome.map(encode).map(Response::new).map_err(to_status)
 }
 
-fn done(outcome: Result<()>) -> Reply<pb::Done> {
-    reply(outcome, |()| pb::Done {})
+fn done<T>(outcome: Result<T>) -> Reply<pb::Done> {
+    reply(outcome, |_| pb::Done {})
 }
 
 #[tonic::async_trait]
@@ -101,28 +103,22 @@ impl chunks_server::Chunks for ChunkService {
         &self,
         request: Request<pb::DeletePrefixRequest>,
     ) -> Reply<pb::DeletePrefixResponse> {
-        let pb::DeletePrefixRequest {
-            prefix,
-            start_after,
-            all,
-        } = request.into_inner();
-        if prefix.is_empty() && !all {
+        let request = request.into_inner();
+        if request.prefix.is_empty() && !request.all {
             return Err(to_status(invalid(
                 "an empty prefix would delete every chunk; set `all` to do that",
             )));
         }
-        reply(
-            self.chunks.delete_some(&prefix, Some(&start_after)).await,
-            edit::encode_deletion,
-        )
+        let after = Some(request.start_after.as_str());
+        let deletion = self.chunks.delete_some(&request.prefix, after).await;
+        reply(deletion, edit::encode_deletion)
     }
 
     async fn delete(&self, request: Request<pb::DeleteRequest>) -> Reply<pb::DeleteResponse> {
         let request = request.into_inner();
         let if_version = request.if_version.map(Into::into);
-        let outcome = self
-            .chunks
-            .delete(&request.key, DeleteOptions { if_version });
+        let options = DeleteOptions { if_version };
+        let outcome = self.chunks.delete(&request.key, options);
         reply(outcome.await, |()| pb::DeleteResponse {})
     }
 
@@ -142,10 +138,8 @@ impl chunks_server::Chunks for ChunkService {
         // Writes become durable in order, so only the flush of the newest has to wait.
         request.flush_tokens.sort_unstable();
         for &token in request.flush_tokens.iter().rev() {
-            self.chunks
-                .flush(Some(token.into()))
-                .await
-                .map_err(to_status)?;
+            let outcome = self.chunks.flush(Some(token.into())).await;
+            outcome.map_err(to_status)?;
         }
         if request.current_run {
             self.chunks.flush(None).await.map_err(to_status)?;
@@ -186,49 +180,40 @@ impl Admin for AdminService {
     async fn change_drive(&self, request: Request<pb::ChangeDriveRequest>) -> Reply<pb::NewDrive> {
         let request = request.into_inner();
         let on_loss = OnLoss::accept_if(request.accept_loss);
-        let drive = self.change(request.change, on_loss).await?;
-        Ok(Response::new(pb::NewDrive { drive }))
+        reply(self.change(request.change, on_loss).await, identity)
     }
 
     async fn add_drive(&self, request: Request<pb::AddDriveRequest>) -> Reply<pb::NewDrive> {
-        let drive = self
-            .change_safely(Change::Add(request.into_inner()))
-            .await?;
-        Ok(Response::new(pb::NewDrive { drive }))
+        let change = Change::Add(request.into_inner());
+        reply(self.change_safely(change).await, identity)
     }
 
     async fn replace_drive(
         &self,
         request: Request<pb::ReplaceDriveRequest>,
     ) -> Reply<pb::NewDrive> {
-        let drive = self
-            .change_safely(Change::Replace(request.into_inner()))
-            .await?;
-        Ok(Response::new(pb::NewDrive { drive }))
+        let change = Change::Replace(request.into_inner());
+        reply(self.change_safely(change).await, identity)
     }
 
     async fn drain_drive(&self, request: Request<pb::DriveRequest>) -> Reply<pb::Done> {
-        self.change_safely(Change::Drain(request.into_inner()))
-            .await?;
-        done(Ok(()))
+        let change = Change::Drain(request.into_inner());
+        done(self.change_safely(change).await)
     }
 
     async fn cancel_drain(&self, request: Request<pb::DriveRequest>) -> Reply<pb::Done> {
-        self.change_safely(Change::Cancel(request.into_inner()))
-            .await?;
-        done(Ok(()))
+        let change = Change::Cancel(request.into_inner());
+        done(self.change_safely(change).await)
     }
 
     async fn label_drive(&self, request: Request<pb::LabelDriveRequest>) -> Reply<pb::Done> {
-        self.change_safely(Change::Label(request.into_inner()))
-            .await?;
-        done(Ok(()))
+        let change = Change::Label(request.into_inner());
+        done(self.change_safely(change).await)
     }
 
     async fn fail_drive(&self, request: Request<pb::DriveRequest>) -> Reply<pb::Done> {
-        self.change_safely(Change::Fail(request.into_inner()))
-            .await?;
-        done(Ok(()))
+        let change = Change::Fail(request.into_inner());
+        done(self.change_safely(change).await)
     }
 
     async fn wait_for_rebuild(&self, _: Request<pb::WaitForRebuildRequest>) -> Reply<pb::Done> {

@@ -61,11 +61,8 @@ async fn read_header(handling: Handling, inbound: &mut Inbound) -> Result<Header
         Handling::Append => Position::Append(header.at),
         _ => Position::Replace,
     };
-    Ok((
-        header.key,
-        position,
-        chunk::decode_write_options(header.options.unwrap_or_default()),
-    ))
+    let options = chunk::decode_write_options(header.options.unwrap_or_default());
+    Ok((header.key, position, options))
 }
 
 async fn receive(

@@ -40,14 +40,10 @@ fn grants() -> Option<Vec<Grant>> {
 /// A canned list has been checked with the headers.
 fn check_private(policy: Option<AccessControlPolicy>) -> Result<()> {
     let is_private = |grant: &Grant| {
-        grant
-            .grantee
-            .as_ref()
-            .is_some_and(|grantee| grantee.id.as_deref() == Some(OWNER))
-            && grant
-                .permission
-                .as_ref()
-                .is_some_and(|permission| permission.as_str() == Permission::FULL_CONTROL)
+        let grantee = grant.grantee.as_ref();
+        let permission = grant.permission.as_ref().map(Permission::as_str);
+        grantee.is_some_and(|grantee| grantee.id.as_deref() == Some(OWNER))
+            && permission == Some(Permission::FULL_CONTROL)
     };
     let grants = policy.map(|policy| policy.grants.unwrap_or_default());
     require!(

@@ -32,20 +32,12 @@ pub(super) async fn list_buckets(
         prefix: input.prefix.as_deref().unwrap_or_default(),
         delimiter: "",
     };
-    let mut cursor = Cursor::new(
-        call.backend(),
-        Kind::Bucket.prefix(),
-        scope,
-        input.continuation_token.as_deref().unwrap_or_default(),
-    );
+    let after = input.continuation_token.as_deref().unwrap_or_default();
+    let mut cursor = Cursor::new(call.backend(), Kind::Bucket.prefix(), scope, after);
     let mut buckets = Vec::<dto::Bucket>::new();
     let mut continuation_token = None;
-    while input
-        .bucket_region
-        .as_ref()
-        .is_none_or(|wanted| wanted == region)
-        && let Some(entry) = cursor.next().await?
-    {
+    let is_in_region = input.bucket_region.is_none_or(|wanted| wanted == *region);
+    while is_in_region && let Some(entry) = cursor.next().await? {
         let Some(chunk) = entry.chunk.filter(|_| call.caller.covers(&entry.name)) else {
             continue;
         };
@@ -53,11 +45,10 @@ pub(super) async fn list_buckets(
             continuation_token = buckets.last().and_then(|last| last.name.clone());
             break;
         }
+        let created = Bucket::of(chunk)?.value.created;
         buckets.push(dto::Bucket {
             bucket_region: Some(region.clone()),
-            creation_date: Some(timestamp(
-                Bucket::of(chunk)?.value.created / SECOND * SECOND,
-            )),
+            creation_date: Some(timestamp(created / SECOND * SECOND)),
             name: Some(entry.name),
         });
     }
@@ -76,10 +67,8 @@ pub(super) async fn create_bucket(
     let name = &input.bucket;
     let region = &call.context.region;
     let configuration = input.create_bucket_configuration.unwrap_or_default();
-    let wanted = configuration
-        .location_constraint
-        .as_ref()
-        .map_or("", |wanted| wanted.as_str());
+    let constraint = configuration.location_constraint.as_ref();
+    let wanted = constraint.map_or("", |wanted| wanted.as_str());
     require!(
         wanted.is_empty() || wanted == region,
         InvalidLocationConstraint,
@@ -103,12 +92,9 @@ pub(super) async fn create_bucket(
         ..Settings::default()
     };
     let compose = holding(Compose::new().condition(Condition::IfAbsent), &settings);
-    match call
-        .backend()
-        .compose(&bucket::chunk_key(name), compose)
-        .await
-        .map_err(Refusal::from)
-    {
+    let key = bucket::chunk_key(name);
+    let created = call.backend().compose(&key, compose).await;
+    match created.map_err(Refusal::from) {
         Err(refusal) if refusal.is_race() => {
             require!(
                 region == FIRST_REGION && !has_lock && settings.tags.is_empty(),
@@ -149,9 +135,8 @@ async fn try_delete(call: &Call, name: &str) -> Result<()> {
     while let Some(upload) = uploads.next_chunk().await? {
         Upload::of(upload)?.abort(backend, if_empty.clone()).await?;
     }
-    backend
-        .batch(bucket.delete(if_empty.check_empty(Kind::Upload.prefix_in(name)))?)
-        .await?;
+    let if_empty = if_empty.check_empty(Kind::Upload.prefix_in(name));
+    backend.batch(bucket.delete(if_empty)?).await?;
     Ok(())
 }
 

@@ -108,9 +108,7 @@ impl Call {
     }
 
     pub fn header(&self, name: &str) -> Option<&str> {
-        self.headers
-            .get(name)
-            .and_then(|value| str::from_utf8(value.as_bytes()).ok())
+        str::from_utf8(self.headers.get(name)?.as_bytes()).ok()
     }
 
     /// All lines of a header as one, which is empty if there is none. A line that is not UTF-8 is
@@ -129,11 +127,9 @@ impl Call {
     }
 
     pub fn reply_with(&mut self, name: &str, value: impl ToString) -> Result<()> {
-        let header = HeaderName::try_from(name)
-            .ok()
-            .zip(HeaderValue::from_bytes(value.to_string().as_bytes()).ok());
-        let (name, value) = header
-            .ok_or_else(|| refusal!(InvalidArgument, "the value for {name} cannot be a header"))?;
+        let unfit = || refusal!(InvalidArgument, "the value for {name} cannot be a header");
+        let name = HeaderName::try_from(name).map_err(|_| unfit())?;
+        let value = HeaderValue::from_bytes(value.to_string().as_bytes()).map_err(|_| unfit())?;
         self.reply.insert(name, value);
         Ok(())
     }
@@ -156,14 +152,10 @@ impl Call {
     ) -> Result<Located> {
         let history = History::load_to_read(self.backend(), name, id, purpose).await?;
         let of_marker = |refusal: Refusal, id: &str| {
-            let id = if history.null_id() == Some(id) {
-                "null"
-            } else {
-                id
-            };
+            let is_null = history.null_id() == Some(id);
             refusal
                 .with_header("x-amz-delete-marker", "true")
-                .with_header("x-amz-version-id", id)
+                .with_header("x-amz-version-id", if is_null { "null" } else { id })
         };
         let stored = match id {
             None => history.current.clone().ok_or_else(|| {

@@ -41,10 +41,8 @@ pub(super) async fn complete_multipart_upload(
     call: &mut Call,
     input: dto::CompleteMultipartUploadInput,
 ) -> Result<dto::CompleteMultipartUploadOutput> {
-    let wanted = input
-        .multipart_upload
-        .and_then(|upload| upload.parts)
-        .unwrap_or_default();
+    let listed = input.multipart_upload.unwrap_or_default();
+    let wanted = listed.parts.unwrap_or_default();
     require!(
         !wanted.is_empty(),
         MalformedXML,
@@ -80,6 +78,10 @@ pub(super) async fn complete_multipart_upload(
     Ok(with_checksum!(version.checksum, output))
 }
 
+fn etag_of(part: &CompletedPart) -> Option<&str> {
+    part.e_tag.as_ref().map(dto::ETag::value)
+}
+
 impl Completion {
     /// Returns the new version, and its bucket.
     async fn attempt(&self, call: &Call) -> Result<(Version, Bucket)> {
@@ -87,10 +89,8 @@ impl Completion {
         let upload = multipart::load_own(call, &self.name, &self.id, None).await;
         let history = call.history(&self.name).await?;
         // A client that has missed the reply asks again.
-        if let Some(current) = history
-            .current
-            .as_ref()
-            .filter(|current| self.has_made(&current.value))
+        if let Some(current) = &history.current
+            && self.has_made(&current.value)
         {
             history.confirm(backend).await?;
             return Ok((current.value.clone(), history.bucket));
@@ -114,30 +114,22 @@ impl Completion {
         let last = unused.next().unwrap_or_default();
         for numbers in unused {
             // Another completion may have chosen these parts, and must fail its condition.
-            upload
-                .rewrite(backend, numbers.iter().fold(Batch::new(), delete))
-                .await?;
+            let deletes = numbers.iter().fold(Batch::new(), delete);
+            upload.rewrite(backend, deletes).await?;
         }
         let batch = last.iter().fold(upload.delete(Batch::new())?, delete);
         let list = chosen.list.encode();
-        let mut content = backend
-            .start_put(&self.name.current(), list.len() as u64)
-            .await?;
+        let key = self.name.current();
+        let mut content = backend.start_put(&key, list.len() as u64).await?;
         content.write(list.into()).await?;
         let added = history.add(backend, version, Content::Upload(&mut *content), batch);
         Ok((added.await?, history.bucket))
     }
 
     fn has_made(&self, version: &Version) -> bool {
-        let etags = self
-            .wanted
-            .iter()
-            .map(|part| part.e_tag.as_ref().map_or("", dto::ETag::value));
-        version
-            .parts
-            .as_ref()
-            .is_some_and(|parts| parts.id == self.id)
-            && version.etag == etag_of_parts(etags)
+        let etags = self.wanted.iter().map(|part| etag_of(part).unwrap_or(""));
+        let parts = version.parts.as_ref();
+        parts.is_some_and(|parts| parts.id == self.id) && version.etag == etag_of_parts(etags)
     }
 
     async fn choose(&self, call: &Call) -> Result<Chosen> {
@@ -154,10 +146,7 @@ impl Completion {
                 continue;
             };
             require!(
-                listed
-                    .e_tag
-                    .as_ref()
-                    .is_some_and(|etag| etag.value() == part.value.etag),
+                etag_of(listed) == Some(&part.value.etag),
                 InvalidPart,
                 "part {number} has another ETag"
             );
@@ -170,11 +159,9 @@ impl Completion {
             ];
             for (algorithm, value) in Algorithm::ALL.into_iter().zip(values) {
                 let value = value.clone().filter(|value| !value.is_empty());
+                let given = value.map(|value| Checksum(algorithm, value));
                 require!(
-                    value.is_none_or(|value| part
-                        .value
-                        .checksums
-                        .contains(&Checksum(algorithm, value))),
+                    given.is_none_or(|given| part.value.checksums.contains(&given)),
                     InvalidPart,
                     "part {number} was not uploaded with this {}",
                     algorithm.name()
@@ -184,26 +171,17 @@ impl Completion {
             chosen.used.push((part.value, part.chunk.length));
         }
         if let Some(missing) = wanted.next() {
-            return Err(refusal!(
-                InvalidPart,
-                "part {} has not been uploaded",
-                missing.part_number.unwrap_or(0)
-            ));
+            let number = missing.part_number.unwrap_or(0);
+            return Err(refusal!(InvalidPart, "part {number} has not been uploaded"));
         }
         Ok(chosen)
     }
 
-    fn version(
-        &self,
-        call: &Call,
-        upload: &Upload,
-        Chosen { used, .. }: &Chosen,
-    ) -> Result<Version> {
+    fn version(&self, call: &Call, upload: &Upload, chosen: &Chosen) -> Result<Version> {
+        let used = &chosen.used;
+        let mut before_last = used.iter().rev().skip(1);
         require!(
-            used.iter()
-                .rev()
-                .skip(1)
-                .all(|&(_, size)| size >= call.context.part_bytes_min),
+            before_last.all(|&(_, size)| size >= call.context.part_bytes_min),
             EntityTooSmall,
             "every part but the last needs 5 MiB or more"
         );
@@ -239,31 +217,20 @@ impl Completion {
             ),
             (None, None) => return Ok(None),
         };
+        let given = self.checksum_type.as_ref();
         require!(
-            self.checksum_type
-                .as_ref()
-                .is_none_or(|given| given.as_str() == type_name(whole)),
+            given.is_none_or(|given| given.as_str() == type_name(whole)),
             BadDigest,
             "the upload's checksum type is {}",
             type_name(whole)
         );
-        let values = parts.iter().map(|(digests, size)| {
-            Some((
-                &*digests
-                    .checksums
-                    .iter()
-                    .find(|checksum| checksum.0 == algorithm)?
-                    .1,
-                *size,
-            ))
-        });
-        let values = values.collect::<Option<Vec<_>>>().ok_or_else(|| {
-            refusal!(
-                InvalidRequest,
-                "not every part was uploaded with a {}",
-                algorithm.name()
-            )
-        })?;
+        let name = algorithm.name();
+        let lacking = || refusal!(InvalidRequest, "not every part was uploaded with a {name}");
+        let mut values = Vec::new();
+        for (digests, size) in parts {
+            let Checksum(_, value) = digests.checksum(algorithm).ok_or_else(lacking)?;
+            values.push((value.as_str(), *size));
+        }
         let checksum = algorithm.of_parts(&values, whole);
         // Some clients leave out the number of parts.
         let is_it = |declared: Checksum| {

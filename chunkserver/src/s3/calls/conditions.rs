@@ -27,14 +27,20 @@ pub(super) fn matches(condition: &ETagCondition, version: &Version) -> bool {
         .is_none_or(|etag| etag.value() == version.etag)
 }
 
+pub(super) fn check_met(is_met: bool) -> Result<()> {
+    require!(
+        is_met,
+        PreconditionFailed,
+        "the object does not meet the request's condition"
+    );
+    Ok(())
+}
+
 /// Whether a list of ETags has the version's. As in S3, the quotes may be left out.
 fn lists(etags: &str, version: &Version, takes_weak: bool) -> bool {
     etags.split(',').map(str::trim).any(|etag| {
-        let strong = etag
-            .strip_prefix("W/")
-            .filter(|_| takes_weak)
-            .unwrap_or(etag);
-        etag == "*" || strong.trim_matches('"') == version.etag
+        let weak = etag.strip_prefix("W/").filter(|_| takes_weak);
+        etag == "*" || weak.unwrap_or(etag).trim_matches('"') == version.etag
     })
 }
 
@@ -91,11 +97,7 @@ impl Conditions {
             Some(etags) => lists(etags, version, false),
             None => !self.if_unmodified_since.as_ref().is_some_and(is_newer),
         };
-        require!(
-            is_expected,
-            PreconditionFailed,
-            "the object does not meet the request's condition"
-        );
+        check_met(is_expected)?;
         Ok(match &self.if_none_match {
             Some(etags) => !lists(etags, version, true),
             None => self.if_modified_since.as_ref().is_none_or(is_newer),
@@ -103,31 +105,20 @@ impl Conditions {
     }
 
     pub fn check(&self, version: &Version) -> Result<()> {
-        require!(
-            self.is_wanted(version)?,
-            PreconditionFailed,
-            "the object does not meet the request's condition"
-        );
-        Ok(())
+        check_met(self.is_wanted(version)?)
     }
 
     /// Checks that the caller may add a version on these conditions.
     pub fn check_write(&self, call: &Call, history: &History) -> Result<()> {
-        match &history.current {
-            Some(current) => self.check(&current.value)?,
-            None => {
-                require!(
-                    self.if_match.is_none(),
-                    NoSuchKey,
-                    "there is no object {:?}",
-                    history.name.key
-                );
-            }
+        if let Some(current) = &history.current {
+            self.check(&current.value)?;
+        } else if self.if_match.is_some() {
+            let key = &history.name.key;
+            return Err(refusal!(NoSuchKey, "there is no object {key:?}"));
         }
         if history.versioning() != Versioning::Enabled && history.latest_id().is_some() {
-            return call
-                .caller
-                .check_role(KeyRole::Write, "replacing an object without versioning");
+            let action = "replacing an object without versioning";
+            call.caller.check_role(KeyRole::Write, action)?;
         }
         Ok(())
     }

@@ -69,10 +69,7 @@ async fn digest(
     algorithm: Option<Algorithm>,
 ) -> Result<Digested> {
     let version = &opened.stored.value;
-    let known = version
-        .checksum
-        .clone()
-        .filter(|checksum| Some(checksum.0) == algorithm);
+    let known = version.checksum_by(algorithm);
     if version.parts.is_none()
         && range == (0..opened.stored.size())
         && known.is_some() == algorithm.is_some()
@@ -80,7 +77,7 @@ async fn digest(
         return Ok(Digested {
             etag: version.etag.clone(),
             size: range.end,
-            checksums: known.into_iter().collect(),
+            checksums: known.into_iter().cloned().collect(),
         });
     }
     let mut digests = Digests::new(&call.context.md5_lanes, algorithm);
@@ -160,16 +157,9 @@ async fn try_copy(
         );
         inherit_headers(&mut version, &source.value);
     }
-    if algorithm.is_some_and(|algorithm| {
-        version
-            .checksum
-            .as_ref()
-            .is_none_or(|checksum| checksum.0 != algorithm)
-    }) {
-        version.checksum = digest(call, &opened, 0..source.size(), algorithm)
-            .await?
-            .checksums
-            .pop();
+    if algorithm.is_some() && version.checksum_by(algorithm).is_none() {
+        let mut digested = digest(call, &opened, 0..source.size(), algorithm).await?;
+        version.checksum = digested.checksums.pop();
     }
     let backend = call.backend();
     let version = if source.chunk.key == name.current() && history.versioning() == Versioning::Never
@@ -178,24 +168,20 @@ async fn try_copy(
         version.stamp(call.now(), Some(&source.value.id), backend.random());
         let mut replaced = source.clone();
         replaced.value = version;
+        let current = history.current.as_ref();
         require!(
-            history
-                .current
-                .as_ref()
-                .is_some_and(|current| current.chunk.version == source.chunk.version),
+            current.is_some_and(|current| current.chunk.version == source.chunk.version),
             OperationAborted,
             "the object keeps changing"
         );
-        backend
-            .batch(replaced.save(history.bucket.check(Batch::new()))?)
-            .await?;
+        let batch = history.bucket.check(Batch::new());
+        backend.batch(replaced.save(batch)?).await?;
         replaced.value
     } else if version.parts.is_some() {
         copy_parts(call, &opened, &history, version).await?
     } else {
-        history
-            .add(backend, version, Content::Copy(source), Batch::new())
-            .await?
+        let content = Content::Copy(source);
+        history.add(backend, version, content, Batch::new()).await?
     };
     Ok((version, history.bucket, found))
 }
@@ -279,10 +265,8 @@ pub(super) async fn upload_part_copy(
         let algorithm = upload.value.checksum.map(|(algorithm, _)| algorithm);
         let (found, opened) = origin.open(call).await?;
         let size = found.stored.size();
-        let range = input
-            .copy_source_range
-            .as_deref()
-            .map_or(Ok(0..size), |text| parse_range(text, size))?;
+        let asked = input.copy_source_range.as_deref();
+        let range = asked.map_or(Ok(0..size), |text| parse_range(text, size))?;
         require!(
             range.end - range.start <= BODY_BYTES_MAX,
             EntityTooLarge,
@@ -293,16 +277,11 @@ pub(super) async fn upload_part_copy(
             etag: digested.etag,
             checksums: digested.checksums,
         };
-        let compose = holding(
-            opened.sources(range).fold(Compose::new(), Compose::source),
-            &digests,
-        );
-        let batch = multipart::load_own(call, &name, id, Some(number))
-            .await?
-            .part_batch()?;
-        call.backend()
-            .batch(batch.compose(name.part(id, number), compose))
-            .await?;
+        let compose = opened.sources(range).fold(Compose::new(), Compose::source);
+        let compose = holding(compose, &digests);
+        let upload = multipart::load_own(call, &name, id, Some(number)).await?;
+        let batch = upload.part_batch()?.compose(name.part(id, number), compose);
+        call.backend().batch(batch).await?;
         Ok((digests, found.version_id()))
     })?;
     let result = dto::CopyPartResult {
@@ -310,12 +289,9 @@ pub(super) async fn upload_part_copy(
         last_modified: Some(record::timestamp(call.now().shown)),
         ..Default::default()
     };
-    let copy_part_result = Some(with_checksum!(
-        digested.checksums.into_iter().next(),
-        result
-    ));
+    let checksum = digested.checksums.into_iter().next();
     Ok(dto::UploadPartCopyOutput {
-        copy_part_result,
+        copy_part_result: Some(with_checksum!(checksum, result)),
         copy_source_version_id,
         ..Default::default()
     })

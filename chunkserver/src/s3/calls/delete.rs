@@ -4,12 +4,10 @@ use futures::future::join_all;
 use s3s::dto::{self, DeletedObject, ETagCondition, Timestamp};
 
 use super::Call;
-use super::conditions::matches;
-use crate::Batch;
+use super::conditions::{check_met, matches};
 use crate::s3::error::Result;
 use crate::s3::keys::KeyRole;
 use crate::s3::model::bucket::Versioning;
-use crate::s3::model::history::Content;
 use crate::s3::model::names::ObjectName;
 use crate::s3::model::record::{SECOND, micros_of};
 use crate::s3::model::removal::{Removal, duplicate};
@@ -29,20 +27,11 @@ struct Target {
 
 impl Target {
     fn check(&self, stored: &Stored) -> Result<()> {
-        let holds =
-            self.if_match
-                .as_ref()
-                .is_none_or(|condition| matches(condition, &stored.value))
-                && self.if_size.is_none_or(|size| size == stored.size() as i64)
-                && self.if_modified_at.clone().is_none_or(|time| {
-                    micros_of(time) / SECOND == stored.value.modified() / SECOND
-                });
-        require!(
-            holds,
-            PreconditionFailed,
-            "the object does not meet the request's condition"
-        );
-        Ok(())
+        let version = &stored.value;
+        let is_its_second = |time| micros_of(time) / SECOND == version.modified() / SECOND;
+        check_met(self.if_match.iter().all(|etag| matches(etag, version)))?;
+        check_met(self.if_size.is_none_or(|size| size == stored.size() as i64))?;
+        check_met(self.if_modified_at.clone().is_none_or(is_its_second))
     }
 
     /// `marker` is the delete marker that was added or removed, if any.
@@ -64,14 +53,7 @@ impl Target {
         if let Some(current) = &history.current {
             self.check(current)?;
         }
-        let marker = history
-            .add(
-                call.backend(),
-                Version::marker(),
-                Content::None,
-                Batch::new(),
-            )
-            .await?;
+        let marker = history.add_marker(call.backend()).await?;
         Ok(self.deleted((history.versioning() != Versioning::Never).then_some(marker)))
     }
 }
@@ -91,11 +73,8 @@ async fn delete_versions(
         Ok(name) => name,
         Err(refusal) => return Vec::from_iter(targets.iter().map(|_| Err(duplicate(&refusal)))),
     };
-    let ids = Vec::from_iter(
-        targets
-            .iter()
-            .filter_map(|target| target.version_id.as_deref()),
-    );
+    let ids = targets.iter().map(|target| target.version_id.as_deref());
+    let ids = Vec::from_iter(ids.flatten());
     let removal = Removal {
         backend: call.backend(),
         name: &name,
@@ -138,9 +117,8 @@ pub(super) async fn delete_object(
         if_size: input.if_match_size,
         if_modified_at: input.if_match_last_modified_time,
     };
-    let deleted = delete_in_turn(call, &input.bucket, &[target])
-        .await
-        .remove(0)?;
+    let mut outcomes = delete_in_turn(call, &input.bucket, &[target]).await;
+    let deleted = outcomes.remove(0)?;
     Ok(dto::DeleteObjectOutput {
         delete_marker: deleted.delete_marker,
         version_id: deleted.version_id.or(deleted.delete_marker_version_id),
@@ -171,28 +149,20 @@ pub(super) async fn delete_objects(
     let keys: Vec<_> = targets.chunk_by(|a, b| a.key == b.key).collect();
     let mut outcomes = Vec::new();
     for keys in keys.chunks(KEYS_AT_ONCE) {
-        let deletes: Vec<_> = keys
-            .iter()
-            .map(|targets| delete_in_turn(call, bucket, targets))
-            .collect();
+        let deletes = keys.iter().map(|run| delete_in_turn(call, bucket, run));
+        let deletes = Vec::from_iter(deletes);
         outcomes.extend(join_all(deletes).await.into_iter().flatten());
     }
     let mut deleted = Vec::new();
     let mut errors = Vec::new();
-    for (
-        Target {
-            key, version_id, ..
-        },
-        outcome,
-    ) in targets.into_iter().zip(outcomes)
-    {
+    for (target, outcome) in targets.into_iter().zip(outcomes) {
         match outcome {
             Ok(object) => deleted.push(object),
             Err(refusal) => errors.push(dto::Error {
                 code: Some(refusal.0.code().as_str().into()),
                 message: Some(refusal.to_string()),
-                key: Some(key),
-                version_id,
+                key: Some(target.key),
+                version_id: target.version_id,
             }),
         }
     }

@@ -22,7 +22,7 @@ const STORAGE_CLASSES: [&str; 6] = [
     "STANDARD_IA",
 ];
 /// The standard headers that are stored with an object.
-pub(super) const CONTENT_HEADERS: [&str; 6] = [
+pub(in crate::s3) const CONTENT_HEADERS: [&str; 6] = [
     "cache-control",
     "content-disposition",
     "content-encoding",
@@ -59,10 +59,8 @@ fn kept_headers(call: &Call) -> Result<BTreeMap<String, String>> {
     );
     // That encoding is the request's, and not the object's.
     if let Some(encodings) = headers.remove("content-encoding") {
-        let kept: Vec<_> = encodings
-            .split(',')
-            .filter(|encoding| encoding.trim() != "aws-chunked")
-            .collect();
+        let is_kept = |encoding: &&str| encoding.trim() != "aws-chunked";
+        let kept = Vec::from_iter(encodings.split(',').filter(is_kept));
         headers.insert("content-encoding".into(), kept.join(",").trim().into());
     }
     headers.retain(|name, value| !value.is_empty() || name.starts_with(METADATA));

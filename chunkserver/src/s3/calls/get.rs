@@ -76,19 +76,12 @@ pub(super) async fn get_object(
         let window = window_bytes();
         async move {
             // A slice keeps its whole buffer from the store, so one reader of many gets copies.
-            let own = |piece: Bytes| {
-                if window < FRAME_BYTES {
-                    Bytes::copy_from_slice(&piece)
-                } else {
-                    piece
-                }
+            let own = |piece: Bytes| match window < FRAME_BYTES {
+                true => Bytes::copy_from_slice(&piece),
+                false => piece,
             };
-            Ok::<_, Refusal>(
-                reading
-                    .next(window.min(FRAME_BYTES))
-                    .await?
-                    .map(|piece| (own(piece), reading)),
-            )
+            let piece = reading.next(window.min(FRAME_BYTES)).await?;
+            Ok::<_, Refusal>(piece.map(|piece| (own(piece), reading)))
         }
     });
     // Once the reply has begun, a failure can only break the connection.
@@ -122,9 +115,8 @@ impl Read {
         } else {
             Purpose::Describe
         };
-        let found = call
-            .find_for(&self.name, self.version_id.as_deref(), purpose)
-            .await?;
+        let id = self.version_id.as_deref();
+        let found = call.find_for(&self.name, id, purpose).await?;
         let version = &found.stored.value;
         let size = found.stored.size();
         let etag = format!("\"{}\"", version.etag);
@@ -146,13 +138,10 @@ impl Read {
             true => Some(Opened::new(call.backend(), &self.name, found.stored.clone()).await?),
             false => None,
         };
-        let is_same = call
-            .header("if-range")
-            .is_none_or(|known| known == etag || known == modified);
-        let (range, checksum) = match (
-            self.range.filter(|_| is_same),
-            self.part_number.zip(opened.as_ref()),
-        ) {
+        let if_range = call.header("if-range");
+        let is_same = if_range.is_none_or(|known| known == etag || known == modified);
+        let part = self.part_number.zip(opened.as_ref());
+        let (range, checksum) = match (self.range.filter(|_| is_same), part) {
             // The end of an empty object is all of it.
             (Some(dto::Range::Suffix { length: 1.. }), _) if size == 0 => (None, None),
             (Some(range), _) => {
@@ -180,10 +169,8 @@ impl Read {
             checksum.filter(|_| call.header("x-amz-checksum-mode") == Some("ENABLED"))
         {
             call.reply_with(checksum.0.header(), &checksum.1)?;
-            call.reply_with(
-                "x-amz-checksum-type",
-                version.checksum.as_ref().unwrap_or(&checksum).type_name(),
-            )?;
+            let of_object = version.checksum.as_ref().unwrap_or(&checksum);
+            call.reply_with("x-amz-checksum-type", of_object.type_name())?;
         }
         if found.stored.chunk.key == self.name.current()
             && let Some(text) =
@@ -191,13 +178,11 @@ impl Read {
         {
             call.reply_with("x-amz-expiration", text)?;
         }
-        match opened.filter(|_| has_body) {
-            Some(opened) => opened
-                .read(call.context.backend.clone(), range)
-                .await
-                .map(Some),
-            None => Ok(None),
-        }
+        let Some(opened) = opened.filter(|_| has_body) else {
+            return Ok(None);
+        };
+        let reading = opened.read(call.context.backend.clone(), range).await?;
+        Ok(Some(reading))
     }
 }
 
@@ -207,33 +192,19 @@ fn describe(call: &mut Call, found: &Located) -> Result<()> {
     call.reply_with("accept-ranges", "bytes")?;
     call.reply_with("content-type", "binary/octet-stream")?;
     (version.headers.iter()).try_for_each(|(name, value)| call.reply_with(name, value))?;
-    let others = [
-        ("x-amz-version-id", found.version_id()),
-        (
-            "x-amz-tagging-count",
-            (!version.tags.is_empty()).then(|| version.tags.len().to_string()),
-        ),
-        (
-            "x-amz-object-lock-mode",
-            version
-                .retention
-                .map(|retention| retention.mode.name().into()),
-        ),
-        (
-            "x-amz-object-lock-retain-until-date",
-            version
-                .retention
-                .map(|retention| text_of(&timestamp(retention.until), TimestampFormat::DateTime)),
-        ),
-        (
-            "x-amz-object-lock-legal-hold",
-            version.legal_hold.map(|is_on| hold_name(is_on).into()),
-        ),
-    ];
-    for (name, value) in &others {
-        value
-            .iter()
-            .try_for_each(|value| call.reply_with(name, value))?;
+    if let Some(id) = found.version_id() {
+        call.reply_with("x-amz-version-id", id)?;
+    }
+    if !version.tags.is_empty() {
+        call.reply_with("x-amz-tagging-count", version.tags.len())?;
+    }
+    if let Some(retention) = version.retention {
+        let until = text_of(&timestamp(retention.until), TimestampFormat::DateTime);
+        call.reply_with("x-amz-object-lock-mode", retention.mode.name())?;
+        call.reply_with("x-amz-object-lock-retain-until-date", until)?;
+    }
+    if let Some(is_on) = version.legal_hold {
+        call.reply_with("x-amz-object-lock-legal-hold", hold_name(is_on))?;
     }
     for name in CONTENT_HEADERS {
         if let Some(value) = call.parameter(&format!("response-{name}")) {
@@ -255,19 +226,12 @@ async fn select_part(
     }
     call.reply_with("x-amz-mp-parts-count", opened.parts().count())?;
     // Parts count from 1 here, even if their uploads left numbers out.
-    let index = usize::try_from(wanted)
-        .ok()
-        .and_then(|wanted| wanted.checked_sub(1))
-        .unwrap_or(usize::MAX);
-    let (number, size) = opened
-        .parts()
-        .nth(index)
-        .ok_or_else(|| refusal!(InvalidPart, "the object has no part {wanted}"))?;
+    let absent = || refusal!(InvalidPart, "the object has no part {wanted}");
+    let index = usize::try_from(i64::from(wanted) - 1).map_err(|_| absent())?;
+    let (number, size) = opened.parts().nth(index).ok_or_else(absent)?;
     let start: u64 = opened.parts().take(index).map(|(_, size)| size).sum();
-    Ok((
-        Some(start..start + size),
-        part_checksum(call, opened, number).await?,
-    ))
+    let checksum = part_checksum(call, opened, number).await?;
+    Ok((Some(start..start + size), checksum))
 }
 
 async fn part_checksum(call: &Call, opened: &Opened, number: u32) -> Result<Option<Checksum>> {
@@ -275,12 +239,7 @@ async fn part_checksum(call: &Call, opened: &Opened, number: u32) -> Result<Opti
         return Ok(None);
     };
     let part = Part::read(call.backend(), &opened.part_key(number)).await?;
-    Ok(part.and_then(|part| {
-        part.value
-            .checksums
-            .into_iter()
-            .find(|checksum| checksum.0 == algorithm)
-    }))
+    Ok(part.and_then(|part| part.value.checksum(algorithm).cloned()))
 }
 
 pub(super) async fn get_object_attributes(
@@ -288,10 +247,8 @@ pub(super) async fn get_object_attributes(
     input: dto::GetObjectAttributesInput,
 ) -> Result<dto::GetObjectAttributesOutput> {
     let name = ObjectName::new(input.bucket, input.key)?;
-    let names = input
-        .object_attributes
-        .iter()
-        .flat_map(|list| list.as_str().split(','));
+    let lists = input.object_attributes.iter();
+    let names = lists.flat_map(|list| list.as_str().split(','));
     let asked: Vec<_> = names.map(str::trim).collect();
     let (found, opened) = retrying!(async {
         let found = call.find(&name, input.version_id.as_deref()).await?;
@@ -301,32 +258,20 @@ pub(super) async fn get_object_attributes(
     let stored = &found.stored;
     let mut object_parts = None;
     if asked.contains(&"ObjectParts") && stored.value.parts.is_some() {
-        object_parts = Some(
-            describe_parts(
-                call,
-                &opened,
-                input.part_number_marker.unwrap_or(0),
-                page_limit(input.max_parts)?,
-            )
-            .await?,
-        );
+        let after = input.part_number_marker.unwrap_or(0);
+        let limit = page_limit(input.max_parts)?;
+        object_parts = Some(describe_parts(call, &opened, after, limit).await?);
     }
-
-    let checksum = stored
-        .value
-        .checksum
-        .clone()
-        .filter(|_| asked.contains(&"Checksum"));
+    let mut checksum = None;
+    if asked.contains(&"Checksum") && stored.value.checksum.is_some() {
+        let typed = dto::Checksum {
+            checksum_type: stored.value.checksum_type(),
+            ..Default::default()
+        };
+        checksum = Some(with_checksum!(stored.value.checksum.clone(), typed));
+    }
     Ok(dto::GetObjectAttributesOutput {
-        checksum: checksum.map(|checksum| {
-            with_checksum!(
-                Some(checksum),
-                dto::Checksum {
-                    checksum_type: stored.value.checksum_type(),
-                    ..Default::default()
-                }
-            )
-        }),
+        checksum,
         e_tag: asked.contains(&"ETag").then(|| stored.value.e_tag()),
         object_size: asked.contains(&"ObjectSize").then(|| stored.size() as i64),
         storage_class: storage_class(&stored.value).filter(|_| asked.contains(&"StorageClass")),
@@ -345,21 +290,15 @@ async fn describe_parts(
 ) -> Result<dto::GetObjectAttributesParts> {
     let mut parts = Vec::new();
     let total = opened.parts().count() as i32;
-    for ((number, size), place) in opened
-        .parts()
-        .zip(1..)
-        .skip(after.max(0) as usize)
-        .take(limit as usize)
-    {
+    let later = opened.parts().zip(1..).skip(after.max(0) as usize);
+    for ((number, size), place) in later.take(limit as usize) {
         let part = dto::ObjectPart {
             part_number: Some(place),
             size: Some(size as i64),
             ..Default::default()
         };
-        parts.push(with_checksum!(
-            part_checksum(call, opened, number).await?,
-            part
-        ));
+        let checksum = part_checksum(call, opened, number).await?;
+        parts.push(with_checksum!(checksum, part));
     }
     let last = parts.last().and_then(|part| part.part_number);
     Ok(dto::GetObjectAttributesParts {

@@ -1,4 +1,4 @@
-//! Context and showing a bucket's lifecycle rules.
+//! Setting and showing a bucket's lifecycle rules.
 
 use std::collections::BTreeSet;
 
@@ -31,10 +31,8 @@ pub(super) async fn get_bucket_lifecycle_configuration(
 ) -> Result<dto::GetBucketLifecycleConfigurationOutput> {
     let (rules, settings) = retrying!(async {
         let bucket = bucket::load(call.backend(), &input.bucket).await?;
-        Ok((
-            lifecycle::read(call.backend(), &bucket).await?,
-            bucket.value,
-        ))
+        let rules = lifecycle::read(call.backend(), &bucket).await?;
+        Ok((rules, bucket.value))
     })?;
     require!(
         !rules.is_empty(),
@@ -59,10 +57,8 @@ pub(super) async fn put_bucket_lifecycle_configuration(
         "there must be 1 to {RULES_MAX} rules"
     );
     for rule in &mut rules {
-        let id = rule
-            .id
-            .get_or_insert_with(|| format!("{:016x}", call.backend().random().draw::<u64>()))
-            .clone();
+        let new_id = || format!("{:016x}", call.backend().random().draw::<u64>());
+        let id = rule.id.get_or_insert_with(new_id).clone();
         require!(
             id.chars().count() <= 255 && ids.insert(id),
             InvalidArgument,
@@ -114,16 +110,13 @@ async fn try_save(call: &Call, name: &str, rules: Bytes, minimum: Option<&str>) 
     bucket.value.transition_minimum = minimum.map(Into::into);
     bucket.value.are_rules_disabled = false;
     let batch = Batch::new().priority(Priority::Freeing);
+    let key = &bucket.chunk.key;
     if rules.is_empty() {
         let empty = holding(Compose::new().condition(bucket.condition()), &bucket.value);
-        backend
-            .batch(batch.compose(&bucket.chunk.key, empty))
-            .await?;
+        backend.batch(batch.compose(key, empty)).await?;
     } else {
         let options = put_options(&bucket.value).condition(bucket.condition());
-        backend
-            .put(&bucket.chunk.key, rules, options.batch(batch))
-            .await?;
+        backend.put(key, rules, options.batch(batch)).await?;
     }
     Ok(())
 }
@@ -179,10 +172,9 @@ fn check_actions(rule: &LifecycleRule) -> Result<()> {
         periods.push(days.or(Some(1)));
     }
     if let Some(older) = &rule.noncurrent_version_expiration {
+        let kept = older.newer_noncurrent_versions;
         require!(
-            older
-                .newer_noncurrent_versions
-                .is_none_or(|count| (1..=100).contains(&count)),
+            kept.is_none_or(|count| (1..=100).contains(&count)),
             InvalidArgument,
             "NewerNoncurrentVersions must be from 1 to 100"
         );
@@ -202,14 +194,10 @@ fn check_actions(rule: &LifecycleRule) -> Result<()> {
         InvalidArgument,
         "an action needs a number of days above 0"
     );
-    let Filter {
-        tags,
-        larger_than,
-        smaller_than,
-        ..
-    } = Filter::of(rule);
+    let filter = Filter::of(rule);
+    let size_limit = filter.larger_than.or(filter.smaller_than);
     require!(
-        !is_by_key_only || (tags.is_empty() && larger_than.or(smaller_than).is_none()),
+        !is_by_key_only || (filter.tags.is_empty() && size_limit.is_none()),
         InvalidRequest,
         "uploads and delete markers cannot be chosen by tag or by size"
     );

@@ -9,7 +9,7 @@ use super::describe::storage_class;
 use super::{Call, MoreElements, list_metadata};
 use crate::s3::error::Result;
 use crate::s3::model::cursor::{Cursor, Entry, Scope};
-use crate::s3::model::listing::{Listed, Versions};
+use crate::s3::model::listing::Versions;
 use crate::s3::model::names::{self, Kind};
 use crate::s3::model::record::timestamp;
 use crate::s3::model::upload::{self, Upload};
@@ -140,21 +140,16 @@ impl Listing {
         after: &str,
         with_owner: bool,
     ) -> Result<Option<String>> {
-        let mut cursor = Cursor::new(
-            call.backend(),
-            Kind::Current.prefix_in(bucket),
-            self.scope(),
-            after,
-        );
+        let base = Kind::Current.prefix_in(bucket);
+        let mut cursor = Cursor::new(call.backend(), base, self.scope(), after);
         let mut last = None;
         while let Some(Entry { name, chunk }) = cursor.next().await?
             && self.takes_another(&name)
         {
             match chunk.map(Stored::of).transpose()? {
                 None => self.add_prefix(&name),
-                Some(stored) => self.add_entry(
-                    "Contents",
-                    &dto::Object {
+                Some(stored) => {
+                    let object = dto::Object {
                         key: self.encode(&name),
                         e_tag: Some(stored.value.e_tag()),
                         size: Some(stored.size() as i64),
@@ -164,9 +159,9 @@ impl Listing {
                         checksum_algorithm: algorithms(&stored),
                         checksum_type: stored.value.checksum_type(),
                         restore_status: None,
-                    },
-                    &stored,
-                ),
+                    };
+                    self.add_entry("Contents", &object, &stored);
+                }
             }
             last = Some(name);
         }
@@ -176,9 +171,8 @@ impl Listing {
 }
 
 fn algorithms(stored: &Stored) -> Option<Vec<dto::ChecksumAlgorithm>> {
-    Some(vec![dto::ChecksumAlgorithm::from_static(
-        stored.value.checksum.as_ref()?.0.name(),
-    )])
+    let name = stored.value.checksum.as_ref()?.0.name();
+    Some(vec![dto::ChecksumAlgorithm::from_static(name)])
 }
 
 pub(super) async fn list_objects(
@@ -203,28 +197,22 @@ pub(super) async fn list_objects(
     })
 }
 
+fn key_in_token(token: &str) -> Result<String> {
+    let message = "the continuation token is not from a listing";
+    let bytes = BASE64_URL_SAFE_NO_PAD.decode(token).ok();
+    let key = bytes.and_then(|bytes| String::from_utf8(bytes).ok());
+    key.ok_or_else(|| refusal!(InvalidArgument, "{message}"))
+}
+
 pub(super) async fn list_objects_v2(
     call: &mut Call,
     input: dto::ListObjectsV2Input,
 ) -> Result<dto::ListObjectsV2Output> {
     let mut listing = listing!(call, input, max_keys);
-    let after = match input
-        .continuation_token
-        .as_deref()
-        .filter(|token| !token.is_empty())
-    {
-        Some(token) => BASE64_URL_SAFE_NO_PAD
-            .decode(token)
-            .ok()
-            .and_then(|key| String::from_utf8(key).ok()),
-        None => Some(input.start_after.clone().unwrap_or_default()),
+    let after = match input.continuation_token.as_deref() {
+        None | Some("") => input.start_after.clone().unwrap_or_default(),
+        Some(token) => key_in_token(token)?,
     };
-    let after = after.ok_or_else(|| {
-        refusal!(
-            InvalidArgument,
-            "the continuation token is not from a listing"
-        )
-    })?;
     let last = listing
         .objects(call, &input.bucket, &after, input.fetch_owner == Some(true))
         .await?;
@@ -288,34 +276,21 @@ pub(super) async fn list_object_versions(
         InvalidArgument,
         "a version-id-marker needs a key-marker"
     );
-    let mut cursor = retrying!(
-        Versions::new(
-            call.backend(),
-            &input.bucket,
-            listing.scope(),
-            &after_key,
-            after_id.as_deref()
-        )
-        .await
-    )?;
+    let backend = call.backend();
+    let scope = listing.scope();
+    let id = after_id.as_deref();
+    let mut cursor = retrying!(Versions::new(backend, &input.bucket, scope, &after_key, id).await)?;
     let mut last = None;
-    while let Some(Listed {
-        key,
-        stored,
-        is_latest,
-    }) = cursor.next().await?
-        && listing.takes_another(&key)
+    while let Some(listed) = cursor.next().await?
+        && listing.takes_another(&listed.key)
     {
         // The id of a null version would no longer say where to go on once it has been deleted.
-        last = Some((
-            listing.encode(&key),
-            stored.as_ref().map(|stored| stored.value.id.clone()),
-        ));
-        let Some(stored) = stored else {
-            listing.add_prefix(&key);
-            continue;
-        };
-        add_version(&mut listing, &key, &stored, is_latest);
+        let id = listed.stored.as_ref().map(|stored| stored.value.id.clone());
+        last = Some((listing.encode(&listed.key), id));
+        match &listed.stored {
+            None => listing.add_prefix(&listed.key),
+            Some(stored) => add_version(&mut listing, &listed.key, stored, listed.is_latest),
+        }
     }
     call.more_elements = Some(MoreElements(std::mem::take(&mut listing.entries)));
     let (next_key_marker, next_version_id_marker) =
@@ -350,12 +325,8 @@ pub(super) async fn list_multipart_uploads(
     } else {
         names::with_id(&after_key, &after_id)
     };
-    let mut cursor = Cursor::new(
-        call.backend(),
-        Kind::Upload.prefix_in(&input.bucket),
-        listing.scope(),
-        &after,
-    );
+    let base = Kind::Upload.prefix_in(&input.bucket);
+    let mut cursor = Cursor::new(call.backend(), base, listing.scope(), &after);
     let mut uploads = Vec::new();
     let mut last = None;
     while let Some(Entry { name, chunk }) = cursor.next().await?
@@ -363,11 +334,8 @@ pub(super) async fn list_multipart_uploads(
     {
         let (key, id) = names::split_id(&name);
         last = Some((listing.encode(key), Some(id.clone())));
-        match chunk
-            .map(Upload::of)
-            .transpose()?
-            .map(|upload| upload.value)
-        {
+        let upload = chunk.map(Upload::of).transpose()?;
+        match upload.map(|upload| upload.value) {
             None => listing.add_prefix(key),
             Some(state) => uploads.push(dto::MultipartUpload {
                 key: listing.encode(key),

@@ -16,6 +16,9 @@ const SKEW: Micros = 900 * SECOND;
 /// The `retention_max` of a key that has none, in a bucket without a default retention.
 const RETENTION_MAX_DEFAULT: Micros = 130 * DAY;
 
+const RETENTION_RULE: &str =
+    "a retention needs a mode, GOVERNANCE or COMPLIANCE, and a retain-until date";
+
 pub(super) fn hold_name(is_on: bool) -> &'static str {
     if is_on { "ON" } else { "OFF" }
 }
@@ -82,9 +85,8 @@ fn check_may_retain(call: &Call, settings: &Settings, wanted: Retention) -> Resu
 impl Call {
     /// Whether the request asks to bypass governance retention, and may.
     pub fn bypasses_governance(&self) -> bool {
-        let asks = self
-            .header("x-amz-bypass-governance-retention")
-            .is_some_and(|value| value.eq_ignore_ascii_case("true"));
+        let header = self.header("x-amz-bypass-governance-retention");
+        let asks = header.is_some_and(|value| value.eq_ignore_ascii_case("true"));
         asks && self.caller.role == KeyRole::Admin
     }
 }
@@ -101,12 +103,7 @@ pub(super) fn of_headers(call: &Call) -> Result<Version> {
     if mode.or(until).is_some() {
         let until = until.and_then(|text| Timestamp::parse(TimestampFormat::DateTime, text).ok());
         let both = mode.and_then(Mode::parse).zip(until);
-        let (mode, until) = both.ok_or_else(|| {
-            refusal!(
-                InvalidArgument,
-                "a retention needs a mode, GOVERNANCE or COMPLIANCE, and a retain-until date"
-            )
-        })?;
+        let (mode, until) = both.ok_or_else(|| refusal!(InvalidArgument, "{RETENTION_RULE}"))?;
         version.retention = Some(retention(call, mode, until)?);
     }
     Ok(version)
@@ -124,14 +121,11 @@ pub(super) fn apply_headers(call: &Call, settings: &Settings, version: &mut Vers
         return Ok(());
     };
     check_may_retain(call, settings, retention)?;
-    if settings
-        .default_retention
-        .is_some_and(|default| !retention.is_at_least(default.from(call.now().host - SKEW)))
+    if let Some(default) = settings.default_retention
+        && !retention.is_at_least(default.from(call.now().host - SKEW))
     {
-        call.caller.check_role(
-            KeyRole::Admin,
-            "a retention that is weaker than the bucket's default",
-        )?;
+        let action = "a retention that is weaker than the bucket's default";
+        call.caller.check_role(KeyRole::Admin, action)?;
     }
     Ok(())
 }
@@ -159,34 +153,26 @@ pub(super) async fn get_object_lock_configuration(
         ObjectLockConfigurationNotFoundError,
         "object lock is not enabled for this bucket"
     );
-    let rule = settings
-        .default_retention
-        .map(
-            |DefaultRetention { mode, days, years }| dto::ObjectLockRule {
-                default_retention: Some(dto::DefaultRetention {
-                    days: (days > 0).then_some(days),
-                    mode: Some(dto::ObjectLockRetentionMode::from_static(mode.name())),
-                    years: (years > 0).then_some(years),
-                }),
-            },
-        );
-    let object_lock_enabled = Some(dto::ObjectLockEnabled::from_static(
-        dto::ObjectLockEnabled::ENABLED,
-    ));
+    let rule = |DefaultRetention { mode, days, years }| dto::ObjectLockRule {
+        default_retention: Some(dto::DefaultRetention {
+            days: (days > 0).then_some(days),
+            mode: Some(dto::ObjectLockRetentionMode::from_static(mode.name())),
+            years: (years > 0).then_some(years),
+        }),
+    };
+    let enabled = dto::ObjectLockEnabled::from_static(dto::ObjectLockEnabled::ENABLED);
     Ok(dto::GetObjectLockConfigurationOutput {
         object_lock_configuration: Some(dto::ObjectLockConfiguration {
-            object_lock_enabled,
-            rule,
+            object_lock_enabled: Some(enabled),
+            rule: settings.default_retention.map(rule),
         }),
     })
 }
 
 fn default_retention(default: dto::DefaultRetention) -> Result<DefaultRetention> {
-    let mode = default
-        .mode
-        .and_then(|mode| Mode::parse(mode.as_str()))
-        .filter(|_| default.days.is_some() != default.years.is_some());
-    let mode = mode.ok_or_else(|| {
+    let has_one_period = default.days.is_some() != default.years.is_some();
+    let mode = default.mode.and_then(|mode| Mode::parse(mode.as_str()));
+    let mode = mode.filter(|_| has_one_period).ok_or_else(|| {
         refusal!(
             MalformedXML,
             "a default retention has a mode, GOVERNANCE or COMPLIANCE, and either days or years"
@@ -196,11 +182,8 @@ fn default_retention(default: dto::DefaultRetention) -> Result<DefaultRetention>
     let years = default.years.unwrap_or(0);
     if !(1..=365 * YEARS_MAX).contains(&days) && !(1..=YEARS_MAX).contains(&years) {
         let message = format!("a default retention lasts from 1 day to {YEARS_MAX} years");
-        return Err(Refusal::custom(
-            http::StatusCode::BAD_REQUEST,
-            "InvalidRetentionPeriod",
-            message,
-        ));
+        let status = http::StatusCode::BAD_REQUEST;
+        return Err(Refusal::custom(status, "InvalidRetentionPeriod", message));
     }
     Ok(DefaultRetention { mode, days, years })
 }
@@ -236,6 +219,10 @@ pub(super) async fn put_object_lock_configuration(
     Ok(Default::default())
 }
 
+fn not_set(message: &str) -> Refusal {
+    refusal!(NoSuchObjectLockConfiguration, "{message}")
+}
+
 async fn lockable(call: &Call, name: ObjectName, id: Option<String>) -> Result<Version> {
     let found = retrying!(call.find(&name, id.as_deref()).await)?;
     found.history.bucket.value.check_has_lock()?;
@@ -248,12 +235,8 @@ pub(super) async fn get_object_retention(
 ) -> Result<dto::GetObjectRetentionOutput> {
     let name = ObjectName::new(input.bucket, input.key)?;
     let version = lockable(call, name, input.version_id).await?;
-    let Retention { mode, until } = version.retention.ok_or_else(|| {
-        refusal!(
-            NoSuchObjectLockConfiguration,
-            "the version has no retention"
-        )
-    })?;
+    let unset = || not_set("the version has no retention");
+    let Retention { mode, until } = version.retention.ok_or_else(unset)?;
     let mode = Some(dto::ObjectLockRetentionMode::from_static(mode.name()));
     Ok(dto::GetObjectRetentionOutput {
         retention: Some(dto::ObjectLockRetention {
@@ -270,18 +253,11 @@ pub(super) async fn put_object_retention(
     let name = ObjectName::new(input.bucket, input.key)?;
     let wanted = input.retention.unwrap_or_default();
     call.settings(&name.bucket).await?.check_has_lock()?;
-    let new = match (
-        wanted.mode.map(|mode| Mode::parse(mode.as_str())),
-        wanted.retain_until_date,
-    ) {
+    let mode = wanted.mode.map(|mode| Mode::parse(mode.as_str()));
+    let new = match (mode, wanted.retain_until_date) {
         (None, None) => None,
         (Some(Some(mode)), Some(until)) => Some(retention(call, mode, until)?),
-        _ => {
-            return Err(refusal!(
-                MalformedXML,
-                "a retention needs a mode, GOVERNANCE or COMPLIANCE, and a retain-until date"
-            ));
-        }
+        _ => return Err(refusal!(MalformedXML, "{RETENTION_RULE}")),
     };
     let change = |settings: &Settings, version: &mut Version| {
         settings.check_has_lock()?;
@@ -309,15 +285,9 @@ pub(super) async fn get_object_legal_hold(
 ) -> Result<dto::GetObjectLegalHoldOutput> {
     let name = ObjectName::new(input.bucket, input.key)?;
     let version = lockable(call, name, input.version_id).await?;
-    let is_on = version.legal_hold.ok_or_else(|| {
-        refusal!(
-            NoSuchObjectLockConfiguration,
-            "no legal hold has been set for the version"
-        )
-    })?;
-    let status = Some(dto::ObjectLockLegalHoldStatus::from_static(hold_name(
-        is_on,
-    )));
+    let unset = || not_set("no legal hold has been set for the version");
+    let hold = hold_name(version.legal_hold.ok_or_else(unset)?);
+    let status = Some(dto::ObjectLockLegalHoldStatus::from_static(hold));
     Ok(dto::GetObjectLegalHoldOutput {
         legal_hold: Some(dto::ObjectLockLegalHold { status }),
     })

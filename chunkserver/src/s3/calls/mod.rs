@@ -1,4 +1,5 @@
 //! The S3 calls. Each is a function from its input to its output, in the file of its subject.
+//! Those on absent settings have only their row in the table below.
 
 mod absent;
 mod acl;
@@ -22,21 +23,32 @@ mod tags;
 
 use std::sync::Arc;
 
+use absent::{empty, not_found, paid_by_owner};
 pub(super) use acl::OWNER;
 use call::Call;
 pub(super) use call::{Context, MoreElements, Received};
+pub(super) use describe::CONTENT_HEADERS;
 use s3s::{S3, S3Request, S3Response, S3Result, dto};
 
 pub(super) struct Calls(pub Arc<Context>);
 
 macro_rules! calls {
-    ($($module:ident::$name:ident($input:ident) -> $output:ident;)*) => {
+    (
+        $($module:ident::$name:ident($input:ident) -> $output:ident;)*
+        [absent] $($getter:ident($query:ident) -> $setting:ident = $answer:expr;)*
+    ) => {
         #[async_trait::async_trait]
         impl S3 for Calls {$(
             async fn $name(&self, request: S3Request<dto::$input>) -> S3Result<S3Response<dto::$output>> {
                 let (mut call, input) = Call::new(&self.0, request)?;
                 let output = $module::$name(&mut call, input).await?;
                 Ok(call.respond(output))
+            }
+        )* $(
+            async fn $getter(&self, request: S3Request<dto::$query>) -> S3Result<S3Response<dto::$setting>> {
+                let (call, input) = Call::new(&self.0, request)?;
+                call.settings(&input.bucket).await?;
+                Ok(call.respond($answer?))
             }
         )*}
     };
@@ -86,24 +98,47 @@ calls! {
     multipart::abort_multipart_upload(AbortMultipartUploadInput) -> AbortMultipartUploadOutput;
     multipart::list_parts(ListPartsInput) -> ListPartsOutput;
     complete::complete_multipart_upload(CompleteMultipartUploadInput) -> CompleteMultipartUploadOutput;
-    absent::get_bucket_policy(GetBucketPolicyInput) -> GetBucketPolicyOutput;
-    absent::get_bucket_policy_status(GetBucketPolicyStatusInput) -> GetBucketPolicyStatusOutput;
-    absent::get_bucket_cors(GetBucketCorsInput) -> GetBucketCorsOutput;
-    absent::get_bucket_website(GetBucketWebsiteInput) -> GetBucketWebsiteOutput;
-    absent::get_bucket_encryption(GetBucketEncryptionInput) -> GetBucketEncryptionOutput;
-    absent::get_bucket_replication(GetBucketReplicationInput) -> GetBucketReplicationOutput;
-    absent::get_bucket_ownership_controls(GetBucketOwnershipControlsInput) -> GetBucketOwnershipControlsOutput;
-    absent::get_public_access_block(GetPublicAccessBlockInput) -> GetPublicAccessBlockOutput;
-    absent::get_bucket_accelerate_configuration(GetBucketAccelerateConfigurationInput) -> GetBucketAccelerateConfigurationOutput;
-    absent::get_bucket_logging(GetBucketLoggingInput) -> GetBucketLoggingOutput;
-    absent::get_bucket_notification_configuration(GetBucketNotificationConfigurationInput) -> GetBucketNotificationConfigurationOutput;
-    absent::get_bucket_request_payment(GetBucketRequestPaymentInput) -> GetBucketRequestPaymentOutput;
-    absent::get_bucket_analytics_configuration(GetBucketAnalyticsConfigurationInput) -> GetBucketAnalyticsConfigurationOutput;
-    absent::list_bucket_analytics_configurations(ListBucketAnalyticsConfigurationsInput) -> ListBucketAnalyticsConfigurationsOutput;
-    absent::get_bucket_intelligent_tiering_configuration(GetBucketIntelligentTieringConfigurationInput) -> GetBucketIntelligentTieringConfigurationOutput;
-    absent::list_bucket_intelligent_tiering_configurations(ListBucketIntelligentTieringConfigurationsInput) -> ListBucketIntelligentTieringConfigurationsOutput;
-    absent::get_bucket_inventory_configuration(GetBucketInventoryConfigurationInput) -> GetBucketInventoryConfigurationOutput;
-    absent::list_bucket_inventory_configurations(ListBucketInventoryConfigurationsInput) -> ListBucketInventoryConfigurationsOutput;
-    absent::get_bucket_metrics_configuration(GetBucketMetricsConfigurationInput) -> GetBucketMetricsConfigurationOutput;
-    absent::list_bucket_metrics_configurations(ListBucketMetricsConfigurationsInput) -> ListBucketMetricsConfigurationsOutput;
+
+    // These check that the bucket exists, and give a fixed answer.
+    [absent]
+    get_bucket_policy(GetBucketPolicyInput) -> GetBucketPolicyOutput =
+        not_found("NoSuchBucketPolicy", "policy");
+    get_bucket_policy_status(GetBucketPolicyStatusInput) -> GetBucketPolicyStatusOutput =
+        not_found("NoSuchBucketPolicy", "policy");
+    get_bucket_cors(GetBucketCorsInput) -> GetBucketCorsOutput =
+        not_found("NoSuchCORSConfiguration", "CORS rules");
+    get_bucket_website(GetBucketWebsiteInput) -> GetBucketWebsiteOutput =
+        not_found("NoSuchWebsiteConfiguration", "website");
+    get_bucket_encryption(GetBucketEncryptionInput) -> GetBucketEncryptionOutput =
+        not_found("ServerSideEncryptionConfigurationNotFoundError", "encryption");
+    get_bucket_replication(GetBucketReplicationInput) -> GetBucketReplicationOutput =
+        not_found("ReplicationConfigurationNotFoundError", "replication");
+    get_bucket_ownership_controls(GetBucketOwnershipControlsInput) -> GetBucketOwnershipControlsOutput =
+        not_found("OwnershipControlsNotFoundError", "ownership controls");
+    get_public_access_block(GetPublicAccessBlockInput) -> GetPublicAccessBlockOutput =
+        not_found("NoSuchPublicAccessBlockConfiguration", "setting for public access");
+    get_bucket_accelerate_configuration(GetBucketAccelerateConfigurationInput) -> GetBucketAccelerateConfigurationOutput =
+        empty();
+    get_bucket_logging(GetBucketLoggingInput) -> GetBucketLoggingOutput =
+        empty();
+    get_bucket_notification_configuration(GetBucketNotificationConfigurationInput) -> GetBucketNotificationConfigurationOutput =
+        empty();
+    get_bucket_request_payment(GetBucketRequestPaymentInput) -> GetBucketRequestPaymentOutput =
+        paid_by_owner();
+    get_bucket_analytics_configuration(GetBucketAnalyticsConfigurationInput) -> GetBucketAnalyticsConfigurationOutput =
+        not_found("NoSuchConfiguration", "analytics configuration");
+    list_bucket_analytics_configurations(ListBucketAnalyticsConfigurationsInput) -> ListBucketAnalyticsConfigurationsOutput =
+        empty();
+    get_bucket_intelligent_tiering_configuration(GetBucketIntelligentTieringConfigurationInput) -> GetBucketIntelligentTieringConfigurationOutput =
+        not_found("NoSuchConfiguration", "intelligent-tiering configuration");
+    list_bucket_intelligent_tiering_configurations(ListBucketIntelligentTieringConfigurationsInput) -> ListBucketIntelligentTieringConfigurationsOutput =
+        empty();
+    get_bucket_inventory_configuration(GetBucketInventoryConfigurationInput) -> GetBucketInventoryConfigurationOutput =
+        not_found("NoSuchConfiguration", "inventory configuration");
+    list_bucket_inventory_configurations(ListBucketInventoryConfigurationsInput) -> ListBucketInventoryConfigurationsOutput =
+        empty();
+    get_bucket_metrics_configuration(GetBucketMetricsConfigurationInput) -> GetBucketMetricsConfigurationOutput =
+        not_found("NoSuchConfiguration", "metrics configuration");
+    list_bucket_metrics_configurations(ListBucketMetricsConfigurationsInput) -> ListBucketMetricsConfigurationsOutput =
+        empty();
 }

@@ -52,16 +52,10 @@ pub(super) fn is_whole(algorithm: Algorithm, asked: Option<&dto::ChecksumType>) 
         Algorithm::Crc32 | Algorithm::Crc32c => &[false, true],
         Algorithm::Sha1 | Algorithm::Sha256 => &[false],
     };
-    let found = allowed
-        .iter()
-        .find(|&&whole| asked.is_none_or(|asked| asked.as_str() == type_name(whole)));
-    found.copied().ok_or_else(|| {
-        refusal!(
-            InvalidRequest,
-            "{} cannot have this checksum type",
-            algorithm.name()
-        )
-    })
+    let is_asked = |whole: &bool| asked.is_none_or(|asked| asked.as_str() == type_name(*whole));
+    let found = allowed.iter().copied().find(is_asked);
+    let name = algorithm.name();
+    found.ok_or_else(|| refusal!(InvalidRequest, "{name} cannot have this checksum type"))
 }
 
 pub(super) async fn create_multipart_upload(
@@ -70,19 +64,16 @@ pub(super) async fn create_multipart_upload(
 ) -> Result<dto::CreateMultipartUploadOutput> {
     let name = ObjectName::new(input.bucket, input.key)?;
     let id = new_id(call.now().later as u64, call.backend().random());
+    let asked_type = input.checksum_type.as_ref();
     let checksum = match Algorithm::asked(input.checksum_algorithm)? {
-        Some(algorithm) => Some((
-            algorithm,
-            is_whole(algorithm, input.checksum_type.as_ref())?,
-        )),
-        None if input.checksum_type.is_some() => {
-            return Err(refusal!(
-                InvalidRequest,
-                "a checksum type needs an algorithm"
-            ));
-        }
+        Some(algorithm) => Some((algorithm, is_whole(algorithm, asked_type)?)),
         None => None,
     };
+    require!(
+        checksum.is_some() || asked_type.is_none(),
+        InvalidRequest,
+        "a checksum type needs an algorithm"
+    );
     retrying!(async {
         let history = call.history(&name).await?;
         Conditions::of_write(call).check_write(call, &history)?;
@@ -118,22 +109,16 @@ pub(super) async fn upload_part(
     let number = part_number(input.part_number)?;
     let upload = load_own(call, &name, id, Some(number)).await?;
     let algorithm = upload.value.checksum.map(|(algorithm, _)| algorithm);
-    let (mut part, digested) = put::receive(
-        call,
-        &name.part(id, number),
-        input.body,
-        input.content_length,
-        algorithm,
-    )
-    .await?;
+    let key = name.part(id, number);
+    let (mut part, digested) =
+        put::receive(call, &key, input.body, input.content_length, algorithm).await?;
     let digests = PartDigests {
         etag: digested.etag,
         checksums: digested.checksums,
     };
     retrying!(async {
-        let batch = load_own(call, &name, id, Some(number))
-            .await?
-            .part_batch()?;
+        let upload = load_own(call, &name, id, Some(number)).await?;
+        let batch = upload.part_batch()?;
         Ok(part.try_finish(put_options(&digests).batch(batch)).await?)
     })?;
     let output = dto::UploadPartOutput {
@@ -164,12 +149,8 @@ pub(super) async fn list_parts(
     let state = upload::load(call.backend(), &name, &id, None).await?.value;
     let after = input.part_number_marker.unwrap_or(0).clamp(0, PARTS_MAX);
     let limit = page_limit(input.max_parts)?;
-    let mut cursor = Cursor::new(
-        call.backend(),
-        name.parts(&id),
-        Scope::default(),
-        &format!("{after:05}"),
-    );
+    let start = format!("{after:05}");
+    let mut cursor = Cursor::new(call.backend(), name.parts(&id), Scope::default(), &start);
     let mut parts = Vec::new();
     while parts.len() < limit as usize
         && let Some(chunk) = cursor.next_chunk().await?

@@ -30,10 +30,8 @@ pub(super) async fn receive(
         .trailers
         .as_ref()
         .and_then(|_| call.header("x-amz-decoded-content-length")?.parse().ok());
-    let length = decoded
-        .or(length)
-        .ok_or_else(|| refusal!(MissingContentLength, "the request needs a Content-Length"))?
-        as u64;
+    let missing = || refusal!(MissingContentLength, "the request needs a Content-Length");
+    let length = decoded.or(length).ok_or_else(missing)? as u64;
     require!(
         length <= BODY_BYTES_MAX,
         EntityTooLarge,
@@ -108,14 +106,9 @@ pub(super) async fn put_object(
         }
         admitted => admitted?,
     };
-    let (mut upload, digested) = receive(
-        call,
-        &name.current(),
-        input.body,
-        input.content_length,
-        None,
-    )
-    .await?;
+    let key = name.current();
+    let (mut upload, digested) =
+        receive(call, &key, input.body, input.content_length, None).await?;
     let size = digested.size;
     let version = Version {
         etag: digested.etag,

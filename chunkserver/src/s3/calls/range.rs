@@ -9,15 +9,12 @@ pub(super) fn parse(header: &str) -> Option<Range> {
     if !unit.eq_ignore_ascii_case("bytes") {
         return None;
     } else if first.is_empty() {
-        return Some(Range::Suffix {
-            length: position(last)?,
-        });
+        return position(last).map(|length| Range::Suffix { length });
     }
     let first = position(first)?;
-    let last = if last.is_empty() {
-        u64::MAX
-    } else {
-        position(last)?
+    let last = match last {
+        "" => u64::MAX,
+        digits => position(digits)?,
     };
     (first <= last).then_some(Range::Int {
         first,

@@ -56,15 +56,12 @@ pub(super) fn of_new_bucket(call: &Call) -> Result<Tags> {
         })
     });
     read.map_err(|error| refusal!(MalformedXML, "the tags cannot be read: {error}"))?;
-    of_xml(dto::Tagging { tag_set }, BUCKET_TAGS_MAX)
+    of_xml(tag_set, BUCKET_TAGS_MAX)
 }
 
-fn of_xml(tagging: dto::Tagging, count_max: usize) -> Result<Tags> {
-    let pairs = tagging
-        .tag_set
-        .into_iter()
-        .map(|tag| (tag.key.unwrap_or_default(), tag.value.unwrap_or_default()));
-    checked(pairs, count_max)
+fn of_xml(tag_set: Vec<Tag>, count_max: usize) -> Result<Tags> {
+    let pair = |tag: Tag| (tag.key.unwrap_or_default(), tag.value.unwrap_or_default());
+    checked(tag_set.into_iter().map(pair), count_max)
 }
 
 fn to_xml(tags: Tags) -> Vec<Tag> {
@@ -112,7 +109,8 @@ pub(super) async fn put_bucket_tagging(
     call: &mut Call,
     input: dto::PutBucketTaggingInput,
 ) -> Result<dto::PutBucketTaggingOutput> {
-    tag_bucket(call, &input.bucket, of_xml(input.tagging, BUCKET_TAGS_MAX)?).await?;
+    let tags = of_xml(input.tagging.tag_set, BUCKET_TAGS_MAX)?;
+    tag_bucket(call, &input.bucket, tags).await?;
     Ok(Default::default())
 }
 
@@ -141,7 +139,7 @@ pub(super) async fn put_object_tagging(
     input: dto::PutObjectTaggingInput,
 ) -> Result<dto::PutObjectTaggingOutput> {
     let name = ObjectName::new(input.bucket, input.key)?;
-    let tags = of_xml(input.tagging, OBJECT_TAGS_MAX)?;
+    let tags = of_xml(input.tagging.tag_set, OBJECT_TAGS_MAX)?;
     Ok(dto::PutObjectTaggingOutput {
         version_id: tag_object(call, name, input.version_id, tags).await?,
     })

@@ -19,8 +19,11 @@ use crate::s3::keys::KeyRole::{self, Admin, Append, Read, Write};
 const READ_PARAMETERS: &str = "versionId partNumber response-cache-control response-content-disposition \
     response-content-encoding response-content-language response-content-type response-expires";
 
+/// A name, the role that it needs, its shape and its parameters.
+type Operation = (&'static str, KeyRole, Shape, &'static str);
+
 /// The calls check the rest: what `append` may replace, and who may set a lock.
-pub(in crate::s3) const OPERATIONS: &[(&str, KeyRole, Shape, &str)] = &[
+const OPERATIONS: &[Operation] = &[
     (
         "ListBuckets",
         Read,
@@ -99,72 +102,43 @@ pub(in crate::s3) const OPERATIONS: &[(&str, KeyRole, Shape, &str)] = &[
         Listing,
         "uploads delimiter encoding-type key-marker max-uploads prefix upload-id-marker",
     ),
-    ("GetBucketPolicy", Read, Plain, "policy"),
-    ("GetBucketPolicyStatus", Read, Plain, "policyStatus"),
-    ("GetBucketCors", Read, Plain, "cors"),
-    ("GetBucketWebsite", Read, Plain, "website"),
-    ("GetBucketEncryption", Read, Plain, "encryption"),
-    ("GetBucketReplication", Read, Plain, "replication"),
-    (
-        "GetBucketOwnershipControls",
-        Read,
-        Plain,
-        "ownershipControls",
-    ),
-    ("GetPublicAccessBlock", Read, Plain, "publicAccessBlock"),
-    (
-        "GetBucketAccelerateConfiguration",
-        Read,
-        Plain,
-        "accelerate",
-    ),
-    ("GetBucketLogging", Read, Plain, "logging"),
-    (
-        "GetBucketNotificationConfiguration",
-        Read,
-        Plain,
-        "notification",
-    ),
-    ("GetBucketRequestPayment", Read, Plain, "requestPayment"),
-    (
-        "GetBucketAnalyticsConfiguration",
-        Read,
-        Plain,
-        "analytics id",
-    ),
-    (
-        "ListBucketAnalyticsConfigurations",
-        Read,
-        Plain,
-        "analytics",
-    ),
+];
+
+/// The operations on settings that no bucket can have, and their parameters.
+const ABSENT_SETTINGS: &[(&str, &str)] = &[
+    ("GetBucketPolicy", "policy"),
+    ("GetBucketPolicyStatus", "policyStatus"),
+    ("GetBucketCors", "cors"),
+    ("GetBucketWebsite", "website"),
+    ("GetBucketEncryption", "encryption"),
+    ("GetBucketReplication", "replication"),
+    ("GetBucketOwnershipControls", "ownershipControls"),
+    ("GetPublicAccessBlock", "publicAccessBlock"),
+    ("GetBucketAccelerateConfiguration", "accelerate"),
+    ("GetBucketLogging", "logging"),
+    ("GetBucketNotificationConfiguration", "notification"),
+    ("GetBucketRequestPayment", "requestPayment"),
+    ("GetBucketAnalyticsConfiguration", "analytics id"),
+    ("ListBucketAnalyticsConfigurations", "analytics"),
     (
         "GetBucketIntelligentTieringConfiguration",
-        Read,
-        Plain,
         "intelligent-tiering id",
     ),
     (
         "ListBucketIntelligentTieringConfigurations",
-        Read,
-        Plain,
         "intelligent-tiering",
     ),
-    (
-        "GetBucketInventoryConfiguration",
-        Read,
-        Plain,
-        "inventory id",
-    ),
-    (
-        "ListBucketInventoryConfigurations",
-        Read,
-        Plain,
-        "inventory",
-    ),
-    ("GetBucketMetricsConfiguration", Read, Plain, "metrics id"),
-    ("ListBucketMetricsConfigurations", Read, Plain, "metrics"),
+    ("GetBucketInventoryConfiguration", "inventory id"),
+    ("ListBucketInventoryConfigurations", "inventory"),
+    ("GetBucketMetricsConfiguration", "metrics id"),
+    ("ListBucketMetricsConfigurations", "metrics"),
 ];
+
+pub(in crate::s3) fn operations() -> impl Iterator<Item = Operation> {
+    let plain_read = |&(name, parameters)| (name, Read, Plain, parameters);
+    let absent = ABSENT_SETTINGS.iter().map(plain_read);
+    OPERATIONS.iter().copied().chain(absent)
+}
 
 #[derive(Clone)]
 pub(super) struct Access(pub Arc<Resources>);
@@ -179,11 +153,8 @@ impl S3Auth for Access {
 #[async_trait]
 impl S3Access for Access {
     async fn check(&self, context: &mut S3AccessContext<'_>) -> S3Result<()> {
-        let exchange = context
-            .extensions_mut()
-            .get::<Exchange>()
-            .cloned()
-            .unwrap_or_default();
+        let exchange = context.extensions_mut().get::<Exchange>();
+        let exchange = exchange.cloned().unwrap_or_default();
         if self.admit(context, &exchange)? == Listing {
             let permit = self.0.listings.take_for_stream(LISTING_BYTES_MAX).await;
             exchange.0.lock().permit = Some(permit);
@@ -194,17 +165,14 @@ impl S3Access for Access {
 
 impl S3Host for Access {
     fn parse_host_header<'a>(&'a self, host: &'a str) -> S3Result<VirtualHost<'a>> {
-        let name = host
-            .split(':')
-            .next()
-            .unwrap_or_default()
-            .to_ascii_lowercase();
+        let name = host.split(':').next().unwrap_or_default();
+        let name = name.to_ascii_lowercase();
         let bucket = (self.0.domain.as_ref())
             .and_then(|domain| name.strip_suffix(domain)?.strip_suffix('.'));
-        Ok(bucket
-            .map(String::from)
-            .into_iter()
-            .fold(VirtualHost::new(host), VirtualHost::with_bucket))
+        Ok(match bucket {
+            Some(bucket) => VirtualHost::new(host).with_bucket(bucket.to_owned()),
+            None => VirtualHost::new(host),
+        })
     }
 }
 
@@ -222,8 +190,8 @@ impl Access {
         path.get_bucket_name()
             .map_or(Ok(()), |bucket| key.check_covers(bucket))?;
         let name = context.s3_op().name();
-        let found = OPERATIONS.iter().find(|operation| operation.0 == name);
-        let &(name, role, shape, parameters) =
+        let found = operations().find(|operation| operation.0 == name);
+        let (name, role, shape, parameters) =
             found.ok_or_else(|| refusal!(NotImplemented, "{name} is not supported"))?;
         facts.operation = name;
         facts.shape = shape;

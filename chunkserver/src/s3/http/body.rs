@@ -19,6 +19,7 @@ use crate::s3::checksum::{Algorithm, Digests};
 use crate::s3::error::{Refusal, Result};
 use crate::s3::md5::Md5Lanes;
 
+const PAYLOAD_HASH: &str = "x-amz-content-sha256";
 /// Enough to complete 10,000 parts with their checksums, or to delete 1,000 long keys.
 const XML_BYTES_MAX: usize = 4 << 20;
 const XML_TAGS_MAX: usize = 128_000;
@@ -42,23 +43,17 @@ pub(super) fn guard(
     let resources = resources.clone();
     let failures = exchange.clone();
     let pieces = stream::once(async move {
-        let payload = headers
-            .get("x-amz-content-sha256")
-            .map_or(&[][..], |value| value.as_bytes());
         let (shape, is_admitted) = {
             let facts = raw.exchange.0.lock();
             (facts.shape, !facts.operation.is_empty())
         };
         if !is_admitted {
             // `s3s` would hash the body to check the signature.
-            stream::iter([Err(refusal!(
-                InvalidRequest,
-                "a request with a body needs x-amz-content-sha256"
-            ))])
-            .boxed()
+            let message = "a request with a body needs x-amz-content-sha256";
+            stream::iter([Err(refusal!(InvalidRequest, "{message}"))]).boxed()
         } else if shape != Shape::Upload {
             stream::once(read_xml(raw, headers, resources, shape)).boxed()
-        } else if payload.starts_with(b"STREAMING-") {
+        } else if is_chunked(&headers) {
             let framing = Framing::new(raw, resources.bodies.clone());
             stream::try_unfold(framing, |mut framing| async move {
                 Ok(framing.next().await?.map(|piece| (piece, framing)))
@@ -71,14 +66,18 @@ pub(super) fn guard(
             .boxed()
         }
     });
-    let frames = pieces
-        .flatten()
-        .map_ok(Frame::data)
-        .map_err(move |refusal: Refusal| {
-            failures.0.lock().failure = Some(refusal);
-            std::io::Error::other("the body could not be read")
-        });
+    let note_failure = move |refusal: Refusal| {
+        failures.0.lock().failure = Some(refusal);
+        std::io::Error::other("the body could not be read")
+    };
+    let frames = pieces.flatten().map_ok(Frame::data).map_err(note_failure);
     Body::http_body_unsync(StreamBody::new(frames).boxed_unsync())
+}
+
+/// Whether the body is in `aws-chunked` encoding.
+fn is_chunked(headers: &HeaderMap) -> bool {
+    let hash = headers.get(PAYLOAD_HASH);
+    hash.is_some_and(|hash| hash.as_bytes().starts_with(b"STREAMING-"))
 }
 
 /// Reads a document whole, checks its digests, and permits the memory to decode it.
@@ -88,9 +87,8 @@ async fn read_xml(
     resources: Arc<Resources>,
     shape: Shape,
 ) -> Result<Bytes> {
-    let payload = headers.get("x-amz-content-sha256");
     require!(
-        payload.is_none_or(|payload| !payload.as_bytes().starts_with(b"STREAMING-")),
+        !is_chunked(&headers),
         NotImplemented,
         "only an object or a part may be sent in aws-chunked encoding"
     );
@@ -112,17 +110,16 @@ async fn read_xml(
         .assemble(BytesMut::new(), length, permit.as_ref())
         .await?;
     if shape == Shape::Completion {
-        Algorithm::ALL
-            .iter()
-            .for_each(|algorithm| drop(headers.remove(algorithm.header())));
+        for algorithm in Algorithm::ALL {
+            headers.remove(algorithm.header());
+        }
     }
     let mut digests = Digests::of_request(&Md5Lanes::default(), &headers, None)?;
     digests.add(&xml).await?;
     digests.verify(&HeaderMap::new()).await?;
-    let signed = headers
-        .get("x-amz-content-sha256")
-        .and_then(|value| hex::decode(value).ok());
-    if signed.is_some_and(|signed| signed != Sha256::checksum(&xml)) {
+    if let Some(Ok(signed)) = headers.get(PAYLOAD_HASH).map(hex::decode)
+        && signed != Sha256::checksum(&xml)
+    {
         return Err(Refusal::payload_mismatch());
     }
     // `s3s` would drop such text, and so turn one key or prefix into another.

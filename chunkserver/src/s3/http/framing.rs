@@ -23,6 +23,11 @@ pub(super) struct Framing {
     has_ended: bool,
 }
 
+fn parse_size(digits: &[u8]) -> Option<usize> {
+    let size = usize::from_str_radix(str::from_utf8(digits).ok()?, 16).ok()?;
+    digits.iter().all(u8::is_ascii_hexdigit).then_some(size)
+}
+
 impl Framing {
     pub fn new(raw: Raw, memory: Budget) -> Self {
         Self {
@@ -41,20 +46,10 @@ impl Framing {
             return self.raw.next(usize::MAX).await;
         } else if self.left_bytes == 0 {
             let line = self.line().await?;
-            let digits = line[..]
-                .split(|byte| b";\r".contains(byte))
-                .next()
-                .unwrap_or_default();
-            let size = str::from_utf8(digits)
-                .ok()
-                .filter(|digits| digits.bytes().all(|digit| digit.is_ascii_hexdigit()));
-            let size = size.and_then(|digits| usize::from_str_radix(digits, 16).ok());
-            let size = size.ok_or_else(|| {
-                refusal!(
-                    InvalidRequest,
-                    "a chunk of the body does not start with its size"
-                )
-            })?;
+            let mut fields = line[..].split(|byte| b";\r".contains(byte));
+            let digits = fields.next().unwrap_or_default();
+            let message = "a chunk of the body does not start with its size";
+            let size = parse_size(digits).ok_or_else(|| refusal!(InvalidRequest, "{message}"))?;
             // `s3s` reads no more than 8 digits, and would see other chunks than these.
             require!(
                 digits.len() <= 8 || (size > 0 && !line.contains(&b';')),
@@ -78,11 +73,8 @@ impl Framing {
                 "a chunk of the body is longer than it says"
             );
         }
-        Ok(Some(
-            [format!("{:x}\r\n", piece.len()).as_bytes(), &piece, b"\r\n"]
-                .concat()
-                .into(),
-        ))
+        let line = format!("{:x}\r\n", piece.len());
+        Ok(Some([line.as_bytes(), &piece, b"\r\n"].concat().into()))
     }
 
     async fn line(&mut self) -> Result<BytesMut> {

@@ -20,8 +20,7 @@ use super::exchange::{Exchange, Ignored, Link, LogEntry, Resources};
 use super::health::Health;
 use super::signed::{SecondPass, check_region};
 use super::{body, gate, reply, upkeep};
-use crate::api::Private;
-use crate::api::invalid;
+use crate::api::{Private, invalid};
 use crate::runtime::memory::Permit;
 use crate::s3::calls::{Calls, Context};
 use crate::{Chunks, Result};
@@ -54,10 +53,9 @@ impl Front {
         resources: Resources,
         part_bytes_min: u64,
     ) -> Result<Self> {
+        let backend = chunks.private(Private(()));
         let context = Arc::new(Context {
-            backend: chunks
-                .private(Private(()))
-                .ok_or_else(|| invalid("this back end cannot hold S3 objects"))?,
+            backend: backend.ok_or_else(|| invalid("this back end cannot hold S3 objects"))?,
             region: resources.region.clone(),
             window_bytes: resources.window_bytes.clone(),
             part_bytes_min,
@@ -128,16 +126,12 @@ impl Front {
             Err(refusal) => Err(refusal),
         };
         let mut facts = exchange.0.lock();
-        let mut response = facts
-            .failure
-            .take()
-            .map_or(outcome, Err)
-            .unwrap_or_else(reply::render);
+        let outcome = facts.failure.take().map_or(outcome, Err);
+        let mut response = outcome.unwrap_or_else(reply::render);
         entry.error = reply::mend(&mut response, facts.operation, &entry.id);
         if facts.has_unread_body {
-            response
-                .headers_mut()
-                .insert(CONNECTION, HeaderValue::from_static("close"));
+            let close = HeaderValue::from_static("close");
+            response.headers_mut().insert(CONNECTION, close);
         }
         if !facts.access_key.is_empty() {
             response.extensions_mut().insert(Signed);

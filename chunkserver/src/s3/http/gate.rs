@@ -48,14 +48,10 @@ pub(super) fn screen(head: &mut Parts) -> Result<()> {
             "the header {name} is not signed"
         );
     }
-    let content_type = head
-        .headers
-        .get(CONTENT_TYPE)
-        .map_or(&[][..], HeaderValue::as_bytes);
-    let is_form = content_type
-        .trim_ascii()
-        .to_ascii_lowercase()
-        .starts_with(b"multipart/form-data");
+    let is_form = head.headers.get(CONTENT_TYPE).is_some_and(|value| {
+        let content_type = value.as_bytes().trim_ascii().to_ascii_lowercase();
+        content_type.starts_with(b"multipart/form-data")
+    });
     require!(
         !(is_form && head.method == Method::POST),
         NotImplemented,
@@ -63,18 +59,14 @@ pub(super) fn screen(head: &mut Parts) -> Result<()> {
     );
     for (name, value) in query(&head.uri) {
         let name = name.to_ascii_lowercase();
-        if name
-            .strip_prefix("x-amz-")
-            .is_some_and(|rest| !SIGNATURE_PARAMETERS.contains(&rest))
+        if let Some(rest) = name.strip_prefix("x-amz-")
+            && !SIGNATURE_PARAMETERS.contains(&rest)
             && !is_signed(&name)
             && (&*name, &*value) != EMPTY_CRC32
         {
-            let header = HeaderName::try_from(&name)
-                .ok()
-                .zip(HeaderValue::from_bytes(value.as_bytes()).ok());
-            let (header, value) = header.ok_or_else(|| {
-                refusal!(InvalidArgument, "the parameter {name:?} cannot be a header")
-            })?;
+            let unfit = || refusal!(InvalidArgument, "the parameter {name:?} cannot be a header");
+            let header = HeaderName::try_from(&name).map_err(|_| unfit())?;
+            let value = HeaderValue::from_bytes(value.as_bytes()).map_err(|_| unfit())?;
             head.headers.append(header, value);
         }
     }
@@ -83,15 +75,9 @@ pub(super) fn screen(head: &mut Parts) -> Result<()> {
 
 /// The names that a signature of version 4 lists. Any other request is refused.
 fn signed_headers(head: &Parts) -> Result<String> {
-    let parameter = |wanted: &str| {
-        query(&head.uri)
-            .find(|(name, _)| name == wanted)
-            .map(|(_, value)| value)
-    };
-    let authorization = head
-        .headers
-        .get(AUTHORIZATION)
-        .map(|value| value.to_str().unwrap_or_default());
+    let parameter = |wanted: &str| Some(query(&head.uri).find(|(name, _)| name == wanted)?.1);
+    let authorization = head.headers.get(AUTHORIZATION);
+    let authorization = authorization.map(|value| value.to_str().unwrap_or_default());
     let is_old = parameter("Signature").is_some()
         || authorization.is_some_and(|text| text.split(' ').next() != Some(SCHEME));
     require!(

@@ -15,6 +15,6 @@ mod signed;
 mod upkeep;
 
 #[cfg(test)]
-pub(super) use access::OPERATIONS;
+pub(super) use access::operations;
 pub(crate) use exchange::{Link, Resources};
 pub(crate) use front::Front;

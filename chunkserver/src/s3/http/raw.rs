@@ -34,22 +34,13 @@ impl Raw {
         while self.rest.is_empty() {
             // Even an empty slice keeps its buffer alive.
             self.rest = Bytes::new();
-            let piece = timeout(self.idle_timeout, self.body.next()).await;
-            let piece = piece.map_err(|_| {
-                refusal!(
-                    RequestTimeout,
-                    "the body was idle for {:?}, the limit",
-                    self.idle_timeout
-                )
-            })?;
+            let limit = self.idle_timeout;
+            let idle = |_| refusal!(RequestTimeout, "the body was idle for {limit:?}, the limit");
+            let piece = timeout(limit, self.body.next()).await.map_err(idle)?;
             self.exchange.0.lock().has_unread_body = piece.is_some() && !self.body.is_end_stream();
-            match piece {
-                Some(piece) => {
-                    self.rest = piece
-                        .map_err(|error| refusal!(IncompleteBody, "the body broke off: {error}"))?
-                }
-                None => return Ok(None),
-            }
+            let Some(piece) = piece else { return Ok(None) };
+            self.rest =
+                piece.map_err(|error| refusal!(IncompleteBody, "the body broke off: {error}"))?;
         }
         Ok(Some(self.rest.split_to(bytes_max.min(self.rest.len()))))
     }

@@ -29,10 +29,8 @@ pub(super) fn mend(
         *response.status_mut() = StatusCode::PARTIAL_CONTENT;
     }
     let is_object = status.is_success() && operation == "GetObject";
-    let bytes = response
-        .body()
-        .bytes()
-        .filter(|bytes| !is_object && !bytes.is_empty())?;
+    let bytes = response.body().bytes();
+    let bytes = bytes.filter(|bytes| !is_object && !bytes.is_empty())?;
     let mut xml = String::from_utf8_lossy(&bytes).into_owned();
     if let Some(MoreElements(elements)) = response.extensions_mut().remove() {
         append(&mut xml, &elements);

@@ -15,18 +15,12 @@ use s3s::service::S3Service;
 use s3s::{Body, S3Request, S3Response, S3Result};
 
 use super::exchange::{Exchange, Resources};
-use crate::s3::calls::Received;
+use crate::s3::calls::{CONTENT_HEADERS, Received};
 use crate::s3::error::Result;
 
-/// The second pass sees no header whose name starts with one of these.
-const WITHHELD_HEADERS: [&str; 13] = [
+/// The second pass sees no header whose name starts with one of these or of [`CONTENT_HEADERS`].
+const WITHHELD_HEADERS: [&str; 7] = [
     "authorization",
-    "cache-control",
-    "content-disposition",
-    "content-encoding",
-    "content-language",
-    "content-type",
-    "expires",
     "if-",
     "range",
     "x-amz-copy-source-if-",
@@ -94,10 +88,8 @@ impl SecondPass {
 fn is_withheld(header: &str, method: &Method) -> bool {
     // DeleteObject shares its one ETag with DeleteObjects, which has it from `s3s`.
     let is_for_delete = method == Method::DELETE && header == "if-match";
-    !is_for_delete
-        && WITHHELD_HEADERS
-            .iter()
-            .any(|start| header.starts_with(start))
+    let mut starts = WITHHELD_HEADERS.iter().chain(&CONTENT_HEADERS);
+    !is_for_delete && starts.any(|start| header.starts_with(start))
 }
 
 fn reduce_uri(uri: &Uri) -> Result<Uri> {

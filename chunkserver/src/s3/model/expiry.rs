@@ -7,14 +7,14 @@ use parking_lot::Mutex;
 use super::Backend;
 use super::bucket::Bucket;
 use super::cursor::{Cursor, Entry, Scope};
-use super::history::{Content, History};
+use super::history::History;
 use super::lifecycle::{self, Expiry, Rules, Successor};
 use super::listing::{Listed, Versions};
 use super::names::{self, Kind, ObjectName};
 use super::record::Micros;
 use super::removal::Removal;
 use super::upload::Upload;
-use super::version::{Stored, Version};
+use super::version::Stored;
 use crate::Batch;
 use crate::s3::error::{Refusal, Result};
 
@@ -224,12 +224,10 @@ impl Pass<'_> {
             };
             let abort = async {
                 let if_same_rules = self.bucket.check(Batch::new());
-                Upload::of(chunk)?
-                    .abort(self.backend, if_same_rules)
-                    .await?;
-                Ok(true)
+                let upload = Upload::of(chunk)?;
+                upload.abort(self.backend, if_same_rules).await
             };
-            let outcome = abort.await;
+            let outcome = abort.await.map(|()| true);
             if self.tally.lock().note(outcome) {
                 tracing::info!(
                     bucket = self.name,
@@ -335,9 +333,7 @@ impl Pass<'_> {
             && !history.has_older()
             && (self.rules).is_overdue(self.bucket, &name.key, stored, self.now);
         if expiry == Expiry::Current && !goes_unmarked {
-            let marker = Version::marker();
-            let added = history.add(self.backend, marker, Content::None, Batch::new());
-            added.await.map(|_| true)
+            history.add_marker(self.backend).await.map(|_| true)
         } else if goes_unmarked || history.has_only_a_marker() {
             let only = std::slice::from_ref(stored);
             let removed = history.remove(self.backend, only, self.now, false);

@@ -220,6 +220,11 @@ impl History {
         Ok(version)
     }
 
+    pub async fn add_marker(&self, backend: &Backend) -> Result<Version> {
+        let marker = Version::marker();
+        self.add(backend, marker, Content::None, Batch::new()).await
+    }
+
     async fn plan_to_add(
         &self,
         backend: &Backend,
@@ -377,10 +382,10 @@ impl<'a> Change<'a> {
         let batch = match (self.has_added || !self.removed.is_empty(), has_older) {
             (false, _) => batch.check(head_key, head_condition),
             (true, false) => batch.delete(head_key, head_condition),
-            (true, true) => batch.compose(
-                head_key,
-                holding(Compose::new().condition(head_condition), &self.head),
-            ),
+            (true, true) => {
+                let compose = Compose::new().condition(head_condition);
+                batch.compose(head_key, holding(compose, &self.head))
+            }
         };
         let key = history.name.current();
         let condition = unchanged(history.current.as_ref());

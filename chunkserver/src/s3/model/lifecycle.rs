@@ -25,12 +25,8 @@ pub async fn read(backend: &Backend, bucket: &Bucket) -> Result<Vec<LifecycleRul
         return Ok(Vec::new());
     }
     bucket.check_readable()?;
-    let bytes = backend
-        .get(
-            &bucket.chunk.key,
-            GetOptions::new().if_version(bucket.chunk.version),
-        )
-        .await?;
+    let options = GetOptions::new().if_version(bucket.chunk.version);
+    let bytes = backend.get(&bucket.chunk.key, options).await?;
     let decoded = BucketLifecycleConfiguration::deserialize(&mut xml::Deserializer::new(&bytes));
     let mut rules = decoded
         .map_err(|error| refusal!(InternalError, "the lifecycle rules cannot be read: {error}"))?
@@ -55,18 +51,13 @@ impl<'a> Filter<'a> {
     pub fn of(rule: &'a LifecycleRule) -> Self {
         let filter = rule.filter.as_ref();
         let and = filter.and_then(|filter| filter.and.as_ref());
-        let prefixes = [
-            rule.prefix.as_ref(),
-            filter.and_then(|filter| filter.prefix.as_ref()),
-            and.and_then(|and| and.prefix.as_ref()),
-        ];
+        let direct = rule.prefix.as_deref();
+        let prefix = direct
+            .or(filter.and_then(|filter| filter.prefix.as_deref()))
+            .or(and.and_then(|and| and.prefix.as_deref()));
         let tags = and.into_iter().flat_map(|and| and.tags.iter().flatten());
         Self {
-            prefix: prefixes
-                .into_iter()
-                .flatten()
-                .next()
-                .map_or("", String::as_str),
+            prefix: prefix.unwrap_or_default(),
             tags: tags
                 .chain(filter.and_then(|filter| filter.tag.as_ref()))
                 .collect(),

@@ -144,23 +144,17 @@ impl ObjectName {
             .find_map(|kind| Some((kind, chunk_key.strip_prefix(&kind.prefix())?)))?;
         let (bucket, rest) = rest.split_once('/').unwrap_or((rest, ""));
         let (key, id) = split_id(rest);
-        Some((
-            kind,
-            Self {
-                bucket: bucket.into(),
-                key: key.into(),
-            },
-            id,
-        ))
+        let name = Self {
+            bucket: bucket.into(),
+            key: key.into(),
+        };
+        Some((kind, name, id))
     }
 }
 
 pub(in crate::s3) fn part_number(chunk_key: &str) -> u32 {
-    chunk_key
-        .rsplit('/')
-        .next()
-        .and_then(|digits| digits.parse().ok())
-        .unwrap_or(0)
+    let digits = chunk_key.rsplit('/').next().unwrap_or_default();
+    digits.parse().unwrap_or(0)
 }
 
 /// The name of a chunk for people: `s3://BUCKET/KEY` if it holds some of an S3 object, and else

@@ -6,7 +6,7 @@ use super::Backend;
 use super::record::Record;
 use super::version::Stored;
 use crate::GetOptions;
-use crate::s3::checksum::Checksum;
+use crate::s3::checksum::{Algorithm, Checksum};
 use crate::s3::error::Result;
 
 pub type Part = Record<PartDigests>;
@@ -17,6 +17,12 @@ pub struct PartDigests {
     pub etag: String,
     #[serde(rename = "c", default, skip_serializing_if = "Vec::is_empty")]
     pub checksums: Vec<Checksum>,
+}
+
+impl PartDigests {
+    pub fn checksum(&self, algorithm: Algorithm) -> Option<&Checksum> {
+        self.checksums.iter().find(|known| known.0 == algorithm)
+    }
 }
 
 /// Runs of parts with consecutive numbers and one size: the first number, the count and the size.

@@ -176,14 +176,12 @@ impl Reading {
                 {
                     if span.found.is_some() {
                         // The version may have moved to another chunk meanwhile.
-                        let history = History::load_to_read(
-                            &*self.backend,
-                            &self.name,
-                            Some(&self.id),
-                            Purpose::Download,
-                        )
-                        .await?;
-                        let stored = history.find(&*self.backend, &self.id).await?.ok_or(error)?;
+                        let backend = &*self.backend;
+                        let id = Some(self.id.as_str());
+                        let history =
+                            History::load_to_read(backend, &self.name, id, Purpose::Download)
+                                .await?;
+                        let stored = history.find(backend, &self.id).await?.ok_or(error)?;
                         span.found = Some(stored.found());
                     }
                     *download = open(&*self.backend, span).await?;

@@ -63,18 +63,12 @@ pub async fn load(
         keys.extend(part.map(|number| name.part(id, number)));
     }
     let keys = Vec::from_iter(keys.iter().map(String::as_str));
-    let mut chunks = backend
-        .look_up(&keys, Purpose::Describe)
-        .await?
-        .chunks
-        .into_iter();
+    let lookup = backend.look_up(&keys, Purpose::Describe).await?;
+    let mut chunks = lookup.chunks.into_iter();
     bucket::of(&name.bucket, chunks.next().flatten())?;
-    let upload = Upload::of(chunks.next().flatten().ok_or_else(|| {
-        refusal!(
-            NoSuchUpload,
-            "there is no such upload; it may have been completed or aborted"
-        )
-    })?)?;
+    let message = "there is no such upload; it may have been completed or aborted";
+    let found = chunks.next().flatten();
+    let upload = Upload::of(found.ok_or_else(|| refusal!(NoSuchUpload, "{message}"))?)?;
     if let Some(part) = chunks.next().flatten() {
         decode::<PartDigests>(&part.info)?;
     }

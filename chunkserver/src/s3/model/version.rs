@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::record::{DAY, Micros, Record, SECOND, timestamp};
 use super::time::Now;
 use crate::runtime::random::Random;
-use crate::s3::checksum::Checksum;
+use crate::s3::checksum::{Algorithm, Checksum};
 use crate::s3::error::Result;
 
 pub type Stored = Record<Version>;
@@ -75,10 +75,8 @@ pub fn new_id(order: u64, random: &Random) -> String {
 }
 
 pub fn is_id(text: &str) -> bool {
-    text.len() == 24
-        && text
-            .bytes()
-            .all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
+    let is_digit = |byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f');
+    text.len() == 24 && text.bytes().all(is_digit)
 }
 
 pub fn order_of(id: &str) -> u64 {
@@ -108,10 +106,8 @@ impl Retention {
 
 impl Stored {
     pub fn size(&self) -> u64 {
-        self.value
-            .parts
-            .as_ref()
-            .map_or(self.chunk.length, |parts| parts.size)
+        let parts = self.value.parts.as_ref();
+        parts.map_or(self.chunk.length, |parts| parts.size)
     }
 }
 
@@ -160,6 +156,13 @@ impl Version {
 
     pub fn public_id(&self) -> &str {
         if self.is_named { &self.id } else { "null" }
+    }
+
+    /// Its checksum, if that was made by `algorithm`.
+    pub fn checksum_by(&self, algorithm: Option<Algorithm>) -> Option<&Checksum> {
+        self.checksum
+            .as_ref()
+            .filter(|own| Some(own.0) == algorithm)
     }
 
     pub fn checksum_type(&self) -> Option<ChecksumType> {

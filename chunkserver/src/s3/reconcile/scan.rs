@@ -26,22 +26,19 @@ impl Object {
     /// Fails if a record cannot be read, or is of a newer release. It may then name any other.
     /// The versions are checked when they are decoded.
     pub fn check_known(&self) -> Result<()> {
-        self.head
-            .iter()
-            .try_for_each(|head| decode::<Head>(&head.chunk).map(drop))?;
-        let uploads = self
-            .uploads
-            .iter()
-            .map(|upload| decode::<UploadState>(&upload.chunk).map(drop));
-        let parts = self
-            .parts
-            .iter()
-            .map(|part| decode::<PartDigests>(&part.chunk).map(drop));
-        let garbage = self
-            .garbage
-            .iter()
-            .map(|record| garbage::check_known(&record.chunk));
-        uploads.chain(parts).chain(garbage).collect()
+        if let Some(head) = &self.head {
+            decode::<Head>(&head.chunk)?;
+        }
+        for upload in &self.uploads {
+            decode::<UploadState>(&upload.chunk)?;
+        }
+        for part in &self.parts {
+            decode::<PartDigests>(&part.chunk)?;
+        }
+        for record in &self.garbage {
+            garbage::check_known(&record.chunk)?;
+        }
+        Ok(())
     }
 }
 

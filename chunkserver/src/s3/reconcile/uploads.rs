@@ -132,12 +132,8 @@ async fn report_losses(
     }
     let lost_part = |(number, size)| {
         let key = name.part(id, number);
-        put(
-            key,
-            &PartDigests::default(),
-            &list_chunk.key,
-            Content::Lost(size),
-        )
+        let digests = PartDigests::default();
+        put(key, &digests, &list_chunk.key, Content::Lost(size))
     };
     Ok(missing.into_iter().map(lost_part).collect())
 }

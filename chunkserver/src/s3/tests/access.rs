@@ -2,7 +2,7 @@
 
 use super::request::Request;
 use super::rig::Rig;
-use crate::s3::http::OPERATIONS;
+use crate::s3::http::operations;
 use crate::s3::model::record::SECOND;
 
 const ROLES: [&str; 4] = ["read", "append", "write", "admin"];
@@ -72,7 +72,7 @@ async fn each_call_refuses_a_bad_signature_a_low_role_and_a_foreign_bucket() {
         calls
             .clone()
             .map(|call| call[0])
-            .eq(OPERATIONS.iter().map(|known| known.0))
+            .eq(operations().map(|known| known.0))
     );
     for call in calls {
         let name = call[0];
