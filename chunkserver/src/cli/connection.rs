@@ -6,6 +6,8 @@ use anyhow::Result;
 use chunkserver::client::DEFAULT_URL;
 use chunkserver::{Client, ClientOptions};
 
+use super::builder::Builder;
+
 /// Where the server is, and what to show it.
 #[derive(Clone, Debug, clap::Args)]
 #[command(next_help_heading = "Connection")]
@@ -15,12 +17,8 @@ pub(crate) struct Connection {
     #[arg(default_value = DEFAULT_URL)]
     pub server: String,
     /// A file that holds a bearer token
-    #[arg(
-        long,
-        global = true,
-        env = "CHUNKSERVER_TOKEN_FILE",
-        value_name = "FILE"
-    )]
+    #[arg(long, global = true, env = "CHUNKSERVER_TOKEN_FILE")]
+    #[arg(value_name = "FILE")]
     pub token_file: Option<PathBuf>,
     /// The certificates to trust for an https:// server (PEM)
     #[arg(long, global = true, env = "CHUNKSERVER_TLS_CA", value_name = "FILE")]
@@ -37,17 +35,11 @@ pub(crate) struct Connection {
 
 impl Connection {
     pub(crate) fn options(&self) -> ClientOptions {
-        let mut options = ClientOptions::new();
-        if let Some(path) = &self.token_file {
-            options = options.token_file(path);
-        }
-        if let Some(path) = &self.tls_ca {
-            options = options.ca_file(path);
-        }
-        if let (Some(cert), Some(key)) = (&self.tls_cert, &self.tls_key) {
-            options = options.identity_files(cert, key);
-        }
-        options
+        let identity = self.tls_cert.as_ref().zip(self.tls_key.as_ref());
+        ClientOptions::new()
+            .with(self.token_file.as_ref(), ClientOptions::token_file)
+            .with(self.tls_ca.as_ref(), ClientOptions::ca_file)
+            .with(identity, |o, (cert, key)| o.identity_files(cert, key))
     }
 
     pub(crate) async fn connect(&self) -> Result<Client> {

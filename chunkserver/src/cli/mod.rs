@@ -1,6 +1,7 @@
 //! The command line. `commands`, `bench` and `doctor` use the other modules, which use none of them.
 
 mod bench;
+mod builder;
 mod commands;
 mod config;
 mod connection;

@@ -80,10 +80,9 @@ pub(crate) fn lock_memory() -> Result<()> {
     const ADVICE: &str = "set LimitMEMLOCK=infinity or `ulimit -l unlimited`, or unset lock_memory";
     // Under a limit the call may succeed now, and make an allocation fail under load.
     if let Some(limit) = raise_limit(Resource::Memlock) {
+        let rights = capabilities(None)?.effective;
         ensure!(
-            capabilities(None)?
-                .effective
-                .contains(CapabilitySet::IPC_LOCK),
+            rights.contains(CapabilitySet::IPC_LOCK),
             "cannot lock memory: this process may lock only {limit} bytes; {ADVICE}"
         );
     }

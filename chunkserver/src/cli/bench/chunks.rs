@@ -124,9 +124,8 @@ impl<T: Chunks> OwnChunks<T> {
                 let due = Duration::from_secs_f64((sent + bytes) as f64 / rate as f64);
                 sleep_until(started + due).await;
             }
-            upload
-                .write(self.payload.piece(seed, at + sent, bytes))
-                .await?;
+            let piece = self.payload.piece(seed, at + sent, bytes);
+            upload.write(piece).await?;
         }
         upload.finish().await?;
         Ok(())
@@ -155,11 +154,8 @@ impl<T: Chunks> OwnChunks<T> {
         let key = self.key(chunk);
         let reading = || format!("reading {key}");
         let range = GetOptions::new().offset(offset).length(length);
-        let mut pieces = self
-            .target
-            .get_stream(&key, range)
-            .await
-            .with_context(reading)?;
+        let download = self.target.get_stream(&key, range).await;
+        let mut pieces = download.with_context(reading)?;
         let mut received = 0;
         while let Some(piece) = pieces.try_next().await.with_context(reading)? {
             let at = offset + received;
@@ -185,22 +181,17 @@ impl<T: Chunks> OwnChunks<T> {
         loop {
             let page = self.target.list(options.clone()).await?;
             for info in &page.chunks {
-                match self.recognise(info) {
-                    Some(chunk) => found.push((chunk, info.length)),
-                    None => bail!(
-                        "the key {:?} was not written by a benchmark; use another name",
-                        info.key
-                    ),
-                }
+                let key = &info.key;
+                let Some(chunk) = self.recognise(info) else {
+                    bail!("the key {key:?} was not written by a benchmark; use another name");
+                };
+                found.push((chunk, info.length));
             }
             let Some(last) = page.next() else { break };
             options = options.start_after(last);
         }
-        if let Some(last) = found
-            .iter()
-            .map(|(chunk, _)| chunk.id.max(chunk.seed))
-            .max()
-        {
+        let numbers = found.iter().map(|(chunk, _)| chunk.id.max(chunk.seed));
+        if let Some(last) = numbers.max() {
             self.next_number.fetch_max(last + 1, Ordering::Relaxed);
         }
         Ok(found)

@@ -11,13 +11,14 @@ use tokio_util::sync::CancellationToken;
 use super::chunks::OwnChunks;
 use super::free_drives::FreeDrives;
 use super::generator::Generator;
-use super::load::{Load, Step, Work};
+use super::load::{Load, Step, Work, flag_word};
 use super::payload::Payload;
-use super::pool::{Allocator, PoolArgs};
+use super::pool::PoolArgs;
 use super::printing::Output;
 use super::results::Results;
 use super::row::ratio;
-use super::signals::Interrupts;
+use super::signals::cancel_on_interrupt;
+use crate::cli::config::AllocatorName;
 use crate::cli::process::block_on;
 
 #[derive(Debug, clap::Args)]
@@ -31,7 +32,7 @@ pub struct Args {
     free_drives: bool,
     /// The allocators to run, each on pools of its own
     #[arg(long, value_delimiter = ',', default_value = "fill")]
-    allocator: Vec<Allocator>,
+    allocator: Vec<AllocatorName>,
     #[command(flatten)]
     pool: PoolArgs,
     #[command(flatten)]
@@ -59,7 +60,7 @@ pub fn run(args: Args) -> Result<()> {
     args.output.collect(results, |results| {
         block_on(async {
             let stop = CancellationToken::new();
-            let _interrupts = Interrupts::cancel(stop.clone())?;
+            let _interrupts = cancel_on_interrupt(stop.clone())?;
             for &allocator in &args.allocator {
                 let mut sweep = Sweep {
                     args: &args,
@@ -81,7 +82,7 @@ pub fn run(args: Args) -> Result<()> {
 /// The rows of one allocator.
 struct Sweep<'a> {
     args: &'a Args,
-    allocator: Allocator,
+    allocator: AllocatorName,
     stop: &'a CancellationToken,
     results: &'a mut Results,
 }
@@ -126,7 +127,7 @@ impl Sweep<'_> {
             let mut row = generator.measure(step).await?;
             let lock_ms = (store.lock_time() - lock_before).as_secs_f64() * 1e3;
             row.lock_ms_per_gb = Some(ratio(lock_ms, row.bytes as f64 / 1e9));
-            row.allocator = Some(self.allocator.to_string());
+            row.allocator = Some(flag_word(self.allocator));
             self.results.rows.push(row);
         }
         Ok(store.close().await?)

@@ -18,6 +18,7 @@ use super::pool::{FULL_ZONE_BYTES, FULL_ZONES};
 #[derive(Clone)]
 pub struct FreeDrives(BTreeMap<String, Arc<FreeDrive>>);
 
+#[derive(Default)]
 struct FreeDrive {
     info: DeviceInfo,
     discards: AtomicBool,
@@ -31,15 +32,11 @@ impl FreeDrives {
             let mut info = DeviceInfo::default();
             info.serial = format!("free{number}");
             info.rotational = true;
-            let (discards, writes) = Default::default();
-            (
-                info.serial.clone(),
-                Arc::new(FreeDrive {
-                    info,
-                    discards,
-                    writes,
-                }),
-            )
+            let drive = FreeDrive {
+                info,
+                ..FreeDrive::default()
+            };
+            (drive.info.serial.clone(), Arc::new(drive))
         };
         Self((0..count).map(drive).collect())
     }

@@ -192,6 +192,7 @@ impl<T: Target> Generator<T> {
 
     async fn job(self: Arc<Self>, workload: Arc<Workload>) -> Tally {
         let mut tally = Tally::default();
+        let writer = workload.writer;
         while !self.stop.is_cancelled() {
             // Jobs beyond the number of chunks have nothing that they could change.
             let held = match workload.work {
@@ -209,14 +210,14 @@ impl<T: Target> Generator<T> {
             let bytes_before = tally.bytes;
             let done = match (workload.work, held) {
                 (_, Some(chunk)) => self.read_or_overwrite(chunk, &workload, &mut tally).await,
-                (Work::Append, _) => self.append(&workload, &mut tally).await,
+                (Work::Append, _) => self.append(writer, &mut tally).await,
                 (Work::Read, _) => {
                     let chunk = self.idle.lock()[task as usize];
                     self.read(chunk, &mut tally).await
                 }
                 (Work::Randread, _) => self.read_anywhere(&mut tally).await,
-                (Work::Randwrite, _) => self.write_anywhere(&workload, &mut tally).await,
-                _ => self.put(self.chunks.unused(), &workload, &mut tally).await,
+                (Work::Randwrite, _) => self.write_anywhere(writer, &mut tally).await,
+                _ => self.put(self.chunks.unused(), writer, &mut tally).await,
             };
             workload.bar.inc(tally.bytes - bytes_before);
             if let Err(error) = done {
@@ -240,24 +241,20 @@ impl<T: Target> Generator<T> {
     }
 
     /// A chunk whose put fails may hold either version, so it is not used again.
-    async fn put(&self, chunk: Chunk, workload: &Workload, tally: &mut Tally) -> Result<()> {
+    async fn put(&self, chunk: Chunk, writer: Writer, tally: &mut Tally) -> Result<()> {
         let length = self.load.chunk_size;
-        let put = self
-            .chunks
-            .write(chunk, Place::Whole, length, workload.writer);
+        let put = self.chunks.write(chunk, Place::Whole, length, writer);
         tally.time(length, put).await?;
         tally.written_bytes += length;
         self.idle.lock().push(chunk);
         Ok(())
     }
 
-    async fn append(&self, workload: &Workload, tally: &mut Tally) -> Result<()> {
+    async fn append(&self, writer: Writer, tally: &mut Tally) -> Result<()> {
         let chunk = self.chunks.unused();
         for (at, length) in self.requests(Work::Append) {
             ensure!(!self.stop.is_cancelled(), "interrupted");
-            let append = self
-                .chunks
-                .write(chunk, Place::End(at), length, workload.writer);
+            let append = self.chunks.write(chunk, Place::End(at), length, writer);
             tally.time(length, append).await?;
             tally.written_bytes += length;
         }
@@ -281,20 +278,15 @@ impl<T: Target> Generator<T> {
             idle[self.below(idle.len() as u64) as usize]
         };
         let length = self.load.request_bytes(work);
-        (
-            chunk,
-            self.below(self.load.chunk_size / length) * length,
-            length,
-        )
+        let offset = self.below(self.load.chunk_size / length) * length;
+        (chunk, offset, length)
     }
 
     /// Writes the bytes that are there already, so that later rows can still verify the chunk. The
     /// store does the same work for them as for any others.
-    async fn write_anywhere(&self, workload: &Workload, tally: &mut Tally) -> Result<()> {
-        let (chunk, offset, length) = self.anywhere(Work::Randwrite);
-        let write = self
-            .chunks
-            .write(chunk, Place::Within(offset), length, workload.writer);
+    async fn write_anywhere(&self, writer: Writer, tally: &mut Tally) -> Result<()> {
+        let (chunk, at, length) = self.anywhere(Work::Randwrite);
+        let write = self.chunks.write(chunk, Place::Within(at), length, writer);
         tally.time(length, write).await?;
         tally.written_bytes += length;
         Ok(())
@@ -318,7 +310,8 @@ impl<T: Target> Generator<T> {
             return read;
         }
         let seed = self.chunks.unused().seed;
-        self.put(Chunk { seed, ..chunk }, workload, tally).await
+        let new_version = Chunk { seed, ..chunk };
+        self.put(new_version, workload.writer, tally).await
     }
 
     /// The offsets and lengths of the requests that cover a chunk.

@@ -48,8 +48,7 @@ impl Work {
 
 impl fmt::Display for Work {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let value = self.to_possible_value().expect("no variant is skipped");
-        f.write_str(value.get_name())
+        f.write_str(&flag_word(*self))
     }
 }
 
@@ -179,6 +178,12 @@ impl Load {
         }
         text
     }
+}
+
+/// The word by which a flag takes `value`.
+pub fn flag_word(value: impl ValueEnum) -> String {
+    let word = value.to_possible_value().expect("no variant is skipped");
+    word.get_name().into()
 }
 
 pub fn positive_size(text: &str) -> Result<u64> {

@@ -1,11 +1,11 @@
 //! The flags of a store that runs inside the benchmark.
 
-use std::fmt;
-
-use chunkserver::{Fill, Spread, StoreOptions};
-use clap::{ValueEnum, value_parser};
+use chunkserver::StoreOptions;
+use clap::value_parser;
 
 use super::load::positive_size;
+use crate::cli::builder::Builder;
+use crate::cli::config::AllocatorName;
 
 /// The pools here are all 6+2.
 pub const DATA_SHARDS: u64 = 6;
@@ -14,19 +14,6 @@ pub const SHARDS: u64 = 8;
 /// The zones of a 30 TB drive.
 pub const FULL_ZONES: u32 = 111_760;
 pub const FULL_ZONE_BYTES: u64 = 256 << 20;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-pub enum Allocator {
-    Fill,
-    Spread,
-}
-
-impl fmt::Display for Allocator {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let value = self.to_possible_value().expect("no variant is skipped");
-        f.write_str(value.get_name())
-    }
-}
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct PoolArgs {
@@ -40,14 +27,8 @@ pub struct PoolArgs {
 }
 
 impl PoolArgs {
-    pub fn options(&self, allocator: Allocator) -> StoreOptions {
-        let options = match allocator {
-            Allocator::Fill => StoreOptions::new().allocator(Fill::default()),
-            Allocator::Spread => StoreOptions::new().allocator(Spread::default()),
-        };
-        match self.memory_budget {
-            Some(bytes) => options.memory_budget(bytes),
-            None => options,
-        }
+    pub fn options(&self, allocator: AllocatorName) -> StoreOptions {
+        let options = allocator.set_in(StoreOptions::new());
+        options.with(self.memory_budget, StoreOptions::memory_budget)
     }
 }

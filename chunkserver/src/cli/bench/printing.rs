@@ -33,10 +33,13 @@ impl Output {
             return outcome;
         }
         let saved = self.save_report(&results);
-        let printed = self.print(&results);
+        let (titles, cells) = results.table();
+        let table = output::table(&titles, cells);
+        let Results { title, notes, rows } = &results;
+        let printed = print_figures(self.format, title, notes, rows, &table);
         outcome.and(saved)?;
-        let errors: u64 = results.rows.iter().map(|row| row.errors).sum();
-        match results.rows.iter().find_map(|row| row.first_error.as_ref()) {
+        let errors: u64 = rows.iter().map(|row| row.errors).sum();
+        match rows.iter().find_map(|row| row.first_error.as_ref()) {
             Some(first) => bail!("{errors} requests failed; the first: {first}"),
             None => printed,
         }
@@ -61,18 +64,6 @@ impl Output {
         };
         fs::write(path, report::page(results)?)
             .with_context(|| format!("cannot write the report to {}", path.display()))
-    }
-
-    fn print(&self, results: &Results) -> Result<()> {
-        let (titles, cells) = results.table();
-        let table = output::table(&titles, cells);
-        print_figures(
-            self.format,
-            &results.title,
-            &results.notes,
-            &results.rows,
-            &table,
-        )
     }
 }
 

@@ -16,7 +16,7 @@ use super::payload::{PIECE_BYTES_MAX, Payload};
 use super::printing::Output;
 use super::results::Results;
 use super::row::{Row, Tally};
-use super::signals::Interrupts;
+use super::signals::cancel_on_interrupt;
 use crate::cli::process::block_on;
 use crate::cli::{progress, units};
 
@@ -61,7 +61,7 @@ pub fn run(args: Args) -> Result<()> {
     args.output.collect(results, |results| {
         block_on(async {
             let stop = CancellationToken::new();
-            let _interrupts = Interrupts::cancel(stop.clone())?;
+            let _interrupts = cancel_on_interrupt(stop.clone())?;
             let paths = Paths::new(&args.drives);
             sweep(&paths, &args.jobs, args.size_per_drive, &stop, results).await
         })
@@ -81,11 +81,11 @@ pub async fn sweep(
     results.title = format!("Raw rate of {} blank drives", drives.len());
     let mut plans = Vec::new();
     for &count in job_counts {
-        let jobs = drives
-            .iter()
-            .map(|drive| drive.share(count, bytes_per_drive));
-        let jobs = jobs.collect::<Result<Vec<_>>>()?;
-        plans.push((count, Vec::from_iter(jobs.into_iter().flatten())));
+        let mut jobs = Vec::new();
+        for drive in &drives {
+            jobs.extend(drive.share(count, bytes_per_drive)?);
+        }
+        plans.push((count, jobs));
     }
     let payload = Payload::incompressible();
     for (count, jobs) in plans {
@@ -112,11 +112,8 @@ async fn measure(
     payload: &Payload,
     stop: &CancellationToken,
 ) -> Result<Row> {
-    let total = jobs
-        .iter()
-        .flat_map(|job| &job.zones)
-        .map(|zone| zone.1)
-        .sum();
+    let zones = jobs.iter().flat_map(|job| &job.zones);
+    let total = zones.map(|&(_, bytes)| bytes).sum();
     let bar = progress::bytes(&format!("{work}, {jobs_per_drive} jobs"), Some(total));
     let started = Instant::now();
     let mut tally = Tally::default();
@@ -133,10 +130,8 @@ async fn measure(
 impl Blank {
     async fn open(source: &impl DriveSource, name: &str) -> Result<Self> {
         let named = || name.to_owned();
-        let device = source
-            .open(name, Access::ReadWrite)
-            .await
-            .with_context(named)?;
+        let opened = source.open(name, Access::ReadWrite).await;
+        let device = opened.with_context(named)?;
         let report = device.report_zones().await.with_context(named)?;
         let mut zones = Vec::new();
         for (number, zone) in (0..).zip(report) {
@@ -160,9 +155,8 @@ impl Blank {
                  bench raw runs only on drives that hold none, so nothing was written"
             );
         }
-        let name = named();
         Ok(Self {
-            name,
+            name: named(),
             device,
             zones,
         })

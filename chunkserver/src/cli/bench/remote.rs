@@ -1,7 +1,5 @@
 //! `bench run`: load on a running server.
 
-use std::sync::Arc;
-
 use anyhow::{Context, Result, ensure};
 use chunkserver::Client;
 use clap::value_parser;
@@ -13,7 +11,7 @@ use super::load::{Load, Step};
 use super::payload::Payload;
 use super::printing::Output;
 use super::results::Results;
-use super::signals::Interrupts;
+use super::signals::cancel_on_interrupt;
 use super::stalled::Stalled;
 use crate::cli::connection::Connection;
 use crate::cli::output;
@@ -87,11 +85,15 @@ async fn sweep_and_tidy(args: &Args, steps: &[Step], results: &mut Results) -> R
     let generator = Generator::new(chunks, &args.load, stop.clone());
     generator.adopt().await?;
 
-    let _interrupts = Interrupts::cancel(stop)?;
+    let _interrupts = cancel_on_interrupt(stop)?;
     let stalled_chunks = OwnChunks::new(client, fresh_prefix(), Payload::repeating());
     let swept = async {
         let _stalled = Stalled::start(&args.connection, &stalled_chunks, args.stalled).await?;
-        sweep(&generator, steps, results).await
+        for &step in steps {
+            generator.prepare(step).await?;
+            results.rows.push(generator.measure(step).await?);
+        }
+        anyhow::Ok(())
     }
     .await;
 
@@ -107,18 +109,6 @@ async fn sweep_and_tidy(args: &Args, steps: &[Step], results: &mut Results) -> R
 
 fn fresh_prefix() -> String {
     format!("bench/{:016x}/", rand::random::<u64>())
-}
-
-async fn sweep(
-    generator: &Arc<Generator<Client>>,
-    steps: &[Step],
-    results: &mut Results,
-) -> Result<()> {
-    for &step in steps {
-        generator.prepare(step).await?;
-        results.rows.push(generator.measure(step).await?);
-    }
-    Ok(())
 }
 
 async fn tidy(chunks: &OwnChunks<Client>) -> Result<()> {

@@ -8,6 +8,7 @@ use plotters::prelude::{
     ChartBuilder, Color, IntoDrawingArea, IntoLogRange, LineSeries, RGBColor, SVGBackend,
 };
 
+use self::Scale::{FromZero, Logarithmic};
 use super::results::Results;
 use super::row::Row;
 
@@ -39,34 +40,27 @@ enum Scale {
     Logarithmic,
 }
 
+/// A title, a unit, a scale, and the figure to plot.
+type Plot = (&'static str, &'static str, Scale, fn(&Row) -> f64);
+
+const PLOTS: [Plot; 4] = [
+    ("Throughput", "MB/s", FromZero, |row| row.mb_per_s),
+    ("Requests", "requests/s", Logarithmic, |row| row.ops_per_s),
+    ("Median latency", "ms", Logarithmic, |row| row.p50_ms),
+    ("99th percentile latency", "ms", Logarithmic, |row| {
+        row.p99_ms
+    }),
+];
+
 pub fn page(results: &Results) -> Result<String> {
     let mut lines = Lines::new();
     for row in &results.rows {
         lines.entry(row.series()).or_default().push(row);
     }
-    let mut plots = vec![
-        (
-            "Throughput",
-            plot(&lines, "MB/s", Scale::FromZero, |row| row.mb_per_s)?,
-        ),
-        (
-            "Requests",
-            plot(&lines, "requests/s", Scale::Logarithmic, |row| {
-                row.ops_per_s
-            })?,
-        ),
-        (
-            "Median latency",
-            plot(&lines, "ms", Scale::Logarithmic, |row| row.p50_ms)?,
-        ),
-        (
-            "99th percentile latency",
-            plot(&lines, "ms", Scale::Logarithmic, |row| row.p99_ms)?,
-        ),
-    ];
+    let mut plots = PLOTS;
     if results.rows.iter().all(|row| row.model.is_some()) {
         let share = |row: &Row| row.model.as_ref().map_or(0.0, |m| m.efficiency * 100.0);
-        plots[1] = ("Share of raw", plot(&lines, "%", Scale::FromZero, share)?);
+        plots[1] = ("Share of raw", "%", FromZero, share);
     }
     let page = html! {
         (DOCTYPE)
@@ -86,7 +80,9 @@ pub fn page(results: &Results) -> Result<String> {
                     }
                 }
                 div.pair {
-                    @for (title, svg) in plots { section { h2 { (title) } (svg) } }
+                    @for (title, unit, scale, figure) in plots {
+                        section { h2 { (title) } (plot(&lines, unit, scale, figure)?) }
+                    }
                 }
                 h2 { "All rows" }
                 div.rows { (table(results)) }
@@ -125,8 +121,8 @@ fn plot(lines: &Lines, unit: &str, scale: Scale, figure: fn(&Row) -> f64) -> Res
     let top = positive().reduce(f64::max).unwrap_or(1.0);
     let bottom = positive().reduce(f64::min).unwrap_or(1.0);
     let floor = match scale {
-        Scale::FromZero => 0.0,
-        Scale::Logarithmic => 10f64.powf((bottom * 0.9).log10().floor()),
+        FromZero => 0.0,
+        Logarithmic => 10f64.powf((bottom * 0.9).log10().floor()),
     };
     let across = -0.5..jobs.len() as f64 - 0.5;
     let job_label = |&x: &f64| match jobs.get(x as usize) {
@@ -170,8 +166,8 @@ fn plot(lines: &Lines, unit: &str, scale: Scale, figure: fn(&Row) -> f64) -> Res
         }};
     }
     match scale {
-        Scale::FromZero => draw!(floor..top * 1.08),
-        Scale::Logarithmic => draw!((floor..10f64.powf((top * 1.1).log10().ceil())).log_scale()),
+        FromZero => draw!(floor..top * 1.08),
+        Logarithmic => draw!((floor..10f64.powf((top * 1.1).log10().ceil())).log_scale()),
     }
     area.present()?;
     drop(area);

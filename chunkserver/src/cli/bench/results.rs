@@ -46,17 +46,11 @@ const COLUMNS: &[Column] = &[
         Some(format!("{:.1}%", row.model.as_ref()?.efficiency * 100.0))
     }),
     (">amplification", |row| {
-        let amplification = row.cost.as_ref()?.write_amplification;
-        Some(format!(
-            "{:.2}",
-            amplification.filter(|&times| times > 1.0)?
-        ))
+        Some(format!("{:.2}", row.amplification()?))
     }),
     (">of ideal", |row| {
-        Some(format!(
-            "{:.1}%",
-            row.model.as_ref()?.cleaning?.share_of_ideal * 100.0
-        ))
+        let share = row.model.as_ref()?.cleaning?.share_of_ideal;
+        Some(format!("{:.1}%", share * 100.0))
     }),
     (">ops/s", |row| Some(format!("{:.1}", row.ops_per_s))),
     (">p50 ms", |row| Some(format!("{:.2}", row.p50_ms))),

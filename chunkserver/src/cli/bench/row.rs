@@ -115,6 +115,12 @@ impl Row {
         }
     }
 
+    /// The write amplification, if the cleaner copied anything during the row.
+    pub fn amplification(&self) -> Option<f64> {
+        let times = self.cost.as_ref()?.write_amplification?;
+        (times > 1.0).then_some(times)
+    }
+
     /// The name of the line in a plot that the row is a point of.
     pub fn series(&self) -> String {
         match &self.allocator {

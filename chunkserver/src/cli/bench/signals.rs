@@ -7,28 +7,20 @@ use tokio_util::task::AbortOnDropHandle;
 use crate::cli::output;
 use crate::cli::process::Stop;
 
-/// Watches for SIGINT and SIGTERM until it is dropped.
-pub struct Interrupts {
-    _watcher: AbortOnDropHandle<()>,
-}
-
-impl Interrupts {
-    /// The first signal cancels `stop`. The second ends the process.
-    pub fn cancel(stop: CancellationToken) -> Result<Self> {
-        let mut signals = Stop::listen()?;
-        let watcher = tokio::spawn(async move {
-            loop {
-                signals.requested().await;
-                if stop.is_cancelled() {
-                    output::note("error: interrupted again; the benchmark's data is left behind");
-                    std::process::exit(1);
-                }
-                output::note("removing the benchmark's data; interrupt again to leave it");
-                stop.cancel();
+/// Watches for SIGINT and SIGTERM until the handle is dropped. The first signal cancels `stop`.
+/// The second ends the process.
+pub fn cancel_on_interrupt(stop: CancellationToken) -> Result<AbortOnDropHandle<()>> {
+    let mut signals = Stop::listen()?;
+    let watcher = tokio::spawn(async move {
+        loop {
+            signals.requested().await;
+            if stop.is_cancelled() {
+                output::note("error: interrupted again; the benchmark's data is left behind");
+                std::process::exit(1);
             }
-        });
-        Ok(Self {
-            _watcher: AbortOnDropHandle::new(watcher),
-        })
-    }
+            output::note("removing the benchmark's data; interrupt again to leave it");
+            stop.cancel();
+        }
+    });
+    Ok(AbortOnDropHandle::new(watcher))
 }

@@ -51,26 +51,17 @@ impl Stalled {
         };
         let get = async |_| {
             let client = connect().await?;
-            let download = client
-                .get_stream(&chunks.key(unread), GetOptions::new())
-                .await?;
+            let key = chunks.key(unread);
+            let download = client.get_stream(&key, GetOptions::new()).await?;
             anyhow::Ok((client, download))
         };
-        let puts = stream::iter(0..count / 2)
-            .map(put)
-            .buffer_unordered(OPENED_AT_ONCE);
-        let gets = stream::iter(count / 2..count)
-            .map(get)
-            .buffer_unordered(OPENED_AT_ONCE);
+        let puts = stream::iter(0..count / 2).map(put);
+        let puts = puts.buffer_unordered(OPENED_AT_ONCE).try_collect();
+        let gets = stream::iter(count / 2..count).map(get);
+        let gets = gets.buffer_unordered(OPENED_AT_ONCE).try_collect();
         Ok(Self {
-            _puts: puts
-                .try_collect()
-                .await
-                .context("opening the stalled puts")?,
-            _gets: gets
-                .try_collect()
-                .await
-                .context("opening the stalled gets")?,
+            _puts: puts.await.context("opening the stalled puts")?,
+            _gets: gets.await.context("opening the stalled gets")?,
         })
     }
 }

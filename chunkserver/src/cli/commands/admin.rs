@@ -66,10 +66,9 @@ pub(super) fn name_objects(keys: &mut [String]) {
 /// A count, and then the keys, one a line.
 pub(super) fn lost_chunks(keys: &[String]) -> String {
     let mut text = format!("lost chunks      {}", keys.len());
-    text.extend(
-        keys.iter()
-            .map(|key| format!("\n  {}", output::printable(key))),
-    );
+    for key in keys {
+        text += &format!("\n  {}", output::printable(key));
+    }
     text
 }
 

@@ -9,7 +9,7 @@ use chunkserver::{Advice, Cluster, OnLoss};
 use serde_json::json;
 
 use super::salvage;
-use super::status::{advice, percent, word};
+use super::status::{advice, one_line, percent, word};
 use crate::cli::config::Config;
 use crate::cli::config::value::Secret;
 use crate::cli::output::{self, Format};
@@ -35,13 +35,8 @@ struct Access {
     #[arg(long, global = true, value_name = "FILE")]
     config: Option<PathBuf>,
     /// The catalog, as postgresql://USER@HOST,HOST/DATABASE
-    #[arg(
-        long,
-        global = true,
-        value_name = "URL",
-        env = "CHUNKSERVER_CATALOG",
-        hide_env_values = true
-    )]
+    #[arg(long, global = true, value_name = "URL")]
+    #[arg(env = "CHUNKSERVER_CATALOG", hide_env_values = true)]
     catalog: Option<Secret>,
     /// Demand TLS of the catalog, and trust these certificates (PEM)
     #[arg(long, global = true, value_name = "FILE")]
@@ -121,49 +116,33 @@ struct Leaving {
 
 impl Access {
     fn settings(self) -> Result<Config> {
-        let Self {
-            config,
-            catalog,
-            catalog_tls_ca,
-            node_token_file,
-            node_tls_ca,
-            node_tls_cert,
-            node_tls_key,
-        } = self;
-        Config {
-            catalog,
-            catalog_tls_ca,
-            node_token_file,
-            node_tls_ca,
-            node_tls_cert,
-            node_tls_key,
+        let flags = Config {
+            catalog: self.catalog,
+            catalog_tls_ca: self.catalog_tls_ca,
+            node_token_file: self.node_token_file,
+            node_tls_ca: self.node_tls_ca,
+            node_tls_cert: self.node_tls_cert,
+            node_tls_key: self.node_tls_key,
             ..Config::default()
-        }
-        .over_file(config.as_deref())
+        };
+        flags.over_file(self.config.as_deref())
     }
 }
 
-pub(super) async fn run(
-    Args {
-        command,
-        format,
-        access,
-    }: Args,
-) -> Result<()> {
-    let config = access.settings()?;
+pub(super) async fn run(args: Args) -> Result<()> {
+    let format = args.format;
+    let config = args.access.settings()?;
     let connect =
         async || anyhow::Ok(Cluster::connect(config.cluster_options()?.upkeep(false)).await?);
-    match command {
+    match args.command {
         Command::Init { data, parity } => {
             Cluster::init(config.cluster_options()?, data, parity).await?;
             let text = format!(
                 "made a {data}+{parity} cluster; add {} or more hosts with `chunkserver cluster add`",
                 data + parity
             );
-            format.print(
-                &json!({ "data_shards": data, "parity_shards": parity }),
-                text,
-            )
+            let result = json!({ "data_shards": data, "parity_shards": parity });
+            format.print(&result, text)
         }
         Command::Add { url, domain } => {
             let id = connect().await?.add_node(&url, domain.as_deref()).await?;
@@ -192,21 +171,15 @@ pub(super) async fn run(
         }
         Command::AcceptCatalog => {
             connect().await?.accept_catalog().await?;
-            format.print(
-                &json!({ "accepted": true }),
-                "accepted; the gateways now delete the shards that the catalog does not know",
-            )
+            let text =
+                "accepted; the gateways now delete the shards that the catalog does not know";
+            format.print(&json!({ "accepted": true }), text)
         }
         Command::Salvage { to, urls } => {
             let warning = "only the catalog knows of renames, copies, truncations and deletes, so each file \
                            is what was written under its key, and a key may have several";
-            salvage::save(
-                Salvage::open(&urls, config.node_options()?),
-                warning,
-                &to,
-                format,
-            )
-            .await
+            let search = Salvage::open(&urls, config.node_options()?);
+            salvage::save(search, warning, &to, format).await
         }
     }
 }
@@ -216,15 +189,9 @@ impl Leaving {
     async fn follow(self, cluster: &Cluster, id: NodeId, format: Format) -> Result<()> {
         let mut text = format!("node {id} is marked to leave; the gateways move its shards");
         if self.wait {
-            let is_empty = |status: &ClusterStatus| {
-                status
-                    .nodes
-                    .iter()
-                    .all(|node| node.id != id || !node.holds_shards)
-            };
-            wait(cluster, is_empty)
-                .await
-                .with_context(|| format!("{text}, but the wait failed"))?;
+            let has_shards = |node: &NodeStatus| node.id == id && node.holds_shards;
+            let waited = wait(cluster, |status| !status.nodes.iter().any(has_shards)).await;
+            waited.with_context(|| format!("{text}, but the wait failed"))?;
             text = format!("node {id} holds nothing that is needed, and may be turned off");
         }
         format.print(&json!({ "id": id, "finished": self.wait }), text)
@@ -234,29 +201,20 @@ impl Leaving {
 async fn scrub(cluster: &Cluster, waits: bool, format: Format) -> Result<()> {
     cluster.start_scrub().await?;
     if !waits {
-        return format.print(
-            &json!({ "finished": false }),
-            "the gateways have begun a scrub",
-        );
+        let text = "the gateways have begun a scrub";
+        return format.print(&json!({ "finished": false }), text);
     }
     let is_busy = |node: &NodeStatus| {
         node.is_scrubbing && matches!(node.state, NodeState::Online | NodeState::Draining)
     };
-    let status = wait(cluster, |status| {
-        status.repairs == 0 && !status.nodes.iter().any(is_busy)
-    })
-    .await?;
-    if let Some(node) = status
-        .nodes
-        .iter()
-        .find(|node| node.is_scrubbing && node.state == NodeState::Away)
-    {
+    let is_done = |status: &ClusterStatus| status.repairs == 0 && !status.nodes.iter().any(is_busy);
+    let status = wait(cluster, is_done).await?;
+    let is_left_out = |node: &&NodeStatus| node.is_scrubbing && node.state == NodeState::Away;
+    if let Some(node) = status.nodes.iter().find(is_left_out) {
         bail!("node {} is away, and was not scrubbed", node.id);
     }
-    format.print(
-        &json!({ "finished": true }),
-        "the nodes have every shard that the catalog names",
-    )
+    let text = "the nodes have every shard that the catalog names";
+    format.print(&json!({ "finished": true }), text)
 }
 
 /// Waits for the gateways' work, unless something else has to happen first.
@@ -275,22 +233,14 @@ async fn wait(
             "chunks that lack too many shards: {}; `chunkserver ls --lost` names them",
             status.lost_chunks
         );
-        let is_obstacle = |advice: &&Advice| {
-            ["hosts", "repairs"].contains(&&*advice.subject) && status.repairs > 0
-        };
-        if let Some(Advice {
-            subject,
-            problem,
-            action,
-            ..
-        }) = status.advice.iter().find(is_obstacle)
-        {
-            bail!("{subject}: {problem}; {action}");
+        let repairs = status.repairs;
+        let is_obstacle =
+            |advice: &&Advice| ["hosts", "repairs"].contains(&&*advice.subject) && repairs > 0;
+        if let Some(obstacle) = status.advice.iter().find(is_obstacle) {
+            bail!(one_line(obstacle));
         }
-        spinner.set_prefix(format!(
-            "waiting for the gateways; blobs to repair: {}",
-            status.repairs
-        ));
+        let label = format!("waiting for the gateways; blobs to repair: {repairs}");
+        spinner.set_prefix(label);
         tokio::time::sleep(POLL_INTERVAL).await;
     }
 }
@@ -313,46 +263,30 @@ fn find(status: &ClusterStatus, name: &str) -> Result<NodeId> {
 }
 
 fn describe(status: &ClusterStatus) -> String {
-    let ClusterStatus {
-        cluster_id,
-        data_shards,
-        parity_shards,
-        failures_tolerated,
-        chunks,
-        live_bytes,
-        capacity_bytes,
-        repairs,
-        ..
-    } = *status;
     let row = |node: &NodeStatus| {
-        let free = node.writable_bytes.map_or("-".into(), size);
         vec![
             node.id.to_string(),
             word(node.state),
             node.url.clone(),
             node.domain.clone(),
             size(node.capacity_bytes),
-            free,
+            node.writable_bytes.map_or("-".into(), size),
         ]
     };
-    [
-        format!("cluster   {cluster_id}, {data_shards}+{parity_shards}"),
-        format!(
-            "health    {}; host failures tolerated: {failures_tolerated}",
-            word(status.health)
-        ),
-        format!(
-            "chunks    {chunks}, holding {} of {} ({})",
-            size(live_bytes),
-            size(capacity_bytes),
-            percent(live_bytes, capacity_bytes)
-        ),
-        format!("repairs   {repairs} blobs\n"),
-        advice(&status.advice)
-            + &output::table(
-                &[">id", "state", "url", "domain", ">capacity", ">free"],
-                status.nodes.iter().map(row),
-            ),
-    ]
-    .join("\n")
+    let titles = [">id", "state", "url", "domain", ">capacity", ">free"];
+    let nodes = output::table(&titles, status.nodes.iter().map(row));
+    let stripe = format!("{}+{}", status.data_shards, status.parity_shards);
+    let health = word(status.health);
+    let tolerated = status.failures_tolerated;
+    let live = size(status.live_bytes);
+    let capacity = size(status.capacity_bytes);
+    let share = percent(status.live_bytes, status.capacity_bytes);
+    let advice = advice(&status.advice);
+    format!(
+        "cluster   {}, {stripe}\n\
+         health    {health}; host failures tolerated: {tolerated}\n\
+         chunks    {}, holding {live} of {capacity} ({share})\n\
+         repairs   {} blobs\n\n{advice}{nodes}",
+        status.cluster_id, status.chunks, status.repairs
+    )
 }

@@ -1,12 +1,14 @@
 //! `drive`: change the drives of a running server.
 
-use std::path::{Path, PathBuf};
+use std::fs::canonicalize;
+use std::path::{Path, PathBuf, absolute};
 
 use anyhow::{Context, Result, bail, ensure};
 use chunkserver::{DriveChange, DriveId, DriveState, DriveStatus, OnLoss, Status};
 use serde_json::json;
 
 use super::admin::follow;
+use super::status::one_line;
 use crate::cli::connection::Connection;
 use crate::cli::output::{self, Format, printable};
 use crate::cli::units::size;
@@ -191,21 +193,15 @@ fn find(status: &Status, name: &str) -> Result<DriveId> {
     if let Some(drive) = status.drives.iter().find(|drive| Some(drive.id) == id) {
         return Ok(drive.id);
     }
-    let resolve = |path: &str| {
-        std::fs::canonicalize(path)
-            .or_else(|_| std::path::absolute(path))
-            .ok()
-    };
+    let resolve = |path: &str| canonicalize(path).or_else(|_| absolute(path)).ok();
     let path = resolve(name);
     let is_named = |drive: &&DriveStatus| {
         !name.is_empty()
             && (drive.serial.eq_ignore_ascii_case(name)
                 || (path.is_some() && resolve(&drive.path) == path))
     };
-    match (
-        &status.drives.iter().filter(is_named).collect::<Vec<_>>()[..],
-        id,
-    ) {
+    let named: Vec<_> = status.drives.iter().filter(is_named).collect();
+    match (&named[..], id) {
         ([drive], _) => Ok(drive.id),
         // The server says that it has no such drive.
         ([], Some(id)) => Ok(id),
@@ -240,22 +236,11 @@ fn warn_about_new_drive(status: &Status, id: DriveId) {
         subject.starts_with(&format!("drive {id} "))
             || (subject == "failure domains" && drive.domain.is_empty())
     };
-    for advice in status
-        .advice
-        .iter()
-        .filter(|advice| is_about_it(&advice.subject))
-    {
-        output::note(printable(&format!(
-            "warning: {}: {}; {}",
-            advice.subject, advice.problem, advice.action
-        )));
+    for advice in status.advice.iter().filter(|a| is_about_it(&a.subject)) {
+        output::note(printable(&format!("warning: {}", one_line(advice))));
     }
-    let used = status
-        .drives
-        .iter()
-        .map(|drive| drive.zone_bytes)
-        .min()
-        .unwrap_or(0);
+    let zone_sizes = status.drives.iter().map(|drive| drive.zone_bytes);
+    let used = zone_sizes.min().unwrap_or(0);
     if used < drive.zone_bytes / 100 * 95 {
         let zones = u64::from(drive.zones);
         output::note(format_args!(
@@ -270,12 +255,8 @@ fn warn_about_new_drive(status: &Status, id: DriveId) {
 
 /// The server has a working directory of its own.
 fn for_server(path: &Path) -> Result<String> {
-    let path = std::path::absolute(path)?;
+    let path = absolute(path)?;
     let text = path.to_str().map(String::from);
-    text.with_context(|| {
-        format!(
-            "{} is not UTF-8; link it under another name",
-            path.display()
-        )
-    })
+    let shown = path.display();
+    text.with_context(|| format!("{shown} is not UTF-8; link it under another name"))
 }

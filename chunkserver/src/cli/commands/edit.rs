@@ -9,6 +9,7 @@ use super::conditions::{Conditions, explain_doubt};
 use super::input::Input;
 use super::put::parse_attribute;
 use super::record::Record;
+use crate::cli::builder::Builder;
 use crate::cli::connection::Connection;
 use crate::cli::output::Format;
 use crate::cli::units::parse_size;
@@ -82,9 +83,7 @@ pub(super) async fn rename(args: MoveArgs) -> Result<()> {
         Some(path) => Some(matching_version(&args.source, path, &args.edit.connection).await?),
         None => args.if_source_version,
     };
-    let source = version
-        .into_iter()
-        .fold(Source::new(args.source), Source::if_version);
+    let source = Source::new(args.source).with(version, Source::if_version);
     let call = async |client: Client, condition| client.rename(source, &args.key, condition).await;
     args.edit.run("rename", &args.key, call).await
 }
@@ -139,15 +138,9 @@ pub(super) struct AttributeArgs {
     edit: EditArgs,
 }
 
-pub(super) async fn attributes(
-    AttributeArgs {
-        key,
-        set,
-        unset,
-        edit,
-    }: AttributeArgs,
-) -> Result<()> {
-    if set.is_empty() && unset.is_empty() {
+pub(super) async fn attributes(args: AttributeArgs) -> Result<()> {
+    let AttributeArgs { key, edit, .. } = args;
+    if args.set.is_empty() && args.unset.is_empty() {
         // An empty get checks the version, and needs no more than the read role.
         let options = match edit.conditions.get() {
             Condition::IfVersion(version) => GetOptions::new().if_version(version),
@@ -158,11 +151,10 @@ pub(super) async fn attributes(
         let record = Record::from(download.chunk());
         return edit.format.print(&record, &record);
     }
-    let compose = unset
-        .into_iter()
-        .fold(Compose::new().source(&key), Compose::unset_attribute);
-    let compose = set.into_iter().fold(compose, |compose, (name, value)| {
-        compose.attribute(name, value)
-    });
+    let mut compose = Compose::new().source(&key);
+    compose = args.unset.iter().fold(compose, Compose::unset_attribute);
+    for (name, value) in args.set {
+        compose = compose.attribute(name, value);
+    }
     edit.compose("change", &key, compose).await
 }

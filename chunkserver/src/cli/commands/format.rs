@@ -9,6 +9,7 @@ use chunkserver::limits::{DRIVES_MAX, SHARDS_MAX};
 use chunkserver::{FormatOptions, Store};
 use serde_json::json;
 
+use crate::cli::builder::Builder;
 use crate::cli::output::{Format, printable};
 use crate::cli::progress;
 use crate::cli::units::parse_size;
@@ -122,13 +123,9 @@ impl Args {
     }
 
     fn emulation(&self) -> Option<Emulation> {
-        let mut emulation = Emulation::new();
-        if let Some(zones) = self.zones {
-            emulation = emulation.zones(zones);
-        }
-        if let Some(bytes) = self.zone_size {
-            emulation = emulation.zone_bytes(bytes);
-        }
+        let emulation = Emulation::new()
+            .with(self.zones, Emulation::zones)
+            .with(self.zone_size, Emulation::zone_bytes);
         self.emulate.then_some(emulation)
     }
 }

@@ -11,6 +11,7 @@ use chunkserver::{GetOptions, Version};
 use futures::TryStreamExt;
 use tempfile::NamedTempFile;
 
+use crate::cli::builder::Builder;
 use crate::cli::connection::Connection;
 use crate::cli::units::parse_size;
 use crate::cli::{output, process, progress};
@@ -56,13 +57,10 @@ pub(super) async fn run(args: Args) -> Result<()> {
 }
 
 async fn copy(args: &Args, mut file: &File) -> Result<()> {
-    let mut options = GetOptions::new().offset(args.offset);
-    if let Some(length) = args.length {
-        options = options.length(length);
-    }
-    if let Some(version) = args.if_version {
-        options = options.if_version(version);
-    }
+    let options = GetOptions::new()
+        .offset(args.offset)
+        .with(args.length, GetOptions::length)
+        .with(args.if_version, GetOptions::if_version);
     let client = args.connection.connect().await?;
     let mut download = client.get_stream(&args.key, options).await?;
     let rest = download.chunk().length.saturating_sub(args.offset);
@@ -92,7 +90,7 @@ fn replace_durably(draft: NamedTempFile, path: &Path) -> io::Result<()> {
 }
 
 /// Makes a hidden file that is removed again unless it is given its final name.
-pub(super) fn draft_in(directory: &Path) -> io::Result<NamedTempFile> {
+fn draft_in(directory: &Path) -> io::Result<NamedTempFile> {
     tempfile::Builder::new()
         .prefix(".chunkserver-")
         .permissions(Permissions::from_mode(0o666))

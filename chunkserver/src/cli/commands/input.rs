@@ -71,11 +71,8 @@ impl Input {
 
     /// The next bytes, or `None` at the end.
     pub async fn next(&mut self) -> Result<Option<Bytes>> {
-        let piece = self
-            .pieces
-            .recv()
-            .await
-            .context("the reading thread died")?;
+        let received = self.pieces.recv().await;
+        let piece = received.context("the reading thread died")?;
         let piece = piece.with_context(|| cannot_read(&self.path))?;
         Ok((!piece.is_empty()).then_some(piece))
     }

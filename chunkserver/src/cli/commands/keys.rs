@@ -51,8 +51,8 @@ pub(super) async fn list(args: ListArgs) -> Result<()> {
     let is_for_s3 = args.lost && prefix.starts_with("s3:");
     let mut options = ListOptions::new()
         .prefix(if is_for_s3 { "" } else { prefix })
-        .lost_only(args.lost);
-    options = options.delimiter(args.delimiter.clone().unwrap_or_default());
+        .lost_only(args.lost)
+        .delimiter(args.delimiter.clone().unwrap_or_default());
     let mut first = true;
     loop {
         let page = client.list(options.clone()).await?;

@@ -17,13 +17,8 @@ const PROGRESS_TARGET: &str = "chunkserver::progress";
 pub(super) struct Logs(reload::Handle<Targets, Registry>);
 
 impl Logs {
-    /// Call it once in a process.
-    pub(super) fn start(level: LogLevel, format: LogFormat) -> Self {
-        Self::start_watching(level, format, || {})
-    }
-
-    /// Like [`Self::start`], and calls `on_progress` at each progress event, whatever the level.
-    pub(super) fn start_watching(level: LogLevel, format: LogFormat, on_progress: fn()) -> Self {
+    /// Calls `on_progress` at each progress event, whatever the level. Start it once in a process.
+    pub(super) fn start(level: LogLevel, format: LogFormat, on_progress: fn()) -> Self {
         let progress = Targets::new().with_target(PROGRESS_TARGET, Level::DEBUG);
         let (filter, handle) = reload::Layer::new(filter(level));
         // Reporting a failed write to stderr on stderr would panic.

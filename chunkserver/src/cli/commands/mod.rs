@@ -59,7 +59,7 @@ enum Command {
     #[command(name = "s3-key")]
     S3Key(s3_key::Args),
     /// Store a file or stdin as a chunk
-    Put(put::PutArgs),
+    Put(put::WriteArgs),
     /// Add a file or stdin to the end of a chunk
     Append(put::AppendArgs),
     /// Overwrite part of a chunk with a file or stdin
@@ -114,7 +114,7 @@ fn run(command: Command) -> Result<ExitCode> {
         command,
         Command::Format(_) | Command::Check(_) | Command::Salvage(_) | Command::Recover(_)
     ) {
-        logs::Logs::start(LogLevel::Warn, LogFormat::Text);
+        logs::Logs::start(LogLevel::Warn, LogFormat::Text, || {});
     }
     match command {
         Command::Demo(args) => block_on(demo::run(args))?,

@@ -8,16 +8,11 @@ use chunkserver::{ChunkUpload, Chunks, Lifetime, PutOptions};
 use super::conditions::{Conditions, explain_doubt};
 use super::input::Input;
 use super::record::Record;
+use crate::cli::builder::Builder;
 use crate::cli::connection::Connection;
 use crate::cli::output::Format;
 use crate::cli::progress;
 use crate::cli::units::parse_size;
-
-#[derive(clap::Args)]
-pub(super) struct PutArgs {
-    #[command(flatten)]
-    write: WriteArgs,
-}
 
 #[derive(clap::Args)]
 pub(super) struct AppendArgs {
@@ -38,7 +33,7 @@ pub(super) struct OverwriteArgs {
 }
 
 #[derive(clap::Args)]
-struct WriteArgs {
+pub(super) struct WriteArgs {
     /// The chunk's name; write -- before one that starts with a dash
     key: String,
     /// The file to read, or - for stdin
@@ -84,8 +79,8 @@ enum Verb {
     Write(u64),
 }
 
-pub(super) async fn put(args: PutArgs) -> Result<()> {
-    args.write.run(Verb::Put).await
+pub(super) async fn put(args: WriteArgs) -> Result<()> {
+    args.run(Verb::Put).await
 }
 
 pub(super) async fn append(args: AppendArgs) -> Result<()> {
@@ -113,11 +108,8 @@ impl WriteArgs {
     }
 
     async fn run(&self, verb: Verb) -> Result<()> {
-        let mut options = self.options();
         let input = Input::open(&self.file)?;
-        if let Some(length) = input.length {
-            options = options.length_hint(length);
-        }
+        let options = self.options().with(input.length, PutOptions::length_hint);
         let client_options = self.connection.options().stripes(self.stripes);
         let client = self.connection.connect_with(client_options).await?;
         let (chunks, key): (&dyn Chunks, _) = (&client, &self.key);

@@ -5,6 +5,7 @@ use chunkserver::{Chunks, DeleteOptions, ErrorKind, Version};
 use futures::{StreamExt, stream};
 use serde_json::json;
 
+use crate::cli::builder::Builder;
 use crate::cli::connection::Connection;
 use crate::cli::output::{self, Format};
 use crate::cli::progress;
@@ -63,19 +64,15 @@ async fn remove_prefix(args: Args) -> Result<()> {
         }
     }
     drop(bar);
-    args.format.print(
-        &json!({ "deleted_chunks": deleted }),
-        format!("deleted chunks  {deleted}"),
-    )
+    let result = json!({ "deleted_chunks": deleted });
+    let text = format!("deleted chunks  {deleted}");
+    args.format.print(&result, text)
 }
 
 /// Goes on past a key that is refused, and stops at an error that would meet every key.
 async fn remove_keys(args: Args) -> Result<()> {
     let client = &args.connection.connect().await?;
-    let options = &match args.if_version {
-        Some(version) => DeleteOptions::new().if_version(version),
-        None => DeleteOptions::new(),
-    };
+    let options = &DeleteOptions::new().with(args.if_version, DeleteOptions::if_version);
     let mut results = stream::iter(&args.keys)
         .map(|key| async move { (key, client.delete(key, options.clone()).await) })
         .buffered(DELETES_AT_ONCE_MAX);
@@ -97,9 +94,8 @@ async fn remove_keys(args: Args) -> Result<()> {
             },
         }
     }
-    let printed = args
-        .format
-        .print_json(&json!({ "deleted": deleted, "refused": refused }));
+    let result = json!({ "deleted": deleted, "refused": refused });
+    let printed = args.format.print_json(&result);
     ensure!(refused.is_empty(), super::Reported);
     printed
 }

@@ -19,6 +19,8 @@ use crate::cli::output;
 use crate::cli::process::{self, Stop};
 use crate::cli::usage::Usage;
 
+const VERSION: &str = env!("CARGO_PKG_VERSION");
+
 /// How long systemd is asked to wait after each sign of progress. Some steps move no bytes, such
 /// as building a large index from what has been read.
 const TIMEOUT_EXTENSION_MICROS: u32 = 300_000_000;
@@ -48,7 +50,7 @@ pub(super) async fn run(args: Args, daemon: Daemon) -> Result<()> {
     let config = args.settings()?;
     daemon.check(&config)?;
     let format = config.log_format.unwrap_or_default();
-    let logs = Logs::start_watching(config.log_level.unwrap_or_default(), format, extend_timeout);
+    let logs = Logs::start(config.log_level.unwrap_or_default(), format, extend_timeout);
     // A restart recovers from a broken invariant. Serving on with one task dead may not.
     std::panic::set_hook(Box::new(|panic| {
         error!(backtrace = %std::backtrace::Backtrace::capture(), "{panic}");
@@ -107,17 +109,13 @@ async fn serve(args: &Args, daemon: Daemon, config: &Config, logs: &Logs) -> Res
 }
 
 async fn open_pool(paths: Paths, config: &Config) -> Result<Backend> {
-    info!(version = env!("CARGO_PKG_VERSION"), "opening the pool");
-    Ok(Backend::Pool(
-        Store::open(paths, config.store_options()).await?,
-    ))
+    info!(version = VERSION, "opening the pool");
+    let store = Store::open(paths, config.store_options()).await?;
+    Ok(Backend::Pool(store))
 }
 
 async fn connect(options: ClusterOptions) -> Result<Backend> {
-    info!(
-        version = env!("CARGO_PKG_VERSION"),
-        "connecting to the catalog"
-    );
+    info!(version = VERSION, "connecting to the catalog");
     Ok(Backend::Cluster(Cluster::connect(options).await?))
 }
 
@@ -140,11 +138,8 @@ async fn announce(server: &Server, backend: &Backend, config: &Config) -> Result
         "serving"
     );
     let mut text = format!("listening on {}", server.url());
-    text.extend(
-        server
-            .metrics_url()
-            .map(|url| format!("\nmetrics on {url}")),
-    );
+    let metrics_url = server.metrics_url();
+    text.extend(metrics_url.map(|url| format!("\nmetrics on {url}")));
     text.extend(server.s3_url().map(|url| format!("\ns3 on {url}")));
     if let Err(error) = output::line(text) {
         warn!("cannot print the address: {error:#}");
@@ -163,10 +158,8 @@ fn reload(args: &Args, running: &Config, reloader: &Reloader, logs: &Logs) {
             let mut keys = config.differences(running);
             keys.retain(|&key| key != "log_level");
             if !keys.is_empty() {
-                warn!(
-                    keys = keys.join(", "),
-                    "changed settings wait for a restart"
-                );
+                let keys = keys.join(", ");
+                warn!(keys, "changed settings wait for a restart");
             }
         }
         Err(error) => error!(cause = output::describe(&error), "the next start will fail"),

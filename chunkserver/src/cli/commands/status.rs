@@ -22,12 +22,8 @@ pub(super) struct Args {
     #[arg(long)]
     watch: bool,
     /// The time between reports
-    #[arg(
-        long,
-        requires = "watch",
-        value_name = "DURATION",
-        default_value = "1s"
-    )]
+    #[arg(long, requires = "watch", value_name = "DURATION")]
+    #[arg(default_value = "1s")]
     interval: Period,
     /// Stop after this many reports
     #[arg(long, requires = "watch", value_name = "N")]
@@ -69,17 +65,17 @@ async fn first_lost(client: &Client, status: &Status) -> Result<String> {
     if status.lost_chunks == 0 {
         return Ok(String::new());
     }
-    let page = client
-        .list(ListOptions::new().lost_only(true).limit(NAMES_MAX))
-        .await?;
-    let names = page
-        .chunks
-        .iter()
-        .map(|chunk| output::printable(&s3::describe(&chunk.key)));
-    let lines = names
-        .chain(page.truncated.then(|| "and more".into()))
-        .map(|name| format!("lost      {name}\n"));
-    Ok(lines.collect::<String>() + "\n")
+    let options = ListOptions::new().lost_only(true).limit(NAMES_MAX);
+    let page = client.list(options).await?;
+    let mut text = String::new();
+    for chunk in &page.chunks {
+        let name = output::printable(&s3::describe(&chunk.key));
+        text += &format!("lost      {name}\n");
+    }
+    if page.truncated {
+        text += "lost      and more\n";
+    }
+    Ok(text + "\n")
 }
 
 async fn watch(client: &Client, args: &Args) -> Result<()> {
@@ -156,7 +152,7 @@ fn job_progress(job: Progress, advice: Option<&Advice>) -> String {
     let done = percent(job.done_bytes, job.total_bytes);
     let left = match (job.remaining_seconds, advice) {
         (Some(seconds), _) => format!("{} left", duration(seconds)),
-        (None, Some(advice)) => output::printable(&advice.problem).to_string(),
+        (None, Some(advice)) => output::printable(&advice.problem),
         (None, None) => "time left not known yet".into(),
     };
     format!("{done} of {}, {left}", size(job.total_bytes))
@@ -172,14 +168,16 @@ pub(super) fn advice(all: &[Advice]) -> String {
     lines.collect()
 }
 
+/// A problem and what to do about it, for a warning or an error.
+pub(super) fn one_line(advice: &Advice) -> String {
+    format!("{}: {}; {}", advice.subject, advice.problem, advice.action)
+}
+
 fn last_scrub(status: &Status) -> String {
-    match status.last_scrub {
-        Some(time) => format!(
-            "{} ago",
-            duration(time.elapsed().unwrap_or_default().as_secs_f64())
-        ),
-        None => "no whole pass reported".into(),
-    }
+    let Some(time) = status.last_scrub else {
+        return "no whole pass reported".into();
+    };
+    duration(time.elapsed().unwrap_or_default().as_secs_f64()) + " ago"
 }
 
 fn summary(status: &Status) -> String {
@@ -301,6 +299,7 @@ fn drive_load(before: &DriveStatus, now: &DriveStatus, seconds: f64) -> Vec<Stri
     let reads = now.read_ops.saturating_sub(before.read_ops) as f64;
     let read = now.read_bytes.saturating_sub(before.read_bytes) as f64;
     let busy = (now.busy_seconds - before.busy_seconds).min(seconds);
+    let ms_each = |seconds: f64| per(1e3 * seconds, reads + writes);
     vec![
         now.id.to_string(),
         or_dash(&now.serial),
@@ -312,14 +311,8 @@ fn drive_load(before: &DriveStatus, now: &DriveStatus, seconds: f64) -> Vec<Stri
         per(read / 1e6, seconds),
         per(read / 1024.0, reads),
         per(100.0 * busy, seconds),
-        per(
-            1e3 * (now.queue_seconds - before.queue_seconds),
-            reads + writes,
-        ),
-        per(
-            1e3 * (now.device_seconds - before.device_seconds),
-            reads + writes,
-        ),
+        ms_each(now.queue_seconds - before.queue_seconds),
+        ms_each(now.device_seconds - before.device_seconds),
         now.errors.saturating_sub(before.errors).to_string(),
     ]
 }

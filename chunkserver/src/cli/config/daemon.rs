@@ -1,6 +1,6 @@
 //! Which settings each of the two daemons takes.
 
-use anyhow::{Result, bail};
+use anyhow::{Result, ensure};
 use clap::{Arg, Args, Command};
 
 use super::Config;
@@ -34,20 +34,16 @@ impl Daemon {
 
     pub(crate) fn check(self, config: &Config) -> Result<()> {
         let given = config.differences(&Config::default());
-        let all = Config::augment_args(Command::new(""));
-        if let Some(setting) = all
-            .get_arguments()
-            .find(|setting| !self.takes(setting) && given.contains(&setting.get_id().as_str()))
-        {
-            let other = if self == Self::Node {
-                "gateway"
-            } else {
-                "serve"
-            };
-            bail!(Usage(format!(
-                "{} is a setting of `chunkserver {other}`",
-                setting.get_id()
-            )));
+        let other = match self {
+            Self::Node => "gateway",
+            Self::Gateway => "serve",
+        };
+        for setting in Config::augment_args(Command::new("")).get_arguments() {
+            let key = setting.get_id().as_str();
+            ensure!(
+                self.takes(setting) || !given.contains(&key),
+                Usage(format!("{key} is a setting of `chunkserver {other}`"))
+            );
         }
         Ok(())
     }

@@ -12,6 +12,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use chunkserver::device::Engine;
+use chunkserver::{Fill, Spread, StoreOptions};
 use clap::ValueEnum;
 pub(crate) use daemon::Daemon;
 use serde::Deserialize;
@@ -238,6 +239,15 @@ settings! {
 pub(crate) enum AllocatorName {
     Fill,
     Spread,
+}
+
+impl AllocatorName {
+    pub(crate) fn set_in(self, options: StoreOptions) -> StoreOptions {
+        match self {
+            Self::Fill => options.allocator(Fill::default()),
+            Self::Spread => options.allocator(Spread::default()),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]

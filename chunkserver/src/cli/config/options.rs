@@ -3,26 +3,11 @@
 use anyhow::{Result, bail, ensure};
 use chunkserver::device::{DriveSource, Paths};
 use chunkserver::server::{Role, S3Options, ServerOptions};
-use chunkserver::{ClientOptions, ClusterOptions, Fill, Spread, StoreOptions};
+use chunkserver::{ClientOptions, ClusterOptions, StoreOptions};
 
-use super::{AllocatorName, Config, RoleName};
+use super::{Config, RoleName};
+use crate::cli::builder::Builder;
 use crate::cli::usage::Usage;
-
-/// Calls a builder's method only for a setting that is present.
-trait Builder: Sized {
-    fn with<T>(self, value: Option<T>, method: impl FnOnce(Self, T) -> Self) -> Self {
-        match value {
-            Some(value) => method(self, value),
-            None => self,
-        }
-    }
-}
-
-impl Builder for StoreOptions {}
-impl Builder for ServerOptions {}
-impl Builder for S3Options {}
-impl Builder for ClientOptions {}
-impl Builder for ClusterOptions {}
 
 impl Config {
     pub(crate) fn paths(&self) -> Result<Paths> {
@@ -31,20 +16,14 @@ impl Config {
             Usage("no drives are given; name them, or set `drives` in a --config file".into())
         );
         let paths = Paths::new(&self.drives).engine(self.engine.unwrap_or_default());
-        ensure!(
-            !paths.names().is_empty(),
-            "no drive matches {}",
-            self.drives.join(" ")
-        );
+        let patterns = self.drives.join(" ");
+        ensure!(!paths.names().is_empty(), "no drive matches {patterns}");
         Ok(paths)
     }
 
     pub(crate) fn store_options(&self) -> StoreOptions {
         StoreOptions::new()
-            .with(self.allocator, |o, name| match name {
-                AllocatorName::Fill => o.allocator(Fill::default()),
-                AllocatorName::Spread => o.allocator(Spread::default()),
-            })
+            .with(self.allocator, |o, v| v.set_in(o))
             .with(self.memory_budget, |o, v| o.memory_budget(v.0))
             .with(self.index_limit, |o, v| o.index_limit(v.0))
             .with(self.commit_interval, |o, v| o.commit_interval(v.0))
@@ -66,13 +45,11 @@ impl Config {
             self.node_tls_cert.is_some() == self.node_tls_key.is_some(),
             "only one of node_tls_cert and node_tls_key is set; set both, or neither"
         );
+        let identity = self.node_tls_cert.as_ref().zip(self.node_tls_key.as_ref());
         Ok(ClientOptions::new()
             .with(self.node_token_file.as_ref(), ClientOptions::token_file)
             .with(self.node_tls_ca.as_ref(), ClientOptions::ca_file)
-            .with(
-                self.node_tls_cert.as_ref().zip(self.node_tls_key.as_ref()),
-                |o, (cert, key)| o.identity_files(cert, key),
-            ))
+            .with(identity, |o, (cert, key)| o.identity_files(cert, key)))
     }
 
     pub(crate) fn cluster_options(&self) -> Result<ClusterOptions> {
@@ -99,11 +76,10 @@ impl Config {
             ),
             (None, _) => return Ok(None),
         };
-        Ok(Some(
-            options
-                .with(self.s3_region.as_deref(), S3Options::region)
-                .with(self.s3_domain.as_deref(), S3Options::domain),
-        ))
+        let options = options
+            .with(self.s3_region.as_deref(), S3Options::region)
+            .with(self.s3_domain.as_deref(), S3Options::domain);
+        Ok(Some(options))
     }
 
     pub(crate) fn server_options(&self) -> Result<ServerOptions> {
@@ -118,24 +94,17 @@ impl Config {
             RoleName::Write => Role::Write,
             RoleName::Admin => Role::Admin,
         });
+        let tokens = |role| move |o: ServerOptions, file| o.token_file(role, file);
         Ok(options
             .with(self.listen.as_ref(), |o, v| o.listen(&v.0))
             .with(self.metrics_listen.as_ref(), |o, v| o.metrics_listen(&v.0))
             .with(self.tls_client_ca.as_ref(), ServerOptions::client_ca)
             .with(self.s3_options()?, ServerOptions::s3)
             .with(role, ServerOptions::client_role)
-            .with(self.monitor_token_file.as_ref(), |o, v| {
-                o.token_file(Role::Monitor, v)
-            })
-            .with(self.read_token_file.as_ref(), |o, v| {
-                o.token_file(Role::Read, v)
-            })
-            .with(self.write_token_file.as_ref(), |o, v| {
-                o.token_file(Role::Write, v)
-            })
-            .with(self.admin_token_file.as_ref(), |o, v| {
-                o.token_file(Role::Admin, v)
-            })
+            .with(self.monitor_token_file.as_ref(), tokens(Role::Monitor))
+            .with(self.read_token_file.as_ref(), tokens(Role::Read))
+            .with(self.write_token_file.as_ref(), tokens(Role::Write))
+            .with(self.admin_token_file.as_ref(), tokens(Role::Admin))
             .with(self.insecure, ServerOptions::insecure)
             .with(self.connections_max, |o, v| o.connections_max(v.get()))
             .with(self.streams_max, |o, v| o.streams_max(v.get()))

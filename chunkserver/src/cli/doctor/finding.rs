@@ -1,5 +1,7 @@
 //! One result of one check.
 
+use std::fmt::Display;
+
 use serde::Serialize;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -41,39 +43,53 @@ pub struct Finding {
     pub advice: String,
 }
 
-impl Finding {
+/// One of the checks, by the name that its findings carry.
+#[derive(Clone, Copy)]
+pub struct Check(pub &'static str);
+
+impl Check {
     /// A finding whose `advice` applies only if `severity` is above `Ok`.
-    pub fn new(
-        check: &'static str,
+    pub fn finding(
+        self,
         severity: Severity,
-        subject: impl Into<String>,
-        evidence: impl Into<String>,
+        subject: impl Display,
+        evidence: impl Display,
         advice: &str,
-    ) -> Self {
-        Self {
-            check,
+    ) -> Finding {
+        Finding {
+            check: self.0,
             severity,
-            subject: subject.into(),
+            subject: subject.to_string(),
             serial: None,
             domain: None,
-            evidence: evidence.into(),
+            evidence: evidence.to_string(),
             advice: if severity == Severity::Ok { "" } else { advice }.to_owned(),
         }
     }
 
+    pub fn ok(self, subject: impl Display, evidence: impl Display) -> Finding {
+        self.finding(Severity::Ok, subject, evidence, "")
+    }
+
+    pub fn warn(self, subject: impl Display, evidence: impl Display, advice: &str) -> Finding {
+        self.finding(Severity::Warn, subject, evidence, advice)
+    }
+
+    /// Puts an `ok` finding in the place of none.
+    pub fn or_ok(self, mut findings: Vec<Finding>, subject: &str, evidence: &str) -> Vec<Finding> {
+        if findings.is_empty() {
+            findings.push(self.ok(subject, evidence));
+        }
+        findings
+    }
+}
+
+impl Finding {
     /// The subject, as a person who has to find it in a shelf needs it.
     pub fn full_subject(&self) -> String {
         let [serial, domain] =
             [&self.serial, &self.domain].map(|fact| fact.as_deref().unwrap_or_default());
         with_facts(&self.subject, &[("serial", serial), ("domain", domain)])
-    }
-
-    pub fn ok(
-        check: &'static str,
-        subject: impl Into<String>,
-        evidence: impl Into<String>,
-    ) -> Self {
-        Self::new(check, Severity::Ok, subject, evidence, "")
     }
 }
 

@@ -25,10 +25,8 @@ pub fn text(findings: &[Finding]) -> String {
     let row = |f: &&Finding| vec![f.check.to_owned(), f.full_subject(), f.evidence.clone()];
     lines.push(table(&["OK", "SUBJECT", "EVIDENCE"], fine.iter().map(row)));
     let failures = (problems.iter().filter(|f| f.severity == Severity::Fail)).count();
-    lines.push(format!(
-        "\n{failures} fail, {} warn, {} ok",
-        problems.len() - failures,
-        fine.len()
-    ));
+    let warnings = problems.len() - failures;
+    let passes = fine.len();
+    lines.push(format!("\n{failures} fail, {warnings} warn, {passes} ok"));
     lines.join("\n")
 }

@@ -11,6 +11,7 @@ use tokio::time::timeout;
 
 use crate::cli::config::Config;
 use crate::cli::connection::Connection;
+use crate::cli::output;
 
 const PATIENCE: Duration = Duration::from_secs(5);
 
@@ -81,10 +82,8 @@ impl ServerArgs {
         let reply = if live || self.named {
             let reply = first_status(&connection).await;
             reply.map_err(|error| {
-                format!(
-                    "no status, so only the host was examined: {}",
-                    crate::cli::output::describe(&error)
-                )
+                let cause = output::describe(&error);
+                format!("no status, so only the host was examined: {cause}")
             })
         } else {
             Err("not asked, as the sysroot is a snapshot; --server adds a server's view".into())

@@ -85,6 +85,11 @@ impl Survey {
         self.server.status.as_ref().ok()
     }
 
+    /// The server's drives, or none if there is no status.
+    pub fn served_drives(&self) -> &[DriveStatus] {
+        self.status().map_or(&[], |status| &status.drives)
+    }
+
     /// The status of a server on this host.
     pub fn local_status(&self) -> Option<&Status> {
         self.status().filter(|_| !self.server_is_remote)
@@ -114,6 +119,12 @@ impl Survey {
         candidates.find(|path| self.root.exists(path))
     }
 
+    /// The disks of this host that hold one of the server's drives.
+    pub fn disks_of(&self, drive: &DriveStatus) -> Disks {
+        let path = self.path_of(drive);
+        path.map_or_else(Disks::new, |path| self.stack().disks_of(&path))
+    }
+
     /// The server's drive that `subject` names: by its path, or as the disk that holds it and no
     /// other.
     pub fn drive_named(&self, subject: &str) -> Option<&DriveStatus> {
@@ -126,12 +137,12 @@ impl Survey {
                 || path.as_deref() == Some(Path::new(subject))
                 || disks.any(|disk| subject.strip_prefix("/dev/") == Some(disk))
         };
-        let mut named = self.status()?.drives.iter().filter(is_named);
+        let mut named = self.served_drives().iter().filter(is_named);
         named.next().filter(|_| named.next().is_none())
     }
 
     fn choose_drives(&mut self, mut paths: Vec<PathBuf>) {
-        let served = self.status().map_or(&[][..], |status| &status.drives);
+        let served = self.served_drives();
         let served: Vec<_> = served.iter().filter_map(|d| self.path_of(d)).collect();
         if paths.is_empty() {
             paths = served;

@@ -47,10 +47,10 @@ fn try_open(path: &Path, access: Access) -> Result<Locked, DeviceError> {
         Err(DeviceError::InUse(cause)) if is_block_device => {
             // Whoever holds this path may know the drive by another.
             let other = Node::new(metadata.rdev()).other_paths()?.into_iter().next();
-            return Err(other.map_or_else(
-                || DeviceError::InUse(cause.clone()),
-                |(other, _)| in_use_as(&other, &cause),
-            ));
+            return Err(match other {
+                Some((other, _)) => in_use_as(&other, &cause),
+                None => DeviceError::InUse(cause),
+            });
         }
         opened => opened?,
     };
@@ -64,10 +64,8 @@ fn try_open(path: &Path, access: Access) -> Result<Locked, DeviceError> {
 }
 
 fn in_use_as(other_path: &Path, cause: &str) -> DeviceError {
-    DeviceError::InUse(format!(
-        "it is the same drive as {}, and {cause}",
-        other_path.display()
-    ))
+    let other = other_path.display();
+    DeviceError::InUse(format!("it is the same drive as {other}, and {cause}"))
 }
 
 /// Refuses what can be no drive before opening it: opening a pipe would hang.

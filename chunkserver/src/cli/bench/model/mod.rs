@@ -11,9 +11,6 @@ use anyhow::Result;
 /// Whatever `run` spawned is gone when this returns, as after a crash.
 fn in_virtual_time<T>(run: impl Future<Output = Result<T>>) -> Result<T> {
     let mut builder = tokio::runtime::Builder::new_current_thread();
-    builder
-        .enable_time()
-        .start_paused(true)
-        .build()?
-        .block_on(run)
+    let runtime = builder.enable_time().start_paused(true).build()?;
+    runtime.block_on(run)
 }

@@ -8,10 +8,11 @@ use chunkserver::{FormatOptions, Store, StoreOptions};
 use clap::{ValueEnum, value_parser};
 use indicatif::BinaryBytes;
 
-use crate::cli::bench::load::positive_size;
+use crate::cli::bench::load::{flag_word, positive_size};
 use crate::cli::bench::payload::Payload;
-use crate::cli::bench::pool::{Allocator, FULL_ZONE_BYTES, FULL_ZONES, PoolArgs};
+use crate::cli::bench::pool::{FULL_ZONE_BYTES, FULL_ZONES, PoolArgs};
 use crate::cli::bench::row::ratio;
+use crate::cli::config::AllocatorName;
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
 enum Kind {
@@ -51,11 +52,8 @@ fn zone_size(text: &str) -> Result<u64> {
 }
 
 impl Model {
-    pub fn drive_name(&self) -> &'static str {
-        match self.drive {
-            Kind::Epmr => "epmr",
-            Kind::Hamr => "hamr",
-        }
+    pub fn drive_name(&self) -> String {
+        flag_word(self.drive)
     }
 
     pub fn zone_bytes(&self) -> u64 {
@@ -94,7 +92,7 @@ impl Model {
         Ok(rack)
     }
 
-    pub fn options(&self, allocator: Allocator, seed: u64) -> StoreOptions {
+    pub fn options(&self, allocator: AllocatorName, seed: u64) -> StoreOptions {
         self.pool.options(allocator).seed(seed)
     }
 
@@ -144,12 +142,8 @@ pub struct Meter(Vec<(SimDrive, SimCounters)>);
 
 impl Meter {
     pub fn start(rack: &SimRack) -> Self {
-        let drives = rack.drives().into_iter();
-        Self(
-            drives
-                .map(|drive| (drive.clone(), drive.counters()))
-                .collect(),
-        )
+        let start = |drive: &SimDrive| (drive.clone(), drive.counters());
+        Self(rack.drives().iter().map(start).collect())
     }
 
     pub fn count(&self, counter: fn(&SimCounters) -> u64) -> u64 {
@@ -160,19 +154,13 @@ impl Meter {
 
     /// One drive's media rate in the zones that were read, in bytes a second.
     pub fn read_rate(&self) -> f64 {
-        let nanoseconds = self.count(|c| c.read_media_time.as_nanos() as u64);
-        ratio(
-            self.count(|c| c.read_bytes) as f64,
-            nanoseconds as f64 / 1e9,
-        )
+        let seconds = self.count(|c| c.read_media_time.as_nanos() as u64) as f64 / 1e9;
+        ratio(self.count(|c| c.read_bytes) as f64, seconds)
     }
 
     /// The same for the zones that were written.
     pub fn write_rate(&self) -> f64 {
-        let nanoseconds = self.count(|c| c.write_media_time.as_nanos() as u64);
-        ratio(
-            self.count(|c| c.write_bytes) as f64,
-            nanoseconds as f64 / 1e9,
-        )
+        let seconds = self.count(|c| c.write_media_time.as_nanos() as u64) as f64 / 1e9;
+        ratio(self.count(|c| c.write_bytes) as f64, seconds)
     }
 }

@@ -17,9 +17,10 @@ use super::in_virtual_time;
 use super::rack::{Meter, Model, check_zone_rules};
 use crate::cli::bench::chunks::{Chunk, OwnChunks, Place, Writer};
 use crate::cli::bench::payload::Payload;
-use crate::cli::bench::pool::{Allocator, DATA_SHARDS, SHARDS};
+use crate::cli::bench::pool::{DATA_SHARDS, SHARDS};
 use crate::cli::bench::printing::print_figures;
 use crate::cli::bench::row::ratio;
+use crate::cli::config::AllocatorName;
 use crate::cli::output::Format;
 use crate::cli::{progress, units};
 
@@ -36,22 +37,13 @@ pub struct Args {
     #[arg(value_parser = value_parser!(u64).range(1..=10_000))]
     lost_zones: u64,
     /// Instead fill this share of the whole pool with chunks; keep --zones small
-    #[arg(
-        long,
-        value_name = "PERCENT",
-        requires = "zones",
-        conflicts_with = "lost_zones"
-    )]
+    #[arg(long, value_name = "PERCENT", requires = "zones")]
+    #[arg(conflicts_with = "lost_zones")]
     #[arg(value_parser = value_parser!(u64).range(1..100))]
     fill_percent: Option<u64>,
     /// Then age the pool, with as many random overwrites as this share of its chunks
-    #[arg(
-        long,
-        default_value_t = 0,
-        value_name = "PERCENT",
-        requires = "fill_percent"
-    )]
-    #[arg(value_parser = value_parser!(u64).range(..=10_000))]
+    #[arg(long, default_value_t = 0, value_name = "PERCENT")]
+    #[arg(requires = "fill_percent", value_parser = value_parser!(u64).range(..=10_000))]
     overwrite_percent: u64,
     /// Decides the members of segments
     #[arg(long, default_value_t = 1, value_name = "N")]
@@ -119,7 +111,7 @@ async fn measure(args: &Args) -> Result<Figures> {
         Some(percent) => fill_and_age(args, &rack, percent).await?,
         None => load(args, &rack).await?,
     };
-    let options = args.model.options(Allocator::Fill, args.seed);
+    let options = args.model.options(AllocatorName::Fill, args.seed);
     let store = Store::open(rack.clone(), options).await?;
     let (name, lost_zones, lost_bytes) = data_on_lost_drive(&store, &rack).await?;
     let replace = args.model.pool.drives == SHARDS;
@@ -159,7 +151,7 @@ async fn measure(args: &Args) -> Result<Figures> {
 
 /// Writes enough chunks to fill the zones that will be lost, and returns how many.
 async fn load(args: &Args, rack: &SimRack) -> Result<u64> {
-    let options = args.model.options(Allocator::Fill, args.seed);
+    let options = args.model.options(AllocatorName::Fill, args.seed);
     let store = Store::open(rack.clone(), options.allocator(OnLostDrive::default())).await?;
     let chunks = OwnChunks::new(store.clone(), "bench/", Payload::repeating());
     let segment_bytes = args.model.zone_bytes() * DATA_SHARDS;
@@ -181,7 +173,8 @@ async fn load(args: &Args, rack: &SimRack) -> Result<u64> {
 /// Fills a share of the pool with 24 chunks a segment, and overwrites some. Returns how many there are.
 async fn fill_and_age(args: &Args, rack: &SimRack, percent: u64) -> Result<u64> {
     let _spinner = progress::spinner("filling the pool");
-    let store = Store::open(rack.clone(), args.model.options(Allocator::Fill, args.seed)).await?;
+    let options = args.model.options(AllocatorName::Fill, args.seed);
+    let store = Store::open(rack.clone(), options).await?;
     let chunks = OwnChunks::new(store.clone(), "bench/", Payload::repeating());
     let chunk_bytes = args.model.zone_bytes() / 4;
     let jobs = args.model.pool.drives as usize;
@@ -190,12 +183,8 @@ async fn fill_and_age(args: &Args, rack: &SimRack, percent: u64) -> Result<u64> 
     let mut random = Xoshiro256PlusPlus::seed_from_u64(args.seed);
     let ids = (0..count * args.overwrite_percent / 100).map(|_| Ok(random.random_range(0..count)));
     let overwrite = |id| {
-        chunks.write(
-            Chunk { id, seed: id },
-            Place::Whole,
-            chunk_bytes,
-            Writer::FASTEST,
-        )
+        let chunk = Chunk { id, seed: id };
+        chunks.write(chunk, Place::Whole, chunk_bytes, Writer::FASTEST)
     };
     stream::iter(ids)
         .try_for_each_concurrent(jobs, overwrite)
@@ -212,11 +201,8 @@ async fn data_on_lost_drive(store: &Store, rack: &SimRack) -> Result<(String, u6
     let uses = store.zone_map(LOST).await?;
     let mut zones = rack.drive(&name).used_zones();
     zones.retain(|&(zone, _)| matches!(uses[zone as usize], ZoneUse::Data { .. } | ZoneUse::Open));
-    Ok((
-        name,
-        zones.len() as u64,
-        zones.iter().map(|zone| zone.1).sum(),
-    ))
+    let bytes = zones.iter().map(|&(_, bytes)| bytes).sum();
+    Ok((name, zones.len() as u64, bytes))
 }
 
 /// Shows that the rebuild was real: the chunks outlive two more drives.

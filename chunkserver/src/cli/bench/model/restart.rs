@@ -11,9 +11,9 @@ use super::in_virtual_time;
 use super::rack::{Meter, Model, check_zone_rules};
 use crate::cli::bench::chunks::OwnChunks;
 use crate::cli::bench::payload::Payload;
-use crate::cli::bench::pool::Allocator;
 use crate::cli::bench::printing::print_figures;
 use crate::cli::bench::row::checkpoints_written;
+use crate::cli::config::AllocatorName;
 use crate::cli::output::Format;
 use crate::cli::{progress, units};
 
@@ -80,7 +80,7 @@ pub fn run(args: Args) -> Result<()> {
 
 async fn run_up_to_a_checkpoint(args: &Args) -> Result<Crashed> {
     let rack = args.model.format(SEED).await?;
-    let store = Store::open(rack.clone(), args.model.options(Allocator::Fill, SEED)).await?;
+    let store = Store::open(rack.clone(), args.model.options(AllocatorName::Fill, SEED)).await?;
     synthesise_index(&store, args.chunks).await?;
 
     // One interval to learn its length, then others until one stops short of its checkpoint.
@@ -112,9 +112,8 @@ async fn synthesise_index(store: &Store, chunks: u64) -> Result<()> {
         // Scattered like hashes, which share no long prefixes.
         let key = format!("index/{:016x}", number.wrapping_mul(0x9e37_79b9_7f4a_7c15));
         let options = PutOptions::new().buffered(true);
-        store
-            .put(&key, payload.piece(number, 0, 16), options)
-            .await?;
+        let data = payload.piece(number, 0, 16);
+        store.put(&key, data, options).await?;
         bar.inc(1);
     }
     store.flush(None).await?;
@@ -142,7 +141,7 @@ async fn reopen(args: &Args, crashed: Crashed) -> Result<Figures> {
     let rack = crashed.rack;
     let meter = Meter::start(&rack);
     let started = Instant::now();
-    let options = args.model.options(Allocator::Fill, SEED + 1);
+    let options = args.model.options(AllocatorName::Fill, SEED + 1);
     let store = Store::open(rack.clone(), options).await?;
     let seconds = started.elapsed().as_secs_f64();
     let status = store.status().await?;

@@ -10,12 +10,13 @@ use super::in_virtual_time;
 use super::rack::{Meter, Model, check_zone_rules};
 use crate::cli::bench::chunks::OwnChunks;
 use crate::cli::bench::generator::Generator;
-use crate::cli::bench::load::{Load, Step};
+use crate::cli::bench::load::{Load, Step, flag_word};
 use crate::cli::bench::payload::Payload;
-use crate::cli::bench::pool::{Allocator, DATA_SHARDS, SHARDS};
+use crate::cli::bench::pool::{DATA_SHARDS, SHARDS};
 use crate::cli::bench::printing::Output;
 use crate::cli::bench::results::Results;
 use crate::cli::bench::row::{Cleaning, Modelled, Row, ratio};
+use crate::cli::config::AllocatorName;
 use crate::cli::usage::Usage;
 
 #[derive(Debug, clap::Args)]
@@ -25,7 +26,7 @@ pub struct Args {
     model: Model,
     /// The allocators to run, each on pools of its own
     #[arg(long, value_delimiter = ',', default_value = "fill")]
-    allocator: Vec<Allocator>,
+    allocator: Vec<AllocatorName>,
     /// First fill this share of the pool with chunks, which rows then read and overwrite too
     ///
     /// All rows run on that one pool. Its bytes really are written, so keep --zones small.
@@ -56,19 +57,19 @@ pub fn run(args: Args) -> Result<()> {
         Usage("too few drives would be left for writes; use --rw read or more --drives".into())
     );
     let title = format!("Benchmark on {}", args.model.subject());
-    args.output
-        .collect(Results::new(title, args.notes()), |results| {
-            let pools: Vec<&[Step]> = match args.fill_percent {
-                Some(_) => vec![&steps],
-                None => Step::by_pool(&steps).collect(),
-            };
-            for &allocator in &args.allocator {
-                for steps in &pools {
-                    in_virtual_time(args.run_on_one_pool(allocator, steps, &mut results.rows))?;
-                }
+    let results = Results::new(title, args.notes());
+    args.output.collect(results, |results| {
+        let pools: Vec<&[Step]> = match args.fill_percent {
+            Some(_) => vec![&steps],
+            None => Step::by_pool(&steps).collect(),
+        };
+        for &allocator in &args.allocator {
+            for steps in &pools {
+                in_virtual_time(args.run_on_one_pool(allocator, steps, &mut results.rows))?;
             }
-            Ok(())
-        })
+        }
+        Ok(())
+    })
 }
 
 impl Args {
@@ -91,10 +92,8 @@ impl Args {
             );
         }
         if self.drives_gone > 0 {
-            notes.push(format!(
-                "Drives gone: {}. Raw still counts them.",
-                self.drives_gone
-            ));
+            let gone = self.drives_gone;
+            notes.push(format!("Drives gone: {gone}. Raw still counts them."));
         }
         if let Some(times) = self.slow_drive {
             notes.push(format!(
@@ -106,7 +105,7 @@ impl Args {
 
     async fn run_on_one_pool(
         &self,
-        allocator: Allocator,
+        allocator: AllocatorName,
         steps: &[Step],
         rows: &mut Vec<Row>,
     ) -> Result<()> {
@@ -129,11 +128,11 @@ impl Args {
             let mut row = generator.measure(step).await?;
             check_zone_rules(&rack)?;
             let raw_mb_per_s = raw_mb_per_s(&row, &meter, self.model.pool.drives);
-            row.allocator = Some(allocator.to_string());
+            row.allocator = Some(flag_word(allocator));
             row.cpu_s_per_gb = None;
             row.model = Some(Modelled {
                 modelled: true,
-                drive: self.model.drive_name().into(),
+                drive: self.model.drive_name(),
                 drives: self.model.pool.drives,
                 memory_budget_bytes: status.memory_budget_bytes,
                 raw_mb_per_s,
@@ -161,11 +160,7 @@ fn raw_mb_per_s(row: &Row, meter: &Meter, drives: u64) -> f64 {
 }
 
 fn cleaning(row: &Row, meter: &Meter, drives: u64) -> Option<Cleaning> {
-    let amplification = row
-        .cost
-        .as_ref()?
-        .write_amplification
-        .filter(|&times| times > 1.0)?;
+    let amplification = row.amplification()?;
     let cleaned_bytes = row.written_bytes as f64 * (amplification - 1.0);
     let ideal_mb_per_s = mb_per_s_at_media_rate(row, meter, drives, cleaned_bytes);
     Some(Cleaning {

@@ -68,13 +68,8 @@ pub(super) async fn run(args: Args) -> Result<()> {
     let doubt = "the checkpoint or part of the log could not be used, so chunks may be missing \
                  without being named, a chunk may be at an earlier version, and deleted chunks may \
                  have come back; name every drive that still works";
-    save(
-        Salvage::open(args.drives.paths()?),
-        doubt,
-        &args.to,
-        args.format,
-    )
-    .await
+    let search = Salvage::open(args.drives.paths()?);
+    save(search, doubt, &args.to, args.format).await
 }
 
 /// Copies out all that a `search` finds. If that is not exact, it then fails and gives `doubt`.
@@ -131,10 +126,8 @@ async fn copy_all(salvage: &dyn Salvageable, directory: &Path, manifest: &Path) 
     options.write(true).create_new(true).mode(0o600);
     let mut manifest = options.open(manifest)?;
     let found = salvaged(salvage).await;
-    let bar = progress::bytes(
-        "salvage",
-        Some(found.iter().map(|found| found.chunk.length).sum()),
-    );
+    let total_bytes = found.iter().map(|found| found.chunk.length).sum();
+    let bar = progress::bytes("salvage", Some(total_bytes));
     let mut names = Names::default();
     for found @ Salvaged { chunk, .. } in &found {
         // Only its owner may read a temporary file, and it keeps that mode under its final name.
@@ -168,14 +161,9 @@ async fn copy(
     mut file: &File,
     bar: &ProgressBar,
 ) -> io::Result<chunkserver::Result<()>> {
+    let missing = || Error::new(ErrorKind::DataLoss, "a part of the object was not found");
     let mut download = stream::iter(pieces)
-        .map(|piece| match piece {
-            Some(piece) => Ok(salvage.read(piece)),
-            None => Err(Error::new(
-                ErrorKind::DataLoss,
-                "a part of the object was not found",
-            )),
-        })
+        .map(|piece| piece.as_ref().map(|p| salvage.read(p)).ok_or_else(missing))
         .try_flatten();
     loop {
         match download.try_next().await {

@@ -1,17 +1,18 @@
 //! `atime`: filesystems that turn reads into small writes on the pool's disks.
 
-use super::{count, models, or_ok};
-use crate::cli::doctor::finding::{Finding, Severity};
+use super::count;
+use super::models::smr_evidence;
+use crate::cli::doctor::finding::{Check, Finding};
 use crate::cli::doctor::host::mount::Mount;
 use crate::cli::doctor::survey::Survey;
 
-const CHECK: &str = "atime";
+const CHECK: Check = Check("atime");
 
 const ADVICE: &str = "Each access time is a small write at another place on the disk. Mount the \
     filesystem with noatime (on ZFS, set atime=off).";
 
 pub fn check(survey: &Survey) -> Vec<Finding> {
-    let mut findings = Vec::<Finding>::new();
+    let mut findings = Vec::new();
     let mut examined = 0;
     for mount in &survey.mounts {
         let under = survey.stack().disks_of_mount(mount);
@@ -21,9 +22,7 @@ pub fn check(survey: &Survey) -> Vec<Finding> {
             continue;
         }
         examined += 1;
-        let shingled = disks
-            .iter()
-            .find(|disk| models::smr_evidence(disk).is_some());
+        let shingled = disks.iter().find(|disk| smr_evidence(disk).is_some());
         let effect = match shingled {
             _ if mount.has_option("noatime") || mount.has_option("ro") => continue,
             _ if !mount.has_option("relatime") => "every read writes an access time".to_owned(),
@@ -38,20 +37,11 @@ pub fn check(survey: &Survey) -> Vec<Finding> {
         let source = mount.source.display();
         let filesystem = &mount.filesystem;
         let evidence = format!("{source} ({filesystem}) is mounted without noatime: {effect}");
-        let subject = mount.point.to_string_lossy();
-        findings.push(Finding::new(
-            CHECK,
-            Severity::Warn,
-            subject,
-            evidence,
-            ADVICE,
-        ));
+        findings.push(CHECK.warn(mount.point.display(), evidence, ADVICE));
     }
-    let evidence = format!(
-        "no costly access times on {}",
-        count(examined, "filesystem")
-    );
-    or_ok(findings, CHECK, "filesystems", evidence)
+    let examined = count(examined, "filesystem");
+    let evidence = format!("no costly access times on {examined}");
+    CHECK.or_ok(findings, "filesystems", &evidence)
 }
 
 fn is_in_ram(mount: &Mount) -> bool {

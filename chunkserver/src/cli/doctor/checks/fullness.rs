@@ -4,12 +4,11 @@ use std::collections::BTreeMap;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use super::or_ok;
-use crate::cli::doctor::finding::{Finding, Severity};
+use crate::cli::doctor::finding::{Check, Finding, Severity};
 use crate::cli::doctor::survey::Survey;
 use crate::cli::units::size;
 
-const CHECK: &str = "fullness";
+const CHECK: Check = Check("fullness");
 
 const SHARE_WARN: f64 = 0.9;
 const SHARE_FAIL: f64 = 0.98;
@@ -23,22 +22,14 @@ const FILESYSTEM_ADVICE: &str = "Writes fail when the filesystem is full, whatev
 pub fn check(survey: &Survey) -> Vec<Finding> {
     let mut findings = Vec::new();
     if let Some(status) = survey.status() {
-        findings.extend(gauge(
-            "pool",
-            status.used_bytes,
-            status.capacity_bytes,
-            POOL_ADVICE,
-        ));
-        let index = gauge(
-            "index",
-            status.index_bytes,
-            status.index_bytes_max,
-            INDEX_ADVICE,
-        );
+        let capacity = status.capacity_bytes;
+        findings.extend(gauge("pool", status.used_bytes, capacity, POOL_ADVICE));
+        let index_limit = status.index_bytes_max;
+        let index = gauge("index", status.index_bytes, index_limit, INDEX_ADVICE);
         findings.extend(index.filter(|finding| finding.severity != Severity::Ok));
     }
     findings.extend(filesystems(survey));
-    or_ok(findings, CHECK, "pool", "not known without a server".into())
+    CHECK.or_ok(findings, "pool", "not known without a server")
 }
 
 fn gauge(subject: &str, used_bytes: u64, total_bytes: u64, advice: &str) -> Option<Finding> {
@@ -47,7 +38,7 @@ fn gauge(subject: &str, used_bytes: u64, total_bytes: u64, advice: &str) -> Opti
     let total = size(total_bytes);
     let evidence = format!("{:.0}% full: {used} of {total}", 100.0 * share);
     let severity = Severity::grade(share, SHARE_WARN, SHARE_FAIL);
-    (total_bytes > 0).then(|| Finding::new(CHECK, severity, subject, evidence, advice))
+    (total_bytes > 0).then(|| CHECK.finding(severity, subject, evidence, advice))
 }
 
 /// A snapshot's files are on another filesystem than the host's.

@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use super::{count, or_ok};
-use crate::cli::doctor::finding::{Finding, Severity};
+use super::count;
+use crate::cli::doctor::finding::{Check, Finding};
 use crate::cli::doctor::host::link::{self, Bus, Link, Speed};
 use crate::cli::doctor::survey::Survey;
 
-const CHECK: &str = "link";
+const CHECK: Check = Check("link");
 
 const CABLE_ADVICE: &str = "A link steps down after errors, or to suit an older port or drive. \
     Look for resets in the kernel log, and reseat or change the cable, the bay or the port.";
@@ -24,14 +24,12 @@ pub fn check(survey: &Survey) -> Vec<Finding> {
             }
         }
     }
+    let examined = count(links.len(), "link");
+    let evidence = format!("none is below its rating, of {examined}");
     let findings = links
         .values()
         .filter_map(|(link, disks)| judge(link, disks));
-    let evidence = format!(
-        "none is below its rating, of {}",
-        count(links.len(), "link")
-    );
-    or_ok(findings.collect(), CHECK, "links", evidence)
+    CHECK.or_ok(findings.collect(), "links", &evidence)
 }
 
 fn judge(link: &Link, disks: &[String]) -> Option<Finding> {
@@ -62,11 +60,5 @@ fn judge(link: &Link, disks: &[String]) -> Option<Finding> {
             name
         }
     };
-    Some(Finding::new(
-        CHECK,
-        Severity::Warn,
-        subject,
-        evidence,
-        advice,
-    ))
+    Some(CHECK.warn(subject, evidence, advice))
 }

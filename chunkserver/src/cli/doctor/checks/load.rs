@@ -2,15 +2,15 @@
 
 use chunkserver::DriveState;
 
-use super::{count, or_ok, swap};
+use super::{count, swap};
 use crate::cli::doctor::activity::{Activity, History, Span};
-use crate::cli::doctor::finding::{Finding, Severity};
+use crate::cli::doctor::finding::{Check, Finding, Severity};
 use crate::cli::doctor::host::stack::Disks;
-use crate::cli::doctor::survey::Survey;
+use crate::cli::doctor::survey::{Drive, Survey};
 use crate::cli::units;
 
-const SEEK_BOUND: &str = "seek_bound";
-const SLOW_DRIVE: &str = "slow_drive";
+const SEEK_BOUND: Check = Check("seek_bound");
+const SLOW_DRIVE: Check = Check("slow_drive");
 
 const BUSY_SHARE: f64 = 0.6;
 const SMALL_OP_BYTES: f64 = 128.0 * 1024.0;
@@ -67,19 +67,12 @@ fn disks(survey: &Survey) -> Vec<Member> {
 
 /// The server's drives, but for those that share a disk: their counters show each other's load.
 fn drives(survey: &Survey) -> Vec<Member> {
-    let drives = survey
-        .status()
-        .into_iter()
-        .flat_map(|status| &status.drives);
-    let members = drives.filter_map(|drive| {
-        let path = survey.path_of(drive);
-        let disks = path.map_or_else(Disks::new, |path| survey.stack().disks_of(&path));
+    let members = survey.served_drives().iter().filter_map(|drive| {
+        let disks = survey.disks_of(drive);
         let disk = survey.disks.iter().find(|disk| disks.contains(&disk.name));
-        let sharers = survey
-            .drives
-            .iter()
-            .filter(|d| !d.disks.is_disjoint(&disks));
-        (sharers.count() <= 1).then_some(Member {
+        let shares = |other: &&Drive| !other.disks.is_disjoint(&disks);
+        let sharers = survey.drives.iter().filter(shares).count();
+        (sharers <= 1).then_some(Member {
             subject: (disk.filter(|_| disks.len() == 1))
                 .map_or_else(|| drive.path.clone(), |disk| disk.path()),
             rotational: disk.and_then(|disk| disk.rotational),
@@ -103,7 +96,7 @@ fn judge(survey: &Survey, rule: fn(&Member, &[Member]) -> Option<Finding>) -> Ve
             };
             if !member.disks.is_disjoint(&swapping) {
                 let evidence = format!("{}; swapping to it explains that", finding.evidence);
-                finding = Finding::ok(finding.check, finding.subject, evidence);
+                finding = Check(finding.check).ok(finding.subject, evidence);
             } else if !survey.knows_pool() && !member.disks.is_empty() {
                 finding.severity = Severity::Warn;
                 finding.evidence += "; it may not be one of the pool's";
@@ -124,7 +117,7 @@ pub fn seek_bound(survey: &Survey) -> Vec<Finding> {
     let judged = count(at_work(survey), "drive");
     let evidence =
         format!("none is kept busy by small requests, of {judged} with enough I/O to tell");
-    or_ok(judge(survey, seeking), SEEK_BOUND, "drives", evidence)
+    SEEK_BOUND.or_ok(judge(survey, seeking), "drives", &evidence)
 }
 
 fn seeking(member: &Member, _peers: &[Member]) -> Option<Finding> {
@@ -141,15 +134,7 @@ fn seeking(member: &Member, _peers: &[Member]) -> Option<Finding> {
         activity.mb_per_busy_second(),
         100.0 * activity.writes / activity.ops(),
     );
-    seeking.then(|| {
-        Finding::new(
-            SEEK_BOUND,
-            Severity::Warn,
-            &member.subject,
-            evidence,
-            SEEK_ADVICE,
-        )
-    })
+    seeking.then(|| SEEK_BOUND.warn(&member.subject, evidence, SEEK_ADVICE))
 }
 
 pub fn slow_drive(survey: &Survey) -> Vec<Finding> {
@@ -162,30 +147,18 @@ pub fn slow_drive(survey: &Survey) -> Vec<Finding> {
             (behind, collapsed) => stalled(member).or(behind).or(collapsed),
         }
     });
-    for drive in survey
-        .status()
-        .into_iter()
-        .flat_map(|status| &status.drives)
-    {
-        let disks = survey
-            .path_of(drive)
-            .map(|path| survey.stack().disks_of(&path));
-        let mut names = disks.iter().flatten().map(|disk| format!("/dev/{disk}"));
+    for drive in survey.served_drives() {
+        let disks = survey.disks_of(drive);
+        let mut names = disks.iter().map(|disk| format!("/dev/{disk}"));
         let named = |name: &str| findings.iter().any(|finding| finding.subject == name);
         if drive.state == DriveState::Slow && !named(&drive.path) && !names.any(|n| named(&n)) {
             let evidence = format!("the server goes around drive {}, as it lags", drive.id);
-            findings.push(Finding::new(
-                SLOW_DRIVE,
-                Severity::Warn,
-                &drive.path,
-                evidence,
-                BEHIND_ADVICE,
-            ));
+            findings.push(SLOW_DRIVE.warn(&drive.path, evidence, BEHIND_ADVICE));
         }
     }
     let judged = count(at_work(survey), "drive");
     let evidence = format!("none lags or has slowed, of {judged} with enough I/O to tell");
-    or_ok(findings, SLOW_DRIVE, "drives", evidence)
+    SLOW_DRIVE.or_ok(findings, "drives", &evidence)
 }
 
 /// Behind by the request and by the byte: the target of a rebuild has long requests, and a drive
@@ -213,33 +186,16 @@ fn behind(member: &Member, members: &[Member]) -> Option<Finding> {
         count(peers.len(), "peer"),
     );
     let severity = Severity::grade(factor, BEHIND_WARN, BEHIND_FAIL);
-    (severity != Severity::Ok && own.latency_ms() >= LATENCY_MS_MIN).then(|| {
-        Finding::new(
-            SLOW_DRIVE,
-            severity,
-            &member.subject,
-            evidence,
-            BEHIND_ADVICE,
-        )
-    })
+    let is_behind = severity != Severity::Ok && own.latency_ms() >= LATENCY_MS_MIN;
+    is_behind.then(|| SLOW_DRIVE.finding(severity, &member.subject, evidence, BEHIND_ADVICE))
 }
 
 fn stalled(member: &Member) -> Option<Finding> {
     let now = member.history.recent?;
     let stalled = now.ops() == 0.0 && now.busy_seconds >= 1.0 && now.busy_share() >= BUSY_SHARE;
-    let evidence = format!(
-        "busy {}, without finishing a read or a write",
-        member.when(Span::Recent, &now)
-    );
-    stalled.then(|| {
-        Finding::new(
-            SLOW_DRIVE,
-            Severity::Warn,
-            &member.subject,
-            evidence,
-            BEHIND_ADVICE,
-        )
-    })
+    let when = member.when(Span::Recent, &now);
+    let evidence = format!("busy {when}, without finishing a read or a write");
+    stalled.then(|| SLOW_DRIVE.warn(&member.subject, evidence, BEHIND_ADVICE))
 }
 
 /// Busy with large writes, yet far below its own earlier rate or below any sound drive's.
@@ -271,11 +227,5 @@ fn collapsed(member: &Member) -> Option<Finding> {
         100.0 * now.busy_share(),
         member.when(span, &now),
     );
-    Some(Finding::new(
-        SLOW_DRIVE,
-        Severity::Warn,
-        &member.subject,
-        evidence,
-        COLLAPSE_ADVICE,
-    ))
+    Some(SLOW_DRIVE.warn(&member.subject, evidence, COLLAPSE_ADVICE))
 }

@@ -1,11 +1,11 @@
 //! `memory`: the budget and the index against RAM and the cgroup's limit.
 
-use crate::cli::doctor::finding::{Finding, Severity};
+use crate::cli::doctor::finding::{Check, Finding, Severity};
 use crate::cli::doctor::host::memory::{self, CgroupLimit};
 use crate::cli::doctor::survey::Survey;
 use crate::cli::units::size;
 
-const CHECK: &str = "memory";
+const CHECK: Check = Check("memory");
 
 const SHARE_WARN: f64 = 0.7;
 const SHARE_FAIL: f64 = 0.9;
@@ -20,28 +20,19 @@ pub fn check(survey: &Survey) -> Vec<Finding> {
     if let Some(percent) = (survey.memory.stalled_percent).filter(|&p| p >= STALLED_PERCENT_WARN) {
         let severity = Severity::grade(percent, STALLED_PERCENT_WARN, STALLED_PERCENT_FAIL);
         let evidence = format!("all tasks waited for memory {percent:.0}% of the last minute");
-        findings.push(Finding::new(
-            CHECK,
-            severity,
-            "host",
-            evidence,
-            STALL_ADVICE,
-        ));
+        findings.push(CHECK.finding(severity, "host", evidence, STALL_ADVICE));
     }
     findings
 }
 
 fn budget(survey: &Survey) -> Finding {
     let ram = (survey.memory.ram_bytes).map(|bytes| (bytes, "RAM".to_owned()));
-    let cgroup = cgroup_limit(survey).map(|limit| {
-        (
-            limit.bytes,
-            format!("the cgroup's limit in {}", limit.file.display()),
-        )
+    let cgroup = cgroup_limit(survey).map(|CgroupLimit { file, bytes }| {
+        (bytes, format!("the cgroup's limit in {}", file.display()))
     });
     let Some((limit_bytes, limit)) = ram.into_iter().chain(cgroup).min_by_key(|limit| limit.0)
     else {
-        return Finding::ok(CHECK, "memory_budget", "the size of RAM is not known");
+        return CHECK.ok("memory_budget", "the size of RAM is not known");
     };
     let against = format!("{limit} is {}", size(limit_bytes));
     let status = survey.local_status();
@@ -49,7 +40,7 @@ fn budget(survey: &Survey) -> Finding {
     let served_bytes = status.map(|status| status.memory_budget_bytes);
     let Some(budget_bytes) = served_bytes.max(survey.configured_budget_bytes) else {
         let evidence = format!("no budget is set, and the default follows the host; {against}");
-        return Finding::ok(CHECK, "memory_budget", evidence);
+        return CHECK.ok("memory_budget", evidence);
     };
     let index_bytes = status.map_or(0, |status| status.index_bytes);
     let share = budget_bytes.saturating_add(index_bytes) as f64 / limit_bytes.max(1) as f64;
@@ -66,7 +57,7 @@ fn budget(survey: &Survey) -> Finding {
         size(limit_bytes / 2)
     );
     let severity = Severity::grade(share, SHARE_WARN, SHARE_FAIL);
-    Finding::new(CHECK, severity, "memory_budget", evidence, &advice)
+    CHECK.finding(severity, "memory_budget", evidence, &advice)
 }
 
 /// The server's limit. Before it runs, that of the packaged unit or of `doctor` itself.

@@ -15,7 +15,7 @@ mod write_cache;
 
 use std::cmp::Reverse;
 
-use super::finding::{Finding, Severity};
+use super::finding::Finding;
 use super::survey::Survey;
 
 /// The checks that need no load on the drives.
@@ -59,19 +59,6 @@ fn identify_drives(survey: &Survey, mut findings: Vec<Finding>) -> Vec<Finding> 
         let is_known = |fact: &&String| !fact.is_empty();
         finding.serial = serials.into_iter().flatten().find(is_known).cloned();
         finding.domain = drive.map(|drive| &drive.domain).filter(is_known).cloned();
-    }
-    findings
-}
-
-/// Puts an `ok` finding in the place of none.
-fn or_ok(
-    mut findings: Vec<Finding>,
-    check: &'static str,
-    subject: &str,
-    evidence: String,
-) -> Vec<Finding> {
-    if findings.is_empty() {
-        findings.push(Finding::new(check, Severity::Ok, subject, evidence, ""));
     }
     findings
 }

@@ -4,13 +4,13 @@ use std::sync::LazyLock;
 
 use serde::Deserialize;
 
-use super::{count, or_ok};
-use crate::cli::doctor::finding::{Finding, Severity};
+use super::count;
+use crate::cli::doctor::finding::{Check, Finding, Severity};
 use crate::cli::doctor::host::disk::Disk;
 use crate::cli::doctor::survey::Survey;
 
-const SMR: &str = "drive_managed_smr";
-const QLC: &str = "qlc";
+const SMR: Check = Check("drive_managed_smr");
+const QLC: Check = Check("qlc");
 
 const SMR_ADVICE: &str = "Such a drive stalls under small or scattered writes, the more so when \
     full. Give the pool the whole device (format --emulate), with no filesystem or other user, so \
@@ -66,15 +66,9 @@ pub fn smr_evidence(disk: &Disk) -> Option<String> {
 pub fn drive_managed_smr(survey: &Survey) -> Vec<Finding> {
     let findings = survey.disks.iter().filter_map(|disk| {
         let evidence = smr_evidence(disk)?;
-        Some(Finding::new(
-            SMR,
-            Severity::Warn,
-            disk.path(),
-            evidence,
-            SMR_ADVICE,
-        ))
+        Some(SMR.warn(disk.path(), evidence, SMR_ADVICE))
     });
-    or_ok(findings.collect(), SMR, "disks", none_known(survey))
+    SMR.or_ok(findings.collect(), "disks", &none_known(survey))
 }
 
 pub fn qlc(survey: &Survey) -> Vec<Finding> {
@@ -82,21 +76,15 @@ pub fn qlc(survey: &Survey) -> Vec<Finding> {
         let model = &disk.model;
         if let Some(Family { family, source, .. }) = family_of(&KNOWN.qlc, model) {
             let evidence = format!("{model} ({family}) has QLC flash; source: {source}");
-            return Some(Finding::new(
-                QLC,
-                Severity::Warn,
-                disk.path(),
-                evidence,
-                QLC_ADVICE,
-            ));
+            return Some(QLC.warn(disk.path(), evidence, QLC_ADVICE));
         }
         let mut families = KNOWN.qlc.iter().filter(|_| disk.model_truncated);
         let family = &families.find(|family| family.cut.contains(model))?.family;
         let evidence =
             format!("sysfs cuts the model to \"{model}\", which fits the {family} among others");
-        Some(Finding::ok(QLC, disk.path(), evidence))
+        Some(QLC.ok(disk.path(), evidence))
     });
-    or_ok(findings.collect(), QLC, "disks", none_known(survey))
+    QLC.or_ok(findings.collect(), "disks", &none_known(survey))
 }
 
 fn none_known(survey: &Survey) -> String {
@@ -105,14 +93,12 @@ fn none_known(survey: &Survey) -> String {
 
 /// Raises the finding on a drive's model where the drive shows the symptoms of its kind.
 pub fn confirm(findings: &mut [Finding], symptoms: &[Finding]) {
-    for finding in findings
-        .iter_mut()
-        .filter(|f| [SMR, QLC].contains(&f.check))
-    {
-        let symptom = symptoms
-            .iter()
-            .find(|symptom| symptom.severity != Severity::Ok && symptom.subject == finding.subject);
-        let Some(symptom) = symptom else { continue };
+    let is_about_model = |finding: &&mut Finding| [SMR.0, QLC.0].contains(&finding.check);
+    for finding in findings.iter_mut().filter(is_about_model) {
+        let mut alarms = symptoms.iter().filter(|s| s.severity != Severity::Ok);
+        let Some(symptom) = alarms.find(|symptom| symptom.subject == finding.subject) else {
+            continue;
+        };
         finding.evidence = format!("shows {}, and {}", symptom.check, finding.evidence);
         if finding.severity == Severity::Ok {
             finding.severity = Severity::Warn;

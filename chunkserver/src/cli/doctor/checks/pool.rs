@@ -5,8 +5,11 @@ use std::collections::BTreeMap;
 use chunkserver::{DriveState, Health, RequestStats, Status};
 
 use super::count;
-use crate::cli::doctor::finding::{Finding, Severity, with_facts};
+use crate::cli::doctor::finding::{Check, Finding, Severity, with_facts};
 use crate::cli::doctor::survey::{Drive, Survey};
+
+const DRIVES: Check = Check("drives");
+const SERVER: Check = Check("server");
 
 const ABSENT_ADVICE: &str = "Check the path. If the drive should be there, check its cable, the \
     kernel log and its udev rule.";
@@ -24,7 +27,7 @@ pub fn drives(survey: &Survey) -> Vec<Finding> {
         match first.zip(disk.wwid.as_ref()) {
             Some((first, wwid)) if *first != disk.name => {
                 let evidence = format!("a second path to /dev/{first}, whose WWID is {wwid}");
-                second_paths.push(Finding::ok("drives", disk.path(), evidence));
+                second_paths.push(DRIVES.ok(disk.path(), evidence));
             }
             _ => disks.push(disk.name.as_str()),
         }
@@ -43,19 +46,14 @@ pub fn drives(survey: &Survey) -> Vec<Finding> {
         0 => format!("the pool's drives are not known, so all were examined; the host has {on}"),
         number => format!("{} on {on}", count(number, "drive")),
     };
-    let absent = survey
-        .drives
-        .iter()
-        .filter(|drive| is_absent(survey, drive));
-    let absent = absent.map(|drive| {
-        let subject = drive.path.to_string_lossy();
+    let mut findings = Vec::new();
+    for drive in survey.drives.iter().filter(|d| is_absent(survey, d)) {
         let evidence = "no such drive was found";
-        Finding::new("drives", Severity::Warn, subject, evidence, ABSENT_ADVICE)
-    });
-    absent
-        .chain([Finding::ok("drives", "pool", evidence)])
-        .chain(second_paths)
-        .collect()
+        findings.push(DRIVES.warn(drive.path.display(), evidence, ABSENT_ADVICE));
+    }
+    findings.push(DRIVES.ok("pool", evidence));
+    findings.extend(second_paths);
+    findings
 }
 
 /// A snapshot holds no drive files, and a user may have no right to look for them.
@@ -73,15 +71,15 @@ pub fn server(survey: &Survey) -> Vec<Finding> {
     let url = &survey.server.url;
     let status = match &survey.server.status {
         Ok(status) => status,
-        Err(reason) => return vec![Finding::ok("server", url, reason)],
+        Err(reason) => return vec![SERVER.ok(url, reason)],
     };
     let (severity, mut evidence) = health(status);
     if survey.server_is_remote {
         evidence += "; it seems to run on another host, so run doctor there too";
     }
     let splits = [split("gets", &status.reads), split("puts", &status.writes)];
-    let splits = (splits.into_iter().flatten()).map(|split| Finding::ok("server", url, split));
-    let health = Finding::new("server", severity, url, evidence, HEALTH_ADVICE);
+    let splits = (splits.into_iter().flatten()).map(|split| SERVER.ok(url, split));
+    let health = SERVER.finding(severity, url, evidence, HEALTH_ADVICE);
     [health].into_iter().chain(splits).collect()
 }
 
@@ -112,16 +110,12 @@ fn health(status: &Status) -> (Severity, String) {
 
 /// Where the time of one kind of request went. Page faults count as time in the process.
 pub fn split(kind: &str, stats: &RequestStats) -> Option<String> {
-    let [queue, device, process] = [
-        stats.queue_seconds,
-        stats.device_seconds,
-        stats.process_seconds,
-    ]
-    .map(|seconds| 1e3 * seconds / stats.count as f64);
-    (stats.count > 0).then(|| {
-        format!(
-            "{kind} spend {queue:.1} ms in queues, {device:.1} ms at the drives and \
-            {process:.1} ms in the process"
-        )
-    })
+    let ms_each = |seconds: f64| 1e3 * seconds / stats.count as f64;
+    let text = format!(
+        "{kind} spend {:.1} ms in queues, {:.1} ms at the drives and {:.1} ms in the process",
+        ms_each(stats.queue_seconds),
+        ms_each(stats.device_seconds),
+        ms_each(stats.process_seconds),
+    );
+    (stats.count > 0).then_some(text)
 }

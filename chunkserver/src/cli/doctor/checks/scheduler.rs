@@ -1,10 +1,10 @@
 //! `scheduler`: before Linux 6.10, only `mq-deadline` keeps the parts of a zone write in order.
 
-use super::{count, or_ok};
-use crate::cli::doctor::finding::{Finding, Severity};
+use super::count;
+use crate::cli::doctor::finding::{Check, Finding};
 use crate::cli::doctor::survey::Survey;
 
-const CHECK: &str = "scheduler";
+const CHECK: Check = Check("scheduler");
 
 const ADVICE: &str = "Writes must then stay below max_sectors_kb, which costs speed. Write \
     mq-deadline to /sys/block/DISK/queue/scheduler and restart the server; the packaged udev rule \
@@ -15,35 +15,20 @@ pub fn check(survey: &Survey) -> Vec<Finding> {
     let release = release.unwrap_or_else(|| "of unknown version".into());
     if version(&release) >= Some((6, 10)) {
         let evidence = format!("Linux {release} keeps zone writes in order under any scheduler");
-        return vec![Finding::ok(CHECK, "disks", evidence)];
+        return vec![CHECK.ok("disks", evidence)];
     }
-    let zoned: Vec<_> = survey
-        .disks
-        .iter()
-        .filter(|disk| disk.host_managed)
-        .collect();
-    let findings = zoned.iter().filter_map(|disk| {
-        let scheduler = disk
-            .scheduler
-            .as_ref()
-            .filter(|name| *name != "mq-deadline")?;
+    let zoned = survey.disks.iter().filter(|disk| disk.host_managed);
+    let findings = zoned.clone().filter_map(|disk| {
+        let scheduler = disk.scheduler.as_ref().filter(|&s| s != "mq-deadline")?;
         let evidence = format!(
             "this zoned disk uses {scheduler}, and on Linux {release} only mq-deadline keeps \
             the parts of a large write in order"
         );
-        Some(Finding::new(
-            CHECK,
-            Severity::Warn,
-            disk.path(),
-            evidence,
-            ADVICE,
-        ))
+        Some(CHECK.warn(disk.path(), evidence, ADVICE))
     });
-    let evidence = format!(
-        "none lacks mq-deadline, of {}",
-        count(zoned.len(), "zoned disk")
-    );
-    or_ok(findings.collect(), CHECK, "disks", evidence)
+    let judged = count(zoned.count(), "zoned disk");
+    let evidence = format!("none lacks mq-deadline, of {judged}");
+    CHECK.or_ok(findings.collect(), "disks", &evidence)
 }
 
 fn version(release: &str) -> Option<(u32, u32)> {

@@ -1,14 +1,14 @@
 //! `swap`: swap in use, the server's pages in it, and swap on a pool's disk.
 
 use super::pool;
-use crate::cli::doctor::finding::{Finding, Severity};
-use crate::cli::doctor::host::memory::SwapArea;
+use crate::cli::doctor::finding::{Check, Finding, Severity};
+use crate::cli::doctor::host::memory::{Paging, SwapArea};
 use crate::cli::doctor::host::process::Process;
 use crate::cli::doctor::host::stack::Disks;
 use crate::cli::doctor::survey::Survey;
 use crate::cli::units::size;
 
-const CHECK: &str = "swap";
+const CHECK: Check = Check("swap");
 
 /// Pages a second, in and out. A few cold pages in swap harm nobody.
 const PAGING_WARN: f64 = 10.0;
@@ -35,15 +35,9 @@ pub fn check(survey: &Survey) -> Vec<Finding> {
 /// The rate of paging. It comes in bursts, so a quiet moment does not clear the time since boot.
 fn pages_per_second(survey: &Survey) -> f64 {
     let used = survey.memory.swap_used_bytes.is_some_and(|bytes| bytes > 0);
-    let spans = [
-        survey.recent_paging,
-        survey.paging_since_boot.filter(|_| used),
-    ];
-    (spans
-        .iter()
-        .flatten()
-        .map(|paging| paging.pages_per_second()))
-    .fold(0.0, f64::max)
+    let since_boot = survey.paging_since_boot.filter(|_| used);
+    let spans = survey.recent_paging.iter().chain(&since_boot);
+    spans.map(Paging::pages_per_second).fold(0.0, f64::max)
 }
 
 /// The disks that paging keeps at work.
@@ -59,7 +53,7 @@ pub fn disks_in_use(survey: &Survey) -> Disks {
 fn host(survey: &Survey) -> Finding {
     let memory = &survey.memory;
     let Some(used_bytes) = memory.swap_used_bytes else {
-        return Finding::ok(CHECK, "host", "no swap was found");
+        return CHECK.ok("host", "no swap was found");
     };
     let mut evidence = format!("{} of swap in use", size(used_bytes));
     let spans = [
@@ -83,7 +77,7 @@ fn host(survey: &Survey) -> Finding {
     if share.is_some_and(|share| share >= USED_SHARE_OF_RAM_WARN) {
         severity = severity.max(Severity::Warn);
     }
-    Finding::new(CHECK, severity, "host", evidence, HOST_ADVICE)
+    CHECK.finding(severity, "host", evidence, HOST_ADVICE)
 }
 
 fn server(survey: &Survey, process: &Process) -> Option<Finding> {
@@ -98,22 +92,15 @@ fn server(survey: &Survey, process: &Process) -> Option<Finding> {
     if let Some(faults) = process.major_faults {
         evidence += &format!(", after {faults} major faults");
     }
-    if let Some(split) = survey
-        .local_status()
-        .and_then(|s| pool::split("gets", &s.reads))
-    {
+    let status = survey.local_status();
+    if let Some(split) = status.and_then(|status| pool::split("gets", &status.reads)) {
         evidence += &format!("; {split}");
     }
     let harmful =
         process.swapped_bytes >= SERVER_BYTES_FAIL || pages_per_second(survey) >= PAGING_WARN;
+    let severity = Severity::fail_if(harmful);
     let subject = format!("process {}", process.pid);
-    Some(Finding::new(
-        CHECK,
-        Severity::fail_if(harmful),
-        subject,
-        evidence,
-        SERVER_ADVICE,
-    ))
+    Some(CHECK.finding(severity, subject, evidence, SERVER_ADVICE))
 }
 
 fn on_pool(survey: &Survey, area: &SwapArea) -> Option<Finding> {
@@ -131,12 +118,7 @@ fn on_pool(survey: &Survey, area: &SwapArea) -> Option<Finding> {
         shared.join(", ")
     );
     let harmful = area.used_bytes > 0 && pages_per_second(survey) >= PAGING_WARN;
-    let subject = area.path.display().to_string();
-    Some(Finding::new(
-        CHECK,
-        Severity::fail_if(harmful),
-        subject,
-        evidence,
-        DISK_ADVICE,
-    ))
+    let severity = Severity::fail_if(harmful);
+    let subject = area.path.display();
+    Some(CHECK.finding(severity, subject, evidence, DISK_ADVICE))
 }

@@ -1,10 +1,10 @@
 //! `write_cache`: a rotating disk that writes through loses a revolution between two writes.
 
-use super::{count, or_ok};
-use crate::cli::doctor::finding::{Finding, Severity};
+use super::count;
+use crate::cli::doctor::finding::{Check, Finding};
 use crate::cli::doctor::survey::Survey;
 
-const CHECK: &str = "write_cache";
+const CHECK: Check = Check("write_cache");
 
 const EVIDENCE: &str = "this rotating disk has its write cache off, so it waits a revolution \
     between one write and the next";
@@ -17,8 +17,8 @@ pub fn check(survey: &Survey) -> Vec<Finding> {
     let known = disks.filter(|disk| disk.rotational == Some(true) && disk.caches_writes.is_some());
     let findings = (known.clone())
         .filter(|disk| disk.caches_writes == Some(false))
-        .map(|disk| Finding::new(CHECK, Severity::Warn, disk.path(), EVIDENCE, ADVICE));
+        .map(|disk| CHECK.warn(disk.path(), EVIDENCE, ADVICE));
     let judged = count(known.count(), "rotating disk");
     let evidence = format!("none has its write cache off, of {judged} with a known setting");
-    or_ok(findings.collect(), CHECK, "disks", evidence)
+    CHECK.or_ok(findings.collect(), "disks", &evidence)
 }

@@ -41,14 +41,9 @@ impl Disk {
             .or_else(|| by_id_model(root, name));
         let short_model = text("device/model");
         let zoned = text("queue/zoned");
-        let scsi_id = root.list(dir.join("device/scsi_disk")).pop();
-        let scsi = |file| {
-            root.text(
-                dir.join("device/scsi_disk")
-                    .join(scsi_id.as_ref()?)
-                    .join(file),
-            )
-        };
+        let scsi_dir = dir.join("device/scsi_disk");
+        let scsi_id = root.list(&scsi_dir).pop();
+        let scsi = |file| root.text(scsi_dir.join(scsi_id.as_ref()?).join(file));
         let capability = scsi("zoned_cap");
         Self {
             name: name.to_owned(),
@@ -99,18 +94,9 @@ pub fn activity(root: &Sysroot, name: &str) -> Option<Activity> {
     })?;
     let fields = line.split_whitespace().map(str::parse::<u64>);
     let fields = fields.collect::<Result<Vec<_>, _>>().ok()?;
-    let [
-        reads,
-        _,
-        read_sectors,
-        read_ms,
-        writes,
-        _,
-        write_sectors,
-        write_ms,
-        _,
-        busy_ms,
-    ] = fields.first_chunk()?.map(|field| field as f64);
+    let fields = fields.first_chunk::<10>()?.map(|field| field as f64);
+    let [reads, _merged, read_sectors, read_ms, rest @ ..] = fields;
+    let [writes, _merged, write_sectors, write_ms, _queued, busy_ms] = rest;
     Some(Activity {
         seconds: uptime_seconds(root).unwrap_or(0.0),
         reads,

@@ -98,10 +98,8 @@ pub struct CgroupLimit {
 pub fn cgroup_limit(root: &Sysroot, membership: &str) -> Option<CgroupLimit> {
     let mut limits = Vec::new();
     for line in membership.lines() {
-        let (hierarchy, files, group): (_, &[&str], _) = match line
-            .splitn(3, ':')
-            .collect::<Vec<_>>()[..]
-        {
+        let words: Vec<_> = line.splitn(3, ':').collect();
+        let (hierarchy, files, group): (_, &[&str], _) = match words[..] {
             [_, "", group] => ("/sys/fs/cgroup", &["memory.max", "memory.high"], group),
             [_, "memory", group] => ("/sys/fs/cgroup/memory", &["memory.limit_in_bytes"], group),
             _ => continue,

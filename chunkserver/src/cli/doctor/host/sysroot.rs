@@ -1,6 +1,6 @@
 //! A host's file tree: the running system's, or a copy of its `/proc` and `/sys`.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::fs::{self, File, Metadata};
 use std::io::Read;
 use std::path::{Component, Path, PathBuf};
@@ -90,10 +90,9 @@ impl Sysroot {
 
     /// The file's text without the space around it, unless that leaves nothing.
     pub fn text(&self, path: impl AsRef<Path>) -> Option<String> {
-        let text = String::from_utf8_lossy(&self.bytes(path)?)
-            .trim()
-            .to_owned();
-        Some(text).filter(|text| !text.is_empty())
+        let bytes = self.bytes(path)?;
+        let text = String::from_utf8_lossy(&bytes).trim().to_owned();
+        (!text.is_empty()).then_some(text)
     }
 
     /// The file's first word, as a number.
@@ -140,9 +139,7 @@ fn parts_reversed(path: &Path) -> Vec<OsString> {
 
 /// The last part of a path, or nothing.
 pub fn file_name(path: &Path) -> &str {
-    path.file_name()
-        .and_then(|name| name.to_str())
-        .unwrap_or("")
+    path.file_name().and_then(OsStr::to_str).unwrap_or("")
 }
 
 /// The number after `key` in lines like those of `meminfo`, `vmstat` and `status`; `kB` as bytes.

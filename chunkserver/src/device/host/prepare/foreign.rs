@@ -34,10 +34,8 @@ pub(super) fn in_area(medium: &Medium, area: &Range<u64>) -> io::Result<Option<u
         start..start + step.min(SAMPLE_BYTES)
     });
     // A label in the very last sector lies beyond the last whole block.
-    for range in [head.clone(), tail.start..area.end]
-        .into_iter()
-        .chain(samples)
-    {
+    let ends = [head.clone(), tail.start..area.end];
+    for range in ends.into_iter().chain(samples) {
         if let Some(position) = scan(medium, range)? {
             return Ok(Some(position));
         }
