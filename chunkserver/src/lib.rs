@@ -10,6 +10,8 @@ mod format;
 #[cfg(feature = "grpc")]
 mod grpc;
 mod meta;
+mod naming;
+mod private;
 mod queue;
 mod runtime;
 #[cfg(feature = "s3")]

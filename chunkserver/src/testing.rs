@@ -6,14 +6,28 @@ pub mod s3;
 use std::sync::Arc;
 
 use crate::Chunks;
-use crate::api::Private;
-pub use crate::api::{Basis, Found, Hold, Lookup, PrivateChunks, PrivateUpload, Purpose};
+pub use crate::api::Basis;
 #[cfg(feature = "cluster")]
 pub use crate::cluster::testing::{
     MemoryCatalog, Network, NodeLink, Surroundings, Wire, check_catalog,
 };
+pub use crate::private::{Found, Hold, Lookup, PrivateChunks, PrivateUpload, Purpose};
 
-/// The calls that the S3 front makes on a back end, if it has them.
-pub fn private_chunks(backend: &dyn Chunks) -> Option<Arc<dyn PrivateChunks>> {
-    backend.private(Private(()))
+/// A back end that can hold S3's objects.
+pub trait HasPrivateKeys: Chunks {
+    /// The calls that the S3 front makes on it.
+    fn private_keys(&self) -> Arc<dyn PrivateChunks>;
+}
+
+impl HasPrivateKeys for crate::Store {
+    fn private_keys(&self) -> Arc<dyn PrivateChunks> {
+        self.private()
+    }
+}
+
+#[cfg(feature = "cluster")]
+impl HasPrivateKeys for crate::Cluster {
+    fn private_keys(&self) -> Arc<dyn PrivateChunks> {
+        self.private()
+    }
 }

@@ -1,15 +1,12 @@
 //! The calls on chunks, as a trait.
 
-use std::sync::Arc;
-
 use async_trait::async_trait;
 use bytes::Bytes;
 use futures::{Stream, TryStreamExt};
 
 use super::{
     Batch, ChunkInfo, Compose, Condition, DeleteOptions, Deletion, Error, ErrorKind, FlushToken,
-    GetOptions, ListOptions, Page, PoolInfo, Private, PrivateChunks, PutOptions, Receipt, Result,
-    Source,
+    GetOptions, ListOptions, Page, PoolInfo, PutOptions, Receipt, Result, Source,
 };
 
 /// The calls on chunks. [`Store`](crate::Store), `Client` and `Cluster` have them, with the same
@@ -133,12 +130,6 @@ pub trait Chunks: Send + Sync + 'static {
             }
         }
     }
-
-    /// The same calls on the crate's own keys, if this back end has any.
-    #[doc(hidden)]
-    fn private(&self, _: Private) -> Option<Arc<dyn PrivateChunks>> {
-        None
-    }
 }
 
 /// A write whose bytes come piece by piece. Dropping it stores nothing.
@@ -188,3 +179,6 @@ fn only_chunk(outcome: Result<Vec<ChunkInfo>>) -> Result<ChunkInfo> {
     let message = "the reply to a compose describes no chunk";
     (chunks.pop()).ok_or_else(|| Error::new(ErrorKind::CorruptInTransit, message))
 }
+
+/// Only this crate can name or make one, so only it can call the methods that take one.
+pub struct Private(pub(crate) ());

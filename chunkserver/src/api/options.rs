@@ -2,7 +2,7 @@
 
 pub use zone_alloc::Lifetime;
 
-use super::{Attributes, Batch, Namespace, Result, Version, limits};
+use super::{Attributes, Batch, Condition, Namespace, Result, Version, limits};
 
 /// Where an upload's bytes go in their chunk.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,19 +22,6 @@ impl Position {
             Self::Append(at) | Self::Overwrite(at) => at,
         }
     }
-}
-
-/// What must hold of a key for a write to take effect.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Condition {
-    /// Nothing.
-    #[default]
-    Always,
-    /// The key must not exist.
-    IfAbsent,
-    /// The key must be at this version.
-    IfVersion(Version),
 }
 
 /// Options of a put, an append or a write at an offset. The default is durable and unconditional.

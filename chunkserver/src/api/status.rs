@@ -6,7 +6,7 @@ use std::time::SystemTime;
 
 use serde::{Serialize, Serializer};
 
-use super::Clocks;
+use super::{Advice, Clocks};
 
 /// A drive's number in its pool. It is stored on the drive, and never given to another.
 pub type DriveId = u32;
@@ -180,18 +180,6 @@ fn serialize_time<S: Serializer>(
 ) -> Result<S::Ok, S::Error> {
     let text = time.map(super::clock::date);
     text.serialize(serializer)
-}
-
-/// One problem of a pool. The texts are for people, and may change.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
-#[non_exhaustive]
-pub struct Advice {
-    /// What it is about, such as a drive with its path, serial number and failure domain.
-    pub subject: String,
-    /// What is wrong.
-    pub problem: String,
-    /// What to do next.
-    pub action: String,
 }
 
 /// The time that the store spent on requests of one kind, without waits for the client.

@@ -18,7 +18,8 @@ use super::format::extents::{Extent, Extents};
 use super::format::layout::CELL_BYTES;
 use super::nodes::unavailable;
 use super::shared::Shared;
-use crate::api::{Location, Private};
+use crate::api::Private;
+use crate::private::Location;
 use crate::runtime::memory::Permit;
 use crate::{ChunkDownload, ChunkInfo, Result};
 

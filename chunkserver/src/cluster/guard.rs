@@ -6,7 +6,7 @@ use super::catalog::NodeMode;
 use super::format::names::NodeId;
 use super::nodes::Member;
 use super::shared::Shared;
-use crate::api::name_chunks;
+use crate::naming::name_chunks;
 use crate::{OnLoss, Result};
 
 /// The search ends at this many chunks.

@@ -14,11 +14,9 @@ use super::options::ClusterOptions;
 use super::shared::Shared;
 use super::tasks::{self, survey};
 use super::upload::Upload;
-use crate::api::{
-    Found, Hold, Location, Lookup, Namespace, Position, Private, PrivateChunks, PrivateUpload,
-    Purpose, no_such_key,
-};
+use crate::api::{Namespace, Position, no_such_key};
 use crate::meta::{KeyRange, Write};
+use crate::private::{Found, Hold, Location, Lookup, PrivateChunks, PrivateUpload, Purpose};
 use crate::runtime::random::Random;
 use crate::runtime::worker::Workers;
 use crate::{
@@ -54,6 +52,14 @@ impl Cluster {
             _tasks: Arc::new(tasks::start(&shared)),
             shared,
             namespace: Namespace::Public,
+        })
+    }
+
+    /// The same calls on the crate's own keys.
+    pub(crate) fn private(&self) -> Arc<dyn PrivateChunks> {
+        Arc::new(Self {
+            namespace: Namespace::Private,
+            ..self.clone()
         })
     }
 
@@ -160,13 +166,6 @@ impl Chunks for Cluster {
                 .saturating_sub(live_bytes)
                 .min(view.free_bytes()),
         })
-    }
-
-    fn private(&self, _: Private) -> Option<Arc<dyn PrivateChunks>> {
-        Some(Arc::new(Self {
-            namespace: Namespace::Private,
-            ..self.clone()
-        }))
     }
 }
 

@@ -9,6 +9,7 @@
 //! # Ok(())
 //! # }
 //! ```
+#![cfg_attr(not(test), warn(clippy::disallowed_methods))]
 
 // From the bottom up. Each module imports only from the groups above its own.
 mod format;

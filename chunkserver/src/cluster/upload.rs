@@ -13,8 +13,9 @@ use super::commit::commit;
 use super::format::layout::{Footer, Span};
 use super::nodes::unavailable;
 use super::shared::Shared;
-use crate::api::{Namespace, Position, PrivateUpload};
+use crate::api::{Namespace, Position};
 use crate::meta::{Draft, Write};
+use crate::private::PrivateUpload;
 use crate::{
     ChunkUpload, Error, ErrorKind, FlushToken, Lifetime, PutOptions, Receipt, Result, limits,
 };

@@ -2,6 +2,7 @@
 
 mod access;
 mod activity;
+mod context;
 mod grpc;
 mod listener;
 mod local_users;
@@ -14,23 +15,19 @@ mod storage;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use access::Access;
 pub use access::Reloader;
+use context::Context;
 use listener::Listener;
 use local_users::LocalUsers;
 use monitor::Metrics;
-pub use options::ServerOptions;
+pub use options::{DEFAULT_ADDRESS, ServerOptions};
 #[cfg(feature = "s3")]
 pub use s3::S3Options;
 use storage::Storage;
-use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use crate::grpc::server::Service;
 use crate::{Result, Store};
-
-/// Where a server listens unless told otherwise.
-pub const DEFAULT_ADDRESS: &str = "127.0.0.1:7420";
 
 /// Bound sockets and loaded credentials, ready to [`serve`](Self::serve) a store.
 #[derive(Debug)]
@@ -42,33 +39,6 @@ pub struct Server {
     monitor: Option<Listener>,
     #[cfg(feature = "s3")]
     s3: Option<Listener>,
-}
-
-/// What all connections of a running server share.
-struct Context {
-    storage: Storage,
-    options: Arc<ServerOptions>,
-    access: watch::Receiver<Access>,
-    /// Set if gRPC callers are told apart by their user, for want of credentials.
-    local_users: Option<Arc<LocalUsers>>,
-    /// S3 connections draw on its memory too.
-    service: Arc<Service>,
-    metrics: Metrics,
-    stopping: CancellationToken,
-}
-
-impl Context {
-    /// Resolves at the next reload, if clients have certificates that must then be checked anew.
-    fn certificates_reloaded(&self) -> impl Future<Output = ()> {
-        let mut access = self.access.clone();
-        access.mark_unchanged();
-        async move {
-            match self.options.client_ca {
-                Some(_) => drop(access.changed().await),
-                None => std::future::pending().await,
-            }
-        }
-    }
 }
 
 impl Server {

@@ -4,10 +4,12 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::DEFAULT_ADDRESS;
 use crate::Result;
 use crate::grpc::messages::invalid;
 use crate::grpc::server::Role;
+
+/// Where a server listens unless told otherwise.
+pub const DEFAULT_ADDRESS: &str = "127.0.0.1:7420";
 
 /// Options of [`Server::bind`](super::Server::bind). By default it listens on loopback, and lets
 /// in only root and the user that it runs as.

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 
 use crate::grpc::server::Backend;
+use crate::private::PrivateChunks;
 use crate::{Chunks, Result, Status, Store};
 
 #[derive(Clone)]
@@ -21,6 +22,14 @@ impl Backend for Storage {
             Self::Pool(store) => Arc::new(store.clone()),
             #[cfg(feature = "cluster")]
             Self::Cluster(cluster) => Arc::new(cluster.clone()),
+        }
+    }
+
+    fn private(&self) -> Arc<dyn PrivateChunks> {
+        match self {
+            Self::Pool(store) => store.private(),
+            #[cfg(feature = "cluster")]
+            Self::Cluster(cluster) => cluster.private(),
         }
     }
 

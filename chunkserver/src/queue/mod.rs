@@ -16,6 +16,7 @@ mod task;
 #[cfg(test)]
 mod tests;
 mod turns;
+mod values;
 mod writer;
 
 use std::sync::Arc;
@@ -30,122 +31,10 @@ use tokio::time::Instant;
 pub(crate) use geometry::Geometry;
 use request::Read;
 use state::State;
+pub(crate) use values::{Class, Condition, Counters, Fault, QueueContext, Span};
 pub(crate) use writer::ZoneWriter;
 
-use crate::device::{BLOCK_BYTES, DeviceError, DeviceInfo, ZonedDevice};
-
-/// Whose work a request is.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Class {
-    /// Checkpoints and roots, which commits may be waiting for.
-    Urgent,
-    Client,
-    /// Cleaning, repair and scrub.
-    Background,
-}
-
-/// Why a request did not succeed.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub(crate) enum Fault {
-    #[error("{0}")]
-    Io(Arc<str>),
-    #[error("the filesystem under the emulated drive is out of space")]
-    HostFull,
-    /// The host has run out of descriptors, memory or threads.
-    #[error("{0}")]
-    HostShortage(Arc<str>),
-    #[error("the drive is absent")]
-    Detached,
-    #[error("the drive does not answer")]
-    TimedOut,
-    /// The drive is not at fault: the store gave the request up.
-    #[error("the request was abandoned")]
-    Abandoned,
-}
-
-impl Fault {
-    /// Whether the host is to blame, so that the fault must not count against the drive.
-    pub(crate) fn is_the_hosts(&self) -> bool {
-        matches!(self, Self::HostFull | Self::HostShortage(_))
-    }
-}
-
-impl From<DeviceError> for Fault {
-    fn from(error: DeviceError) -> Self {
-        match error {
-            DeviceError::Absent => Self::Detached,
-            DeviceError::HostFull => Self::HostFull,
-            DeviceError::HostShortage(text) => Self::HostShortage(text.into()),
-            other => Self::Io(other.to_string().into()),
-        }
-    }
-}
-
-/// When a request reached the drive, and when it came back.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Span {
-    pub started: Instant,
-    pub ended: Instant,
-}
-
-/// What a queue will take.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Condition {
-    /// Reads only: not prepared yet, or broken since.
-    Readable,
-    Writable,
-    /// Nothing, until the drive answers what it was given.
-    Hung,
-    /// Nothing, for good. The drive is released.
-    Detached,
-}
-
-/// Totals since the queue was made.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Counters {
-    pub write_ops: u64,
-    pub write_bytes: u64,
-    pub read_ops: u64,
-    pub read_bytes: u64,
-    pub flush_ops: u64,
-    pub seeks: u64,
-    pub errors: u64,
-    pub busy: Duration,
-    /// The part of `busy` up to the last completion, which the other totals account for.
-    pub at_work: Duration,
-    /// The part of `at_work` that ended in a client's request.
-    pub for_clients: Duration,
-    pub queued: Duration,
-    pub at_device: Duration,
-}
-
-/// What all of a store's queues share.
-pub(crate) struct QueueContext {
-    pub commit_interval: Duration,
-    pub background_share: f64,
-    /// The pool has the drives to write several segments side by side.
-    pub is_wide: bool,
-    /// Raised when a flush completes or a queue's condition changes.
-    pub progressed: Arc<Notify>,
-    /// Raised when an idle drive gets a request.
-    pub active: Notify,
-}
-
-impl QueueContext {
-    pub(crate) fn new(
-        commit_interval: Duration,
-        background_share: f64,
-        is_wide: bool,
-    ) -> Arc<Self> {
-        Arc::new(Self {
-            commit_interval,
-            background_share,
-            is_wide,
-            progressed: Arc::default(),
-            active: Notify::new(),
-        })
-    }
-}
+use crate::device::{BLOCK_BYTES, DeviceInfo, ZonedDevice};
 
 /// A handle on one drive's queue.
 #[derive(Clone)]

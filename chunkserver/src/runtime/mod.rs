@@ -6,5 +6,7 @@ pub mod credentials;
 pub mod memory;
 pub mod random;
 #[cfg(feature = "grpc")]
+pub mod sizes;
+#[cfg(feature = "grpc")]
 mod stalls;
 pub mod worker;

@@ -2,6 +2,7 @@
 //!
 //! Buckets, objects and uploads are chunks whose keys no other call can change. This module's
 //! public items name those chunks for people, and put objects together after a salvage.
+#![cfg_attr(not(test), warn(clippy::disallowed_methods))]
 
 // From the bottom up: `model` keeps buckets and objects in chunks, `calls` answers each S3 call
 // with it, and `http` screens requests and passes them through the `s3s` crate.

@@ -18,11 +18,11 @@ use super::read::{Download, Purpose};
 use super::shared::Shared;
 use super::tasks::{admin, scrub};
 use super::write::{self, Upload};
-use crate::api::{
-    self, Basis, Hold, Lookup, Namespace, Position, Private, PrivateChunks, PrivateUpload,
-};
+use crate::api::{Basis, Namespace, Position};
 use crate::device::DriveSource;
 use crate::meta::KeyRange;
+use crate::private;
+use crate::private::{Hold, Lookup, PrivateChunks, PrivateUpload};
 use crate::runtime::random::Random;
 use crate::runtime::worker::Workers;
 use crate::{
@@ -98,6 +98,15 @@ impl Store {
         let wanted = resolve(path);
         let mut names = self.shared().source.names().into_iter();
         names.find(|name| resolve(name) == wanted)
+    }
+
+    /// The same calls on the crate's own keys.
+    #[cfg_attr(not(feature = "grpc"), allow(dead_code))]
+    pub(crate) fn private(&self) -> Arc<dyn PrivateChunks> {
+        Arc::new(Self {
+            namespace: Namespace::Private,
+            ..self.clone()
+        })
     }
 
     pub(super) fn shared(&self) -> &Arc<Shared> {
@@ -391,18 +400,11 @@ impl Chunks for Store {
     async fn batch(&self, batch: Batch) -> Result<Vec<ChunkInfo>> {
         write::batch(self.shared(), self.namespace, batch).await
     }
-
-    fn private(&self, _: Private) -> Option<Arc<dyn PrivateChunks>> {
-        Some(Arc::new(Self {
-            namespace: Namespace::Private,
-            ..self.clone()
-        }))
-    }
 }
 
 #[async_trait]
 impl PrivateChunks for Store {
-    async fn look_up(&self, keys: &[&str], _: api::Purpose) -> Result<Lookup> {
+    async fn look_up(&self, keys: &[&str], _: private::Purpose) -> Result<Lookup> {
         keys.iter()
             .try_for_each(|key| self.namespace.check_key(key))?;
         self.step(|engine| {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use crate::api::Hold;
+use crate::private::Hold;
 
 /// How often each name is held.
 #[derive(Clone, Default)]

@@ -1,7 +1,7 @@
 //! The private keys are out of reach of the public calls, and the other way round.
 
 use super::{FormatOptions, Store, StoreOptions};
-use crate::api::{Namespace, Private};
+use crate::api::Namespace;
 use crate::device::sim::{SimRack, SimSpec};
 use crate::{
     Batch, Chunks, Compose, Condition, DeleteOptions, ErrorKind, GetOptions, ListOptions,
@@ -18,7 +18,7 @@ async fn each_namespace_sees_and_changes_only_its_own_keys() {
         .await
         .unwrap();
     let public = Store::open(rack, StoreOptions::new()).await.unwrap();
-    let private = public.private(Private(())).unwrap();
+    let private = public.private();
     let short = format!("{}a\0\n", Namespace::PRIVATE);
     let wordy = PutOptions::new().attribute("name", "v".repeat(10_000));
     for key in [&short, &short.repeat(500)] {

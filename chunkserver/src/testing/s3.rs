@@ -13,11 +13,11 @@ use s3s::Body;
 use s3s::crypto::{Checksum, Sha256};
 use tokio::time::sleep;
 
-use super::{PrivateChunks, private_chunks};
+use super::{HasPrivateKeys, PrivateChunks};
 use crate::api::clock::date;
 use crate::runtime::memory::Budget;
 use crate::s3::{Front, Keys, Link, Resources, accept_clock, describe};
-use crate::{Chunks, Clocks, ListOptions, OnLoss, Result};
+use crate::{Clocks, ListOptions, OnLoss, Result};
 
 const REGION: &str = "us-east-1";
 const KEYS: &str = "[[key]]\naccess_key = 'admin'\nsecret_key = 'secret'\nrole = 'admin'";
@@ -59,7 +59,7 @@ pub struct S3Reply {
 
 impl S3Front {
     /// Each part of an object but the last needs `part_bytes_min`, in place of S3's 5 MiB.
-    pub fn new(chunks: &dyn Chunks, part_bytes_min: u64) -> Result<Self> {
+    pub fn new(chunks: &dyn HasPrivateKeys, part_bytes_min: u64) -> Result<Self> {
         let keys = Arc::new(Keys::parse(KEYS).expect("the text is a keys file"));
         let budget = || Budget::for_streams(64 << 20);
         let resources = Resources {
@@ -74,8 +74,8 @@ impl S3Front {
             count: Box::new(|_, _, _| {}),
         };
         Ok(Self {
-            front: Front::with_part_bytes_min(chunks, resources, part_bytes_min)?,
-            backend: private_chunks(chunks).expect("the front has found them"),
+            front: Front::with_part_bytes_min(chunks.private_keys(), resources, part_bytes_min)?,
+            backend: chunks.private_keys(),
         })
     }
 

@@ -10,8 +10,8 @@ use integration_tests::trial::Trial;
 #[ignore = "needs PostgreSQL"]
 async fn postgresql_passes_the_suite() {
     let trial = Trial::start("data=1 parity=1 nodes=2 gateways=0", "");
-    trial.sql("create database suite");
-    let url = trial.ok("echo ${CHUNKSERVER_CATALOG%/*}/suite");
+    trial.sql("drop owned by current_user");
+    let url = trial.ok("echo $CHUNKSERVER_CATALOG");
     check_catalog(ClusterOptions::new(&url)).await;
 }
 

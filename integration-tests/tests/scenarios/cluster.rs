@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use chunkserver::testing::s3::{S3Front, S3Request};
-use chunkserver::testing::{Purpose, check_catalog, private_chunks};
+use chunkserver::testing::{HasPrivateKeys, Purpose, check_catalog};
 use chunkserver::{Batch, Chunks, Compose, Condition, ErrorKind, PutOptions, WorkerState};
 use integration_tests::simulator::cluster::{World, run_seed};
 use integration_tests::simulator::run_seeds_of;
@@ -51,7 +51,7 @@ async fn the_catalog_in_memory_passes_the_suite() {
 #[tokio::test(start_paused = true)]
 async fn a_write_that_was_prepared_from_what_a_failover_undid_is_refused() {
     let (world, cluster) = World::sound().await.unwrap();
-    let private = private_chunks(&cluster).unwrap();
+    let private = cluster.private_keys();
     let make = |value| Batch::new().compose(KEY, Compose::new().attribute("value", value));
     world.catalog.stall_replication();
     assert!(

@@ -55,7 +55,7 @@ async fn remove_prefix(args: Args) -> Result<()> {
         let step = step.with_context(|| {
             format!("stopped after {deleted} chunks or more; run it again to go on")
         })?;
-        deleted = deleted + step.deleted;
+        deleted += step.deleted;
         after = step.next;
         bar.set_length(deleted + step.remaining);
         bar.set_position(deleted);

@@ -15,9 +15,10 @@ use super::records::{
     Blob, FoundChunks, Identity, Leased, Mark, NewNode, NodeMode, NodeRecord, SavedClock,
     StoredChunk, Summary, WrittenShards,
 };
-use crate::api::{Basis, Namespace, Purpose};
+use crate::api::{Basis, Namespace};
 use crate::cluster::format::names::{BlobId, IntentId, NodeId, ShardId};
 use crate::meta::{KeyRange, Scope, Snapshot};
+use crate::private::Purpose;
 use crate::{ChunkInfo, Error, ErrorKind, ListOptions, Page, Result, Version};
 
 /// The most rows that an operation of the background work takes. One batch of a node takes this

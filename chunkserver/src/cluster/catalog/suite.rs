@@ -14,11 +14,12 @@ use super::{
     AddedBlob, Blob, Catalog, ChunkChanges, Identity, Leased, Mark, NewNode, NodeMode, Rewrite,
     Shard, Terms, Verdict, WrittenShards,
 };
-use crate::api::{Namespace, Purpose};
+use crate::api::Namespace;
 use crate::cluster::format::extents::{Extent, Extents};
 use crate::cluster::format::layout::Layout;
 use crate::cluster::format::names::{BlobId, NodeId, ShardId};
 use crate::meta::{Access, KeyRange, Scope};
+use crate::private::Purpose;
 use crate::{Attributes, ChunkInfo, ErrorKind, ListOptions, Result};
 
 const BLOB_BYTES: u64 = 1 << 20;

@@ -11,7 +11,7 @@ use prost::Message;
 
 use super::names::BlobId;
 use super::versioned::{self, VERSION, Versioned};
-use crate::grpc::messages::FRAME_BYTES;
+use crate::runtime::sizes::FRAME_BYTES;
 use crate::{Attributes, Error, ErrorKind, Result};
 
 /// A blob that is no longer than this is mirrored, so that reading it takes one seek.

@@ -3,7 +3,6 @@
 
 use std::sync::Arc;
 
-use crate::api::Purpose;
 use crate::cluster::blobs::{NewBlob, Reader, Writer};
 use crate::cluster::catalog::{ChunkChanges, Leased, StoredChunk};
 use crate::cluster::format::extents::{Extent, Extents};
@@ -11,6 +10,7 @@ use crate::cluster::format::layout::{Footer, Span};
 use crate::cluster::format::names::BlobId;
 use crate::cluster::shared::Shared;
 use crate::meta::{Access, Scope};
+use crate::private::Purpose;
 use crate::{Error, ErrorKind, Lifetime, Result};
 
 /// Only extents that are shorter than this are copied to make a list shorter.

@@ -27,6 +27,7 @@ use super::Context;
 use super::activity::{Activity, Busy};
 use super::listener::{self, Listener, Peer};
 use crate::Result;
+use crate::grpc::server::Backend;
 use crate::grpc::server::Io;
 use crate::s3::{Front, Link, Resources};
 
@@ -54,7 +55,7 @@ pub(super) fn front(context: &Arc<Context>, options: &S3Options) -> Result<Front
             (counting.metrics.s3.traffic).count(operation, status.as_str(), time)
         }),
     };
-    Front::new(&*context.service.chunks, resources)
+    Front::new(context.storage.private(), resources)
 }
 
 /// Serves until the server stops.

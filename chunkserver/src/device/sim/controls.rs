@@ -1,66 +1,16 @@
 //! What a test can do to a simulated drive, and learn about it, behind the host's back.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use parking_lot::Mutex;
 use rand::RngExt;
 use rand::seq::IndexedRandom;
 use tokio::time::Instant;
 
-use super::Fault;
 use super::drive::Drive;
 use super::rack_state::Rack;
-use super::request::Request;
+use super::{Fault, SimCounters};
 use crate::device::{BLOCK_BYTES, ZoneState};
-
-/// What a simulated drive has been asked to do, counted as each request is accepted.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct SimCounters {
-    /// Reads.
-    pub reads: u64,
-    /// Their bytes.
-    pub read_bytes: u64,
-    /// Writes.
-    pub writes: u64,
-    /// Their bytes.
-    pub write_bytes: u64,
-    /// Cache flushes.
-    pub flushes: u64,
-    /// Zone resets.
-    pub resets: u64,
-    /// Zone finishes.
-    pub finishes: u64,
-    /// Reads and writes that did not continue the previous request.
-    pub seeks: u64,
-    /// The time that a modelled drive has worked.
-    pub busy_time: Duration,
-    /// The time that `read_bytes` take at the media rate of their zones, on a modelled drive.
-    pub read_media_time: Duration,
-    /// The time that `write_bytes` take at the media rate of their zones, on a modelled drive.
-    pub write_media_time: Duration,
-}
-
-impl SimCounters {
-    pub(super) fn count(&mut self, request: &Request) {
-        let (_, _, length) = request.range();
-        match request {
-            Request::Report => {}
-            Request::Read { .. } => {
-                self.reads += 1;
-                self.read_bytes += length;
-            }
-            Request::Write { .. } => {
-                self.writes += 1;
-                self.write_bytes += length;
-            }
-            Request::Flush => self.flushes += 1,
-            Request::Reset { .. } => self.resets += 1,
-            Request::Finish { .. } => self.finishes += 1,
-        }
-    }
-}
 
 /// The controls of one drive of a [`SimRack`](super::SimRack). They work whether or not it is open.
 #[derive(Clone)]

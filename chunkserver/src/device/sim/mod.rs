@@ -26,6 +26,7 @@
 
 mod blocks;
 mod controls;
+mod counters;
 mod drive;
 mod faults;
 mod handle;
@@ -38,10 +39,10 @@ mod spec;
 mod tests;
 mod timing;
 
-pub use controls::{SimCounters, SimDrive};
+pub use controls::SimDrive;
+pub use counters::SimCounters;
 pub use faults::Fault;
 pub use rack::SimRack;
-pub use spec::SimSpec;
-pub use timing::Timing;
+pub use spec::{SimSpec, Timing};
 
 type Rng = rand_xoshiro::Xoshiro256PlusPlus;

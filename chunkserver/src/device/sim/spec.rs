@@ -1,6 +1,7 @@
 //! The fixed properties of a simulated drive.
 
-use super::Timing;
+use std::time::Duration;
+
 use crate::device::BLOCK_BYTES;
 
 /// Describes a simulated drive. Zones cost memory only once they are written.
@@ -153,4 +154,36 @@ fn assert_whole_blocks(bytes: u64) {
         bytes > 0 && bytes.is_multiple_of(BLOCK_BYTES as u64),
         "a zone of {bytes} bytes is not a whole number of {BLOCK_BYTES}-byte blocks"
     );
+}
+
+/// How long a simulated drive takes over its requests.
+///
+/// The hard-drive models do one thing at a time, in the order of arrival:
+///
+/// | | `Epmr` | `Hamr` |
+/// |---|---|---|
+/// | Media rate, falling linearly from the first zone to the last | 260 to 170 MB/s | 275 to 187 MB/s |
+/// | A write that does not continue the previous request | 4.5 ms | 0.9 ms |
+/// | A read that does not; a forward gap costs its media time if that is less | 4.16 ms + seek | same |
+/// | A seek over a fraction d of the drive | 0.3 + 13.3 √d ms | same |
+/// | A flush of a dirty cache, which does not break a run of writes | 8.33 ms | same |
+/// | A reset or a finish, which does | 2 ms | same |
+/// | A finish with [`SimSpec::finish_pads`] | the media time of the zone's unwritten rest, if that is more | same |
+/// | A zone report | 25 µs a zone | same |
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Timing {
+    /// No time at all, though other tasks run while a request is in flight.
+    Instant,
+    /// Each request takes its own random time, so that they overlap and overtake each other.
+    Random {
+        /// The shortest.
+        min: Duration,
+        /// The longest.
+        max: Duration,
+    },
+    /// The model of a 30 TB ePMR drive.
+    Epmr,
+    /// The model of a 30 TB HAMR drive.
+    Hamr,
 }

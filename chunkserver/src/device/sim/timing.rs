@@ -6,7 +6,7 @@ use rand::RngExt;
 use tokio::time::Instant;
 
 use super::request::Request;
-use super::{Rng, SimCounters, SimSpec};
+use super::{Rng, SimCounters, SimSpec, Timing};
 use crate::device::ZoneState;
 
 /// Tokio's timers fire on whole milliseconds.
@@ -19,38 +19,6 @@ const SEEK_SECONDS_SPAN: f64 = 13.3e-3;
 const FLUSH_SECONDS: f64 = 8.33e-3;
 const ZONE_COMMAND_SECONDS: f64 = 2e-3;
 const REPORT_SECONDS_PER_ZONE: f64 = 25e-6;
-
-/// How long a simulated drive takes over its requests.
-///
-/// The hard-drive models do one thing at a time, in the order of arrival:
-///
-/// | | `Epmr` | `Hamr` |
-/// |---|---|---|
-/// | Media rate, falling linearly from the first zone to the last | 260 to 170 MB/s | 275 to 187 MB/s |
-/// | A write that does not continue the previous request | 4.5 ms | 0.9 ms |
-/// | A read that does not; a forward gap costs its media time if that is less | 4.16 ms + seek | same |
-/// | A seek over a fraction d of the drive | 0.3 + 13.3 √d ms | same |
-/// | A flush of a dirty cache, which does not break a run of writes | 8.33 ms | same |
-/// | A reset or a finish, which does | 2 ms | same |
-/// | A finish with [`SimSpec::finish_pads`] | the media time of the zone's unwritten rest, if that is more | same |
-/// | A zone report | 25 µs a zone | same |
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Timing {
-    /// No time at all, though other tasks run while a request is in flight.
-    Instant,
-    /// Each request takes its own random time, so that they overlap and overtake each other.
-    Random {
-        /// The shortest.
-        min: Duration,
-        /// The longest.
-        max: Duration,
-    },
-    /// The model of a 30 TB ePMR drive.
-    Epmr,
-    /// The model of a 30 TB HAMR drive.
-    Hamr,
-}
 
 #[derive(Clone, Copy)]
 pub(super) struct Model {

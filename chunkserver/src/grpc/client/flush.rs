@@ -1,49 +1,13 @@
 //! Flushes. A client remembers its own buffered writes, so it can ask about exactly those, also
 //! after the server has restarted.
 
-use std::collections::BTreeSet;
-
 use chunkserver_proto::v1 as pb;
-use parking_lot::Mutex;
 
 use super::Client;
 use crate::{Error, ErrorKind, FlushToken, Result};
 
-const TOKENS_PER_CALL_MAX: usize = 1024;
 /// Past this many, the oldest tokens are flushed. Most often their writes are long durable.
 const TOKENS_MAX: usize = 1 << 16;
-
-/// The buffered writes of a client and its clones.
-#[derive(Default)]
-pub(super) struct Buffered {
-    state: Mutex<State>,
-    /// Held by the one write that flushes old tokens.
-    trimming: tokio::sync::Mutex<()>,
-}
-
-#[derive(Default)]
-struct State {
-    has_written: bool,
-    /// Those whose outcome is not known yet.
-    tokens: BTreeSet<u64>,
-    /// A loss among the tokens that were dropped for lack of room.
-    loss: Option<Error>,
-}
-
-impl Buffered {
-    fn oldest_up_to(&self, last: u64) -> Vec<u64> {
-        let state = self.state.lock();
-        let tokens = state.tokens.range(..=last);
-        tokens.take(TOKENS_PER_CALL_MAX).copied().collect()
-    }
-
-    fn forget(&self, tokens: &[u64]) {
-        let mut state = self.state.lock();
-        for token in tokens {
-            state.tokens.remove(token);
-        }
-    }
-}
 
 fn is_loss(error: &Error) -> bool {
     error.kind() == ErrorKind::BufferedWriteLost

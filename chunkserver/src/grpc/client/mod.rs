@@ -12,6 +12,7 @@
 //! ```
 
 mod admin;
+mod buffered;
 mod calls;
 mod download;
 mod flush;
@@ -27,11 +28,11 @@ mod url;
 use std::fmt;
 use std::sync::Arc;
 
+use buffered::Buffered;
 use bytes::Bytes;
 use chunkserver_ec::Codec;
 use chunkserver_proto::v1 as pb;
 pub use download::Download;
-use flush::Buffered;
 use link::Link;
 pub use options::ClientOptions;
 

@@ -7,8 +7,9 @@ use chunkserver_ec::{Codec, crc32c, crc32c_append, crc32c_combine};
 use chunkserver_proto::v1 as pb;
 
 use crate::Attributes;
-use crate::grpc::messages::{FRAME_BYTES, stripe};
+use crate::grpc::messages::stripe;
 use crate::limits::SHARD_BYTES_MAX;
+use crate::runtime::sizes::FRAME_BYTES;
 
 /// A message that follows the header.
 pub(super) type Part = pb::write_request::Part;

@@ -4,8 +4,9 @@ use bytes::Bytes;
 use chunkserver_proto::v1 as pb;
 use pb::change_drive_request::Change;
 
-use super::chunk::{LISTING_BYTES_MAX, decode_pool_id};
+use super::chunk::decode_pool_id;
 use super::{abridge, invalid};
+use crate::runtime::sizes::LISTING_BYTES_MAX;
 use crate::{
     Advice, Clocks, DriveChange, DriveId, DriveState, DriveStatus, Health, OnLoss, Progress,
     RequestStats, Result, ScrubReport, Status, WorkerState, WorkerStatus, ZoneUse, limits,

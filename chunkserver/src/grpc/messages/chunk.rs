@@ -7,13 +7,11 @@ use pb::write_options::Condition as WireCondition;
 use prost::Message;
 
 use super::invalid;
+use crate::runtime::sizes::LISTING_BYTES_MAX;
 use crate::{
     ChunkInfo, Condition, GetOptions, Lifetime, ListOptions, Page, PoolId, PoolInfo, PutOptions,
     Receipt, Result, limits,
 };
-
-/// Where a message that lists things is cut. A full page of ordinary keys is a tenth of this.
-pub(crate) const LISTING_BYTES_MAX: usize = 1 << 20;
 
 pub(crate) fn encode_chunk(chunk: ChunkInfo) -> pb::Chunk {
     pb::Chunk {

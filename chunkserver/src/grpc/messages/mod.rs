@@ -9,10 +9,6 @@ pub(crate) mod stripe;
 pub(crate) use crate::api::invalid;
 use crate::{Error, ErrorKind};
 
-/// The size of the data frames that this crate sends: large enough to hide the cost of a message,
-/// small enough to stay in a core's cache from its CRC to its copy.
-pub(crate) const FRAME_BYTES: usize = 256 << 10;
-
 /// The largest HTTP/2 frame that either end accepts. It holds a whole data frame.
 pub(crate) const HTTP2_FRAME_BYTES_MAX: u32 = 512 << 10;
 

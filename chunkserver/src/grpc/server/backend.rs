@@ -4,13 +4,15 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 
-use crate::api::{Private, PrivateChunks};
 use crate::grpc::messages::invalid;
+use crate::private::PrivateChunks;
 use crate::{Chunks, Error, ErrorKind, Result, Status, Store};
 
 #[async_trait]
 pub(crate) trait Backend: Send + Sync {
     fn chunks(&self) -> Arc<dyn Chunks>;
+
+    fn private(&self) -> Arc<dyn PrivateChunks>;
 
     /// For the calls on drives. A gateway has none, and says so.
     fn store(&self) -> Result<&Store>;
@@ -19,11 +21,6 @@ pub(crate) trait Backend: Send + Sync {
 }
 
 impl dyn Backend {
-    pub(super) fn private(&self) -> Arc<dyn PrivateChunks> {
-        let private = self.chunks().private(Private(()));
-        private.expect("pools and clusters have private keys")
-    }
-
     /// Turns the path that a caller gives for a new drive into one of the server's own names for
     /// its drives. So no caller can have the pool's data copied to a file of its choice.
     pub(super) fn drive_name(&self, path: &str) -> Result<String> {

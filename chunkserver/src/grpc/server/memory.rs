@@ -16,8 +16,8 @@ use std::time::Duration;
 use tokio::sync::watch;
 use tokio::time::sleep;
 
-use crate::grpc::messages::chunk::LISTING_BYTES_MAX;
 use crate::runtime::memory::Budget;
+use crate::runtime::sizes::LISTING_BYTES_MAX;
 
 /// The stream windows to choose from. A window that shrinks does not take back what has already
 /// been sent, so each size but the last has its own quarter of the memory.

@@ -17,7 +17,8 @@ use super::outbound::{self, Outbound, Room};
 use super::service::Service;
 use crate::Result;
 use crate::api::Private;
-use crate::grpc::messages::{FRAME_BYTES, chunk};
+use crate::grpc::messages::chunk;
+use crate::runtime::sizes::FRAME_BYTES;
 
 /// How long a reader may take nothing before it counts as stalled.
 const STALL: Duration = Duration::from_millis(100);

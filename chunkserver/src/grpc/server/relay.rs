@@ -13,9 +13,9 @@ use super::inbound::{self, Inbound};
 use super::method::Handling;
 use super::outbound::{self, Outbound};
 use super::service::Service;
-use crate::grpc::messages::chunk::LISTING_BYTES_MAX;
 use crate::grpc::messages::error::to_status;
 use crate::runtime::memory::Permit;
+use crate::runtime::sizes::LISTING_BYTES_MAX;
 use crate::{Error, ErrorKind, Result};
 
 pub(super) async fn serve(

@@ -7,9 +7,10 @@ use http::{HeaderMap, HeaderName, HeaderValue, Uri};
 use s3s::{S3Request, S3Response, TrailingHeaders};
 use tokio::sync::Notify;
 
-use super::expiration::RuleCache;
+use super::rule_cache::RuleCache;
 use crate::Batch;
-use crate::api::{Priority, PrivateChunks, Purpose};
+use crate::api::Priority;
+use crate::private::{PrivateChunks, Purpose};
 use crate::s3::error::{Refusal, Result};
 use crate::s3::keys::Key;
 use crate::s3::md5::Md5Lanes;

@@ -19,6 +19,7 @@ mod lock;
 mod multipart;
 mod put;
 mod range;
+mod rule_cache;
 mod tags;
 
 use std::sync::Arc;

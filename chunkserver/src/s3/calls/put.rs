@@ -8,7 +8,7 @@ use super::conditions::Conditions;
 use super::describe::describe;
 use super::{Call, expiration, lock};
 use crate::Batch;
-use crate::api::{PrivateUpload, Purpose};
+use crate::private::{PrivateUpload, Purpose};
 use crate::s3::checksum::{Algorithm, Digested, Digests, with_checksum};
 use crate::s3::error::{Refusal, Result};
 use crate::s3::model::history::{Content, History};

@@ -11,7 +11,7 @@ use s3s::host::{S3Host, VirtualHost};
 use super::exchange::Shape::{self, Completion, Listing, Plain, Upload};
 use super::exchange::{Exchange, Resources};
 use super::rule::Rule;
-use crate::grpc::messages::chunk::LISTING_BYTES_MAX;
+use crate::runtime::sizes::LISTING_BYTES_MAX;
 use crate::s3::calls::Received;
 use crate::s3::error::Result;
 use crate::s3::keys::KeyRole::{self, Admin, Append, Read, Write};

@@ -20,10 +20,10 @@ use super::exchange::{Exchange, Ignored, Link, LogEntry, Resources};
 use super::health::Health;
 use super::signed::{SecondPass, check_region};
 use super::{body, gate, reply, upkeep};
-use crate::api::{Private, invalid};
+use crate::Result;
+use crate::private::PrivateChunks;
 use crate::runtime::memory::Permit;
 use crate::s3::calls::{Calls, Context};
-use crate::{Chunks, Result};
 
 const PART_BYTES_MIN: u64 = 5 << 20;
 /// A reply that is no longer than this gives its permit back before it is sent.
@@ -43,19 +43,18 @@ pub(crate) struct Front {
 }
 
 impl Front {
-    pub fn new(chunks: &dyn Chunks, resources: Resources) -> Result<Self> {
-        Self::with_part_bytes_min(chunks, resources, PART_BYTES_MIN)
+    pub fn new(backend: Arc<dyn PrivateChunks>, resources: Resources) -> Result<Self> {
+        Self::with_part_bytes_min(backend, resources, PART_BYTES_MIN)
     }
 
     /// A simulation allows smaller parts than S3 does.
     pub fn with_part_bytes_min(
-        chunks: &dyn Chunks,
+        backend: Arc<dyn PrivateChunks>,
         resources: Resources,
         part_bytes_min: u64,
     ) -> Result<Self> {
-        let backend = chunks.private(Private(()));
         let context = Arc::new(Context {
-            backend: backend.ok_or_else(|| invalid("this back end cannot hold S3 objects"))?,
+            backend,
             region: resources.region.clone(),
             window_bytes: resources.window_bytes.clone(),
             part_bytes_min,

@@ -12,7 +12,7 @@ use tokio::time::{Instant, timeout};
 
 use super::gate;
 use crate::ListOptions;
-use crate::api::PrivateChunks;
+use crate::private::PrivateChunks;
 
 /// Anyone may ask, so the back end is probed no more often than this.
 const FRESH_FOR: Duration = Duration::from_secs(1);

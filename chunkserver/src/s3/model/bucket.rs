@@ -6,7 +6,7 @@ use super::Backend;
 use super::names::Kind;
 use super::record::{DAY, Micros, Record};
 use super::version::{Mode, Retention, Tags};
-use crate::api::{Found, Purpose};
+use crate::private::{Found, Purpose};
 use crate::s3::error::Result;
 
 pub type Bucket = Record<Settings>;

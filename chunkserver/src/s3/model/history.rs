@@ -13,7 +13,8 @@ use super::names::{Kind, ObjectName};
 use super::record::{self, Micros, Record, holding, unchanged};
 use super::time::Now;
 use super::version::{Stored, Version, is_id};
-use crate::api::{Basis, Priority, PrivateUpload, Purpose};
+use crate::api::{Basis, Priority};
+use crate::private::{PrivateUpload, Purpose};
 use crate::s3::error::{Refusal, Result};
 use crate::{Batch, Compose, ListOptions};
 

@@ -11,7 +11,7 @@ use super::history::History;
 use super::names::{self, Kind, ObjectName};
 use super::version::Stored;
 use crate::ListOptions;
-use crate::api::Purpose;
+use crate::private::Purpose;
 use crate::s3::error::Result;
 
 pub struct Listed {

@@ -19,7 +19,7 @@ pub mod time;
 pub mod upload;
 pub mod version;
 
-use crate::api::PrivateChunks;
+use crate::private::PrivateChunks;
 
 /// The private keys of a back end.
 pub(super) type Backend = dyn PrivateChunks;

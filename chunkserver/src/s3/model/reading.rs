@@ -12,7 +12,8 @@ use super::history::History;
 use super::names::{ObjectName, describe};
 use super::parts::PartList;
 use super::version::Stored;
-use crate::api::{Found, Hold, Private, Purpose};
+use crate::api::Private;
+use crate::private::{Found, Hold, Purpose};
 use crate::s3::error::Result;
 use crate::{ChunkDownload, Error, ErrorKind, GetOptions, Source};
 

@@ -14,7 +14,7 @@ use time::OffsetDateTime;
 
 use super::Backend;
 use super::names::describe;
-use crate::api::{Found, Location};
+use crate::private::{Found, Location};
 use crate::s3::error::Result;
 use crate::{Attributes, Batch, ChunkInfo, Compose, Condition, ErrorKind, PutOptions, Source};
 

@@ -15,7 +15,8 @@ use super::record::{Micros, Record, decode};
 use super::version::{Version, is_id, order_of};
 use super::{Backend, bucket, garbage};
 use crate::Batch;
-use crate::api::{Priority, Purpose};
+use crate::api::Priority;
+use crate::private::Purpose;
 use crate::s3::checksum::{Algorithm, type_name};
 use crate::s3::error::Result;
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::put;
+use super::scan::put;
 use super::scan::{Object, records};
 use super::versions::Kept;
 use crate::api::index::{Content, Index, Repairs, Writes};

@@ -9,11 +9,8 @@ mod scan;
 mod uploads;
 mod versions;
 
-use serde::Serialize;
-
 use super::error::Result;
-use super::model::record;
-use crate::api::index::{Content, Index, Repair, Repairs, Writes};
+use crate::api::index::{Index, Repair, Repairs, Writes};
 use buckets::Buckets;
 use scan::{Object, Objects};
 
@@ -46,13 +43,4 @@ async fn repair_object(
     versions::repair(object, &kept, &mut changes)?;
     buckets.note(object, &kept, has_upload);
     Ok(changes)
-}
-
-fn put(key: String, value: &impl Serialize, source: &str, content: Content) -> Repair {
-    Repair::Put {
-        key,
-        attributes: record::attributes(value),
-        source: source.into(),
-        content,
-    }
 }

@@ -2,7 +2,7 @@
 
 use std::iter::Peekable;
 
-use crate::api::index::{Index, Indexed};
+use crate::api::index::{Content, Index, Indexed, Repair};
 use crate::s3::error::Result;
 use crate::s3::model::garbage;
 use crate::s3::model::history::Head;
@@ -120,5 +120,19 @@ impl Iterator for Objects<'_> {
             garbage,
             parts,
         })
+    }
+}
+
+pub(super) fn put(
+    key: String,
+    value: &impl serde::Serialize,
+    source: &str,
+    content: Content,
+) -> Repair {
+    Repair::Put {
+        key,
+        attributes: crate::s3::model::record::attributes(value),
+        source: source.into(),
+        content,
     }
 }

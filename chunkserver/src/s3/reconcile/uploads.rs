@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::put;
+use super::scan::put;
 use super::scan::{Object, id_of};
 use super::versions::Kept;
 use crate::api::index::{Content, Index, Indexed, Repair, Writes};

@@ -3,8 +3,8 @@
 use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::put;
 use super::scan::Object;
+use super::scan::put;
 use crate::api::index::{Content, Indexed, Repair};
 use crate::s3::error::Result;
 use crate::s3::model::history::Head;

@@ -6,14 +6,14 @@ use std::time::Duration;
 use bytes::Bytes;
 
 use super::request::{Request, SECRET};
-use crate::api::{Private, PrivateChunks};
 use crate::device::sim::{SimRack, SimSpec};
+use crate::private::PrivateChunks;
 use crate::runtime::memory::Budget;
 use crate::s3::model::cursor::Cursor;
 use crate::s3::model::garbage;
 use crate::s3::model::names::Kind;
 use crate::s3::{Front, Keys, Resources};
-use crate::{ChunkInfo, Chunks, FormatOptions, Store, StoreOptions};
+use crate::{ChunkInfo, FormatOptions, Store, StoreOptions};
 
 pub const MIB: usize = 1 << 20;
 
@@ -93,8 +93,8 @@ impl Rig {
         let store = Store::open(rack.clone(), options).await.unwrap();
         Self {
             rack,
-            backend: store.private(Private(())).unwrap(),
-            front: Front::new(&store, resources()).unwrap(),
+            backend: store.private(),
+            front: Front::new(store.private(), resources()).unwrap(),
             store,
         }
     }

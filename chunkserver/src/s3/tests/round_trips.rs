@@ -14,9 +14,8 @@ use parking_lot::Mutex;
 use super::damage::EXPIRE;
 use super::request::iso_time;
 use super::rig::{Rig, resources};
-use crate::api::{
-    Basis, Found, Hold, Location, Lookup, Private, PrivateChunks, PrivateUpload, Purpose,
-};
+use crate::api::Basis;
+use crate::private::{Found, Hold, Location, Lookup, PrivateChunks, PrivateUpload, Purpose};
 use crate::runtime::random::Random;
 use crate::runtime::worker::Workers;
 use crate::s3::Front;
@@ -48,7 +47,7 @@ impl Counting {
             calls: Arc::default(),
             undone: Arc::default(),
         };
-        rig.front = Front::new(&counting, resources()).unwrap();
+        rig.front = Front::new(Arc::new(counting.clone()), resources()).unwrap();
         (rig, counting)
     }
 
@@ -130,10 +129,6 @@ impl Chunks for Counting {
 
     async fn info(&self) -> Result<PoolInfo> {
         self.note("info").info().await
-    }
-
-    fn private(&self, _: Private) -> Option<Arc<dyn PrivateChunks>> {
-        Some(Arc::new(self.clone()))
     }
 }
 

@@ -185,7 +185,7 @@ impl Engine {
                 .values_mut()
                 .filter(|upload| upload.waits_for_space);
             waiting.for_each(|upload| upload.fail(Error::new(ErrorKind::PoolFull, message)));
-            self.uploads.refusals = self.uploads.refusals + 1;
+            self.uploads.refusals += 1;
             self.uploads.spill_waits = false;
             self.events.count("writes_refused_as_full");
         }

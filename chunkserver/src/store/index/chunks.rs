@@ -346,8 +346,8 @@ impl ChunkIndex {
             references(id, &record, encoded.len())
                 .into_iter()
                 .for_each(|reference| usage.add(reference));
-            chunks = chunks + 1;
-            bytes = bytes + encoded.len() as u64;
+            chunks += 1;
+            bytes += encoded.len() as u64;
         }
         assert_eq!(
             (self.sorted.chunks(), self.sorted.record_bytes()),

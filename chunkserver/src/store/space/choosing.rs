@@ -39,8 +39,8 @@ fn with_backlogs(backlogs: impl Iterator<Item = u64>) -> zone_alloc::OpenSegment
     let mut count = 0;
     for bytes in backlogs {
         segment.backlog_bytes = segment.backlog_bytes.max(bytes);
-        sum = sum + bytes;
-        count = count + 1;
+        sum += bytes;
+        count += 1;
     }
     segment.mean_backlog_bytes = sum / count.max(1);
     segment

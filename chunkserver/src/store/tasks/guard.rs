@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use crate::api::name_chunks;
+use crate::naming::name_chunks;
 use crate::store::chunk::{Chunk, Extent};
 use crate::store::engine::Engine;
 use crate::store::errors::ruled_out;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use chunkserver::Chunks;
+use chunkserver::testing::HasPrivateKeys;
 use chunkserver::testing::s3::S3Front;
 use futures::future::LocalBoxFuture;
 
@@ -41,6 +41,6 @@ pub struct Gateway {
 }
 
 /// A front that takes the workload's small parts.
-pub fn new_front(chunks: &dyn Chunks) -> chunkserver::Result<Arc<S3Front>> {
+pub fn new_front(chunks: &dyn HasPrivateKeys) -> chunkserver::Result<Arc<S3Front>> {
     S3Front::new(chunks, 1).map(Arc::new)
 }

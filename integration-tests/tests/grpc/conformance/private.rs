@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use chunkserver::testing::{Found, Purpose, private_chunks};
-use chunkserver::{Batch, Chunks, Compose, Condition, ErrorKind, ListOptions, PutOptions};
+use chunkserver::testing::{Found, HasPrivateKeys, Purpose};
+use chunkserver::{Batch, Compose, Condition, ErrorKind, ListOptions, PutOptions};
 use futures::TryStreamExt;
 use integration_tests::trial::until;
 
@@ -13,8 +13,8 @@ use super::{ALWAYS, assert_holds, list, put};
 const A: &str = "\u{1}a";
 const B: &str = "\u{1}b\n";
 
-async fn private_keys_and_public_keys_do_not_meet(chunks: &dyn Chunks) {
-    let private = &*private_chunks(chunks).unwrap();
+async fn private_keys_and_public_keys_do_not_meet(chunks: &dyn HasPrivateKeys) {
+    let private = &*chunks.private_keys();
     put(private, B, "private").await;
     put(chunks, "b", "public").await;
     assert_eq!(list(private, ListOptions::new()).await, [B]);
@@ -38,8 +38,10 @@ async fn private_keys_and_public_keys_do_not_meet(chunks: &dyn Chunks) {
     assert_holds(private, B, b"private").await;
 }
 
-async fn reads_of_several_keys_keep_their_order_and_never_see_half_a_batch(chunks: &dyn Chunks) {
-    let private = &*private_chunks(chunks).unwrap();
+async fn reads_of_several_keys_keep_their_order_and_never_see_half_a_batch(
+    chunks: &dyn HasPrivateKeys,
+) {
+    let private = &*chunks.private_keys();
     let chunk = put(private, A, "bytes").await;
     for purpose in [Purpose::Describe, Purpose::Download, Purpose::Prepare] {
         let found = private.look_up(&[B, A, A], purpose).await.unwrap().chunks;
@@ -67,8 +69,8 @@ async fn reads_of_several_keys_keep_their_order_and_never_see_half_a_batch(chunk
     }
 }
 
-async fn a_chunk_that_was_looked_up_gives_its_own_bytes_or_none(chunks: &dyn Chunks) {
-    let private = &*private_chunks(chunks).unwrap();
+async fn a_chunk_that_was_looked_up_gives_its_own_bytes_or_none(chunks: &dyn HasPrivateKeys) {
+    let private = &*chunks.private_keys();
     let read = async |found: &Found, range| {
         let pieces: Vec<Bytes> = found.download(private, range).await?.try_collect().await?;
         Ok::<_, chunkserver::Error>(pieces.concat())
@@ -111,8 +113,8 @@ async fn a_chunk_that_was_looked_up_gives_its_own_bytes_or_none(chunks: &dyn Chu
     }
 }
 
-async fn a_put_that_loses_a_race_keeps_its_bytes_for_another_try(chunks: &dyn Chunks) {
-    let private = &*private_chunks(chunks).unwrap();
+async fn a_put_that_loses_a_race_keeps_its_bytes_for_another_try(chunks: &dyn HasPrivateKeys) {
+    let private = &*chunks.private_keys();
     let basis = private.look_up(&[A], Purpose::Prepare).await.unwrap().basis;
     let mut upload = private.start_put(A, 4).await.unwrap();
     upload.write("mine".into()).await.unwrap();
@@ -138,8 +140,8 @@ async fn a_put_that_loses_a_race_keeps_its_bytes_for_another_try(chunks: &dyn Ch
     assert_holds(private, B, b"theirs").await;
 }
 
-async fn a_name_is_held_until_its_last_hold_ends(chunks: &dyn Chunks) {
-    let private = &*private_chunks(chunks).unwrap();
+async fn a_name_is_held_until_its_last_hold_ends(chunks: &dyn HasPrivateKeys) {
+    let private = &*chunks.private_keys();
     let is_held = async |name| private.is_held(name).await.unwrap();
     let first = private.hold("parts").await.unwrap();
     let second = private.hold("parts").await.unwrap();
@@ -152,8 +154,8 @@ async fn a_name_is_held_until_its_last_hold_ends(chunks: &dyn Chunks) {
     until("the last hold has ended", async || !is_held("parts").await).await;
 }
 
-async fn the_clock_runs_on_from_where_it_was_set(chunks: &dyn Chunks) {
-    let private = private_chunks(chunks).unwrap();
+async fn the_clock_runs_on_from_where_it_was_set(chunks: &dyn HasPrivateKeys) {
+    let private = chunks.private_keys();
     assert!(private.clocks().agree());
     let time = private.clocks().host + Duration::from_secs(30 * 24 * 3600);
     private.set_clock(time).await.unwrap();

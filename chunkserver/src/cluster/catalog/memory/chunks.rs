@@ -7,7 +7,7 @@ use tokio::time::Instant;
 
 use super::server::{Connection, Locked};
 use super::tables::{BlobRow, ChunkRow, Step, Tables};
-use crate::api::{Namespace, Purpose};
+use crate::api::Namespace;
 use crate::cluster::catalog::{
     Begun, Blob, ChunkChanges, ChunkTable, EXTENTS_LOCATED, FoundChunks, ROWS_AT_ONCE, Rewrite,
     StoredChunk, Transaction, blob_is_missing,
@@ -16,6 +16,7 @@ use crate::cluster::format::extents::Extents;
 use crate::cluster::format::layout::MIRRORED_BYTES_MAX;
 use crate::cluster::format::names::BlobId;
 use crate::meta::{KeyRange, Listing, Next, Scope, Snapshot};
+use crate::private::Purpose;
 use crate::{ChunkInfo, ListOptions, Page, Result, Version};
 
 impl Tables {

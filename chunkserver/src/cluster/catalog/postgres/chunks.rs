@@ -7,10 +7,11 @@ use super::listing;
 use super::rows::{self, bounds, stored_chunk, text};
 use super::session::Postgres;
 use super::transaction::{self, LIVE_BYTES};
-use crate::api::{Namespace, Purpose};
+use crate::api::Namespace;
 use crate::cluster::catalog::{Begun, ChunkTable, EXTENTS_LOCATED, FoundChunks};
 use crate::cluster::format::names::BlobId;
 use crate::meta::{KeyRange, Scope};
+use crate::private::Purpose;
 use crate::{ListOptions, Page, Result, Version};
 
 /// Deleting takes most locks, so it is kept short.

@@ -6,15 +6,13 @@ use std::time::SystemTime;
 
 use async_trait::async_trait;
 
-use super::{
+use crate::api::Basis;
+use crate::runtime::random::Random;
+use crate::runtime::worker::Workers;
+use crate::{
     ChunkDownload, ChunkInfo, ChunkUpload, Chunks, Clocks, GetOptions, ListOptions, Page,
     PutOptions, Receipt, Result,
 };
-use crate::runtime::random::Random;
-use crate::runtime::worker::Workers;
-
-/// Only this crate can name or make one, so only it can call the methods that take one.
-pub struct Private(pub(crate) ());
 
 /// A name stays held until this and all its clones are dropped.
 pub type Hold = Arc<dyn Send + Sync>;
@@ -31,11 +29,6 @@ pub enum Purpose {
     /// batch has the lookup's [`Basis`].
     Prepare,
 }
-
-/// Tells apart the runs of the servers of a cluster's catalog. A write that is based on a lookup is
-/// `ConditionFailed` if another server has taken over since. A pool has only the default.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Basis(pub(crate) u64);
 
 /// Some keys as they were at one instant.
 pub struct Lookup {
