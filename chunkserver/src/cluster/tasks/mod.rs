@@ -49,12 +49,12 @@ pub fn start(shared: &Arc<Shared>) -> JoinSet<()> {
     tasks.spawn(repeat(shared, "scrub", |shared| {
         pause(scrub::step(shared), PAGE_PAUSE)
     }));
-    tasks.spawn(repeat(shared, "lost shards", |shared| async move {
+    tasks.spawn(repeat(shared, "lost_shards", |shared| async move {
         scrub::note_listed_losses(&shared)
             .await
             .map(|()| LOSS_INTERVAL)
     }));
-    tasks.spawn(repeat(shared, "queue of repairs", |shared| async move {
+    tasks.spawn(repeat(shared, "repair_queue", |shared| async move {
         pause(shared.catalog.queue_repairs(), PAGE_PAUSE).await
     }));
     for _ in 0..REPAIRS_AT_ONCE {
