@@ -1,5 +1,8 @@
 //! Reed-Solomon chunk storage on zoned drives.
 
+// The private calls, and what serves them, have no caller without S3.
+#![cfg_attr(not(feature = "s3"), allow(dead_code))]
+
 mod api;
 #[cfg(feature = "cluster")]
 pub mod cluster;

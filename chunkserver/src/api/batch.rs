@@ -31,7 +31,6 @@ pub struct Batch {
 /// Which of a pool's refusals a batch is spared. Only the S3 front sets it, because its deletes
 /// also write small records, which would otherwise count as puts.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[cfg_attr(not(feature = "s3"), allow(dead_code))]
 pub(crate) enum Priority {
     #[default]
     Normal,

@@ -1,5 +1,4 @@
 //! A pool's index before the pool is served, and the repairs that make its S3 records agree.
-#![cfg_attr(not(feature = "s3"), allow(dead_code))]
 
 use async_trait::async_trait;
 use bytes::Bytes;

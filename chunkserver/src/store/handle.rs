@@ -101,7 +101,6 @@ impl Store {
     }
 
     /// The same calls on the crate's own keys.
-    #[cfg_attr(not(feature = "grpc"), allow(dead_code))]
     pub(crate) fn private(&self) -> Arc<dyn PrivateChunks> {
         Arc::new(Self {
             namespace: Namespace::Private,

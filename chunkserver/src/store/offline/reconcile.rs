@@ -25,7 +25,6 @@ pub struct Reconciled {
     pub disabled_rules: Vec<String>,
 }
 
-#[cfg_attr(not(feature = "s3"), allow(dead_code))]
 struct RecoveredIndex<'a>(&'a Arc<Shared>);
 
 #[async_trait]
