@@ -37,6 +37,8 @@ pub struct Reader {
     pub layout: Layout,
     codec: Codec,
     sources: Vec<Source>,
+    /// How many shards lie on nodes that this gateway has not learned of yet.
+    unreachable_shards: usize,
     /// By shard, the time that stripes have waited for it.
     waits: Vec<Duration>,
 }
@@ -134,6 +136,7 @@ impl Reader {
             layout,
             codec: layout.codec()?,
             sources,
+            unreachable_shards: 0,
             waits: vec![Duration::ZERO; layout.width()],
         })
     }
@@ -151,7 +154,9 @@ impl Reader {
                 is_suspect,
             ))
         });
-        Self::new(blob.layout, sources.collect())
+        let mut reader = Self::new(blob.layout, sources.collect())?;
+        reader.unreachable_shards = blob.shards.len() - reader.sources.len();
+        Ok(reader)
     }
 
     /// Has the shards repaired that were found damaged since the last call.
@@ -332,7 +337,7 @@ impl Reader {
             .iter()
             .filter(|source| source.failure.is_some());
         let elsewhere = failed.clone().filter(|source| !source.is_damaged());
-        let is_lost = count + elsewhere.clone().count() < data_shards;
+        let is_lost = count + elsewhere.clone().count() + self.unreachable_shards < data_shards;
         let cause = elsewhere.chain(&mut failed).find_map(|source| {
             Some(format!(
                 "; node {}: {}",

@@ -13,6 +13,8 @@ mod hosts;
 mod links;
 mod s3;
 mod switchboard;
+#[cfg(test)]
+mod tests;
 mod world;
 
 use std::time::Duration;
