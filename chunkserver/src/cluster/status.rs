@@ -245,7 +245,7 @@ fn advise(status: &ClusterStatus, view: &View, summary: &Summary) -> Vec<Advice>
     if !summary.has_fsync {
         add(
             "catalog",
-            "PostgreSQL spans without fsync, so a power loss can destroy it".into(),
+            "PostgreSQL runs without fsync, so a power loss can destroy it".into(),
             "set fsync = on",
         );
     } else if standbys < parity {

@@ -5,7 +5,7 @@ use chunkserver::{Batch, Chunks, Compose, Condition, ErrorKind, PutOptions, Zone
 use futures::future::join_all;
 use tokio::time::sleep;
 
-use crate::rig::{Rig, SECOND, assert_says, scenario, small_drive};
+use crate::rig::{Rig, SECOND, assert_says, name, scenario, small_drive};
 
 const BLOCK: u64 = 4096;
 
@@ -111,6 +111,69 @@ fn a_stripe_that_never_reached_one_drive_does_not_refuse_an_open_without_two_oth
             rig.drive(0).resume();
             rig.drive(0).restore_from(&before.drive(0));
             start_without_and_verify(&rig, &[6, 7]).await.unwrap();
+        });
+    }
+}
+
+#[test]
+fn a_zone_that_still_holds_an_older_segment_shows_that_a_stripe_never_reached_it() {
+    scenario(async {
+        let pool = Rig::new().await;
+        // Each run leaves zones that are partly written, and the later runs use those again.
+        for run in 0..30 {
+            let store = pool.open().await;
+            pool.put(&store, "acknowledged", 30_000).await;
+            store.close().await.unwrap();
+
+            let rig = pool.fork(run);
+            let store = rig.open().await;
+            let before = rig.fork(run);
+            rig.drive(0).hang();
+            let put = store.put("cut off", rig.data(5000), PutOptions::new());
+            assert!(tokio::time::timeout(SECOND / 2, put).await.is_err());
+            rig.crash(store).await;
+            rig.drive(0).resume();
+            rig.drive(0).restore_from(&before.drive(0));
+            start_without_and_verify(&rig, &[6, 7]).await.unwrap();
+        }
+    });
+}
+
+#[test]
+fn a_broken_stripe_that_holds_no_chunk_hinders_neither_a_replacement_nor_the_rebuild() {
+    for replaces in [false, true] {
+        scenario(async {
+            let rig = Rig::new().await;
+            let store = rig.open().await;
+            let mut upload = store
+                .put_stream("cut off", PutOptions::new())
+                .await
+                .unwrap();
+            upload.write(rig.data(300_000)).await.unwrap();
+            upload.flush_hint().await.unwrap();
+            sleep(SECOND / 10).await;
+            rig.put(&store, "acknowledged", 5000).await;
+            let zone = rig.zones(&store, 0, |zone| zone == ZoneUse::Open).await[0].0;
+            rig.rack.power_off();
+            drop(upload);
+            rig.crash(store).await;
+            let stripe = blocks_with(&rig.drive(0), zone, b"CHNKSTRP")[1];
+            flip(&rig.drive(0), zone, stripe + BLOCK);
+            rig.drive(6).vanish();
+            rig.drive(7).vanish();
+            let report = offline::accept_loss(rig.rack.clone()).await.unwrap();
+            assert_eq!(report.lost_chunks, [""; 0]);
+
+            let store = rig.open().await;
+            for drive in [6, 7] {
+                match replaces {
+                    true => rig.replace(&store, drive).await,
+                    false => drop(store.add_drive(&rig.spare().await).await.unwrap()),
+                }
+            }
+            sleep(3600 * SECOND).await;
+            store.wait_for_rebuild().await.unwrap();
+            rig.verify_fork_without([name(1), name(2)]).await;
         });
     }
 }

@@ -16,7 +16,8 @@ struct Witness {
     member: Member,
     is_stale: bool,
     holds_adopted_root: bool,
-    /// A full zone has none, and nor has an emulated one that was opened again.
+    /// A full zone has none, and nor has an emulated one that was opened again. It counts as 0 in a
+    /// zone that still holds an older segment.
     write_pointer: Option<u64>,
     /// The end of the last stripe of which it shows a trace.
     traced_end: u64,
@@ -89,6 +90,11 @@ impl Evidence {
         for (witness, &has_trace) in self.witnesses.iter_mut().zip(&stripe.has_trace) {
             if has_trace {
                 witness.traced_end = stripe.range.end;
+            }
+        }
+        for (witness, &is_unreset) in self.witnesses.iter_mut().zip(&stripe.is_unreset) {
+            if is_unreset {
+                witness.write_pointer = Some(0);
             }
         }
         let members = self.witnesses.iter().zip(&stripe.seen);

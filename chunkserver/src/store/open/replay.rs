@@ -188,12 +188,13 @@ impl Replay<'_> {
 
     /// Records how much of the stripes that took effect each member holds.
     fn adopt(&mut self, id: SegmentId, log: &ScannedLog) {
-        self.engine.adopt_scan(id, &log.valid);
         // Only an entry that is known to have been durable is replayed over a broken stripe.
-        if self.engine.segments().holes().suspects().contains(&id) {
-            log.broken
-                .iter()
-                .for_each(|broken| self.engine.note_hole(id, broken.clone()));
+        if !self.engine.segments().holes().suspects().contains(&id) {
+            return self.engine.adopt_scan(id, &log.valid_beside_broken);
+        }
+        self.engine.adopt_scan(id, &log.valid);
+        for broken in &log.broken {
+            self.engine.note_hole(id, broken.clone());
         }
     }
 }

@@ -17,7 +17,7 @@ use crate::store::chunk::Entry;
 use crate::store::drives::Drives;
 use crate::store::errors::closed;
 use crate::store::ids::{EntryNumber, SegmentId};
-use crate::store::read::{Seen, Sources, Walker};
+use crate::store::read::{Scanned, Seen, Sources, Walker};
 use crate::store::segments::{Layout, Segment};
 use crate::store::shared::Shared;
 
@@ -32,6 +32,8 @@ pub struct ScannedLog {
     pub watermark: EntryNumber,
     /// For each member, where it is first not known to be whole.
     pub valid: Vec<u64>,
+    /// The same without the broken stripes that are new, for the case that no chunk lies in those.
+    pub valid_beside_broken: Vec<u64>,
     /// A stripe may have been acknowledged, and too few of its members could be read to tell.
     pub is_undecided: bool,
 }
@@ -154,23 +156,31 @@ pub async fn scan_logs(
         .await
 }
 
+fn end_lacking_members(valid: &mut [u64], stripe: &Scanned) {
+    for (valid, &seen) in valid.iter_mut().zip(&stripe.seen) {
+        if seen != Seen::Whole {
+            *valid = stripe.range.start.min(*valid);
+        }
+    }
+}
+
 async fn scan_log(shared: Arc<Shared>, root_number: u64, id: SegmentId, from: u64) -> ScannedLog {
-    let sources = shared.look(|engine| {
-        Sources::new(
-            engine,
-            engine.segments().get(id).expect("it was loaded").layout(),
-        )
+    let (sources, recorded_length) = shared.look(|engine| {
+        let segment = engine.segments().get(id).expect("it was loaded");
+        (Sources::new(engine, segment.layout()), segment.length())
     });
     // What a failed drive lacks proves nothing, and no write has counted on it since it failed.
     let sources = sources.without_last_resorts();
     let layout = sources.layout.clone();
     let mut evidence = shared.look(|engine| Evidence::new(engine, &layout, root_number));
+    let valid = Vec::from_iter(layout.members.iter().map(|member| member.valid));
     let mut log = ScannedLog {
         entries: Vec::new(),
         end: from,
         broken: Vec::new(),
         watermark: EntryNumber::default(),
-        valid: layout.members.iter().map(|member| member.valid).collect(),
+        valid_beside_broken: valid.clone(),
+        valid,
         is_undecided: false,
     };
     let mut walker =
@@ -182,13 +192,9 @@ async fn scan_log(shared: Arc<Shared>, root_number: u64, id: SegmentId, from: u6
         let Some(header) = &stripe.header else { break };
         log.end = range.end;
         log.watermark = log.watermark.max(EntryNumber(header.watermark));
-        for (valid, _) in log
-            .valid
-            .iter_mut()
-            .zip(&stripe.seen)
-            .filter(|(_, seen)| **seen != Seen::Whole)
-        {
-            *valid = range.start.min(*valid);
+        end_lacking_members(&mut log.valid, &stripe);
+        if is_decodable || range.start < recorded_length {
+            end_lacking_members(&mut log.valid_beside_broken, &stripe);
         }
         if !is_decodable {
             log.broken.push(range.clone());

@@ -132,6 +132,15 @@ impl Sources {
             .any(|queue| queue.info().rotational)
     }
 
+    /// Whether `bytes` are the first header of an older segment that had this member's zone.
+    pub fn is_older_header(&self, bytes: &[u8], member: usize) -> bool {
+        Header::decode(bytes).is_some_and(|(header, index)| {
+            (header.pool, header.offset) == (self.pool, 0)
+                && header.segment < self.layout.id.0
+                && header.members.get(index) == Some(&self.layout.members[member].place)
+        })
+    }
+
     /// The header in `bytes`, if it is the one that belongs at `offset` of this member.
     pub fn header(&self, bytes: &[u8], member: usize, offset: u64) -> Option<Header> {
         let (header, index) = Header::decode(bytes)?;

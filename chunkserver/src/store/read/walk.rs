@@ -42,6 +42,8 @@ pub struct Scanned {
     pub seen: Vec<Seen>,
     /// By member, whether it shows any part of the stripe, even a damaged one.
     pub has_trace: Vec<bool>,
+    /// By member, whether its zone starts here and still holds an older segment.
+    pub is_unreset: Vec<bool>,
     /// By shard index.
     shards: Vec<Shard>,
 }
@@ -315,6 +317,7 @@ impl Walker {
             header: None,
             seen: vec![Seen::NotAsked; width],
             has_trace: vec![false; width],
+            is_unreset: vec![false; width],
             shards: vec![Shard::default(); width],
         };
         for member in self.order.clone() {
@@ -353,6 +356,8 @@ impl Walker {
         scanned: &mut Scanned,
     ) -> Result<Seen, Seen> {
         let bytes = self.bytes(member, header.offset..header.end()).await?;
+        scanned.is_unreset[member] =
+            header.offset == 0 && self.sources.is_older_header(&bytes, member);
         let index = header.shard_on(member);
         let blocks = decode::blocks_of(&(0..header.shard_bytes));
         let shard = Shard::verify(header, index, 0, bytes.slice(HEADER_BYTES..), blocks);

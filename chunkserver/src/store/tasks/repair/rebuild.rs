@@ -10,7 +10,8 @@ use zone_alloc::ZoneAddress;
 use crate::queue::{Class, ZoneWriter};
 use crate::store::engine::Engine;
 use crate::store::ids::SegmentId;
-use crate::store::read::{Seen, Sources, Walker};
+use crate::store::read::{Scanned, Seen, Sources, Walker};
+use crate::store::segments::Layout;
 use crate::store::shared::Shared;
 use crate::store::tasks::verify::holds_chunk;
 
@@ -144,6 +145,14 @@ fn can_wait(
     shared.config.m > 1 && others.all(|member| now.reluctance(member, length) == 0)
 }
 
+/// Whether a stripe that cannot be decoded is worth waiting for. One that a crash has torn is not:
+/// it holds no chunk, and no missing member is counted on for it.
+async fn is_needed(shared: &Shared, layout: &Layout, stripe: &Scanned) -> bool {
+    let mut members = layout.members.iter().zip(&stripe.seen);
+    members.any(|(member, &seen)| seen == Seen::Missing && member.valid > stripe.range.start)
+        || holds_chunk(shared, layout.id, std::slice::from_ref(&stripe.range)).await
+}
+
 /// Writes the job's members to their new zones.
 ///
 /// What is beyond repair is written as zeros, which fail their CRCs, so that it holds up nothing
@@ -184,7 +193,10 @@ pub async fn rebuild(
             let may_pass = !is_last_try && stripe.seen.contains(&Seen::ReadError);
             if !is_whole && (drive_left || may_pass) {
                 return Rebuilt::Members(Vec::new());
-            } else if !is_whole && walker.sources.awaits_drive {
+            } else if !is_whole
+                && walker.sources.awaits_drive
+                && is_needed(shared, &layout, &stripe).await
+            {
                 return Rebuilt::AwaitsDrive;
             }
             if !is_whole {
