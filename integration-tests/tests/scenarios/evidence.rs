@@ -178,6 +178,40 @@ fn a_broken_stripe_that_holds_no_chunk_hinders_neither_a_replacement_nor_the_reb
     }
 }
 
+#[test]
+fn drives_that_a_last_stripe_never_reached_keep_the_stripes_before_it() {
+    for first in 0..5 {
+        scenario(async {
+            let rig = Rig::new().await;
+            let store = rig.open().await;
+            rig.put(&store, "acknowledged", 5000).await;
+            let before = rig.fork(0);
+            let unreached = first..first + 3;
+            unreached.clone().for_each(|drive| rig.drive(drive).hang());
+            // The empty one takes effect if the shard with the log has arrived. The other fills the stripe.
+            for (key, length) in [("cut off", 0), ("cut off too", 22_000)] {
+                let put = store.put(key, rig.data(length), PutOptions::new().buffered(true));
+                put.await.unwrap();
+            }
+            sleep(2 * SECOND).await;
+            rig.crash(store).await;
+            for drive in unreached {
+                rig.drive(drive).resume();
+                rig.drive(drive).restore_from(&before.drive(drive));
+            }
+            rig.drive(7).vanish();
+
+            let store = rig.open().await;
+            let events = store.status().await.unwrap().events;
+            assert!(!events.contains_key("damage_found"), "{events:?}");
+            rig.replace(&store, 7).await;
+            store.wait_for_rebuild().await.unwrap();
+            store.delete_prefix("cut off").await.unwrap();
+            rig.verify_fork_without([name(1), name(2)]).await;
+        });
+    }
+}
+
 /// Puts a chunk into a pool of 24, and cuts the power. Returns the drives and zones of the chunk's
 /// segment, first those that the checkpoint can do without.
 async fn crash_after_one_put(rig: &Rig) -> Vec<(usize, u32)> {

@@ -17,7 +17,7 @@ use crate::store::chunk::Entry;
 use crate::store::drives::Drives;
 use crate::store::errors::closed;
 use crate::store::ids::{EntryNumber, SegmentId};
-use crate::store::read::{Scanned, Seen, Sources, Walker};
+use crate::store::read::{Seen, Sources, Walker};
 use crate::store::segments::{Layout, Segment};
 use crate::store::shared::Shared;
 
@@ -32,7 +32,8 @@ pub struct ScannedLog {
     pub watermark: EntryNumber,
     /// For each member, where it is first not known to be whole.
     pub valid: Vec<u64>,
-    /// The same without the broken stripes that are new, for the case that no chunk lies in those.
+    /// The same for the case that no chunk lies in the broken stripes that are new. Such a stripe
+    /// then ends only the members whose zones are not written past it.
     pub valid_beside_broken: Vec<u64>,
     /// A stripe may have been acknowledged, and too few of its members could be read to tell.
     pub is_undecided: bool,
@@ -156,12 +157,10 @@ pub async fn scan_logs(
         .await
 }
 
-fn end_lacking_members(valid: &mut [u64], stripe: &Scanned) {
-    for (valid, &seen) in valid.iter_mut().zip(&stripe.seen) {
-        if seen != Seen::Whole {
-            *valid = stripe.range.start.min(*valid);
-        }
-    }
+/// How much of a member's zone is written. It is 0 if the drive is missing.
+fn written_bytes(sources: &Sources, member: usize) -> u64 {
+    let zone = sources.zone(member);
+    zone.map_or(0, |(queue, zone)| queue.geometry().written_bytes(zone))
 }
 
 async fn scan_log(shared: Arc<Shared>, root_number: u64, id: SegmentId, from: u64) -> ScannedLog {
@@ -192,9 +191,12 @@ async fn scan_log(shared: Arc<Shared>, root_number: u64, id: SegmentId, from: u6
         let Some(header) = &stripe.header else { break };
         log.end = range.end;
         log.watermark = log.watermark.max(EntryNumber(header.watermark));
-        end_lacking_members(&mut log.valid, &stripe);
-        if is_decodable || range.start < recorded_length {
-            end_lacking_members(&mut log.valid_beside_broken, &stripe);
+        let is_new_and_broken = !is_decodable && range.start >= recorded_length;
+        for member in (0..layout.members.len()).filter(|&at| stripe.seen[at] != Seen::Whole) {
+            log.valid[member] = range.start.min(log.valid[member]);
+            if !is_new_and_broken || written_bytes(&walker.sources, member) < range.end {
+                log.valid_beside_broken[member] = range.start.min(log.valid_beside_broken[member]);
+            }
         }
         if !is_decodable {
             log.broken.push(range.clone());
