@@ -6,7 +6,7 @@ use chunkserver::Store;
 use chunkserver::device::sim::Timing;
 use tokio::time::{Instant, sleep};
 
-use crate::rig::{Rig, SECOND, advice_on, assert_says, holds_chunks, scenario, small_drive};
+use crate::rig::{Rig, SECOND, advice_on, assert_says, holds_chunks, name, scenario, small_drive};
 
 async fn open(rig: &Rig, interval: Duration) -> Store {
     let options = rig.options().scrub_interval(Some(interval));
@@ -30,6 +30,29 @@ async fn has_found_damage(store: &Store) -> bool {
         .unwrap()
         .events
         .contains_key("damage_found")
+}
+
+#[test]
+fn damage_that_a_scrub_saw_without_two_drives_is_mended_when_they_return() {
+    scenario(async {
+        let rig = Rig::new().await;
+        let store = rig.open().await;
+        rig.put_some(&store, "cold", 16).await;
+        store.close().await.unwrap();
+        let store = rig.open().await;
+        let (zone, _) = rig.zones(&store, 3, holds_chunks).await[0];
+        rig.drive(3).overwrite(zone, 5000, b"rot");
+        for drive in [6, 7] {
+            rig.drive(drive).vanish();
+        }
+        store.scrub().await.unwrap();
+        for drive in [6, 7] {
+            rig.drive(drive).reappear();
+        }
+        sleep(120 * SECOND).await;
+        assert!(has_found_damage(&store).await);
+        rig.verify_fork_without([name(6), name(7)]).await;
+    });
 }
 
 /// zfs#16908

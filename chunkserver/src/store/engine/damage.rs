@@ -47,8 +47,14 @@ impl Engine {
         self.segments.holes_mut().take_unscrubbed(id)
     }
 
+    /// Has a segment scrubbed again once a drive is back.
+    pub fn note_unjudged(&mut self, id: SegmentId) {
+        self.segments.holes_mut().add_unjudged(id);
+    }
+
     /// Notes that the lost chunks have been queued for a check, now that a drive is back.
     pub fn mark_reviewed(&mut self, id: DriveId) {
         self.drives.mark_reviewed(id);
+        self.segments.holes_mut().retry_unjudged();
     }
 }

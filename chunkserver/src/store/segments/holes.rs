@@ -18,6 +18,8 @@ pub struct Holes {
     suspects: BTreeSet<SegmentId>,
     /// Segments with a hole that no scrub has been through since. They may have more.
     unscrubbed: BTreeSet<SegmentId>,
+    /// Segments with damage that a scrub could not judge, because too many drives were missing.
+    unjudged: BTreeSet<SegmentId>,
 }
 
 impl Holes {
@@ -86,6 +88,16 @@ impl Holes {
         self.unscrubbed.remove(&segment)
     }
 
+    pub fn add_unjudged(&mut self, segment: SegmentId) {
+        self.unjudged.insert(segment);
+    }
+
+    /// Has those segments scrubbed again.
+    pub fn retry_unjudged(&mut self) {
+        self.suspects.extend(&self.unjudged);
+        self.unscrubbed.append(&mut self.unjudged);
+    }
+
     pub(super) fn forget(&mut self, segment: SegmentId) {
         self.ranges.remove(&segment);
     }
@@ -93,6 +105,7 @@ impl Holes {
     pub(super) fn remove_segment(&mut self, segment: SegmentId) {
         self.forget(segment);
         self.unscrubbed.remove(&segment);
+        self.unjudged.remove(&segment);
     }
 }
 

@@ -39,6 +39,10 @@ pub fn verify_memory_bytes(config: &PoolConfig) -> u64 {
     Walker::burst_bytes(config) * 3 * config.width() as u64 / 2
 }
 
+fn is_damage(seen: &Seen) -> bool {
+    matches!(seen, Seen::Lacking | Seen::ReadError)
+}
+
 /// Verifies one segment, and notes what is wrong with it.
 pub async fn verify_segment(shared: &Arc<Shared>, id: SegmentId) -> Verified {
     let config = &shared.config;
@@ -71,6 +75,7 @@ pub async fn verify_segment(shared: &Arc<Shared>, id: SegmentId) -> Verified {
     let mut checked_bytes = 0;
     let mut in_gap = false;
     let mut holes = Vec::new();
+    let mut is_unjudged = false;
     while let Some(stripe) = walker.next().await {
         let is_decodable = stripe.is_decodable();
         let offset = stripe.range.start;
@@ -84,6 +89,7 @@ pub async fn verify_segment(shared: &Arc<Shared>, id: SegmentId) -> Verified {
         if !is_decodable && (missing < config.m || !walker.sources.awaits_drive) {
             holes.push(stripe.range.clone());
         }
+        is_unjudged |= !is_decodable && missing > 0 && stripe.seen.iter().any(is_damage);
         // Blocks without a header, one after another, are taken to be one stripe.
         if std::mem::replace(&mut in_gap, stripe.header.is_none()) && in_gap {
             continue;
@@ -106,7 +112,7 @@ pub async fn verify_segment(shared: &Arc<Shared>, id: SegmentId) -> Verified {
                 damage.mendable += u64::from(is_decodable);
             }
             // A checkpoint is written again from memory, so its stripes need not be decodable.
-            if (is_decodable || is_checkpoint) && matches!(seen, Seen::Lacking | Seen::ReadError) {
+            if (is_decodable || is_checkpoint) && is_damage(&seen) {
                 damage.first_offset.get_or_insert(offset);
             }
         }
@@ -130,6 +136,9 @@ pub async fn verify_segment(shared: &Arc<Shared>, id: SegmentId) -> Verified {
                 .for_each(|hole| engine.note_hole(id, hole));
         }
         engine.take_unscrubbed(id);
+        if is_unjudged && !is_checkpoint {
+            engine.note_unjudged(id);
+        }
     });
     shared.events.count("segment_scrubbed");
     Verified {
