@@ -1,6 +1,7 @@
 //! The course of a run: format, a few lives that end badly, and a last one that audits the pool.
 
 use anyhow::{Context, Result, ensure};
+use chunkserver::device::sim::Fault;
 use chunkserver::{DeleteOptions, FormatOptions, Store, offline};
 use futures::future::{try_join, try_join_all};
 
@@ -57,6 +58,11 @@ fn on_new_runtime(world: &World, life: impl Future<Output = Result<()>>) -> Resu
     // One drive may stay hung through a power loss. Without one, its request would keep it locked.
     if powered || world.stalled.get() {
         world.rack.drives().iter().for_each(|drive| drive.resume());
+    }
+    // A write that the power loss has cut off may lack its parity until it is rebuilt. So no drive
+    // may destroy more of what it holds before `status` has been asked again.
+    for drive in world.rack.drives().iter().filter(|_| !powered) {
+        drive.clear_fault(Fault::MisdirectedWrite);
     }
     world.count(if powered { "exit" } else { "power_loss" });
     world.rack.power_on();

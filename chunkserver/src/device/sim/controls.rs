@@ -69,6 +69,14 @@ impl SimDrive {
         self.with(|drive| drive.faults.rates.insert(fault, probability));
     }
 
+    /// Calls off one injected fault.
+    pub fn clear_fault(&self, fault: Fault) {
+        self.with(|drive| {
+            drive.faults.counts.remove(&fault);
+            drive.faults.rates.remove(&fault);
+        });
+    }
+
     /// Calls off injected faults. Damage that they have done stays.
     pub fn clear_faults(&self) {
         self.with(|drive| drive.faults = Default::default());
