@@ -136,7 +136,7 @@ groups:
         expr: max by (job) (chunkserver_cluster_catalog_in_doubt) == 1
         labels: { severity: critical }
         annotations:
-          summary: "The catalog seems to be restored from a backup, so no space is freed."
+          summary: "The catalog is a copy or is behind the log on the nodes, so all calls fail."
           description: "`chunkserver cluster status` says what to do."
 
       - alert: ChunkserverClusterDataLoss
@@ -162,12 +162,20 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} reaches too few hosts to take writes."
 
+      - alert: ChunkserverClusterUnavailable
+        expr: chunkserver_cluster_health{health="unavailable"} == 1
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.instance }} cannot read some data, or its catalog takes no commits."
+          description: "`chunkserver cluster status` says what to do."
+
       - alert: ChunkserverNodeAway
-        expr: max by (job, node, url) (chunkserver_cluster_node_state{state="away"}) == 1
+        expr: max by (job, node, url) (chunkserver_cluster_node_state{state=~"away|impaired"}) == 1
         for: 10m
         labels: { severity: warning }
         annotations:
-          summary: "Node {{ $labels.node }} ({{ $labels.url }}) does not answer."
+          summary: "Node {{ $labels.node }} ({{ $labels.url }}) does not answer, or cannot read all its data."
 
       - alert: ChunkserverRepairsWait
         expr: min by (job) (chunkserver_cluster_repairs) > 0
@@ -177,13 +185,13 @@ groups:
           summary: "Blobs have waited for repair for a day."
           description: "`chunkserver cluster status` says what to do."
 
-      - alert: ChunkserverCatalogLessSafe
-        expr: min by (job) (chunkserver_cluster_catalog_failures_tolerated - chunkserver_cluster_parity_shards) < 0
+      - alert: ChunkserverUnclaimedBlobs
+        expr: max by (job) (chunkserver_cluster_unclaimed_blobs) > 0
         for: 1h
         labels: { severity: warning }
         annotations:
-          summary: "The catalog survives fewer host failures than the data."
-          description: "`chunkserver cluster status` says what to do."
+          summary: "The nodes hold blobs that the catalog does not know. They may be puts that it has lost."
+          description: "`chunkserver cluster unclaimed` lists them."
 
       - alert: ChunkserverClusterNearlyFull
         expr: max by (job) (chunkserver_cluster_live_bytes / chunkserver_cluster_capacity_bytes) > 0.9

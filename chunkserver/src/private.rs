@@ -11,7 +11,7 @@ use crate::runtime::random::Random;
 use crate::runtime::worker::Workers;
 use crate::{
     ChunkDownload, ChunkInfo, ChunkUpload, Chunks, Clocks, GetOptions, ListOptions, Page,
-    PutOptions, Receipt, Result,
+    PutOptions, Receipt, Result, Version,
 };
 
 /// A name stays held until this and all its clones are dropped.
@@ -110,6 +110,16 @@ pub trait PrivateChunks: Chunks {
 
     /// Sets the store's clock, durably. Locks end by it, so call this only through `s3::accept_clock`.
     async fn set_clock(&self, time: SystemTime) -> Result<()>;
+
+    /// Whether it refuses every change.
+    fn is_read_only(&self) -> bool {
+        false
+    }
+
+    /// Chunks with a lower version have come back from a backup, so a later change of them may be lost.
+    fn restored_below(&self) -> Version {
+        Version(0)
+    }
 
     /// The source of ids.
     fn random(&self) -> &Random;

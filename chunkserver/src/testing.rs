@@ -9,7 +9,7 @@ use crate::Chunks;
 pub use crate::api::Basis;
 #[cfg(feature = "cluster")]
 pub use crate::cluster::testing::{
-    MemoryCatalog, Network, NodeLink, Surroundings, Wire, check_catalog,
+    Backup, MemoryCatalog, Network, NodeLink, Surroundings, Wire, check_catalog,
 };
 pub use crate::private::{Found, Hold, Lookup, PrivateChunks, PrivateUpload, Purpose};
 

@@ -151,11 +151,13 @@ impl Trial {
         )
     }
 
-    /// A client of a node or a gateway.
+    /// A client of a node or a gateway. That of a node reaches the cluster's keys.
     pub async fn client(&self, name: &str) -> Client {
-        Client::connect(&self.address(name), ClientOptions::new())
-            .await
-            .unwrap()
+        let options = match name.starts_with("node") {
+            true => ClientOptions::new().as_gateway(),
+            false => ClientOptions::new(),
+        };
+        Client::connect(&self.address(name), options).await.unwrap()
     }
 
     /// The cluster, in this process. It leaves all upkeep to the gateways.

@@ -185,6 +185,26 @@ impl Operation {
         }
     }
 
+    /// The key or the prefix that it is about.
+    fn key(&self) -> &str {
+        let (Self::Check(key, _)
+        | Self::CheckEmpty(key)
+        | Self::Delete(key, _)
+        | Self::Compose(key, _)) = self;
+        key
+    }
+
+    /// Its own key or prefix, and the keys of its sources.
+    pub(crate) fn named_keys(&self) -> impl Iterator<Item = &str> {
+        let sources = self.compose().into_iter().flat_map(Compose::sources);
+        std::iter::once(self.key()).chain(sources.map(|source| source.key.as_str()))
+    }
+
+    /// The key of the chunk that it makes.
+    pub(crate) fn composed_key(&self) -> Option<&str> {
+        self.compose().map(|_| self.key())
+    }
+
     fn changed_key(&self) -> Option<&str> {
         match self {
             Self::Delete(key, _) | Self::Compose(key, _) => Some(key),
@@ -193,16 +213,12 @@ impl Operation {
     }
 
     fn text_bytes(&self) -> usize {
-        let (Self::Check(key, _)
-        | Self::CheckEmpty(key)
-        | Self::Delete(key, _)
-        | Self::Compose(key, _)) = self;
         let of_compose = |compose: &Compose| {
             let keys = compose.sources().map(|source| &source.key);
             let names = keys.chain(&compose.unset).map(String::len);
             names.sum::<usize>() + attribute_bytes(&compose.attributes)
         };
-        key.len() + self.compose().map_or(0, of_compose)
+        self.key().len() + self.compose().map_or(0, of_compose)
     }
 
     fn check_limits(&self, namespace: Namespace) -> Result<()> {

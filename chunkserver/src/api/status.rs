@@ -39,6 +39,9 @@ pub struct PoolInfo {
     pub parity_shards: usize,
     /// How much more the pool will take.
     pub writable_bytes: u64,
+    /// Too many drives are missing or have failed to read some chunk that is not listed as lost,
+    /// or no drive can be read at all.
+    pub has_unreadable_data: bool,
 }
 
 /// The state of the pool as a whole.
@@ -53,6 +56,9 @@ pub enum Health {
     Degraded,
     /// Too few drives are left for puts and appends.
     ReadOnly,
+    /// Some data cannot be read until hosts return, or the catalog does not serve. Only a cluster
+    /// reports it.
+    Unavailable,
     /// Some chunks are beyond repair.
     DataLoss,
 }
@@ -106,7 +112,10 @@ pub struct Status {
     pub clocks: Option<Clocks>,
     /// How many chunks there are.
     pub chunks: u64,
-    /// How many of them are known to be beyond repair.
+    /// The prefixes of the keys that clusters keep in this pool. Their chunks are counted here,
+    /// but a server lists them only if they are lost, and lets only gateways read or change them.
+    pub cluster_prefixes: Vec<String>,
+    /// How many chunks are known to be beyond repair.
     pub lost_chunks: u64,
     /// The sum of their lengths.
     pub live_bytes: u64,

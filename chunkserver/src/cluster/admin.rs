@@ -5,13 +5,42 @@ use uuid::Uuid;
 
 use super::catalog::{Identity, NewNode, NodeMode};
 use super::format::names::NodeId;
-use super::guard::check_can_fail;
+use super::guard::{check_can_fail, check_holds_no_other_cluster, check_quorum_answers};
 use super::handle::Cluster;
+use super::nodes::View;
 use super::options::ClusterOptions;
 use super::status::{self, ClusterStatus};
-use super::tasks::survey;
+use super::survey;
 use crate::api::{invalid, ruled_out};
 use crate::{Condition, Error, ErrorKind, OnLoss, PutOptions, Result, limits};
+
+fn check_layout(k: usize, m: usize) -> Result<()> {
+    if m == 0 || (k <= m && k != 1) || k.saturating_add(m) > limits::SHARDS_MAX {
+        return Err(invalid(format!(
+            "{k}+{m} is no layout for a cluster: it needs 1 or more parity shards, more data shards \
+             than that or else 1 for mirrors, and 32 shards at most"
+        )));
+    }
+    Ok(())
+}
+
+/// Refuses a change after which the hosts would be too few or too small.
+fn check_fits(after: &View, live_bytes: u64) -> Result<()> {
+    let domains = after.capacities().len();
+    let width = after.data_shards + after.parity_shards;
+    let capacity = after.capacity_bytes();
+    if live_bytes > 0 && domains < width {
+        Err(ruled_out(format!(
+            "a blob needs {width} hosts, and there would be {domains}; add a node first"
+        )))
+    } else if live_bytes > capacity {
+        Err(ruled_out(format!(
+            "the nodes could then hold {capacity} of the {live_bytes} bytes; add a node first"
+        )))
+    } else {
+        Ok(())
+    }
+}
 
 impl Cluster {
     /// Makes a catalog in an empty database. Each blob will have k data and m parity shards on
@@ -21,20 +50,33 @@ impl Cluster {
         data_shards: usize,
         parity_shards: usize,
     ) -> Result<()> {
-        let k = data_shards;
-        let m = parity_shards;
-        if m == 0 || (k <= m && k != 1) || k.saturating_add(m) > limits::SHARDS_MAX {
-            return Err(invalid(format!(
-                "{k}+{m} is no layout for a cluster: it needs 1 or more parity shards, more data shards \
-                 than that or else 1 for mirrors, and 32 shards at most"
-            )));
-        }
+        check_layout(data_shards, parity_shards)?;
         let identity = Identity {
             id: options.random.draw(),
             data_shards,
             parity_shards,
         };
-        options.open_catalog()?.create(identity).await
+        let (catalog, _) = options.open_catalog()?;
+        catalog.create(identity).await
+    }
+
+    /// Gives new blobs another layout. The gateways then rewrite the old ones.
+    /// `ConditionFailed` if the hosts are too few or too small for it.
+    pub async fn set_layout(&self, data_shards: usize, parity_shards: usize) -> Result<()> {
+        let shared = &self.shared;
+        check_layout(data_shards, parity_shards)?;
+        shared.check_writable()?;
+        survey::run(shared).await?;
+        let mut after = (*shared.view()).clone();
+        check_quorum_answers(&after)?;
+        after.data_shards = data_shards;
+        after.parity_shards = parity_shards;
+        check_fits(&after, shared.live_bytes_now().await?)?;
+        shared
+            .catalog
+            .set_layout(data_shards, parity_shards)
+            .await?;
+        survey::run(shared).await
     }
 
     /// Adds the node that serves at `url`. Its domain is by default the host in `url`.
@@ -42,6 +84,9 @@ impl Cluster {
     /// If its pool is known already, this gives that node the new address, and ends a drain or a failure.
     pub async fn add_node(&self, url: &str, domain: Option<&str>) -> Result<NodeId> {
         let shared = &self.shared;
+        shared.check_writable()?;
+        // A catalog that is refused writes nothing to the nodes, and so no tag.
+        shared.catalog.confirm().await?;
         let domain = domain.map(str::trim);
         if domain.is_some_and(|domain| {
             !(1..=64).contains(&domain.len()) || domain.contains(char::is_control)
@@ -59,6 +104,11 @@ impl Cluster {
             )));
         }
         let pool = Uuid::from_u128(status.pool_id.0);
+        let view = shared.view();
+        if view.members.values().all(|member| member.node.pool != pool) {
+            check_quorum_answers(&view)?;
+            check_holds_no_other_cluster(shared, &*link).await?;
+        }
         let if_absent = PutOptions::new().condition(Condition::IfAbsent);
         match link
             .put(&shared.names.tag(pool), Bytes::new(), if_absent)
@@ -87,22 +137,16 @@ impl Cluster {
     /// Moves a node's shards to the others, after which it leaves the cluster.
     /// `ConditionFailed` if the others are too few, or too small.
     pub async fn drain_node(&self, node: NodeId) -> Result<()> {
-        let live_bytes = self.status().await?.live_bytes;
+        let live_bytes = self.shared.live_bytes_now().await?;
         let mut rest = (*self.shared.view()).clone();
         rest.members
             .get_mut(&node)
             .ok_or_else(|| no_such_node(node))?
             .mode = NodeMode::Draining;
-        let domains = rest.capacities().len();
-        let width = rest.data_shards + rest.parity_shards;
-        let capacity = rest.capacity_bytes();
-        if live_bytes > 0 && domains < width {
+        check_fits(&rest, live_bytes)?;
+        if live_bytes > 0 && rest.width_now().is_err() && self.shared.view().width_now().is_ok() {
             return Err(ruled_out(format!(
-                "a blob needs {width} hosts, and {domains} would be left; add a node first"
-            )));
-        } else if live_bytes > capacity {
-            return Err(ruled_out(format!(
-                "the other nodes can hold {capacity} of the {live_bytes} bytes; add a node first"
+                "without node {node}, too few hosts could take writes; first bring back those that are away"
             )));
         }
         self.set_mode(node, NodeMode::Draining).await
@@ -122,6 +166,7 @@ impl Cluster {
     }
 
     async fn set_mode(&self, node: NodeId, mode: NodeMode) -> Result<()> {
+        self.shared.check_writable()?;
         if !self.shared.catalog.set_mode(node, mode).await? {
             return Err(no_such_node(node));
         }
@@ -129,28 +174,10 @@ impl Cluster {
     }
 
     /// Starts to compare every node's shards with the catalog. Those that a node lacks are
-    /// repaired, and those that the catalog lacks are deleted.
+    /// repaired, and those that the catalog lacks are counted as unclaimed.
     pub async fn start_scrub(&self) -> Result<()> {
+        self.shared.check_writable()?;
         self.shared.catalog.start_scrub().await
-    }
-
-    /// Takes a restored catalog for the truth. The shards that it does not know are then deleted.
-    pub async fn accept_catalog(&self) -> Result<()> {
-        survey::run(&self.shared).await?;
-        let (mark, is_of_most) = self.shared.view().mark();
-        if !is_of_most {
-            return Err(ruled_out(
-                "most nodes must answer, to tell how far the catalog had come; see \
-                `chunkserver cluster status`"
-                    .into(),
-            ));
-        }
-        if !self.shared.catalog.accept(mark).await? {
-            return Err(ruled_out(
-                "the catalog is not in doubt, so there is nothing to accept".into(),
-            ));
-        }
-        self.start_scrub().await
     }
 
     /// Describes the cluster for operators.

@@ -53,6 +53,10 @@ impl Seen {
     }
 }
 
+pub fn host_name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into()
+}
+
 /// The catalog keeps whole microseconds.
 fn as_saved(time: SystemTime) -> SystemTime {
     from_micros(to_micros(time))
@@ -98,9 +102,9 @@ impl ClusterClock {
             *self.seen.lock() = Seen::new(&self.host, Some(time));
         }
         if !clocks.agree() && !is_noted {
-            let system = rustix::system::uname();
-            let name = system.nodename().to_string_lossy();
-            self.catalog.note_wrong_clock(&name, clocks.host).await?;
+            self.catalog
+                .note_wrong_clock(&host_name(), clocks.host)
+                .await?;
         }
         Ok(())
     }

@@ -23,8 +23,10 @@ pub async fn commit(
     write: Write<'_>,
     blob: Option<&NewBlob>,
 ) -> Result<Vec<ChunkInfo>> {
+    wait_for_log(shared).await?;
     let scope = write.scope();
     let mut crcs = PrefixCrcs::default();
+    let mut has_recounted = false;
     for _ in 0..READINGS_MAX {
         let begun = shared.catalog.begin(&scope).await?;
         match plan(shared, &begun, write, blob, &mut crcs) {
@@ -32,9 +34,15 @@ pub async fn commit(
                 return begun.transaction.refuse().await.map(|()| Vec::new());
             }
             Ok(changes) if crcs.wanted.is_empty() => {
-                return store(shared, begun.transaction, &changes).await;
+                return store(shared, begun, &changes, blob).await;
             }
             Ok(_) => begun.transaction.abandon().await?,
+            // Another gateway may just have made room.
+            Err(error) if error.kind() == ErrorKind::PoolFull && !has_recounted => {
+                begun.transaction.abandon().await?;
+                shared.live_bytes_now().await?;
+                has_recounted = true;
+            }
             Err(error) => return begun.transaction.refuse().await.and(Err(error)),
         }
         read_crcs(shared, &mut crcs).await?;
@@ -45,6 +53,7 @@ pub async fn commit(
 
 /// Deletes those of the keys that exist, if all of those meet the condition. Returns how many.
 pub async fn delete(shared: &Shared, keys: &[String], condition: Condition) -> Result<usize> {
+    wait_for_log(shared).await?;
     let mut scope = Scope::default();
     keys.iter()
         .for_each(|key| scope.add_key(key, Access::Change));
@@ -58,11 +67,35 @@ pub async fn delete(shared: &Shared, keys: &[String], condition: Condition) -> R
     if checked.is_err() || changes.is_empty() {
         return begun.transaction.refuse().await.and(checked).map(|()| 0);
     }
-    store(shared, begun.transaction, &changes).await?;
+    store(shared, begun, &changes, None).await?;
     Ok(changes.deleted.len())
 }
 
+async fn wait_for_log(shared: &Shared) -> Result<()> {
+    shared.check_writable()?;
+    shared.log.wait(&shared.gate).await.map(drop)
+}
+
 async fn store(
+    shared: &Shared,
+    begun: Begun<'_>,
+    changes: &ChunkChanges,
+    blob: Option<&NewBlob>,
+) -> Result<Vec<ChunkInfo>> {
+    let chunks = commit_changes(shared, begun.transaction, changes).await?;
+    if let Some(blob) = blob {
+        blob.written.note_committed();
+    }
+    shared.log.add_live_bytes(changes.growth());
+    // A commit that took long must not be acknowledged while older ones have yet to reach the nodes.
+    shared
+        .log
+        .wait_after_commit(&shared.gate, begun.basis)
+        .await?;
+    Ok(chunks)
+}
+
+async fn commit_changes(
     shared: &Shared,
     mut transaction: Box<dyn Transaction + '_>,
     changes: &ChunkChanges,
@@ -121,7 +154,7 @@ fn plan(
         changes.store(key, old, new.attributes, extents);
     }
     if write.batch.priority != Priority::Freeing {
-        check_room(shared, begun.live_bytes, changes.totals.bytes)?;
+        check_room(shared, changes.growth())?;
     }
     Ok(changes)
 }
@@ -165,9 +198,9 @@ fn joined(
 }
 
 /// Copies and zeros count in full, because a rewrite may give a copy bytes of its own.
-fn check_room(shared: &Shared, live_bytes: u64, growth: i64) -> Result<()> {
+fn check_room(shared: &Shared, growth: i64) -> Result<()> {
     let capacity = shared.view().capacity_bytes();
-    let left = capacity.saturating_sub(live_bytes);
+    let left = capacity.saturating_sub(shared.log.live_bytes());
     if growth <= left as i64 {
         return Ok(());
     }

@@ -10,9 +10,11 @@ use tokio::task::JoinSet;
 use super::catalog::{FoundChunks, Leased};
 use super::commit;
 use super::download::ChunkLocation;
+use super::log::admission;
 use super::options::ClusterOptions;
 use super::shared::Shared;
-use super::tasks::{self, survey};
+use super::survey;
+use super::tasks::{self, presence};
 use super::upload::Upload;
 use crate::api::{Namespace, Position, no_such_key};
 use crate::meta::{KeyRange, Write};
@@ -21,7 +23,7 @@ use crate::runtime::random::Random;
 use crate::runtime::worker::Workers;
 use crate::{
     Batch, ChunkDownload, ChunkInfo, ChunkUpload, Chunks, Clocks, Condition, DeleteOptions,
-    Deletion, FlushToken, GetOptions, ListOptions, Page, PoolId, PoolInfo, PutOptions, Result,
+    Deletion, FlushToken, GetOptions, ListOptions, Page, PoolInfo, PutOptions, Result, Version,
 };
 
 /// A cheap `Clone + Send + Sync` handle to a cluster. Its calls on chunks are those of [`Chunks`].
@@ -45,9 +47,19 @@ impl fmt::Debug for Cluster {
 impl Cluster {
     /// Connects to the catalog, brings its schema up to date, and looks at each node once.
     /// `NewerFormat` if a later release has changed the schema.
+    ///
+    /// It also connects to a catalog that is a copy, or is behind the log on the nodes. Calls on chunks
+    /// then fail, and [`status`](Self::status) says why.
     pub async fn connect(options: ClusterOptions) -> Result<Self> {
         let shared = Arc::new(Shared::connect(options).await?);
         survey::run(&shared).await?;
+        // The workers repeat these steps, and report their failures.
+        if admission::check(&shared).await.is_ok() {
+            survey::run(&shared).await?;
+            if shared.options.has_upkeep() {
+                let _ = presence::report(&shared).await;
+            }
+        }
         Ok(Self {
             _tasks: Arc::new(tasks::start(&shared)),
             shared,
@@ -156,15 +168,13 @@ impl Chunks for Cluster {
     async fn info(&self) -> Result<PoolInfo> {
         let shared = &self.shared;
         let view = shared.view();
-        let live_bytes = shared.catalog.live_bytes().await?;
+        let live_bytes = shared.live_bytes_now().await?;
         Ok(PoolInfo {
-            pool_id: PoolId(u128::from(shared.names.0 as u64)),
+            pool_id: shared.names.id(),
             data_shards: view.data_shards,
             parity_shards: view.parity_shards,
-            writable_bytes: view
-                .capacity_bytes()
-                .saturating_sub(live_bytes)
-                .min(view.free_bytes()),
+            writable_bytes: view.writable_bytes(live_bytes),
+            has_unreadable_data: false,
         })
     }
 }
@@ -211,6 +221,9 @@ impl PrivateChunks for Cluster {
     }
 
     async fn hold(&self, name: &str) -> Result<Hold> {
+        if self.is_read_only() {
+            return Ok(Arc::new(()));
+        }
         let lease = self.shared.leases.take_now(Leased::Name(name.into()));
         Ok(Arc::new(lease.await?))
     }
@@ -227,7 +240,17 @@ impl PrivateChunks for Cluster {
     }
 
     async fn set_clock(&self, time: SystemTime) -> Result<()> {
+        self.shared.check_writable()?;
         self.shared.clock.set(time).await
+    }
+
+    fn is_read_only(&self) -> bool {
+        self.shared.gate.is_read_only
+    }
+
+    fn restored_below(&self) -> Version {
+        let report = self.shared.log.last_report();
+        Version(report.map_or(u64::MAX, |report| report.state.home_version as u64))
     }
 
     fn random(&self) -> &Random {

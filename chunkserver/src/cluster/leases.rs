@@ -12,7 +12,7 @@ use tokio::time::Instant;
 use uuid::Uuid;
 
 use super::catalog::{Catalog, Leased};
-use super::format::names::random_id;
+use super::format::names::{IntentId, random_id};
 use crate::Result;
 use crate::runtime::random::Random;
 
@@ -28,15 +28,19 @@ struct Table {
     /// By token.
     held: BTreeMap<Uuid, Held>,
     released: Vec<Uuid>,
+    /// The intents of writes that were given up. If they only expired, a start of the catalog
+    /// meanwhile would leave their shards unclaimed.
+    abandoned: Vec<IntentId>,
 }
 
 struct Held {
     things: Vec<Leased>,
     /// `None` until it has been stored.
     renewal_due: Option<Instant>,
+    is_committed: bool,
 }
 
-/// Ends the lease when dropped.
+/// Ends the lease when dropped, and cancels its intents unless they have been committed.
 pub struct Lease {
     table: Arc<Mutex<Table>>,
     token: Uuid,
@@ -71,6 +75,7 @@ impl HeldLeases {
             Held {
                 things,
                 renewal_due,
+                is_committed: false,
             },
         );
         Lease {
@@ -85,33 +90,64 @@ impl HeldLeases {
 
     /// Stores the leases that are due, and removes those that have ended.
     pub async fn renew(&self) -> Result<()> {
-        let mut due = Vec::new();
-        let released = {
-            let mut table = self.table.lock();
-            for (token, held) in &mut table.held {
-                if held.renewal_due.is_none_or(|due| due <= Instant::now()) {
-                    due.extend(held.things.iter().map(|thing| (thing.clone(), *token)));
-                    held.renewal_due = Some(self.next_renewal());
-                }
-            }
-            std::mem::take(&mut table.released)
-        };
-        if !due.is_empty() {
-            self.catalog.store_leases(&due).await?;
-        }
+        self.store_due().await?;
+        let released = std::mem::take(&mut self.table.lock().released);
         if !released.is_empty() {
             self.catalog.release_leases(&released).await?;
         }
+        let abandoned = self.table.lock().abandoned.clone();
+        if !abandoned.is_empty() {
+            self.catalog.cancel_intents(&abandoned).await?;
+            self.table.lock().abandoned.drain(..abandoned.len());
+        }
         Ok(())
+    }
+
+    /// A lease that could not be stored stays due.
+    async fn store_due(&self) -> Result<()> {
+        let now = Instant::now();
+        let next_renewal = self.next_renewal();
+        let mut due = Vec::new();
+        for (token, held) in &mut self.table.lock().held {
+            if *held.renewal_due.get_or_insert(now) <= now {
+                due.extend(held.things.iter().map(|thing| (thing.clone(), *token)));
+            }
+        }
+        if due.is_empty() {
+            return Ok(());
+        }
+        self.catalog.store_leases(&due).await?;
+        let mut table = self.table.lock();
+        for (_, token) in due {
+            if let Some(held) = table.held.get_mut(&token) {
+                held.renewal_due = Some(next_renewal);
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Lease {
+    pub fn note_committed(&self) {
+        if let Some(held) = self.table.lock().held.get_mut(&self.token) {
+            held.is_committed = true;
+        }
     }
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
         let mut table = self.table.lock();
-        let held = table.held.remove(&self.token);
-        if held.is_some_and(|held| held.renewal_due.is_some()) {
+        let Some(held) = table.held.remove(&self.token) else {
+            return;
+        };
+        if held.renewal_due.is_some() {
             table.released.push(self.token);
+        }
+        for thing in held.things.iter().filter(|_| !held.is_committed) {
+            if let Leased::Intent(intent) = thing {
+                table.abandoned.push(*intent);
+            }
         }
     }
 }

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::catalog::postgres::{Address, Postgres};
-use super::catalog::{Catalog, Terms};
-use super::nodes::{Grpc, Network};
+use super::catalog::{Catalog, Gate, Terms};
+use super::nodes::{Grpc, Network, Protected};
 use crate::api::invalid;
 use crate::runtime::clock::HostClock;
 use crate::runtime::random::Random;
@@ -17,18 +17,20 @@ use crate::{ClientOptions, Result};
 const GARBAGE_GRACE_MIN: Duration = Duration::from_secs(3);
 const LEASE_TIME_MAX: Duration = Duration::from_secs(60);
 
-type OpenCatalog = Arc<dyn Fn(&Address, Terms) -> Result<Arc<dyn Catalog>> + Send + Sync>;
+type OpenCatalog =
+    Arc<dyn Fn(&Address, Terms, Arc<Gate>) -> Result<Arc<dyn Catalog>> + Send + Sync>;
 
 /// Options of [`Cluster::connect`](super::Cluster::connect).
 #[derive(Clone)]
 pub struct ClusterOptions {
     address: Address,
+    node_options: ClientOptions,
     pub(super) open_catalog: OpenCatalog,
     pub(super) network: Arc<dyn Network>,
     pub(super) host_clock: HostClock,
     pub(super) random: Random,
     pub(super) memory_budget: u64,
-    pub(super) has_upkeep: bool,
+    has_upkeep: bool,
     repair_grace: Duration,
     pub(super) repair_bytes_per_second: u64,
     garbage_grace: Duration,
@@ -37,15 +39,17 @@ pub struct ClusterOptions {
 impl ClusterOptions {
     /// The defaults, for the catalog at a URL such as `postgresql://user@host1,host2/database`.
     /// Of several hosts, the one that takes writes is used.
+    ///
+    /// The URL means what it means to `psql`, and may be `key=value` pairs. What it leaves out
+    /// comes from the `PG*` variables, `~/.pgpass` and `~/.postgresql`.
     pub fn new(catalog: &str) -> Self {
         Self {
-            address: Address {
-                url: catalog.trim().into(),
-                authorities: None,
-                connections: 16,
-            },
-            open_catalog: Arc::new(|address, terms| Ok(Arc::new(Postgres::new(address, terms)?))),
-            network: Arc::new(Grpc(ClientOptions::new())),
+            address: Address::new(catalog),
+            node_options: ClientOptions::new().as_gateway(),
+            open_catalog: Arc::new(|address, terms, gate| {
+                Ok(Arc::new(Postgres::new(address, terms, gate)?))
+            }),
+            network: Arc::new(Protected(Grpc(ClientOptions::new().as_gateway()))),
             host_clock: HostClock::new(false),
             random: Random::default(),
             memory_budget: 1 << 30,
@@ -56,8 +60,8 @@ impl ClusterOptions {
         }
     }
 
-    /// Demands TLS of the catalog, and trusts the certificates in this PEM file. With only
-    /// `sslmode=require` in the URL, the system's are trusted.
+    /// Demands TLS of the catalog, and trusts the certificates in this PEM file. It stands for
+    /// `sslmode=verify-full` and `sslrootcert`, and overrides those in the URL.
     pub fn catalog_ca(mut self, path: impl Into<PathBuf>) -> Self {
         self.address.authorities = Some(path.into());
         self
@@ -71,7 +75,22 @@ impl ClusterOptions {
 
     /// The token and the certificates for the nodes. The token needs the write role.
     pub fn nodes(mut self, options: ClientOptions) -> Self {
-        self.network = Arc::new(Grpc(options.stripes(false)));
+        self.node_options = options.stripes(false).as_gateway();
+        self.with_network()
+    }
+
+    /// Allows connections without TLS to a catalog and to nodes beyond loopback. Default: off.
+    pub fn insecure(mut self, insecure: bool) -> Self {
+        self.address.is_insecure = insecure;
+        self.with_network()
+    }
+
+    fn with_network(mut self) -> Self {
+        let grpc = Grpc(self.node_options.clone());
+        self.network = match self.address.is_insecure {
+            true => Arc::new(grpc),
+            false => Arc::new(Protected(grpc)),
+        };
         self
     }
 
@@ -85,6 +104,12 @@ impl ClusterOptions {
     /// Default: on.
     pub fn upkeep(mut self, has_upkeep: bool) -> Self {
         self.has_upkeep = has_upkeep;
+        self
+    }
+
+    /// Serves any copy of the catalog, and changes nothing in it or on the nodes. Default: off.
+    pub fn read_only(mut self, is_read_only: bool) -> Self {
+        self.address.is_read_only = is_read_only;
         self
     }
 
@@ -106,6 +131,14 @@ impl ClusterOptions {
         self
     }
 
+    pub(super) fn is_read_only(&self) -> bool {
+        self.address.is_read_only
+    }
+
+    pub(super) fn has_upkeep(&self) -> bool {
+        self.has_upkeep && !self.is_read_only()
+    }
+
     pub(super) fn terms(&self) -> Terms {
         Terms {
             lease: self.garbage_grace.min(LEASE_TIME_MAX),
@@ -114,13 +147,18 @@ impl ClusterOptions {
         }
     }
 
-    pub(super) fn open_catalog(&self) -> Result<Arc<dyn Catalog>> {
-        self.open_catalog_on(self.terms())
+    pub(super) fn open_catalog(&self) -> Result<(Arc<dyn Catalog>, Arc<Gate>)> {
+        let gate = Arc::new(Gate::new(self.is_read_only()));
+        Ok((self.open_catalog_on(self.terms(), gate.clone())?, gate))
     }
 
-    pub(super) fn open_catalog_on(&self, terms: Terms) -> Result<Arc<dyn Catalog>> {
+    pub(super) fn open_catalog_on(
+        &self,
+        terms: Terms,
+        gate: Arc<Gate>,
+    ) -> Result<Arc<dyn Catalog>> {
         self.check()?;
-        (self.open_catalog)(&self.address, terms)
+        (self.open_catalog)(&self.address, terms, gate)
     }
 
     fn check(&self) -> Result<()> {

@@ -1,18 +1,24 @@
-//! Finding chunks from the shards alone, without a catalog.
+//! Finding chunks without a catalog: from the log on the nodes, and from the shards themselves.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::SystemTime;
 
 use bytes::Bytes;
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
 
 use super::blobs::{Reader, Source};
-use super::format::extents::{Extent, Extents, PrefixCrcs};
-use super::format::layout::{CELL_BYTES, Footer};
-use super::format::names::{self, BlobId};
-use super::nodes::{Grpc, Network, Node, NodeLink};
+use super::catalog::{Blob, UnclaimedBlob};
+use super::format::extents::{Extent, Extents};
+use super::format::layout::{CELL_BYTES, Footer, Layout};
+use super::format::names::{self, BlobId, Names};
+use super::format::rows::{Rows, uuid};
+use super::log::{FoundLog, NamedNodes};
+use super::nodes::{Node, NodeLink, View};
+use super::options::ClusterOptions;
+use crate::api::clock::from_micros;
+use crate::api::no_such_key;
 use crate::{
     ChunkInfo, ClientOptions, Error, ErrorKind, GetOptions, ListOptions, Result, Salvageable,
     Version,
@@ -22,24 +28,36 @@ use crate::{
 const TAIL_BYTES: u64 = 4096;
 const FOOTERS_AT_ONCE: usize = 64;
 
-/// What the nodes of a cluster hold, by the keys that it was written under.
+/// What the nodes of a cluster hold.
 ///
-/// Renames, copies, truncations and deletes are only in the catalog, so they are not seen. Each
-/// put whose shards are still there gives one version, with the later appends and writes to its
-/// key laid over it. A chunk that was written more than once has no CRC here, and shows 0.
+/// It has the chunks as of the log's last record. Each blob that the log does not know follows as
+/// another version of the key that it was written for. The bytes of an append or an overwrite have
+/// the key `KEY@OFFSET`, and are never laid over anything, since the write may have been refused.
+#[derive(Default)]
 pub struct Salvage {
     blobs: BTreeMap<BlobId, Found>,
-    /// By key and version.
-    chunks: BTreeMap<(String, Version), (ChunkInfo, Extents)>,
+    /// By key, in the order of [`Salvageable::chunks`].
+    chunks: BTreeMap<String, Vec<(ChunkInfo, Result<Extents>)>>,
+    last_record: Option<SystemTime>,
+    is_exact: bool,
 }
 
 struct Found {
-    footer: Footer,
+    layout: Layout,
     /// By number, a shard's node and key.
     shards: BTreeMap<usize, (Arc<Node>, String)>,
 }
 
-async fn read_footer(link: &dyn NodeLink, shard: &ChunkInfo) -> Result<Footer> {
+/// The rows that newer records have given.
+#[derive(Default)]
+struct Seen {
+    keys: BTreeSet<String>,
+    blobs: BTreeSet<BlobId>,
+    garbage: BTreeSet<BlobId>,
+}
+
+async fn read_footer(link: Arc<dyn NodeLink>, key: &str) -> Result<Footer> {
+    let shard = link.stat(key).await?;
     let tail = |bytes: u64| {
         link.get(
             &shard.key,
@@ -55,85 +73,213 @@ async fn read_footer(link: &dyn NodeLink, shard: &ChunkInfo) -> Result<Footer> {
 }
 
 impl Salvage {
-    /// Reads the footer of every shard on these nodes. It changes nothing on them.
+    /// Reads the log on these nodes, and the footers of the shards that it does not name. It changes nothing.
     pub async fn open(urls: &[String], options: ClientOptions) -> Result<Self> {
-        let mut salvage = Self {
-            blobs: BTreeMap::new(),
-            chunks: BTreeMap::new(),
-        };
-        let network = Grpc(options);
-        for (url, id) in urls.iter().zip(1..) {
-            let node = Node::unwatched(id, network.connect(url).await?);
-            salvage.search(Arc::new(node)).await?;
+        Self::open_with(urls, ClusterOptions::new("").nodes(options)).await
+    }
+
+    /// Like [`open`](Self::open). Of the `options`, only those for the nodes count.
+    pub async fn open_with(urls: &[String], options: ClusterOptions) -> Result<Self> {
+        let mut salvage = Self::default();
+        let named = NamedNodes::connect(options.network.clone(), urls).await?;
+        for &names in &named.clusters {
+            let mut seen = Seen::default();
+            let mut view = named.view(names);
+            if let Some(log) = named.find_log(names).await? {
+                salvage.read_log(&log, names, &mut seen).await?;
+                view = log.view;
+                view.members.retain(|id, _| log.notes.contains_key(id));
+            }
+            let mut unknown = Vec::new();
+            for member in view.members.values() {
+                let keys = list_unknown(&member.node, names, &seen).await?;
+                unknown.extend(keys.into_iter().map(|key| (member.node.clone(), key)));
+            }
+            salvage.add_shards(unknown).await?;
         }
-        let mut footers = Vec::from_iter(salvage.blobs.values().map(|found| &found.footer));
-        footers.sort_by_key(|footer| (&footer.key, footer.written_micros));
-        let versions = footers
-            .chunk_by(|a, b| a.key == b.key && b.is_edit)
-            .zip(1..)
-            .map(|(footers, number)| assemble(footers, Version(number)));
-        salvage.chunks = versions
-            .map(|chunk| ((chunk.0.key.clone(), chunk.0.version), chunk))
-            .collect();
         Ok(salvage)
     }
 
-    async fn search(&mut self, node: Arc<Node>) -> Result<()> {
-        let link = node.link()?;
-        let mut next = Some(ListOptions::new().prefix(names::ROOT));
-        while let Some(options) = next {
-            let page = link.list(options.clone()).await?;
-            let shards = Vec::from_iter(
-                page.chunks
-                    .iter()
-                    .filter(|chunk| names::parse_shard(&chunk.key).is_some()),
-            );
-            let reads = Vec::from_iter(shards.iter().map(|shard| read_footer(link, shard)));
-            let footers: Vec<_> = stream::iter(reads)
-                .buffered(FOOTERS_AT_ONCE)
-                .collect()
-                .await;
-            for (shard, footer) in shards.into_iter().zip(footers) {
-                let footer = match footer {
-                    Err(error)
-                        if [ErrorKind::DataLoss, ErrorKind::NotFound].contains(&error.kind()) =>
-                    {
-                        continue;
-                    }
-                    footer => footer?,
-                };
-                let index = footer.shard as usize;
-                let layout = footer.layout();
-                if index < layout.width() {
-                    let found = self.blobs.entry(layout.blob).or_insert(Found {
-                        footer,
-                        shards: BTreeMap::new(),
-                    });
-                    found
-                        .shards
-                        .insert(index, (node.clone(), shard.key.clone()));
-                }
+    pub(super) async fn of_unclaimed(
+        view: &View,
+        names: Names,
+        blobs: &[UnclaimedBlob],
+        is_exact: bool,
+    ) -> Result<Self> {
+        let mut shards = Vec::new();
+        for blob in blobs {
+            for (node, intent) in &blob.shards {
+                let member = view
+                    .members
+                    .get(node)
+                    .filter(|member| member.node.probe().is_ok());
+                shards.extend(
+                    member.map(|member| (member.node.clone(), names.shard(blob.id, *intent))),
+                );
             }
-            next = page.next().map(|last| options.start_after(last));
+        }
+        let mut salvage = Self::default();
+        salvage.add_shards(shards).await?;
+        salvage.is_exact = is_exact && salvage.blobs.len() == blobs.len();
+        Ok(salvage)
+    }
+
+    /// Whether too few of a blob's shards were found, although the catalog may know enough.
+    pub(super) fn lacks_needed_shards(&self, blob: &UnclaimedBlob) -> bool {
+        self.blobs.get(&blob.id).is_none_or(|found| {
+            (found.shards.len() + 1..=blob.shards.len()).contains(&found.layout.data_shards)
+        })
+    }
+
+    /// When the log's last record was made. `None` if the nodes hold no log.
+    pub fn last_record(&self) -> Option<SystemTime> {
+        self.last_record
+    }
+
+    async fn read_log(&mut self, log: &FoundLog, names: Names, seen: &mut Seen) -> Result<()> {
+        self.last_record = self
+            .last_record
+            .max(Some(from_micros(log.record.sealed_micros)));
+        let mut chain = log.chain();
+        while let Some(records) = chain.next_records().await? {
+            for record in records {
+                self.add_rows(record.rows, log, names, seen)?;
+            }
         }
         Ok(())
     }
 
+    fn add_rows(
+        &mut self,
+        rows: Rows,
+        log: &FoundLog,
+        names: Names,
+        seen: &mut Seen,
+    ) -> Result<()> {
+        for row in rows
+            .chunks
+            .iter()
+            .filter(|row| seen.keys.insert(row.key.clone()))
+        {
+            self.add_chunk(row.info()?, row.extent_list());
+        }
+        for row in rows
+            .blobs
+            .iter()
+            .filter(|row| seen.blobs.insert(uuid(&row.id)))
+        {
+            let Blob { layout, shards, .. } = row.into();
+            let shards = shards
+                .iter()
+                .filter(|shard| log.notes.contains_key(&shard.node));
+            let shards = shards.map(|shard| {
+                let node = log.view.members[&shard.node].node.clone();
+                (shard.index, (node, names.shard(layout.blob, shard.intent)))
+            });
+            self.blobs.insert(
+                layout.blob,
+                Found {
+                    layout,
+                    shards: shards.collect(),
+                },
+            );
+        }
+        seen.keys.extend(rows.deleted_keys);
+        seen.blobs
+            .extend(rows.dropped_blobs.iter().map(|id| uuid(id)));
+        seen.garbage
+            .extend(rows.garbage.iter().map(|row| row.shard().0));
+        Ok(())
+    }
+
+    fn add_chunk(&mut self, mut info: ChunkInfo, extents: Result<Extents>) {
+        let versions = self.chunks.entry(info.key.clone()).or_default();
+        while versions
+            .iter()
+            .any(|(other, _)| other.version == info.version)
+        {
+            info.version.0 += 1;
+        }
+        versions.push((info, extents));
+    }
+
+    /// Adds the blobs that these shards belong to, the newest first.
+    async fn add_shards(&mut self, shards: Vec<(Arc<Node>, String)>) -> Result<()> {
+        let mut footers = Vec::new();
+        for shards in shards.chunks(FOOTERS_AT_ONCE) {
+            let mut reads = Vec::new();
+            for (node, key) in shards {
+                reads.push(read_footer(node.link()?, key));
+            }
+            for (shard, footer) in shards.iter().zip(futures::future::join_all(reads).await) {
+                let footer = match footer {
+                    Err(error) if Source::is_damage(&error) => continue,
+                    footer => footer?,
+                };
+                let layout = footer.layout();
+                let index = footer.shard as usize;
+                if index < layout.width() {
+                    let found = self.blobs.entry(layout.blob).or_insert_with(|| {
+                        footers.push(footer);
+                        Found {
+                            layout,
+                            shards: BTreeMap::new(),
+                        }
+                    });
+                    found.shards.insert(index, shard.clone());
+                }
+            }
+        }
+        footers.sort_by_key(|footer| std::cmp::Reverse(footer.written_micros));
+        footers.iter().for_each(|footer| self.add_blob(footer));
+        Ok(())
+    }
+
+    fn add_blob(&mut self, footer: &Footer) {
+        let mut offset = 0;
+        let is_whole = footer.spans.len() == 1;
+        for span in &footer.spans {
+            let crc32c = if is_whole { footer.crc32c } else { 0 };
+            let extent = Extent {
+                blob: Some(footer.layout().blob),
+                offset,
+                length: span.length,
+                crc32c,
+            };
+            offset += span.length;
+            let info = ChunkInfo {
+                key: match footer.is_edit {
+                    true => format!("{}@{}", footer.key, span.at),
+                    false => footer.key.clone(),
+                },
+                length: span.length,
+                version: Version(0),
+                crc32c,
+                modified: from_micros(footer.written_micros),
+                attributes: footer.attributes.clone(),
+            };
+            self.add_chunk(info, Ok(Extents::from_iter([extent])));
+        }
+    }
+
     fn read_extent(&self, extent: Extent) -> BoxStream<'_, Result<Bytes>> {
         let range = extent.offset..extent.offset + extent.length;
-        let Some(Found { footer, shards }) = extent.blob.and_then(|blob| self.blobs.get(&blob))
-        else {
+        let Some(blob) = extent.blob else {
             let starts = range.clone().step_by(CELL_BYTES);
             return stream::iter(starts.map(move |start| {
                 Ok(vec![0; CELL_BYTES.min((range.end - start) as usize)].into())
             }))
             .boxed();
         };
+        let Some(Found { layout, shards }) = self.blobs.get(&blob) else {
+            let message = format!("the log has lost the record of blob {blob}");
+            return stream::iter([Err(Error::new(ErrorKind::DataLoss, message))]).boxed();
+        };
         let sources = shards
             .iter()
             .map(|(index, (node, key))| Source::new(*index, node.clone(), key.clone(), false));
         let stripes = stream::try_unfold(
-            (Reader::new(footer.layout(), sources.collect()), range),
+            (Reader::new(*layout, sources.collect()), range),
             |(reader, mut left)| async move {
                 let mut reader = reader?;
                 if left.is_empty() {
@@ -148,57 +294,38 @@ impl Salvage {
     }
 }
 
-/// Lays the blobs of one key over each other, oldest first.
-fn assemble(footers: &[&Footer], version: Version) -> (ChunkInfo, Extents) {
-    let mut extents = Extents::default();
-    let mut attributes = crate::Attributes::new();
-    let last = footers[footers.len() - 1];
-    for footer in footers {
-        let mut offset = 0;
-        for span in &footer.spans {
-            let extent = Extent {
-                blob: Some(footer.layout().blob),
-                offset,
-                length: span.length,
-                crc32c: 0,
-            };
-            extents = extents.overwritten(span.at, extent, &mut PrefixCrcs::default());
-            offset += span.length;
-        }
-        attributes.extend(footer.attributes.clone());
+/// The keys of a node's shards whose blobs the log does not know.
+async fn list_unknown(node: &Node, names: Names, seen: &Seen) -> Result<Vec<String>> {
+    let is_unknown = |(blob, _)| !seen.blobs.contains(&blob) && !seen.garbage.contains(&blob);
+    let mut keys = Vec::new();
+    let mut next = Some(ListOptions::new().prefix(names.shards()));
+    while let Some(options) = next {
+        let page = node.link()?.list(options.clone()).await?;
+        next = page.next().map(|last| options.start_after(last));
+        let listed = page.chunks.into_iter().map(|chunk| chunk.key);
+        keys.extend(listed.filter(|key| names::parse_shard(key).is_some_and(is_unknown)));
     }
-    let info = ChunkInfo {
-        key: last.key.clone(),
-        length: extents.length(),
-        version,
-        crc32c: if footers.len() == 1 && !last.is_edit {
-            last.crc32c
-        } else {
-            0
-        },
-        modified: UNIX_EPOCH + Duration::from_micros(last.written_micros),
-        attributes,
-    };
-    (info, extents)
+    Ok(keys)
 }
 
 impl Salvageable for Salvage {
     fn chunks(&self) -> Vec<ChunkInfo> {
-        let mut chunks = Vec::from_iter(self.chunks.values().rev().map(|(info, _)| info.clone()));
-        chunks.sort_by(|a, b| a.key.cmp(&b.key));
-        chunks
+        let versions = self.chunks.values().flatten();
+        versions.map(|(info, _)| info.clone()).collect()
     }
 
     fn read(&self, chunk: &ChunkInfo) -> BoxStream<'_, Result<Bytes>> {
-        match self.chunks.get(&(chunk.key.clone(), chunk.version)) {
-            Some((_, extents)) => stream::iter(extents.as_slice().to_vec())
+        let mut versions = self.chunks.get(&chunk.key).into_iter().flatten();
+        let found = versions.find(|(info, _)| info.version == chunk.version);
+        match found.map_or(Err(no_such_key(&chunk.key)), |(_, extents)| extents.clone()) {
+            Ok(extents) => stream::iter(extents.as_slice().to_vec())
                 .flat_map(|extent| self.read_extent(extent))
                 .boxed(),
-            None => stream::iter([Err(crate::api::no_such_key(&chunk.key))]).boxed(),
+            Err(error) => stream::iter([Err(error)]).boxed(),
         }
     }
 
     fn is_exact(&self) -> bool {
-        false
+        self.is_exact
     }
 }

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::SystemTime;
 
-pub use super::catalog::memory::{MemoryCatalog, Wire};
-use super::catalog::{Terms, suite};
+pub use super::catalog::memory::{Backup, MemoryCatalog, Wire};
+use super::catalog::{Gate, Terms, suite};
 pub use super::nodes::{Network, NodeLink};
 use super::options::ClusterOptions;
 use crate::runtime::clock::HostClock;
@@ -29,8 +29,9 @@ impl Surroundings {
     pub fn options(self) -> ClusterOptions {
         let Self { catalog, wire, .. } = self;
         let mut options = ClusterOptions::new("");
-        options.open_catalog =
-            Arc::new(move |_, terms| Ok(Arc::new(catalog.connect(wire.clone(), terms))));
+        options.open_catalog = Arc::new(move |_, terms, gate| {
+            Ok(Arc::new(catalog.connect(wire.clone(), terms, gate)))
+        });
         options.network = self.network;
         options.host_clock = HostClock(self.host_clock);
         options.random = Random::new(Some(self.seed));
@@ -40,10 +41,11 @@ impl Surroundings {
 
 /// Runs the catalog's suite, and panics at a failure. The database of `options` must be empty.
 pub async fn check_catalog(options: ClusterOptions) {
+    let gate = Arc::<Gate>::default();
     let connect = |terms: Terms| {
         options
-            .open_catalog_on(terms)
+            .open_catalog_on(terms, gate.clone())
             .expect("the URL is well formed")
     };
-    suite::run(connect).await;
+    suite::run(connect, gate.clone()).await;
 }

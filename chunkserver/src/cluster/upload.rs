@@ -54,29 +54,18 @@ async fn write_blob(
     length_hint: Option<u64>,
     lifetime: Lifetime,
 ) -> Result<Option<NewBlob>> {
-    let mut writer = Writer::new(&shared, length_hint.unwrap_or(0), lifetime);
-    let mut message = messages.recv().await;
-    let mut covered = length_hint.unwrap_or(u64::MAX);
-    let mut length = 0;
-    let mut memory = shared.memory_for(covered).await;
+    let mut writer = Writer::new(&shared, length_hint.unwrap_or(0), lifetime).for_client();
     loop {
-        let data = match message.ok_or_else(cut_short)? {
-            Message::Data(data) => data,
-            Message::End(footer) => return writer.finish(*footer).await,
-        };
-        length += data.len() as u64;
-        if length > covered {
-            drop(memory);
-            covered = u64::MAX;
-            memory = shared.memory_for(covered).await;
-        }
-        writer.write(&data).await?;
-        drop(data);
-        message = tokio::select! {
+        let forfeited = writer.forfeited();
+        let message = tokio::select! {
             biased;
             message = messages.recv() => message,
-            error = memory.forfeited(length as usize) => return Err(error),
+            error = forfeited => return Err(error),
         };
+        match message.ok_or_else(cut_short)? {
+            Message::Data(data) => writer.write(&data).await?,
+            Message::End(footer) => return writer.finish(*footer).await,
+        }
     }
 }
 
@@ -89,6 +78,7 @@ impl Upload {
         options: PutOptions,
     ) -> Result<Self> {
         options.check_limits(namespace, key, position)?;
+        shared.check_writable()?;
         let (sender, messages) = mpsc::channel(1);
         let task = tokio::spawn(write_blob(
             shared.clone(),

@@ -38,6 +38,11 @@ impl Permit {
     /// has to take it starts now.
     pub fn keep_for_reply(&mut self, length: usize) {
         drop(self.split(self.bytes().saturating_sub(length as u64)));
+        self.restart_clock();
+    }
+
+    /// The time that the holder has to use its memory starts now.
+    pub fn restart_clock(&mut self) {
         self.since = Instant::now();
     }
 

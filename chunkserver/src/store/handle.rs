@@ -8,7 +8,7 @@ use bytes::Bytes;
 use futures::FutureExt;
 
 use super::chunk::Chunk;
-use super::engine::Engine;
+use super::engine::{ClusterKeys, Engine};
 use super::errors::{closed, no_such_key};
 use super::holds::Holds;
 use super::journal::View;
@@ -18,7 +18,7 @@ use super::read::{Download, Purpose};
 use super::shared::Shared;
 use super::tasks::{admin, scrub};
 use super::write::{self, Upload};
-use crate::api::{Basis, Namespace, Position};
+use crate::api::{Basis, Namespace, Operation, Position};
 use crate::device::DriveSource;
 use crate::meta::KeyRange;
 use crate::private;
@@ -43,6 +43,7 @@ use crate::{
 pub struct Store {
     running: Arc<Running>,
     namespace: Namespace,
+    cluster_keys: ClusterKeys,
     holds: Holds,
 }
 
@@ -74,6 +75,7 @@ impl Store {
         Ok(Self {
             running,
             namespace: Namespace::Public,
+            cluster_keys: ClusterKeys::Open,
             holds: Holds::default(),
         })
     }
@@ -106,6 +108,42 @@ impl Store {
             namespace: Namespace::Private,
             ..self.clone()
         })
+    }
+
+    /// The same calls, for callers who are to keep off the keys that belong to a cluster.
+    #[cfg(feature = "grpc")]
+    pub(crate) fn guarded(&self) -> Arc<dyn Chunks> {
+        Arc::new(Self {
+            cluster_keys: ClusterKeys::Guarded,
+            ..self.clone()
+        })
+    }
+
+    /// Fails if the key belongs to a cluster, and this handle guards those.
+    fn check_guard(&self, key: &str) -> Result<()> {
+        if self.cluster_keys.may_refuse(key) {
+            self.step(|engine| engine.check_not_of_cluster(key))?;
+        }
+        Ok(())
+    }
+
+    fn check_batch_guard(&self, batch: &Batch) -> Result<()> {
+        let check = |operation: &Operation| {
+            let mut keys = operation.named_keys();
+            keys.try_for_each(|key| self.check_guard(key))?;
+            let composed = operation.composed_key();
+            composed.map_or(Ok(()), |key| self.cluster_keys.check_not_marker(key))
+        };
+        for (index, operation) in batch.operations.iter().enumerate() {
+            check(operation).map_err(|error| error.in_operation(Some(index)))?;
+        }
+        Ok(())
+    }
+
+    /// Fails unless this handle may name the key in a call.
+    fn check_key(&self, key: &str) -> Result<()> {
+        self.namespace.check_key(key)?;
+        self.check_guard(key)
     }
 
     pub(super) fn shared(&self) -> &Arc<Shared> {
@@ -160,6 +198,9 @@ impl Store {
     }
 
     async fn upload(&self, key: &str, position: Position, options: PutOptions) -> Result<Upload> {
+        self.check_key(key)?;
+        self.cluster_keys.check_not_marker(key)?;
+        self.check_batch_guard(&options.batch)?;
         Upload::start(self.shared(), self.namespace, key, position, options).await
     }
 
@@ -171,7 +212,7 @@ impl Store {
     /// Starts to read a chunk, or a range of it. All the bytes are of one version, whatever
     /// happens to the key meanwhile.
     pub async fn get_stream(&self, key: &str, options: GetOptions) -> Result<Download> {
-        self.namespace.check_key(key)?;
+        self.check_key(key)?;
         self.step(|engine| {
             let chunk = engine
                 .resolve(key, View::Readers)
@@ -189,7 +230,7 @@ impl Store {
 
     /// Describes a chunk.
     pub async fn stat(&self, key: &str) -> Result<ChunkInfo> {
-        self.namespace.check_key(key)?;
+        self.check_key(key)?;
         self.step(|engine| {
             engine
                 .stat(key)
@@ -200,12 +241,12 @@ impl Store {
 
     /// Lists one page of chunks.
     pub async fn list(&self, options: ListOptions) -> Result<Page> {
-        self.step(|engine| Ok(engine.list(self.namespace, &options)))
+        self.step(|engine| Ok(engine.list_unguarded(self.namespace, self.cluster_keys, &options)))
     }
 
     /// Deletes a chunk, durably. `NotFound` if there is none.
     pub async fn delete(&self, key: &str, options: DeleteOptions) -> Result<()> {
-        self.namespace.check_key(key)?;
+        self.check_key(key)?;
         write::delete(self.shared(), key, options).await
     }
 
@@ -393,10 +434,12 @@ impl Chunks for Store {
     }
 
     async fn delete_some(&self, prefix: &str, after: Option<&str>) -> Result<Deletion> {
-        write::delete_some(self.shared(), KeyRange::new(self.namespace, prefix), after).await
+        let range = KeyRange::new(self.namespace, prefix);
+        write::delete_some(self.shared(), range, self.cluster_keys, after).await
     }
 
     async fn batch(&self, batch: Batch) -> Result<Vec<ChunkInfo>> {
+        self.check_batch_guard(&batch)?;
         write::batch(self.shared(), self.namespace, batch).await
     }
 }

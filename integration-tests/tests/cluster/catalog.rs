@@ -1,142 +1,11 @@
-//! A catalog that is away, restored, newer or lost, and the credentials for it and the nodes.
+//! A catalog that is away, newer or lost, and the credentials for it and the nodes.
 
 use std::fs;
-use std::time::Duration;
 
 use chunkserver::{Chunks, DeleteOptions, ErrorKind, GetOptions, PutOptions};
 use integration_tests::trial::{Trial, until};
-use tokio::time::sleep;
 
-use crate::ledger::{HASTY, content, put, verify};
-
-async fn check_restore(back_up: impl Fn(&Trial), restore: impl Fn(&Trial), cause: &str) {
-    let trial = Trial::start("data=2 parity=1 nodes=3 gateways=2", HASTY);
-    let gateway = trial.client("gateway-1").await;
-    put(&gateway, 0..4).await;
-    back_up(&trial);
-    let epoch = trial.sql("select epoch from cluster");
-    until("a write succeeds", async || {
-        gateway
-            .put("4", content(4), PutOptions::new())
-            .await
-            .is_ok()
-    })
-    .await;
-    put(&gateway, 5..8).await;
-    let version = gateway.stat("7").await.unwrap().version;
-    let mark = format!(
-        "chunkserver ls --server {} --json | jq '[.[].attributes.epoch // 0 | tonumber] | max > {epoch}'",
-        trial.address("node-1")
-    );
-    until("the nodes have a newer mark", async || {
-        trial.ok(&mark) == "true"
-    })
-    .await;
-    let before = trial.shards(1..=3).await;
-
-    // One gateway lives through the restore, and the other starts after it.
-    trial.control("kill KILL gateway-2");
-    restore(&trial);
-    trial.control("up gateway-2");
-    let gateway = trial.client("gateway-2").await;
-    assert_eq!(
-        gateway.stat("7").await.unwrap_err().kind(),
-        ErrorKind::NotFound
-    );
-    verify(&gateway, 0..4).await;
-    gateway.delete("3", DeleteOptions::new()).await.unwrap();
-    trial.ok("chunkserver cluster scrub --wait");
-    for number in 100..220 {
-        put(&gateway, [4 * number]).await;
-        sleep(Duration::from_millis(100)).await;
-    }
-    assert!(gateway.stat("400").await.unwrap().version > version);
-    let after = trial.shards(1..=3).await;
-    assert!(before.iter().all(|key| after.contains(key)));
-    let status = trial.ok("chunkserver cluster status");
-    assert!(
-        status.contains("restored from a backup") && status.contains(cause),
-        "{status}"
-    );
-
-    trial.ok("chunkserver cluster accept-catalog");
-    trial.refused("chunkserver cluster accept-catalog", "not in doubt");
-    let needed = trial.sql("select count(*) from shards join uses using (blob)");
-    until("only what the catalog knows is left", async || {
-        trial.shards(1..=3).await.len().to_string() == needed
-    })
-    .await;
-    verify(&gateway, [0, 1, 2, 400]).await;
-}
-
-#[tokio::test(flavor = "multi_thread")]
-#[ignore = "needs PostgreSQL"]
-async fn a_catalog_from_an_older_dump_deletes_nothing_until_it_is_accepted() {
-    let back_up =
-        |trial: &Trial| drop(trial.ok("pg_dump -Fc -f catalog.dump $CHUNKSERVER_CATALOG"));
-    let restore = |trial: &Trial| {
-        trial.control("kill STOP gateway-1");
-        trial.ok("pg_restore --clean --if-exists --single-transaction -d $CHUNKSERVER_CATALOG catalog.dump");
-        trial.control("kill CONT gateway-1");
-    };
-    check_restore(back_up, restore, "no shard is deleted").await;
-}
-
-#[tokio::test(flavor = "multi_thread")]
-#[ignore = "needs PostgreSQL"]
-async fn a_catalog_from_older_files_deletes_nothing_until_it_is_accepted() {
-    let while_stopped = |trial: &Trial, code| {
-        trial.control("kill KILL catalog-1");
-        trial.ok(code);
-        trial.control("up catalog-1");
-        trial.ok("for _ in {1..600}; do psql $CHUNKSERVER_CATALOG -c '' && break; sleep 0.1; done");
-    };
-    let back_up = |trial: &Trial| {
-        while_stopped(
-            trial,
-            "rm catalog/catalog-1/postmaster.pid; cp -a catalog/catalog-1 backup",
-        )
-    };
-    let restore = |trial: &Trial| {
-        while_stopped(
-            trial,
-            "rm -r catalog/catalog-1; mv backup catalog/catalog-1",
-        )
-    };
-    check_restore(back_up, restore, "the nodes have seen epoch").await;
-}
-
-#[tokio::test(flavor = "multi_thread")]
-#[ignore = "needs PostgreSQL"]
-async fn a_restored_catalog_finds_the_shards_that_have_moved_since_its_backup() {
-    let trial = Trial::start("data=2 parity=1 nodes=6 gateways=1", HASTY);
-    let cluster = trial.cluster().await;
-    put(&cluster, 0..20).await;
-    trial.ok("pg_dump -Fc -f catalog.dump $CHUNKSERVER_CATALOG; for node in 1 2 3; do chunkserver cluster drain $node --wait; done");
-    until("the old nodes are empty", async || {
-        trial.shards(1..=3).await.is_empty()
-    })
-    .await;
-    let moved = trial.shards(4..=6).await;
-    trial.control("kill KILL gateway-1");
-    drop(cluster);
-    trial.ok("pg_restore --clean --if-exists --single-transaction -d $CHUNKSERVER_CATALOG catalog.dump; chunkserver cluster accept-catalog");
-    trial.control("up gateway-1");
-    let cluster = trial.cluster().await;
-    until("the scrub and its repairs have ended", async || {
-        let status = cluster.status().await.unwrap();
-        status.repairs == 0 && status.nodes.iter().all(|node| !node.is_scrubbing)
-    })
-    .await;
-    // A repair may have raced the scrub, and left a shard too many.
-    until("no shard is left over", async || {
-        trial.ok("chunkserver cluster scrub --wait");
-        trial.shards(1..=6).await.len() <= moved.len()
-    })
-    .await;
-    assert_eq!(trial.shards(1..=6).await.len(), moved.len());
-    verify(&cluster, 0..20).await;
-}
+use crate::ledger::{content, put, until_logged, verify};
 
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs PostgreSQL"]
@@ -167,14 +36,10 @@ async fn without_the_catalog_calls_are_unavailable_and_a_salvage_still_works() {
             "grep -q '^# TYPE {name} ' metrics || {{ echo {name} >&2; false; }}"
         ));
     }
-    assert!(
-        trial
-            .ok("chunkserver cluster status")
-            .contains("less safe than the data")
-    );
     trial.ok("chunkserver bench run --chunks 4 --chunk-size 1MiB");
     trial.refused("chunkserver scrub", "this is a gateway");
 
+    until_logged(&trial).await;
     for signal in ["STOP", "KILL"] {
         trial.control(&format!("kill {signal} catalog-1"));
         let (stat, get, put) = tokio::join!(
@@ -200,7 +65,7 @@ async fn without_the_catalog_calls_are_unavailable_and_a_salvage_still_works() {
     trial.refused(&salvage, "not exact");
     let saved = |name: &str| fs::read(trial.path(name)).unwrap();
     assert!(saved("out/1") == [&content(1)[..], b"more"].concat() && saved("out/3") == content(3));
-    assert!(saved("out/2") == b"newer" && saved("out/2~1") == content(2));
+    assert!(saved("out/2") == b"newer" && !trial.path("out/2~1").exists());
     assert!(saved("out/s3%3A%2F%2Fbox%2Fa") == saved("object"));
 }
 
@@ -268,7 +133,10 @@ async fn the_catalog_and_the_nodes_are_reached_with_tls_and_tokens() {
             .success()
     })
     .await;
-    trial.refused("chunkserver cluster status", "no encryption");
+    trial.refused(
+        "PGSSLMODE=disable chunkserver cluster status",
+        "no encryption",
+    );
     trial.refused(
         "chunkserver cluster status --catalog-tls-ca other.crt",
         "certificate",
@@ -327,9 +195,28 @@ async fn a_commit_that_is_not_replicated_is_neither_acknowledged_nor_read() {
         [stat.unwrap_err().kind(), again.unwrap_err().kind()],
         [ErrorKind::Unavailable; 2]
     );
+    let status = trial.ok("chunkserver cluster status");
+    assert!(
+        status.contains("unavailable") && status.contains("0 are streaming"),
+        "{status}"
+    );
     as_superuser("alter system reset synchronous_standby_names");
     until("reads go on", async || {
         cluster.stat("0").await.unwrap_err().kind() == ErrorKind::NotFound
     })
     .await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs PostgreSQL"]
+async fn a_record_that_takes_longer_than_a_statement_may_is_sealed_in_the_end() {
+    let trial = Trial::start("data=1 parity=1 nodes=2 gateways=1", "");
+    let gateway = trial.client("gateway-1").await;
+    until_logged(&trial).await;
+    trial.sql(
+        "create function slow() returns trigger language plpgsql as 'begin perform pg_sleep(11); return new; end';
+         create trigger slow before insert on records for each row execute function slow()",
+    );
+    put(&gateway, [0]).await;
+    until_logged(&trial).await;
 }

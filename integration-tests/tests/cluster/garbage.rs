@@ -19,16 +19,21 @@ async fn until_empty(trial: &Trial, nodes: u16) {
         trial.shards(1..=nodes).await.is_empty()
     })
     .await;
-    let rows = ["blobs", "shards", "uses", "intents", "garbage", "chunks"]
-        .map(|table| format!("(select count(*) from {table})"));
+    let rows = [
+        "blobs",
+        "shards",
+        "uses",
+        "intents",
+        "garbage_shards",
+        "chunks",
+    ]
+    .map(|table| format!("(select count(*) from {table})"));
     until("the catalog is empty", async || {
         trial.sql(&format!("select {}", rows.join(" + "))) == "0"
     })
     .await;
-    assert_eq!(
-        trial.sql("select sum(chunks), sum(bytes) from totals"),
-        "0|0"
-    );
+    let status = trial.cluster().await.status().await.unwrap();
+    assert_eq!((status.chunks, status.live_bytes), (0, 0));
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -112,7 +117,10 @@ async fn a_slow_upload_keeps_its_intent_and_one_whose_gateway_was_paused_fails()
         verify(&gateway, [3]).await;
     }
     gateway.delete("3", DeleteOptions::new()).await.unwrap();
-    trial.ok("chunkserver cluster scrub --wait");
+    // Shards that arrive after their intent has gone are unclaimed.
+    trial.ok(
+        "chunkserver cluster scrub --wait; chunkserver cluster unclaimed --delete --accept-loss",
+    );
     until_empty(&trial, 3).await;
 }
 

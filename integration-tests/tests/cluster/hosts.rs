@@ -215,7 +215,7 @@ async fn nodes_that_swap_addresses_are_not_taken_for_each_other() {
 
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs PostgreSQL"]
-async fn shards_that_are_absent_or_wrong_are_repaired_and_orphans_are_deleted() {
+async fn shards_that_are_absent_or_wrong_are_repaired_and_spares_are_deleted() {
     let trial = Trial::start("data=2 parity=1 nodes=3 gateways=1", HASTY);
     let (cluster, node) = (trial.cluster().await, trial.client("node-1").await);
     let numbers = || (0..20).map(|number| 4 * number + 1);
@@ -224,14 +224,15 @@ async fn shards_that_are_absent_or_wrong_are_repaired_and_orphans_are_deleted() 
     for key in &keys[..5] {
         node.delete(key, DeleteOptions::new()).await.unwrap();
     }
-    let orphan = format!("{}-ffffff", keys[0].split_once('-').unwrap().0);
-    node.put(&orphan, "stray", PutOptions::new()).await.unwrap();
+    let spare = format!("{}-ffffff", keys[0].split_once('-').unwrap().0);
+    node.put(&spare, "stray", PutOptions::new()).await.unwrap();
     node.put("not the cluster's", "kept", PutOptions::new())
         .await
         .unwrap();
-    trial.ok("chunkserver cluster scrub --wait");
-    until("the orphan has gone", async || {
-        node.stat(&orphan).await.is_err()
+    // It stays while its blob lacks a shard.
+    until("the spare has gone", async || {
+        trial.ok("chunkserver cluster scrub --wait");
+        node.stat(&spare).await.is_err()
     })
     .await;
     assert_eq!(trial.shards([1]).await.len(), 20);

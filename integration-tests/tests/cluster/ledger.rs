@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use chunkserver::{Chunks, Client, GetOptions, PutOptions};
-use integration_tests::trial::until;
+use integration_tests::trial::{Trial, until};
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
 use rand_xoshiro::Xoshiro256PlusPlus;
@@ -45,6 +45,15 @@ pub async fn verify(chunks: &dyn Chunks, numbers: impl IntoIterator<Item = u64>)
             .unwrap();
         assert!(found == content(number), "{number} has other bytes");
     }
+}
+
+/// Waits until every change so far is in the log on the nodes.
+pub async fn until_logged(trial: &Trial) {
+    let behind = "select from outbox union all select from records, log where number > published";
+    until("the log has caught up", async || {
+        trial.sql(&format!("select exists ({behind})")) == "f"
+    })
+    .await;
 }
 
 /// Puts may fail. A read of an acknowledged chunk may not.

@@ -5,9 +5,12 @@
 mod catalog;
 mod clock;
 mod garbage;
+mod growth;
 mod history;
 mod hosts;
 mod ledger;
 mod link;
 mod records;
+mod restores;
 mod round_trips;
+mod urls;

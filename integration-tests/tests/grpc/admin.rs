@@ -87,3 +87,21 @@ async fn drives_are_added_replaced_drained_and_failed() {
     assert!(client.get("k", GetOptions::new()).await.unwrap() == data);
     assert_eq!(kind(client.fail_drive(99).await), ErrorKind::NotFound);
 }
+
+#[tokio::test]
+async fn info_tells_a_client_that_data_cannot_be_read() {
+    let node = Node::start().await;
+    let client = node.client().await;
+    node.seed("chunk", noise(1, 4 * MIB)).await;
+    assert!(!client.info().await.unwrap().has_unreadable_data);
+    for drive in &node.rack.drives()[..3] {
+        drive.vanish();
+    }
+    eventually("info to say so", async {
+        while !client.info().await.unwrap().has_unreadable_data {
+            let _ = client.get("chunk", GetOptions::new()).await;
+            tokio::time::sleep(std::time::Duration::from_millis(20)).await;
+        }
+    })
+    .await;
+}

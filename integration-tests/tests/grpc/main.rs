@@ -5,6 +5,7 @@ mod access;
 mod admin;
 mod bounds;
 mod chunks;
+mod cluster_keys;
 mod conformance;
 mod crowd;
 mod damage;

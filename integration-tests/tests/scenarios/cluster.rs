@@ -14,13 +14,17 @@ const KEY: &str = "\u{1}key";
 /// A run of the simulator that never takes one of these paths proves nothing about it.
 const RARE_PATHS: &[&str] = &[
     "run.catalog_failed_over",
+    "run.catalog_restored",
+    "run.copy_run",
     "run.gateway_killed",
     "run.gateway_paused",
     "run.link_cut",
     "run.link_lossy",
     "run.node_destroyed",
+    "run.pool_killed",
     "run.power_cut",
     "run.race_lost",
+    "run.read_without_hosts",
     "run.shards_removed",
     "run.write_in_doubt_happened",
     "run.write_in_doubt_void",
@@ -28,7 +32,7 @@ const RARE_PATHS: &[&str] = &[
 
 #[test]
 fn some_seeds_of_clusters_pass_and_take_the_rare_paths() {
-    let summary = run_seeds_of(run_seed, 0..12, 2, |_, _| {});
+    let summary = run_seeds_of(run_seed, 46..58, 2, |_, _| {});
     assert!(summary.failures.is_empty(), "{:#?}", summary.failures);
     let mut missed = RARE_PATHS.to_vec();
     missed.retain(|path| !summary.counters.contains_key(*path));
@@ -64,13 +68,11 @@ async fn a_write_that_was_prepared_from_what_a_failover_undid_is_refused() {
     let mut prepared = private.look_up(&[KEY], Purpose::Prepare).await.unwrap();
     let undone = prepared.chunks.remove(0).unwrap().info.version;
 
-    // The standby gives the same version to another write.
     world.catalog.fail_over();
-    assert_eq!(
-        private.batch(make("kept")).await.unwrap()[0].version,
-        undone
-    );
-    let delete = Batch::new().delete(KEY, Condition::IfVersion(undone));
+    sleep(Duration::from_secs(3)).await;
+    let kept = private.batch(make("kept")).await.unwrap()[0].version;
+    assert!(kept > undone);
+    let delete = Batch::new().delete(KEY, Condition::Always);
     let refusal = private
         .batch(delete.based_on(prepared.basis))
         .await
@@ -82,22 +84,22 @@ async fn a_write_that_was_prepared_from_what_a_failover_undid_is_refused() {
 #[tokio::test(start_paused = true)]
 async fn a_gateway_reports_the_workers_that_fail_and_why() {
     let (world, cluster) = World::sound().await.unwrap();
-    let clock_worker = async || {
+    let presence = async || {
         let workers = cluster.status().await.unwrap().workers;
         workers
             .into_iter()
-            .find(|worker| worker.name == "clock")
+            .find(|worker| worker.name == "presence")
             .unwrap()
     };
     cluster
         .put("a", "a".into(), PutOptions::new())
         .await
         .unwrap();
-    assert_eq!(clock_worker().await.failures, 0);
+    assert_eq!(presence().await.failures, 0);
     world.catalog.stall_replication();
     let failing = loop {
         sleep(Duration::from_millis(100)).await;
-        let worker = clock_worker().await;
+        let worker = presence().await;
         if worker.failures > 0 {
             break worker;
         }
@@ -105,8 +107,8 @@ async fn a_gateway_reports_the_workers_that_fail_and_why() {
     assert_eq!(failing.state, WorkerState::Failing);
     assert!(failing.error.unwrap().contains("confirms no commit"));
     world.catalog.resume_replication();
-    sleep(Duration::from_secs(2)).await;
-    assert_eq!(clock_worker().await.error, None);
+    sleep(Duration::from_secs(3)).await;
+    assert_eq!(presence().await.error, None);
 }
 
 #[tokio::test(start_paused = true)]

@@ -30,4 +30,5 @@ mod seeds;
 mod slips;
 mod space;
 mod time;
+mod unreadable;
 mod zones;

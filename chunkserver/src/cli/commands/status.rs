@@ -180,6 +180,15 @@ fn last_scrub(status: &Status) -> String {
     duration(time.elapsed().unwrap_or_default().as_secs_f64()) + " ago"
 }
 
+/// A line for each cluster that keeps chunks in the pool, with a line break before it.
+fn clusters(status: &Status) -> String {
+    let line = |prefix: &String| {
+        let prefix = output::printable(prefix);
+        format!("\ncluster   the chunks under {prefix} are a cluster's; ls and rm pass over them")
+    };
+    status.cluster_prefixes.iter().map(line).collect()
+}
+
 fn summary(status: &Status) -> String {
     [
         format!(
@@ -192,9 +201,10 @@ fn summary(status: &Status) -> String {
         ),
         condition(status),
         format!(
-            "chunks    {}, holding {}",
+            "chunks    {}, holding {}{}",
             status.chunks,
-            size(status.live_bytes)
+            size(status.live_bytes),
+            clusters(status)
         ),
         format!(
             "space     {} of {} used ({})",

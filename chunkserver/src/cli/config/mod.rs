@@ -107,6 +107,10 @@ settings! {
     #[arg(help_heading = "Cluster", value_name = "DURATION")]
     #[serde(deserialize_with = "parsed")]
     garbage_grace: Period,
+    /// For drills: serve any copy of the catalog, and change nothing
+    #[arg(help_heading = "Cluster", value_name = "BOOL", hide_possible_values = true)]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    read_only: bool,
 
     /// How stripes are placed in zones [default: fill]
     #[arg(help_heading = "Store", ignore_case = true)]
@@ -190,7 +194,7 @@ settings! {
     /// Tokens that may also scrub and manage drives
     #[arg(help_heading = "Access", value_name = "FILE")]
     admin_token_file: PathBuf,
-    /// Listen beyond loopback even without TLS and authentication; without authentication, all who reach gRPC there are admins
+    /// Listen beyond loopback even without TLS and authentication; without authentication, all who reach gRPC there are admins. A gateway may also reach its catalog and nodes without TLS
     #[arg(help_heading = "Access", value_name = "BOOL", hide_possible_values = true)]
     #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     insecure: bool,

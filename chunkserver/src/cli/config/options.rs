@@ -56,8 +56,19 @@ impl Config {
         let Some(catalog) = &self.catalog else {
             bail!(Usage("no catalog is given; set --catalog, CHUNKSERVER_CATALOG, or `catalog` in a --config file".into()));
         };
-        Ok(ClusterOptions::new(&catalog.0)
+        self.options_for(&catalog.0)
+    }
+
+    /// For a command that needs only the nodes.
+    pub(crate) fn cluster_options_without_catalog(&self) -> Result<ClusterOptions> {
+        self.options_for("")
+    }
+
+    fn options_for(&self, catalog: &str) -> Result<ClusterOptions> {
+        Ok(ClusterOptions::new(catalog)
             .nodes(self.node_options()?)
+            .with(self.insecure, ClusterOptions::insecure)
+            .with(self.read_only, ClusterOptions::read_only)
             .with(self.catalog_tls_ca.as_ref(), ClusterOptions::catalog_ca)
             .with(self.catalog_connections, |o, v| {
                 o.catalog_connections(v.get())

@@ -64,22 +64,32 @@ impl Source {
     }
 
     /// Whether the node itself has said that the shard is gone, or has given wrong bytes.
+    pub fn is_damage(error: &Error) -> bool {
+        matches!(
+            error.kind(),
+            ErrorKind::NotFound | ErrorKind::DataLoss | ErrorKind::OutOfRange
+        )
+    }
+
     fn is_damaged(&self) -> bool {
-        let kinds = [
-            ErrorKind::NotFound,
-            ErrorKind::DataLoss,
-            ErrorKind::OutOfRange,
-        ];
-        self.failure
-            .as_ref()
-            .is_some_and(|error| kinds.contains(&error.kind()))
-            && self.node.probe().is_ok()
+        self.failure.as_ref().is_some_and(Self::is_damage) && self.node.probe().is_ok()
+    }
+
+    pub async fn footer(&mut self, layout: Layout) -> Result<Footer> {
+        let options = GetOptions::new().offset(layout.in_shard(0..layout.stripes()).end);
+        let link = self.node.link()?;
+        let tail = link.get(&self.key, options);
+        Footer::verify(&self.node.watch(tail).await?)
     }
 
     /// Reads the cell of the first of `stripes`, and keeps a stream open for the others.
-    async fn fetch(&mut self, layout: Layout, stripes: Range<u64>) -> (usize, Option<Cell>) {
+    pub async fn cell(&mut self, layout: Layout, stripes: Range<u64>) -> Result<Cell> {
         let node = self.node.clone();
-        let outcome = node.watch(self.read_cell(layout, stripes)).await;
+        node.watch(self.read_cell(layout, stripes)).await
+    }
+
+    async fn fetch(&mut self, layout: Layout, stripes: Range<u64>) -> (usize, Option<Cell>) {
+        let outcome = self.cell(layout, stripes).await;
         (
             self.index,
             outcome.map_err(|error| self.failure = Some(error)).ok(),
@@ -163,6 +173,7 @@ impl Reader {
     pub async fn report_damage(&mut self, shared: &Shared) {
         for source in &mut self.sources {
             if source.is_damaged()
+                && !shared.gate.is_read_only
                 && !std::mem::replace(&mut source.is_suspect, true)
                 && let Some(shard) = names::parse_shard(&source.key)
             {
@@ -357,18 +368,13 @@ impl Reader {
     }
 
     pub async fn footer(&mut self) -> Result<Footer> {
-        let options = GetOptions::new().offset(self.layout.in_shard(0..self.layout.stripes()).end);
         self.sources.sort_by_cached_key(Source::doubt);
         for source in self
             .sources
             .iter_mut()
             .filter(|source| source.failure.is_none())
         {
-            let tail = source
-                .node
-                .watch(source.node.link()?.get(&source.key, options.clone()))
-                .await;
-            match tail.and_then(|tail| Footer::verify(&tail)) {
+            match source.footer(self.layout).await {
                 Ok(footer) => return Ok(footer),
                 Err(error) => source.failure = Some(error),
             }

@@ -1,16 +1,18 @@
 //! Sending shards to their nodes under an intent, and making new shards of an old blob.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use futures::future::join_all;
+use tokio::time::Instant;
 
 use super::reader::Reader;
 use crate::cluster::catalog::{Blob, Leased, Shard, WrittenShards};
 use crate::cluster::format::layout::{Footer, Layout};
 use crate::cluster::format::names::{IntentId, NodeId};
 use crate::cluster::leases::Lease;
-use crate::cluster::nodes::{Node, unavailable};
+use crate::cluster::nodes::{Node, TimedWrite, View, unavailable};
 use crate::cluster::shared::Shared;
 use crate::{ChunkUpload, Condition, Error, ErrorKind, Lifetime, PutOptions, Result};
 
@@ -18,6 +20,8 @@ pub struct Streams {
     intent: IntentId,
     lease: Lease,
     streams: Vec<Stream>,
+    view: Arc<View>,
+    opened: Instant,
 }
 
 struct Stream {
@@ -25,16 +29,22 @@ struct Stream {
     node: Arc<Node>,
     /// An error once it has failed.
     upload: Result<Box<dyn ChunkUpload>>,
+    /// How long the node has kept the writer waiting.
+    waited: Duration,
 }
 
-/// Shards that are durable, and not yet in the catalog. Their intents expire some time after this
-/// is dropped.
+/// Shards that are durable, and not yet in the catalog.
 pub struct Written {
     pub shards: WrittenShards,
     leases: Vec<Lease>,
 }
 
 impl Written {
+    /// Otherwise the intents are cancelled once this is dropped.
+    pub fn note_committed(&self) {
+        self.leases.iter().for_each(Lease::note_committed);
+    }
+
     pub fn add(&mut self, other: Self) {
         self.shards.shards.extend(other.shards.shards);
         self.shards.intents.extend(other.shards.intents);
@@ -77,12 +87,15 @@ impl Streams {
                 index,
                 node,
                 upload,
+                waited: Duration::ZERO,
             });
         }
         Ok(Self {
             intent,
             lease,
             streams,
+            view: shared.view(),
+            opened: Instant::now(),
         })
     }
 
@@ -108,11 +121,23 @@ impl Streams {
             .map(|stream| stream.finish(self.intent));
         let mut shards = Vec::new();
         let mut failed = Vec::new();
+        let mut waits = Vec::new();
         for (shard, outcome) in join_all(Vec::from_iter(ends)).await {
             match outcome {
-                Ok(()) => shards.push(shard),
+                Ok(waited) => {
+                    waits.push((shard.node, waited));
+                    shards.push(shard);
+                }
                 Err(error) => failed.push((shard, error)),
             }
+        }
+        // Only the writes of whole blobs can be compared with each other.
+        if waits.len() == footer.layout().width() {
+            let write = TimedWrite {
+                started: self.opened,
+                blob_bytes: footer.length,
+            };
+            note_waits(&self.view, write, &waits);
         }
         let intents = vec![self.intent];
         let written = Written {
@@ -123,21 +148,42 @@ impl Streams {
     }
 }
 
+/// Tells each node how long a write has waited for it, or that the write did without it.
+fn note_waits(view: &View, write: TimedWrite, waits: &[(NodeId, Duration)]) {
+    let total: Duration = waits.iter().map(|(_, waited)| waited).sum();
+    let others = (waits.len() as u32 - 1).max(1);
+    for (id, member) in &view.members {
+        let lag = &member.node.lag;
+        let Some(&(_, waited)) = waits.iter().find(|(node, _)| node == id) else {
+            lag.note_without(write);
+            continue;
+        };
+        if lag.note_with(write, waited, (total - waited) / others) {
+            tracing::warn!(node = id, "a node is slow, so writes go around it");
+        }
+    }
+}
+
 impl Stream {
     async fn send(&mut self, piece: Bytes) {
+        let started = Instant::now();
         if let Ok(upload) = &mut self.upload
             && let Err(error) = self.node.watch(upload.write(piece)).await
         {
             self.upload = Err(error);
         }
+        self.waited += started.elapsed();
     }
 
-    async fn finish(self, intent: IntentId) -> (Shard, Result<()>) {
+    /// Returns the shard, and how long the node has kept the writer waiting in all.
+    async fn finish(self, intent: IntentId) -> (Shard, Result<Duration>) {
         let Self {
             index,
             node,
             upload,
+            waited,
         } = self;
+        let started = Instant::now();
         let outcome = node.watch(async { upload?.finish().await }).await;
         if outcome.is_err() {
             node.note_slow();
@@ -148,10 +194,8 @@ impl Stream {
             intent,
             is_lost: false,
         };
-        (
-            shard,
-            outcome.map(drop).map_err(|error| refusal(&node, &error)),
-        )
+        let waited = outcome.map(|_| waited + started.elapsed());
+        (shard, waited.map_err(|error| refusal(&node, &error)))
     }
 }
 

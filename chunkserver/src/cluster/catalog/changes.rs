@@ -19,7 +19,8 @@ pub struct ChunkChanges {
     pub deleted: Vec<String>,
     pub stored: Vec<NewRecord>,
     pub blob: Option<AddedBlob>,
-    pub totals: Totals,
+    /// What the change of each key adds to the totals.
+    pub counts: Vec<(String, Totals)>,
     /// By blob, how many more of its bytes the chunks use. None of these is 0.
     pub used_bytes: BTreeMap<BlobId, i64>,
     /// The blobs that a key stops using, and those that it starts to use.
@@ -56,6 +57,11 @@ impl ChunkChanges {
         self.deleted.is_empty() && self.stored.is_empty()
     }
 
+    /// How many more bytes the chunks hold.
+    pub fn growth(&self) -> i64 {
+        self.counts.iter().map(|(_, totals)| totals.bytes).sum()
+    }
+
     pub fn delete(&mut self, old: &StoredChunk) {
         self.count(&old.info.key, Some(&old.extents), None);
         self.deleted.push(old.info.key.clone());
@@ -85,8 +91,9 @@ impl ChunkChanges {
     }
 
     fn count(&mut self, key: &str, old: Option<&Extents>, new: Option<&Extents>) {
-        self.totals
-            .note(old.map(Extents::length), new.map(Extents::length));
+        let mut totals = Totals::default();
+        totals.note(old.map(Extents::length), new.map(Extents::length));
+        self.counts.push((key.into(), totals));
         let old = old.map(Extents::uses).unwrap_or_default();
         let new = new.map(Extents::uses).unwrap_or_default();
         for (uses, others, sign, list) in [

@@ -2,56 +2,68 @@
 //!
 //! What an operation changes is durable when it returns. After an error it may or may not have
 //! happened. What an operation only reads is a hint, which a failover may undo, unless its comment
-//! calls it *confirmed*.
+//! calls it *confirmed*. Every operation passes the [`Gate`](super::Gate) first, unless its comment
+//! calls it *ungated*.
 
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use async_trait::async_trait;
 use futures::future::BoxFuture;
 use uuid::Uuid;
 
 use super::changes::ChunkChanges;
+use super::log::Log;
 use super::records::{
-    Blob, FoundChunks, Identity, Leased, Mark, NewNode, NodeMode, NodeRecord, SavedClock,
-    StoredChunk, Summary, WrittenShards,
+    Blob, FoundChunks, GatewayReport, Identity, Leased, Move, NewNode, NodeMode, NodeRecord,
+    SavedClock, ScrubCursor, StoredChunk, Summary, UnclaimedBlob, WrittenShards,
 };
 use crate::api::{Basis, Namespace};
 use crate::cluster::format::names::{BlobId, IntentId, NodeId, ShardId};
 use crate::meta::{KeyRange, Scope, Snapshot};
 use crate::private::Purpose;
-use crate::{ChunkInfo, Error, ErrorKind, ListOptions, Page, Result, Version};
+use crate::{ChunkInfo, ListOptions, Page, Result, Version};
 
 /// The most rows that an operation of the background work takes. One batch of a node takes this
 /// many deletes beside its check.
 pub const ROWS_AT_ONCE: usize = 999;
+/// A shard that a new one has replaced stays for this long, so that its readers can store their leases.
+pub const REPLACED_TIME: Duration = Duration::from_secs(3);
+/// A gateway counts as running for this long after its last report.
+pub const GATEWAY_TIME: Duration = Duration::from_secs(10);
+/// One call of [`Repairs::queue_moves`] looks at this many shards.
+pub const MOVE_CANDIDATES: usize = 5000;
 /// A lookup for a download brings the blobs of this many extents of each chunk.
 pub const EXTENTS_LOCATED: usize = 16;
 
 pub trait Catalog:
-    Standing + Nodes + ChunkTable + Blobs + Repairs + Garbage + Leases + Send + Sync
+    Standing + Log + Nodes + ChunkTable + Blobs + Unclaimed + Repairs + Garbage + Leases + Send + Sync
 {
 }
 
-/// The cluster as a whole, and whether this catalog is its latest.
+/// The cluster as a whole.
 #[async_trait]
 pub trait Standing {
-    /// Makes the tables in an empty database.
+    /// Makes the tables in an empty database, and admits its server. Ungated.
     async fn create(&self, identity: Identity) -> Result<()>;
-    /// Brings the tables up to date. `NewerFormat` if a later release has changed them.
+    /// If the tables have to be migrated: the most that their first snapshot will take.
+    /// `NewerFormat` if a later release has changed them. Ungated.
+    async fn migration_bytes(&self) -> Result<Option<u64>>;
+    /// Brings the tables up to date. Ungated.
     async fn migrate(&self) -> Result<()>;
     /// If the tables have become newer, or another cluster's, this and all later operations fail.
+    /// Ungated, and it works before a migration.
     async fn identity(&self) -> Result<Identity>;
-    /// Puts the catalog in doubt if it is behind `mark`, or behind one that was given earlier.
-    /// Returns the greater of those.
-    async fn compare(&self, mark: Mark) -> Result<Mark>;
-    /// Begins an epoch if chunks have changed during one that has lasted a second. A server that
-    /// has just started begins its first only if `mark` is that of most nodes.
-    async fn next_epoch(&self, mark: Mark, is_of_most_nodes: bool) -> Result<Option<Mark>>;
-    /// Whether the catalog is not in doubt, and has reached `mark`.
-    async fn is_trusted(&self, mark: Mark) -> Result<bool>;
-    /// Ends the doubt, and moves past `mark`. False if there was no doubt.
-    async fn accept(&self, mark: Mark) -> Result<bool>;
+    async fn set_layout(&self, data_shards: usize, parity_shards: usize) -> Result<()>;
+    /// Ungated.
     async fn summary(&self) -> Result<Summary>;
+    /// Makes a commit that changes nothing.
+    async fn confirm(&self) -> Result<()>;
+    /// True for one caller in each `interval`.
+    async fn take_turn(&self, name: &str, interval: Duration) -> Result<bool>;
+    /// Notes that a gateway runs, and adds its addresses to the catalog's home. Returns the reports
+    /// of the others that run.
+    async fn note_gateway(&self, report: &GatewayReport) -> Result<Vec<GatewayReport>>;
+    /// Ungated.
     async fn clock(&self) -> Result<SavedClock>;
     /// Saves the clock if it still says `from`, and returns whether it did.
     async fn advance_clock(&self, from: Option<SystemTime>, to: SystemTime) -> Result<bool>;
@@ -63,28 +75,26 @@ pub trait Standing {
 /// After a node changes its state, its blobs and all that wait for a host are judged again.
 #[async_trait]
 pub trait Nodes {
-    /// Those that have not left, by id.
+    /// Those that have not left, by id. Ungated, and it works before a migration.
     async fn nodes(&self) -> Result<Vec<NodeRecord>>;
     /// Makes a node active, also one that is known by its pool. `None` if that would change the
     /// domain of a node with shards, since two shards of a blob might then share a domain.
     async fn add_node(&self, node: NewNode<'_>) -> Result<Option<NodeId>>;
-    /// False if there is no such node.
+    /// False if there is no such node. A drain starts with a scrub, which finds unclaimed shards.
     async fn set_mode(&self, node: NodeId, mode: NodeMode) -> Result<bool>;
     /// Takes the capacity of each node that answers. A node counts as away until some gateway reaches it.
     async fn note_probes(&self, capacities: &[(NodeId, Option<u64>)]) -> Result<()>;
     /// Lets the nodes leave that are not active, once nothing names them. It also forgets the garbage
-    /// that a late write has left on a node after it went.
-    async fn remove_emptied_nodes(&self) -> Result<Vec<NodeId>>;
+    /// that a late write has left on a node after it went. One that drains also waits for its scrub,
+    /// for its unclaimed shards to move, and until it is not among those `needed` for the log.
+    async fn remove_emptied_nodes(&self, needed: &[NodeId]) -> Result<Vec<NodeId>>;
+    /// Starts a node's scrub anew. The node is suspect until that ends.
+    async fn suspect_node(&self, node: NodeId) -> Result<()>;
     async fn start_scrub(&self) -> Result<()>;
-    /// Each node that is due for a scrub, and the blob up to which it has been scrubbed.
-    async fn scrubs_due(&self) -> Result<Vec<(NodeId, Option<BlobId>)>>;
+    /// The scrubs that are due.
+    async fn scrubs_due(&self) -> Result<Vec<ScrubCursor>>;
     /// Moves a scrub on if it is still at `from`. With `to` as `None`, it is done for a week.
-    async fn advance_scrub(
-        &self,
-        node: NodeId,
-        from: Option<BlobId>,
-        to: Option<BlobId>,
-    ) -> Result<()>;
+    async fn advance_scrub(&self, from: ScrubCursor, to: Option<BlobId>) -> Result<()>;
 }
 
 #[async_trait]
@@ -96,7 +106,6 @@ pub trait ChunkTable {
     /// As many of the first keys of a range as one transaction should delete, and about how many
     /// follow them. Confirmed.
     async fn keys_to_delete(&self, range: &KeyRange) -> Result<(Vec<String>, u64)>;
-    async fn live_bytes(&self) -> Result<u64>;
     /// Reads a scope, and keeps others from changing it until the transaction ends.
     async fn begin<'a>(&'a self, scope: &Scope<'_>) -> Result<Begun<'a>>;
     /// Takes a chunk that is due for a rewrite, for a while. With a blob, it is a chunk that uses
@@ -106,11 +115,12 @@ pub trait ChunkTable {
     async fn cancel_rewrite(&self, key: &str, version: Version) -> Result<()>;
     /// Makes a blob due again at once, for the other chunks that use it.
     async fn resume_rewrite(&self, blob: BlobId) -> Result<()>;
+    /// Makes the first few live blobs due for a rewrite whose layout is not the cluster's.
+    async fn queue_conversions(&self) -> Result<()>;
 }
 
 pub struct Begun<'a> {
     pub snapshot: Snapshot<StoredChunk>,
-    pub live_bytes: u64,
     pub basis: Basis,
     pub transaction: Box<dyn Transaction + 'a>,
 }
@@ -131,13 +141,16 @@ pub trait Transaction: Send {
 
 /// An *intent* names shards before they are written, so that a crash leaves none that is unknown.
 /// It ends in one of two ways, which exclude each other. A commit makes its shards part of a blob.
-/// A cancellation, also at its expiry, makes them garbage.
+/// A cancellation, also at its expiry, makes them garbage. The exception is an intent that was open
+/// at a start: an earlier server may have committed it, so its expiry only leaves strays.
 #[async_trait]
 pub trait Blobs {
     async fn blob(&self, id: BlobId) -> Result<Option<Blob>>;
     /// Takes each node with its pool, and fails unless those still belong together. A failover may
-    /// have undone the adding of a node, and its number may have gone to another.
+    /// have undone the adding of a node, and its number may have gone to another. It also fails for a
+    /// node that is not active.
     async fn begin_intent(&self, blob: BlobId, nodes: &[(NodeId, Uuid)]) -> Result<IntentId>;
+    async fn cancel_intents(&self, intents: &[IntentId]) -> Result<()>;
     /// Settles a commit whose outcome is unknown. It cancels the intents, after which the commit
     /// cannot happen any more, and says whether the blob exists. Confirmed.
     async fn settle_commit(&self, blob: BlobId, intents: &[IntentId]) -> Result<bool>;
@@ -157,8 +170,6 @@ pub trait Blobs {
     /// Those of a node's shards that no blob, intent or garbage names, each with whether its blob
     /// exists. Confirmed.
     async fn strays(&self, node: NodeId, listed: &[ShardId]) -> Result<Vec<(ShardId, bool)>>;
-    /// Makes garbage of strays whose blobs do not exist.
-    async fn discard_strays(&self, node: NodeId, strays: &[ShardId]) -> Result<()>;
     /// Decides about a stray of `blob`, unless the blob has changed or another gateway has decided.
     async fn settle_stray(
         &self,
@@ -172,8 +183,23 @@ pub trait Blobs {
 pub enum Verdict<'a> {
     Discard,
     /// The stray takes the place of the shard with this number, which becomes a stray itself.
+    /// Nothing happens if another shard of the blob is in the stray's domain.
     /// The future checks that it is still on its node, while nobody can discard it.
     Adopt(usize, BoxFuture<'a, Result<()>>),
+}
+
+/// Strays whose blobs do not exist. They may be puts that the catalog has lost.
+#[async_trait]
+pub trait Unclaimed {
+    async fn note_unclaimed(&self, node: NodeId, strays: &[ShardId]) -> Result<()>;
+    /// The first [`ROWS_AT_ONCE`] blobs after `after`, or of those with a shard on `node`.
+    async fn unclaimed(&self, node: Option<NodeId>, after: BlobId) -> Result<Vec<UnclaimedBlob>>;
+    /// Makes garbage of unclaimed shards. Any `copies` of them become unclaimed in their place.
+    async fn discard_unclaimed(
+        &self,
+        blobs: &[UnclaimedBlob],
+        copies: &WrittenShards,
+    ) -> Result<()>;
 }
 
 /// A shard is *unsound* if it is lost, or if its node is written off or draining.
@@ -182,28 +208,39 @@ pub trait Repairs {
     /// Queues the next page of blobs of each node that has to be gone through. Says whether more follow.
     async fn queue_repairs(&self) -> Result<bool>;
     /// Takes the blob with the fewest spare shards for a while. One that is too far gone comes last.
-    async fn claim_repair(&self, parity_shards: usize) -> Result<Option<BlobId>>;
+    async fn claim_repair(&self) -> Result<Option<(BlobId, Option<Move>)>>;
+    /// Whether the queue has blobs, other than those that keep failing.
+    async fn has_repairs(&self) -> Result<bool>;
+    /// Queues blobs whose shard could make this move, with up to `bytes` in those shards. It looks
+    /// from the blob `start` on, wrapping around. Returns how many it has queued.
+    async fn queue_moves(&self, of: Move, bytes: u64, start: BlobId) -> Result<usize>;
     /// Their numbers. Those that cannot be read come first.
     async fn unsound_shards(&self, blob: BlobId) -> Result<Vec<usize>>;
-    /// Puts new shards in the place of those that `blob` had, which become garbage. It does nothing
+    /// Puts new shards in the place of those that `blob` had, which become garbage. It returns false
     /// if the blob has died or those have changed, and fails if two would share a domain.
-    async fn replace_shards(&self, blob: &Blob, written: &WrittenShards) -> Result<()>;
+    async fn replace_shards(&self, blob: &Blob, written: &WrittenShards) -> Result<bool>;
     /// Each failure doubles the wait, so that blobs which cannot be mended leave time for the others.
     async fn postpone_repair(&self, blob: BlobId) -> Result<()>;
-    /// Takes a blob off the queue, unless it is live and still has an unsound shard.
+    /// Takes a blob off the queue, unless it is live and still has an unsound shard. Then it is due again.
     async fn finish_repair(&self, blob: BlobId) -> Result<()>;
 }
 
 #[async_trait]
 pub trait Garbage {
-    /// Cancels the intents that have expired, and makes garbage of the blobs that have been dead
-    /// for the grace, unless a lease keeps them. Says whether more may be left.
-    async fn expire(&self) -> Result<bool>;
+    /// Ends the intents that have expired, and makes garbage of the blobs that have been dead for
+    /// the grace, unless a lease keeps them.
+    async fn expire(&self) -> Result<Expired>;
     async fn nodes_with_garbage(&self) -> Result<Vec<NodeId>>;
-    /// Takes shards to delete for a while, so that gateways share the work. That is a commit, so
-    /// no failover can undo that they are garbage.
+    /// Takes shards to delete for a while, so that gateways share the work. It takes only those
+    /// whose record in the log is collectable, and whose blob nobody is reading.
     async fn claim_garbage(&self, node: NodeId) -> Result<Vec<ShardId>>;
     async fn forget_garbage(&self, node: NodeId, shards: &[ShardId]) -> Result<()>;
+}
+
+pub struct Expired {
+    /// Where the intents that were open at a start may have left shards.
+    pub strays: Vec<(NodeId, ShardId)>,
+    pub has_more: bool,
 }
 
 #[async_trait]
@@ -213,29 +250,4 @@ pub trait Leases {
     async fn release_leases(&self, tokens: &[Uuid]) -> Result<()>;
     /// Confirmed.
     async fn is_leased(&self, what: &Leased) -> Result<bool>;
-}
-
-pub fn catalog_unavailable(cause: impl std::fmt::Display) -> Error {
-    Error::new(
-        ErrorKind::Unavailable,
-        format!("the catalog is not available: {cause}"),
-    )
-}
-
-pub(super) fn write_given_up() -> Error {
-    let message = "the write was given up, because its gateway was silent for too long or a node \
-        has left; start it again";
-    Error::new(ErrorKind::Aborted, message)
-}
-
-pub(super) fn blob_is_missing() -> Error {
-    Error::new(
-        ErrorKind::DataLoss,
-        "the catalog lacks a blob that a chunk names",
-    )
-}
-
-pub(super) fn domain_is_taken(blob: BlobId) -> Error {
-    let message = format!("a repair would leave two shards of blob {blob} in one domain");
-    Error::new(ErrorKind::Unavailable, message)
 }

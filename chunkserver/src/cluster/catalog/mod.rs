@@ -4,7 +4,10 @@
 //! SQL. `memory` is for simulations, and `suite` is what both must pass.
 
 mod changes;
+mod errors;
+mod gate;
 mod interface;
+mod log;
 #[cfg(feature = "testing")]
 pub mod memory;
 pub mod postgres;
@@ -13,5 +16,8 @@ mod records;
 pub mod suite;
 
 pub use changes::{AddedBlob, ChunkChanges, NewRecord, Rewrite};
+pub use errors::*;
+pub use gate::Gate;
 pub use interface::*;
+pub use log::*;
 pub use records::*;

@@ -8,6 +8,7 @@ use crate::api::Basis;
 use crate::cluster::format::extents::Extents;
 use crate::cluster::format::layout::Layout;
 use crate::cluster::format::names::{BlobId, IntentId, NodeId};
+use crate::cluster::format::rows::{BlobRow, NodeRow, ShardRow, uuid};
 use crate::meta::Record;
 use crate::{Attributes, ChunkInfo, Clocks, Version};
 
@@ -29,15 +30,7 @@ impl Terms {
     }
 }
 
-/// How far the catalog has come. The nodes keep it, so that an older catalog is noticed.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Mark {
-    pub epoch: i64,
-    /// About the greatest version of that time.
-    pub number: i64,
-}
-
-/// What `cluster init` has chosen.
+/// The cluster's id, and the layout of new blobs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Identity {
     pub id: i64,
@@ -62,7 +55,86 @@ pub struct NodeRecord {
     pub mode: NodeMode,
     /// It has failed, or has been away for longer than the repair grace.
     pub is_written_off: bool,
+    /// It may lack shards that the catalog names, until its scrub has ended.
+    pub is_suspect: bool,
     pub capacity_bytes: u64,
+}
+
+impl From<&NodeRecord> for NodeRow {
+    fn from(node: &NodeRecord) -> Self {
+        Self {
+            id: node.id,
+            pool: node.pool.as_bytes().into(),
+            url: node.url.clone(),
+            domain: node.domain.clone(),
+            is_draining: node.mode == NodeMode::Draining,
+            is_failed: node.mode == NodeMode::Failed,
+            is_suspect: node.is_suspect,
+            capacity_bytes: node.capacity_bytes,
+        }
+    }
+}
+
+impl From<&NodeRow> for NodeRecord {
+    fn from(row: &NodeRow) -> Self {
+        Self {
+            id: row.id,
+            pool: uuid(&row.pool),
+            url: row.url.clone(),
+            domain: row.domain.clone(),
+            mode: match (row.is_failed, row.is_draining) {
+                (true, _) => NodeMode::Failed,
+                (false, true) => NodeMode::Draining,
+                (false, false) => NodeMode::Active,
+            },
+            is_written_off: row.is_failed,
+            is_suspect: row.is_suspect,
+            capacity_bytes: row.capacity_bytes,
+        }
+    }
+}
+
+/// How far the scrub of a node has come.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ScrubCursor {
+    pub node: NodeId,
+    /// It grows whenever the scrub starts anew.
+    pub round: i32,
+    pub after: Option<BlobId>,
+}
+
+/// What a gateway says about itself.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct GatewayReport {
+    pub id: i64,
+    pub host_name: String,
+    /// The nodes that it can use, by id.
+    pub reached: Vec<NodeId>,
+    /// Why it cannot use one of the others.
+    pub problem: String,
+}
+
+impl GatewayReport {
+    /// Whether another gateway can use all nodes that this one can, and more.
+    pub fn is_sick(&self, others: &[Self]) -> bool {
+        others.iter().any(|other| {
+            other.reached.len() > self.reached.len()
+                && self.reached.iter().all(|node| other.reached.contains(node))
+        })
+    }
+}
+
+/// A shard that is to go to another node, to even out the free space.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Move {
+    pub from: NodeId,
+    pub to: NodeId,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct UnclaimedBlob {
+    pub id: BlobId,
+    pub shards: Vec<(NodeId, IntentId)>,
 }
 
 pub struct NewNode<'a> {
@@ -140,6 +212,44 @@ impl Blob {
     }
 }
 
+impl From<&Blob> for BlobRow {
+    fn from(blob: &Blob) -> Self {
+        let shard = |shard: &Shard| ShardRow {
+            node: shard.node,
+            intent: shard.intent,
+            is_lost: shard.is_lost,
+        };
+        Self {
+            id: blob.layout.blob.as_bytes().into(),
+            length: blob.layout.length,
+            data_shards: blob.layout.data_shards as u32,
+            shards: blob.shards.iter().map(shard).collect(),
+        }
+    }
+}
+
+impl From<&BlobRow> for Blob {
+    fn from(row: &BlobRow) -> Self {
+        let shard = |(index, row): (usize, &ShardRow)| Shard {
+            index,
+            node: row.node,
+            intent: row.intent,
+            is_lost: row.is_lost,
+        };
+        let data_shards = row.data_shards as usize;
+        Self {
+            layout: Layout {
+                blob: uuid(&row.id),
+                length: row.length,
+                data_shards,
+                parity_shards: row.shards.len().saturating_sub(data_shards),
+            },
+            shards: row.shards.iter().enumerate().map(shard).collect(),
+            is_dead: false,
+        }
+    }
+}
+
 /// Shards that are durable on their nodes, and the intents that they were written under.
 #[derive(Clone, Default)]
 pub struct WrittenShards {
@@ -171,24 +281,32 @@ pub struct WrongHost {
     pub clocks: Clocks,
 }
 
-/// Counts of repairs and lost chunks stop at 100,000.
+/// Counts of blobs and of lost chunks stop at 100,000.
 #[derive(Debug, Default)]
 pub struct Summary {
-    /// Why the catalog is taken for a restored one.
-    pub doubt: Option<String>,
     pub has_buckets: bool,
-    pub chunks: u64,
-    pub live_bytes: u64,
     pub lost_chunks: u64,
     pub repairs: u64,
     /// Those that have failed three times or more.
     pub stuck_repairs: u64,
     /// If any shard is lost: how many more the worst-off blob can lose.
     pub spare_shards: Option<usize>,
-    /// How many standbys must have a commit before it returns.
+    /// The least parity shards that a live blob was written with.
+    pub parity_shards_min: Option<usize>,
+    /// The live blobs whose layout is not the cluster's.
+    pub conversions: u64,
+    pub unclaimed_blobs: u64,
+    /// How many standbys must have a commit before it returns, and how many are receiving them.
     pub standbys_awaited: usize,
+    pub standbys_streaming: usize,
+    /// The replication slots that no standby is using.
+    pub idle_slots: Vec<String>,
+    pub gateways: Vec<GatewayReport>,
     pub has_fsync: bool,
     /// The nodes that have a shard of a live blob.
     pub holders: Vec<NodeId>,
     pub scrubbing: Vec<NodeId>,
+    pub suspects: Vec<NodeId>,
+    /// The draining nodes that have an intent, an unclaimed shard or a scrub to wait for.
+    pub unfinished_drains: Vec<NodeId>,
 }

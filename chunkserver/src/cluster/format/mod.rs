@@ -2,5 +2,7 @@
 
 pub mod extents;
 pub mod layout;
+pub mod log;
 pub mod names;
+pub mod rows;
 pub mod versioned;

@@ -1,8 +1,11 @@
 //! Copying bytes to a new blob: those of a scattered chunk, and those in a blob that is mostly
-//! dead, or that was written narrow while hosts were away. The chunk keeps its version.
+//! dead, or whose layout is not the cluster's. The chunk keeps its version.
 
 use std::sync::Arc;
 
+use futures::FutureExt;
+
+use super::jobs::Job;
 use crate::cluster::blobs::{NewBlob, Reader, Writer};
 use crate::cluster::catalog::{ChunkChanges, Leased, StoredChunk};
 use crate::cluster::format::extents::{Extent, Extents};
@@ -17,24 +20,26 @@ use crate::{Error, ErrorKind, Lifetime, Result};
 const SHORT_BYTES: u64 = 1 << 20;
 const EXTENTS_AT_ONCE: usize = 2048;
 
-/// Rewrites some of one chunk, and says whether any was due.
-pub async fn step(shared: Arc<Shared>) -> Result<bool> {
-    let catalog = &shared.catalog;
+pub async fn claim(shared: Arc<Shared>) -> Result<Option<Job>> {
     let view = shared.view();
     // A narrow copy would have to be rewritten in turn.
     if view.width_now().ok() != Some(view.data_shards) {
-        return Ok(false);
+        return Ok(None);
     }
-    let Some((key, blob)) = catalog.claim_rewrite().await? else {
-        return Ok(false);
-    };
+    let claimed = shared.catalog.claim_rewrite().await?;
+    Ok(claimed.map(|(key, blob)| run(shared, key, blob).boxed()))
+}
+
+/// Rewrites some of one chunk.
+async fn run(shared: Arc<Shared>, key: String, blob: Option<BlobId>) -> Result<()> {
+    let catalog = &shared.catalog;
     let Some(stored) = catalog
         .look_up(&[&key], Purpose::Download)
         .await?
         .chunks
         .pop()
     else {
-        return Ok(true);
+        return Ok(());
     };
     let chosen = choose(&stored.extents, blob);
     if let Some(copy) = copy(&shared, &stored, &chosen).await? {
@@ -45,7 +50,7 @@ pub async fn step(shared: Arc<Shared>) -> Result<bool> {
     if let Some(blob) = blob {
         catalog.resume_rewrite(blob).await?;
     }
-    Ok(true)
+    Ok(())
 }
 
 /// The extents in `blob`, or else the short ones that have a short neighbour, each with its place
@@ -81,7 +86,6 @@ async fn copy(
         chosen.iter().map(|(_, extent)| extent.length).sum(),
         Lifetime::default(),
     );
-    // One permit covers the reads too, because waiting for a second could take for ever.
     let _memory = shared.memory_for(u64::MAX).await;
     for (_, extent) in chosen {
         let Some(blob) = extent.blob else {
@@ -169,5 +173,7 @@ async fn swap(shared: &Shared, key: &str, chosen: &[(u64, Extent)], copy: &NewBl
     let extents = relocated(&old.extents, chosen, copy.layout.blob);
     changes.store(key, Some(old), old.info.attributes.clone(), extents);
     begun.transaction.store(&changes).await?;
-    begun.transaction.commit().await
+    begun.transaction.commit().await?;
+    copy.written.note_committed();
+    Ok(())
 }

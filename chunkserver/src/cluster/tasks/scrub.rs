@@ -8,6 +8,7 @@ use futures::future::join_all;
 use super::strays;
 use crate::cluster::catalog::{NodeMode, ROWS_AT_ONCE};
 use crate::cluster::format::names::{self, BlobId, ShardId};
+use crate::cluster::log::{read_report, update_state};
 use crate::cluster::nodes::{Member, Node};
 use crate::cluster::shared::Shared;
 use crate::{ErrorKind, Health, ListOptions, Page, Result};
@@ -26,21 +27,19 @@ pub async fn step(shared: Arc<Shared>) -> Result<bool> {
         |member: &&Member| member.mode != NodeMode::Failed && member.node.probe().is_ok();
     let due = shared.catalog.scrubs_due().await?.into_iter();
     let due =
-        due.filter_map(|(id, from)| Some((view.members.get(&id).filter(is_reachable)?, from)));
+        due.filter_map(|from| Some((view.members.get(&from.node).filter(is_reachable)?, from)));
     // Gateways that choose at random seldom repeat each other's work.
     let Some((member, from)) = due.min_by_key(|_| shared.random.draw::<u32>()) else {
         return Ok(false);
     };
-    let to = compare(&shared, &member.node, from.unwrap_or_default()).await?;
-    shared
-        .catalog
-        .advance_scrub(member.node.id, from, to)
-        .await?;
+    let to = compare(&shared, &member.node, from.after.unwrap_or_default()).await?;
+    shared.catalog.advance_scrub(from, to).await?;
     Ok(true)
 }
 
 /// Returns the blob up to which it has come, or `None` at the end.
 async fn compare(shared: &Shared, node: &Node, after: BlobId) -> Result<Option<BlobId>> {
+    shared.log.room_in_outbox().await;
     let link = node.link()?;
     let options = ListOptions::new()
         .prefix(shared.names.shards())
@@ -76,7 +75,7 @@ async fn compare(shared: &Shared, node: &Node, after: BlobId) -> Result<Option<B
     Ok(end)
 }
 
-/// Has the shards repaired that their nodes list as lost.
+/// Has the shards and records repaired that their nodes list as lost.
 pub async fn note_listed_losses(shared: &Shared) -> Result<()> {
     let view = shared.view();
     let nodes = view.members.values().map(|member| &*member.node);
@@ -91,7 +90,30 @@ pub async fn note_listed_losses(shared: &Shared) -> Result<()> {
     outcomes.into_iter().collect()
 }
 
+/// The log is repaired by a new snapshot.
+async fn note_lost_record(shared: &Shared, node: &Node) -> Result<()> {
+    let options = ListOptions::new()
+        .prefix(shared.names.records())
+        .lost_only(true);
+    let page = node.watch(node.link()?.list(options)).await?;
+    let Some((newest, _)) = page
+        .chunks
+        .first()
+        .and_then(|chunk| names::parse_record(&chunk.key))
+    else {
+        return Ok(());
+    };
+    let server = read_report(shared).await?.at.server;
+    update_state(shared, server, |state| {
+        state.wanted_base = state
+            .wanted_base
+            .max(state.next_number().min(newest.number + 1));
+    })
+    .await
+}
+
 async fn note_losses_of(shared: &Shared, node: &Node) -> Result<()> {
+    note_lost_record(shared, node).await?;
     let mut next = Some(
         ListOptions::new()
             .prefix(shared.names.shards())

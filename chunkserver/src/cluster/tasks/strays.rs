@@ -1,15 +1,14 @@
 //! Shards that a node has, and that the catalog does not name.
 //!
-//! Most are garbage. But a restored catalog may name an old place of a shard that has moved since,
-//! and then the stray is the only copy.
+//! One whose blob does not exist is *unclaimed*, and stays. One whose blob exists is a *spare*. It
+//! may be the only good copy, so it goes only once the blob's own shards have been read back.
 
 use futures::{FutureExt, TryFutureExt};
 
-use super::survey::is_trusted;
-use crate::cluster::blobs::{Reader, Source};
+use crate::cluster::blobs::Source;
 use crate::cluster::catalog::{Blob, Verdict};
-use crate::cluster::format::names::ShardId;
-use crate::cluster::nodes::Node;
+use crate::cluster::format::names::{IntentId, NodeId, ShardId};
+use crate::cluster::nodes::{Node, unavailable};
 use crate::cluster::shared::Shared;
 use crate::{ErrorKind, Result};
 
@@ -18,74 +17,112 @@ pub async fn settle(shared: &Shared, node: &Node, listed: &[ShardId]) -> Result<
     if listed.is_empty() {
         return Ok(());
     }
-    let strays = shared.catalog.strays(node.id, listed).await?;
-    let may_delete = is_trusted(shared).await?;
-    let mut discarded = Vec::new();
-    for (stray, has_blob) in strays {
-        if has_blob {
-            adopt_or_discard(shared, node, stray, may_delete).await?;
-        } else if may_delete {
-            discarded.push(stray);
+    let mut unclaimed = Vec::new();
+    for (stray, has_blob) in shared.catalog.strays(node.id, listed).await? {
+        match has_blob {
+            true => settle_spare(shared, node, stray).await?,
+            false => unclaimed.push(stray),
         }
     }
-    shared.catalog.discard_strays(node.id, &discarded).await
+    if unclaimed.is_empty() {
+        return Ok(());
+    }
+    shared.catalog.note_unclaimed(node.id, &unclaimed).await
 }
 
-/// The number of the shard that a stray could stand in for, unless the stray is damaged or that
-/// shard is there.
-async fn missing_twin(
+/// Reads a whole shard, and returns its number in the blob. `None` if it is missing or damaged.
+async fn read_back(
     shared: &Shared,
     blob: &Blob,
-    node: &Node,
-    key: &str,
+    node: NodeId,
+    intent: IntentId,
 ) -> Result<Option<usize>> {
+    let layout = blob.layout;
     let view = shared.view();
-    let member = view.members.get(&node.id);
-    let source = member.map(|member| Source::new(0, member.node.clone(), key.into(), false));
-    let twin = match Reader::new(blob.layout, Vec::from_iter(source))?
-        .footer()
-        .await
-    {
-        Ok(footer) if footer.layout() == blob.layout => blob.shards.get(footer.shard as usize),
-        Err(error) if error.kind() != ErrorKind::DataLoss => return Err(error),
-        _ => None,
+    let member = (view.members.get(&node))
+        .ok_or_else(|| unavailable(format!("node {node} is not known")))?;
+    member.node.probe()?;
+    let source = |index| {
+        Source::new(
+            index,
+            member.node.clone(),
+            shared.names.shard(layout.blob, intent),
+            false,
+        )
     };
-    let Some(twin) = twin else {
-        return Ok(None);
+    let footer = match source(0).footer(layout).await {
+        Ok(footer) if footer.layout() == layout && (footer.shard as usize) < layout.width() => {
+            footer
+        }
+        Err(error) if !Source::is_damage(&error) => return Err(error),
+        _ => return Ok(None),
     };
-    let Some(member) = view.members.get(&twin.node) else {
-        return Ok(Some(twin.index));
-    };
-    let holder = &member.node;
-    let key = shared.names.shard(blob.layout.blob, twin.intent);
-    let is_there = !twin.is_lost
-        && !member.is_written_off
-        && holder.probe().is_ok()
-        && holder.watch(holder.link()?.stat(&key)).await.is_ok();
-    Ok((!is_there).then_some(twin.index))
+    let index = footer.shard as usize;
+    let _memory = shared
+        .memory_for(layout.length / layout.data_shards as u64)
+        .await;
+    let mut source = source(index);
+    for stripe in 0..layout.stripes() {
+        match source.cell(layout, stripe..layout.stripes()).await {
+            Ok(cell) => shared.pace(cell.0.len()).await,
+            Err(error) if Source::is_damage(&error) => return Ok(None),
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(Some(index))
 }
 
-async fn adopt_or_discard(
-    shared: &Shared,
-    node: &Node,
-    (id, intent): ShardId,
-    may_delete: bool,
-) -> Result<()> {
-    let Some(blob) = shared.catalog.blob(id).await? else {
+/// The numbers of the blob's own shards that could not be read back.
+async fn doubtful_shards(shared: &Shared, blob: &Blob) -> Result<Vec<usize>> {
+    let mut doubtful = Vec::new();
+    for shard in &blob.shards {
+        match read_back(shared, blob, shard.node, shard.intent).await {
+            Ok(Some(index)) if index == shard.index => continue,
+            Ok(_) => {
+                (shared
+                    .catalog
+                    .note_lost(shard.node, &[(blob.layout.blob, shard.intent)]))
+                .await?
+            }
+            Err(_) => {}
+        }
+        doubtful.push(shard.index);
+    }
+    Ok(doubtful)
+}
+
+async fn settle_spare(shared: &Shared, node: &Node, (id, intent): ShardId) -> Result<()> {
+    let catalog = &shared.catalog;
+    let Some(blob) = catalog.blob(id).await? else {
         return Ok(());
     };
-    let key = shared.names.shard(id, intent);
-    let verdict = match missing_twin(shared, &blob, node, &key).await? {
-        // The stray may have been discarded and deleted since the listing.
-        Some(index) => Verdict::Adopt(
-            index,
-            node.watch(node.link()?.stat(&key)).map_ok(drop).boxed(),
-        ),
-        None if may_delete => Verdict::Discard,
-        None => return Ok(()),
+    let doubtful = match blob.is_dead {
+        true => Vec::new(),
+        false => doubtful_shards(shared, &blob).await?,
     };
-    shared
-        .catalog
-        .settle_stray(&blob, node.id, intent, verdict)
+    if doubtful.is_empty() {
+        return catalog
+            .settle_stray(&blob, node.id, intent, Verdict::Discard)
+            .await;
+    }
+    let index = read_back(shared, &blob, node.id, intent).await?;
+    let Some(index) = index.filter(|index| doubtful.contains(index)) else {
+        return Ok(());
+    };
+    // Shards that were found bad have been marked, and any other change leaves the spare for the next scrub.
+    let is_same = |now: &Blob| now.shards[index].intent == blob.shards[index].intent;
+    let Some(blob) = catalog.blob(id).await?.filter(is_same) else {
+        return Ok(());
+    };
+    // The spare may have been discarded and deleted since the listing.
+    let key = shared.names.shard(id, intent);
+    let link = node.link()?;
+    let is_there = node.watch(link.stat(&key)).map_ok(drop).boxed();
+    match catalog
+        .settle_stray(&blob, node.id, intent, Verdict::Adopt(index, is_there))
         .await
+    {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+        outcome => outcome,
+    }
 }

@@ -13,23 +13,28 @@ use crate::daemon::Context;
 use crate::{Clocks, Cluster};
 
 #[rustfmt::skip]
-const CLUSTER: [Row<ClusterStatus>; 11] = [
+const CLUSTER: [Row<ClusterStatus>; 15] = [
     ("cluster_failures_tolerated", "How many more hosts the worst-off data can lose.", |s| s.failures_tolerated as f64),
     ("cluster_parity_shards", "How many hosts the data is meant to survive.", |s| s.parity_shards as f64),
-    ("cluster_catalog_failures_tolerated", "The standbys that a commit of the catalog waits for.", |s| s.catalog_failures_tolerated as f64),
-    ("cluster_catalog_in_doubt", "1 if the catalog seems to be restored from a backup.", |s| s.is_catalog_in_doubt.into()),
+    ("cluster_catalog_failures_tolerated", "The standbys that are streaming and that a commit of the catalog waits for.", |s| s.catalog_failures_tolerated as f64),
+    ("cluster_catalog_in_doubt", "1 if the catalog is refused: it is a copy, or is behind the log on the nodes.", |s| s.is_catalog_in_doubt.into()),
+    ("cluster_log_lag_seconds", "The age of the oldest change that is not in the log on the nodes.", |s| s.log_lag_seconds),
+    ("cluster_unclaimed_blobs", "Blobs on the nodes that the catalog does not know.", |s| s.unclaimed_blobs as f64),
+    ("cluster_conversions", "Blobs that are to be rewritten in the cluster's layout.", |s| s.conversions as f64),
+    ("cluster_writable_bytes", "How much more could be placed on the nodes now.", |s| s.writable_bytes as f64),
     ("cluster_problems", "Problems that status gives advice on.", |s| s.advice.len() as f64),
     ("clock_gap_seconds", "How far the host's clock is ahead of the store's; 0 without S3 buckets.", |s| s.clocks.map_or(0.0, Clocks::gap_seconds)),
     ("cluster_chunks", "Chunks in the cluster.", |s| s.chunks as f64),
     ("cluster_lost_chunks", "Chunks that lack too many shards to be read.", |s| s.lost_chunks as f64),
     ("cluster_live_bytes", "The sum of the chunks' lengths.", |s| s.live_bytes as f64),
     ("cluster_capacity_bytes", "What users can store.", |s| s.capacity_bytes as f64),
-    ("cluster_repairs", "Blobs that wait for repair or for a drain.", |s| s.repairs as f64),
+    ("cluster_repairs", "Blobs that wait for repair, a drain or a move.", |s| s.repairs as f64),
 ];
 
-const STATES: [(NodeState, &str); 4] = [
+const STATES: [(NodeState, &str); 5] = [
     (NodeState::Online, "online"),
     (NodeState::Away, "away"),
+    (NodeState::Impaired, "impaired"),
     (NodeState::Draining, "draining"),
     (NodeState::Failed, "failed"),
 ];

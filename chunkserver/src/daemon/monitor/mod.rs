@@ -121,6 +121,7 @@ fn health_name(health: Health) -> &'static str {
         Health::Ok => "ok",
         Health::Degraded => "degraded",
         Health::ReadOnly => "read_only",
+        Health::Unavailable => "unavailable",
         Health::DataLoss => "data_loss",
     }
 }

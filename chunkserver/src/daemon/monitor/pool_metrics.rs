@@ -48,10 +48,11 @@ const DRIVE: [Row<DriveStatus>; 13] = [
     ("drive_bad_zones", "Zones that have gone offline or read-only.", |d| d.bad_zones.into()),
 ];
 
-pub(super) const HEALTHS: [Health; 4] = [
+pub(super) const HEALTHS: [Health; 5] = [
     Health::Ok,
     Health::Degraded,
     Health::ReadOnly,
+    Health::Unavailable,
     Health::DataLoss,
 ];
 

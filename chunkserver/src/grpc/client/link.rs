@@ -20,7 +20,7 @@ use tower::ServiceExt;
 
 use super::options::{ClientOptions, TokenSource};
 use super::replies::Replies;
-use crate::grpc::messages::{self, invalid};
+use crate::grpc::messages::{self, CALLER_HEADER, GATEWAY_CALLER, invalid};
 use crate::runtime::credentials;
 use crate::{Error, ErrorKind, Result};
 
@@ -32,7 +32,7 @@ const CONNECTION_WINDOW_BYTES: u32 = i32::MAX as u32;
 const KEEPALIVE: Duration = Duration::from_secs(30);
 const CONNECTIONS_MAX: usize = 1024;
 
-type Transport = InterceptedService<Channel, Bearer>;
+type Transport = InterceptedService<Channel, CallerHeaders>;
 
 /// Each connection is made when it is first used, and made again after it breaks.
 #[derive(Debug)]
@@ -40,7 +40,7 @@ pub(super) struct Link {
     pub url: String,
     channels: Vec<Channel>,
     calls: AtomicUsize,
-    bearer: Bearer,
+    caller: CallerHeaders,
 }
 
 impl Link {
@@ -58,7 +58,7 @@ impl Link {
             url,
             channels: (0..connections).map(|_| endpoint.connect_lazy()).collect(),
             calls: AtomicUsize::new(0),
-            bearer: Bearer::new(options.token.as_ref())?,
+            caller: CallerHeaders::new(options)?,
         })
     }
 
@@ -71,7 +71,7 @@ impl Link {
     }
 
     fn next_transport(&self) -> Transport {
-        InterceptedService::new(self.next_channel(), self.bearer.clone())
+        InterceptedService::new(self.next_channel(), self.caller.clone())
     }
 
     fn next_channel(&self) -> Channel {
@@ -88,7 +88,7 @@ impl Link {
         let mut request = request
             .body(body)
             .expect("the path and the headers are valid");
-        self.bearer.add_to(request.headers_mut());
+        self.caller.add_to(request.headers_mut());
         let response = self.next_channel().oneshot(request).await;
         let replies = response.map_err(|error| Status::from_error(error.into()));
         replies
@@ -105,7 +105,7 @@ impl Link {
     /// The server's own error, or else one that says what happened on the way.
     pub fn error(&self, status: Status) -> Error {
         if let Some(error) = messages::error::from_status(&status) {
-            if error.kind() == ErrorKind::Unauthenticated && self.bearer.0.is_none() {
+            if error.kind() == ErrorKind::Unauthenticated && self.caller.token.is_none() {
                 let url = &self.url;
                 let message =
                     format!("{url} needs a token, and none was given; give one with --token-file");
@@ -161,35 +161,46 @@ fn endpoint(uri: Uri, url: &str, options: &ClientOptions) -> Result<Endpoint> {
     })
 }
 
-/// Adds the token to each call. The value is marked sensitive, which keeps it out of `Debug`.
+/// What each call says of its caller.
 #[derive(Clone, Debug)]
-pub(super) struct Bearer(Option<HeaderValue>);
+pub(super) struct CallerHeaders {
+    /// The value is marked sensitive, which keeps it out of `Debug`.
+    token: Option<HeaderValue>,
+    is_gateway: bool,
+}
 
-impl Bearer {
-    fn new(source: Option<&TokenSource>) -> Result<Self> {
-        let token = match source {
-            None => return Ok(Self(None)),
-            Some(TokenSource::Given(token)) => token.clone(),
-            Some(TokenSource::File(path)) => {
-                (credentials::read_tokens(path)?.into_iter().next())
-                    .ok_or_else(|| invalid(format!("{} holds no token", path.display())))?
-            }
-        };
-        match token.authorization().parse::<HeaderValue>() {
-            Ok(mut value) if token.is_well_formed() => {
-                value.set_sensitive(true);
-                Ok(Self(Some(value)))
-            }
-            _ => Err(invalid(credentials::TOKEN_RULE)),
-        }
+impl CallerHeaders {
+    fn new(options: &ClientOptions) -> Result<Self> {
+        Ok(Self {
+            token: options.token.as_ref().map(authorization).transpose()?,
+            is_gateway: options.is_gateway,
+        })
     }
 
     fn add_to(&self, headers: &mut HeaderMap) {
-        headers.extend(self.0.clone().map(|token| (AUTHORIZATION, token)));
+        headers.extend(self.token.clone().map(|token| (AUTHORIZATION, token)));
+        if self.is_gateway {
+            headers.insert(CALLER_HEADER, HeaderValue::from_static(GATEWAY_CALLER));
+        }
     }
 }
 
-impl Interceptor for Bearer {
+fn authorization(source: &TokenSource) -> Result<HeaderValue> {
+    let token = match source {
+        TokenSource::Given(token) => token.clone(),
+        TokenSource::File(path) => (credentials::read_tokens(path)?.into_iter().next())
+            .ok_or_else(|| invalid(format!("{} holds no token", path.display())))?,
+    };
+    match token.authorization().parse::<HeaderValue>() {
+        Ok(mut value) if token.is_well_formed() => {
+            value.set_sensitive(true);
+            Ok(value)
+        }
+        _ => Err(invalid(credentials::TOKEN_RULE)),
+    }
+}
+
+impl Interceptor for CallerHeaders {
     fn call(&mut self, request: Request<()>) -> Result<Request<()>, Status> {
         let (metadata, extensions, ()) = request.into_parts();
         let mut headers = metadata.into_headers();

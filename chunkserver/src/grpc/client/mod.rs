@@ -25,6 +25,7 @@ mod tls;
 mod upload;
 mod url;
 
+use std::error::Error as _;
 use std::fmt;
 use std::sync::Arc;
 
@@ -71,7 +72,12 @@ impl Client {
         let mut client = Self::unconnected(url, &options)?;
         let pool = match tokio::time::timeout(options.connect_timeout, client.info()).await {
             Ok(Ok(pool)) => pool,
-            Ok(Err(error)) if error.kind() != ErrorKind::Unavailable => return Err(error),
+            // An error without a source is the server's own.
+            Ok(Err(error))
+                if error.kind() != ErrorKind::Unavailable || error.source().is_none() =>
+            {
+                return Err(error);
+            }
             Ok(Err(error)) => {
                 let url = &client.link.url;
                 let Some(cause) = Box::pin(tls::diagnose(url, &options)).await else {

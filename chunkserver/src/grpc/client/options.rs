@@ -14,6 +14,7 @@ pub struct ClientOptions {
     pub(super) connections: usize,
     pub(super) connect_timeout: Duration,
     pub(super) stripes: bool,
+    pub(super) is_gateway: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -31,6 +32,7 @@ impl Default for ClientOptions {
             connections: 1,
             connect_timeout: Duration::from_secs(10),
             stripes: false,
+            is_gateway: false,
         }
     }
 }
@@ -85,6 +87,14 @@ impl ClientOptions {
     /// Computes parity here and sends stripes instead of data frames. Default: off.
     pub fn stripes(mut self, stripes: bool) -> Self {
         self.stripes = stripes;
+        self
+    }
+
+    /// Says with every call that the caller is a gateway, so that a node lets it reach the keys
+    /// that belong to a cluster. The token's role applies as it does to any caller.
+    #[doc(hidden)]
+    pub fn as_gateway(mut self) -> Self {
+        self.is_gateway = true;
         self
     }
 

@@ -17,6 +17,7 @@ pub(crate) fn encode_status(status: Status) -> pb::StatusResponse {
         Health::Ok => pb::Health::Ok,
         Health::Degraded => pb::Health::Degraded,
         Health::ReadOnly => pb::Health::ReadOnly,
+        Health::Unavailable => pb::Health::Unavailable,
         Health::DataLoss => pb::Health::DataLoss,
     };
     pb::StatusResponse {
@@ -52,6 +53,7 @@ pub(crate) fn encode_status(status: Status) -> pb::StatusResponse {
         clocks: status.clocks.map(encode_clocks),
         needs_failed_drives: status.needs_failed_drives,
         erased_drives: status.erased_drives,
+        cluster_prefixes: status.cluster_prefixes,
         workers: status.workers.into_iter().map(encode_worker).collect(),
     }
 }
@@ -61,6 +63,7 @@ pub(crate) fn decode_status(status: pb::StatusResponse) -> Result<Status> {
         pb::Health::Ok => Health::Ok,
         pb::Health::Degraded => Health::Degraded,
         pb::Health::ReadOnly => Health::ReadOnly,
+        pb::Health::Unavailable => Health::Unavailable,
         pb::Health::DataLoss => Health::DataLoss,
 
         // A state that a later release added must not pass for a healthy one.
@@ -83,6 +86,7 @@ pub(crate) fn decode_status(status: pb::StatusResponse) -> Result<Status> {
         clocks: status.clocks.map(decode_clocks).transpose()?,
         needs_failed_drives: status.needs_failed_drives,
         erased_drives: status.erased_drives,
+        cluster_prefixes: status.cluster_prefixes,
         workers: status.workers.into_iter().map(decode_worker).collect(),
         reads: decode_stats(status.reads.unwrap_or_default()),
         writes: decode_stats(status.writes.unwrap_or_default()),
@@ -402,6 +406,7 @@ mod tests {
             error: (state == WorkerState::Failing).then(|| "no room".into()),
         };
         let status = Status {
+            health: Health::Unavailable,
             domain_failures_tolerated: Some(0),
             advice: vec![Advice::default()],
             last_scrub: Some(time),
@@ -412,6 +417,7 @@ mod tests {
             }),
             needs_failed_drives: true,
             erased_drives: vec![0, 7],
+            cluster_prefixes: vec!["cluster/0123456789abcdef/".into()],
             workers: states.map(worker).into(),
             ..Status::default()
         };

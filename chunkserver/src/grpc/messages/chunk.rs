@@ -183,6 +183,7 @@ pub(crate) fn encode_info(info: PoolInfo) -> pb::InfoResponse {
         data_shards: info.data_shards as u32,
         parity_shards: info.parity_shards as u32,
         writable_bytes: info.writable_bytes,
+        has_unreadable_data: info.has_unreadable_data,
         limits: Some(pb::Limits {
             key_bytes_max: limits::KEY_BYTES_MAX as u32,
             attribute_bytes_max: limits::ATTRIBUTE_BYTES_MAX as u32,
@@ -199,6 +200,7 @@ pub(crate) fn decode_info(info: pb::InfoResponse) -> Result<PoolInfo> {
         data_shards: info.data_shards as usize,
         parity_shards: info.parity_shards as usize,
         writable_bytes: info.writable_bytes,
+        has_unreadable_data: info.has_unreadable_data,
     })
 }
 

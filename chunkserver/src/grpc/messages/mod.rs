@@ -12,6 +12,10 @@ use crate::{Error, ErrorKind};
 /// The largest HTTP/2 frame that either end accepts. It holds a whole data frame.
 pub(crate) const HTTP2_FRAME_BYTES_MAX: u32 = 512 << 10;
 
+/// The metadata entry by which a caller says that it is a gateway, and its value.
+pub(crate) const CALLER_HEADER: &str = "chunkserver-caller";
+pub(crate) const GATEWAY_CALLER: &str = "gateway";
+
 /// What precedes each message: a compression flag and a length.
 pub(crate) const PREFIX_BYTES: usize = 5;
 

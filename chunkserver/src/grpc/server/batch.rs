@@ -13,7 +13,7 @@ use crate::api::Position;
 use crate::grpc::messages::{edit, invalid};
 use crate::limits::{BATCH_BYTES_MAX, BATCH_OPERATIONS_MAX, BATCH_PARTS_MAX};
 use crate::runtime::memory::Permit;
-use crate::{Error, PutOptions, Result};
+use crate::{Chunks, Error, PutOptions, Result};
 
 /// The most that a batch within the limits takes on the wire, unless its names are tiny.
 const MESSAGE_BYTES_MAX: usize = 2 * BATCH_BYTES_MAX;
@@ -35,16 +35,17 @@ pub(super) type Header = (String, Position, PutOptions);
 
 pub(super) async fn serve(
     service: &Service,
+    chunks: &dyn Chunks,
     mut inbound: Inbound,
     outbound: &mut Outbound,
 ) -> Result<()> {
     let work = async {
         let (message, _permit) = read(service, &mut inbound, &[]).await?;
         let batch = edit::decode_batch(pb::BatchRequest::decode(message).map_err(malformed)?)?;
-        service.chunks.batch(batch).await
+        chunks.batch(batch).await
     };
-    let chunks = outbound.unless_cancelled(work).await??;
-    reply(service, edit::encode_composed(chunks), outbound).await
+    let composed = outbound.unless_cancelled(work).await??;
+    reply(service, edit::encode_composed(composed), outbound).await
 }
 
 pub(super) fn no_header() -> Error {

@@ -120,16 +120,32 @@ async fn handle(
         let message = format!("the server is at its limit of {limit} streams; try again later");
         Error::new(ErrorKind::Unavailable, message)
     })?;
+    let chunks = service.chunks_for(&head.headers);
     // Each handler is boxed, so that a call pays only for its own state.
     match method.handling {
         Handling::Put | Handling::Append | Handling::Write => {
-            Box::pin(write::serve(service, method.handling, inbound, outbound)).await?
+            Box::pin(write::serve(
+                service,
+                &**chunks,
+                method.handling,
+                inbound,
+                outbound,
+            ))
+            .await?
         }
-        Handling::Batch => Box::pin(batch::serve(service, inbound, outbound)).await?,
-        Handling::Get => Box::pin(read::serve(service, inbound, outbound)).await?,
+        Handling::Batch => Box::pin(batch::serve(service, &**chunks, inbound, outbound)).await?,
+        Handling::Get => Box::pin(read::serve(service, &**chunks, inbound, outbound)).await?,
         Handling::Unknown => return Ok(Status::unimplemented("this server has no such method")),
         handling => {
-            return Box::pin(relay::serve(service, handling, head.uri, inbound, outbound)).await;
+            let relayed = relay::serve(
+                service,
+                chunks.clone(),
+                handling,
+                head.uri,
+                inbound,
+                outbound,
+            );
+            return Box::pin(relayed).await;
         }
     }
     Ok(Status::ok(""))

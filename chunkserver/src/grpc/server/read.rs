@@ -15,10 +15,10 @@ use tokio::time::timeout;
 use super::inbound::{Inbound, malformed};
 use super::outbound::{self, Outbound, Room};
 use super::service::Service;
-use crate::Result;
 use crate::api::Private;
 use crate::grpc::messages::chunk;
 use crate::runtime::sizes::FRAME_BYTES;
+use crate::{Chunks, Result};
 
 /// How long a reader may take nothing before it counts as stalled.
 const STALL: Duration = Duration::from_millis(100);
@@ -33,6 +33,7 @@ const RESPONSE_DATA_TAG: u8 = 3 << 3 | 2;
 
 pub(super) async fn serve(
     service: &Service,
+    chunks: &dyn Chunks,
     mut inbound: Inbound,
     outbound: &mut Outbound,
 ) -> Result<()> {
@@ -41,7 +42,7 @@ pub(super) async fn serve(
     let request = pb::GetRequest::decode(request).map_err(malformed)?;
     drop(inbound);
 
-    let download = (service.chunks).get_stream(&request.key, chunk::decode_get(&request));
+    let download = chunks.get_stream(&request.key, chunk::decode_get(&request));
     let mut download = outbound.unless_cancelled(download).await??;
     let mut chunk = Some(chunk::encode_chunk(download.chunk().clone()));
     let mut client_window = ClientWindow::Unknown;

@@ -1,5 +1,7 @@
 //! Carries the calls that move no chunk bytes to tonic's services, and their replies back.
 
+use std::sync::Arc;
+
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
 use http::{HeaderMap, Request, Uri};
@@ -16,10 +18,11 @@ use super::service::Service;
 use crate::grpc::messages::error::to_status;
 use crate::runtime::memory::Permit;
 use crate::runtime::sizes::LISTING_BYTES_MAX;
-use crate::{Error, ErrorKind, Result};
+use crate::{Chunks, Error, ErrorKind, Result};
 
 pub(super) async fn serve(
     service: &Service,
+    chunks: Arc<dyn Chunks>,
     handling: Handling,
     uri: Uri,
     mut inbound: Inbound,
@@ -38,6 +41,7 @@ pub(super) async fn serve(
         let mut request = Request::new(body(first, rest));
         *request.uri_mut() = uri;
         *request.method_mut() = http::Method::POST;
+        request.extensions_mut().insert(chunks);
         let response = service.routes.clone().oneshot(request);
         let Ok(response) = outbound.unless_cancelled(response).await?;
         if response.headers().contains_key(Status::GRPC_STATUS) {

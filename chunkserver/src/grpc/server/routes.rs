@@ -31,10 +31,7 @@ pub(super) fn routes(backend: Arc<dyn Backend>, health: &HealthReporter) -> Rout
             .register_encoded_file_descriptor_set(tonic_types::pb::FILE_DESCRIPTOR_SET)
     };
     let health = HealthService::from_health_reporter(health.clone());
-    let chunks = ChunkService {
-        chunks: backend.chunks(),
-        backend: backend.clone(),
-    };
+    let chunks = ChunkService(backend.clone());
     Routes::new(ChunksServer::new(chunks))
         .add_service(AdminServer::new(AdminService(backend)))
         .add_service(HealthServer::new(health))
@@ -50,10 +47,7 @@ pub(super) async fn report_health(health: &HealthReporter, status: ServingStatus
     }
 }
 
-struct ChunkService {
-    chunks: Arc<dyn Chunks>,
-    backend: Arc<dyn Backend>,
-}
+struct ChunkService(Arc<dyn Backend>);
 
 struct AdminService(Arc<dyn Backend>);
 
@@ -77,6 +71,12 @@ impl AdminService {
     }
 }
 
+/// The chunks as the caller sees them.
+fn chunks_of<T>(request: &Request<T>) -> Arc<dyn Chunks> {
+    let chunks = request.extensions().get::<Arc<dyn Chunks>>();
+    chunks.expect("the relay adds them to each request").clone()
+}
+
 fn reply<T, M>(outcome: Result<T>, encode: impl FnOnce(T) -> M) -> Reply<M> {
     outcome.map(encode).map(Response::new).map_err(to_status)
 }
@@ -88,14 +88,15 @@ fn done<T>(outcome: Result<T>) -> Reply<pb::Done> {
 #[tonic::async_trait]
 impl chunks_server::Chunks for ChunkService {
     async fn stat(&self, request: Request<pb::StatRequest>) -> Reply<pb::Chunk> {
-        let chunk = self.chunks.stat(&request.get_ref().key).await;
+        let chunk = chunks_of(&request).stat(&request.get_ref().key).await;
         reply(chunk, chunk::encode_chunk)
     }
 
     async fn list(&self, request: Request<pb::ListRequest>) -> Reply<pb::ListResponse> {
+        let chunks = chunks_of(&request);
         let options = chunk::decode_list(request.into_inner());
         let delimiter = options.delimiter.clone();
-        let page = self.chunks.list(options).await;
+        let page = chunks.list(options).await;
         reply(page, |page| chunk::encode_page(page, delimiter))
     }
 
@@ -103,6 +104,7 @@ impl chunks_server::Chunks for ChunkService {
         &self,
         request: Request<pb::DeletePrefixRequest>,
     ) -> Reply<pb::DeletePrefixResponse> {
+        let chunks = chunks_of(&request);
         let request = request.into_inner();
         if request.prefix.is_empty() && !request.all {
             return Err(to_status(invalid(
@@ -110,22 +112,24 @@ impl chunks_server::Chunks for ChunkService {
             )));
         }
         let after = Some(request.start_after.as_str());
-        let deletion = self.chunks.delete_some(&request.prefix, after).await;
+        let deletion = chunks.delete_some(&request.prefix, after).await;
         reply(deletion, edit::encode_deletion)
     }
 
     async fn delete(&self, request: Request<pb::DeleteRequest>) -> Reply<pb::DeleteResponse> {
+        let chunks = chunks_of(&request);
         let request = request.into_inner();
         let if_version = request.if_version.map(Into::into);
         let options = DeleteOptions { if_version };
-        let outcome = self.chunks.delete(&request.key, options);
+        let outcome = chunks.delete(&request.key, options);
         reply(outcome.await, |()| pb::DeleteResponse {})
     }
 
     async fn flush(&self, request: Request<pb::FlushRequest>) -> Reply<pb::FlushResponse> {
+        let chunks = chunks_of(&request);
         let outcome = match request.get_ref().flush_token {
-            Some(token) => self.chunks.flush(Some(token.into())).await,
-            None => self.backend.flush_all().await,
+            Some(token) => chunks.flush(Some(token.into())).await,
+            None => self.0.flush_all().await,
         };
         reply(outcome, |()| pb::FlushResponse {})
     }
@@ -134,21 +138,22 @@ impl chunks_server::Chunks for ChunkService {
         &self,
         request: Request<pb::FlushWritesRequest>,
     ) -> Reply<pb::FlushResponse> {
+        let chunks = chunks_of(&request);
         let mut request = request.into_inner();
         // Writes become durable in order, so only the flush of the newest has to wait.
         request.flush_tokens.sort_unstable();
         for &token in request.flush_tokens.iter().rev() {
-            let outcome = self.chunks.flush(Some(token.into())).await;
+            let outcome = chunks.flush(Some(token.into())).await;
             outcome.map_err(to_status)?;
         }
         if request.current_run {
-            self.chunks.flush(None).await.map_err(to_status)?;
+            chunks.flush(None).await.map_err(to_status)?;
         }
         Ok(Response::new(pb::FlushResponse {}))
     }
 
-    async fn info(&self, _: Request<pb::InfoRequest>) -> Reply<pb::InfoResponse> {
-        reply(self.chunks.info().await, chunk::encode_info)
+    async fn info(&self, request: Request<pb::InfoRequest>) -> Reply<pb::InfoResponse> {
+        reply(chunks_of(&request).info().await, chunk::encode_info)
     }
 }
 

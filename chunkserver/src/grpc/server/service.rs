@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use chunkserver_ec::Codec;
+use http::HeaderMap;
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 use tonic::service::Routes;
@@ -13,11 +14,14 @@ use tonic_health::server::HealthReporter;
 use super::backend::Backend;
 use super::memory::Memory;
 use super::routes::{report_health, routes};
-use crate::grpc::messages::stripe;
-use crate::{Chunks, Result};
+use crate::grpc::messages::{CALLER_HEADER, GATEWAY_CALLER, stripe};
+use crate::{Chunks, Result, Store};
 
 pub(crate) struct Service {
-    pub chunks: Arc<dyn Chunks>,
+    /// For gateways.
+    all_chunks: Arc<dyn Chunks>,
+    /// For all other callers. On a node it keeps them off the keys that belong to a cluster.
+    guarded_chunks: Arc<dyn Chunks>,
     pub memory: Memory,
     pub(super) routes: Routes,
     pub(super) codec: Codec,
@@ -43,8 +47,10 @@ impl Service {
         let pool = chunks.info().await?;
         let budget_bytes = backend.status().await?.memory_budget_bytes;
         let message_bytes_max = stripe::message_bytes_max(pool.data_shards + pool.parity_shards);
+        let guarded_chunks = backend.store().map(Store::guarded);
         Ok(Self {
-            chunks,
+            guarded_chunks: guarded_chunks.unwrap_or_else(|_| chunks.clone()),
+            all_chunks: chunks,
             memory: Memory::new(budget_bytes, message_bytes_max),
             routes: routes(backend, &health),
             codec: stripe::codec(&pool)?,
@@ -55,6 +61,15 @@ impl Service {
             stopping,
             health,
         })
+    }
+
+    /// The chunks as a call with these headers sees them. Anyone can claim to be a gateway: the
+    /// guard is against slips, and roles decide what a caller may do.
+    pub(super) fn chunks_for(&self, headers: &HeaderMap) -> &Arc<dyn Chunks> {
+        match headers.get(CALLER_HEADER) {
+            Some(caller) if caller == GATEWAY_CALLER => &self.all_chunks,
+            _ => &self.guarded_chunks,
+        }
     }
 
     /// Keeps the windows sized until `shutdown` resolves. Then it tells those who watch the

@@ -18,7 +18,7 @@ use crate::api::Position;
 use crate::grpc::messages::{
     FRAME_DATA_TAG, REQUEST_FRAME_TAG, check_crc, chunk, edit, invalid, stripe,
 };
-use crate::{ChunkUpload, Receipt, Result};
+use crate::{ChunkUpload, Chunks, Receipt, Result};
 
 /// The first byte of an upload's stripe: the field's number, then wire type 2.
 const REQUEST_STRIPE_TAG: u8 = 3 << 3 | 2;
@@ -27,6 +27,7 @@ const FIELD_START_BYTES_MAX: usize = 6;
 
 pub(super) async fn serve(
     service: &Service,
+    chunks: &dyn Chunks,
     handling: Handling,
     mut inbound: Inbound,
     outbound: &mut Outbound,
@@ -40,10 +41,10 @@ pub(super) async fn serve(
             // The batch stays in memory for as long as the upload takes.
             Some(permit) => tokio::select! {
                 biased;
-                receipt = receive(service, header, inbound) => receipt,
+                receipt = receive(service, chunks, header, inbound) => receipt,
                 error = permit.outstayed() => Err(error),
             },
-            None => receive(service, header, inbound).await,
+            None => receive(service, chunks, header, inbound).await,
         }
     };
     let receipt = outbound.unless_cancelled(work).await??;
@@ -67,13 +68,14 @@ async fn read_header(handling: Handling, inbound: &mut Inbound) -> Result<Header
 
 async fn receive(
     service: &Service,
+    chunks: &dyn Chunks,
     (key, position, options): Header,
     inbound: Inbound,
 ) -> Result<Receipt> {
     let upload = match position {
-        Position::Replace => service.chunks.put_stream(&key, options).await?,
-        Position::Append(at) => service.chunks.append_stream(&key, at, options).await?,
-        Position::Overwrite(at) => service.chunks.write_stream(&key, at, options).await?,
+        Position::Replace => chunks.put_stream(&key, options).await?,
+        Position::Append(at) => chunks.append_stream(&key, at, options).await?,
+        Position::Overwrite(at) => chunks.write_stream(&key, at, options).await?,
     };
     let mut writer = Writer {
         service,

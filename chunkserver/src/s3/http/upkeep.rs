@@ -16,6 +16,9 @@ const RETRY_PAUSE: Duration = Duration::from_secs(600);
 
 pub(super) async fn run(context: &Context) {
     let backend = &*context.backend;
+    if backend.is_read_only() {
+        return std::future::pending().await;
+    }
     let collector = backend.workers().named("s3_garbage");
     let expirer = backend.workers().named("s3_lifecycle");
     let collect = async {

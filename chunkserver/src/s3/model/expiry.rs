@@ -219,6 +219,8 @@ impl Pass<'_> {
         let mut uploads = Cursor::all(self.backend, Kind::Upload.prefix_in(self.name));
         while let Some(Entry { name, chunk }) = uploads.next().await? {
             let (key, id) = names::split_id(&name);
+            // The call that completed an upload may have been lost in a restore.
+            let chunk = chunk.filter(|chunk| chunk.version >= self.backend.restored_below());
             let Some(chunk) = chunk.filter(|_| self.rules.abort(key, &id, self.now)) else {
                 continue;
             };

@@ -67,11 +67,17 @@ impl Engine {
         let list = "list them with `chunkserver ls --lost`. If `recover` has given up drives that \
                     still work, stop the server and run `chunkserver salvage` with all drives. \
                     Only then put them again or remove them";
-        let action = if self.failed_drives_must_stay() {
+        let mut action = if self.failed_drives_must_stay() {
             format!("attach the failed drives that still work; if that does not help, {list}")
         } else {
             list.into()
         };
+        for prefix in self.cluster_prefixes() {
+            action += &format!(
+                ". Leave those under {prefix} alone: they belong to a cluster, whose gateways \
+                 rebuild them from other nodes, as `chunkserver cluster status` shows"
+            );
+        }
         Some(advise(
             "chunks",
             format!("{lost} are beyond repair"),

@@ -53,11 +53,24 @@ impl Engine {
 
     /// One page. Each common prefix costs one search, however many keys it has.
     pub fn list(&self, namespace: Namespace, options: &ListOptions) -> Page {
+        self.list_skipping(namespace, options, |_| None)
+    }
+
+    /// One page without some keys. For each of those, `skip` gives the key to go on from.
+    pub(super) fn list_skipping(
+        &self,
+        namespace: Namespace,
+        options: &ListOptions,
+        skip: impl Fn(&str) -> Option<String>,
+    ) -> Page {
         let mut listing = Listing::new(namespace, options);
         let mut range = listing.range();
         loop {
-            let mut offers = (self.listed(&range, options.lost_only))
-                .map(|(key, found)| listing.offer(key, || found.into_info()));
+            let mut offers =
+                (self.listed(&range, options.lost_only)).map(|(key, found)| match skip(key) {
+                    Some(next) => Next::From(next),
+                    None => listing.offer(key, || found.into_info()),
+                });
             let next = offers.find(|next| !matches!(next, Next::Following));
             drop(offers);
             match next {

@@ -74,6 +74,7 @@ impl Engine {
             writable_bytes: self
                 .check_takes_puts()
                 .map_or(0, |()| self.writable_bytes()),
+            has_unreadable_data: self.has_unreadable_data(),
         }
     }
 
@@ -115,6 +116,7 @@ impl Engine {
             drives: self.drives.iter().map(Drive::status).collect(),
             needs_failed_drives: self.failed_drives_must_stay(),
             erased_drives: self.drives.departures.erased_drives(),
+            cluster_prefixes: self.cluster_prefixes(),
             events: self.events.totals(),
             ..Status::default()
         }

@@ -248,6 +248,12 @@ impl ChunkIndex {
             .is_some_and(|usage| usage.lost_chunks > 0)
     }
 
+    pub fn has_chunks_not_lost_in(&self, id: SegmentId) -> bool {
+        self.usage
+            .get(id)
+            .is_some_and(|usage| usage.chunks.len() > usage.lost_chunks as usize)
+    }
+
     /// The segments that no chunk refers to.
     pub fn unreferenced(&self) -> impl Iterator<Item = SegmentId> {
         let empty = self

@@ -6,7 +6,7 @@ use super::conditions::{check_journal, check_latest, check_not_barred};
 use super::waiting::{retry, wait, wait_for_checkpoint};
 use crate::meta::{KeyRange, Record};
 use crate::store::chunk::{Change, Chunk, Entry, entry_allowance_bytes};
-use crate::store::engine::{Blocked, Durable, Engine, WriteRun};
+use crate::store::engine::{Blocked, ClusterKeys, Durable, Engine, WriteRun};
 use crate::store::errors::no_such_key;
 use crate::store::journal::View;
 use crate::store::shared::Shared;
@@ -31,6 +31,7 @@ pub async fn delete(shared: &Arc<Shared>, key: &str, options: DeleteOptions) -> 
 pub async fn delete_some(
     shared: &Arc<Shared>,
     range: KeyRange,
+    cluster_keys: ClusterKeys,
     after: Option<&str>,
 ) -> Result<Deletion> {
     let work = async {
@@ -39,7 +40,7 @@ pub async fn delete_some(
         deletion.next = after.map(Into::into);
         for _ in 0..STEP_TRANSACTIONS {
             let rest = range.clone().after(deletion.next.as_deref());
-            let removed = remove(shared, |engine| next_keys(engine, &rest)).await?;
+            let removed = remove(shared, |engine| next_keys(engine, &rest, cluster_keys)).await?;
             waits.push(removed.durable);
             deletion.deleted += removed.count;
             deletion.next = removed.last_key;
@@ -51,23 +52,25 @@ pub async fn delete_some(
         futures::future::try_join_all(waits.into_iter().map(wait)).await?;
         if let Some(last) = &deletion.next {
             let rest = range.after(Some(last));
-            deletion.remaining = shared.look(|engine| {
-                engine
-                    .index()
-                    .count_from(&rest.start, |key| rest.contains(key))
-            });
+            deletion.remaining = shared.look(|engine| engine.count_unguarded(rest, cluster_keys));
         }
         Ok(deletion)
     };
     shared.while_open(work).await
 }
 
-/// As many keys as fit the narrowest stripe.
-fn next_keys(engine: &mut Engine, range: &KeyRange) -> Result<Vec<String>, Blocked> {
+/// As many keys as fit the narrowest stripe, up to the next that are guarded.
+fn next_keys(
+    engine: &mut Engine,
+    range: &KeyRange,
+    cluster_keys: ClusterKeys,
+) -> Result<Vec<String>, Blocked> {
     check_journal(engine)?;
     let mut room = engine.capacity().transaction_bytes_max() / engine.config().k;
+    let range = engine.skip_guarded(range.clone(), cluster_keys);
     let chunks = engine
-        .chunks_in_range(range, View::Writers)
+        .chunks_in_range(&range, View::Writers)
+        .take_while(|(key, _)| engine.guarded_prefix(key, cluster_keys).is_none())
         .take(TRANSACTION_KEYS_MAX);
     let keys = chunks.map_while(|(key, _)| {
         let has_room = room > 0;

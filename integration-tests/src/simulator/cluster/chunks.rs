@@ -13,7 +13,7 @@ use chunkserver::{
 use chunkserver_ec::crc32c;
 use futures::future::{LocalBoxFuture, try_join_all};
 use futures::{FutureExt, TryFutureExt, TryStreamExt};
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::history::{History, State};
 use super::world::World;
@@ -79,12 +79,16 @@ impl<'a> ChunkClients<'a> {
 
     /// Reads everything. No client may be running.
     pub async fn check(&self) -> Result<()> {
-        let cluster = self.world.any_gateway().await.cluster;
+        self.check_through(&self.world.any_gateway().await.cluster)
+            .await
+    }
+
+    pub async fn check_through(&self, cluster: &Cluster) -> Result<()> {
         for client in 0..self.histories.len() {
-            self.list(&cluster, client).await?;
+            self.list(cluster, client).await?;
             for number in 0..KEYS {
                 self.get(
-                    &cluster,
+                    cluster,
                     client,
                     &format!("{}{number}", prefix(client)),
                     false,
@@ -93,6 +97,31 @@ impl<'a> ChunkClients<'a> {
             }
         }
         Ok(())
+    }
+
+    pub fn last_acknowledgement(&self) -> Option<Instant> {
+        let histories = self.histories.iter();
+        histories
+            .filter_map(|history| history.borrow().last_acknowledgement())
+            .max()
+    }
+
+    /// Finds the state to which a restore has taken each client, and returns the puts that it has lost.
+    pub async fn rewind(&self, sure_before: Instant) -> Result<Vec<Bytes>> {
+        let cluster = self.world.operator().await?;
+        let mut lost_puts = Vec::new();
+        for (client, history) in self.histories.iter().enumerate() {
+            let page = cluster
+                .list(ListOptions::new().prefix(prefix(client)))
+                .await?;
+            let lost = (history.borrow_mut())
+                .rewind(sure_before, |state| is_listing_of(state, &page.chunks));
+            lost_puts.extend(
+                lost.with_context(|| format!("a restore gives a wrong or too old {page:?}"))?,
+            );
+        }
+        self.replaced.take();
+        Ok(lost_puts)
     }
 
     pub async fn empty(&self) -> Result<()> {
@@ -133,7 +162,9 @@ impl<'a> ChunkClients<'a> {
         let World { dice, record, .. } = self.world;
         let history = &self.histories[client];
         let mut state = history.borrow().settled().clone();
-        let (name, call) = self.choose_write(cluster, client, &mut state);
+        let data = self.data();
+        let (name, call) = self.choose_write(cluster, client, data.clone(), &mut state);
+        let is_put = name.starts_with("put") || ["append", "overwrite"].contains(&name);
         history.borrow_mut().begin_write(state);
         record.note(format_args!("client {client} starts: {name}"));
         let patience = if dice.chance(0.05) {
@@ -144,7 +175,8 @@ impl<'a> ChunkClients<'a> {
         match timeout(patience, call).await {
             Ok(Ok(())) => {
                 record.count(name, format_args!("of client {client}"));
-                history.borrow_mut().acknowledge();
+                let put = Some(data).filter(|data| is_put && !data.is_empty());
+                history.borrow_mut().note_answer(put);
                 return Ok(());
             }
             Ok(Err(error)) if error.kind() == ErrorKind::Aborted && !self.world.is_calm.get() => {
@@ -195,12 +227,12 @@ impl<'a> ChunkClients<'a> {
         &'c self,
         cluster: &'c Cluster,
         client: usize,
+        data: Bytes,
         state: &mut State,
     ) -> (&'static str, Call<'c>) {
         let dice = &self.world.dice;
         let key = self.key(client);
         let other = self.key(client);
-        let data = self.data();
         let old = state
             .get(&key)
             .filter(|old| old.len() < LENGTH_MAX)

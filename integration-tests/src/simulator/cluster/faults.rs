@@ -16,6 +16,7 @@ use tokio::time::sleep;
 use super::hosts::Host;
 use super::switchboard::{End, Trouble};
 use super::world::World;
+use super::{disasters, harms};
 
 /// So many faults strike at once, at most.
 const LANES: usize = 3;
@@ -70,7 +71,7 @@ impl Faults<'_> {
             catalog
                 .audit()
                 .map_err(|cause| anyhow!("in the catalog, {cause}"))?;
-            match dice.below(20) {
+            match dice.below(25) {
                 _ if self.are_over.get() => return Ok(()),
                 0..3 => self.pause_gateway().await,
                 3..9 => self.trouble_links().await,
@@ -78,6 +79,10 @@ impl Faults<'_> {
                 11..13 => self.cut_power().await?,
                 13..16 => self.stall_replication().await,
                 16..18 => self.take_host_away().await?,
+                18 => disasters::run_copy(self.world, self.duration()).await?,
+                19 | 20 => self.roll_node_back().await?,
+                21 => self.kill_pool().await?,
+                22 => self.change_layout().await?,
                 _ => self.damage_shards().await?,
             }
         }
@@ -213,6 +218,68 @@ impl Faults<'_> {
         })
     }
 
+    async fn roll_node_back(&self) -> Result<()> {
+        let world = self.world;
+        let Ok(_turn) = self.hosts.try_lock() else {
+            return Ok(());
+        };
+        let Some(host) = self.host_to_harm() else {
+            return Ok(());
+        };
+        // It may go back by less than a record.
+        world.unseen.borrow_mut().insert(host.domain.clone());
+        let copy = harms::copy_drives(world, &host);
+        sleep(self.duration()).await;
+        harms::roll_back(world, &host, &copy).await
+    }
+
+    async fn kill_pool(&self) -> Result<()> {
+        let world = self.world;
+        let Ok(_turn) = self.hosts.try_lock() else {
+            return Ok(());
+        };
+        let host = world.dice.pick(&world.member_hosts());
+        harms::kill_pool(world, &host).await;
+        sleep(self.duration()).await;
+        harms::revive_pool(world, &host).await
+    }
+
+    /// The parity stays, since the account of harms goes by it.
+    async fn change_layout(&self) -> Result<()> {
+        let world = self.world;
+        let data_shards = world.dice.pick(&[1, world.data_shards]);
+        world.record.count(
+            "layout_changed",
+            format_args!("to {data_shards} data shards"),
+        );
+        let command = async {
+            world
+                .operator()
+                .await?
+                .set_layout(data_shards, world.parity_shards)
+                .await
+        };
+        self.judge_command(command.await)
+    }
+
+    /// A command may be refused, or fail.
+    fn judge_command(&self, outcome: chunkserver::Result<()>) -> Result<()> {
+        match outcome {
+            Err(error)
+                if matches!(
+                    error.kind(),
+                    ErrorKind::ConditionFailed | ErrorKind::NotFound
+                ) =>
+            {
+                self.world
+                    .record
+                    .count("command_refused", format_args!("{error}"));
+                Ok(())
+            }
+            outcome => self.world.tolerate(outcome).map(drop),
+        }
+    }
+
     /// Replaces a host, which is destroyed, failed while it runs, or drained. The operator's
     /// commands may fail, and the heal then repeats them.
     async fn take_host_away(&self) -> Result<()> {
@@ -254,20 +321,7 @@ impl Faults<'_> {
                 _ => Ok(()),
             }
         };
-        match commands.await {
-            Err(error)
-                if matches!(
-                    error.kind(),
-                    ErrorKind::ConditionFailed | ErrorKind::NotFound
-                ) =>
-            {
-                world
-                    .record
-                    .count("command_refused", format_args!("{error}"));
-                Ok(())
-            }
-            outcome => world.tolerate(outcome).map(drop),
-        }
+        self.judge_command(commands.await)
     }
 
     /// Deletes some of a node's shards, or puts wrong bytes in them.
@@ -283,6 +337,7 @@ impl Faults<'_> {
             "shards_removed"
         };
         world.record.count(name, format_args!("at {}", host.url));
+        world.unseen.borrow_mut().insert(host.domain.clone());
         if garbles {
             world.garbled.borrow_mut().insert(host.domain.clone());
         }

@@ -1,21 +1,21 @@
 //! What the operator does once the faults are over, and what the cluster then owes.
 
-use std::collections::BTreeSet;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use chunkserver::Health;
-use chunkserver::cluster::{ClusterStatus, NodeState};
+use chunkserver::cluster::{ClusterStatus, NodeId, NodeState};
+use chunkserver::{Chunks, Cluster, Compose, Health, ListOptions, OnLoss, Store};
 use tokio::time::{Instant, sleep};
 
 use super::faults::{node_of, shard_keys};
-use super::switchboard::{End, Trouble};
 use super::world::World;
 
 /// Every gateway has probed every node after this long, and renewed its view.
-const SETTLING: Duration = Duration::from_secs(2);
+pub const SETTLING: Duration = Duration::from_secs(2);
 /// A repair that has failed several times waits for minutes.
 const PATIENCE: Duration = Duration::from_secs(600);
+/// The snapshot of an empty catalog, and the records that make the next one due.
+const RECORDS_MAX: usize = 48;
 const POLL: Duration = Duration::from_millis(500);
 
 /// Takes the hosts out that are to leave, adds the others, and waits for full protection.
@@ -31,7 +31,7 @@ pub async fn heal(world: &World) -> Result<()> {
         {
             let outcome = match host.is_running() {
                 true => operator.drain_node(node).await,
-                false => operator.fail_node(node).await,
+                false => fail_dead_node(&operator, node).await,
             };
             // It may just have left.
             if node_of(&operator, &host).await?.is_some() && outcome.is_err() {
@@ -50,7 +50,7 @@ pub async fn heal(world: &World) -> Result<()> {
         let status = cluster.status().await?;
         ensure!(
             !status.is_catalog_in_doubt,
-            "a catalog that was never restored is in doubt"
+            "the catalog is refused: {status:?}"
         );
         if is_whole(&status) {
             break;
@@ -62,6 +62,7 @@ pub async fn heal(world: &World) -> Result<()> {
         sleep(POLL).await;
     }
     world.harmed.take();
+    world.unseen.take();
     world.is_calm.set(true);
     world.record.count("healed", format_args!(""));
     world
@@ -70,56 +71,57 @@ pub async fn heal(world: &World) -> Result<()> {
         .map_err(|cause| anyhow!("in the catalog, {cause}"))
 }
 
+/// The node may have held the only shard of an upload that was cut off.
+async fn fail_dead_node(operator: &Cluster, node: NodeId) -> chunkserver::Result<()> {
+    match operator.fail_node(node).await {
+        Err(error) if error.to_string().contains("give up unclaimed blobs") => {
+            operator.give_up_node(node, OnLoss::Accept).await
+        }
+        outcome => outcome,
+    }
+}
+
 fn is_whole(status: &ClusterStatus) -> bool {
     let is_done = |node: &chunkserver::cluster::NodeStatus| match node.state {
         NodeState::Online => !node.is_scrubbing,
         _ => !node.holds_shards,
     };
-    status.health == Health::Ok && status.repairs == 0 && status.nodes.iter().all(is_done)
+    let is_log_whole = status.advice.iter().all(|advice| advice.subject != "log");
+    status.health == Health::Ok
+        && is_log_whole
+        && status.repairs + status.conversions == 0
+        && status.nodes.iter().all(is_done)
 }
 
-/// Runs `reads` while as many domains are cut off as `status` says that the cluster can lose.
-pub async fn without_tolerated_hosts(
-    world: &World,
-    reads: impl Future<Output = Result<()>>,
-) -> Result<()> {
-    let tolerated = world
-        .any_gateway()
-        .await
-        .cluster
-        .status()
-        .await?
-        .failures_tolerated;
-    // The reads may have found garbled shards.
+/// A healed cluster must tolerate all that it has promised.
+pub async fn check_protection(world: &World) -> Result<()> {
+    let status = world.any_gateway().await.cluster.status().await?;
+    // Reads may have found garbled shards.
     let promised = world.parity_shards - world.garbled.borrow().len();
     ensure!(
-        tolerated >= promised,
-        "a healed cluster tolerates {tolerated} failures"
+        status.failures_tolerated >= promised,
+        "a healed cluster says {status:?}"
     );
-    let hosts = world.member_hosts();
-    let mut domains = BTreeSet::new();
-    while domains.len() < promised {
-        domains.insert(world.dice.pick(&hosts).domain.clone());
-    }
-    world
-        .record
-        .count("read_without_hosts", format_args!("in {domains:?}"));
-    let away = hosts.iter().filter(|host| domains.contains(&host.domain));
-    let _troubles = Vec::from_iter(
-        away.map(|host| (world.switchboard).cause(Trouble::Refused, End::Node(host.number), None)),
-    );
-    reads.await.with_context(|| format!("without {domains:?}"))
+    Ok(())
 }
 
-/// Once all chunks are deleted, no shard and no row may stay.
+async fn record_keys(store: Store) -> chunkserver::Result<Vec<String>> {
+    let page = Chunks::list(&store, ListOptions::new()).await?;
+    let keys = page.chunks.into_iter().map(|chunk| chunk.key);
+    Ok(keys.filter(|key| key.contains("/l/")).collect())
+}
+
+/// Once all chunks are deleted, only unclaimed blobs and a short log may stay.
 pub async fn wait_until_empty(world: &World) -> Result<()> {
     let cluster = world.any_gateway().await.cluster;
     let deadline = Instant::now() + PATIENCE;
     loop {
         sleep(world.garbage_grace / 2).await;
         let mut shards = Vec::new();
+        let mut records = Vec::new();
         for host in world.member_hosts() {
             shards.extend(host.call(shard_keys).await?);
+            records = std::cmp::max_by_key(records, host.call(record_keys).await?, Vec::len);
             let violations = host.rack.violations();
             ensure!(
                 violations.is_empty(),
@@ -127,13 +129,37 @@ pub async fn wait_until_empty(world: &World) -> Result<()> {
             );
         }
         let rows = world.catalog.rows();
-        if rows.is_empty() && shards.is_empty() {
+        if rows.is_empty() && shards.is_empty() && records.len() <= RECORDS_MAX {
             return Ok(());
         }
-        ensure!(Instant::now() < deadline, "{rows:?} and {shards:?} stay");
-        // Only a scrub finds a shard that arrived after its intent had been collected.
-        if rows.is_empty() {
+        ensure!(
+            Instant::now() < deadline,
+            "{rows:?}, {shards:?} and the records {records:?} stay: {:?}",
+            cluster.status().await?
+        );
+        // The last snapshot may be of a catalog that was full of garbage. Changes bring the next.
+        if rows.is_empty() && shards.is_empty() {
+            world
+                .record
+                .count("long_snapshot_outlived", format_args!(""));
+            cluster.compose("empty", Compose::new()).await?;
+            cluster.delete_prefix("empty").await?;
+        }
+        if rows.is_empty() && !shards.is_empty() {
             cluster.start_scrub().await?;
+            let unclaimed = cluster.unclaimed().await?;
+            let count = unclaimed.count();
+            world
+                .record
+                .count("unclaimed_deleted", format_args!("{count}"));
+            ensure!(
+                count == 0
+                    || cluster
+                        .delete_unclaimed(&unclaimed, OnLoss::Refuse)
+                        .await
+                        .is_err()
+            );
+            cluster.delete_unclaimed(&unclaimed, OnLoss::Accept).await?;
         }
     }
 }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::{Result, ensure};
 use bytes::Bytes;
+use tokio::time::Instant;
 
 /// The chunks of one writer, by key.
 pub type State = BTreeMap<String, Bytes>;
@@ -14,6 +15,10 @@ pub struct History {
     states: Vec<Option<State>>,
     /// The newest that was acknowledged or read. No later read may show an older one.
     floor: usize,
+    /// By state, when its write was acknowledged, and the bytes that it put.
+    acknowledgements: BTreeMap<usize, (Instant, Option<Bytes>)>,
+    /// The state that the last restore of the catalog gave.
+    restored: usize,
 }
 
 impl Default for History {
@@ -21,6 +26,8 @@ impl Default for History {
         Self {
             states: vec![Some(State::new())],
             floor: 0,
+            acknowledgements: BTreeMap::new(),
+            restored: 0,
         }
     }
 }
@@ -43,6 +50,35 @@ impl History {
 
     pub fn acknowledge(&mut self) {
         self.floor = self.states.len() - 1;
+    }
+
+    /// Notes that the client has been told of the last write's success.
+    pub fn note_answer(&mut self, put: Option<Bytes>) {
+        self.acknowledge();
+        self.acknowledgements
+            .insert(self.floor, (Instant::now(), put));
+    }
+
+    pub fn last_acknowledgement(&self) -> Option<Instant> {
+        Some(self.acknowledgements.last_key_value()?.1.0)
+    }
+
+    /// Goes back to the newest state that fits what is `seen`, and returns the acknowledged puts
+    /// that came later. `None` if no state fits that has all writes acknowledged before `sure_before`.
+    pub fn rewind(
+        &mut self,
+        sure_before: Instant,
+        seen: impl Fn(&State) -> bool,
+    ) -> Option<Vec<Bytes>> {
+        let sure = (self.acknowledgements.iter()).rfind(|(_, (time, _))| *time < sure_before);
+        let first = sure.map_or(self.restored, |(index, _)| *index);
+        let found = (first..self.states.len())
+            .rfind(|&index| self.states[index].as_ref().is_some_and(&seen))?;
+        let lost = std::mem::take(&mut self.acknowledgements).split_off(&(found + 1));
+        self.states.push(self.states[found].clone());
+        self.acknowledge();
+        self.restored = self.floor;
+        Some(lost.into_values().filter_map(|(_, put)| put).collect())
     }
 
     /// Notes that the last write has not happened.

@@ -9,11 +9,14 @@ use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 
+use super::intake::Intake;
+
 pub struct Host {
     pub number: usize,
     pub url: String,
     pub domain: String,
     pub rack: SimRack,
+    pub intake: Intake,
     process: Mutex<Option<Process>>,
 }
 
@@ -41,6 +44,7 @@ impl Host {
             url: format!("http://node-{number}:7420"),
             domain,
             rack,
+            intake: Intake::default(),
             process: Mutex::default(),
         })
     }

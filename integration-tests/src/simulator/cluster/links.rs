@@ -16,10 +16,13 @@ use futures::stream::{self, BoxStream};
 use futures::{Stream, StreamExt, TryStreamExt};
 
 use super::hosts::Host;
+use super::intake::Buffered;
 use super::switchboard::{End, Switchboard};
 
 /// The pieces of a download end elsewhere than the cells of a shard.
 const PIECE_BYTES: usize = 100_000;
+/// An upload runs ahead of its host by so many pieces.
+const BUFFERED_PIECES: usize = 2;
 
 /// All hosts that there have been, by number.
 pub type Hosts = Arc<Mutex<Vec<Arc<Host>>>>;
@@ -99,11 +102,15 @@ impl NodeLink for Link {
 #[async_trait]
 impl Chunks for Link {
     async fn put_stream(&self, key: &str, options: PutOptions) -> Result<Box<dyn ChunkUpload>> {
+        if key.contains("/l/") && self.switchboard.refuses_records() {
+            return Err(Error::new(ErrorKind::Unavailable, "no record gets through"));
+        }
         Ok(Box::new(Upload {
             link: self.clone(),
             key: key.into(),
             options,
             pieces: Vec::new(),
+            buffered: Buffered::default(),
         }))
     }
 
@@ -160,8 +167,13 @@ impl Chunks for Link {
         not_for_gateways()
     }
 
-    async fn delete_some(&self, _: &str, _: Option<&str>) -> Result<Deletion> {
-        not_for_gateways()
+    async fn delete_some(&self, prefix: &str, after: Option<&str>) -> Result<Deletion> {
+        let prefix = prefix.to_owned();
+        let after = after.map(str::to_owned);
+        self.call(
+            |store| async move { Chunks::delete_some(&store, &prefix, after.as_deref()).await },
+        )
+        .await
     }
 
     async fn flush(&self, _: Option<FlushToken>) -> Result<()> {
@@ -175,12 +187,16 @@ struct Upload {
     key: String,
     options: PutOptions,
     pieces: Vec<Bytes>,
+    buffered: Buffered,
 }
 
 #[async_trait]
 impl ChunkUpload for Upload {
     async fn write(&mut self, data: Bytes) -> Result<()> {
-        self.pieces.push(data);
+        // The gateway counts its own bytes as memory until they are dropped.
+        self.pieces.push(Bytes::copy_from_slice(&data));
+        self.buffered.add(&self.link.host.intake, data.len());
+        self.buffered.drain_to(BUFFERED_PIECES).await;
         self.link.cross().await
     }
 
@@ -202,7 +218,9 @@ impl ChunkUpload for Upload {
             key,
             options,
             pieces,
+            mut buffered,
         } = *self;
+        buffered.drain_to(0).await;
         link.call(|store| async move { store.put(&key, pieces.concat(), options).await })
             .await
     }

@@ -1,20 +1,33 @@
 //! Whole clusters from a seed: real stores on simulated drives, real gateways, and the catalog in
 //! memory, all on one thread in virtual time.
 //!
-//! The clients of a run either make the calls on chunks, or speak S3. A run has one or two *eras*. In each, clients work while faults strike. Then the faults end, an
-//! operator heals the cluster, and everything is read back. At last everything is deleted, and the
+//! The clients of a run either make the calls on chunks, or speak S3. They work while faults strike.
+//! Then the faults end, an operator heals the cluster, and everything is read back. Many runs go on
+//! to lose their catalog, or to harm a node and test `status`. At last everything is deleted, and the
 //! nodes and the catalog must become empty.
 
 mod chunks;
+mod disasters;
 mod faults;
+#[cfg(test)]
+mod growth_tests;
+mod harms;
 mod heal;
 mod history;
 mod hosts;
+mod intake;
 mod links;
+#[cfg(test)]
+mod load_tests;
+#[cfg(test)]
+mod log_tests;
 mod s3;
 mod switchboard;
 #[cfg(test)]
+mod testing;
+#[cfg(test)]
 mod tests;
+mod tolerance;
 mod world;
 
 use std::time::Duration;
@@ -60,14 +73,28 @@ async fn live(world: &World) -> Result<()> {
 }
 
 async fn run_chunks(world: &World) -> Result<()> {
+    let dice = &world.dice;
     let clients = ChunkClients::new(world);
-    for _ in 0..world.dice.pick(&[1, 1, 2]) {
-        let steps = 5 + world.dice.below(20);
-        faults::strike_during(world, clients.run(steps)).await?;
+    for era in 0..dice.pick(&[2, 2, 3]) {
+        match dice.below(if era == 0 { 1 } else { 6 }) {
+            0 => {
+                faults::strike_during(world, clients.run(5 + dice.below(20))).await?;
+                let unseen = world.garbled.borrow().len() + world.unseen.borrow().len();
+                tolerance::check(world, &clients, unseen).await?;
+            }
+            1 => tolerance::check_after_harm(world, &clients).await?,
+            _ if disasters::strike(world, &clients).await? => {}
+            _ => return heal::heal(world).await,
+        }
         heal::heal(world).await?;
         clients.run(2).await?;
         clients.check().await?;
-        heal::without_tolerated_hosts(world, clients.check()).await?;
+        let garbled = world.garbled.borrow().len();
+        heal::check_protection(world).await?;
+        tolerance::check(world, &clients, garbled).await?;
+    }
+    if dice.chance(0.2) {
+        disasters::drill(world, &clients).await?;
     }
     clients.empty().await
 }

@@ -6,7 +6,7 @@ use anyhow::Result;
 use futures::FutureExt;
 
 use super::world::World;
-use super::{faults, heal};
+use super::{disasters, faults, heal};
 use crate::simulator::s3::{self, Workload};
 
 /// Gateways take over a new clock twice a second, and their rules look at it once a second.
@@ -19,6 +19,14 @@ pub async fn run(world: &World) -> Result<()> {
         let steps = 30 + world.dice.below(70);
         faults::strike_during(world, workload.run(world, steps)).await?;
         heal::heal(world).await?;
+        if world.dice.chance(0.3) {
+            disasters::await_log(world).await?;
+            world.is_calm.set(false);
+            world.catalog.drop_database();
+            disasters::restore(world).await?;
+            workload.note_restore();
+            heal::heal(world).await?;
+        }
         workload.check(world).await?;
         workload.empty(world).await
     };

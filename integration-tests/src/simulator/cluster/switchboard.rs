@@ -47,6 +47,7 @@ struct State {
     /// Each is at all links of one end, or only at its link to another.
     troubles: BTreeMap<u64, (Trouble, End, Option<End>)>,
     last_trouble: u64,
+    refuses_records: bool,
     trace: DefaultHasher,
 }
 
@@ -59,6 +60,7 @@ impl Switchboard {
             rng: Xoshiro256PlusPlus::seed_from_u64(seed),
             troubles: BTreeMap::new(),
             last_trouble: 0,
+            refuses_records: false,
             trace: DefaultHasher::new(),
         };
         Self(Arc::new(Inner {
@@ -82,6 +84,15 @@ impl Switchboard {
         let id = state.last_trouble;
         state.troubles.insert(id, (trouble, at, toward));
         Troubled(self.clone(), id)
+    }
+
+    /// Lets nodes take everything but records of the catalog's log, or ends that.
+    pub fn refuse_records(&self, refuses: bool) {
+        self.state().refuses_records = refuses;
+    }
+
+    pub fn refuses_records(&self) -> bool {
+        self.state().refuses_records
     }
 
     fn has(&self, wanted: Trouble, ends: [End; 2]) -> bool {

@@ -34,6 +34,7 @@ pub struct World {
     pub(super) switchboard: Switchboard,
     /// The database.
     pub catalog: MemoryCatalog,
+    copies: Cell<u32>,
     hosts: Hosts,
     pub(super) gateways: Vec<GatewayHost>,
     gateways_started: Cell<u64>,
@@ -43,6 +44,8 @@ pub struct World {
     pub(super) members: RefCell<BTreeSet<usize>>,
     /// The domains that may have lost shards since the last heal.
     pub(super) harmed: RefCell<BTreeSet<String>>,
+    /// Those of them whose loss only a read or a scrub may show.
+    pub(super) unseen: RefCell<BTreeSet<String>>,
     /// The domains with wrong bytes in a shard, which only a read would notice.
     pub(super) garbled: RefCell<BTreeSet<String>>,
     /// No fault has struck since the last heal, so no call may fail.
@@ -96,7 +99,8 @@ impl World {
             garbage_grace: Duration::from_secs(dice.pick(&[3, 3, 4])),
             repair_grace: Duration::from_secs(dice.pick(&[2, 6, 3600])),
             switchboard: Switchboard::new(dice.seed()),
-            catalog: MemoryCatalog::default(),
+            catalog: MemoryCatalog::at(0),
+            copies: Cell::default(),
             hosts: Hosts::default(),
             gateways: (0..dice.pick(&[2, 2, 3]))
                 .map(|_| GatewayHost::default())
@@ -105,6 +109,7 @@ impl World {
             killed: RefCell::default(),
             members: RefCell::default(),
             harmed: RefCell::default(),
+            unseen: RefCell::default(),
             garbled: RefCell::default(),
             is_calm: Cell::new(true),
             started: Instant::now(),
@@ -114,6 +119,11 @@ impl World {
 
     /// A cluster of 2+1 with the default settings and no faults, and one of its gateways.
     pub async fn sound() -> Result<(Self, Cluster)> {
+        Self::sound_with(3).await
+    }
+
+    /// The same with so many hosts, each in a domain of its own.
+    pub(super) async fn sound_with(hosts: usize) -> Result<(Self, Cluster)> {
         let world = Self {
             data_shards: 2,
             parity_shards: 1,
@@ -121,7 +131,7 @@ impl World {
             repair_grace: Duration::from_secs(3600),
             ..Self::new(0)
         };
-        world.start().await?;
+        world.start_with(0..hosts).await?;
         let cluster = world.any_gateway().await.cluster;
         Ok((world, cluster))
     }
@@ -153,12 +163,17 @@ impl World {
     }
 
     pub(super) async fn start(&self) -> Result<()> {
+        let domains = self.data_shards + self.parity_shards + self.dice.below(2);
+        let shared_domains = self.dice.pick(&[0, 0, 1]);
+        self.start_with((0..domains).chain(0..shared_domains)).await
+    }
+
+    /// With a host in each of these domains.
+    async fn start_with(&self, domains: impl IntoIterator<Item = usize>) -> Result<()> {
         let (_, options) = self.options(Clock::default());
         Cluster::init(options, self.data_shards, self.parity_shards).await?;
         let operator = self.operator().await?;
-        let domains = self.data_shards + self.parity_shards + self.dice.below(2);
-        let shared_domains = self.dice.pick(&[0, 0, 1]);
-        for domain in (0..domains).chain(0..shared_domains) {
+        for domain in domains {
             let host = self.new_host(format!("rack-{domain}")).await?;
             operator.add_node(&host.url, Some(&host.domain)).await?;
         }
@@ -178,7 +193,25 @@ impl World {
         Ok(host)
     }
 
-    fn options(&self, clock: Clock) -> (End, ClusterOptions) {
+    /// An empty database at an address of its own.
+    pub(super) fn new_catalog(&self) -> MemoryCatalog {
+        self.copies.update(|count| count + 1);
+        MemoryCatalog::at(self.copies.get())
+    }
+
+    pub(super) fn options_at(&self, catalog: &MemoryCatalog) -> ClusterOptions {
+        self.options_with(catalog, Clock::default()).1
+    }
+
+    pub(super) fn operator_options(&self) -> ClusterOptions {
+        self.options_at(&self.catalog).upkeep(false)
+    }
+
+    pub(super) fn options(&self, clock: Clock) -> (End, ClusterOptions) {
+        self.options_with(&self.catalog, clock)
+    }
+
+    fn options_with(&self, catalog: &MemoryCatalog, clock: Clock) -> (End, ClusterOptions) {
         let end = End::Gateway(
             self.gateways_started
                 .replace(self.gateways_started.get() + 1),
@@ -191,7 +224,7 @@ impl World {
         let started = self.started;
         let host_clock = move || *clock.start() + started.elapsed();
         let surroundings = Surroundings {
-            catalog: self.catalog.clone(),
+            catalog: catalog.clone(),
             wire: links.clone(),
             network: links,
             host_clock: Arc::new(host_clock),
@@ -203,7 +236,7 @@ impl World {
 
     /// Connects as the `cluster` commands do.
     pub(super) async fn operator(&self) -> chunkserver::Result<Cluster> {
-        Cluster::connect(self.options(Clock::default()).1.upkeep(false)).await
+        Cluster::connect(self.operator_options()).await
     }
 
     /// Tries until the catalog answers.

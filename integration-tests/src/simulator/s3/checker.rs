@@ -19,6 +19,8 @@ pub struct Background {
     pub clocks: ClockLog,
     /// When a node has lost the changes that it had shown to readers, but not yet acknowledged.
     pub crashes: Vec<Moment>,
+    /// A cluster's catalog was restored. No rule aborts an upload that was open then.
+    pub is_restored: bool,
 }
 
 impl Background {
@@ -98,9 +100,8 @@ impl Checker {
     /// Whether the last listing has shown the key with nothing left for the rules to do.
     pub fn has_nothing_due(&self, background: &Background) -> bool {
         let around = background.around(self.key, self.checked_until, self.checked_until);
-        self.candidates
-            .iter()
-            .all(|(state, _)| state.has_nothing_due(&around))
+        let mut states = self.candidates.iter().map(|(state, _)| state);
+        states.all(|state| state.has_nothing_due(&around, background.is_restored))
     }
 
     fn events(&self, calls: &[Call], background: &Background, now: Moment) -> Vec<(Moment, Event)> {

@@ -176,8 +176,9 @@ impl State {
     }
 
     /// Whether the rules have nothing left to do.
-    pub fn has_nothing_due(&self, around: &Surroundings) -> bool {
+    pub fn has_nothing_due(&self, around: &Surroundings, uploads_may_stay: bool) -> bool {
         let mut state = self.clone();
+        state.uploads.retain(|_| !uploads_may_stay);
         for (newer, version) in state.versions.iter_mut().skip(1).enumerate() {
             version.newer_max = newer;
             version.may_have_expired = false;

@@ -165,6 +165,11 @@ impl Workload {
         self.memory.background.borrow_mut().crashes.push(now);
     }
 
+    /// Says that a cluster's catalog was restored, with all that was acknowledged.
+    pub fn note_restore(&self) {
+        self.memory.background.borrow_mut().is_restored = true;
+    }
+
     /// With the faults over: reads everything, and has the model judge all calls. Then it lets
     /// months pass, in which all that is due must expire, and nothing else.
     pub async fn check(&self, world: &dyn World) -> Result<()> {

@@ -87,6 +87,7 @@ fn health(status: &Status) -> (Severity, String) {
     let (severity, state) = match status.health {
         Health::Ok => (Severity::Ok, "is healthy"),
         Health::ReadOnly => (Severity::Fail, "is read-only"),
+        Health::Unavailable => (Severity::Fail, "cannot read some of its data"),
         Health::DataLoss => (Severity::Fail, "has lost data"),
         _ => (Severity::Warn, "is degraded"),
     };

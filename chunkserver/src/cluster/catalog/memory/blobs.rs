@@ -1,14 +1,16 @@
 //! Blobs and intents, their repair, and their end as garbage.
 
+use std::time::Duration;
+
 use async_trait::async_trait;
 use uuid::Uuid;
 
 use super::server::Connection;
-use super::tables::{BlobRow, IntentRow, NodeRow, Step, Tables};
+use super::tables::{BlobRow, Changed, IntentRow, NodeRow, RepairRow, Step, Tables};
 use crate::Result;
 use crate::cluster::catalog::{
-    Blob, Blobs, Garbage, Leased, ROWS_AT_ONCE, Repairs, Shard, Verdict, WrittenShards,
-    domain_is_taken, write_given_up,
+    Blob, Blobs, Expired, Garbage, Leased, Move, NodeMode, REPLACED_TIME, ROWS_AT_ONCE, Repairs,
+    Shard, Verdict, WrittenShards, domain_is_taken, write_given_up,
 };
 use crate::cluster::format::names::{BlobId, IntentId, NodeId, ShardId};
 use crate::meta::Scope;
@@ -39,7 +41,9 @@ impl Blobs for Connection {
     async fn begin_intent(&self, blob: BlobId, nodes: &[(NodeId, Uuid)]) -> Result<IntentId> {
         self.call(false, |step| {
             let is_known = |(id, pool): &(NodeId, Uuid)| {
-                step.nodes.get(id).is_some_and(|node| node.pool == *pool)
+                step.nodes
+                    .get(id)
+                    .is_some_and(|node| node.pool == *pool && node.mode == Some(NodeMode::Active))
             };
             if !nodes.iter().all(is_known) {
                 return Err(write_given_up());
@@ -56,10 +60,17 @@ impl Blobs for Connection {
         .await
     }
 
-    async fn settle_commit(&self, blob: BlobId, intents: &[IntentId]) -> Result<bool> {
+    async fn cancel_intents(&self, intents: &[IntentId]) -> Result<()> {
         self.run(|step| intents.iter().for_each(|&id| step.end_intent(id)))
-            .await?;
-        self.read(|step| step.blobs.contains_key(&blob)).await
+            .await
+    }
+
+    async fn settle_commit(&self, blob: BlobId, intents: &[IntentId]) -> Result<bool> {
+        self.read(|step| {
+            intents.iter().for_each(|&id| step.end_intent(id));
+            step.blobs.contains_key(&blob)
+        })
+        .await
     }
 
     async fn shards_on(&self, node: NodeId, after: BlobId) -> Result<Vec<ShardId>> {
@@ -78,7 +89,7 @@ impl Blobs for Connection {
                 if let Some(index) =
                     (step.blob(id)).and_then(|blob| blob.shards.iter().position(is_it))
                 {
-                    step.blob_mut(id).blob.shards[index].is_lost = true;
+                    step.shards_mut(id)[index].is_lost = true;
                     step.queue(id, true);
                 }
             }
@@ -120,11 +131,6 @@ impl Blobs for Connection {
         .await
     }
 
-    async fn discard_strays(&self, node: NodeId, strays: &[ShardId]) -> Result<()> {
-        self.run(|step| strays.iter().for_each(|&shard| step.discard(node, shard)))
-            .await
-    }
-
     async fn settle_stray(
         &self,
         blob: &Blob,
@@ -150,8 +156,11 @@ impl Blobs for Connection {
         self.wire.cross().await?;
         locked.touch()?;
         let ((), server, _) = self.step(|step| {
-            if is_undecided(step) {
-                step.blob_mut(id).blob.shards[index] = Shard {
+            let domain = |node: NodeId| &step.nodes[&node].domain;
+            let is_free = (blob.nodes_beside(&[index]).into_iter())
+                .all(|other| domain(other) != domain(node));
+            if is_undecided(step) && is_free && step.nodes[&node].mode.is_some() {
+                step.shards_mut(id)[index] = Shard {
                     index,
                     node,
                     intent,
@@ -171,9 +180,14 @@ impl Repairs for Connection {
         self.run(|step| {
             let is_due = |node: &&NodeRow| {
                 node.queued_at.is_none_or(|last| {
+                    let pause = match step.repairs.is_empty() {
+                        true => Duration::from_secs(2),
+                        false => step.terms.rest(),
+                    };
+                    let mut shards = step.live_blobs().flat_map(|blob| &blob.shards);
                     node.is_to_be_emptied()
-                        && last + step.terms.rest() < step.now
-                        && step.shards_on(node.id).next().is_some()
+                        && last + pause < step.now
+                        && shards.any(|shard| shard.node == node.id)
                 })
             };
             let now = step.now;
@@ -188,13 +202,45 @@ impl Repairs for Connection {
         .await
     }
 
-    async fn claim_repair(&self, _: usize) -> Result<Option<BlobId>> {
+    async fn claim_repair(&self) -> Result<Option<(BlobId, Option<Move>)>> {
         self.run(|step| {
             let due = (step.repairs.iter())
                 .filter(|(id, row)| row.due <= step.now && !step.is_leased(&Leased::Repair(**id)));
             let (&id, _) = due.min_by_key(|(_, row)| (row.spare < 0, row.spare, row.due))?;
             step.edit().repairs.get_mut(&id)?.due = step.now + step.terms.lease;
-            Some(id)
+            Some((id, step.repairs[&id].wanted_move))
+        })
+        .await
+    }
+
+    async fn has_repairs(&self) -> Result<bool> {
+        self.run(|step| step.repairs.values().any(|row| row.failures < 3))
+            .await
+    }
+
+    async fn queue_moves(&self, of: Move, mut bytes: u64, _: BlobId) -> Result<usize> {
+        self.run(|step| {
+            let domain = |node: NodeId| Some(&step.nodes.get(&node)?.domain);
+            let movable = step.live_blobs().filter(|blob| {
+                let nodes = blob.nodes_beside(&[]);
+                nodes.contains(&of.from)
+                    && nodes.iter().all(|&node| domain(node) != domain(of.to))
+                    && !step.repairs.contains_key(&blob.layout.blob)
+            });
+            let fitting = Vec::from_iter(movable.map(|blob| blob.layout).filter(|layout| {
+                let left = bytes.checked_sub(layout.length / layout.data_shards as u64);
+                left.inspect(|left| bytes = *left).is_some()
+            }));
+            for layout in &fitting {
+                let row = RepairRow {
+                    spare: layout.parity_shards as i64,
+                    due: step.now,
+                    failures: 0,
+                    wanted_move: Some(of),
+                };
+                step.edit().repairs.insert(layout.blob, row);
+            }
+            fitting.len()
         })
         .await
     }
@@ -209,14 +255,14 @@ impl Repairs for Connection {
         .await
     }
 
-    async fn replace_shards(&self, blob: &Blob, written: &WrittenShards) -> Result<()> {
+    async fn replace_shards(&self, blob: &Blob, written: &WrittenShards) -> Result<bool> {
         let id = blob.layout.blob;
         self.call(false, |step| {
             let Some(now) = step
                 .blob(id)
                 .filter(|now| now.can_replace(blob, &written.shards))
             else {
-                return Ok(());
+                return Ok(false);
             };
             step.check_can_place(written)?;
             let mut shards = now.shards.clone();
@@ -229,11 +275,12 @@ impl Repairs for Connection {
             if written.shards.iter().any(shares_domain) {
                 return Err(domain_is_taken(id));
             }
-            step.blob_mut(id).blob.shards = shards;
-            (replaced.iter()).for_each(|old| step.discard(old.node, (id, old.intent)));
+            *step.shards_mut(id) = shards;
+            let due = step.now + step.terms.garbage_grace.min(REPLACED_TIME);
+            (replaced.iter()).for_each(|old| step.discard_at(due, old.node, (id, old.intent)));
             (written.intents.iter()).for_each(|&intent| step.end_intent(intent));
             step.queue(id, false);
-            Ok(())
+            Ok(true)
         })
         .await
     }
@@ -256,6 +303,10 @@ impl Repairs for Connection {
             if !live.is_some_and(|blob| blob.shards.iter().any(|shard| step.is_unsound(shard))) {
                 step.edit().repairs.remove(&blob);
             }
+            let now = step.now;
+            if let Some(row) = step.edit().repairs.get_mut(&blob) {
+                row.due = now;
+            }
         })
         .await
     }
@@ -263,13 +314,18 @@ impl Repairs for Connection {
 
 #[async_trait]
 impl Garbage for Connection {
-    async fn expire(&self) -> Result<bool> {
+    async fn expire(&self) -> Result<Expired> {
         self.run(|step| {
             let now = step.now;
             let expired = (step.intents.iter())
                 .filter(|(id, row)| row.expires < now && !step.is_leased(&Leased::Intent(**id)));
+            let mut strays = Vec::new();
             for id in Vec::from_iter(expired.map(|(id, _)| *id)) {
-                step.end_intent(id);
+                if id >= step.log.first_number {
+                    step.end_intent(id);
+                } else if let Some(row) = step.edit().intents.remove(&id) {
+                    strays.extend(row.nodes.iter().map(|&node| (node, (row.blob, id))));
+                }
             }
             let dead = step.blobs.iter().filter(|(id, row)| {
                 row.blob.is_dead
@@ -278,23 +334,23 @@ impl Garbage for Connection {
             });
             for blob in Vec::from_iter(dead.map(|(_, row)| row.blob.clone())) {
                 let id = blob.layout.blob;
-                let tables = step.edit();
-                tables.blobs.remove(&id);
+                step.edit().blobs.remove(&id);
+                step.log_change(Changed::Blob(id));
                 for shard in blob.shards {
-                    tables
-                        .garbage
-                        .entry((shard.node, (id, shard.intent)))
-                        .or_insert(now);
+                    step.discard_at(now, shard.node, (id, shard.intent));
                 }
             }
-            false
+            Expired {
+                strays,
+                has_more: false,
+            }
         })
         .await
     }
 
     async fn nodes_with_garbage(&self) -> Result<Vec<NodeId>> {
         self.run(|step| {
-            let due = step.garbage.iter().filter(|(_, due)| **due < step.now);
+            let due = step.garbage.iter().filter(|(_, row)| row.due < step.now);
             let mut nodes = Vec::from_iter(due.map(|((node, _), _)| *node));
             nodes.dedup();
             nodes
@@ -304,12 +360,18 @@ impl Garbage for Connection {
 
     async fn claim_garbage(&self, node: NodeId) -> Result<Vec<ShardId>> {
         self.run(|step| {
-            let due = (step.garbage.iter())
-                .filter(|((holder, _), due)| *holder == node && **due < step.now);
+            let due = (step.garbage.iter()).filter(|((holder, (blob, _)), row)| {
+                *holder == node
+                    && row.due < step.now
+                    && row
+                        .record
+                        .is_some_and(|record| record <= step.log.state.collectable())
+                    && !step.is_leased(&Leased::Blob(*blob))
+            });
             let shards = Vec::from_iter(due.take(ROWS_AT_ONCE).map(|((_, shard), _)| *shard));
             let later = step.now + step.terms.lease;
             for &shard in &shards {
-                step.edit().garbage.insert((node, shard), later);
+                (step.edit().garbage.entry((node, shard))).and_modify(|row| row.due = later);
             }
             shards
         })

@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use tokio::time::Instant;
 
 use super::server::{Connection, Locked};
-use super::tables::{BlobRow, ChunkRow, Step, Tables};
+use super::tables::{BlobRow, Changed, ChunkRow, Step, Tables};
 use crate::api::Namespace;
 use crate::cluster::catalog::{
     Begun, Blob, ChunkChanges, ChunkTable, EXTENTS_LOCATED, FoundChunks, ROWS_AT_ONCE, Rewrite,
@@ -84,22 +84,16 @@ impl ChunkTable for Connection {
         .await
     }
 
-    async fn live_bytes(&self) -> Result<u64> {
-        self.run(|step| step.totals.bytes as u64).await
-    }
-
     async fn begin<'a>(&'a self, scope: &Scope<'_>) -> Result<Begun<'a>> {
         self.wire.cross().await?;
         let locked = self.lock(scope).await?;
-        let ((snapshot, live_bytes), basis, _) = self.step(|step| {
+        let (snapshot, basis, _) = self.step(|step| {
             let first_key = |range: &KeyRange| Some(step.chunks_in(range).next()?.info.key.clone());
-            let snapshot = Snapshot::read(scope, |key| step.chunk(key), first_key);
-            (snapshot, step.totals.bytes as u64)
+            Snapshot::read(scope, |key| step.chunk(key), first_key)
         });
         self.wire.cross().await?;
         Ok(Begun {
             snapshot,
-            live_bytes,
             basis,
             transaction: Box::new(Open {
                 locked,
@@ -135,6 +129,17 @@ impl ChunkTable for Connection {
             let row = step.edit().chunks.get_mut(key);
             if let Some(row) = row.filter(|row| row.chunk.info.version == version) {
                 row.rewrite_due = None;
+            }
+        })
+        .await
+    }
+
+    async fn queue_conversions(&self) -> Result<()> {
+        self.run(|step| {
+            for id in Vec::from_iter(step.unconverted()) {
+                if step.blobs[&id].rewrite_due.is_none() {
+                    step.blob_mut(id).rewrite_due = Some(step.now);
+                }
             }
         })
         .await
@@ -180,18 +185,17 @@ impl Step<'_> {
         if let Some(added) = changes.blob {
             let mut shards = added.written.shards;
             shards.sort_by_key(|shard| shard.index);
+            let blob = Blob {
+                layout: added.layout,
+                shards,
+                is_dead: true,
+            };
             let row = BlobRow {
-                blob: Blob {
-                    layout: added.layout,
-                    shards,
-                    is_dead: true,
-                },
-                used_bytes: 0,
-                users: BTreeSet::new(),
-                dead_since: now,
                 rewrite_due: self.due(added.rewrite),
+                ..BlobRow::unused(blob, now)
             };
             self.edit().blobs.insert(added.layout.blob, row);
+            self.log_change(Changed::Blob(added.layout.blob));
             (added.written.intents.into_iter()).for_each(|id| self.end_intent(id));
         }
         let after_rest = self.due(Rewrite::AfterRest);
@@ -224,7 +228,9 @@ impl Step<'_> {
             };
             self.edit().chunks.insert(new.key, row);
         }
-        self.edit().totals += changes.totals;
+        for (key, totals) in changes.counts {
+            self.log_counted_change(Changed::Chunk(key), totals);
+        }
     }
 }
 

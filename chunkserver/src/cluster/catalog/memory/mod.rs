@@ -5,11 +5,14 @@
 
 mod blobs;
 mod chunks;
+mod log;
 mod nodes;
+mod restore;
 mod server;
 mod standing;
 mod tables;
+mod unclaimed;
 
-pub use server::{MemoryCatalog, Wire};
+pub use server::{Backup, MemoryCatalog, Wire};
 
 impl super::Catalog for server::Connection {}

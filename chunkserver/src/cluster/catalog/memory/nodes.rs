@@ -5,9 +5,9 @@ use std::time::Duration;
 use async_trait::async_trait;
 
 use super::server::Connection;
-use super::tables::{NodeRow, Step};
+use super::tables::{Changed, NodeRow, Step};
 use crate::Result;
-use crate::cluster::catalog::{NewNode, NodeMode, NodeRecord, Nodes};
+use crate::cluster::catalog::{NewNode, NodeMode, NodeRecord, Nodes, ScrubCursor};
 use crate::cluster::format::names::{BlobId, NodeId};
 
 const SCRUB_INTERVAL: Duration = Duration::from_secs(7 * 24 * 3600);
@@ -15,6 +15,23 @@ const SCRUB_INTERVAL: Duration = Duration::from_secs(7 * 24 * 3600);
 impl Step<'_> {
     pub fn node_mut(&mut self, id: NodeId) -> &mut NodeRow {
         self.edit().nodes.get_mut(&id).expect("the node exists")
+    }
+
+    pub fn start_scrub(&mut self, id: NodeId, is_suspect: bool) {
+        let now = self.now;
+        let row = self.node_mut(id);
+        row.scrub_due = now;
+        row.scrubbed_to = None;
+        row.scrub_round += 1;
+        row.is_suspect |= is_suspect;
+        if is_suspect {
+            self.log_change(Changed::Setup);
+        }
+    }
+
+    fn set_mode(&mut self, id: NodeId, mode: Option<NodeMode>) {
+        self.node_mut(id).mode = mode;
+        self.log_change(Changed::Setup);
     }
 
     fn queue_anew(&mut self, id: NodeId) {
@@ -28,8 +45,11 @@ impl Step<'_> {
 #[async_trait]
 impl Nodes for Connection {
     async fn nodes(&self) -> Result<Vec<NodeRecord>> {
-        self.run(|step| step.nodes.values().filter_map(NodeRow::record).collect())
-            .await
+        self.call_ungated(|step| {
+            step.identity()?;
+            Ok(step.nodes.values().filter_map(NodeRow::record).collect())
+        })
+        .await
     }
 
     async fn add_node(&self, node: NewNode<'_>) -> Result<Option<NodeId>> {
@@ -46,21 +66,24 @@ impl Nodes for Connection {
             }) {
                 return None;
             }
-            let id = known.map_or(step.nodes.len() as NodeId + 1, |known| known.id);
-            let row = NodeRow {
+            let last = step.nodes.keys().last().copied().unwrap_or(0);
+            let id = known.map_or(last + 1, |known| known.id);
+            let record = NodeRecord {
                 id,
                 pool: node.pool,
                 url: node.url.into(),
                 domain: domain.into(),
-                mode: Some(NodeMode::Active),
-                away_since: None,
-                is_overdue: false,
+                mode: NodeMode::Active,
+                is_written_off: false,
+                is_suspect: known.is_some_and(|known| known.is_suspect),
                 capacity_bytes: node.capacity_bytes,
-                queued_at: None,
-                scrubbed_to: None,
-                scrub_due: step.now,
+            };
+            let row = NodeRow {
+                scrub_round: known.map_or(0, |known| known.scrub_round + 1),
+                ..NodeRow::new(&record, step.now)
             };
             step.edit().nodes.insert(id, row);
+            step.log_change(Changed::Setup);
             step.queue_anew(id);
             Some(id)
         })
@@ -71,7 +94,10 @@ impl Nodes for Connection {
         self.run(|step| {
             let exists = step.nodes.get(&node).is_some_and(|row| row.mode.is_some());
             if exists {
-                step.node_mut(node).mode = Some(mode);
+                step.set_mode(node, Some(mode));
+                if mode == NodeMode::Draining {
+                    step.start_scrub(node, false);
+                }
                 step.queue_anew(node);
             }
             exists
@@ -108,7 +134,7 @@ impl Nodes for Connection {
         .await
     }
 
-    async fn remove_emptied_nodes(&self) -> Result<Vec<NodeId>> {
+    async fn remove_emptied_nodes(&self, needed: &[NodeId]) -> Result<Vec<NodeId>> {
         self.run(|step| {
             let has_left = |node: &NodeId| step.nodes[node].mode.is_none();
             for garbage in
@@ -116,59 +142,74 @@ impl Nodes for Connection {
             {
                 step.edit().garbage.remove(&garbage);
             }
+            let has_left = |row: &&(_, NodeId, _)| step.nodes[&row.1].mode.is_none();
+            for row in Vec::from_iter(step.unclaimed.iter().filter(has_left).copied()) {
+                step.edit().unclaimed.remove(&row);
+            }
             let is_emptied = |node: &&NodeRow| {
+                let is_awaited = node.scrub_due <= step.now
+                    || needed.contains(&node.id)
+                    || step.has_unclaimed(node.id);
                 matches!(node.mode, Some(NodeMode::Draining | NodeMode::Failed))
+                    && (node.is_written_off() || !is_awaited)
                     && !step.has_shards_or_intents(node.id)
                     && !step.garbage.keys().any(|(holder, _)| *holder == node.id)
             };
             let emptied =
                 Vec::from_iter(step.nodes.values().filter(is_emptied).map(|node| node.id));
-            emptied.iter().for_each(|&id| step.node_mut(id).mode = None);
+            emptied.iter().for_each(|&id| step.set_mode(id, None));
             emptied
+        })
+        .await
+    }
+
+    async fn suspect_node(&self, node: NodeId) -> Result<()> {
+        self.run(|step| {
+            if step.nodes.contains_key(&node) {
+                step.start_scrub(node, true);
+            }
         })
         .await
     }
 
     async fn start_scrub(&self) -> Result<()> {
         self.run(|step| {
-            let now = step.now;
-            for node in step.edit().nodes.values_mut() {
-                node.scrub_due = now;
-                node.scrubbed_to = None;
+            for node in Vec::from_iter(step.nodes.keys().copied()) {
+                step.start_scrub(node, false);
             }
         })
         .await
     }
 
-    async fn scrubs_due(&self) -> Result<Vec<(NodeId, Option<BlobId>)>> {
+    async fn scrubs_due(&self) -> Result<Vec<ScrubCursor>> {
         self.run(|step| {
-            let due = step
-                .nodes
-                .values()
-                .filter(|node| node.scrub_due <= step.now);
-            due.map(|node| (node.id, node.scrubbed_to)).collect()
+            let due = (step.nodes.values()).filter(|node| node.scrub_due <= step.now);
+            due.map(scrub_cursor).collect()
         })
         .await
     }
 
-    async fn advance_scrub(
-        &self,
-        node: NodeId,
-        from: Option<BlobId>,
-        to: Option<BlobId>,
-    ) -> Result<()> {
+    async fn advance_scrub(&self, from: ScrubCursor, to: Option<BlobId>) -> Result<()> {
         self.run(|step| {
+            if step.nodes.get(&from.node).map(scrub_cursor) != Some(from) {
+                return;
+            }
             let next_pass = step.now + SCRUB_INTERVAL;
-            if step
-                .nodes
-                .get(&node)
-                .is_some_and(|row| row.scrubbed_to == from)
-            {
-                let row = step.node_mut(node);
-                row.scrubbed_to = to;
-                row.scrub_due = to.map_or(next_pass, |_| row.scrub_due);
+            let row = step.node_mut(from.node);
+            row.scrubbed_to = to;
+            row.scrub_due = to.map_or(next_pass, |_| row.scrub_due);
+            if to.is_none() && std::mem::take(&mut row.is_suspect) {
+                step.log_change(Changed::Setup);
             }
         })
         .await
+    }
+}
+
+fn scrub_cursor(node: &NodeRow) -> ScrubCursor {
+    ScrubCursor {
+        node: node.id,
+        round: node.scrub_round,
+        after: node.scrubbed_to,
     }
 }

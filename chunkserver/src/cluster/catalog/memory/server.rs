@@ -12,7 +12,7 @@ use tokio::time::{Instant, timeout, timeout_at};
 use super::tables::{Step, Tables};
 use crate::Result;
 use crate::api::Basis;
-use crate::cluster::catalog::{Mark, Terms, catalog_unavailable};
+use crate::cluster::catalog::{Gate, Terms, catalog_unavailable, has_restarted};
 use crate::meta::{Access, Scope};
 use crate::runtime::clock::HostClock;
 
@@ -31,7 +31,12 @@ pub trait Wire: Send + Sync {
 #[derive(Clone)]
 pub struct MemoryCatalog(Arc<Server>);
 
+/// The tables at one instant.
+#[derive(Clone)]
+pub struct Backup(Tables);
+
 struct Server {
+    address: String,
     state: Mutex<State>,
     /// Raised when a lock is released, or the replication or the server changes.
     changed: Notify,
@@ -66,23 +71,27 @@ impl Lock {
     }
 }
 
-impl Default for MemoryCatalog {
-    fn default() -> Self {
+impl MemoryCatalog {
+    /// An empty database. Servers with different numbers have different addresses.
+    pub fn at(number: u32) -> Self {
+        let state = State {
+            server: Basis(u64::from(number) << 32),
+            ..State::default()
+        };
         Self(Arc::new(Server {
-            state: Mutex::default(),
+            address: format!("catalog-{number}:5432"),
+            state: Mutex::new(state),
             changed: Notify::new(),
             clock: HostClock::new(true),
         }))
     }
-}
 
-impl MemoryCatalog {
-    pub(crate) fn connect(&self, wire: Arc<dyn Wire>, terms: Terms) -> Connection {
+    pub(crate) fn connect(&self, wire: Arc<dyn Wire>, terms: Terms, gate: Arc<Gate>) -> Connection {
         Connection {
             server: self.0.clone(),
             wire,
             terms,
-            mark: Mutex::default(),
+            gate,
         }
     }
 
@@ -101,6 +110,40 @@ impl MemoryCatalog {
     /// Lets the standby catch up.
     pub fn resume_replication(&self) {
         self.change(|state| state.standby = None);
+    }
+
+    /// Copies the tables.
+    pub fn back_up(&self) -> Backup {
+        Backup(self.0.state.lock().tables.clone())
+    }
+
+    /// Starts the server on the tables of a backup. Those of a dump are made anew.
+    pub fn restore(&self, Backup(mut tables): Backup, is_dump: bool) {
+        tables.log.has_other_tables |= is_dump;
+        self.change(|state| state.standby = Some(tables));
+        self.fail_over();
+    }
+
+    /// Starts the server on an empty database.
+    pub fn drop_database(&self) {
+        self.restore(Backup(Tables::default()), false);
+    }
+
+    /// The last record that was sealed, and the last that is on the nodes.
+    pub fn log_numbers(&self) -> (u64, u64) {
+        let state = &self.0.state.lock().tables.log.state;
+        (state.head.position.number, state.published)
+    }
+
+    /// Whether the catalog has seen every change reach the nodes.
+    pub fn is_logged(&self) -> bool {
+        let (sealed, published) = self.log_numbers();
+        sealed == published && self.0.state.lock().tables.log.outbox.is_empty()
+    }
+
+    /// Removes a chunk's row and nothing else, as a slip in `psql` would.
+    pub fn remove_row(&self, key: &str) {
+        self.change(|state| drop(state.tables.chunks.remove(key)));
     }
 
     /// Ends all transactions, and keeps all commits.
@@ -147,8 +190,7 @@ pub struct Connection {
     server: Arc<Server>,
     pub(super) wire: Arc<dyn Wire>,
     terms: Terms,
-    /// The greatest that this gateway has compared with the catalog.
-    pub(super) mark: Mutex<Mark>,
+    gate: Arc<Gate>,
 }
 
 /// The locks of one transaction, until it is dropped.
@@ -166,9 +208,15 @@ impl Connection {
             terms: self.terms,
             now: Instant::now(),
             server: state.server,
+            address: &self.server.address,
             has_changed: false,
         };
-        (work(&mut step), step.server, step.has_changed)
+        let outcome = work(&mut step);
+        assert!(
+            !(step.has_changed && self.gate.is_read_only),
+            "a read-only gateway has written"
+        );
+        (outcome, step.server, step.has_changed)
     }
 
     pub(super) fn time_of_day(&self) -> std::time::SystemTime {
@@ -182,6 +230,36 @@ impl Connection {
         work: impl FnOnce(&mut Step<'_>) -> Result<T>,
     ) -> Result<T> {
         self.wire.cross().await?;
+        self.pass_gate().await?;
+        self.answer(is_confirmed, work).await
+    }
+
+    pub(super) async fn call_ungated<T>(
+        &self,
+        work: impl FnOnce(&mut Step<'_>) -> Result<T>,
+    ) -> Result<T> {
+        self.wire.cross().await?;
+        self.answer(false, work).await
+    }
+
+    /// Returns the server, which has been admitted.
+    async fn pass_gate(&self) -> Result<Basis> {
+        let deadline = Instant::now() + STATEMENT_TIMEOUT;
+        loop {
+            let (identity, server, _) = self.step(|step| step.identity());
+            identity?;
+            if self.gate.admits(server)? {
+                return Ok(server);
+            }
+            self.gate.next_verdict(deadline).await?;
+        }
+    }
+
+    async fn answer<T>(
+        &self,
+        is_confirmed: bool,
+        work: impl FnOnce(&mut Step<'_>) -> Result<T>,
+    ) -> Result<T> {
         let (outcome, server, has_changed) = self.step(work);
         if has_changed || is_confirmed {
             self.replicated(server).await?;
@@ -205,7 +283,7 @@ impl Connection {
                 let changed = self.server.changed.notified();
                 match &*self.server.state.lock() {
                     state if state.server != server => {
-                        return Err(catalog_unavailable("it has restarted, or failed over"));
+                        return Err(has_restarted());
                     }
                     State { standby: None, .. } => return Ok(()),
                     _ => {}
@@ -218,9 +296,13 @@ impl Connection {
     }
 
     pub(super) async fn lock(&self, scope: &Scope<'_>) -> Result<Locked<'_>> {
+        let server = self.pass_gate().await?;
         let deadline = Instant::now() + STATEMENT_TIMEOUT;
         while Instant::now() < deadline {
             let changed = self.server.changed.notified();
+            if self.server.state.lock().server != server {
+                return Err(has_restarted());
+            }
             match self.try_lock(scope) {
                 Ok(id) => {
                     return Ok(Locked {

@@ -7,48 +7,85 @@ use async_trait::async_trait;
 use uuid::Uuid;
 
 use super::server::Connection;
-use super::tables::{ClusterRow, Step};
-use crate::api::{Namespace, invalid, ruled_out};
+use super::tables::{Changed, Step};
+use crate::api::Namespace;
 use crate::cluster::catalog::{
-    Identity, Leased, Leases, Mark, SavedClock, Standing, Summary, WrongHost,
+    GATEWAY_TIME, GatewayReport, Identity, Leased, Leases, NodeMode, SavedClock, Standing, Start,
+    StartKind, Summary, WrongHost, has_catalog,
 };
+use crate::cluster::format::log::LogState;
 use crate::{Clocks, Result};
 
-const EPOCH_TIME_MIN: Duration = Duration::from_secs(1);
-
 impl Step<'_> {
-    fn cluster(&self) -> Result<&ClusterRow> {
-        (self.cluster.as_ref())
-            .ok_or_else(|| invalid("the database holds no catalog; run `chunkserver cluster init`"))
+    fn running_gateways(&self) -> Vec<GatewayReport> {
+        let running = (self.gateways.values()).filter(|(_, seen)| *seen + GATEWAY_TIME > self.now);
+        running.map(|(report, _)| report.clone()).collect()
     }
 
-    fn cluster_mut(&mut self) -> &mut ClusterRow {
-        self.edit().cluster.as_mut().expect("it has been read")
-    }
-
-    /// Moves the numbers past all that a lost catalog has given.
-    fn skip_numbers(&mut self, mark: Mark) {
-        self.edit().number = self.number.max(mark.number + (1 << 32));
+    fn summary(&self) -> Summary {
+        let repairs = self.repairs.values();
+        let has_lost_shard = self.shards().any(|(_, shard)| shard.is_lost);
+        let spare = repairs.clone().map(|repair| repair.spare.max(0) as usize);
+        let held = self.live_blobs().flat_map(|blob| &blob.shards);
+        let scrubbing = (self.nodes.values()).filter(|node| node.scrub_due <= self.now);
+        let unfinished_drains = self.nodes.values().filter(|node| {
+            node.mode == Some(NodeMode::Draining)
+                && (node.scrub_due <= self.now
+                    || self.has_unclaimed(node.id)
+                    || self.has_intents(node.id))
+        });
+        Summary {
+            has_buckets: (self.chunks.keys().next())
+                .is_some_and(|key| Namespace::of(key) == Namespace::Private),
+            lost_chunks: self.lost_keys().len() as u64,
+            repairs: repairs.len() as u64,
+            stuck_repairs: repairs.filter(|repair| repair.failures >= 3).count() as u64,
+            spare_shards: spare.min().filter(|_| has_lost_shard),
+            parity_shards_min: self
+                .live_blobs()
+                .map(|blob| blob.layout.parity_shards)
+                .min(),
+            conversions: self.unconverted().count() as u64,
+            unclaimed_blobs: BTreeSet::from_iter(self.unclaimed.iter().map(|row| row.0)).len()
+                as u64,
+            standbys_awaited: 1,
+            standbys_streaming: 1,
+            idle_slots: Vec::new(),
+            gateways: self.running_gateways(),
+            has_fsync: true,
+            holders: Vec::from_iter(BTreeSet::from_iter(held.map(|shard| shard.node))),
+            scrubbing: scrubbing.map(|node| node.id).collect(),
+            suspects: (self
+                .nodes
+                .values()
+                .filter(|node| node.is_suspect)
+                .map(|node| node.id))
+            .collect(),
+            unfinished_drains: unfinished_drains.map(|node| node.id).collect(),
+        }
     }
 }
 
 #[async_trait]
 impl Standing for Connection {
     async fn create(&self, identity: Identity) -> Result<()> {
-        self.call(false, |step| {
-            if step.cluster.is_some() {
-                return Err(ruled_out("the database holds a catalog already".into()));
+        self.call_ungated(|step| {
+            if step.identity.is_some() {
+                return Err(has_catalog());
             }
-            step.edit().cluster = Some(ClusterRow {
-                identity,
-                mark: Mark::default(),
-                epoch_began: step.now,
-                compared_server: None,
-                doubt: None,
-            });
+            step.edit().identity = Some(identity);
+            let start = Start {
+                first_number: 0,
+                kind: StartKind::Plain,
+            };
+            step.start(&LogState::default(), start);
             Ok(())
         })
         .await
+    }
+
+    async fn migration_bytes(&self) -> Result<Option<u64>> {
+        self.identity().await.map(|_| None)
     }
 
     async fn migrate(&self) -> Result<()> {
@@ -56,111 +93,62 @@ impl Standing for Connection {
     }
 
     async fn identity(&self) -> Result<Identity> {
-        self.call(false, |step| Ok(step.cluster()?.identity)).await
+        self.call_ungated(|step| step.identity()).await
     }
 
-    async fn compare(&self, mark: Mark) -> Result<Mark> {
-        let mark = mark.max(*self.mark.lock());
-        *self.mark.lock() = mark;
+    async fn set_layout(&self, data_shards: usize, parity_shards: usize) -> Result<()> {
         self.call(false, |step| {
-            let cluster = step.cluster()?;
-            if cluster.doubt.is_none() && cluster.mark.epoch < mark.epoch {
-                step.cluster_mut().doubt =
-                    Some(format!("the nodes have seen epoch {}", mark.epoch));
-                step.skip_numbers(mark);
-            }
-            Ok(mark)
-        })
-        .await
-    }
-
-    async fn next_epoch(&self, mark: Mark, is_of_most_nodes: bool) -> Result<Option<Mark>> {
-        self.call(false, |step| {
-            let old = step.cluster()?;
-            let has_cause = match old.compared_server == Some(step.server) {
-                true => old.mark.number != step.number,
-                false => is_of_most_nodes,
-            };
-            if !has_cause
-                || old.doubt.is_some()
-                || old.mark.epoch < mark.epoch
-                || old.epoch_began + EPOCH_TIME_MIN >= step.now
-            {
-                return Ok(None);
-            }
-            let mark = Mark {
-                epoch: old.mark.epoch + 1,
-                number: step.number,
-            };
-            *step.cluster_mut() = ClusterRow {
-                mark,
-                epoch_began: step.now,
-                compared_server: Some(step.server),
-                ..old.clone()
-            };
-            Ok(Some(mark))
-        })
-        .await
-    }
-
-    async fn is_trusted(&self, mark: Mark) -> Result<bool> {
-        self.call(false, |step| {
-            let cluster = step.cluster()?;
-            Ok(cluster.doubt.is_none() && cluster.mark.epoch >= mark.epoch)
-        })
-        .await
-    }
-
-    async fn accept(&self, mark: Mark) -> Result<bool> {
-        self.call(false, |step| {
-            if step.cluster()?.doubt.is_none() {
-                return Ok(false);
-            }
-            let cluster = step.cluster_mut();
-            cluster.doubt = None;
-            cluster.mark.epoch = cluster.mark.epoch.max(mark.epoch) + (1 << 20);
-            step.skip_numbers(mark);
-            Ok(true)
+            step.edit().identity = Some(Identity {
+                data_shards,
+                parity_shards,
+                ..step.identity()?
+            });
+            step.log_change(Changed::Setup);
+            Ok(())
         })
         .await
     }
 
     async fn summary(&self) -> Result<Summary> {
-        self.call(false, |step| {
-            let repairs = step.repairs.values();
-            let has_lost_shard = step.shards().any(|(_, shard)| shard.is_lost);
-            let spare = repairs
-                .clone()
-                .map(|repair| repair.spare.max(0) as usize)
-                .min();
-            let held = step.shards().filter(|(blob, _)| !blob.is_dead);
-            let scrubbing = step
-                .nodes
-                .values()
-                .filter(|node| node.scrub_due <= step.now);
-            Ok(Summary {
-                doubt: step.cluster()?.doubt.clone(),
-                has_buckets: (step.chunks.keys().next())
-                    .is_some_and(|key| Namespace::of(key) == Namespace::Private),
-                chunks: step.totals.chunks as u64,
-                live_bytes: step.totals.bytes as u64,
-                lost_chunks: step.lost_keys().len() as u64,
-                repairs: repairs.len() as u64,
-                stuck_repairs: repairs.filter(|repair| repair.failures >= 3).count() as u64,
-                spare_shards: spare.filter(|_| has_lost_shard),
-                standbys_awaited: 1,
-                has_fsync: true,
-                holders: Vec::from_iter(BTreeSet::from_iter(held.map(|(_, shard)| shard.node))),
-                scrubbing: scrubbing.map(|node| node.id).collect(),
-            })
+        self.call_ungated(|step| step.identity().map(|_| step.summary()))
+            .await
+    }
+
+    async fn confirm(&self) -> Result<()> {
+        self.read(|_| ()).await
+    }
+
+    async fn take_turn(&self, name: &str, interval: Duration) -> Result<bool> {
+        self.run(|step| {
+            let now = step.now;
+            let is_free = (step.turns.get(name)).is_none_or(|taken| *taken + interval <= now);
+            if is_free {
+                step.edit().turns.insert(name.into(), now);
+            }
+            is_free
+        })
+        .await
+    }
+
+    async fn note_gateway(&self, report: &GatewayReport) -> Result<Vec<GatewayReport>> {
+        self.run(|step| {
+            let now = step.now;
+            step.edit()
+                .gateways
+                .insert(report.id, (report.clone(), now));
+            let mut others = step.running_gateways();
+            others.retain(|other| other.id != report.id);
+            others
         })
         .await
     }
 
     async fn clock(&self) -> Result<SavedClock> {
-        self.run(|step| SavedClock {
-            time: step.clock,
-            wrong_host: step.wrong_host.clone(),
+        self.call_ungated(|step| {
+            step.identity().map(|_| SavedClock {
+                time: step.clock,
+                wrong_host: step.wrong_host.clone(),
+            })
         })
         .await
     }
@@ -178,6 +166,7 @@ impl Standing for Connection {
         self.run(|step| {
             step.edit().clock = Some(time);
             step.edit().wrong_host = None;
+            step.log_change(Changed::Setup);
         })
         .await
     }

@@ -10,9 +10,11 @@ use uuid::Uuid;
 use crate::Result;
 use crate::api::Basis;
 use crate::cluster::catalog::{
-    Blob, Identity, Leased, Mark, NodeMode, NodeRecord, Shard, StoredChunk, Terms, WrittenShards,
-    WrongHost, write_given_up,
+    Blob, GatewayReport, Identity, Leased, Move, NodeMode, NodeRecord, Shard, StoredChunk, Terms,
+    WrittenShards, WrongHost, no_catalog, write_given_up,
 };
+use crate::cluster::format::layout::MIRRORED_BYTES_MAX;
+use crate::cluster::format::log::{LogState, Record};
 use crate::cluster::format::names::{BlobId, IntentId, NodeId, ShardId};
 use crate::meta::Totals;
 
@@ -20,28 +22,66 @@ use crate::meta::Totals;
 pub struct Tables {
     /// The last version or id of an intent that was given.
     pub number: i64,
-    pub cluster: Option<ClusterRow>,
+    pub identity: Option<Identity>,
+    pub log: LogTables,
     pub clock: Option<SystemTime>,
     pub wrong_host: Option<WrongHost>,
     pub nodes: BTreeMap<NodeId, NodeRow>,
     pub chunks: BTreeMap<String, ChunkRow>,
-    pub totals: Totals,
     pub blobs: BTreeMap<BlobId, BlobRow>,
     pub intents: BTreeMap<IntentId, IntentRow>,
     /// When each expires.
     pub leases: BTreeMap<(Leased, Uuid), Instant>,
     pub repairs: BTreeMap<BlobId, RepairRow>,
-    /// When each is due.
-    pub garbage: BTreeMap<(NodeId, ShardId), Instant>,
+    pub garbage: BTreeMap<(NodeId, ShardId), GarbageRow>,
+    pub unclaimed: BTreeSet<(BlobId, NodeId, IntentId)>,
+    /// When each was seen, and when each turn was taken.
+    pub gateways: BTreeMap<i64, (GatewayReport, Instant)>,
+    pub turns: BTreeMap<String, Instant>,
+}
+
+#[derive(Clone, Default)]
+pub struct LogTables {
+    pub revision: i64,
+    pub state: LogState,
+    /// The server that was admitted last, its address, and the first number that it gave.
+    pub server: Option<Basis>,
+    pub home: String,
+    pub first_number: i64,
+    pub has_other_tables: bool,
+    pub outbox: BTreeMap<i64, Entry>,
+    pub last_entry: i64,
+    pub records: BTreeMap<u64, RecordRow>,
 }
 
 #[derive(Clone)]
-pub struct ClusterRow {
-    pub identity: Identity,
-    pub mark: Mark,
-    pub epoch_began: Instant,
-    pub compared_server: Option<Basis>,
-    pub doubt: Option<String>,
+pub struct Entry {
+    pub changed: Changed,
+    pub totals: Totals,
+    pub made: Instant,
+}
+
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Changed {
+    Chunk(String),
+    Blob(BlobId),
+    Garbage(NodeId, ShardId),
+    /// What every record carries.
+    Setup,
+}
+
+#[derive(Clone)]
+pub struct RecordRow {
+    pub id: u64,
+    pub oldest_change: Option<Instant>,
+    pub body: Option<Record>,
+}
+
+#[derive(Clone, Copy)]
+pub struct GarbageRow {
+    pub due: Instant,
+    /// The first record that names it.
+    pub record: Option<u64>,
 }
 
 #[derive(Clone)]
@@ -57,6 +97,8 @@ pub struct NodeRow {
     pub capacity_bytes: u64,
     /// When its blobs were last queued for repair. `None` if that is wanted at once.
     pub queued_at: Option<Instant>,
+    pub is_suspect: bool,
+    pub scrub_round: i32,
     pub scrubbed_to: Option<BlobId>,
     pub scrub_due: Instant,
 }
@@ -90,9 +132,43 @@ pub struct RepairRow {
     pub spare: i64,
     pub due: Instant,
     pub failures: u32,
+    pub wanted_move: Option<Move>,
+}
+
+impl BlobRow {
+    pub fn unused(blob: Blob, now: Instant) -> Self {
+        Self {
+            blob: Blob {
+                is_dead: true,
+                ..blob
+            },
+            used_bytes: 0,
+            users: BTreeSet::new(),
+            dead_since: now,
+            rewrite_due: None,
+        }
+    }
 }
 
 impl NodeRow {
+    pub fn new(node: &NodeRecord, now: Instant) -> Self {
+        Self {
+            id: node.id,
+            pool: node.pool,
+            url: node.url.clone(),
+            domain: node.domain.clone(),
+            mode: Some(node.mode),
+            away_since: None,
+            is_overdue: false,
+            capacity_bytes: node.capacity_bytes,
+            queued_at: None,
+            is_suspect: node.is_suspect,
+            scrub_round: 0,
+            scrubbed_to: None,
+            scrub_due: now,
+        }
+    }
+
     pub fn is_written_off(&self) -> bool {
         self.is_overdue || matches!(self.mode, None | Some(NodeMode::Failed))
     }
@@ -109,20 +185,59 @@ impl NodeRow {
             domain: self.domain.clone(),
             mode: self.mode?,
             is_written_off: self.is_written_off(),
+            is_suspect: self.is_suspect,
             capacity_bytes: self.capacity_bytes,
         })
     }
 }
 
 impl Tables {
+    pub fn identity(&self) -> Result<Identity> {
+        self.identity.ok_or_else(no_catalog)
+    }
+
+    pub fn totals(&self) -> Totals {
+        let head = &self.log.state.head;
+        let mut totals = Totals {
+            chunks: head.chunks,
+            bytes: head.bytes,
+        };
+        (self.log.outbox.values()).for_each(|entry| totals += entry.totals);
+        totals
+    }
+
+    pub fn live_blobs(&self) -> impl Iterator<Item = &Blob> {
+        let blobs = self.blobs.values().map(|row| &row.blob);
+        blobs.filter(|blob| !blob.is_dead)
+    }
+
+    /// The live blobs whose layout is not the cluster's.
+    pub fn unconverted(&self) -> impl Iterator<Item = BlobId> {
+        let layouts = self.live_blobs().map(|blob| blob.layout);
+        let others = layouts.filter(|layout| {
+            self.identity.is_some_and(|own| {
+                layout.parity_shards != own.parity_shards
+                    || (layout.length > MIRRORED_BYTES_MAX && layout.data_shards != own.data_shards)
+            })
+        });
+        others.map(|layout| layout.blob)
+    }
+
+    pub fn has_unclaimed(&self, node: NodeId) -> bool {
+        self.unclaimed.iter().any(|row| row.1 == node)
+    }
+
+    pub fn has_intents(&self, node: NodeId) -> bool {
+        (self.intents.values()).any(|intent| intent.nodes.contains(&node))
+    }
+
     pub fn shards(&self) -> impl Iterator<Item = (&Blob, &Shard)> {
         let blobs = self.blobs.values().map(|row| &row.blob);
         blobs.flat_map(|blob| blob.shards.iter().map(move |shard| (blob, shard)))
     }
 
     pub fn has_shards_or_intents(&self, node: NodeId) -> bool {
-        self.shards().any(|(_, shard)| shard.node == node)
-            || (self.intents.values()).any(|intent| intent.nodes.contains(&node))
+        self.shards().any(|(_, shard)| shard.node == node) || self.has_intents(node)
     }
 
     pub fn has_shard(&self, node: NodeId, (blob, intent): ShardId) -> bool {
@@ -174,7 +289,7 @@ impl Tables {
         {
             return Err(format!("a shard of blob {id} is garbage too"));
         }
-        (totals == self.totals)
+        (totals == self.totals())
             .then_some(())
             .ok_or_else(|| "the totals are miscounted".into())
     }
@@ -186,6 +301,8 @@ pub struct Step<'a> {
     pub terms: Terms,
     pub now: Instant,
     pub server: Basis,
+    /// Where the gateway has reached the server.
+    pub address: &'a str,
     pub has_changed: bool,
 }
 
@@ -217,8 +334,31 @@ impl Step<'_> {
     }
 
     pub fn discard(&mut self, node: NodeId, shard: ShardId) {
-        let due = self.now + self.terms.garbage_grace;
-        self.edit().garbage.entry((node, shard)).or_insert(due);
+        self.discard_at(self.now + self.terms.garbage_grace, node, shard);
+    }
+
+    pub fn discard_at(&mut self, due: Instant, node: NodeId, shard: ShardId) {
+        let row = GarbageRow { due, record: None };
+        self.edit().garbage.entry((node, shard)).or_insert(row);
+        self.log_change(Changed::Garbage(node, shard));
+    }
+
+    pub fn log_change(&mut self, changed: Changed) {
+        self.log_counted_change(changed, Totals::default());
+    }
+
+    pub fn log_counted_change(&mut self, changed: Changed, totals: Totals) {
+        let made = self.now;
+        let log = &mut self.edit().log;
+        log.last_entry += 1;
+        log.outbox.insert(
+            log.last_entry,
+            Entry {
+                changed,
+                totals,
+                made,
+            },
+        );
     }
 
     /// Makes garbage of the intent's shards that no blob has.
@@ -227,7 +367,6 @@ impl Step<'_> {
             return;
         }
         let intent = self.edit().intents.remove(&id).expect("it is there");
-        self.next_number();
         for node in intent.nodes {
             if !self.has_shard(node, (intent.blob, id)) {
                 self.discard(node, (intent.blob, id));
@@ -247,6 +386,11 @@ impl Step<'_> {
         self.edit().blobs.get_mut(&id).expect("the blob exists")
     }
 
+    pub fn shards_mut(&mut self, id: BlobId) -> &mut Vec<Shard> {
+        self.log_change(Changed::Blob(id));
+        &mut self.blob_mut(id).blob.shards
+    }
+
     /// Queues a live blob that needs repair. With `retry`, one that has failed is due at once.
     pub fn queue(&mut self, id: BlobId, retry: bool) {
         let Some(BlobRow { blob, .. }) = self.blobs.get(&id).filter(|row| !row.blob.is_dead) else {
@@ -264,6 +408,7 @@ impl Step<'_> {
                 spare,
                 due: self.now,
                 failures: 0,
+                wanted_move: old.and_then(|old| old.wanted_move),
             },
         };
         if old != Some(new) {

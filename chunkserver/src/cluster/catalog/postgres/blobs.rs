@@ -5,7 +5,7 @@ use tokio_postgres::Row;
 use tokio_postgres::types::ToSql;
 use uuid::Uuid;
 
-use super::connection::Statement;
+use super::connection::{PATIENCE_MAX, Statement};
 use super::rows::{self, column, shard_columns, shard_id, text};
 use super::session::{Postgres, Session};
 use crate::Result;
@@ -18,13 +18,14 @@ const FIND: &str = "
 
 const BEGIN_INTENT: &str = "
     insert into intents (blob, nodes, expires) select $1, $2::integer[], now() + make_interval(secs => $4)
-    where cardinality($2) = (select count(*) from unnest($2, $3::uuid[]) named (id, pool) join nodes using (id, pool))
+    where cardinality($2) = (select count(*) from unnest($2, $3::uuid[]) named (id, pool) join nodes using (id, pool)
+        where state = 'active')
     returning id";
 
 /// Gives a blob new shards. Those that they replace become garbage.
 pub const PLACE_SHARDS: &str = "
     with replaced as (
-        insert into garbage select node, blob, intent, now() + make_interval(secs => $5)
+        insert into garbage_shards (node, blob, intent, due) select node, blob, intent, now() + make_interval(secs => $5)
         from shards where blob = $1 and shard = any($2) on conflict do nothing
     )
     insert into shards (blob, shard, node, intent)
@@ -33,17 +34,16 @@ pub const PLACE_SHARDS: &str = "
     on conflict (blob, shard) do update set node = excluded.node, intent = excluded.intent, is_lost = false
     returning shard";
 
-/// Ends the intents $1, and makes garbage of their shards that no blob has. The number that it
-/// draws shows that the catalog has changed.
+/// Ends the intents $1, and makes garbage of their shards that no blob has.
 pub const END_INTENTS: &str = "
     with ended as (delete from intents where id = any($1) returning *),
     unused as (
-        insert into garbage select written.node, blob, id, now() + make_interval(secs => $2)
+        insert into garbage_shards (node, blob, intent, due) select written.node, blob, id, now() + make_interval(secs => $2)
         from ended, unnest(nodes) written (node)
         where not exists (select from shards where shards.blob = ended.blob and intent = id and node = written.node)
         on conflict do nothing
     )
-    select nextval('numbers') from ended";
+    select id from ended";
 
 /// Queues those of the live blobs $1 that need repair, by how many more shards each can lose. With
 /// $2, one whose repair has failed is tried again at once.
@@ -86,19 +86,25 @@ const STRAYS: &str = "
     select blob, intent, exists (select from blobs where id = blob)
         from unnest($2::uuid[], $3::bigint[]) listed (blob, intent)
     where not exists (select from shards where node = $1 and blob = listed.blob and intent = listed.intent)
-        and not exists (select from garbage where node = $1 and blob = listed.blob and intent = listed.intent)
+        and not exists (select from garbage_shards where node = $1 and blob = listed.blob and intent = listed.intent)
         and not exists (select from intents where id = listed.intent)";
 
 const DISCARD: &str = "
-    insert into garbage select $1, *, now() + make_interval(secs => $4) from unnest($2::uuid[], $3::bigint[])
+    insert into garbage_shards (node, blob, intent, due) select $1, *, now() + make_interval(secs => $4) from unnest($2::uuid[], $3::bigint[])
     on conflict do nothing";
+
+const ADOPT: &str = "
+    update shards set node = $3, intent = $4, is_lost = false where blob = $1 and shard = $2 and not exists (
+        select from shards others join nodes on id = others.node where others.blob = $1 and others.shard <> $2
+            and domain = (select domain from nodes where id = $3)
+    ) and exists (select from nodes where id = $3 and state <> 'removed')";
 
 /// Written shards, for [`PLACE_SHARDS`] and [`END_INTENTS`].
 #[derive(Default)]
 pub struct ShardColumns {
     pub indexes: Vec<i32>,
-    nodes: Vec<NodeId>,
-    intents: Vec<IntentId>,
+    pub nodes: Vec<NodeId>,
+    pub intents: Vec<IntentId>,
     pub ended_intents: Vec<IntentId>,
 }
 
@@ -163,14 +169,21 @@ impl Blobs for Postgres {
         column(rows).pop().ok_or_else(write_given_up)
     }
 
-    async fn settle_commit(&self, blob: BlobId, intents: &[IntentId]) -> Result<bool> {
-        // This waits for a commit that is under way, which has locked the intents' rows.
+    async fn cancel_intents(&self, intents: &[IntentId]) -> Result<()> {
         self.change(END_INTENTS, &[&intents, &self.grace_seconds()])
+            .await
+    }
+
+    async fn settle_commit(&self, blob: BlobId, intents: &[IntentId]) -> Result<bool> {
+        let mut session = self.session().await?;
+        // The first waits for a commit that is under way, which has locked the intents' rows.
+        let [_, found] = session
+            .pipeline([
+                Statement::new(END_INTENTS, &[&intents, &self.grace_seconds()]),
+                Statement::new("select from blobs where id = $1", &[&blob]),
+            ])
             .await?;
-        let rows = self
-            .read("select from blobs where id = $1", &[&blob])
-            .await?;
-        Ok(!rows.is_empty())
+        session.confirm().await.map(|()| !found.is_empty())
     }
 
     async fn shards_on(&self, node: NodeId, after: BlobId) -> Result<Vec<ShardId>> {
@@ -208,7 +221,11 @@ impl Blobs for Postgres {
             true => at_stake_among!("select distinct blob from shards where is_lost"),
             false => at_stake_among!("select blob from shards where node = $1"),
         };
-        let rows = self.run(sql, &[&node, &absent, &(limit as i64)]).await?;
+        let mut session = self.session().await?;
+        session.connection().allow(PATIENCE_MAX).await?;
+        let rows = session
+            .query(sql, &[&node, &absent, &(limit as i64)])
+            .await?;
         Ok(rows.iter().map(|row| text(row.get(0))).collect())
     }
 
@@ -216,12 +233,6 @@ impl Blobs for Postgres {
         let (blobs, intents) = shard_columns(listed);
         let rows = self.read(STRAYS, &[&node, &blobs, &intents]).await?;
         Ok(rows.iter().map(|row| (shard_id(row), row.get(2))).collect())
-    }
-
-    async fn discard_strays(&self, node: NodeId, strays: &[ShardId]) -> Result<()> {
-        let (blobs, intents) = shard_columns(strays);
-        self.change(DISCARD, &[&node, &blobs, &intents, &self.grace_seconds()])
-            .await
     }
 
     async fn settle_stray(
@@ -250,9 +261,8 @@ impl Blobs for Postgres {
             }
             Verdict::Adopt(index, check_is_there) => {
                 check_is_there.await?;
-                let sql = "update shards set node = $3, intent = $4, is_lost = false where blob = $1 and shard = $2";
                 session
-                    .query(sql, &[&id, &(index as i32), &node, &intent])
+                    .query(ADOPT, &[&id, &(index as i32), &node, &intent])
                     .await?;
                 session.query(QUEUE, &[&blobs, &true]).await?;
             }

@@ -6,7 +6,8 @@ use super::connection::Statement;
 use super::listing;
 use super::rows::{self, bounds, stored_chunk, text};
 use super::session::Postgres;
-use super::transaction::{self, LIVE_BYTES};
+use super::summary::unconverted;
+use super::transaction;
 use crate::api::Namespace;
 use crate::cluster::catalog::{Begun, ChunkTable, EXTENTS_LOCATED, FoundChunks};
 use crate::cluster::format::names::BlobId;
@@ -51,6 +52,15 @@ const CLAIM_BLOB: &str = "
         select id from blobs where rewrite_due <= now() and dead_since is null
             order by rewrite_due limit 1 for update skip locked
     ) returning (select key from uses where blob = id limit 1), id";
+
+/// It adds to the queue only while that is short, so the search passes over few blobs.
+const QUEUE_CONVERSIONS: &str = concat!(
+    "update blobs set rewrite_due = now() where id = any(array(
+        select id from blobs where id = any(array(",
+    unconverted!(999, "rewrite_due is null"),
+    ")) for update skip locked
+    )) and not exists (select from blobs where rewrite_due <= now() and dead_since is null offset 999)"
+);
 
 #[async_trait]
 impl ChunkTable for Postgres {
@@ -99,10 +109,6 @@ impl ChunkTable for Postgres {
         Ok((keys.into_iter().map(text).collect(), remaining))
     }
 
-    async fn live_bytes(&self) -> Result<u64> {
-        Ok(rows::number(&self.run(LIVE_BYTES, &[]).await?[0], "bytes"))
-    }
-
     async fn begin<'a>(&'a self, scope: &Scope<'_>) -> Result<Begun<'a>> {
         transaction::begin(self, scope).await
     }
@@ -122,6 +128,10 @@ impl ChunkTable for Postgres {
         let sql = "update chunks set rewrite_due = null where key = $1 and version = $2";
         self.change(sql, &[&key.as_bytes(), &(version.0 as i64)])
             .await
+    }
+
+    async fn queue_conversions(&self) -> Result<()> {
+        self.change(QUEUE_CONVERSIONS, &[]).await
     }
 
     async fn resume_rewrite(&self, blob: BlobId) -> Result<()> {

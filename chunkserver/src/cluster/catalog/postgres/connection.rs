@@ -1,37 +1,29 @@
 //! One connection to PostgreSQL, and how it is made.
 
 use std::collections::HashMap;
-use std::error::Error as _;
-use std::future::poll_fn;
-use std::path::PathBuf;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use deadpool::managed::{self, Metrics, RecycleError, RecycleResult};
 use futures::future::try_join_all;
-use parking_lot::Mutex;
 use tokio::time::timeout;
-use tokio_postgres::config::{LoadBalanceHosts, SslMode, TargetSessionAttrs};
-use tokio_postgres::error::{Severity, SqlState};
+use tokio_postgres::error::SqlState;
 use tokio_postgres::types::ToSql;
-use tokio_postgres::{AsyncMessage, Client, Config, Row};
-use tokio_postgres_rustls::MakeRustlsConnect;
-use tokio_rustls::rustls::ClientConfig;
-use tokio_util::task::AbortOnDropHandle;
+use tokio_postgres::{Client, Row};
 
+use super::address::Address;
+use super::dialer::{Dialer, cause};
+use super::driver::Driver;
+use super::libpq::process_environment;
 use crate::api::Basis;
-use crate::api::clock::to_micros;
-use crate::api::invalid;
-use crate::cluster::catalog::{Mark, catalog_unavailable};
-use crate::runtime::credentials;
+use crate::cluster::catalog::{catalog_unavailable, no_catalog};
 use crate::{Error, Result};
 
 pub type Params<'a> = &'a [&'a (dyn ToSql + Sync)];
 
 /// How long one statement may take, and the wait for a connection.
 pub const TIMEOUT: Duration = Duration::from_secs(10);
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
+/// For a statement of an operator's command that goes through a whole table.
+pub const PATIENCE_MAX: Duration = Duration::from_secs(7 * 86_400);
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A paused gateway must lose its locks. Every statement is meant to use indexes, also if it was
@@ -43,22 +35,21 @@ const SETTINGS: &str = "
     set client_min_messages = warning; set jit = off; set enable_seqscan = off;
     set enable_bitmapscan = off; set enable_hashjoin = off; set enable_mergejoin = off";
 
-/// Puts the catalog in doubt if it has not reached the mark with the epoch $1 and the number $2.
-const DOUBT: &str = "
-    update cluster set doubt = case when epoch < $1
-        then format('the nodes have seen epoch %s, and the catalog was at epoch %s', $1, epoch)
-        else 'its tables were made anew, or on another server' end
-    where doubt is null and (epoch < $1 or home <> catalog_home())
-    returning doubt, skip_numbers($2)";
+/// A backend that waits for a standby does not notice that its client has gone. So each new
+/// connection ends the waits that have outlasted [`TIMEOUT`], or they would fill `max_connections`.
+const END_ABANDONED_WAITS: &str = "
+    select pg_cancel_backend(pid) from pg_stat_activity
+    where wait_event = 'SyncRep' and now() - query_start > '10s'
+        and (usename, datname, application_name) = (user, current_database(), current_setting('application_name'))";
 
-/// How to reach PostgreSQL. The URL may hold a password.
-#[derive(Clone)]
-pub struct Address {
-    pub url: String,
-    /// A PEM file.
-    pub authorities: Option<PathBuf>,
-    pub connections: usize,
+/// Tells one run of one server, with one set of tables, from all others.
+macro_rules! server {
+    () => {
+        "hashtextextended(concat_ws('/', extract(epoch from pg_postmaster_start_time()), current_database(),
+            to_regclass('numbers')::oid), 0)"
+    };
 }
+pub(super) use server;
 
 /// One of several statements that are sent without waiting for each other's answers.
 pub struct Statement<'a> {
@@ -85,115 +76,62 @@ impl<'a> Statement<'a> {
 }
 
 pub struct Connector {
-    config: Config,
-    tls: MakeRustlsConnect,
-    /// The greatest that this process knows of, once it has looked.
-    mark: Mutex<Option<Mark>>,
+    dialer: Dialer,
 }
 
 pub struct Connection {
     client: Client,
-    _driver: AbortOnDropHandle<()>,
+    driver: Driver,
     statements: HashMap<&'static str, tokio_postgres::Statement>,
-    /// PostgreSQL only warns when it has stopped waiting for a commit to be replicated.
-    was_warned: Arc<AtomicBool>,
-    /// When its server started. That tells one run of one server from all others.
+    /// As it was when the connection was made.
     pub server: Basis,
     /// A statement has failed, or was dropped before its end.
     is_spoiled: bool,
+    /// How long a statement may take.
+    patience: Duration,
     pub is_in_transaction: bool,
 }
 
 fn describe(error: tokio_postgres::Error) -> Error {
-    let cause = match (error.as_db_error(), error.source()) {
-        (Some(refusal), _) => refusal.message().into(),
-        (None, Some(source)) => format!("{error}: {source}"),
-        (None, None) => error.to_string(),
-    };
     match error.code() {
-        Some(&SqlState::UNDEFINED_TABLE) => {
-            invalid("the database holds no catalog; run `chunkserver cluster init`")
-        }
-        _ => catalog_unavailable(cause),
+        Some(&SqlState::UNDEFINED_TABLE) => no_catalog(),
+        _ => catalog_unavailable(cause(&error)),
     }
     .caused_by(error)
 }
 
 impl Connector {
     pub fn new(address: &Address) -> Result<Self> {
-        // Certificates are always verified, and the parser knows only one word for TLS.
-        let url = address
-            .url
-            .replace("=verify-full", "=require")
-            .replace("=verify-ca", "=require");
-        let mut config: Config = url.parse().map_err(|error: tokio_postgres::Error| {
-            // After a mistyped scheme, the parser quotes the URL as the name of an option.
-            let cause = error.source().map(ToString::to_string);
-            let cause = cause.filter(|cause| !cause.contains([':', '@', '/']));
-            let cause = cause.as_deref().unwrap_or("it cannot be parsed");
-            invalid(format!(
-                "the catalog's URL is malformed: {cause}; write postgresql://USER@HOST/DATABASE"
-            ))
-        })?;
-        let has_tls = address.authorities.is_some() || config.get_ssl_mode() == SslMode::Require;
-        config
-            .ssl_mode(if has_tls {
-                SslMode::Require
-            } else {
-                SslMode::Disable
-            })
-            .application_name("chunkserver")
-            .connect_timeout(CONNECT_TIMEOUT)
-            .target_session_attrs(TargetSessionAttrs::ReadWrite)
-            // Otherwise a first host that hangs would hide the others.
-            .load_balance_hosts(LoadBalanceHosts::Random);
-        let tls = ClientConfig::builder_with_provider(credentials::provider())
-            .with_safe_default_protocol_versions()
-            .expect("the provider supports TLS 1.2 or 1.3")
-            .with_root_certificates(credentials::trusted(address.authorities.as_deref())?);
         Ok(Self {
-            config,
-            mark: Mutex::new(None),
-            tls: MakeRustlsConnect::new(tls.with_no_client_auth()),
+            dialer: Dialer::new(address, &process_environment)?,
         })
     }
 
-    /// Returns the greatest mark so far, with which each new connection is compared.
-    pub fn raise_mark(&self, mark: Mark) -> Mark {
-        let mut known = self.mark.lock();
-        let greater = mark.max(known.unwrap_or_default());
-        *known.insert(greater)
+    /// A canonical name for each server that the URL and the environment list, sorted.
+    pub fn places(&self) -> Vec<String> {
+        self.dialer.places()
     }
 
-    async fn connect(&self) -> Result<Connection, tokio_postgres::Error> {
-        let (client, mut socket) = self.config.connect(self.tls.clone()).await?;
-        let was_warned = Arc::new(AtomicBool::new(false));
-        let flag = was_warned.clone();
-        // A warning is seen here before the reply that follows it is passed on.
-        let driver = AbortOnDropHandle::new(tokio::spawn(async move {
-            while let Some(Ok(message)) = poll_fn(|context| socket.poll_message(context)).await {
-                if let AsyncMessage::Notice(notice) = message
-                    && notice.parsed_severity() == Some(Severity::Warning)
-                {
-                    tracing::warn!(warning = notice.message(), "the catalog warns");
-                    flag.store(true, Ordering::SeqCst);
-                }
-            }
-        }));
-        client.batch_execute(SETTINGS).await?;
-        let started = client
-            .query_one("select pg_postmaster_start_time()", &[])
+    async fn set_up(
+        &self,
+        client: Client,
+        driver: Driver,
+    ) -> Result<Connection, tokio_postgres::Error> {
+        let script = format!("{SETTINGS}; {END_ABANDONED_WAITS}");
+        client.batch_execute(&script).await?;
+        let server: i64 = client
+            .query_one(concat!("select ", server!()), &[])
             .await?
             .get(0);
         // One that greets every connection says nothing about a commit.
-        was_warned.store(false, Ordering::SeqCst);
+        driver.take_warning();
         Ok(Connection {
             client,
-            _driver: driver,
+            driver,
             statements: HashMap::new(),
-            was_warned,
-            server: Basis(to_micros(started)),
+            server: Basis(server as u64),
             is_spoiled: false,
+            patience: TIMEOUT,
             is_in_transaction: false,
         })
     }
@@ -204,16 +142,11 @@ impl managed::Manager for Connector {
     type Error = Error;
 
     async fn create(&self) -> Result<Connection> {
-        let connected = timeout(HANDSHAKE_TIMEOUT, self.connect()).await;
-        let mut connection = connected
-            .map_err(|_| catalog_unavailable("no host that takes writes answers"))?
-            .map_err(describe)?;
-        // A restored catalog must move its versions on before it takes a write.
-        let mark = *self.mark.lock();
-        if let Some(mark) = mark {
-            connection.compare(mark).await?;
-        }
-        Ok(connection)
+        let (client, driver) = self.dialer.dial().await?;
+        let connected = timeout(HANDSHAKE_TIMEOUT, self.set_up(client, driver)).await;
+        connected
+            .map_err(|_| catalog_unavailable("it stopped answering after the login"))?
+            .map_err(describe)
     }
 
     async fn recycle(&self, connection: &mut Connection, _: &Metrics) -> RecycleResult<Error> {
@@ -226,7 +159,18 @@ impl managed::Manager for Connector {
 
 impl Connection {
     pub fn is_reusable(&self) -> bool {
-        !self.is_spoiled && !self.is_in_transaction && !self.client.is_closed()
+        let is_as_new = !self.is_spoiled && !self.is_in_transaction && self.patience == TIMEOUT;
+        is_as_new && !self.client.is_closed()
+    }
+
+    /// Lets each statement take `extra` longer. The connection is then not used again.
+    pub async fn allow(&mut self, extra: Duration) -> Result<()> {
+        let patience = TIMEOUT + extra.min(PATIENCE_MAX);
+        let sql = "select set_config('statement_timeout', $1, false)";
+        self.query(sql, &[&patience.as_millis().to_string()])
+            .await?;
+        self.patience = patience;
+        Ok(())
     }
 
     pub async fn query(&mut self, sql: &'static str, params: Params<'_>) -> Result<Vec<Row>> {
@@ -264,25 +208,11 @@ impl Connection {
             });
             try_join_all(Vec::from_iter(queries)).await
         };
-        let outcome = timeout(TIMEOUT, work).await.ok();
-        self.conclude(outcome)
-    }
-
-    /// Puts the catalog in doubt if it has not reached `mark`, or has moved.
-    pub async fn compare(&mut self, mark: Mark) -> Result<()> {
-        if let Some(row) = self
-            .query(DOUBT, &[&mark.epoch, &mark.number])
-            .await?
-            .first()
-        {
-            let cause: &str = row.get(0);
-            tracing::error!(
-                cause,
-                "the catalog seems to be restored from a backup, so nothing is deleted until \
-                 `chunkserver cluster accept-catalog`"
-            );
+        let outcome = timeout(self.patience, work).await.ok();
+        if outcome.is_none() {
+            self.driver.cancel().await;
         }
-        Ok(())
+        self.conclude(outcome)
     }
 
     /// Runs statements without parameters, for as long as they take.
@@ -294,9 +224,9 @@ impl Connection {
 
     fn conclude<T>(&mut self, outcome: Option<Result<T, tokio_postgres::Error>>) -> Result<T> {
         let value = outcome
-            .ok_or_else(|| catalog_unavailable(format!("no answer in {TIMEOUT:?}")))?
+            .ok_or_else(|| catalog_unavailable(format!("no answer in {:.0?}", self.patience)))?
             .map_err(describe)?;
-        if self.was_warned.load(Ordering::SeqCst) {
+        if self.driver.take_warning() {
             return Err(catalog_unavailable(
                 "it has warned that a commit may not be replicated",
             ));

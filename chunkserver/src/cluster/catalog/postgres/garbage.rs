@@ -3,10 +3,11 @@
 use async_trait::async_trait;
 
 use super::blobs::END_INTENTS;
+use super::connection::Statement;
 use super::rows::{column, shard_columns, shard_id};
 use super::session::Postgres;
 use crate::Result;
-use crate::cluster::catalog::{Garbage, ROWS_AT_ONCE};
+use crate::cluster::catalog::{Expired, Garbage, ROWS_AT_ONCE};
 use crate::cluster::format::names::{IntentId, NodeId, ShardId};
 
 const LIMIT: i64 = ROWS_AT_ONCE as i64;
@@ -15,9 +16,13 @@ const EXPIRED_INTENTS: &str = "
     with lapsed as (delete from leases where (name, token) in (
         select name, token from leases where expires < now() - interval '1 minute' for update skip locked
     ))
-    select id from intents where expires < now()
+    select id, id < (select first_number from log) as is_from_before_start from intents where expires < now()
         and not exists (select from leases where name = int8send(id) and expires > now())
     order by id limit $1";
+
+const FORGET_INTENTS: &str = "
+    with ended as (delete from intents where id = any($1) returning *)
+    select unnest(nodes) as node, blob, id as intent from ended";
 
 const DROP_DEAD_BLOBS: &str = "
     with dead as (
@@ -28,35 +33,47 @@ const DROP_DEAD_BLOBS: &str = "
         ) returning id
     ),
     freed as (delete from shards using dead where blob = id returning node, blob, intent),
-    queued as (insert into garbage select *, now() from freed on conflict do nothing)
-    select id from dead";
+    queued as (insert into garbage_shards (node, blob, intent, due) select *, now() from freed on conflict do nothing)
+    insert into outbox (blob) select id from dead returning blob";
 
 const CLAIM: &str = "
-    update garbage set due = now() + make_interval(secs => $3) where (node, blob, intent) in (
-        select node, blob, intent from garbage where node = $1 and due < now()
+    update garbage_shards set due = now() + make_interval(secs => $3) where (node, blob, intent) in (
+        select node, blob, intent from garbage_shards where node = $1 and due < now()
+            and record <= (select collectable from log)
+            and not exists (select from leases where name = uuid_send(blob) and expires > now())
             order by due limit $2 for update skip locked
     ) returning blob, intent";
 
 const FORGET: &str = "
-    delete from garbage using unnest($2::uuid[], $3::bigint[]) done (blob, intent)
-    where node = $1 and garbage.blob = done.blob and garbage.intent = done.intent";
+    delete from garbage_shards using unnest($2::uuid[], $3::bigint[]) done (blob, intent)
+    where node = $1 and garbage_shards.blob = done.blob and garbage_shards.intent = done.intent";
 
 #[async_trait]
 impl Garbage for Postgres {
-    async fn expire(&self) -> Result<bool> {
-        let expired: Vec<IntentId> = column(self.run(EXPIRED_INTENTS, &[&LIMIT]).await?);
-        if !expired.is_empty() {
-            self.change(END_INTENTS, &[&expired, &self.grace_seconds()])
-                .await?;
-        }
-        let dropped = self
-            .run(DROP_DEAD_BLOBS, &[&LIMIT, &self.grace_seconds()])
+    async fn expire(&self) -> Result<Expired> {
+        // One server must both judge the intents and end them.
+        let mut session = self.session().await?;
+        let expired = session.query(EXPIRED_INTENTS, &[&LIMIT]).await?;
+        let ids = |is_from_before_start: bool| {
+            let rows = (expired.iter()).filter(|row| row.get::<_, bool>(1) == is_from_before_start);
+            Vec::from_iter(rows.map(|row| row.get::<_, IntentId>(0)))
+        };
+        let grace = self.grace_seconds();
+        let [_, strays, dropped] = session
+            .pipeline([
+                Statement::new(END_INTENTS, &[&ids(false), &grace]).only_if(!expired.is_empty()),
+                Statement::new(FORGET_INTENTS, &[&ids(true)]).only_if(!expired.is_empty()),
+                Statement::new(DROP_DEAD_BLOBS, &[&LIMIT, &grace]),
+            ])
             .await?;
-        Ok(expired.len().max(dropped.len()) == ROWS_AT_ONCE)
+        Ok(Expired {
+            strays: (strays.iter().map(|row| (row.get("node"), shard_id(row)))).collect(),
+            has_more: expired.len().max(dropped.len()) == ROWS_AT_ONCE,
+        })
     }
 
     async fn nodes_with_garbage(&self) -> Result<Vec<NodeId>> {
-        let sql = "select id from nodes where exists (select from garbage where node = id and due < now()) order by id";
+        let sql = "select id from nodes where exists (select from garbage_shards where node = id and due < now()) order by id";
         self.run(sql, &[]).await.map(column)
     }
 

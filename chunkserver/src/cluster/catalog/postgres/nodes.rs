@@ -6,13 +6,16 @@ use tokio_postgres::Row;
 use super::rows::{column, number};
 use super::session::Postgres;
 use crate::Result;
-use crate::cluster::catalog::{NewNode, NodeMode, NodeRecord, Nodes};
+use crate::cluster::catalog::{NewNode, NodeMode, NodeRecord, Nodes, ScrubCursor};
 use crate::cluster::format::names::{BlobId, NodeId};
+
+pub const NODES: &str = "select * from nodes where state <> 'removed' order by id";
 
 const ADD: &str = "
     insert into nodes (pool, url, domain, capacity_bytes) values ($1, $2, coalesce($3, $4), $5)
     on conflict (pool) do update set url = $2, domain = coalesce($3, nodes.domain), capacity_bytes = $5,
-        state = 'active', away_since = null, is_overdue = false, scrubbed_to = null, scrub_due = now()
+        state = 'active', away_since = null, is_overdue = false, scrubbed_to = null, scrub_due = now(),
+        scrub_round = nodes.scrub_round + 1
     where coalesce($3, nodes.domain) = nodes.domain or nodes.state = 'removed' or (
         not exists (select from shards where node = nodes.id) and not exists (select from intents
             where nodes.id = any(intents.nodes))
@@ -39,19 +42,34 @@ const NOTE_PROBES: &str = "
     returning nodes.id, is_overdue <> was_overdue";
 
 const REMOVE: &str = "
-    with forgotten as (delete from garbage where node in (select id from nodes where state = 'removed'))
+    with forgotten as (delete from garbage_shards where node in (select id from nodes where state = 'removed')),
+    given_up as (delete from unclaimed where node in (select id from nodes where state = 'removed'))
     update nodes set state = 'removed' where state in ('draining', 'failed')
         and not exists (select from shards where node = nodes.id)
-        and not exists (select from garbage where node = nodes.id)
+        and not exists (select from garbage_shards where node = nodes.id)
         and not exists (select from intents where nodes.id = any(intents.nodes))
+        and (is_gone or (scrub_due > now() and id <> all($1) and not exists (select from unclaimed where node = nodes.id)))
     returning id";
+
+/// Starts the scrub of the node $1 anew, or of all.
+const START_SCRUB: &str = "
+    update nodes set scrub_due = now(), scrubbed_to = null, scrub_round = scrub_round + 1, is_suspect = is_suspect or $2
+    where id in (select id from nodes where id = $1 or $1 is null order by id for update)";
 
 const ADVANCE_SCRUB: &str = "
     update nodes set scrubbed_to = $3, scrub_due = case when $3::uuid is null then now() + interval '7 days'
-        else scrub_due end
-    where id = $1 and scrubbed_to is not distinct from $2";
+        else scrub_due end, is_suspect = is_suspect and $3 is not null
+    where id = $1 and scrubbed_to is not distinct from $2 and scrub_round = $4";
 
-fn node_record(row: &Row) -> NodeRecord {
+pub fn state_name(mode: NodeMode) -> &'static str {
+    match mode {
+        NodeMode::Active => "active",
+        NodeMode::Draining => "draining",
+        NodeMode::Failed => "failed",
+    }
+}
+
+pub fn node_record(row: &Row) -> NodeRecord {
     NodeRecord {
         id: row.get("id"),
         pool: row.get("pool"),
@@ -63,6 +81,8 @@ fn node_record(row: &Row) -> NodeRecord {
             _ => NodeMode::Failed,
         },
         is_written_off: row.get("is_gone"),
+        // The nodes are also read before a migration.
+        is_suspect: row.try_get("is_suspect").unwrap_or(false),
         capacity_bytes: number(row, "capacity_bytes"),
     }
 }
@@ -80,12 +100,7 @@ impl Postgres {
 #[async_trait]
 impl Nodes for Postgres {
     async fn nodes(&self) -> Result<Vec<NodeRecord>> {
-        let rows = self
-            .run(
-                "select * from nodes where state <> 'removed' order by id",
-                &[],
-            )
-            .await?;
+        let rows = self.run_ungated(NODES, &[]).await?;
         Ok(rows.iter().map(node_record).collect())
     }
 
@@ -107,13 +122,11 @@ impl Nodes for Postgres {
     }
 
     async fn set_mode(&self, node: NodeId, mode: NodeMode) -> Result<bool> {
-        let state = match mode {
-            NodeMode::Active => "active",
-            NodeMode::Draining => "draining",
-            NodeMode::Failed => "failed",
-        };
+        if mode == NodeMode::Draining {
+            self.change(START_SCRUB, &[&node, &false]).await?;
+        }
         let sql = "update nodes set state = $2 where id = $1 and state <> 'removed' returning id";
-        let rows = self.run(sql, &[&node, &state]).await?;
+        let rows = self.run(sql, &[&node, &state_name(mode)]).await?;
         Ok(self.queue_anew(rows.first()).await?.is_some())
     }
 
@@ -131,34 +144,31 @@ impl Nodes for Postgres {
         Ok(())
     }
 
-    async fn remove_emptied_nodes(&self) -> Result<Vec<NodeId>> {
-        self.run(REMOVE, &[]).await.map(column)
+    async fn remove_emptied_nodes(&self, needed: &[NodeId]) -> Result<Vec<NodeId>> {
+        self.run(REMOVE, &[&needed]).await.map(column)
+    }
+
+    async fn suspect_node(&self, node: NodeId) -> Result<()> {
+        self.change(START_SCRUB, &[&node, &true]).await
     }
 
     async fn start_scrub(&self) -> Result<()> {
-        self.change(
-            "update nodes set scrub_due = now(), scrubbed_to = null",
-            &[],
-        )
-        .await
+        self.change(START_SCRUB, &[&None::<NodeId>, &false]).await
     }
 
-    async fn scrubs_due(&self) -> Result<Vec<(NodeId, Option<BlobId>)>> {
-        let rows = self
-            .run(
-                "select id, scrubbed_to from nodes where scrub_due <= now() order by id",
-                &[],
-            )
-            .await?;
-        Ok(rows.iter().map(|row| (row.get(0), row.get(1))).collect())
+    async fn scrubs_due(&self) -> Result<Vec<ScrubCursor>> {
+        let sql =
+            "select id, scrub_round, scrubbed_to from nodes where scrub_due <= now() order by id";
+        let cursor = |row: &Row| ScrubCursor {
+            node: row.get(0),
+            round: row.get(1),
+            after: row.get(2),
+        };
+        Ok(self.run(sql, &[]).await?.iter().map(cursor).collect())
     }
 
-    async fn advance_scrub(
-        &self,
-        node: NodeId,
-        from: Option<BlobId>,
-        to: Option<BlobId>,
-    ) -> Result<()> {
-        self.change(ADVANCE_SCRUB, &[&node, &from, &to]).await
+    async fn advance_scrub(&self, from: ScrubCursor, to: Option<BlobId>) -> Result<()> {
+        self.change(ADVANCE_SCRUB, &[&from.node, &from.after, &to, &from.round])
+            .await
     }
 }

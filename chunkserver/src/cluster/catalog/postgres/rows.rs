@@ -1,37 +1,36 @@
 //! Turning rows into records, and records into parameters.
 
-use prost::Message;
 use tokio_postgres::Row;
 
+use crate::api::Basis;
+use crate::api::clock::to_micros;
 use crate::cluster::catalog::{Blob, Shard, StoredChunk};
 use crate::cluster::format::extents::Extents;
 use crate::cluster::format::layout::Layout;
-use crate::cluster::format::names::{BlobId, IntentId, ShardId};
-use crate::cluster::format::versioned::{self, VERSION, Versioned};
+use crate::cluster::format::names::{BlobId, IntentId, NodeId, ShardId};
+use crate::cluster::format::rows::{ChunkRow, GarbageRow, uuid};
 use crate::meta::KeyRange;
-use crate::{Attributes, ChunkInfo, Result, Version};
+use crate::{ChunkInfo, Result};
 
-/// The column `attributes`. Its version is that of the chunk's whole row.
-#[derive(Message)]
-struct AttributeList {
-    #[prost(btree_map = "string, string", tag = "1")]
-    pairs: Attributes,
-    #[prost(uint32, tag = "2")]
-    version: u32,
+pub struct GarbageColumns {
+    pub nodes: Vec<NodeId>,
+    pub blobs: Vec<BlobId>,
+    pub intents: Vec<IntentId>,
 }
 
-impl Versioned for AttributeList {
-    fn version(&self) -> u32 {
-        self.version
+impl GarbageColumns {
+    pub fn of(rows: &[GarbageRow]) -> Self {
+        Self {
+            nodes: rows.iter().map(|row| row.node).collect(),
+            blobs: rows.iter().map(|row| uuid(&row.blob)).collect(),
+            intents: rows.iter().map(|row| row.intent).collect(),
+        }
     }
 }
 
-pub fn encode_attributes(pairs: &Attributes) -> Vec<u8> {
-    let list = AttributeList {
-        pairs: pairs.clone(),
-        version: VERSION,
-    };
-    list.encode_to_vec()
+/// From the column `server`.
+pub fn basis(row: &Row) -> Basis {
+    Basis(number(row, "server"))
 }
 
 pub fn text(bytes: &[u8]) -> String {
@@ -51,31 +50,39 @@ pub fn column<T: for<'a> tokio_postgres::types::FromSql<'a>>(rows: Vec<Row>) -> 
     rows.iter().map(|row| row.get(0)).collect()
 }
 
-fn record_of(key: &str) -> String {
-    format!("the catalog's record of {key:?}")
+fn without_extents(row: &Row) -> ChunkRow {
+    ChunkRow {
+        key: text(row.get("key")),
+        version: number(row, "version"),
+        length: number(row, "length"),
+        crc32c: row.get::<_, i32>("crc32c") as u32,
+        modified_micros: to_micros(row.get("modified")),
+        attributes: row.get("attributes"),
+        extents: Vec::new(),
+    }
+}
+
+pub fn chunk_row(row: &Row) -> ChunkRow {
+    ChunkRow {
+        extents: row.get("extents"),
+        ..without_extents(row)
+    }
 }
 
 pub fn chunk_info(row: &Row) -> Result<ChunkInfo> {
-    let key = text(row.get("key"));
-    let list: AttributeList = versioned::decode(row.get("attributes"), || record_of(&key))?;
-    Ok(ChunkInfo {
-        key,
-        length: number(row, "length"),
-        version: Version(number(row, "version")),
-        crc32c: row.get::<_, i32>("crc32c") as u32,
-        modified: row.get("modified"),
-        attributes: list.pairs,
-    })
+    without_extents(row).info()
 }
 
 /// The chunk has no extents if that column is null.
 pub fn stored_chunk(row: &Row) -> Result<StoredChunk> {
-    let info = chunk_info(row)?;
-    let extents = match row.get::<_, Option<&[u8]>>("extents") {
-        None => Extents::default(),
-        Some(bytes) => Extents::decode(bytes, info.length)
-            .ok_or_else(|| versioned::damaged(&record_of(&info.key)))?,
+    let mut chunk = without_extents(row);
+    let info = chunk.info()?;
+    let Some(bytes) = row.get("extents") else {
+        let extents = Extents::default();
+        return Ok(StoredChunk { info, extents });
     };
+    chunk.extents = bytes;
+    let extents = chunk.extent_list()?;
     Ok(StoredChunk { info, extents })
 }
 

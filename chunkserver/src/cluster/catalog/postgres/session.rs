@@ -4,26 +4,37 @@
 //! may be visible and not yet replicated, so that a failover would undo it. A read therefore
 //! counts only after a later commit on the same server, which replicates all before it.
 
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use deadpool::managed::{Object, Pool, PoolError};
 use tokio::sync::Mutex;
 use tokio::time::{Instant, timeout};
 use tokio_postgres::Row;
 
-use super::connection::{Address, Connector, Params, Statement, TIMEOUT};
+use super::address::Address;
+use super::backlog::Backlog;
+use super::connection::{Connector, Params, Statement, TIMEOUT, server};
+use super::rows::basis;
 use crate::api::Basis;
-use crate::cluster::catalog::{Terms, catalog_unavailable};
+use crate::cluster::catalog::{Gate, Terms, catalog_unavailable, has_restarted};
 use crate::{Error, Result};
 
 /// The least that a transaction can write.
-const EMPTY_COMMIT: &str = "select pg_logical_emit_message(true, 'chunkserver', '')::text";
+const EMPTY_COMMIT: &str = concat!(
+    "select pg_logical_emit_message(true, 'chunkserver', '')::text, ",
+    server!(),
+    " as server"
+);
 
 pub struct Postgres {
     pub(super) terms: Terms,
+    /// The servers that its URL lists.
+    pub(super) addresses: Vec<String>,
+    gate: Arc<Gate>,
     connections: Pool<Connector>,
     /// When the last commit that confirms reads began, and its server. Reads share such commits.
     confirmed: Mutex<Option<(Instant, Basis)>>,
+    pub(super) backlog: parking_lot::Mutex<Backlog>,
     /// The first that this process has read.
     pub(super) cluster_id: OnceLock<i64>,
     /// Why this process must not use the catalog any more.
@@ -38,12 +49,17 @@ pub struct Session<'a> {
 
 impl Postgres {
     /// It connects with its first operation.
-    pub fn new(address: &Address, terms: Terms) -> Result<Self> {
-        let connections = Pool::builder(Connector::new(address)?).max_size(address.connections);
+    pub fn new(address: &Address, terms: Terms, gate: Arc<Gate>) -> Result<Self> {
+        let connector = Connector::new(address)?;
+        let addresses = connector.places();
+        let connections = Pool::builder(connector).max_size(address.connections);
         Ok(Self {
             terms,
+            addresses,
+            gate,
             connections: connections.build().expect("no time-out is set"),
             confirmed: Mutex::new(None),
+            backlog: parking_lot::Mutex::default(),
             cluster_id: OnceLock::new(),
             bar: OnceLock::new(),
         })
@@ -61,11 +77,28 @@ impl Postgres {
         self.terms.rest().as_secs_f64()
     }
 
-    pub(super) fn connector(&self) -> &Connector {
-        self.connections.manager()
+    /// Closes the idle connections to other servers. It closes all if this server is refused, since
+    /// the URL may list a better one.
+    pub(super) fn keep_connections_to(&self, server: Basis) {
+        let is_refused = self.gate.admits(server).is_err();
+        self.connections
+            .retain(|connection, _| connection.server == server && !is_refused);
     }
 
+    /// A session on a server that has been admitted.
     pub(super) async fn session(&self) -> Result<Session<'_>> {
+        let deadline = Instant::now() + TIMEOUT;
+        loop {
+            let mut session = self.ungated_session().await?;
+            if self.gate.admits(session.basis())? {
+                return Ok(session);
+            }
+            drop(session);
+            self.gate.next_verdict(deadline).await?;
+        }
+    }
+
+    pub(super) async fn ungated_session(&self) -> Result<Session<'_>> {
         self.bar.get().cloned().map_or(Ok(()), Err)?;
         match timeout(TIMEOUT, self.connections.get()).await {
             Ok(Ok(connection)) => Ok(Session {
@@ -90,6 +123,15 @@ impl Postgres {
         self.session().await?.query(sql, params).await
     }
 
+    /// Like [`run`](Self::run), on any server.
+    pub(super) async fn run_ungated(
+        &self,
+        sql: &'static str,
+        params: Params<'_>,
+    ) -> Result<Vec<Row>> {
+        self.ungated_session().await?.query(sql, params).await
+    }
+
     /// Like [`run`](Self::run), without the rows.
     pub(super) async fn change(&self, sql: &'static str, params: Params<'_>) -> Result<()> {
         self.run(sql, params).await.map(drop)
@@ -102,19 +144,22 @@ impl Postgres {
         session.confirm().await.map(|()| rows)
     }
 
-    async fn confirm(&self, server: Basis) -> Result<()> {
+    async fn confirm_on(&self, server: Basis) -> Result<()> {
+        if self.gate.is_read_only {
+            return Ok(());
+        }
         let asked = Instant::now();
         let confirmed = timeout(TIMEOUT, self.confirmed.lock()).await;
         let mut confirmed = confirmed.map_err(|_| catalog_unavailable("it confirms no commit"))?;
         if confirmed.is_none_or(|(began, _)| began <= asked) {
             let mut session = self.session().await?;
             let began = Instant::now();
-            session.query(EMPTY_COMMIT, &[]).await?;
-            *confirmed = Some((began, session.basis()));
+            let rows = session.query(EMPTY_COMMIT, &[]).await?;
+            *confirmed = Some((began, basis(&rows[0])));
         }
         match *confirmed {
             Some((_, other)) if other == server => Ok(()),
-            _ => Err(catalog_unavailable("it has restarted, or failed over")),
+            _ => Err(has_restarted()),
         }
     }
 }
@@ -128,6 +173,15 @@ impl Session<'_> {
 
     pub fn basis(&mut self) -> Basis {
         self.connection().server
+    }
+
+    /// With more time for its statements, if the log lags.
+    pub async fn for_outbox(mut self) -> Result<Self> {
+        let extra = self.catalog.backlog.lock().extra_time();
+        if let Some(extra) = extra {
+            self.connection().allow(extra).await?;
+        }
+        Ok(self)
     }
 
     pub async fn query(&mut self, sql: &'static str, params: Params<'_>) -> Result<Vec<Row>> {
@@ -162,7 +216,7 @@ impl Session<'_> {
         let catalog = self.catalog;
         let server = self.basis();
         drop(self);
-        catalog.confirm(server).await
+        catalog.confirm_on(server).await
     }
 }
 

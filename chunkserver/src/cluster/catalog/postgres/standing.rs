@@ -1,67 +1,48 @@
-//! The cluster's own row and its clock.
+//! The cluster's own row, its gateways and its clock.
 
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use async_trait::async_trait;
 use tokio_postgres::Row;
 
-use super::rows::{count, number};
-use super::schema;
+use super::connection::Statement;
+use super::rows::count;
 use super::session::Postgres;
+use super::start::{START, StartColumns};
+use super::{schema, summary};
 use crate::api::clock::{from_micros, to_micros};
 use crate::cluster::catalog::{
-    Identity, Mark, SavedClock, Standing, Summary, WrongHost, catalog_unavailable,
+    GATEWAY_TIME, GatewayReport, Identity, SavedClock, Standing, Summary, WrongHost,
+    catalog_unavailable,
 };
+use crate::cluster::format::log::LogState;
 use crate::{Clocks, Result};
 
-/// Accepting a catalog also passes the marks of nodes that are away, which may be a little ahead.
-const EPOCHS_SKIPPED: i64 = 1 << 20;
+const SET_LAYOUT: &str = "update cluster set data_shards = $1, parity_shards = $2";
 
-/// Only a new epoch could hide that the catalog is behind the nodes' marks. So a server begins its
-/// first only after most nodes' marks have been compared with it, in the same statement.
-const NEXT_EPOCH: &str = "
-    update cluster set epoch = epoch + 1, epoch_began = now(), epoch_number = (select last_value from numbers),
-        compared_server = pg_postmaster_start_time()
-    where doubt is null and epoch >= $1 and home = catalog_home() and epoch_began < now() - interval '1 second'
-        and case when compared_server = pg_postmaster_start_time()
-            then epoch_number <> (select last_value from numbers) else $2 end
-    returning epoch, epoch_number";
+/// A turn that lies in the future was taken before the clock was set back.
+const TAKE_TURN: &str = "
+    insert into turns select $1 where not exists (
+        select from turns where name = $1 and abs(extract(epoch from now() - taken))::float8 < $2
+    )
+    on conflict (name) do update set taken = now() where abs(extract(epoch from now() - turns.taken))::float8 >= $2
+    returning 1";
 
-const ACCEPT: &str = "
-    update cluster set doubt = null, home = catalog_home(), epoch = greatest(epoch, $1) + $2 where doubt is not null
-    returning skip_numbers($3)";
-
-const SUMMARY: &str = "
-    select doubt,
-        coalesce((select get_byte(key, 0) = 1 from chunks order by key limit 1), false) as has_buckets,
-        (select sum(chunks)::bigint from totals) as chunks,
-        (select sum(bytes)::bigint from totals) as bytes,
-        (select count(*) from (select from repairs limit 100000) counted) as repairs,
-        (select count(*) from (select failures from repairs limit 100000) counted where failures >= 3) as stuck,
-        (select count(distinct key) from (select key from repairs join uses using (blob)
-            where spare < 0 limit 100000) counted) as lost,
-        (select min(spare) from repairs where exists (select from shards where is_lost)) as spare,
-        current_setting('synchronous_standby_names') as standbys,
-        current_setting('fsync')::boolean as has_fsync,
-        array(select id from nodes where exists (
-            select from shards join blobs on blobs.id = blob where node = nodes.id and dead_since is null
-        ) order by id) as holders,
-        array(select id from nodes where scrub_due <= now() order by id) as scrubbing
-    from cluster";
-
-/// How many standbys a value of `synchronous_standby_names` makes a commit wait for.
-fn standbys_awaited(names: &str) -> usize {
-    let names = names.trim().to_lowercase();
-    let count = names.split_once('(').map(|(count, _)| {
-        count
-            .trim_start_matches("any")
-            .trim_start_matches("first")
-            .trim()
-    });
-    count
-        .and_then(|count| count.parse().ok())
-        .unwrap_or(usize::from(!names.is_empty()))
-}
+/// An address is dropped only once some gateway has been running for a day without it.
+const NOTE_GATEWAY: &str = "
+    with listed as (
+        insert into home select unnest($5::text[])
+        on conflict (address) do update set listed = now() where home.listed < now() - interval '1 hour'
+    ),
+    unlisted as (
+        delete from home where listed < now() - interval '1 day' and address <> all($5)
+            and exists (select from gateways where id = $1 and started < now() - interval '1 day')
+    ),
+    stopped as (delete from gateways where id in (
+        select id from gateways where id <> $1 and seen < now() - interval '1 hour' for update skip locked
+    ))
+    insert into gateways values ($1, $2, $3, $4)
+    on conflict (id) do update set reached = $3, problem = $4, seen = now()";
 
 fn micros(time: SystemTime) -> i64 {
     to_micros(time) as i64
@@ -69,14 +50,32 @@ fn micros(time: SystemTime) -> i64 {
 
 impl Postgres {
     async fn only_row(&self, sql: &'static str) -> Result<Row> {
-        self.run(sql, &[]).await?.pop().ok_or_else(schema::empty)
+        self.run_ungated(sql, &[])
+            .await?
+            .pop()
+            .ok_or_else(schema::empty)
     }
 }
 
 #[async_trait]
 impl Standing for Postgres {
     async fn create(&self, identity: Identity) -> Result<()> {
-        schema::create(self, identity).await
+        let mut session = schema::begin_creation(self).await?;
+        let data_shards = identity.data_shards as i32;
+        let parity_shards = identity.parity_shards as i32;
+        let start = StartColumns::new(self, &LogState::default(), None);
+        session
+            .pipeline([
+                Statement::new("update cluster set id = $1", &[&identity.id]),
+                Statement::new(SET_LAYOUT, &[&data_shards, &parity_shards]),
+                Statement::new(START, &start.parameters()),
+            ])
+            .await?;
+        schema::commit_creation(session).await
+    }
+
+    async fn migration_bytes(&self) -> Result<Option<u64>> {
+        schema::migration_bytes(self).await
     }
 
     async fn migrate(&self) -> Result<()> {
@@ -102,55 +101,40 @@ impl Standing for Postgres {
         })
     }
 
-    async fn compare(&self, mark: Mark) -> Result<Mark> {
-        let mark = self.connector().raise_mark(mark);
-        self.session().await?.connection().compare(mark).await?;
-        Ok(mark)
-    }
-
-    async fn next_epoch(&self, mark: Mark, is_of_most_nodes: bool) -> Result<Option<Mark>> {
-        let rows = self
-            .run(NEXT_EPOCH, &[&mark.epoch, &is_of_most_nodes])
-            .await?;
-        Ok(rows.first().map(|row| Mark {
-            epoch: row.get(0),
-            number: row.get(1),
-        }))
-    }
-
-    async fn is_trusted(&self, mark: Mark) -> Result<bool> {
-        let sql = "select from cluster where id = $1 and doubt is null and epoch >= $2 and home = catalog_home()";
-        Ok(!self
-            .run(sql, &[&self.cluster_id.get(), &mark.epoch])
-            .await?
-            .is_empty())
-    }
-
-    async fn accept(&self, mark: Mark) -> Result<bool> {
-        Ok(!self
-            .run(ACCEPT, &[&mark.epoch, &EPOCHS_SKIPPED, &mark.number])
-            .await?
-            .is_empty())
+    async fn set_layout(&self, data_shards: usize, parity_shards: usize) -> Result<()> {
+        self.change(
+            SET_LAYOUT,
+            &[&(data_shards as i32), &(parity_shards as i32)],
+        )
+        .await
     }
 
     async fn summary(&self) -> Result<Summary> {
-        let row = self.only_row(SUMMARY).await?;
-        Ok(Summary {
-            doubt: row.get("doubt"),
-            has_buckets: row.get("has_buckets"),
-            chunks: number(&row, "chunks"),
-            live_bytes: number(&row, "bytes"),
-            lost_chunks: number(&row, "lost"),
-            repairs: number(&row, "repairs"),
-            stuck_repairs: number(&row, "stuck"),
-            spare_shards: row
-                .get::<_, Option<i32>>("spare")
-                .map(|spare| spare.max(0) as usize),
-            standbys_awaited: standbys_awaited(row.get("standbys")),
-            has_fsync: row.get("has_fsync"),
-            holders: row.get("holders"),
-            scrubbing: row.get("scrubbing"),
-        })
+        summary::read(self).await
+    }
+
+    async fn confirm(&self) -> Result<()> {
+        self.session().await?.confirm().await
+    }
+
+    async fn take_turn(&self, name: &str, interval: Duration) -> Result<bool> {
+        let rows = self
+            .run(TAKE_TURN, &[&name, &interval.as_secs_f64()])
+            .await?;
+        Ok(!rows.is_empty())
+    }
+
+    async fn note_gateway(&self, report: &GatewayReport) -> Result<Vec<GatewayReport>> {
+        let mut session = self.session().await?;
+        #[rustfmt::skip]
+        let [_, rows] = session.pipeline([
+            Statement::new(NOTE_GATEWAY, &[
+                &report.id, &report.host_name, &report.reached, &report.problem, &self.addresses,
+            ]),
+            Statement::new(summary::GATEWAYS, &[&GATEWAY_TIME.as_secs_f64()]),
+        ]).await?;
+        let gateways = rows.iter().map(summary::gateway);
+        Ok(gateways.filter(|other| other.id != report.id).collect())
     }
 
     async fn clock(&self) -> Result<SavedClock> {
@@ -181,7 +165,7 @@ impl Standing for Postgres {
 
     async fn set_clock(&self, time: SystemTime) -> Result<()> {
         self.change(
-            "update clock set micros = $1, stray_name = null",
+            "with logged as (insert into outbox default values) update clock set micros = $1, stray_name = null",
             &[&micros(time)],
         )
         .await
@@ -190,23 +174,5 @@ impl Standing for Postgres {
     async fn note_wrong_clock(&self, host_name: &str, host_time: SystemTime) -> Result<()> {
         let sql = "update clock set stray_name = $1, stray_host_micros = $2, stray_micros = micros";
         self.change(sql, &[&host_name, &micros(host_time)]).await
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn the_standbys_of_a_commit_are_read_from_each_form_of_the_setting() {
-        for (names, count) in [
-            ("", 0),
-            ("*", 1),
-            ("a, b", 1),
-            ("2 (a,b)", 2),
-            ("ANY 2 (a,b,c)", 2),
-            ("FIRST 3(a,b,c)", 3),
-            ("\"a(1)\"", 1),
-        ] {
-            assert_eq!(super::standbys_awaited(names), count, "{names}");
-        }
     }
 }

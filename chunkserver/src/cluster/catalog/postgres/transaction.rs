@@ -10,20 +10,20 @@ use async_trait::async_trait;
 use chunkserver_ec::crc32c;
 
 use super::blobs::{END_INTENTS, PLACE_SHARDS, ShardColumns};
-use super::connection::Statement;
-use super::rows::{self, bounds, chunk_info, encode_attributes, stored_chunk, text};
+use super::connection::{Statement, server};
+use super::rows::{basis, bounds, chunk_info, stored_chunk, text};
 use super::schema::{self, SCHEMA_LOCK};
 use super::session::{Postgres, Session};
 use crate::api::invalid;
 use crate::cluster::catalog::{
-    Begun, ChunkChanges, NewRecord, Rewrite, Transaction, blob_is_missing,
+    Begun, ChunkChanges, NewRecord, Rewrite, Transaction, blob_is_missing, has_restarted,
 };
 use crate::cluster::format::layout::MIRRORED_BYTES_MAX;
 use crate::cluster::format::names::BlobId;
+use crate::cluster::format::rows::encode_attributes;
 use crate::meta::{Access, Scope, Snapshot};
 use crate::{ChunkInfo, Result};
 
-/// As many as the table `totals` has rows.
 const SLOTS: u32 = 512;
 /// Enough for two of the longest lists.
 const EXTENT_BYTES_MAX: i64 = 8 << 20;
@@ -33,8 +33,12 @@ const LOCK: &str = "
         else pg_advisory_xact_lock_shared(slot)::text end)
     from unnest($1::integer[], $2::boolean[]) wanted (slot, is_exclusive)";
 
-pub const LIVE_BYTES: &str = "
-    select sum(bytes)::bigint as bytes, (select schema_version from cluster) from totals";
+/// A dump may have been restored under the connection.
+const CHECK: &str = concat!(
+    "select (select schema_version from cluster), ",
+    server!(),
+    " as server"
+);
 
 const LOAD: &str = "
     select key, version, length, crc32c, modified, attributes,
@@ -68,7 +72,10 @@ const STORE: &str = "
             and uses.key = old.key
     ),
     used as (insert into uses select * from unnest($4::uuid[], $5::bytea[])),
-    counted as (update totals set chunks = chunks + $7, bytes = bytes + $8 where slot = $6)
+    logged as (
+        insert into outbox (key, chunks, bytes, blob)
+        select * from unnest($6::bytea[], $7::bigint[], $8::bigint[], $16::uuid[])
+    )
     insert into chunks
     select key, nextval('numbers'), length, crc32c, clock_timestamp(), attributes, extents,
         now() + make_interval(secs => rest)
@@ -99,16 +106,19 @@ pub async fn begin<'a>(catalog: &'a Postgres, scope: &Scope<'_>) -> Result<Begun
     let keys = Vec::from_iter(scope.keys.keys().map(|key| key.as_bytes()));
     let (starts, ends): (Vec<_>, Vec<_>) = scope.empty_ranges.values().map(bounds).unzip();
     let mut session = catalog.session().await?;
-    let [_, _, totals, chunks, first_keys] = session
+    let [_, _, checked, chunks, first_keys] = session
         .pipeline([
             Statement::BEGIN,
             Statement::new(LOCK, &[&slots, &are_exclusive]),
-            Statement::new(LIVE_BYTES, &[]),
+            Statement::new(CHECK, &[]),
             Statement::new(LOAD, &[&keys, &EXTENT_BYTES_MAX]),
             Statement::new(FIRST_KEYS, &[&starts, &ends]).only_if(!starts.is_empty()),
         ])
         .await?;
-    schema::check(totals[0].get("schema_version"))?;
+    schema::check(checked[0].get("schema_version"))?;
+    if basis(&checked[0]) != session.basis() {
+        return Err(has_restarted());
+    }
     let mut snapshot = Snapshot {
         chunks: BTreeMap::new(),
         first_keys: BTreeMap::new(),
@@ -130,7 +140,6 @@ pub async fn begin<'a>(catalog: &'a Postgres, scope: &Scope<'_>) -> Result<Begun
     }
     Ok(Begun {
         snapshot,
-        live_bytes: rows::number(&totals[0], "bytes"),
         basis: session.basis(),
         transaction: Box::new(session),
     })
@@ -165,12 +174,7 @@ impl Transaction for Session<'_> {
         let deleted = Vec::from_iter(changes.deleted.iter().map(String::as_bytes));
         let dropped = use_columns(&changes.dropped_uses);
         let added = use_columns(&changes.added_uses);
-        // The transaction holds the lock of each key that it changes, and so the row of its slot.
-        let mut changed_keys = changes
-            .deleted
-            .iter()
-            .chain(changes.stored.iter().map(|new| &new.key));
-        let own_slot = slot(changed_keys.next().expect("the changes are not empty"));
+        let counts = || changes.counts.iter();
         #[rustfmt::skip]
         let [_, placed, ended, counted, stored] = self.pipeline([
             Statement::new(ADD_BLOB, &[
@@ -183,7 +187,9 @@ impl Transaction for Session<'_> {
                 .only_if(!used_blobs.is_empty()),
             Statement::new(STORE, &[
                 &deleted, &dropped.0, &dropped.1, &added.0, &added.1,
-                &own_slot, &changes.totals.chunks, &changes.totals.bytes,
+                &Vec::from_iter(counts().map(|(key, _)| key.as_bytes())),
+                &Vec::from_iter(counts().map(|(_, totals)| totals.chunks)),
+                &Vec::from_iter(counts().map(|(_, totals)| totals.bytes)),
                 &each(changes, |new| new.key.as_bytes()),
                 &each(changes, |new| new.extents.length() as i64),
                 &each(changes, |new| new.extents.crc32c() as i32),
@@ -191,6 +197,7 @@ impl Transaction for Session<'_> {
                 &each(changes, |new| new.extents.encode()),
                 &each(changes, |new| seconds_until(new.rewrite)),
                 &changes.keeps_versions,
+                &Vec::from_iter(blob.map(|blob| blob.layout.blob)),
             ]),
         ]).await?;
         shards.check_placed(&placed, &ended)?;

@@ -3,36 +3,32 @@
 //! Nothing here waits for a time-out. What must last is begun by a gateway whose terms are an hour,
 //! and what must expire by one whose terms are zero.
 
+mod log;
+mod rig;
+
 use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
 use futures::FutureExt;
-use tokio::time::{sleep, timeout};
+use rig::{BLOB_BYTES, Suite, TOKEN, changing, kind, new_node, store, tick, write};
+use tokio::time::timeout;
 use uuid::Uuid;
 
-use super::{
-    AddedBlob, Blob, Catalog, ChunkChanges, Identity, Leased, Mark, NewNode, NodeMode, Rewrite,
-    Shard, Terms, Verdict, WrittenShards,
+use super::changes::ChunkChanges;
+use super::gate::Gate;
+use super::interface::{Catalog, Verdict};
+use super::records::{
+    Blob, GatewayReport, Identity, Leased, Move, NodeMode, ScrubCursor, Terms, UnclaimedBlob,
+    WrittenShards,
 };
 use crate::api::Namespace;
 use crate::cluster::format::extents::{Extent, Extents};
-use crate::cluster::format::layout::Layout;
-use crate::cluster::format::names::{BlobId, NodeId, ShardId};
-use crate::meta::{Access, KeyRange, Scope};
+use crate::cluster::format::names::BlobId;
+use crate::meta::{KeyRange, Scope};
 use crate::private::Purpose;
-use crate::{Attributes, ChunkInfo, ErrorKind, ListOptions, Result};
+use crate::{Attributes, ErrorKind, ListOptions, Result};
 
-const BLOB_BYTES: u64 = 1 << 20;
-const TOKEN: Uuid = Uuid::from_u128(7);
-
-struct Suite {
-    patient: Arc<dyn Catalog>,
-    hasty: Arc<dyn Catalog>,
-    /// Each is in a domain of its own, but for the last, which shares that of the first.
-    nodes: Vec<NodeId>,
-}
-
-pub async fn run(connect: impl Fn(Terms) -> Arc<dyn Catalog>) {
+pub async fn run(connect: impl Fn(Terms) -> Arc<dyn Catalog>, gate: Arc<Gate>) {
     let terms = |time| Terms {
         lease: time,
         garbage_grace: time,
@@ -41,6 +37,7 @@ pub async fn run(connect: impl Fn(Terms) -> Arc<dyn Catalog>) {
     let mut suite = Suite {
         patient: connect(terms(Duration::from_secs(3600))),
         hasty: connect(terms(Duration::ZERO)),
+        gate,
         nodes: Vec::new(),
     };
     suite.is_made_once().await.unwrap();
@@ -58,135 +55,23 @@ pub async fn run(connect: impl Fn(Terms) -> Arc<dyn Catalog>) {
         .unwrap();
     suite.finds_and_settles_strays().await.unwrap();
     suite.hands_out_rewrites().await.unwrap();
+    suite.hands_out_moves_and_conversions().await.unwrap();
+    suite
+        .logs_changes_and_holds_garbage_back_for_them()
+        .await
+        .unwrap();
+    suite.gives_slices_of_all_tables().await.unwrap();
+    suite
+        .leaves_intents_from_before_a_start_as_strays()
+        .await
+        .unwrap();
+    suite.keeps_gateways_and_turns().await.unwrap();
     suite.writes_off_and_removes_nodes().await.unwrap();
     suite.keeps_the_clock().await.unwrap();
-    suite.doubts_itself_behind_a_mark().await.unwrap();
-}
-
-/// Lets what was due "now" become overdue.
-async fn tick() {
-    sleep(Duration::from_millis(2)).await;
-}
-
-fn kind<T>(outcome: Result<T>) -> Option<ErrorKind> {
-    outcome.err().map(|error| error.kind())
-}
-
-fn changing(key: &str) -> Scope<'_> {
-    let mut scope = Scope::default();
-    scope.add_key(key, Access::Change);
-    scope
-}
-
-fn new_node(number: u128, domain: Option<&str>) -> NewNode<'_> {
-    NewNode {
-        pool: Uuid::from_u128(number),
-        url: "http://node:7420",
-        domain,
-        host: "node",
-        capacity_bytes: 1 << 30,
-    }
-}
-
-/// Begins an intent for the shards of `blob` from the number `first` on.
-async fn write(
-    catalog: &dyn Catalog,
-    blob: BlobId,
-    first: usize,
-    nodes: &[NodeId],
-) -> Result<WrittenShards> {
-    let records = catalog.nodes().await?;
-    // A node that has left has no record, and the first is the only one that leaves.
-    let pool = |id| {
-        records
-            .iter()
-            .find(|node| node.id == id)
-            .map_or(Uuid::from_u128(1), |node| node.pool)
-    };
-    let named = Vec::from_iter(nodes.iter().map(|&id| (id, pool(id))));
-    let intent = catalog.begin_intent(blob, &named).await?;
-    let shard = |(&node, index)| Shard {
-        index,
-        node,
-        intent,
-        is_lost: false,
-    };
-    Ok(WrittenShards {
-        shards: nodes.iter().zip(first..).map(shard).collect(),
-        intents: vec![intent],
-    })
-}
-
-/// Stores a chunk of the first `length` bytes of a 2+1 blob, which is new if it is `written`.
-async fn store(
-    catalog: &dyn Catalog,
-    key: &str,
-    blob: BlobId,
-    length: u64,
-    written: Option<WrittenShards>,
-) -> Result<ChunkInfo> {
-    let mut begun = catalog.begin(&changing(key)).await?;
-    let layout = Layout {
-        blob,
-        length: BLOB_BYTES,
-        data_shards: 2,
-        parity_shards: 1,
-    };
-    let mut changes = ChunkChanges {
-        blob: written.map(|written| AddedBlob {
-            layout,
-            written,
-            rewrite: Rewrite::Never,
-        }),
-        ..ChunkChanges::default()
-    };
-    let extents = Extents::from_iter([Extent {
-        blob: Some(blob),
-        offset: 0,
-        length,
-        crc32c: 5,
-    }]);
-    let attributes = Attributes::from([("a".into(), "b".into())]);
-    changes.store(key, begun.snapshot.chunks.get(key), attributes, extents);
-    let mut made = begun.transaction.store(&changes).await?;
-    begun.transaction.commit().await.map(|()| made.remove(0))
+    suite.serves_nothing_while_it_is_refused().await.unwrap();
 }
 
 impl Suite {
-    async fn put(&self, key: &str, id: u128) -> Result<Blob> {
-        let id = BlobId::from_u128(id);
-        let written = write(&*self.patient, id, 0, &self.nodes[..3]).await?;
-        store(&*self.patient, key, id, BLOB_BYTES, Some(written)).await?;
-        self.blob(id).await
-    }
-
-    async fn blob(&self, id: BlobId) -> Result<Blob> {
-        Ok(self.patient.blob(id).await?.expect("the blob exists"))
-    }
-
-    async fn delete(&self, key: &str) -> Result<()> {
-        let mut begun = self.patient.begin(&changing(key)).await?;
-        let mut changes = ChunkChanges::default();
-        changes.delete(&begun.snapshot.chunks[key]);
-        begun.transaction.store(&changes).await?;
-        begun.transaction.commit().await
-    }
-
-    /// Takes all shards that are to be deleted by now, without any grace.
-    async fn collect(&self) -> Result<Vec<(NodeId, ShardId)>> {
-        tick().await;
-        self.hasty.expire().await?;
-        tick().await;
-        let mut all = Vec::new();
-        for node in self.patient.nodes_with_garbage().await? {
-            let shards = self.patient.claim_garbage(node).await?;
-            assert_eq!(self.patient.claim_garbage(node).await?, []);
-            self.patient.forget_garbage(node, &shards).await?;
-            all.extend(shards.into_iter().map(|shard| (node, shard)));
-        }
-        Ok(all)
-    }
-
     async fn is_made_once(&self) -> Result<()> {
         let catalog = &self.patient;
         let identity = Identity {
@@ -194,18 +79,19 @@ impl Suite {
             data_shards: 2,
             parity_shards: 1,
         };
-        assert_eq!(
-            kind(catalog.migrate().await),
-            Some(ErrorKind::InvalidArgument)
-        );
+        assert_eq!(kind(catalog.identity().await), Some(ErrorKind::Unavailable));
         catalog.create(identity).await?;
         assert_eq!(
             kind(catalog.create(identity).await),
             Some(ErrorKind::ConditionFailed)
         );
-        catalog.migrate().await?;
+        assert_eq!(
+            kind(catalog.begin_restore().await),
+            Some(ErrorKind::ConditionFailed)
+        );
+        assert_eq!(catalog.migration_bytes().await?, None);
         assert_eq!(catalog.identity().await?, identity);
-        Ok(())
+        self.admit().await
     }
 
     async fn keeps_nodes_by_their_pools(&mut self) -> Result<()> {
@@ -223,15 +109,28 @@ impl Suite {
         assert!((records.iter().map(|node| &node.domain)).eq(["node", "b", "c", "d", "node"]));
 
         let first = self.nodes[0];
-        let middle = Some(BlobId::from_u128(9));
-        assert_eq!(catalog.scrubs_due().await?.len(), 5);
-        catalog.advance_scrub(first, None, middle).await?;
-        catalog.advance_scrub(first, None, None).await?;
-        assert_eq!(catalog.scrubs_due().await?[0], (first, middle));
-        catalog.advance_scrub(first, middle, None).await?;
+        let due = catalog.scrubs_due().await?;
+        assert_eq!((due.len(), due[0].node, due[0].after), (5, first, None));
+        let middle = ScrubCursor {
+            after: Some(BlobId::from_u128(9)),
+            ..due[0]
+        };
+        catalog.advance_scrub(due[0], middle.after).await?;
+        catalog.advance_scrub(due[0], None).await?;
+        assert_eq!(catalog.scrubs_due().await?[0], middle);
+        catalog.advance_scrub(middle, None).await?;
         assert_eq!(catalog.summary().await?.scrubbing, self.nodes[1..]);
+
+        // A pass that began before the suspicion does not end it.
+        catalog.suspect_node(first).await?;
+        catalog.advance_scrub(due[0], None).await?;
+        assert_eq!(catalog.summary().await?.suspects, [first]);
+        catalog
+            .advance_scrub(catalog.scrubs_due().await?[0], None)
+            .await?;
+        assert!(!catalog.nodes().await?[0].is_suspect);
         catalog.start_scrub().await?;
-        assert_eq!(catalog.scrubs_due().await?[0], (first, None));
+        assert_eq!(catalog.scrubs_due().await?.len(), 5);
         Ok(())
     }
 
@@ -276,24 +175,20 @@ impl Suite {
             begun.snapshot.first_keys,
             [("a".into(), "a/1".into())].into()
         );
-        assert_eq!(
-            (begun.live_bytes, begun.basis),
-            (BLOB_BYTES + 10, found.basis)
-        );
+        assert_eq!(begun.basis, found.basis);
         begun.transaction.refuse().await?;
 
         let summary = catalog.summary().await?;
-        assert_eq!(
-            (summary.chunks, &summary.holders[..]),
-            (2, &self.nodes[..3])
-        );
+        let totals = catalog.log_report(&[]).await?.totals;
+        assert_eq!((totals.chunks, totals.bytes as u64), (2, BLOB_BYTES + 10));
+        assert_eq!(summary.holders, self.nodes[..3]);
         assert_eq!(
             catalog.add_node(new_node(2, Some("elsewhere"))).await?,
             None
         );
         self.delete("a/1").await?;
         self.delete("b").await?;
-        assert_eq!(catalog.live_bytes().await?, 0);
+        assert_eq!(catalog.log_report(&[]).await?.totals.bytes, 0);
         assert_eq!(self.collect().await?.len(), 3);
         Ok(())
     }
@@ -396,17 +291,17 @@ impl Suite {
             .remove(0);
         assert!(lost.chunks.iter().map(|chunk| &chunk.key).eq(["hopeless"]));
 
-        assert_eq!(self.hasty.claim_repair(1).await?, Some(id));
+        assert_eq!(self.hasty.claim_repair().await?, Some((id, None)));
         catalog.store_leases(&[(Leased::Repair(id), TOKEN)]).await?;
         assert_eq!(
-            self.hasty.claim_repair(1).await?,
-            Some(hopeless.layout.blob)
+            self.hasty.claim_repair().await?,
+            Some((hopeless.layout.blob, None))
         );
         catalog.postpone_repair(hopeless.layout.blob).await?;
-        assert_eq!(catalog.claim_repair(1).await?, None);
+        assert_eq!(catalog.claim_repair().await?, None);
         catalog.release_leases(&[TOKEN]).await?;
         catalog.finish_repair(id).await?;
-        assert_eq!(catalog.claim_repair(1).await?, Some(id));
+        assert_eq!(catalog.claim_repair().await?, Some((id, None)));
         assert_eq!(catalog.unsound_shards(id).await?, [1]);
 
         let crowded = write(&*self.hasty, id, 1, &[beside_a]).await?;
@@ -415,9 +310,9 @@ impl Suite {
             Some(ErrorKind::Unavailable)
         );
         let written = write(catalog, id, 1, &[d]).await?;
-        self.hasty.replace_shards(&blob, &written).await?;
+        assert!(self.hasty.replace_shards(&blob, &written).await?);
         let outrun = write(&*self.hasty, id, 1, &[b]).await?;
-        catalog.replace_shards(&blob, &outrun).await?;
+        assert!(!catalog.replace_shards(&blob, &outrun).await?);
         assert_eq!(self.blob(id).await?.nodes_beside(&[]), [a, d, c]);
         assert!((self.collect().await?.iter().map(|shard| shard.0)).eq([b, b, beside_a]));
 
@@ -431,7 +326,7 @@ impl Suite {
 
     async fn finds_and_settles_strays(&self) -> Result<()> {
         let catalog = &*self.hasty;
-        let [a, b, _, d, _] = self.nodes[..] else {
+        let [a, b, _, d, beside_a] = self.nodes[..] else {
             unreachable!()
         };
         let blob = self.put("strayed", 6).await?;
@@ -442,7 +337,24 @@ impl Suite {
         let strays = catalog.strays(a, &[named, intended, unknown]).await?;
         assert_eq!(strays, [(unknown, false)]);
         assert_eq!(catalog.strays(d, &[named]).await?, [(named, true)]);
-        catalog.discard_strays(a, &[unknown]).await?;
+        catalog.note_unclaimed(a, &[unknown]).await?;
+        assert_eq!(self.collect().await?, []);
+        let on = |node, intent| {
+            [UnclaimedBlob {
+                id: unknown.0,
+                shards: vec![(node, intent)],
+            }]
+        };
+        assert_eq!(catalog.unclaimed(Some(a), BlobId::nil()).await?, on(a, -1));
+        assert_eq!(catalog.unclaimed(Some(b), BlobId::nil()).await?, []);
+        let copy = write(&*self.patient, unknown.0, 0, &[b]).await?;
+        catalog.discard_unclaimed(&on(a, -1), &copy).await?;
+        let moved = on(b, copy.intents[0]);
+        assert_eq!(catalog.unclaimed(None, BlobId::nil()).await?, moved);
+        assert_eq!(catalog.summary().await?.unclaimed_blobs, 1);
+        catalog
+            .discard_unclaimed(&moved, &WrittenShards::default())
+            .await?;
         assert_eq!(catalog.strays(a, &[unknown]).await?, []);
 
         let adopt = |is_there: Result<()>| Verdict::Adopt(1, async { is_there }.boxed());
@@ -453,13 +365,23 @@ impl Suite {
         );
         catalog.settle_stray(&blob, d, -3, Verdict::Discard).await?;
         catalog.settle_stray(&blob, d, -3, adopt(Ok(()))).await?;
+        catalog
+            .settle_stray(&blob, beside_a, -4, adopt(Ok(())))
+            .await?;
         assert_eq!(self.blob(id).await?, blob);
         catalog.settle_stray(&blob, d, -2, adopt(Ok(()))).await?;
         catalog
             .settle_stray(&blob, b, named.1, Verdict::Discard)
             .await?;
         assert_eq!(self.blob(id).await?.shards[1].node, d);
-        assert_eq!(self.collect().await?, [(a, unknown), (d, (id, -3))]);
+        assert_eq!(
+            self.collect().await?,
+            [
+                (a, unknown),
+                (b, (unknown.0, copy.intents[0])),
+                (d, (id, -3))
+            ]
+        );
         catalog.settle_commit(id, &[intended.1]).await?;
         self.delete("strayed").await?;
         self.collect().await.map(drop)
@@ -517,9 +439,10 @@ impl Suite {
             unreachable!()
         };
         let id = self.put("moved", 8).await?.layout.blob;
+        let late = write(catalog, id, 0, &[a, b]).await?;
         catalog.note_probes(&[(a, Some(5)), (b, None)]).await?;
         catalog.queue_repairs().await?;
-        assert_eq!(catalog.claim_repair(1).await?, None);
+        assert_eq!(catalog.claim_repair().await?, None);
         self.hasty.note_probes(&[(b, None)]).await?;
         assert!(catalog.set_mode(a, NodeMode::Draining).await?);
         let records = catalog.nodes().await?;
@@ -529,24 +452,28 @@ impl Suite {
         );
         assert!(!records[0].is_written_off && records[1].is_written_off);
         catalog.queue_repairs().await?;
-        assert_eq!(catalog.claim_repair(1).await?, Some(id));
+        assert_eq!(catalog.claim_repair().await?, Some((id, None)));
         assert_eq!(catalog.unsound_shards(id).await?, [1, 0]);
         catalog.note_probes(&[(b, Some(5))]).await?;
         assert_eq!(catalog.unsound_shards(id).await?, [0]);
 
         self.delete("moved").await?;
-        assert!(catalog.remove_emptied_nodes().await?.is_empty());
         self.collect().await?;
-        assert_eq!(catalog.remove_emptied_nodes().await?, [a]);
-        assert!(!catalog.set_mode(a, NodeMode::Failed).await?);
         assert_eq!(
             kind(self.put("too late", 9).await),
             Some(ErrorKind::Aborted)
         );
-        let late = write(&*self.hasty, id, 0, &[a, b]).await?;
-        self.hasty.settle_commit(id, &late.intents).await?;
-        catalog.remove_emptied_nodes().await?;
-        assert_eq!(self.collect().await?, [(b, (id, late.intents[0]))]);
+        catalog
+            .advance_scrub(catalog.scrubs_due().await?[0], None)
+            .await?;
+        assert_eq!(catalog.summary().await?.unfinished_drains, [a]);
+        assert!(catalog.remove_emptied_nodes(&[]).await?.is_empty());
+        self.hasty.cancel_intents(&late.intents).await?;
+        assert!(catalog.summary().await?.unfinished_drains.is_empty());
+        assert_eq!(self.collect().await?.len(), 2);
+        assert!(catalog.remove_emptied_nodes(&[a]).await?.is_empty());
+        assert_eq!(catalog.remove_emptied_nodes(&[]).await?, [a]);
+        assert!(!catalog.set_mode(a, NodeMode::Failed).await?);
         assert_eq!(catalog.add_node(new_node(1, Some("new"))).await?, Some(a));
         Ok(())
     }
@@ -569,27 +496,67 @@ impl Suite {
         Ok(())
     }
 
-    async fn doubts_itself_behind_a_mark(&self) -> Result<()> {
-        let catalog = &self.patient;
-        // An epoch lasts for a second at least.
-        sleep(Duration::from_millis(1100)).await;
-        assert_eq!(catalog.next_epoch(Mark::default(), false).await?, None);
-        let mark = catalog
-            .next_epoch(Mark::default(), true)
-            .await?
-            .expect("it is due");
-        assert_eq!(catalog.compare(mark).await?, mark);
-        assert_eq!(catalog.compare(Mark::default()).await?, mark);
-        assert!(catalog.is_trusted(mark).await? && !catalog.accept(mark).await?);
-
-        let ahead = Mark {
-            epoch: mark.epoch + 1,
-            number: mark.number + 1000,
+    async fn hands_out_moves_and_conversions(&self) -> Result<()> {
+        let catalog = &*self.patient;
+        let [a, b, _, d, beside_a] = self.nodes[..] else {
+            unreachable!()
         };
-        catalog.compare(ahead).await?;
-        assert!(catalog.summary().await?.doubt.is_some() && !catalog.is_trusted(mark).await?);
-        assert!(catalog.begin_intent(BlobId::from_u128(10), &[]).await? > ahead.number);
-        assert!(catalog.accept(ahead).await? && catalog.is_trusted(ahead).await?);
+        let ids =
+            [self.put("one", 20).await?, self.put("two", 21).await?].map(|blob| blob.layout.blob);
+        let crowding = Move {
+            from: b,
+            to: beside_a,
+        };
+        assert_eq!(
+            catalog.queue_moves(crowding, u64::MAX / 2, ids[1]).await?,
+            0
+        );
+        assert!(!catalog.has_repairs().await?);
+        let wanted = Move { from: a, to: d };
+        assert_eq!(
+            catalog.queue_moves(wanted, BLOB_BYTES - 1, ids[1]).await?,
+            1
+        );
+        assert!(catalog.has_repairs().await?);
+        assert_eq!(catalog.claim_repair().await?, Some((ids[0], Some(wanted))));
+        catalog.finish_repair(ids[0]).await?;
+
+        for (data_shards, parity_shards, conversions) in
+            [(3, 1, 2), (1, 1, 2), (3, 2, 2), (2, 1, 0)]
+        {
+            catalog.set_layout(data_shards, parity_shards).await?;
+            let summary = catalog.summary().await?;
+            assert_eq!(
+                (summary.conversions, summary.parity_shards_min),
+                (conversions, Some(1))
+            );
+        }
+        catalog.queue_conversions().await?;
+        assert_eq!(catalog.claim_rewrite().await?, None);
+        catalog.set_layout(3, 1).await?;
+        catalog.queue_conversions().await?;
+        assert!(catalog.claim_rewrite().await?.is_some());
+        catalog.set_layout(2, 1).await?;
+        self.delete("one").await?;
+        self.delete("two").await?;
+        self.collect().await.map(drop)
+    }
+
+    async fn keeps_gateways_and_turns(&self) -> Result<()> {
+        let catalog = &self.patient;
+        let report = |id| GatewayReport {
+            id,
+            reached: vec![1, 2],
+            ..GatewayReport::default()
+        };
+        assert_eq!(catalog.note_gateway(&report(1)).await?, []);
+        assert_eq!(catalog.note_gateway(&report(2)).await?, [report(1)]);
+        assert_eq!(catalog.summary().await?.gateways.len(), 2);
+        let hour = Duration::from_secs(3600);
+        assert!(catalog.take_turn("work", hour).await?);
+        assert!(!catalog.take_turn("work", hour).await?);
+        assert!(catalog.take_turn("other work", hour).await?);
+        assert!(catalog.take_turn("work", Duration::ZERO).await?);
         Ok(())
     }
 }

@@ -1,22 +1,24 @@
 //! `cluster`: the operator's commands. They talk to the catalog and the nodes, not to a gateway.
 
+mod recovery;
+mod status;
+mod waiting;
+
 use std::path::PathBuf;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail, ensure};
-use chunkserver::cluster::{ClusterStatus, NodeId, NodeState, NodeStatus, Salvage};
-use chunkserver::{Advice, Cluster, OnLoss};
+use anyhow::{Context, Result, bail};
+use chunkserver::cluster::{ClusterStatus, NodeId, NodeState, NodeStatus};
+use chunkserver::{Cluster, OnLoss};
 use serde_json::json;
+use waiting::wait;
 
-use super::salvage;
-use super::status::{advice, one_line, percent, word};
 use crate::cli::config::Config;
 use crate::cli::config::value::Secret;
-use crate::cli::output::{self, Format};
-use crate::cli::progress;
-use crate::cli::units::size;
+use crate::cli::output::Format;
 
-const POLL_INTERVAL: Duration = Duration::from_millis(500);
+/// By then the gateways have deleted the shards that a drain has moved.
+const LEAVING_TIME: Duration = Duration::from_secs(20);
 
 #[derive(clap::Args)]
 pub(super) struct Args {
@@ -53,6 +55,10 @@ struct Access {
     /// Its private key (PEM)
     #[arg(long, global = true, value_name = "FILE")]
     node_tls_key: Option<PathBuf>,
+    /// Reach a catalog and nodes beyond loopback even without TLS
+    #[arg(long, global = true, value_name = "BOOL", hide_possible_values = true)]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    insecure: Option<bool>,
 }
 
 #[derive(clap::Subcommand)]
@@ -84,7 +90,7 @@ enum Command {
         #[arg(long)]
         accept_loss: bool,
     },
-    /// Compare the catalog with the nodes; repair what they lack, and delete what it lacks
+    /// Compare the catalog with the nodes; repair what they lack, and find what it lacks
     Scrub {
         /// Wait for the pass and its repairs
         #[arg(long)]
@@ -92,17 +98,30 @@ enum Command {
     },
     /// Show the cluster's health, space and nodes
     Status,
-    /// Take a catalog that was restored from a backup for the truth
-    AcceptCatalog,
-    /// Copy out what the nodes hold, without the catalog
-    Salvage {
-        /// The directory to fill; it is created for you alone, and nothing in it is overwritten
-        #[arg(long, value_name = "DIR")]
-        to: PathBuf,
-        /// All nodes that are left
-        #[arg(required = true, value_name = "URL")]
-        urls: Vec<String>,
+    /// Change the layout; the gateways rewrite the blobs in the background
+    Layout {
+        /// The data shards of a blob; 1 makes mirrors
+        #[arg(long, value_name = "K")]
+        data: usize,
+        /// Its parity shards: how many hosts may fail
+        #[arg(long, value_name = "M")]
+        parity: usize,
+        /// Wait until all blobs have been rewritten
+        #[arg(long)]
+        wait: bool,
     },
+    /// Fill an empty database from the log on the nodes, and make it the cluster's catalog
+    Restore(recovery::RestoreArgs),
+    /// Make a catalog that was moved, or restored from a backup, the cluster's
+    AcceptCatalog {
+        /// Go ahead even if it lacks changes that the nodes have recorded
+        #[arg(long)]
+        accept_loss: bool,
+    },
+    /// List, save or delete the blobs on the nodes that the catalog does not know
+    Unclaimed(recovery::UnclaimedArgs),
+    /// Copy out what the nodes hold, without the catalog
+    Salvage(recovery::SalvageArgs),
 }
 
 #[derive(clap::Args)]
@@ -123,6 +142,7 @@ impl Access {
             node_tls_ca: self.node_tls_ca,
             node_tls_cert: self.node_tls_cert,
             node_tls_key: self.node_tls_key,
+            insecure: self.insecure,
             ..Config::default()
         };
         flags.over_file(self.config.as_deref())
@@ -138,7 +158,8 @@ pub(super) async fn run(args: Args) -> Result<()> {
         Command::Init { data, parity } => {
             Cluster::init(config.cluster_options()?, data, parity).await?;
             let text = format!(
-                "made a {data}+{parity} cluster; add {} or more hosts with `chunkserver cluster add`",
+                "made a cluster of {}\nadd {} or more hosts with `chunkserver cluster add`",
+                describe_layout(data, parity),
                 data + parity
             );
             let result = json!({ "data_shards": data, "parity_shards": parity });
@@ -167,19 +188,23 @@ pub(super) async fn run(args: Args) -> Result<()> {
         Command::Scrub { wait } => scrub(&connect().await?, wait, format).await,
         Command::Status => {
             let status = connect().await?.status().await?;
-            format.print(&status, describe(&status))
+            format.print(&status, status::describe(&status))
         }
-        Command::AcceptCatalog => {
-            connect().await?.accept_catalog().await?;
-            let text =
-                "accepted; the gateways now delete the shards that the catalog does not know";
+        Command::Layout { data, parity, wait } => {
+            set_layout(&connect().await?, data, parity, wait, format).await
+        }
+        Command::Restore(args) => recovery::restore(args, config.cluster_options()?, format).await,
+        Command::AcceptCatalog { accept_loss } => {
+            connect()
+                .await?
+                .take_over(OnLoss::accept_if(accept_loss))
+                .await?;
+            let text = "this is now the cluster's catalog; `chunkserver cluster unclaimed` lists what it does not know";
             format.print(&json!({ "accepted": true }), text)
         }
-        Command::Salvage { to, urls } => {
-            let warning = "only the catalog knows of renames, copies, truncations and deletes, so each file \
-                           is what was written under its key, and a key may have several";
-            let search = Salvage::open(&urls, config.node_options()?);
-            salvage::save(search, warning, &to, format).await
+        Command::Unclaimed(args) => recovery::unclaimed(args, &connect().await?, format).await,
+        Command::Salvage(args) => {
+            recovery::salvage(args, config.cluster_options_without_catalog()?, format).await
         }
     }
 }
@@ -192,10 +217,33 @@ impl Leaving {
             let has_shards = |node: &NodeStatus| node.id == id && node.holds_shards;
             let waited = wait(cluster, |status| !status.nodes.iter().any(has_shards)).await;
             waited.with_context(|| format!("{text}, but the wait failed"))?;
+            release(cluster, id).await?;
             text = format!("node {id} holds nothing that is needed, and may be turned off");
         }
         format.print(&json!({ "id": id, "finished": self.wait }), text)
     }
+}
+
+/// Returns once neither the gateways nor a restore count on an emptied node.
+async fn release(cluster: &Cluster, id: NodeId) -> Result<()> {
+    let began = Instant::now();
+    let is_member = |status: &ClusterStatus| {
+        let mut nodes = status.nodes.iter();
+        nodes.any(|node| node.id == id && node.state != NodeState::Failed)
+    };
+    let status = wait(cluster, |status| {
+        !is_member(status) || began.elapsed() > LEAVING_TIME
+    })
+    .await?;
+    // Only the shards of deleted data keep it, until their grace is over.
+    if is_member(&status) {
+        cluster.fail_node(id).await?;
+    }
+    let left = Instant::now();
+    let is_logged = |status: &ClusterStatus| {
+        status.chunks == 0 || status.log_lag_seconds <= left.elapsed().as_secs_f64()
+    };
+    wait(cluster, is_logged).await.map(drop)
 }
 
 async fn scrub(cluster: &Cluster, waits: bool, format: Format) -> Result<()> {
@@ -205,7 +253,7 @@ async fn scrub(cluster: &Cluster, waits: bool, format: Format) -> Result<()> {
         return format.print(&json!({ "finished": false }), text);
     }
     let is_busy = |node: &NodeStatus| {
-        node.is_scrubbing && matches!(node.state, NodeState::Online | NodeState::Draining)
+        node.is_scrubbing && !matches!(node.state, NodeState::Away | NodeState::Failed)
     };
     let is_done = |status: &ClusterStatus| status.repairs == 0 && !status.nodes.iter().any(is_busy);
     let status = wait(cluster, is_done).await?;
@@ -217,32 +265,37 @@ async fn scrub(cluster: &Cluster, waits: bool, format: Format) -> Result<()> {
     format.print(&json!({ "finished": true }), text)
 }
 
-/// Waits for the gateways' work, unless something else has to happen first.
-async fn wait(
+fn describe_layout(data: usize, parity: usize) -> String {
+    let share = 100.0 * data as f64 / (data + parity) as f64;
+    format!(
+        "{data}+{parity}: it survives the loss of {parity} of its hosts, and users get {share:.0}% of the pools' \
+         capacity, or about {:.0}% of the drives with pools of 6+2",
+        share * 6.0 / 8.0
+    )
+}
+
+async fn set_layout(
     cluster: &Cluster,
-    is_done: impl Fn(&ClusterStatus) -> bool,
-) -> Result<ClusterStatus> {
-    let spinner = progress::spinner("waiting for the gateways");
-    loop {
-        let status = cluster.status().await?;
-        if is_done(&status) {
-            return Ok(status);
-        }
-        ensure!(
-            status.lost_chunks == 0,
-            "chunks that lack too many shards: {}; `chunkserver ls --lost` names them",
-            status.lost_chunks
-        );
-        let repairs = status.repairs;
-        let is_obstacle =
-            |advice: &&Advice| ["hosts", "repairs"].contains(&&*advice.subject) && repairs > 0;
-        if let Some(obstacle) = status.advice.iter().find(is_obstacle) {
-            bail!(one_line(obstacle));
-        }
-        let label = format!("waiting for the gateways; blobs to repair: {repairs}");
-        spinner.set_prefix(label);
-        tokio::time::sleep(POLL_INTERVAL).await;
+    data: usize,
+    parity: usize,
+    waits: bool,
+    format: Format,
+) -> Result<()> {
+    cluster.set_layout(data, parity).await?;
+    let mut progress = "the gateways rewrite the older blobs";
+    if waits {
+        let waited = wait(cluster, |status| status.conversions == 0).await;
+        waited.context("the layout is set, but the wait failed")?;
+        progress = "all blobs have this layout";
     }
+    let result = json!({ "data_shards": data, "parity_shards": parity, "finished": waits });
+    format.print(
+        &result,
+        format!(
+            "the layout is now {}\n{progress}",
+            describe_layout(data, parity)
+        ),
+    )
 }
 
 fn find(status: &ClusterStatus, name: &str) -> Result<NodeId> {
@@ -260,33 +313,4 @@ fn find(status: &ClusterStatus, name: &str) -> Result<NodeId> {
         ),
         ref ids => bail!("{name:?} fits the nodes {ids:?}; name one by its id"),
     }
-}
-
-fn describe(status: &ClusterStatus) -> String {
-    let row = |node: &NodeStatus| {
-        vec![
-            node.id.to_string(),
-            word(node.state),
-            node.url.clone(),
-            node.domain.clone(),
-            size(node.capacity_bytes),
-            node.writable_bytes.map_or("-".into(), size),
-        ]
-    };
-    let titles = [">id", "state", "url", "domain", ">capacity", ">free"];
-    let nodes = output::table(&titles, status.nodes.iter().map(row));
-    let stripe = format!("{}+{}", status.data_shards, status.parity_shards);
-    let health = word(status.health);
-    let tolerated = status.failures_tolerated;
-    let live = size(status.live_bytes);
-    let capacity = size(status.capacity_bytes);
-    let share = percent(status.live_bytes, status.capacity_bytes);
-    let advice = advice(&status.advice);
-    format!(
-        "cluster   {}, {stripe}\n\
-         health    {health}; host failures tolerated: {tolerated}\n\
-         chunks    {}, holding {live} of {capacity} ({share})\n\
-         repairs   {} blobs\n\n{advice}{nodes}",
-        status.cluster_id, status.chunks, status.repairs
-    )
 }
