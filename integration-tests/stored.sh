@@ -22,8 +22,9 @@ serve_pool() {
     export AWS_ACCESS_KEY_ID AWS_SECRET_ACCESS_KEY AWS_ENDPOINT_URL=$s3 CHUNKSERVER_URL=http://$address
 }
 
+# start_cluster [GATEWAYS]
 # The catalog of a fixture holds the nodes' ports, so those must never change.
 start_cluster() {
-    "$trial" start cluster data=2 parity=1 nodes=3 gateways=1 port=17700 >/dev/null
+    "$trial" start cluster data=2 parity=1 nodes=3 gateways="${1-1}" port=17700 >/dev/null
     source cluster/env
 }
