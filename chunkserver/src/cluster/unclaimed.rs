@@ -1,14 +1,20 @@
 //! The operator's calls on unclaimed blobs.
 
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+
 use super::catalog::{ROWS_AT_ONCE, UnclaimedBlob, WrittenShards};
 use super::handle::Cluster;
 use super::salvage::Salvage;
+use super::shared::Shared;
 use super::tasks::scrub;
 use crate::naming::name_chunks;
 use crate::{OnLoss, Result, Salvageable};
 
 /// This bounds the memory.
 const BLOBS_MAX: usize = 100_000;
+const INTENT_PAUSE: Duration = Duration::from_secs(1);
 
 /// Bytes on the nodes that the catalog does not know. They may be puts that it has lost.
 pub struct UnclaimedBlobs {
@@ -33,11 +39,27 @@ impl UnclaimedBlobs {
     }
 }
 
+/// An intent that was open when the catalog started may be a put that the catalog has lost, and it
+/// hides that put's shards until it expires. One that outlasts a lease is a write still under way.
+async fn await_earlier_intents(shared: &Shared) -> Result<()> {
+    let deadline = Instant::now() + shared.options.terms().lease + INTENT_PAUSE;
+    while shared.catalog.has_intents_from_before_start().await? {
+        if Instant::now() >= deadline {
+            while shared.catalog.expire().await? {}
+            break;
+        }
+        sleep(INTENT_PAUSE).await;
+    }
+    Ok(())
+}
+
 impl Cluster {
     /// Finishes any scrub that is due, and describes the unclaimed blobs, or the first 100,000 or so.
+    /// After a start of the catalog it may first wait a minute for the writes that were under way.
     pub async fn unclaimed(&self) -> Result<UnclaimedBlobs> {
         let shared = &self.shared;
         shared.check_writable()?;
+        await_earlier_intents(shared).await?;
         while scrub::step(shared.clone()).await? {}
         let mut blobs = Vec::<UnclaimedBlob>::new();
         loop {

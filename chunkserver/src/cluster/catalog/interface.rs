@@ -228,19 +228,17 @@ pub trait Repairs {
 #[async_trait]
 pub trait Garbage {
     /// Ends the intents that have expired, and makes garbage of the blobs that have been dead for
-    /// the grace, unless a lease keeps them.
-    async fn expire(&self) -> Result<Expired>;
+    /// the grace, unless a lease keeps them. Says whether there is more to do.
+    ///
+    /// An intent from before the last start may be a put that the catalog has lost. So it leaves no
+    /// garbage, and the scrubs of its nodes begin anew to find its shards.
+    async fn expire(&self) -> Result<bool>;
+    async fn has_intents_from_before_start(&self) -> Result<bool>;
     async fn nodes_with_garbage(&self) -> Result<Vec<NodeId>>;
     /// Takes shards to delete for a while, so that gateways share the work. It takes only those
     /// whose record in the log is collectable, and whose blob nobody is reading.
     async fn claim_garbage(&self, node: NodeId) -> Result<Vec<ShardId>>;
     async fn forget_garbage(&self, node: NodeId, shards: &[ShardId]) -> Result<()>;
-}
-
-pub struct Expired {
-    /// Where the intents that were open at a start may have left shards.
-    pub strays: Vec<(NodeId, ShardId)>,
-    pub has_more: bool,
 }
 
 #[async_trait]

@@ -6,9 +6,8 @@ use std::time::Duration;
 use futures::future::join_all;
 use tokio::time::timeout;
 
-use super::strays;
 use crate::cluster::catalog::{LogReport, NodeMode, ROWS_AT_ONCE};
-use crate::cluster::format::names::{NodeId, ShardId};
+use crate::cluster::format::names::NodeId;
 use crate::cluster::nodes::{Member, unavailable};
 use crate::cluster::shared::Shared;
 use crate::{Condition, Result};
@@ -36,11 +35,7 @@ pub async fn step(shared: Arc<Shared>) -> Result<bool> {
         return Ok(false);
     }
     let view = shared.view();
-    let expired = shared.catalog.expire().await?;
-    // If this fails, the next scrub finds them.
-    for &(node, shard) in &expired.strays {
-        let _ = settle_if_there(&shared, node, shard).await;
-    }
+    let has_more = shared.catalog.expire().await?;
     let due = shared.catalog.nodes_with_garbage().await?;
     let members = due.iter().filter_map(|id| view.members.get(id));
     let deleted = join_all(Vec::from_iter(
@@ -48,24 +43,13 @@ pub async fn step(shared: Arc<Shared>) -> Result<bool> {
     ))
     .await;
     // One node's failure does not slow the others down.
-    if expired.has_more || deleted.iter().flatten().any(|&count| count == ROWS_AT_ONCE) {
+    if has_more || deleted.iter().flatten().any(|&count| count == ROWS_AT_ONCE) {
         return Ok(true);
     }
     deleted
         .into_iter()
         .find_map(Result::err)
         .map_or(Ok(false), Err)
-}
-
-async fn settle_if_there(shared: &Shared, node: NodeId, (blob, intent): ShardId) -> Result<()> {
-    let view = shared.view();
-    let Some(Member { node, .. }) = view.members.get(&node) else {
-        return Ok(());
-    };
-    node.probe()?;
-    node.watch(node.link()?.stat(&shared.names.shard(blob, intent)))
-        .await?;
-    strays::settle(shared, node, &[(blob, intent)]).await
 }
 
 async fn remove_emptied_nodes(shared: &Shared) -> Result<Vec<NodeId>> {

@@ -180,7 +180,7 @@ async fn accept(world: &World) -> Result<bool> {
 
 /// Every put that the catalog has lost must be among the unclaimed blobs, whole.
 async fn find_unclaimed(world: &World, mut lost_puts: Vec<Bytes>) -> Result<()> {
-    // An intent that was open must expire first, and a wrong delete needs its grace.
+    // A wrong delete needs its grace.
     let deadline = Instant::now() + 4 * world.garbage_grace + JUDGED;
     if !lost_puts.is_empty() {
         world
@@ -195,7 +195,6 @@ async fn find_unclaimed(world: &World, mut lost_puts: Vec<Bytes>) -> Result<()> 
         );
         sleep(world.garbage_grace).await;
         let operator = world.operator().await?;
-        operator.start_scrub().await?;
         let unclaimed = operator
             .unclaimed()
             .await

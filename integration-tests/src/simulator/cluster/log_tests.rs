@@ -102,6 +102,35 @@ async fn with_lost_put() -> (World, Cluster) {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_put_that_a_standby_lacks_is_unclaimed_right_after_the_failover() {
+    for standby_has_intent in [false, true] {
+        let (world, cluster) = World::sound().await.unwrap();
+        put(&cluster, [0], 100).await;
+        sleep(30 * SECOND).await;
+        let mut standby = world.catalog.back_up();
+        world.switchboard.refuse_records(true);
+        let data = payload(1, 3 << 20);
+        let mut upload = cluster.put_stream("1", PutOptions::new()).await.unwrap();
+        upload.write(data.clone()).await.unwrap();
+        if standby_has_intent {
+            standby = world.catalog.back_up();
+        }
+        upload.finish().await.unwrap();
+        kill_gateways(&world);
+        world.switchboard.refuse_records(false);
+        world.catalog.restore(standby, false);
+
+        let operator = world.operator().await.unwrap();
+        let unclaimed = operator.unclaimed().await.unwrap();
+        let chunks = unclaimed.contents().chunks();
+        assert!(unclaimed.contents().is_exact());
+        assert_eq!(chunks.len(), 1, "intent: {standby_has_intent}");
+        let pieces = unclaimed.contents().read(&chunks[0]).map_ok(Vec::from);
+        assert!(pieces.try_concat().await.unwrap() == data);
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_node_that_an_unclaimed_blob_needs_is_failed_only_if_its_loss_is_accepted() {
     let (world, cluster) = with_lost_put().await;
     let host = world.new_host("rack-3".into()).await.unwrap();

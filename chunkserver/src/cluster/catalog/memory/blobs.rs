@@ -9,8 +9,8 @@ use super::server::Connection;
 use super::tables::{BlobRow, Changed, IntentRow, NodeRow, RepairRow, Step, Tables};
 use crate::Result;
 use crate::cluster::catalog::{
-    Blob, Blobs, Expired, Garbage, Leased, Move, NodeMode, REPLACED_TIME, ROWS_AT_ONCE, Repairs,
-    Shard, Verdict, WrittenShards, domain_is_taken, write_given_up,
+    Blob, Blobs, Garbage, Leased, Move, NodeMode, REPLACED_TIME, ROWS_AT_ONCE, Repairs, Shard,
+    Verdict, WrittenShards, domain_is_taken, write_given_up,
 };
 use crate::cluster::format::names::{BlobId, IntentId, NodeId, ShardId};
 use crate::meta::Scope;
@@ -314,17 +314,20 @@ impl Repairs for Connection {
 
 #[async_trait]
 impl Garbage for Connection {
-    async fn expire(&self) -> Result<Expired> {
+    async fn expire(&self) -> Result<bool> {
         self.run(|step| {
             let now = step.now;
             let expired = (step.intents.iter())
                 .filter(|(id, row)| row.expires < now && !step.is_leased(&Leased::Intent(**id)));
-            let mut strays = Vec::new();
             for id in Vec::from_iter(expired.map(|(id, _)| *id)) {
                 if id >= step.log.first_number {
                     step.end_intent(id);
                 } else if let Some(row) = step.edit().intents.remove(&id) {
-                    strays.extend(row.nodes.iter().map(|&node| (node, (row.blob, id))));
+                    for node in row.nodes {
+                        if step.nodes.contains_key(&node) {
+                            step.start_scrub(node, false);
+                        }
+                    }
                 }
             }
             let dead = step.blobs.iter().filter(|(id, row)| {
@@ -340,12 +343,14 @@ impl Garbage for Connection {
                     step.discard_at(now, shard.node, (id, shard.intent));
                 }
             }
-            Expired {
-                strays,
-                has_more: false,
-            }
+            false
         })
         .await
+    }
+
+    async fn has_intents_from_before_start(&self) -> Result<bool> {
+        self.run(|step| step.intents.keys().any(|&id| id < step.log.first_number))
+            .await
     }
 
     async fn nodes_with_garbage(&self) -> Result<Vec<NodeId>> {

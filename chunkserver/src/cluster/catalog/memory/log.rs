@@ -78,10 +78,8 @@ impl Step<'_> {
         tables.log.has_other_tables = false;
         tables.log.home = address;
         tables.turns.clear();
-        if start.kind != StartKind::Plain {
-            for node in Vec::from_iter(self.nodes.keys().copied()) {
-                self.start_scrub(node, start.kind == StartKind::TakeoverWithLoss);
-            }
+        for node in Vec::from_iter(self.nodes.keys().copied()) {
+            self.start_scrub(node, start.kind == StartKind::TakeoverWithLoss);
         }
     }
 

@@ -7,7 +7,7 @@ use super::connection::Statement;
 use super::rows::{column, shard_columns, shard_id};
 use super::session::Postgres;
 use crate::Result;
-use crate::cluster::catalog::{Expired, Garbage, ROWS_AT_ONCE};
+use crate::cluster::catalog::{Garbage, ROWS_AT_ONCE};
 use crate::cluster::format::names::{IntentId, NodeId, ShardId};
 
 const LIMIT: i64 = ROWS_AT_ONCE as i64;
@@ -21,8 +21,9 @@ const EXPIRED_INTENTS: &str = "
     order by id limit $1";
 
 const FORGET_INTENTS: &str = "
-    with ended as (delete from intents where id = any($1) returning *)
-    select unnest(nodes) as node, blob, id as intent from ended";
+    with ended as (delete from intents where id = any($1) returning nodes)
+    update nodes set scrub_due = now(), scrubbed_to = null, scrub_round = scrub_round + 1
+    where id in (select unnest(ended.nodes) from ended)";
 
 const DROP_DEAD_BLOBS: &str = "
     with dead as (
@@ -50,7 +51,7 @@ const FORGET: &str = "
 
 #[async_trait]
 impl Garbage for Postgres {
-    async fn expire(&self) -> Result<Expired> {
+    async fn expire(&self) -> Result<bool> {
         // One server must both judge the intents and end them.
         let mut session = self.session().await?;
         let expired = session.query(EXPIRED_INTENTS, &[&LIMIT]).await?;
@@ -59,17 +60,19 @@ impl Garbage for Postgres {
             Vec::from_iter(rows.map(|row| row.get::<_, IntentId>(0)))
         };
         let grace = self.grace_seconds();
-        let [_, strays, dropped] = session
+        let [_, _, dropped] = session
             .pipeline([
                 Statement::new(END_INTENTS, &[&ids(false), &grace]).only_if(!expired.is_empty()),
                 Statement::new(FORGET_INTENTS, &[&ids(true)]).only_if(!expired.is_empty()),
                 Statement::new(DROP_DEAD_BLOBS, &[&LIMIT, &grace]),
             ])
             .await?;
-        Ok(Expired {
-            strays: (strays.iter().map(|row| (row.get("node"), shard_id(row)))).collect(),
-            has_more: expired.len().max(dropped.len()) == ROWS_AT_ONCE,
-        })
+        Ok(expired.len().max(dropped.len()) == ROWS_AT_ONCE)
+    }
+
+    async fn has_intents_from_before_start(&self) -> Result<bool> {
+        let sql = "select from intents where id < (select first_number from log) limit 1";
+        Ok(!self.run(sql, &[]).await?.is_empty())
     }
 
     async fn nodes_with_garbage(&self) -> Result<Vec<NodeId>> {

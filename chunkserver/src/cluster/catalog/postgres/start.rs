@@ -9,13 +9,14 @@ use crate::cluster::catalog::{Start, StartKind};
 use crate::cluster::format::log::LogState;
 
 /// The entries of the outbox are numbered anew, because a dump brings those of another server.
+/// The scrubs find the puts that this server lacks.
 pub const START: &str = concat!(
     "with renumbered as (update outbox set entry = default),
     entered as (insert into outbox default values),
     moved as (delete from home where $5 and address <> all($7)),
     listed as (insert into home select unnest($7::text[]) on conflict (address) do update set listed = now()),
     scrubbed as (update nodes set scrub_due = now(), scrubbed_to = null, scrub_round = scrub_round + 1,
-        is_suspect = is_suspect or $6 where $5),
+        is_suspect = is_suspect or $6),
     hurried as (delete from turns)
     update log set revision = revision + 1, state = $1, published = $2, collectable = $3, floor = 0,
         first_number = setval('numbers', greatest($4, nextval('numbers'))), tables = catalog_tables(), server = ",

@@ -93,7 +93,18 @@ impl Suite {
         let later = write(catalog, id, 0, &[node]).await?.intents[0];
         assert!(later > start.first_number);
         tick().await;
-        assert_eq!(catalog.expire().await?.strays, [(node, (id, open))]);
+        let scrubs = catalog.scrubs_due().await?;
+        assert_eq!(scrubs.len(), self.nodes.len());
+        for scrub in scrubs {
+            catalog.advance_scrub(scrub, None).await?;
+        }
+        assert!(catalog.has_intents_from_before_start().await?);
+        catalog.expire().await?;
+        assert!(!catalog.has_intents_from_before_start().await?);
+        let scrubs = catalog.scrubs_due().await?;
+        assert_eq!(Vec::from_iter(scrubs.iter().map(|due| due.node)), [node]);
+        let strays = catalog.strays(node, &[(id, open)]).await?;
+        assert_eq!(strays, [((id, open), false)]);
         assert_eq!(self.collect().await?, [(node, (id, later))]);
         Ok(())
     }
