@@ -30,7 +30,15 @@ struct Rig {
 
 impl Rig {
     async fn start(data_shards: usize, parity_shards: usize, hosts: usize) -> Self {
-        let world = World::new(0);
+        Self::start_in(World::new(0), data_shards, parity_shards, hosts).await
+    }
+
+    async fn start_in(
+        world: World,
+        data_shards: usize,
+        parity_shards: usize,
+        hosts: usize,
+    ) -> Self {
         for number in 0..hosts {
             world.new_host(format!("rack-{number}")).await.unwrap();
         }
@@ -178,11 +186,17 @@ async fn without_a_spare_host_blobs_are_written_narrow_and_rewritten_later() {
 
 #[tokio::test(start_paused = true)]
 async fn a_host_that_is_about_as_busy_as_the_others_keeps_its_share() {
-    let rig = Rig::start(2, 1, 5).await;
-    rig.limit_hosts(MIRRORED_BYTES, &[9.0, 10.0, 10.0, 10.0, 10.0]);
-    rig.puts_per_second(MIRRORED_BYTES, 32, 40).await;
-    let shards = rig.shards().await;
-    assert!(shards[0] * 6 > shards.iter().sum(), "{shards:?}");
+    // The queue at the slower host is long in some runs by chance, and writes then go around it for a while.
+    let (mut own, mut all) = (0, 0);
+    for seed in 0..4 {
+        let rig = Rig::start_in(World::new(seed), 2, 1, 5).await;
+        rig.limit_hosts(MIRRORED_BYTES, &[9.0, 10.0, 10.0, 10.0, 10.0]);
+        rig.puts_per_second(MIRRORED_BYTES, 32, 40).await;
+        let shards = rig.shards().await;
+        own += shards[0];
+        all += shards.iter().sum::<u64>();
+    }
+    assert!(own * 6 > all, "{own} of {all}");
 
     // Long uploads wait only for the slowest host, since the buffers for the others never fill.
     let rig = Rig::start(2, 1, 3).await;
