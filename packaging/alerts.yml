@@ -89,12 +89,6 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "{{ $labels.instance }} is {{ $value | humanizePercentage }} full."
-      - alert: ChunkserverIndexNearlyFull
-        expr: chunkserver_index_bytes / chunkserver_index_limit_bytes > 0.9
-        for: 15m
-        labels: { severity: warning }
-        annotations:
-          summary: "The index of {{ $labels.instance }} is near the size at which puts are refused."
       - alert: ChunkserverSlowProcess
         expr: >-
           rate(chunkserver_request_seconds_total{stage="process"}[10m])

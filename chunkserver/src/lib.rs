@@ -37,5 +37,8 @@ pub use api::{
 pub use cluster::{Cluster, ClusterOptions};
 #[cfg(feature = "grpc")]
 pub use grpc::client::{self, Client, ClientOptions};
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub use store::synthetic;
 pub use store::{Download, FormatOptions, Store, StoreOptions, Upload, offline};
 pub use zone_alloc::{self as alloc, Fill, Spread};

@@ -107,7 +107,7 @@ impl Page {
 pub struct Deletion {
     /// How many chunks it deleted.
     pub deleted: u64,
-    /// About how many are left. Counting stops at a few million.
+    /// About how many are left.
     pub remaining: u64,
     /// What the next step starts after, or `None` if this was the last.
     pub next: Option<String>,

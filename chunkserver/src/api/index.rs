@@ -5,13 +5,20 @@ use bytes::Bytes;
 
 use super::{Attributes, ChunkInfo, Result};
 
-/// The chunks of a pool that nothing else is using.
+/// Chunks that nothing else is using.
 #[async_trait]
-pub(crate) trait Index: Sync {
+pub(crate) trait Pages: Sync {
     /// A few chunks in key order, from `key` on. Empty at the end.
-    fn chunks_from(&self, key: &str) -> Vec<Indexed>;
+    async fn chunks_from(&self, key: &str) -> Result<Vec<Indexed>>;
+}
 
+/// Those of a pool that is being recovered.
+#[async_trait]
+pub(crate) trait Index: Pages {
     async fn read(&self, key: &str) -> Result<Bytes>;
+
+    /// All sources are the chunks as they were before the first of these repairs.
+    async fn apply(&self, repairs: Vec<Repair>) -> Result<()>;
 }
 
 pub(crate) struct Indexed {
@@ -19,14 +26,14 @@ pub(crate) struct Indexed {
     pub is_lost: bool,
 }
 
-/// One change to the index. All sources are the chunks as they were before the first repair.
+/// One change to the index.
 pub(crate) enum Repair {
     Remove(String),
     Put {
         key: String,
         attributes: Attributes,
-        /// The key of the chunk whose version and date the new one gets.
-        source: String,
+        /// The chunk whose version and date the new one gets.
+        source: ChunkInfo,
         content: Content,
     },
 }
@@ -38,13 +45,6 @@ pub(crate) enum Content {
     Empty,
     /// It should have this many, and is reported as lost.
     Lost(u64),
-}
-
-#[derive(Default)]
-pub(crate) struct Repairs {
-    pub changes: Vec<Repair>,
-    /// The buckets whose lifecycle rules the changes disable.
-    pub disabled_rules: Vec<String>,
 }
 
 /// Whether acknowledged writes may be missing from an index.

@@ -125,8 +125,10 @@ pub struct Status {
     pub capacity_bytes: u64,
     /// The memory that the index takes.
     pub index_bytes: u64,
-    /// The size of the index past which puts are refused.
+    /// The most that it may take: `index_limit`.
     pub index_bytes_max: u64,
+    /// What the rest of the index takes on the drives, without parity.
+    pub index_drive_bytes: u64,
     /// The budget for buffers.
     pub memory_budget_bytes: u64,
     /// How much of it is in use.
@@ -273,6 +275,10 @@ pub struct ScrubReport {
     pub repaired_shards: u64,
     /// The keys of chunks beyond repair.
     pub lost_chunks: Vec<String>,
+    /// The drives that were missing. While they may return, a scrub lists no chunk that needs them as lost.
+    pub missing_drives: Vec<DriveId>,
+    /// Pages of the index are beyond repair, so `lost_chunks` may not be complete.
+    pub has_lost_pages: bool,
 }
 
 /// What a zone is used for.
@@ -283,7 +289,7 @@ pub enum ZoneUse {
     Free,
     /// Holds the drive's roots.
     Root,
-    /// Holds a checkpoint.
+    /// Holds a checkpoint, or pages of the index.
     Checkpoint,
     /// Being written.
     Open,

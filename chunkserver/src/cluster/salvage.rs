@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::SystemTime;
 
+use async_trait::async_trait;
 use bytes::Bytes;
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
@@ -13,7 +14,7 @@ use super::catalog::{Blob, UnclaimedBlob};
 use super::format::extents::{Extent, Extents};
 use super::format::layout::{CELL_BYTES, Footer, Layout};
 use super::format::names::{self, BlobId, Names};
-use super::format::rows::{Rows, uuid};
+use super::format::rows::{ChunkRow, Rows, uuid};
 use super::log::{FoundLog, NamedNodes};
 use super::nodes::{Node, NodeLink, View};
 use super::options::ClusterOptions;
@@ -27,6 +28,7 @@ use crate::{
 /// Most footers are shorter than this.
 const TAIL_BYTES: u64 = 4096;
 const FOOTERS_AT_ONCE: usize = 64;
+const PAGE_KEYS: usize = 1000;
 
 /// What the nodes of a cluster hold.
 ///
@@ -36,7 +38,7 @@ const FOOTERS_AT_ONCE: usize = 64;
 #[derive(Default)]
 pub struct Salvage {
     blobs: BTreeMap<BlobId, Found>,
-    /// By key, in the order of [`Salvageable::chunks`].
+    /// By key, in the order of [`chunks`](Self::chunks).
     chunks: BTreeMap<String, Vec<(ChunkInfo, Result<Extents>)>>,
     last_record: Option<SystemTime>,
     is_exact: bool,
@@ -131,6 +133,12 @@ impl Salvage {
         })
     }
 
+    /// All chunks, in byte order of their keys. If a key has several versions, the newest comes first.
+    pub fn chunks(&self) -> Vec<ChunkInfo> {
+        let versions = self.chunks.values().flatten();
+        versions.map(|(info, _)| info.clone()).collect()
+    }
+
     /// When the log's last record was made. `None` if the nodes hold no log.
     pub fn last_record(&self) -> Option<SystemTime> {
         self.last_record
@@ -143,25 +151,19 @@ impl Salvage {
         let mut chain = log.chain();
         while let Some(records) = chain.next_records().await? {
             for record in records {
-                self.add_rows(record.rows, log, names, seen)?;
+                self.add_rows(record.rows, log, names, seen);
             }
         }
         Ok(())
     }
 
-    fn add_rows(
-        &mut self,
-        rows: Rows,
-        log: &FoundLog,
-        names: Names,
-        seen: &mut Seen,
-    ) -> Result<()> {
+    fn add_rows(&mut self, rows: Rows, log: &FoundLog, names: Names, seen: &mut Seen) {
         for row in rows
             .chunks
             .iter()
             .filter(|row| seen.keys.insert(row.key.clone()))
         {
-            self.add_chunk(row.info()?, row.extent_list());
+            self.add_row(row);
         }
         for row in rows
             .blobs
@@ -189,7 +191,14 @@ impl Salvage {
             .extend(rows.dropped_blobs.iter().map(|id| uuid(id)));
         seen.garbage
             .extend(rows.garbage.iter().map(|row| row.shard().0));
-        Ok(())
+    }
+
+    /// A row that cannot be decoded loses only its own chunk, which then fails to read.
+    fn add_row(&mut self, row: &ChunkRow) {
+        match row.info() {
+            Ok(info) => self.add_chunk(info, row.extent_list()),
+            Err(error) => self.add_chunk(row.info_without_attributes(), Err(error)),
+        }
     }
 
     fn add_chunk(&mut self, mut info: ChunkInfo, extents: Result<Extents>) {
@@ -308,10 +317,12 @@ async fn list_unknown(node: &Node, names: Names, seen: &Seen) -> Result<Vec<Stri
     Ok(keys)
 }
 
+#[async_trait]
 impl Salvageable for Salvage {
-    fn chunks(&self) -> Vec<ChunkInfo> {
-        let versions = self.chunks.values().flatten();
-        versions.map(|(info, _)| info.clone()).collect()
+    async fn chunks_from(&self, key: &str) -> Result<Vec<ChunkInfo>> {
+        let keys = self.chunks.range(key.to_owned()..).take(PAGE_KEYS);
+        let versions = keys.flat_map(|(_, versions)| versions);
+        Ok(versions.map(|(info, _)| info.clone()).collect())
     }
 
     fn read(&self, chunk: &ChunkInfo) -> BoxStream<'_, Result<Bytes>> {
@@ -327,5 +338,24 @@ impl Salvageable for Salvage {
 
     fn is_exact(&self) -> bool {
         self.is_exact
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_row_whose_attributes_cannot_be_decoded_is_listed_and_fails_to_read() {
+        let mut salvage = Salvage::default();
+        salvage.add_row(&ChunkRow {
+            key: "damaged".into(),
+            attributes: vec![0xff; 3],
+            ..ChunkRow::default()
+        });
+        let chunks = salvage.chunks();
+        assert_eq!(chunks.len(), 1);
+        let read = salvage.read(&chunks[0]).try_collect::<Vec<_>>().await;
+        assert!(read.unwrap_err().to_string().contains("damaged"));
     }
 }

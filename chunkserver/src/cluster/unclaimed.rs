@@ -10,7 +10,7 @@ use super::salvage::Salvage;
 use super::shared::Shared;
 use super::tasks::scrub;
 use crate::naming::name_chunks;
-use crate::{OnLoss, Result, Salvageable};
+use crate::{OnLoss, Result};
 
 /// This bounds the memory.
 const BLOBS_MAX: usize = 100_000;

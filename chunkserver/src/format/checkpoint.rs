@@ -2,6 +2,8 @@
 
 use prost::{DecodeError, Message, Oneof};
 
+use super::index::{RunsRecord, TotalsRecord, UsageRecord};
+
 /// One record of a checkpoint.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Record<'a> {
@@ -19,13 +21,13 @@ pub(crate) enum Keyed {
     InBase = 5,
     /// An encoded [`ChunkRecord`](super::ChunkRecord) of an increment.
     Changed = 6,
-    /// The key of a chunk that is gone.
+    /// The key of a chunk that is gone. Only format 2 writes this.
     Removed = 7,
 }
 
 #[derive(Clone, PartialEq, Message)]
 struct ItemRecord {
-    #[prost(oneof = "Item", tags = "1, 2, 3, 4, 8")]
+    #[prost(oneof = "Item", tags = "1, 2, 3, 4, 8, 9, 10, 11")]
     item: Option<Item>,
 }
 
@@ -44,6 +46,15 @@ pub(crate) enum Item {
     Segment(SegmentRecord),
     #[prost(uint64, tag = "8")]
     RemovedSegment(u64),
+    /// Follows each summary, from format 3 on.
+    #[prost(message, tag = "9")]
+    Totals(TotalsRecord),
+    /// Replaces any earlier record of the same segment's usage.
+    #[prost(message, tag = "10")]
+    Usage(UsageRecord),
+    /// Replaces any earlier list of runs.
+    #[prost(message, tag = "11")]
+    Runs(RunsRecord),
 }
 
 impl Keyed {

@@ -5,6 +5,9 @@ use prost::{Message, Oneof};
 
 use crate::Attributes;
 
+/// The byte that starts a length-delimited field of number 1.
+const KEY_TAG: u8 = 0x0a;
+
 /// The entries of one stripe.
 #[derive(Clone, PartialEq, Message)]
 pub(crate) struct Log {
@@ -78,11 +81,21 @@ impl ChunkRecord {
         (self.noted_in != 0).then_some(self.noted_in).or(implied)
     }
 
-    /// The key of an encoded chunk, which is always its first field.
-    pub(crate) fn key_of(encoded: &[u8]) -> Option<&[u8]> {
-        let mut rest = encoded.strip_prefix(&[0x0a])?;
+    /// The key of an encoded chunk, which is always its first field, and the fields that follow.
+    pub(crate) fn split_key(encoded: &[u8]) -> Option<(&[u8], &[u8])> {
+        let mut rest = encoded.strip_prefix(&[KEY_TAG])?;
         let length = prost::decode_length_delimiter(&mut rest).ok()?;
-        rest.get(..length)
+        rest.split_at_checked(length)
+    }
+
+    /// The reverse of [`split_key`](Self::split_key).
+    pub(crate) fn join_key(key: &[u8], fields: &[u8]) -> Vec<u8> {
+        let mut encoded = Vec::with_capacity(3 + key.len() + fields.len());
+        encoded.push(KEY_TAG);
+        prost::encode_length_delimiter(key.len(), &mut encoded).expect("a vector grows");
+        encoded.extend_from_slice(key);
+        encoded.extend_from_slice(fields);
+        encoded
     }
 }
 

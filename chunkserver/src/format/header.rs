@@ -16,7 +16,7 @@ pub(crate) const HEADER_BYTES: usize = BLOCK_BYTES;
 pub(crate) const CRC_BLOCK_BYTES: usize = 64 << 10;
 
 const MAGIC: [u8; 8] = *b"CHNKSTRP";
-/// The version of the header's own layout, which formats 1 and 2 share.
+/// The version of the header's own layout, which all formats share.
 const VERSION: u32 = 1;
 const CHECKED_FROM: usize = 12;
 const POOL_FIELD: Range<usize> = 16..32;
@@ -30,6 +30,15 @@ pub(crate) enum Kind {
     /// Chunk bytes that the cleaner copied, and notes for salvage.
     Moved = 1,
     Checkpoint = 2,
+    /// The blocks of one part of a run.
+    Index = 3,
+}
+
+/// How many shards of each kind a segment has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Code {
+    pub data_shards: usize,
+    pub parity_shards: usize,
 }
 
 /// Describes a stripe. The members' headers differ only in the member index.
@@ -59,6 +68,13 @@ pub(crate) struct Header {
 }
 
 impl Header {
+    pub(crate) fn code(&self) -> Code {
+        Code {
+            data_shards: self.data_shards,
+            parity_shards: self.members.len() - self.data_shards,
+        }
+    }
+
     pub(crate) fn blocks_per_shard(&self) -> usize {
         self.shard_bytes.div_ceil(CRC_BLOCK_BYTES)
     }
@@ -159,7 +175,7 @@ impl Header {
             shard_bytes,
             payload_bytes,
             log_bytes,
-            kind: *[Kind::Log, Kind::Moved, Kind::Checkpoint].get(kind)?,
+            kind: *[Kind::Log, Kind::Moved, Kind::Checkpoint, Kind::Index].get(kind)?,
             lifetime: lifetime_of(lifetime as u32),
             data_shards,
             rotation,

@@ -1,19 +1,27 @@
 //! Every byte that the store puts on a drive, and nothing else.
 //! `docs/internals/format.md` is its manual.
 
+mod block;
 mod checkpoint;
 mod entry;
+mod filter;
 mod header;
+mod index;
 mod root;
 #[cfg(test)]
 mod tests;
 
+pub(crate) use block::{Block, BlockBuilder, BlockCursor};
 pub(crate) use checkpoint::{
     Item, Keyed, Listed, LostNumbers, MemberRecord, Record, RecordReader, SegmentRecord, Span,
     Summary,
 };
 pub(crate) use entry::{ChangeRecord, ChunkRecord, EntryRecord, ExtentRecord, Log};
-pub(crate) use header::{CRC_BLOCK_BYTES, HEADER_BYTES, Header, Kind};
+pub(crate) use header::{CRC_BLOCK_BYTES, Code, HEADER_BYTES, Header, Kind};
+pub(crate) use index::{
+    BlockPlace, PageValue, PartRecord, RecentFields, RunRecord, RunsRecord, Slot, TotalsRecord,
+    UsageRecord,
+};
 pub(crate) use root::{
     DriveNote, DriveRecord, DriveRole, LastStripe, ROOT_AREA_BYTES, Root, RootError, ZONE_BYTES_MIN,
 };
@@ -21,7 +29,7 @@ pub(crate) use root::{
 use crate::Lifetime;
 
 /// The format that this build writes, and the newest that it reads. Only roots state it.
-pub(crate) const VERSION: u32 = 2;
+pub(crate) const VERSION: u32 = 3;
 
 const SEQUENCE_BITS: u32 = 40;
 

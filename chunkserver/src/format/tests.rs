@@ -175,7 +175,7 @@ proptest! {
             let entries = Log::decode(&bytes[..]).map_or(0, |log| log.entries.len());
             let extents = ChunkRecord::decode(&bytes[..]).map_or(0, |chunk| chunk.extents.len());
             prop_assert!(entries.max(extents) <= bytes.len() / 2);
-            prop_assert!(ChunkRecord::key_of(&bytes).is_none_or(|key| key.len() < bytes.len()));
+            prop_assert!(ChunkRecord::split_key(&bytes).is_none_or(|(key, _)| key.len() < bytes.len()));
         }
     }
 

@@ -27,6 +27,10 @@ impl<'a> Listing<'a> {
         }
     }
 
+    pub fn is_lost_only(&self) -> bool {
+        self.options.lost_only
+    }
+
     /// The keys to offer.
     pub fn range(&self) -> KeyRange {
         let prefix = &self.options.prefix;

@@ -80,6 +80,10 @@ impl Queue {
         result
     }
 
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
     pub(crate) fn name(&self) -> &str {
         &self.0.name
     }

@@ -28,5 +28,5 @@ pub(crate) use clock::accept_clock;
 pub(crate) use http::{Front, Link, Resources};
 pub(crate) use keys::Keys;
 pub use model::names::describe;
-pub(crate) use reconcile::repairs;
-pub use salvage::{Salvaged, salvaged};
+pub(crate) use reconcile::repair;
+pub use salvage::{Salvaged, for_each_salvaged};

@@ -2,16 +2,19 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use async_trait::async_trait;
 use chunkserver_ec::crc32c_combine;
 use futures::TryStreamExt;
 use time::OffsetDateTime;
 
 use super::model::garbage;
-use super::model::names::{Kind, ObjectName, describe};
+use super::model::names::{ObjectName, describe, split_id};
 use super::model::parts::PartList;
 use super::model::record::{decode, timestamp};
+use super::model::records::{ObjectRecords, Objects, Records};
 use super::model::version::{Stored, Version};
-use crate::{ChunkInfo, Salvageable};
+use crate::api::index::{Indexed, Pages};
+use crate::{ChunkInfo, Error, Result, Salvageable};
 
 /// A chunk, or a version of an S3 object.
 #[derive(Clone, Debug)]
@@ -24,37 +27,61 @@ pub struct Salvaged {
     pub pieces: Vec<Option<ChunkInfo>>,
 }
 
-/// All that is worth saving. Parts that no readable object lists come by themselves, unless they
-/// were about to be deleted. Delete markers and the settings of buckets are left out.
-pub async fn salvaged(salvage: &dyn Salvageable) -> Vec<Salvaged> {
-    let mut found = Vec::new();
-    let mut objects = Vec::new();
-    let mut parts = BTreeMap::<String, (ChunkInfo, Option<String>)>::new();
-    let mut garbage = BTreeSet::new();
-    for chunk in salvage.chunks() {
+struct Found<'a>(&'a dyn Salvageable);
+
+#[async_trait]
+impl Pages for Found<'_> {
+    async fn chunks_from(&self, key: &str) -> Result<Vec<Indexed>> {
+        let is_lost = false;
+        let chunks = self.0.chunks_from(key).await?.into_iter();
+        Ok(chunks.map(|chunk| Indexed { chunk, is_lost }).collect())
+    }
+}
+
+/// Hands all that is worth saving to `save`, one by one. Parts that no readable object lists come by
+/// themselves, unless they were about to be deleted. Delete markers and the settings of buckets are
+/// left out.
+pub async fn for_each_salvaged<E: From<Error>>(
+    salvage: &dyn Salvageable,
+    mut save: impl AsyncFnMut(Salvaged) -> Result<(), E>,
+) -> Result<(), E> {
+    let found = Found(salvage);
+    let mut chunks = Records::with_prefix(&found, String::new(), String::new());
+    while let Some(Indexed { chunk, .. }) = chunks.next().await? {
         match ObjectName::parse(&chunk.key) {
-            None => found.push(alone(chunk)),
-            Some((Kind::Garbage, name, id)) if garbage::check_known(&chunk).is_ok() => {
-                garbage.insert(name.parts(&id));
+            None => save(alone(chunk)).await?,
+            Some((kind, ..)) => {
+                let after_kind = format!("{}{}", kind.prefix(), char::MAX);
+                chunks =
+                    Records::with_prefix(&found, String::new(), after_kind.max(chunk.key + "\0"));
             }
-            Some((Kind::Part, name, id)) => {
-                let garbage_of = garbage.contains(&name.parts(&id)).then(|| name.current());
-                parts
-                    .entry(chunk.key.clone())
-                    .or_insert((chunk, garbage_of));
-            }
-            Some((Kind::Current, name, _)) => objects.push((name, chunk)),
-            Some((Kind::Version, name, id)) if !id.is_empty() => objects.push((name, chunk)),
-            Some(_) => {}
         }
     }
-    let mut joined = BTreeSet::new();
-    // The objects with a version that may list any part, for all that this release can tell.
-    let mut unknown = BTreeSet::new();
-    for (name, chunk) in objects {
-        if decode::<Version>(&chunk).is_err() {
-            unknown.insert(name.current());
+    let mut objects = Objects::new(&found);
+    while let Some(records) = objects.next().await? {
+        for object in versions_and_parts(salvage, records).await {
+            save(object).await?;
         }
+    }
+    Ok(())
+}
+
+async fn versions_and_parts(salvage: &dyn Salvageable, records: ObjectRecords) -> Vec<Salvaged> {
+    let chunks = |records: Vec<Indexed>| records.into_iter().map(|record| record.chunk);
+    let id_of = |chunk: &ChunkInfo| split_id(&chunk.key).1;
+    let garbage = chunks(records.garbage).filter(|chunk| garbage::check_known(chunk).is_ok());
+    let garbage = BTreeSet::from_iter(garbage.map(|chunk| id_of(&chunk)));
+    let newest_last = chunks(records.parts).rev();
+    let mut parts = BTreeMap::new();
+    parts.extend(newest_last.map(|part| (part.key.clone(), part)));
+    let older = chunks(records.older).filter(|chunk| !id_of(chunk).is_empty());
+
+    let mut found = Vec::new();
+    let mut joined = BTreeSet::new();
+    // A version that this release cannot read may list any part.
+    let mut has_unknown_version = false;
+    for chunk in chunks(records.current).chain(older) {
+        has_unknown_version |= decode::<Version>(&chunk).is_err();
         let stored = Stored::of(chunk.clone()).ok();
         let mut object = alone(chunk);
         match stored.filter(|stored| stored.check_readable().is_ok()) {
@@ -65,9 +92,8 @@ pub async fn salvaged(salvage: &dyn Salvageable) -> Vec<Salvaged> {
                 info.attributes = stored.value.headers.clone();
                 let etag = stored.value.etag.clone();
                 info.attributes.insert("etag".into(), etag);
-                if let Some(keys) = part_keys(salvage, &name, &stored).await {
-                    let part = |key: &String| parts.get(key).map(|(part, _)| part.clone());
-                    object.pieces = keys.iter().map(part).collect();
+                if let Some(keys) = part_keys(salvage, &records.name, &stored).await {
+                    object.pieces = keys.iter().map(|key| parts.get(key).cloned()).collect();
                     let add = |crc, part: &ChunkInfo| crc32c_combine(crc, part.crc32c, part.length);
                     info.crc32c = object.pieces.iter().flatten().fold(0, add);
                     info.length = stored.size();
@@ -78,11 +104,11 @@ pub async fn salvaged(salvage: &dyn Salvageable) -> Vec<Salvaged> {
         }
         found.push(object);
     }
-    for (part, garbage_of) in parts.into_values() {
-        if garbage_of.is_none_or(|key| unknown.contains(&key)) && !joined.contains(&part.key) {
-            found.push(alone(part));
-        }
-    }
+    let is_needed = |part: &ChunkInfo| has_unknown_version || !garbage.contains(&id_of(part));
+    let loose = parts
+        .into_values()
+        .filter(|part| !joined.contains(&part.key));
+    found.extend(loose.filter(is_needed).map(alone));
     found
 }
 

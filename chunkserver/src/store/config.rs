@@ -1,6 +1,7 @@
 //! The fixed facts of an open pool, and the limits that follow from them.
 
 use std::path::Path;
+use std::sync::OnceLock;
 
 use chunkserver_ec::Codec;
 use tokio::time::Instant;
@@ -11,7 +12,7 @@ use super::options::Settings;
 use crate::Result;
 use crate::api::clock::to_micros;
 use crate::device::BLOCK_BYTES;
-use crate::format::HEADER_BYTES;
+use crate::format::{Code, HEADER_BYTES};
 use crate::limits::{SHARD_BYTES_MAX, SHARDS_MAX};
 use crate::runtime::clock::HostClock;
 
@@ -22,6 +23,38 @@ const BUDGET_STRIPES_MIN: u64 = 32;
 /// Shards shrink to fit a small budget, but no further than this.
 const SHRUNK_SHARD_BYTES_MIN: usize = 60 << 10;
 
+/// A table takes no more, so that an open soon has read it.
+const TABLE_BYTES_MAX: u64 = 256 << 20;
+
+/// How the index divides its memory.
+pub struct IndexSizes {
+    pub limit_bytes: u64,
+    /// There are two tables while one is being written.
+    pub table_bytes: u64,
+    pub cache_bytes: u64,
+    /// What a merge reads ahead.
+    pub sweep_bytes: u64,
+    /// Before compression.
+    pub page_bytes: usize,
+    pub directory_pages: usize,
+}
+
+impl IndexSizes {
+    fn new(limit_bytes: u64) -> Self {
+        let table_bytes = (limit_bytes / 4).clamp(1, TABLE_BYTES_MAX);
+        let page_bytes = (table_bytes as usize / 16).clamp(256, 32 << 10);
+        Self {
+            limit_bytes,
+            table_bytes,
+            // Half a table is for a merge, and for what is committed while a table is full.
+            cache_bytes: limit_bytes.saturating_sub(table_bytes * 5 / 2),
+            sweep_bytes: (table_bytes / 4).min(32 << 20),
+            page_bytes,
+            directory_pages: (page_bytes / 256).max(4),
+        }
+    }
+}
+
 pub struct PoolConfig {
     pub pool: u128,
     pub k: usize,
@@ -31,9 +64,9 @@ pub struct PoolConfig {
     /// The pool was opened with enough drives for two segments or more.
     pub is_wide: bool,
     pub memory_budget: u64,
-    pub index_limit: u64,
-    /// For 1 to k data shards: segments narrow when drives are slow or missing.
-    codecs: Vec<Codec>,
+    pub index: IndexSizes,
+    /// For m parity shards and for one more, each with 1 to k data shards.
+    codecs: [Vec<OnceLock<Codec>>; 2],
     pub opened: Instant,
     pub clock: PoolClock,
 }
@@ -106,8 +139,7 @@ impl PoolConfig {
             .min((memory_budget / shards) as usize / BLOCK_BYTES * BLOCK_BYTES - HEADER_BYTES);
         let host_clock = (settings.host_clock.clone())
             .unwrap_or_else(|| HostClock::new(settings.seed.is_some()));
-        let codecs =
-            (1..=k).map(|data| Codec::new(data, m).map_err(|error| invalid(error.to_string())));
+        Codec::new(k, m).map_err(|error| invalid(error.to_string()))?;
         Ok(Self {
             pool,
             k,
@@ -115,8 +147,8 @@ impl PoolConfig {
             min_write_shards,
             is_wide: drives >= 2 * (k + m),
             memory_budget,
-            index_limit: settings.index_limit.unwrap_or(quarter_of_ram),
-            codecs: codecs.collect::<Result<_>>()?,
+            index: IndexSizes::new(settings.index_limit.unwrap_or(quarter_of_ram)),
+            codecs: [(); 2].map(|()| (0..k).map(|_| OnceLock::new()).collect()),
             opened: Instant::now(),
             clock: PoolClock::new(host_clock),
             settings,
@@ -127,8 +159,17 @@ impl PoolConfig {
         self.k + self.m
     }
 
-    pub fn codec(&self, data_shards: usize) -> &Codec {
-        &self.codecs[data_shards - 1]
+    /// Whether a segment of this pool can have the code. It may be narrower than k+m, and one of the
+    /// index may have a parity shard in place of a data shard.
+    pub fn allows(&self, code: Code) -> bool {
+        code.data_shards >= 1
+            && (self.m..=self.m + 1).contains(&code.parity_shards)
+            && code.data_shards + code.parity_shards <= self.width()
+    }
+
+    pub fn codec(&self, code: Code) -> &Codec {
+        let new = || Codec::new(code.data_shards, code.parity_shards).expect("the pool allows it");
+        self.codecs[code.parity_shards - self.m][code.data_shards - 1].get_or_init(new)
     }
 
     /// The payload of a full stripe.

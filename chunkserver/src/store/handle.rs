@@ -11,9 +11,12 @@ use super::chunk::Chunk;
 use super::engine::{ClusterKeys, Engine};
 use super::errors::{closed, no_such_key};
 use super::holds::Holds;
+use super::index::BlockKind;
 use super::journal::View;
+use super::listing::list;
 use super::open::{self, Running};
 use super::options::{FormatOptions, StoreOptions};
+use super::pages::pin_keys;
 use super::read::{Download, Purpose};
 use super::shared::Shared;
 use super::tasks::{admin, scrub};
@@ -161,6 +164,16 @@ impl Store {
         })
     }
 
+    /// The same for a step that needs the chunks of some keys.
+    async fn step_on<T>(
+        &self,
+        keys: &[&str],
+        step: impl FnOnce(&mut Engine) -> Result<T>,
+    ) -> Result<T> {
+        let _pins = self.call(pin_keys(self.shared(), keys)).await?;
+        self.step(step)
+    }
+
     /// Runs a call that waits for the store's tasks. It ends when they do.
     async fn call<T>(&self, call: impl Future<Output = Result<T>>) -> Result<T> {
         self.shared().while_open(call).await
@@ -213,7 +226,7 @@ impl Store {
     /// happens to the key meanwhile.
     pub async fn get_stream(&self, key: &str, options: GetOptions) -> Result<Download> {
         self.check_key(key)?;
-        self.step(|engine| {
+        self.step_on(&[key], |engine| {
             let chunk = engine
                 .resolve(key, View::Readers)
                 .ok_or_else(|| no_such_key(key))?;
@@ -226,22 +239,19 @@ impl Store {
                 Purpose::Client,
             ))
         })
+        .await
     }
 
     /// Describes a chunk.
     pub async fn stat(&self, key: &str) -> Result<ChunkInfo> {
         self.check_key(key)?;
-        self.step(|engine| {
-            engine
-                .stat(key)
-                .map(Chunk::into_info)
-                .ok_or_else(|| no_such_key(key))
-        })
+        let chunk = self.step_on(&[key], |engine| Ok(engine.stat(key))).await?;
+        chunk.map(Chunk::into_info).ok_or_else(|| no_such_key(key))
     }
 
     /// Lists one page of chunks.
     pub async fn list(&self, options: ListOptions) -> Result<Page> {
-        self.step(|engine| Ok(engine.list_unguarded(self.namespace, self.cluster_keys, &options)))
+        Ok(self.list_together(&[options]).await?.remove(0))
     }
 
     /// Deletes a chunk, durably. `NotFound` if there is none.
@@ -272,11 +282,13 @@ impl Store {
             engine.assert_invariants_if_cheap();
             Ok(engine.status())
         })?;
+        let cached = [BlockKind::Page, BlockKind::Directory].map(|kind| shared.cache.bytes(kind));
         let reads = *shared.read_times.lock();
         let writes = *shared.write_times.lock();
         Ok(Status {
             reads,
             writes,
+            index_bytes: status.index_bytes + cached.into_iter().sum::<u64>(),
             memory_used_bytes: shared.memory.used_in_all(),
             workers: shared.workers.statuses(),
             ..status
@@ -449,22 +461,20 @@ impl PrivateChunks for Store {
     async fn look_up(&self, keys: &[&str], _: private::Purpose) -> Result<Lookup> {
         keys.iter()
             .try_for_each(|key| self.namespace.check_key(key))?;
-        self.step(|engine| {
+        self.step_on(keys, |engine| {
             let find = |key: &&str| Some(engine.stat(key)?.into_info().into());
             Ok(Lookup {
                 chunks: keys.iter().map(find).collect(),
                 basis: Basis::default(),
             })
         })
+        .await
     }
 
     async fn list_together(&self, listings: &[ListOptions]) -> Result<Vec<Page>> {
-        self.step(|engine| {
-            let pages = listings
-                .iter()
-                .map(|options| engine.list(self.namespace, options));
-            Ok(pages.collect())
-        })
+        self.step(|_| Ok(()))?;
+        let pages = list(self.shared(), self.namespace, self.cluster_keys, listings);
+        self.call(pages).await
     }
 
     async fn start_put(&self, key: &str, length: u64) -> Result<Box<dyn PrivateUpload>> {

@@ -21,8 +21,8 @@ mod config;
 
 mod drives;
 mod index;
-mod journal;
 
+mod journal;
 mod segments;
 
 mod space;
@@ -34,6 +34,9 @@ mod shared;
 mod progress;
 mod read;
 
+mod pages;
+
+mod listing;
 mod tasks;
 mod write;
 
@@ -42,6 +45,10 @@ mod open;
 
 mod handle;
 pub mod offline;
+
+#[cfg(any(test, feature = "cli"))]
+#[doc(hidden)]
+pub mod synthetic;
 
 #[cfg(test)]
 mod namespace_tests;

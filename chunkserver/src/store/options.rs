@@ -95,6 +95,8 @@ pub(super) struct Settings {
     pub background_share: f64,
     pub seed: Option<u64>,
     pub host_clock: Option<HostClock>,
+    /// Only the tools for a stopped pool have one.
+    pub scratch: Option<std::path::PathBuf>,
 }
 
 impl Settings {
@@ -122,6 +124,7 @@ impl Default for StoreOptions {
             background_share: 0.2,
             seed: None,
             host_clock: None,
+            scratch: None,
         };
         Self {
             allocator: Box::new(Fill::default()),
@@ -148,7 +151,7 @@ impl StoreOptions {
         self
     }
 
-    /// The size of the index past which puts are refused. Default: a quarter of RAM.
+    /// The most memory for the index. What does not fit lies on the drives. Default: a quarter of RAM.
     pub fn index_limit(mut self, bytes: u64) -> Self {
         self.settings.index_limit = Some(bytes);
         self

@@ -23,6 +23,7 @@ use super::drives::Drives;
 use super::engine::{Effects, Engine};
 use super::errors::closed;
 use super::events::Events;
+use super::index::Cache;
 use super::segments::SealedStripe;
 use super::stripe::encode;
 use super::task_set::TaskSet;
@@ -38,6 +39,9 @@ pub struct Shared {
     pub config: Arc<PoolConfig>,
     pub events: Events,
     pub memory: Budget,
+    pub cache: Cache,
+    /// A table joins the runs only while no listing holds this.
+    pub run_gate: Arc<tokio::sync::RwLock<()>>,
     pub tasks: TaskSet,
     pub workers: Workers,
     pub random: Random,
@@ -81,6 +85,8 @@ impl Shared {
         let engine = Engine::new(drives, allocator, events.clone(), tasks.stop.clone());
         Arc::new(Self {
             memory: Budget::new(config.memory_budget, queues.progressed.clone()),
+            cache: Cache::new(config.index.cache_bytes),
+            run_gate: Arc::default(),
             workers: Workers::default(),
             random: Random::new(config.settings.seed),
             config,
@@ -137,6 +143,11 @@ impl Shared {
     /// Reads the engine under its lock.
     pub fn look<T>(&self, look: impl FnOnce(&Engine) -> T) -> T {
         self.with_lock(|locked| look(&locked.engine))
+    }
+
+    /// Like [`look`](Self::look), for work that changes nothing but which keys are pinned.
+    pub fn pin_step<T>(&self, step: impl FnOnce(&mut Engine) -> T) -> T {
+        self.with_lock(|locked| step(&mut locked.engine))
     }
 
     /// Changes the engine in one synchronous step, and wakes all waiters.
@@ -300,7 +311,7 @@ impl Shared {
         self.tasks.spawn(async move {
             let offset = header.offset;
             let shards = encode(
-                shared.config.codec(header.data_shards),
+                shared.config.codec(header.code()),
                 header,
                 parts,
                 &known_crcs,

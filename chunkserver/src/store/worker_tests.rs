@@ -32,7 +32,7 @@ async fn the_status_shows_which_workers_are_busy_and_which_are_failing() {
     let store = Store::open(rack.clone(), StoreOptions::new())
         .await
         .unwrap();
-    assert_eq!(store.status().await.unwrap().workers.len(), 12);
+    assert_eq!(store.status().await.unwrap().workers.len(), 14);
     store
         .put("key", vec![7; 100_000], PutOptions::new())
         .await

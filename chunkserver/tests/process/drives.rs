@@ -190,6 +190,8 @@ fn scrub_repairs_rot_once() {
         "damaged_shards": 0,
         "repaired_shards": 0,
         "lost_chunks": [],
+        "missing_drives": [],
+        "has_lost_pages": false,
     });
     assert_eq!(second, clean);
     daemon.assert_holds("k", &data);

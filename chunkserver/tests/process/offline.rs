@@ -42,6 +42,8 @@ fn check_finds_rot_and_changes_nothing() {
         "damaged_shards": report["damaged_shards"],
         "repaired_shards": 0,
         "lost_chunks": [],
+        "missing_drives": [],
+        "has_lost_pages": false,
     });
     assert_eq!(report, expected);
     assert!(report["damaged_shards"].as_u64().unwrap() > 0);

@@ -1,10 +1,11 @@
 //! The last life of a run whose faults went beyond the promises.
 
 use anyhow::{Context, Result, ensure};
-use chunkserver::{DriveState, GetOptions, Store, ZoneUse, offline};
+use chunkserver::{DriveState, GetOptions, Store, ZoneUse};
 
 use super::client::Clients;
 use super::faults;
+use super::index_limit::tools;
 use super::opening::{check_recovery, open, try_open};
 use super::world::{World, in_time, name_of};
 use crate::payload::payload;
@@ -13,7 +14,7 @@ use crate::payload::payload;
 pub(super) async fn pick_up_pieces(world: &World) -> Result<()> {
     let mut store = open(world).await?;
     if store.is_none() {
-        let report = in_time("accept_loss", offline::accept_loss(world.rack.clone())).await?;
+        let report = in_time("accept_loss", tools(world).accept_loss(world.rack.clone())).await?;
         store = open(world).await?;
         let opens = report.is_err() || store.is_some();
         ensure!(opens, "the pool stays shut after accepting {report:?}");
@@ -28,7 +29,7 @@ pub(super) async fn pick_up_pieces(world: &World) -> Result<()> {
         check_recovery(&clients, 1.0).await?;
         test_tolerance(world, &store).await?;
     }
-    let _ = in_time("check", offline::check(world.rack.clone())).await?;
+    let _ = in_time("check", tools(world).check(world.rack.clone())).await?;
     Ok(())
 }
 

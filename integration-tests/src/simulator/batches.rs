@@ -8,7 +8,6 @@ use chunkserver::{Batch, ChunkInfo, Chunks, Compose, Condition, ErrorKind, PutOp
 use tokio::time::{sleep, timeout};
 
 use super::client::Clients;
-use super::index_limit::blames_index;
 use super::model::STATE_ATTRIBUTE;
 use super::reader::Found;
 use super::world::in_time;
@@ -231,7 +230,6 @@ impl Clients<'_> {
             Err(error) => error,
         };
         if error.kind() == ErrorKind::PoolFull
-            && !blames_index(&error)
             && grows_by <= 0
             && ["rename", "truncate"].contains(&what)
         {

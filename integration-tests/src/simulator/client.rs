@@ -50,10 +50,10 @@ impl<'a> Clients<'a> {
             let _call = self.calls.read().await;
             let key = dice.below(self.world.key_count());
             match dice.below(100) {
-                0..62 => self.write(key).await?,
+                0..62 => Box::pin(self.write(key)).await?,
                 62..72 => self.read_whole(key).await?,
                 72..80 => self.read_range(key).await?,
-                80..88 => self.read_slowly(key).await?,
+                80..88 => Box::pin(self.read_slowly(key)).await?,
                 88..91 => drop(self.stat(key).await?),
                 91..93 => self.list().await?,
                 93 => self.browse().await?,

@@ -44,7 +44,7 @@ pub(super) struct Config {
     pub edit_weight: usize,
     /// How many of the puts are as long as the chunk that they replace.
     pub same_length_share: f64,
-    /// Whether some lives have an `index_limit` that the clients reach.
+    /// Whether some lives have an `index_limit` that puts the index on the drives.
     pub limits_index: bool,
     pub clock_jumps: bool,
     /// Whether the later lives have more faults than the store promises to survive.
@@ -134,7 +134,7 @@ impl Config {
             reckless: dice.chance(0.08),
             edit_weight: dice.pick(&[0, 30, 30, 150]),
             same_length_share: dice.pick(&[0.0, 0.1, 0.1, 0.8]),
-            limits_index: dice.chance(0.12),
+            limits_index: dice.chance(0.5),
             clock_jumps: dice.chance(0.3),
         }
     }

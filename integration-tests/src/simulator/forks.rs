@@ -6,9 +6,10 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use chunkserver::device::sim::SimRack;
-use chunkserver::{DriveState, DriveStatus, Error, ErrorKind, GetOptions, Status, Store, offline};
+use chunkserver::{DriveState, DriveStatus, Error, ErrorKind, GetOptions, Status, Store};
 use tokio::time::timeout;
 
+use super::index_limit::tools;
 use super::model::{Floor, History, Marks};
 use super::world::{Harm, World, in_time, name_of};
 
@@ -150,7 +151,7 @@ pub(super) async fn accept_torn_writes(world: &World, rack: &SimRack) -> Result<
         true => "open_in_doubt_over_torn_sectors",
         false => "open_in_doubt_over_torn_writes",
     });
-    let report = in_time("accept_loss", offline::accept_loss(rack.clone())).await?;
+    let report = in_time("accept_loss", tools(world).accept_loss(rack.clone())).await?;
     world.stop_if_unpowered().await;
     let report = report.context("accept_loss")?;
     let is_whole =

@@ -2,12 +2,12 @@
 
 use anyhow::{Context, Result, ensure};
 use chunkserver::device::sim::Fault;
-use chunkserver::{DeleteOptions, FormatOptions, Store, offline};
+use chunkserver::{DeleteOptions, FormatOptions, Store};
 use futures::future::{try_join, try_join_all};
 
 use super::aftermath::pick_up_pieces;
 use super::client::Clients;
-use super::index_limit::check_index_limit;
+use super::index_limit::tools;
 use super::opening::{check_recovery, open};
 use super::trouble::make_trouble;
 use super::witnesses::bear_false_witness;
@@ -44,6 +44,8 @@ pub(super) fn run(world: &World) -> Result<()> {
 fn on_new_runtime(world: &World, life: impl Future<Output = Result<()>>) -> Result<()> {
     let mut builder = tokio::runtime::Builder::new_current_thread();
     let runtime = builder.enable_time().start_paused(true).build()?;
+    // A debug build has a copy of the future in each frame that passes it on.
+    let life = Box::pin(life);
     let result = runtime.block_on(async {
         tokio::select! {
             biased;
@@ -121,7 +123,6 @@ async fn live(world: &World) -> Result<()> {
     check_recovery(&clients, 0.3)
         .await
         .context("after a restart")?;
-    check_index_limit(&clients).await?;
     let work = try_join(
         try_join_all((0..world.config.clients).map(|_| clients.run_one())),
         make_trouble(&clients),
@@ -176,7 +177,7 @@ async fn audit(world: &World) -> Result<()> {
     heal::wait_for_rebuild(world, &store).await?;
     let status = world.status(&store).await?;
     in_time("close", store.close()).await?.context("close")?;
-    let report = in_time("check", offline::check(world.rack.clone())).await??;
+    let report = in_time("check", tools(world).check(world.rack.clone())).await??;
     let clean = report.damaged_shards == 0 && report.lost_chunks.is_empty();
     ensure!(clean, "the offline check is not clean: {report:?}");
     if world.dice.chance(0.5) {

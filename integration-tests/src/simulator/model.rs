@@ -178,12 +178,6 @@ impl History {
         self.candidates(self.marks(), Floor::Durable).len() == 1
     }
 
-    pub fn is_surely_absent(&self) -> bool {
-        let states = self.candidates(self.marks(), Floor::Durable);
-        let is_absent = |&state: &usize| self.states[state].content.is_none();
-        states.iter().all(is_absent)
-    }
-
     /// Checks what a read found, and says which state that is.
     pub fn identify(
         &mut self,

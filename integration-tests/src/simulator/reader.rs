@@ -2,6 +2,7 @@
 
 use anyhow::{Result, bail, ensure};
 use bytes::Bytes;
+use chunkserver::testing::PrivateChunks;
 use chunkserver::{ChunkInfo, Error, ErrorKind, GetOptions, ListOptions};
 use futures::StreamExt;
 use tokio::time::{Instant, sleep};
@@ -89,7 +90,7 @@ impl Clients<'_> {
         let mut rest = world.history(key).content(state).unwrap_or_default();
         let (opened_at, heals) = (Instant::now(), world.heals.get());
         if world.dice.chance(0.5) {
-            self.write(key).await?;
+            Box::pin(self.write(key)).await?;
             sleep(world.dice.millis(1500)).await;
         }
         let mut stalled = opened_at.elapsed() >= STALL_TIMEOUT / 2;
@@ -196,20 +197,19 @@ impl Clients<'_> {
         Ok(())
     }
 
-    /// Compares a listing by a delimiter with a plain one.
+    /// Compares a listing by a delimiter with a plain one of the same instant.
     pub async fn browse(&self) -> Result<()> {
         let world = self.world;
         let delimiter = world.dice.pick(&["0", "00", "1", "é"]);
         let options = ListOptions::new().prefix("k").delimiter(delimiter);
-        // A listing does not wait, so nothing can change between these two.
-        let (Ok(all), Ok(page)) = (
-            self.store.list(ListOptions::new()).await,
-            self.store.list(options).await,
-        ) else {
+        let listings = [ListOptions::new(), options];
+        let pages = in_time("list", self.store.list_together(&listings)).await?;
+        world.stop_if_unpowered().await;
+        let Ok([all, page]) = pages.as_deref() else {
             ensure!(world.anything_goes(), "list failed");
             return Ok(());
         };
-        let (mut chunks, mut prefixes) = (all.chunks, Vec::new());
+        let (mut chunks, mut prefixes) = (all.chunks.clone(), Vec::new());
         chunks.retain(|chunk| {
             let at = chunk.key.find(delimiter);
             prefixes.extend(at.map(|at| chunk.key[..at + delimiter.len()].to_owned()));

@@ -9,11 +9,12 @@ use chunkserver::device::DriveSource;
 use chunkserver::device::sim::SimRack;
 use chunkserver::{
     DriveChange, DriveState, DriveStatus, ErrorKind, FormatOptions, GetOptions, OnLoss, PutOptions,
-    Store, offline,
+    Store,
 };
 use tokio::time::sleep;
 
 use super::heal::RETURN_SECONDS_MAX;
+use super::index_limit::tools;
 use super::model::Floor;
 use super::world::{World, in_time, name_of};
 use crate::payload::payload;
@@ -152,7 +153,11 @@ impl Operator<'_> {
         let mut names = self.rack.names();
         names.retain(|name| self.victims.iter().all(|victim| name_of(victim) != name));
         let changes = self.changes();
-        let outcome = in_time("accept_loss", offline::accept_loss(self.rack.only(names))).await?;
+        let outcome = in_time(
+            "accept_loss",
+            tools(self.world).accept_loss(self.rack.only(names)),
+        )
+        .await?;
         let refusal = outcome
             .err()
             .context("a recovery left attached drives out")?;
@@ -170,8 +175,16 @@ impl Operator<'_> {
     /// If the recovery has kept the index, the drives that it wrote off give everything back.
     async fn recover_with_drives_unplugged(&self) -> Result<()> {
         self.unplug();
-        let foreseen = in_time("assess_loss", offline::assess_loss(self.rack.clone())).await?;
-        let report = in_time("accept_loss", offline::accept_loss(self.rack.clone())).await?;
+        let foreseen = in_time(
+            "assess_loss",
+            tools(self.world).assess_loss(self.rack.clone()),
+        )
+        .await?;
+        let report = in_time(
+            "accept_loss",
+            tools(self.world).accept_loss(self.rack.clone()),
+        )
+        .await?;
         self.world.log(format_args!("RECOVERED: {report:?}"));
         self.plug_in();
         if let Ok(report) = report {

@@ -42,10 +42,6 @@ pub(super) struct World {
     /// For each batch since the last restart, its keys and the states that it gives them.
     pub batches: RefCell<Vec<Vec<(usize, usize)>>>,
     pub newest_version: Cell<Version>,
-    /// The size of the index, as `status` last gave it.
-    pub index_bytes: Cell<u64>,
-    /// How many writes have been refused at the limit of the index.
-    pub index_refusals: Cell<u64>,
     pub harmed: RefCell<BTreeMap<String, Harm>>,
     /// Unharmed drives that the store has called slow in this life, and so may have left out.
     pub shunned: RefCell<BTreeSet<String>>,
@@ -86,8 +82,6 @@ impl World {
             buffered: RefCell::default(),
             batches: RefCell::default(),
             newest_version: Cell::default(),
-            index_bytes: Cell::default(),
-            index_refusals: Cell::default(),
             harmed: RefCell::default(),
             shunned: RefCell::default(),
             pulled: RefCell::default(),
@@ -186,7 +180,6 @@ impl World {
         self.stop_if_unpowered().await;
         let status = status.context("status")?;
         self.store_events.replace(status.events.clone());
-        self.index_bytes.set(status.index_bytes);
         for drive in &status.drives {
             if drive.state == DriveState::Slow && !self.harmed.borrow().contains_key(name_of(drive))
             {

@@ -13,7 +13,6 @@ use tokio::time::{Instant, timeout};
 use super::client::Clients;
 use super::forks::{check_full_parity, watch_parity};
 use super::host_clock::Reading;
-use super::index_limit::blames_index;
 use super::model::{Buffered, STATE_ATTRIBUTE};
 use super::reader::Found;
 use super::world::in_time;
@@ -76,7 +75,7 @@ impl Clients<'_> {
             (write.condition, write.verdict) = self.condition_on(key, &found);
             match choice {
                 55..63 => drop(self.send(write).await?),
-                63..66 => self.race(write).await?,
+                63..66 => Box::pin(self.race(write)).await?,
                 66..70 => self.send_doomed(write).await?,
                 70..86 => self.append(write, &found).await?,
                 86..100 => self.delete(write, &found).await?,
@@ -462,11 +461,6 @@ impl Clients<'_> {
                     true,
                 )
             }
-            ErrorKind::PoolFull if blames_index(&error) => {
-                world.index_refusals.update(|refusals| refusals + 1);
-                world.count("index_full");
-                (self.may_have_full_index().await?, true)
-            }
             ErrorKind::PoolFull => (self.may_be_full(start).await?, true),
             ErrorKind::Unavailable | ErrorKind::BufferedWriteLost => (at_risk, false),
             _ => (false, false),
@@ -480,14 +474,6 @@ impl Clients<'_> {
             Some(state) if refused => world.history(write.key).refuse(state),
             _ => Ok(()),
         }
-    }
-
-    /// Pending writes count against the limit too. `check_index_limit` is exact without them.
-    async fn may_have_full_index(&self) -> Result<bool> {
-        let world = self.world;
-        let status = world.status(self.store).await?;
-        let pending = 2 * world.config.clients + world.buffered.borrow().len();
-        Ok(status.index_bytes + (pending * CHARGE_BYTES_MAX) as u64 >= status.index_bytes_max)
     }
 
     async fn may_be_full(&self, start: &Start) -> Result<bool> {

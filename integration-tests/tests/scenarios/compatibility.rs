@@ -10,13 +10,16 @@ use std::path::Path;
 
 use chunkserver::device::Paths;
 use chunkserver::device::sim::SimRack;
-use chunkserver::{FormatOptions, ListOptions, PutOptions, Store, StoreOptions, offline};
-use fixtures::{FIXTURES, FORMAT_1_FULL, FULL_CAPACITY_BYTES, Fixture, fixture_drive, text};
-use tokio::time::sleep;
+use chunkserver::{FormatOptions, ListOptions, PutOptions, Result, Store, StoreOptions, offline};
+use fixtures::{
+    FIXTURES, FORMAT_1, FORMAT_1_FULL, FORMAT_1_KILLED, FORMAT_2, FULL_CAPACITY_BYTES, Fixture,
+    fixture_drive, text,
+};
+use tokio::time::{sleep, timeout};
 
 use crate::rig::{SECOND, advice_on, assert_says, keys, scenario, wait_until_healthy};
 
-async fn open(rack: &SimRack, seed: u64) -> chunkserver::Result<Store> {
+async fn open(rack: &SimRack, seed: u64) -> Result<Store> {
     let options = StoreOptions::new().seed(seed);
     Store::open(rack.clone(), options).await
 }
@@ -99,40 +102,52 @@ fn a_stored_pool_is_healthy_after_a_rebuild_and_after_any_drive_is_replaced() {
     }
 }
 
-/// Opens the pool with a power cut at request number `requests`, and says whether the cut came
-/// before the open had ended. Either way the store is gone and the power is on afterwards.
-async fn open_is_cut_short(rack: &SimRack, requests: u64) -> bool {
-    rack.power_off_after(requests);
-    let cut = tokio::select! {
-        biased;
-        () = rack.powered_off() => true,
-        opened = open(rack, requests) => {
-            let cut = !rack.is_powered();
-            assert!(cut || opened.is_ok(), "{:?}", opened.err());
-            rack.power_off();
-            cut
+/// Cuts the power at each request of `upgrade` in turn, and checks what is left of the fixture.
+fn cut_at_each_request(fixture: &Fixture, upgrade: impl AsyncFn(&SimRack, u64) -> Result<()>) {
+    let stored = fixture.simulate();
+    scenario(async {
+        for requests in 1.. {
+            println!("{} cut at request {requests}", fixture.name);
+            let rack = stored.fork(requests);
+            rack.power_off_after(requests);
+            tokio::select! {
+                biased;
+                () = rack.powered_off() => {}
+                outcome = upgrade(&rack, requests) => if rack.is_powered() {
+                    outcome.unwrap();
+                    return assert!(requests > 50, "an upgrade of only {requests} requests");
+                }
+            }
+            sleep(SECOND).await;
+            rack.power_on();
+            fixture.verify(&open(&rack, 0).await.unwrap()).await;
+            assert_eq!(rack.violations(), [""; 0]);
         }
-    };
-    sleep(SECOND).await;
-    rack.power_on();
-    cut
+    });
 }
 
 #[test]
-fn a_power_cut_at_any_request_of_the_first_open_of_a_format_1_pool_loses_nothing() {
-    for fixture in FIXTURES.iter().filter(|fixture| fixture.format == 1) {
-        let stored = fixture.simulate();
-        scenario(async {
-            for requests in 1.. {
-                println!("{} cut at request {requests}", fixture.name);
-                let rack = stored.fork(requests);
-                let cut = open_is_cut_short(&rack, requests).await;
-                fixture.verify(&open(&rack, 0).await.unwrap()).await;
-                assert_eq!(rack.violations(), [""; 0]);
-                if !cut {
-                    return assert!(requests > 50, "an open of only {requests} requests");
+fn a_power_cut_at_any_request_of_an_upgrade_loses_nothing() {
+    for fixture in [&FORMAT_1, &FORMAT_1_KILLED] {
+        cut_at_each_request(fixture, async |rack, seed| open(rack, seed).await.map(drop));
+    }
+}
+
+#[test]
+fn a_power_cut_at_any_request_of_an_upgrade_that_moves_the_index_to_the_drives_loses_nothing() {
+    for fixture in [&FORMAT_1_FULL, &FORMAT_2] {
+        cut_at_each_request(fixture, async |rack, seed| {
+            let options = StoreOptions::new().seed(seed).index_limit(8 << 10);
+            let store = Store::open(rack.clone(), options).await?;
+            let moved = async {
+                while store.status().await?.index_drive_bytes == 0 {
+                    sleep(SECOND / 100).await;
                 }
-            }
+                store.close().await
+            };
+            timeout(60 * SECOND, moved)
+                .await
+                .expect("no run was written")
         });
     }
 }

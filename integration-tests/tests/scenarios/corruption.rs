@@ -224,7 +224,7 @@ fn salvage_returns_every_live_chunk_without_any_root_or_checkpoint() {
         assert!(!salvage.is_exact());
         let expected = rig.expected.borrow().clone();
         for (key, data) in expected {
-            let download = salvage.read(&key).unwrap();
+            let download = salvage.read(&key).await.unwrap();
             let pieces = download.map(|piece| piece.unwrap().to_vec());
             assert!(pieces.concat().await == data, "{key} has the wrong bytes");
         }

@@ -332,7 +332,11 @@ fn salvage_finds_edited_chunks_without_any_root_or_checkpoint() {
         let salvage = Salvage::open(rig.rack.clone()).await.unwrap();
         assert!(!salvage.is_exact());
         for (key, data) in rig.expected.take() {
-            let pieces = salvage.read(&key).unwrap().map_ok(|piece| piece.to_vec());
+            let pieces = salvage
+                .read(&key)
+                .await
+                .unwrap()
+                .map_ok(|piece| piece.to_vec());
             assert!(pieces.try_concat().await.unwrap() == data, "{key}");
         }
     });
@@ -370,29 +374,5 @@ fn a_write_ends_although_appends_keep_changing_its_chunk() {
             chunkserver_ec::crc32c(&data)
         );
         drop(rig);
-    });
-}
-
-#[test]
-fn writes_that_only_add_extents_stop_at_the_limit_of_the_index() {
-    scenario(async {
-        let rig = Rig::new().await;
-        let store = Store::open(rig.rack.clone(), rig.options().index_limit(8000))
-            .await
-            .unwrap();
-        let count = rig.fill(&store, "a", 1000).await;
-        for (at, number) in (0..20).flat_map(|at| (0..count).map(move |number| (at, number))) {
-            let key = format!("a{number:04}");
-            let written = store
-                .write(&key, at * 40, "x".into(), PutOptions::new())
-                .await;
-            assert!(
-                written
-                    .err()
-                    .is_none_or(|error| error.kind() == ErrorKind::PoolFull)
-            );
-        }
-        let index_bytes = store.status().await.unwrap().index_bytes;
-        assert!(index_bytes < 2 * 8000, "{index_bytes}");
     });
 }

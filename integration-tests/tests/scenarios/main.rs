@@ -18,6 +18,7 @@ mod edit_costs;
 mod edits;
 mod evidence;
 mod holes;
+mod index;
 mod opening;
 mod panics;
 mod placement;

@@ -1,5 +1,6 @@
 //! Opening a pool, and refusing to.
 
+use chunkserver::Salvageable;
 use chunkserver::device::sim::{Fault, SimSpec, Timing};
 use chunkserver::offline::{self, Salvage};
 use chunkserver::{ErrorKind, FormatOptions, Store};
@@ -76,7 +77,12 @@ fn a_second_open_is_refused_and_the_offline_tools_write_nothing() {
         let report = offline::check(rig.rack.clone()).await.unwrap();
         assert!(report.checked_bytes > 0 && report.lost_chunks.is_empty());
         let salvage = Salvage::open(rig.rack.clone()).await.unwrap();
-        let salvaged = salvage.chunks().into_iter().map(|chunk| chunk.key);
+        let salvaged = salvage
+            .chunks_from("")
+            .await
+            .unwrap()
+            .into_iter()
+            .map(|chunk| chunk.key);
         assert!(salvage.is_exact() && salvaged.eq(rig.expected.borrow().keys().cloned()));
         drop(salvage);
         sleep(SECOND).await;

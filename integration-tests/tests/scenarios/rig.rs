@@ -45,6 +45,7 @@ pub struct Rig {
     pub spec: SimSpec,
     pub shard_bytes: usize,
     pub spread: bool,
+    pub index_limit: u64,
     /// What has been durably acknowledged.
     pub expected: RefCell<BTreeMap<String, Bytes>>,
     counter: Cell<u64>,
@@ -93,6 +94,7 @@ impl Rig {
             spec,
             shard_bytes: SHARD_BYTES,
             spread: false,
+            index_limit: 1 << 30,
             expected: RefCell::default(),
             counter: Cell::new(0),
         }
@@ -123,7 +125,7 @@ impl Rig {
             .seed(self.fresh_number())
             .shard_bytes(self.shard_bytes)
             .memory_budget(1024 * self.shard_bytes as u64)
-            .index_limit(1 << 30);
+            .index_limit(self.index_limit);
         match self.spread {
             true => options.allocator(Spread::default()),
             false => options,

@@ -42,9 +42,7 @@ const RARE_PATHS: &[&str] = &[
     "run.false_witness_refused_open.Wiped",
     "run.fork_checked",
     "run.fork_lost_domains",
-    "run.index_full",
     "run.long_code",
-    "run.opened_above_index_limit",
     "run.power_loss_at_open",
     "run.quiet_spell",
     "run.recent_copy_recognised",
@@ -72,6 +70,10 @@ const RARE_PATHS: &[&str] = &[
     "store.drive_timed_out",
     "store.entry_replayed",
     "store.entry_voided",
+    "store.index_merged",
+    "store.index_read",
+    "store.index_table_failed",
+    "store.index_table_written",
     "store.member_ended",
     "store.member_rebuilt",
     "store.move_outdated",
@@ -81,6 +83,7 @@ const RARE_PATHS: &[&str] = &[
     "store.segment_narrowed",
     "store.state_recounted",
     "store.stripe_fell",
+    "store.writer_awaited_table",
     "store.writer_paced",
 ];
 

@@ -312,7 +312,13 @@ async fn recovered_without_three() -> Vec<(Rig, offline::LossReport)> {
 async fn assert_all_is_salvaged(rig: &Rig) {
     let salvage = Salvage::open(rig.rack.clone()).await.unwrap();
     for (key, data) in rig.expected.clone().into_inner() {
-        let pieces: Vec<_> = salvage.read(&key).unwrap().try_collect().await.unwrap();
+        let pieces: Vec<_> = salvage
+            .read(&key)
+            .await
+            .unwrap()
+            .try_collect()
+            .await
+            .unwrap();
         assert!(pieces.concat() == data, "{key} has the wrong bytes");
     }
     drop(salvage);

@@ -43,6 +43,8 @@ enum Command {
     Rebuild(model::rebuild::Args),
     /// Time a restart after a crash just before a checkpoint, on modelled drives
     Restart(model::restart::Args),
+    /// Measure the index of a pool of many small objects, on modelled drives
+    Index(model::index::Args),
 }
 
 /// Builds the runtime that the benchmark needs, so it must be called outside any.
@@ -54,5 +56,6 @@ pub(crate) fn run(args: Args) -> Result<()> {
         Command::Raw(args) => raw::run(args),
         Command::Rebuild(args) => model::rebuild::run(args),
         Command::Restart(args) => model::restart::run(args),
+        Command::Index(args) => model::index::run(args),
     }
 }

@@ -45,11 +45,21 @@ pub(super) fn conclude(mut report: ScrubReport, format: Format, advice: &str) ->
     );
     let printed = format.print(&report, text);
     let lost = report.lost_chunks.len();
+    let damaged = report.damaged_shards.saturating_sub(report.repaired_shards);
+    ensure!(
+        report.missing_drives.is_empty() || (lost == 0 && damaged == 0),
+        "shards still damaged: {damaged}; the drives {:?} are missing, so some chunks may \
+         be unreadable; bring them back, or replace them if they are gone for good",
+        report.missing_drives
+    );
+    ensure!(
+        !report.has_lost_pages,
+        "pages of the index are beyond repair; `chunkserver status` says what to do"
+    );
     ensure!(
         lost == 0,
         "chunks beyond repair: {lost}; put them again, or delete them"
     );
-    let damaged = report.damaged_shards.saturating_sub(report.repaired_shards);
     ensure!(
         damaged == 0,
         "shards still damaged: {damaged}, but no chunk is lost; {advice}"

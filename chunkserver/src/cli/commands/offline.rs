@@ -4,10 +4,12 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use chunkserver::device::Paths;
-use chunkserver::offline;
+use chunkserver::offline::Tools;
 
 use super::admin;
+use crate::cli::builder::Builder;
 use crate::cli::config::Config;
+use crate::cli::config::value::Size;
 use crate::cli::output::{self, Format};
 use crate::cli::progress;
 use crate::cli::usage::Usage;
@@ -18,18 +20,31 @@ pub(super) struct Drives {
     /// The pool's drives: paths or glob patterns, in any order
     #[arg(required_unless_present = "config", value_name = "DRIVE")]
     drives: Vec<String>,
-    /// Take the drives from this configuration file
+    /// Take the drives and index_limit from this configuration file
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
+    /// The most memory for the index [default: 1/4 of RAM]
+    #[arg(long, value_name = "SIZE")]
+    index_limit: Option<Size>,
+    /// Where to keep what does not fit that memory [default: $TMPDIR, or /tmp]
+    #[arg(long, value_name = "DIR")]
+    scratch: Option<PathBuf>,
 }
 
 impl Drives {
-    pub(super) fn paths(&self) -> Result<Paths> {
+    pub(super) fn with_tools(&self) -> Result<(Paths, Tools)> {
         let flags = Config {
             drives: self.drives.clone(),
+            index_limit: self.index_limit,
             ..Config::default()
         };
-        flags.over_file(self.config.as_deref())?.paths()
+        let config = flags.over_file(self.config.as_deref())?;
+        let tools = Tools::new()
+            .with(config.index_limit, |tools, limit| {
+                tools.index_limit(limit.0)
+            })
+            .with(self.scratch.clone(), Tools::scratch);
+        Ok((config.paths()?, tools))
     }
 }
 
@@ -42,8 +57,9 @@ pub(super) struct CheckArgs {
 }
 
 pub(super) async fn check(args: CheckArgs) -> Result<()> {
+    let (paths, tools) = args.drives.with_tools()?;
     let spinner = progress::spinner("checking");
-    let report = offline::check(args.drives.paths()?).await?;
+    let report = tools.check(paths).await?;
     drop(spinner);
     let advice = "start the server, and run `chunkserver scrub --wait` to repair them";
     admin::conclude(report, args.format, advice)
@@ -68,15 +84,16 @@ pub(super) async fn recover(args: RecoverArgs) -> Result<()> {
                    every drive that still works, see the cost with --dry-run, and copy out what \
                    you can with `salvage`";
     ensure!(args.accept_loss || args.dry_run, Usage(warning.into()));
+    let (paths, tools) = args.drives.with_tools()?;
     let spinner = progress::spinner("recovering");
     let (mut report, outcome) = if args.dry_run {
         (
-            offline::assess_loss(args.drives.paths()?).await?,
+            tools.assess_loss(paths).await?,
             "nothing was changed; --accept-loss gives this up",
         )
     } else {
         (
-            offline::accept_loss(args.drives.paths()?).await?,
+            tools.accept_loss(paths).await?,
             "the pool can be served again",
         )
     };
@@ -84,15 +101,20 @@ pub(super) async fn recover(args: RecoverArgs) -> Result<()> {
     admin::name_objects(&mut report.lost_chunks);
     if report.index_rebuilt {
         output::note(
-            "warning: no checkpoint could be read, so the index was rebuilt from the stripes; \
-             a chunk whose record is lost too cannot be listed, and deleted ones may have come back",
+            "warning: the index could not be read, so it was rebuilt from the stripes; a chunk \
+             whose record is lost too is missing or older, and deleted ones may have come back",
         );
-    }
-    if report.last_writes_unknown {
+    } else if report.last_writes_unknown {
         output::note(
             "warning: the end of the log could not be read, so the last puts, appends and \
              deletes may be undone, even if they were acknowledged",
         );
+    }
+    if report.revived_chunks > 0 {
+        output::note(format!(
+            "warning: about {} deleted chunks are back",
+            report.revived_chunks
+        ));
     }
     if report.lost_entries > 0 && !report.index_rebuilt {
         output::note(
@@ -107,6 +129,7 @@ pub(super) async fn recover(args: RecoverArgs) -> Result<()> {
         ));
     }
     let entries = match report.lost_entries {
+        0 if report.index_rebuilt => "none that are known".into(),
         count if report.index_rebuilt => {
             format!("about {count}: their chunks are given up too, and cannot be named")
         }

@@ -213,11 +213,12 @@ fn summary(status: &Status) -> String {
             percent(status.used_bytes, status.capacity_bytes),
         ),
         format!(
-            "memory    buffers {} of {}, index {} of {}",
+            "memory    buffers {} of {}, index {} of {} ({} more on the drives)",
             size(status.memory_used_bytes),
             size(status.memory_budget_bytes),
             size(status.index_bytes),
             size(status.index_bytes_max),
+            size(status.index_drive_bytes),
         ),
         format!("scrubbed  {}", last_scrub(status)),
     ]

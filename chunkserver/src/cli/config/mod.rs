@@ -10,13 +10,18 @@ pub(crate) mod value;
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use chunkserver::device::Engine;
 use chunkserver::{Fill, Spread, StoreOptions};
 use clap::ValueEnum;
 pub(crate) use daemon::Daemon;
 use serde::Deserialize;
 use value::{Address, Delay, Period, Schedule, Secret, ShardSize, Share, Size, named, parsed};
+
+use crate::cli::usage::Usage;
+
+/// A smaller limit is a size without its unit. It would make a run of every few puts.
+const INDEX_LIMIT_BYTES_MIN: u64 = 1 << 20;
 
 /// Declares the settings, and how one set of them is laid over another.
 macro_rules! settings {
@@ -120,7 +125,7 @@ settings! {
     #[arg(help_heading = "Store")]
     #[serde(deserialize_with = "parsed")]
     engine: Engine,
-    /// The size of the index past which puts are refused [default: 1/4 of RAM]
+    /// The most memory for the index, 1MiB or more; the rest of it lies on the drives [default: 1/4 of RAM]
     #[arg(help_heading = "Store", value_name = "SIZE")]
     #[serde(deserialize_with = "parsed")]
     index_limit: Size,
@@ -290,7 +295,16 @@ impl Config {
     /// Takes what `self` leaves unset from a file, if there is one.
     pub(crate) fn over_file(self, file: Option<&Path>) -> Result<Self> {
         let base = file.map(Self::load).transpose()?;
-        Ok(self.over(base.unwrap_or_default()))
+        let config = self.over(base.unwrap_or_default());
+        if let Some(Size(bytes)) = config.index_limit {
+            ensure!(
+                bytes >= INDEX_LIMIT_BYTES_MIN,
+                Usage(format!(
+                    "index_limit is {bytes} bytes; give it at least 1 MiB"
+                ))
+            );
+        }
+        Ok(config)
     }
 
     fn anchor(&mut self, directory: &Path) {

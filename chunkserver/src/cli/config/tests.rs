@@ -155,3 +155,11 @@ fn relative_paths_count_from_the_directory_of_the_file() {
     );
     assert_eq!(config.tls_key, Some(inside("key")));
 }
+
+#[test]
+fn an_index_limit_without_its_unit_is_refused() {
+    let config = |limit| load(&format!("index_limit = {limit:?}")).unwrap();
+    let refusal = config("4096").over_file(None).unwrap_err().to_string();
+    assert!(refusal.contains("index_limit is 4096 bytes"), "{refusal}");
+    config("1 MiB").over_file(None).unwrap();
+}

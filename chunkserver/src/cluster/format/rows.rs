@@ -156,13 +156,20 @@ impl ChunkRow {
     pub fn info(&self) -> Result<ChunkInfo> {
         let list: AttributeList = versioned::decode(&self.attributes, || self.name())?;
         Ok(ChunkInfo {
+            attributes: list.pairs,
+            ..self.info_without_attributes()
+        })
+    }
+
+    pub fn info_without_attributes(&self) -> ChunkInfo {
+        ChunkInfo {
             key: self.key.clone(),
             length: self.length,
             version: Version(self.version),
             crc32c: self.crc32c,
             modified: from_micros(self.modified_micros),
-            attributes: list.pairs,
-        })
+            attributes: Default::default(),
+        }
     }
 
     pub fn extent_list(&self) -> Result<Extents> {

@@ -71,7 +71,7 @@ fn summary(status: &Status) -> Markup {
             }
             div { dt { "Space" } dd { (share(status.used_bytes, status.capacity_bytes)) } }
             div { dt { "Buffers" } dd { (share(status.memory_used_bytes, status.memory_budget_bytes)) } }
-            div { dt { "Index" } dd { (share(status.index_bytes, status.index_bytes_max)) } }
+            div { dt { "Index memory" } dd { (share(status.index_bytes, status.index_bytes_max)) } }
             div {
                 dt { "Last scrub" }
                 dd {

@@ -12,7 +12,7 @@ use crate::{Clocks, DriveState, DriveStatus, Health, Status, WorkerState, Worker
 pub(super) type Row<T> = (&'static str, &'static str, fn(&T) -> f64);
 
 #[rustfmt::skip]
-const POOL: [Row<Status>; 16] = [
+const POOL: [Row<Status>; 17] = [
     ("uptime_seconds", "Time since the pool was opened.", |s| s.uptime_seconds),
     ("failures_tolerated", "How many more drives the worst-off data can lose.", |s| s.failures_tolerated as f64),
     ("problems", "Problems that status gives advice on.", |s| s.advice.len() as f64),
@@ -24,7 +24,8 @@ const POOL: [Row<Status>; 16] = [
     ("used_bytes", "What the chunks count against the capacity.", |s| s.used_bytes as f64),
     ("capacity_bytes", "What users can store.", |s| s.capacity_bytes as f64),
     ("index_bytes", "The memory that the index takes.", |s| s.index_bytes as f64),
-    ("index_limit_bytes", "The size of the index past which puts are refused.", |s| s.index_bytes_max as f64),
+    ("index_limit_bytes", "The most memory that the index may take.", |s| s.index_bytes_max as f64),
+    ("index_drive_bytes", "What the index takes on the drives, without parity.", |s| s.index_drive_bytes as f64),
     ("memory_budget_bytes", "The budget for buffers.", |s| s.memory_budget_bytes as f64),
     ("memory_used_bytes", "How much of the budget is in use.", |s| s.memory_used_bytes as f64),
     ("written_bytes_total", "Chunk bytes that clients have written.", |s| s.written_bytes as f64),

@@ -40,6 +40,7 @@ pub(crate) fn encode_status(status: Status) -> pb::StatusResponse {
         capacity_bytes: status.capacity_bytes,
         index_bytes: status.index_bytes,
         index_bytes_max: status.index_bytes_max,
+        index_drive_bytes: status.index_drive_bytes,
         memory_budget_bytes: status.memory_budget_bytes,
         memory_used_bytes: status.memory_used_bytes,
         written_bytes: status.written_bytes,
@@ -102,6 +103,7 @@ pub(crate) fn decode_status(status: pb::StatusResponse) -> Result<Status> {
         capacity_bytes: status.capacity_bytes,
         index_bytes: status.index_bytes,
         index_bytes_max: status.index_bytes_max,
+        index_drive_bytes: status.index_drive_bytes,
         memory_budget_bytes: status.memory_budget_bytes,
         memory_used_bytes: status.memory_used_bytes,
         written_bytes: status.written_bytes,
@@ -358,7 +360,8 @@ pub(crate) fn encode_scrub(report: ScrubReport) -> impl Iterator<Item = pb::Scru
         checked_bytes: report.checked_bytes,
         damaged_shards: report.damaged_shards,
         repaired_shards: report.repaired_shards,
-
+        missing_drives: report.missing_drives.clone(),
+        has_lost_pages: report.has_lost_pages,
         lost_chunks: keys.by_ref().take(KEYS_MAX).collect(),
     })
 }
@@ -367,6 +370,8 @@ pub(crate) fn merge_scrub(report: &mut ScrubReport, message: pb::ScrubResponse) 
     report.checked_bytes = message.checked_bytes;
     report.damaged_shards = message.damaged_shards;
     report.repaired_shards = message.repaired_shards;
+    report.missing_drives = message.missing_drives;
+    report.has_lost_pages = message.has_lost_pages;
     report.lost_chunks.extend(message.lost_chunks);
 }
 
@@ -448,6 +453,8 @@ mod tests {
                 checked_bytes: 3,
                 damaged_shards: 2,
                 repaired_shards: 1,
+                missing_drives: vec![4],
+                has_lost_pages: true,
                 lost_chunks: (0..lost).map(|n| format!("{n:01024}")).collect(),
             };
             let mut received = ScrubReport::default();

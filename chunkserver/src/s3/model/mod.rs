@@ -14,6 +14,7 @@ pub mod names;
 pub mod parts;
 pub mod reading;
 pub mod record;
+pub mod records;
 pub mod removal;
 pub mod time;
 pub mod upload;

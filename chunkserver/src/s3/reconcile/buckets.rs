@@ -2,15 +2,15 @@
 
 use std::collections::BTreeMap;
 
-use super::scan::put;
-use super::scan::{Object, records};
+use super::scan::{Object, put};
 use super::versions::Kept;
-use crate::api::index::{Content, Index, Repairs, Writes};
+use crate::api::index::{Content, Index, Writes};
 use crate::s3::error::Refusal;
 use crate::s3::model::bucket::{self, Settings, Versioning};
 use crate::s3::model::names::Kind;
 use crate::s3::model::record::{decode, micros_of};
-use crate::{ChunkInfo, Version};
+use crate::s3::model::records::Records;
+use crate::{ChunkInfo, Result, Version};
 
 /// What the objects of a bucket say about it.
 struct Contents {
@@ -69,9 +69,11 @@ impl Buckets {
         }
     }
 
-    pub fn repairs(mut self, index: &dyn Index, writes: Writes) -> Repairs {
-        let mut repairs = Repairs::default();
-        for record in records(index, Kind::Bucket) {
+    /// Returns the buckets whose lifecycle rules it has disabled.
+    pub async fn repair(mut self, index: &dyn Index, writes: Writes) -> Result<Vec<String>> {
+        let mut disabled_rules = Vec::new();
+        let mut records = Records::of_kind(index, Kind::Bucket);
+        while let Some(record) = records.next().await? {
             let chunk = record.chunk;
             let name = &chunk.key[Kind::Bucket.prefix().len()..];
             let contents = self.0.remove(name);
@@ -86,11 +88,11 @@ impl Buckets {
             let disables_rules = chunk.length > 0 && (was_unfit || writes == Writes::SomeUnknown);
             if disables_rules {
                 settings.are_rules_disabled = true;
-                repairs.disabled_rules.push(name.into());
+                disabled_rules.push(name.into());
             }
             if was_unfit || disables_rules {
-                let repair = put(chunk.key.clone(), &settings, &chunk.key, Content::OfSource);
-                repairs.changes.push(repair);
+                let repair = put(chunk.key.clone(), &settings, &chunk, Content::OfSource);
+                index.apply(vec![repair]).await?;
             }
         }
         for (name, contents) in self.0 {
@@ -100,9 +102,9 @@ impl Buckets {
             };
             contents.fit(&mut settings, None);
             let key = bucket::chunk_key(&name);
-            let repair = put(key, &settings, &contents.sample.key, Content::Empty);
-            repairs.changes.push(repair);
+            let repair = put(key, &settings, &contents.sample, Content::Empty);
+            index.apply(vec![repair]).await?;
         }
-        repairs
+        Ok(disabled_rules)
     }
 }

@@ -10,24 +10,25 @@ mod uploads;
 mod versions;
 
 use super::error::Result;
-use crate::api::index::{Index, Repair, Repairs, Writes};
+use super::model::records::Objects;
+use crate::api::index::{Index, Repair, Writes};
 use buckets::Buckets;
-use scan::{Object, Objects};
+use scan::Object;
 
-/// What has to change in `index`. That is nothing if its records agree and all writes are known.
-pub(crate) async fn repairs(index: &dyn Index, writes: Writes) -> Repairs {
-    let mut changes = Vec::new();
+/// Changes nothing if the records agree and all writes are known. Returns the buckets whose
+/// lifecycle rules it has disabled.
+pub(crate) async fn repair(index: &dyn Index, writes: Writes) -> crate::Result<Vec<String>> {
     let mut buckets = Buckets::default();
-    for object in Objects::new(index) {
-        match repair_object(index, &object, writes, &mut buckets).await {
-            Ok(repairs) => changes.extend(repairs),
+    let mut objects = Objects::new(index);
+    while let Some(records) = objects.next().await? {
+        match repair_object(index, &records.into(), writes, &mut buckets).await {
+            Ok(repairs) if repairs.is_empty() => {}
+            Ok(repairs) => index.apply(repairs).await?,
             Err(error) => tracing::warn!(%error, "an S3 object's records are left as they are"),
         }
         tokio::task::consume_budget().await;
     }
-    let mut repairs = buckets.repairs(index, writes);
-    repairs.changes.append(&mut changes);
-    repairs
+    buckets.repair(index, writes).await
 }
 
 async fn repair_object(

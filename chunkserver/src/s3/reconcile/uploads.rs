@@ -71,7 +71,7 @@ pub(super) async fn repair(
             if let (None, Some(part)) = (records.upload, records.parts.values().next()) {
                 let key = object.name.with_id(Kind::Upload, &id);
                 let state = UploadState::default();
-                changes.push(put(key, &state, &part.chunk.key, Content::Empty));
+                changes.push(put(key, &state, &part.chunk, Content::Empty));
             }
         }
     }
@@ -133,7 +133,7 @@ async fn report_losses(
     let lost_part = |(number, size)| {
         let key = name.part(id, number);
         let digests = PartDigests::default();
-        put(key, &digests, &list_chunk.key, Content::Lost(size))
+        put(key, &digests, list_chunk, Content::Lost(size))
     };
     Ok(missing.into_iter().map(lost_part).collect())
 }

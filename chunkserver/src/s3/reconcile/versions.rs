@@ -123,8 +123,8 @@ pub(super) fn repair(object: &Object, kept: &[Kept], changes: &mut Vec<Repair>) 
             true => name.current(),
             false => name.with_id(Kind::Version, &version.value.id),
         };
-        let source = &version.record.chunk.key;
-        if version.is_changed || key != *source {
+        let source = &version.record.chunk;
+        if version.is_changed || key != source.key {
             changes.push(put(key.clone(), &version.value, source, version.content));
         }
         keys.insert(key);
@@ -142,7 +142,7 @@ pub(super) fn repair(object: &Object, kept: &[Kept], changes: &mut Vec<Repair>) 
             found.null == head.null && (found.marker.is_none() || found.marker == head.marker)
         };
         if !found.transpose()?.is_some_and(fits) {
-            let source = &first.record.chunk.key;
+            let source = &first.record.chunk;
             changes.push(put(key.clone(), &head, source, Content::Empty));
         }
         keys.insert(key);

@@ -2,13 +2,12 @@
 
 use super::damage::{ABORT, EXPIRE, EXPIRE_OLD};
 use super::request::Reply;
-use super::rig::Rig;
+use super::rig::{Rig, salvaged};
 use crate::offline::Salvage;
 use crate::s3::model::expiry::expire_all;
 use crate::s3::model::garbage::{self, collect_all};
 use crate::s3::model::names::{Kind, ObjectName};
 use crate::s3::model::record::{DAY, now};
-use crate::s3::salvaged;
 use crate::{Attributes, Batch, Compose};
 
 const VERSION_1: &str = r#""_":1"#;

@@ -18,19 +18,24 @@ use crate::{Chunks, Compose, ErrorKind, Health, PutOptions, StoreOptions};
 
 const GIB: u64 = 1 << 30;
 
-/// A rig whose limit is the capacity, and one whose limit is the index's.
-async fn limited_rigs() -> [(Rig, u64); 2] {
-    let by_index = Rig::new().await;
-    by_index.store.close().await.unwrap();
-    let options = StoreOptions::new().index_limit(400 << 10);
-    [
-        (Rig::on(SimSpec::new(24, 1 << 20)).await, GIB),
-        (Rig::open_with(by_index.rack, options).await, 1),
-    ]
+/// A small pool whose index is in memory, and one whose index is on the drives.
+async fn limited_rigs() -> [Rig; 2] {
+    let small = async || Rig::on(SimSpec::new(24, 1 << 20)).await;
+    let paged = small().await;
+    paged.store.close().await.unwrap();
+    let options = StoreOptions::new().index_limit(64 << 10);
+    let paged = Rig::open_with(paged.rack, options).await;
+    for number in 0..40 {
+        let key = format!("{number:0900}");
+        paged.store.compose(&key, Compose::new()).await.unwrap();
+    }
+    assert!(paged.store.status().await.unwrap().index_drive_bytes > 0);
+    [small().await, paged]
 }
 
-/// Fills the pool with runs of zeros of up to `length`, and then its margin with delete markers.
-async fn fill(rig: &Rig, mut length: u64) {
+/// Fills the pool with runs of zeros, and then its margin with delete markers.
+async fn fill(rig: &Rig) {
+    let mut length = GIB;
     for number in 0.. {
         let zeros = Compose::new().length(length);
         match rig.store.compose(&format!("{number:01000}"), zeros).await {
@@ -51,7 +56,7 @@ async fn count(rig: &Rig, query: &str) -> usize {
 
 #[tokio::test(start_paused = true)]
 async fn a_lifecycle_pass_in_a_full_pool_frees_first_and_then_adds_its_markers() {
-    for (rig, length) in limited_rigs().await {
+    for rig in limited_rigs().await {
         rig.set_versioning("Enabled").await;
         for number in 0..5 {
             rig.call(&format!("PUT /box/a{number}")).await.ok();
@@ -60,7 +65,7 @@ async fn a_lifecycle_pass_in_a_full_pool_frees_first_and_then_adds_its_markers()
             rig.call("PUT /box/z").body(pattern(1, 4096)).await.ok();
         }
         rig.set_rule("box", &format!("{EXPIRE}{EXPIRE_OLD}")).await;
-        fill(&rig, length).await;
+        fill(&rig).await;
         let outcome = expire_all(&*rig.backend, now() + 3 * DAY).await;
         assert!(count(&rig, "versions&prefix=z").await <= 2);
         assert_eq!(count(&rig, "").await, 0);
@@ -70,7 +75,7 @@ async fn a_lifecycle_pass_in_a_full_pool_frees_first_and_then_adds_its_markers()
 
 #[tokio::test(start_paused = true)]
 async fn in_a_full_pool_an_object_without_its_marker_goes_when_it_would_have_with_one() {
-    for (rig, length) in limited_rigs().await {
+    for rig in limited_rigs().await {
         rig.set_versioning("Enabled").await;
         let create = rig.call("PUT /old");
         let create = create.header("x-amz-bucket-object-lock-enabled", "true");
@@ -81,7 +86,7 @@ async fn in_a_full_pool_an_object_without_its_marker_goes_when_it_would_have_wit
         let hold = rig.call("PUT /old/a0?legal-hold").body(legal_hold("ON"));
         hold.await.ok();
         rig.set_rule("old", &format!("{EXPIRE}{EXPIRE_OLD}")).await;
-        fill(&rig, length).await;
+        fill(&rig).await;
         let versions = async || {
             rig.call("GET /old?versions")
                 .await
@@ -125,9 +130,9 @@ async fn freeing_calls(rig: &Rig) -> Vec<(String, String)> {
 
 #[tokio::test(start_paused = true)]
 async fn a_full_pool_takes_a_rule_and_whatever_else_frees_space_or_lifts_a_hold() {
-    for (rig, length) in limited_rigs().await {
+    for rig in limited_rigs().await {
         let calls = freeing_calls(&rig).await;
-        fill(&rig, length).await;
+        fill(&rig).await;
         rig.set_rule("box", &format!("{EXPIRE_OLD}{ABORT}")).await;
         for (line, body) in calls {
             rig.call(&line).body(body).await.ok();

@@ -6,13 +6,13 @@ use futures::TryStreamExt;
 
 use super::damage::{ABORT, EXPIRE, legal_hold};
 use super::request::iso_time;
-use super::rig::{MIB, Rig, pattern};
+use super::rig::{MIB, Rig, pattern, salvaged};
 use crate::offline::{Salvage, accept_loss, assess_loss};
+use crate::s3::describe;
 use crate::s3::model::expiry::expire_all;
 use crate::s3::model::garbage::{self, collect_all};
 use crate::s3::model::names::{Kind, ObjectName};
 use crate::s3::model::record::{DAY, now};
-use crate::s3::{describe, salvaged};
 use crate::{Batch, Health, ListOptions, Salvageable, Store, StoreOptions};
 
 fn name(key: &str) -> ObjectName {

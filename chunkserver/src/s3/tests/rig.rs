@@ -6,6 +6,7 @@ use std::time::Duration;
 use bytes::Bytes;
 
 use super::request::{Request, SECRET};
+use crate::Salvageable;
 use crate::device::sim::{SimRack, SimSpec};
 use crate::private::PrivateChunks;
 use crate::runtime::memory::Budget;
@@ -13,6 +14,7 @@ use crate::s3::model::cursor::Cursor;
 use crate::s3::model::garbage;
 use crate::s3::model::names::Kind;
 use crate::s3::{Front, Keys, Resources};
+use crate::s3::{Salvaged, for_each_salvaged};
 use crate::{ChunkInfo, FormatOptions, Store, StoreOptions};
 
 pub const MIB: usize = 1 << 20;
@@ -174,4 +176,14 @@ impl Rig {
             .map(|drive| drive.counters().write_bytes)
             .sum()
     }
+}
+
+pub async fn salvaged(salvage: &dyn Salvageable) -> Vec<Salvaged> {
+    let mut all = Vec::new();
+    let save = async |found| -> crate::Result<()> {
+        all.push(found);
+        Ok(())
+    };
+    for_each_salvaged(salvage, save).await.unwrap();
+    all
 }

@@ -9,12 +9,15 @@ use super::departures::Departures;
 use super::drive::Drive;
 use super::quorum::quorum_margin;
 use super::sizing::Sizing;
-use crate::format::{DriveRecord, DriveRole, Root};
+use crate::format::{Code, DriveRecord, DriveRole, Root};
 use crate::queue::{Fault, Queue};
 use crate::store::config::PoolConfig;
 use crate::store::errors::no_such_drive;
 use crate::store::events::Events;
 use crate::{DriveId, DriveState, Error, ErrorKind, Result};
+
+/// From this many drives on, the index has one parity shard more than the data.
+const EXTRA_PARITY_DRIVES: usize = 24;
 
 /// Whether placement keeps to m members in a domain.
 #[derive(Clone, Copy, Default)]
@@ -118,6 +121,23 @@ impl Drives {
 
     pub fn next_id(&self) -> DriveId {
         self.next_id
+    }
+
+    /// The code of a segment of `width` members that holds the checkpoint or the index's pages. In
+    /// a large pool it has one parity shard more, because the loss of it would cost far more than data.
+    pub fn index_code(&self, width: usize) -> Code {
+        let m = self.config.m;
+        let parity_shards = m + usize::from(self.count() >= EXTRA_PARITY_DRIVES && width >= m + 2);
+        Code {
+            data_shards: width - parity_shards,
+            parity_shards,
+        }
+    }
+
+    /// Whether such a segment was made when the pool was smaller, or by an older release.
+    pub fn lacks_index_parity(&self, code: Code) -> bool {
+        let width = code.data_shards + code.parity_shards;
+        code.parity_shards < self.index_code(width).parity_shards
     }
 
     pub fn count(&self) -> usize {

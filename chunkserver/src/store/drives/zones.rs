@@ -53,10 +53,15 @@ impl Drives {
 
     /// Takes a free zone for a member that is being rebuilt.
     pub fn claim_zone(&mut self, drive: DriveId) -> Option<ZoneAddress> {
-        let free = &mut self.by_id.get_mut(&drive)?.free;
-        let zone = free.aside()?;
-        free.remove(zone);
-        Some(ZoneAddress { drive, zone })
+        let zone = self.get(drive)?.free.aside()?;
+        let place = ZoneAddress { drive, zone };
+        self.take_zone(place);
+        Some(place)
+    }
+
+    /// Takes a free zone for a member that is not in the segment table yet.
+    pub fn take_zone(&mut self, place: ZoneAddress) {
+        (self.by_id.entry(place.drive)).and_modify(|drive| drive.free.remove(place.zone));
     }
 
     /// Frees a zone that no checkpoint refers to.

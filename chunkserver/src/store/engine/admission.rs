@@ -1,15 +1,12 @@
-//! Whether the pool takes a write: its drives, its capacity and the limit of its index.
+//! Whether the pool takes a write: its drives and its capacity.
 
 use super::state::Engine;
 use crate::api::{Namespace, Priority};
 use crate::store::chunk::Chunk;
 use crate::{Error, ErrorKind, Result};
 
-/// Chunk ids have 32 bits, and a chunk takes more than 32 bytes of the index.
-const INDEX_BYTES_MAX: u64 = 32 << 32;
-
-/// An edit that adds no bytes and no chunks may pass the capacity and the limit of the index by
-/// one part in this many, for longer keys, attributes and lists of extents. The cleaner needs
+/// An edit that adds no bytes and no chunks may pass the capacity by one
+/// part in this many, for longer keys, attributes and lists of extents. The cleaner needs
 /// only half of the hundredth that the capacity leaves it.
 const MARGIN_PARTS: u64 = 400;
 
@@ -17,7 +14,6 @@ const MARGIN_PARTS: u64 = 400;
 #[derive(Clone, Copy, Default)]
 pub struct Growth {
     charge: i64,
-    record_bytes: i64,
     length: i64,
     chunks: i64,
 }
@@ -28,9 +24,8 @@ impl Growth {
         self.length <= 0 && self.chunks <= 0
     }
 
-    fn count(&mut self, chunk: &Chunk, (charge, record_bytes): (u64, usize), sign: i64) {
+    fn count(&mut self, chunk: &Chunk, charge: u64, sign: i64) {
         self.charge += sign * charge as i64;
-        self.record_bytes += sign * record_bytes as i64;
         self.length += sign * chunk.length as i64;
         // An empty private chunk is a record, such as a delete marker, that a full pool still needs.
         let is_record = chunk.length == 0 && Namespace::of(&chunk.key) == Namespace::Private;
@@ -39,21 +34,16 @@ impl Growth {
 }
 
 impl Engine {
-    /// What the chunks, and the writes in flight, count against the capacity.
+    /// What the chunks, the index and the writes in flight count against the capacity.
     pub fn used_bytes(&self) -> u64 {
-        self.index.used_bytes() + self.journal.reserved_bytes() + self.uploads.reserved_bytes()
+        self.index.used_bytes()
+            + self.index_charge()
+            + self.journal.reserved_bytes()
+            + self.uploads.reserved_bytes()
     }
 
     pub(super) fn writable_bytes(&self) -> u64 {
         self.capacity().writable_bytes(self.used_bytes())
-    }
-
-    /// The index's limit: the setting, or the size whose checkpoint a root can still name.
-    pub(super) fn index_bytes_max(&self) -> u64 {
-        self.config
-            .index_limit
-            .min(self.capacity().base_bytes_max())
-            .min(INDEX_BYTES_MAX)
     }
 
     pub fn check_takes_puts(&self) -> Result<()> {
@@ -73,13 +63,13 @@ impl Engine {
     pub fn count_growth(&self, growth: &mut Growth, old: Option<&Chunk>, new: Option<&Chunk>) {
         let charges = self.index.charges();
         if let Some(old) = old {
-            growth.count(old, charges.with_record_bytes(old), -1);
+            growth.count(old, charges.of_chunk(old), -1);
         }
         match new {
-            Some(new) if new.extents.is_empty() => growth.count(new, (charges.expected(new), 0), 1),
+            Some(new) if new.extents.is_empty() => growth.count(new, charges.expected(new), 1),
             Some(new) => {
                 let stated = new.laid_over(None, self.segments.last_id().next());
-                growth.count(new, charges.with_record_bytes(&stated), 1);
+                growth.count(new, charges.of_chunk(&stated), 1);
             }
             None => {}
         }
@@ -99,18 +89,6 @@ impl Engine {
         }
         let has_margin = is_edit && growth.adds_nothing();
         let with_margin = |limit: u64| limit + u64::from(has_margin) * (limit / MARGIN_PARTS);
-        let index_bytes = self.index.memory_bytes() + self.journal.entry_bytes();
-        let limit = self.index_bytes_max();
-        // What a chunk is charged beyond its length is a multiple of the size of its record, or of
-        // a typical one. Edits alone can make every record grow up to that size.
-        let grows_index = growth.charge > growth.length || (is_edit && growth.record_bytes > 0);
-        if grows_index && index_bytes >= with_margin(limit) {
-            let message = format!(
-                "the index has reached its limit of {limit} bytes; delete chunks, or raise \
-                 index_limit"
-            );
-            return Err(Error::new(ErrorKind::PoolFull, message));
-        }
         let growth = growth.charge.max(0) as u64;
         let needed = growth.saturating_sub(reserved_bytes);
         if needed == 0 || needed <= self.writable_bytes() {

@@ -7,6 +7,7 @@ use super::drives::ERRORS_MAX;
 use super::state::Engine;
 use crate::format::DriveRole;
 use crate::store::drives::Drive;
+use crate::store::ids::SegmentId;
 use crate::store::units::{duration, size};
 use crate::{Advice, DriveState};
 
@@ -219,9 +220,11 @@ impl Engine {
 
     /// Says what a rebuild that is not running waits for.
     fn on_rebuild(&self) -> Option<Advice> {
-        if (self.segments.needs().is_empty() && self.segments.holes().is_empty())
-            || self.repair_is_active()
-        {
+        // No rebuild mends lost pages, and they have advice of their own.
+        let lost_pages = &self.reports.index.unreadable;
+        let needy = self.segments.needs().iter().map(|need| need.segment);
+        let with_holes = self.segments.holes().segments_around(SegmentId::default());
+        if needy.chain(with_holes).all(|id| lost_pages.contains(&id)) || self.repair_is_active() {
             return None;
         }
         let grace = self.config.settings.rebuild_grace;
@@ -345,15 +348,22 @@ impl Engine {
     }
 
     fn on_index(&self) -> Option<Advice> {
-        let bytes = self.index.memory_bytes();
-        let limit = self.index_bytes_max();
-        let problem = format!(
-            "it takes {}, and puts are refused at {}",
-            size(bytes),
-            size(limit)
-        );
-        (bytes as f64 >= FULL_SHARE * limit as f64)
-            .then(|| advise("index", problem, "delete chunks, or raise `index_limit`"))
+        let report = &self.reports.index;
+        if !report.unreadable.is_empty() {
+            let problem = "some of its pages are beyond repair, so the calls that need them fail";
+            let first = match self.drives.iter().any(Drive::may_return) {
+                true => "bring the missing drives back, or ",
+                false => "",
+            };
+            let action = format!(
+                "{first}stop the server and run `chunkserver recover --dry-run`, and then \
+                 `chunkserver recover --accept-loss`, which builds the index again"
+            );
+            return Some(advise("index", problem, action));
+        }
+        let failure = report.table_failure.as_ref()?;
+        let problem = format!("it cannot be written, so puts will stop: {failure}");
+        Some(advise("index", problem, "see to the drives"))
     }
 
     /// Whether no whole pass has ended for twice the interval.

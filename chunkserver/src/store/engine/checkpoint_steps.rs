@@ -8,10 +8,13 @@ use tokio::time::Instant;
 use super::state::Engine;
 use crate::Error;
 use crate::api::clock::to_micros;
-use crate::format::{DriveRole, Listed, ROOT_AREA_BYTES, Root, SegmentRecord, Summary};
+use crate::format::{
+    DriveRole, Kind, Listed, ROOT_AREA_BYTES, Root, SegmentRecord, Summary, UsageRecord,
+};
+use crate::queue::Class;
 use crate::store::drives::Drive;
 use crate::store::ids::{CheckpointNumber, EntryNumber, SegmentId};
-use crate::store::index::ChunkChanges;
+use crate::store::index::IndexChanges;
 use crate::store::journal::LostRanges;
 use crate::store::segments::{Segment, SegmentWriter};
 use crate::store::space::has_avoided_member;
@@ -31,7 +34,7 @@ pub type SegmentChanges = BTreeMap<SegmentId, Option<SegmentRecord>>;
 /// What brings a checkpoint up to the state after one entry.
 pub struct Increment {
     pub number: CheckpointNumber,
-    pub chunks: ChunkChanges,
+    pub index: IndexChanges,
     pub segments: SegmentChanges,
     pub summary: Summary,
     pub lost: LostRanges,
@@ -138,14 +141,17 @@ impl Engine {
             .segments
             .checkpoint_segments()
             .filter_map(Segment::needy_margin);
-        margins.min().is_some_and(|margin| {
-            let drives = &self.drives;
-            let staying = drives
-                .eligible()
-                .into_iter()
-                .filter(|drive| drive.role() == DriveRole::Active);
-            margin < self.config.m as i8 || drives.reach(staying) >= self.config.k
-        })
+        let mut codes =
+            (self.segments.checkpoint_segments()).map(|segment| segment.layout().code());
+        codes.any(|code| self.drives.lacks_index_parity(code))
+            || margins.min().is_some_and(|margin| {
+                let drives = &self.drives;
+                let staying = drives
+                    .eligible()
+                    .into_iter()
+                    .filter(|drive| drive.role() == DriveRole::Active);
+                margin < self.config.m as i8 || drives.reach(staying) >= self.config.k
+            })
     }
 
     /// Whether the checkpoint may take another segment and still leave room for a whole new base.
@@ -153,14 +159,18 @@ impl Engine {
         let space = self.space();
         let count = self.segments.checkpoint_segments().len() as u64;
         let is_reserved = count < space.base_segments && space.free >= space.checkpoint_reserve;
-        let is_spare = space.free > space.checkpoint_reserve + (space.cleaner_reserve / 2).max(2);
+        let is_spare = space.free > space.index_floor();
         (is_reserved || is_spare) && count < 2 * self.capacity().root_segments_max()
     }
 
     pub fn open_checkpoint_segment(&mut self) -> Option<SegmentWriter> {
         self.observe_drives();
-        self.placer
-            .open_checkpoint_segment(&mut self.drives, &mut self.segments)
+        (self.placer).open_for_index(
+            &mut self.drives,
+            &mut self.segments,
+            Kind::Checkpoint,
+            Class::Urgent,
+        )
     }
 
     /// Whether a segment has a member on a slow drive that new segments go around.
@@ -197,14 +207,14 @@ impl Engine {
     }
 
     /// The records of the next few segments for a base, from `first` on. Empty at the end.
-    pub fn base_segments(&self, first: SegmentId) -> Vec<SegmentRecord> {
+    pub fn base_segments(&self, first: SegmentId) -> Vec<(SegmentRecord, UsageRecord)> {
         let segments = self
             .segments
             .iter_from(first)
             .filter(|segment| !self.segments.is_checkpoint(segment.id()));
         segments
             .take(STEP_SEGMENTS_MAX)
-            .map(|segment| self.record_of(segment))
+            .map(|segment| (self.record_of(segment), self.index.usage_of(segment.id())))
             .collect()
     }
 
@@ -265,7 +275,7 @@ impl Engine {
         Increment {
             number,
             segments: self.records_of(changed),
-            chunks: self.index.take_changes(),
+            index: self.index.take_changes(),
             summary: Summary {
                 number: self.journal.watermark().0,
                 next_segment: self.segments.last_id().next().0,

@@ -5,15 +5,12 @@
 
 use super::state::Engine;
 use crate::api::Namespace;
-use crate::meta::KeyRange;
-use crate::store::journal::View;
-use crate::{Error, ErrorKind, ListOptions, Page, Result};
+use crate::meta::{KeyRange, Listing};
+use crate::store::index::{CLUSTER_MARKER, Fetched, Unread, cluster_prefix};
+use crate::{Error, ErrorKind, Result};
 
-const ROOT: &str = "cluster/";
-const ID_DIGITS: usize = 16;
-const MARKER: &str = "n/log";
-/// Users may have any number of keys under `ROOT`, so a search for clusters ends after this many.
-const SEARCHED_PREFIXES_MAX: usize = 64;
+/// `status` names this many clusters at most.
+const NAMED_PREFIXES_MAX: usize = 64;
 
 /// What a handle does with the keys that belong to a cluster.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,14 +19,6 @@ pub enum ClusterKeys {
     Open,
     /// Listings and deletes of a prefix pass over them, and calls that name one are refused.
     Guarded,
-}
-
-/// The `cluster/ID/` that a key starts with, whether or not it has a marker.
-fn cluster_prefix(key: &str) -> Option<&str> {
-    let (id, _) = key.strip_prefix(ROOT)?.split_once('/')?;
-    let is_digit = |byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f');
-    let is_id = id.len() == ID_DIGITS && id.bytes().all(is_digit);
-    is_id.then(|| &key[..ROOT.len() + ID_DIGITS + 1])
 }
 
 /// The least text after all keys that start with a cluster's prefix.
@@ -48,7 +37,7 @@ impl ClusterKeys {
     pub fn check_not_marker(self, key: &str) -> Result<()> {
         let guarded = cluster_prefix(key).filter(|_| self == Self::Guarded);
         match guarded {
-            Some(prefix) if key[prefix.len()..] == *MARKER => {
+            Some(prefix) if key[prefix.len()..] == *CLUSTER_MARKER => {
                 let message = format!(
                     "{key:?} would make all keys under {prefix:?} belong to a cluster, so only a \
                      gateway may write it; choose another key"
@@ -63,7 +52,11 @@ impl ClusterKeys {
 impl Engine {
     /// The prefix of the cluster that a key belongs to, if it belongs to one.
     fn owning_cluster<'k>(&self, key: &'k str) -> Option<&'k str> {
-        let has_marker = |prefix: &&str| self.latest(&[prefix, MARKER].concat()).chunk.is_some();
+        let has_marker =
+            |prefix: &&str| match self.journal.newest(&[prefix, CLUSTER_MARKER].concat()) {
+                Some(newest) => newest.entry.chunk().is_some(),
+                None => self.index.totals().cluster_prefixes.contains(*prefix),
+            };
         cluster_prefix(key).filter(has_marker)
     }
 
@@ -86,58 +79,57 @@ impl Engine {
         Err(Error::new(ErrorKind::PermissionDenied, message))
     }
 
-    /// One page of the keys that a handle reaches. Lost chunks are all listed, since `status`
+    /// Fills a page from the keys that a handle reaches. Lost chunks are all listed, since `status`
     /// counts them all.
     pub fn list_unguarded(
         &self,
-        namespace: Namespace,
+        listing: &mut Listing<'_>,
+        range: &mut KeyRange,
         keys: ClusterKeys,
-        options: &ListOptions,
-    ) -> Page {
+        fetched: &Fetched,
+    ) -> Result<(), Unread> {
+        let is_lost_only = listing.is_lost_only();
         let skip = |key: &str| {
             let prefix = self.guarded_prefix(key, keys);
-            prefix.filter(|_| !options.lost_only).map(after_cluster)
+            prefix.filter(|_| !is_lost_only).map(after_cluster)
         };
-        self.list_skipping(namespace, options, skip)
+        self.list_skipping(listing, range, fetched, skip)
     }
 
     /// A range without the guarded keys that it begins with.
-    pub fn skip_guarded(&self, mut range: KeyRange, keys: ClusterKeys) -> KeyRange {
-        loop {
-            let first = self.chunks_in_range(&range, View::Writers).next();
-            match first.and_then(|(key, _)| self.guarded_prefix(key, keys)) {
-                Some(prefix) => range.start = after_cluster(prefix),
-                None => return range,
-            }
+    pub fn skip_guarded(
+        &self,
+        mut range: KeyRange,
+        keys: ClusterKeys,
+        fetched: &Fetched,
+    ) -> Result<KeyRange, Unread> {
+        while let Some(first) = self.first_key(&range, fetched)?
+            && let Some(prefix) = self.guarded_prefix(&first, keys)
+        {
+            range.start = after_cluster(prefix);
         }
+        Ok(range)
     }
 
-    /// About how many keys of a range a handle reaches.
-    pub fn count_unguarded(&self, mut range: KeyRange, keys: ClusterKeys) -> u64 {
-        let mut count = 0;
+    /// The parts of a range that a handle reaches. Some may be empty.
+    pub fn unguarded_ranges(&self, mut range: KeyRange, keys: ClusterKeys) -> Vec<KeyRange> {
+        let mut ranges = Vec::new();
         if keys == ClusterKeys::Guarded {
             for prefix in self.cluster_prefixes() {
-                let is_before = |key: &str| range.contains(key) && key < prefix.as_str();
-                count += self.index.count_from(&range.start, is_before);
-                range.start = range.start.max(after_cluster(&prefix));
+                let after = after_cluster(&prefix).max(range.start.clone());
+                ranges.push(KeyRange {
+                    start: std::mem::replace(&mut range.start, after),
+                    end: range.end.iter().cloned().chain([prefix]).min(),
+                });
             }
         }
-        count
-            + self
-                .index
-                .count_from(&range.start, |key| range.contains(key))
+        ranges.push(range);
+        ranges
     }
 
-    /// The prefixes of the clusters that have keys here, in order. It is for reports only, since
-    /// it can miss one among many keys of users.
+    /// The prefixes of the first clusters that have keys here, in order.
     pub(super) fn cluster_prefixes(&self) -> Vec<String> {
-        let options = ListOptions::new()
-            .prefix(ROOT)
-            .delimiter("/")
-            .limit(SEARCHED_PREFIXES_MAX);
-        let page = self.list(Namespace::Public, &options);
-        let mut prefixes = page.prefixes;
-        prefixes.retain(|prefix| self.owning_cluster(prefix).is_some());
-        prefixes
+        let prefixes = self.index.totals().cluster_prefixes.iter();
+        prefixes.take(NAMED_PREFIXES_MAX).cloned().collect()
     }
 }

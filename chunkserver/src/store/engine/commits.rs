@@ -22,7 +22,7 @@ fn in_doubt(error: &Error) -> Error {
 
 impl Engine {
     /// Places the rest of a run, and then a transaction. Its first entry gets those of the run's
-    /// extents that lie within its chunk. Returns that entry's number.
+    /// extents that lie within its chunk. Returns that entry's number. The keys must be pinned.
     pub fn commit(
         &mut self,
         run: &mut WriteRun,
@@ -50,6 +50,7 @@ impl Engine {
         }
         let open = self.segments.gathering(id);
         let transaction = Transaction {
+            pins: (entries.iter().map(|entry| self.index.pin(entry.key()))).collect(),
             entries,
             stripe: id.at(open.end()),
             buffered,

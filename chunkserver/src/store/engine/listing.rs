@@ -1,101 +1,113 @@
 //! Ranges of keys, as the index and the journal together have them.
 
 use super::state::Engine;
-use crate::api::Namespace;
+use crate::ChunkInfo;
+use crate::format::Slot;
 use crate::meta::{KeyRange, Listing, Next};
 use crate::store::chunk::Chunk;
-use crate::store::index::Encoded;
+use crate::store::index::{Encoded, Fetched, Unread};
 use crate::store::journal::View;
-use crate::{ChunkInfo, ListOptions, Page};
 
-#[derive(Clone, Copy)]
 pub enum Found<'a> {
-    Durable(Encoded<'a>),
+    Durable(Encoded),
     Pending(&'a Chunk),
 }
 
 impl Engine {
-    /// The chunks of a range in a view, in key order.
+    fn durable_in<'a>(
+        &'a self,
+        slot: Slot,
+        range: &'a KeyRange,
+        fetched: &'a Fetched,
+    ) -> impl Iterator<Item = Result<Encoded, Unread>> {
+        let from = (slot, Encoded::of_key(&range.start));
+        let listed = self.index.listed(from, range.end.as_deref(), fetched);
+        listed.map(|listed| Ok(listed?.1))
+    }
+
+    /// The chunks of a range in a view, in key order. Nothing counts after an error.
     pub fn chunks_in_range<'a>(
         &'a self,
         range: &'a KeyRange,
         view: View,
-    ) -> impl Iterator<Item = (&'a str, Found<'a>)> + use<'a> {
-        let mut durable = self.index.chunks_from(&range.start).peekable();
-        let mut pending = self.journal.keys_from(&range.start).peekable();
+        fetched: &'a Fetched,
+    ) -> impl Iterator<Item = Result<Found<'a>, Unread>> + use<'a> {
+        let mut durable = self.durable_in(Slot::ALL, range, fetched).peekable();
+        let pending = self.journal.keys_from(&range.start);
+        let mut pending = pending.take_while(|key| range.contains(key)).peekable();
         let merged = std::iter::from_fn(move || {
-            let heads = [
-                durable.peek().map(|chunk| chunk.key()),
-                pending.peek().copied(),
-            ];
-            let key = heads
-                .into_iter()
-                .flatten()
-                .min()
-                .filter(|key| range.contains(key))?;
-            let stored = durable
-                .next_if(|chunk| chunk.key() == key)
-                .map(Found::Durable);
-            let entry = pending
-                .next_if_eq(&key)
-                .and_then(|key| self.journal.newest_in(key, view));
-            let found = entry.map_or(stored, |entry| entry.chunk().map(Found::Pending));
-            Some(found.map(|found| (key, found)))
+            let key = pending.next_if(|key| match durable.peek() {
+                Some(Ok(chunk)) => key.as_bytes() <= chunk.key_bytes(),
+                Some(Err(_)) => false,
+                None => true,
+            });
+            let Some(key) = key else {
+                return Some(Some(durable.next()?.map(Found::Durable)));
+            };
+            let stored = durable.next_if(|chunk| chunk.as_ref().is_ok_and(|own| own.key() == key));
+            Some(match self.journal.newest_in(key, view) {
+                Some(entry) => entry.chunk().map(|chunk| Ok(Found::Pending(chunk))),
+                None => stored.map(|chunk| chunk.map(Found::Durable)),
+            })
         });
         merged.flatten()
     }
 
     /// The first key of a range, durable or not.
-    pub fn first_key(&self, range: &KeyRange) -> Option<String> {
-        let (key, _) = self.chunks_in_range(range, View::Writers).next()?;
-        Some(key.into())
+    pub fn first_key(&self, range: &KeyRange, fetched: &Fetched) -> Result<Option<String>, Unread> {
+        let first = self.chunks_in_range(range, View::Writers, fetched).next();
+        Ok(first.transpose()?.map(|found| found.key().into()))
     }
 
-    /// One page. Each common prefix costs one search, however many keys it has.
-    pub fn list(&self, namespace: Namespace, options: &ListOptions) -> Page {
-        self.list_skipping(namespace, options, |_| None)
-    }
-
-    /// One page without some keys. For each of those, `skip` gives the key to go on from.
+    /// Fills a page from the chunks of a range, and moves the range's start past those that it is
+    /// done with. Each common prefix costs one search, however many keys it has. For a key that is
+    /// to be left out, `skip` gives the key to go on from.
     pub(super) fn list_skipping(
         &self,
-        namespace: Namespace,
-        options: &ListOptions,
+        listing: &mut Listing<'_>,
+        range: &mut KeyRange,
+        fetched: &Fetched,
         skip: impl Fn(&str) -> Option<String>,
-    ) -> Page {
-        let mut listing = Listing::new(namespace, options);
-        let mut range = listing.range();
+    ) -> Result<(), Unread> {
         loop {
-            let mut offers =
-                (self.listed(&range, options.lost_only)).map(|(key, found)| match skip(key) {
+            let listed: Box<dyn Iterator<Item = _>> = match listing.is_lost_only() {
+                true => Box::new(
+                    (self.durable_in(Slot::LOST, range, fetched))
+                        .map(|chunk| chunk.map(Found::Durable)),
+                ),
+                false => Box::new(self.chunks_in_range(range, View::Readers, fetched)),
+            };
+            let mut offers = listed.map(|found| {
+                let found = found?;
+                Ok(match skip(found.key()) {
                     Some(next) => Next::From(next),
-                    None => listing.offer(key, || found.into_info()),
-                });
-            let next = offers.find(|next| !matches!(next, Next::Following));
+                    None => listing.offer(found.key(), || found.info()),
+                })
+            });
+            let next: Option<Result<_, Unread>> =
+                offers.find(|next| !matches!(next, Ok(Next::Following)));
             drop(offers);
             match next {
-                Some(Next::From(key)) => range.start = key,
-                _ => return listing.page,
+                Some(Ok(Next::From(key))) => range.start = key,
+                Some(Err(unread)) => {
+                    range.start = unread.from.1.key().into();
+                    return Err(unread);
+                }
+                _ => return Ok(()),
             }
         }
-    }
-
-    fn listed<'a>(
-        &'a self,
-        range: &'a KeyRange,
-        lost_only: bool,
-    ) -> Box<dyn Iterator<Item = (&'a str, Found<'a>)> + 'a> {
-        if !lost_only {
-            return Box::new(self.chunks_in_range(range, View::Readers));
-        }
-        let keys = (self.index.lost_keys_from(&range.start)).take_while(|key| range.contains(key));
-        let chunks = keys.filter_map(|key| self.index.chunks_from(key).next());
-        Box::new(chunks.map(|chunk| (chunk.key(), Found::Durable(chunk))))
     }
 }
 
 impl Found<'_> {
-    fn into_info(self) -> ChunkInfo {
+    pub fn key(&self) -> &str {
+        match self {
+            Self::Durable(chunk) => chunk.key(),
+            Self::Pending(chunk) => &chunk.key,
+        }
+    }
+
+    fn info(&self) -> ChunkInfo {
         match self {
             Self::Durable(chunk) => chunk.decode().into_info(),
             Self::Pending(chunk) => chunk.without_extents().into_info(),

@@ -1,4 +1,4 @@
-//! A key's chunk, as the index and the journal together have it.
+//! A key's chunk, as the index and the journal together have it. The key must be pinned.
 
 use super::state::Engine;
 use crate::store::chunk::Chunk;

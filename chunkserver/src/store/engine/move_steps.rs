@@ -14,6 +14,7 @@ use super::state::Engine;
 use super::write_run::{Blocked, WriteRun};
 use crate::store::chunk::{Change, Chunk, Entry, overlay};
 use crate::store::ids::{MoveId, SegmentId};
+use crate::store::index::KeyPin;
 use crate::store::segments::Logged;
 
 /// One step points chunks with about this many extents in all at their copies.
@@ -78,6 +79,7 @@ impl Engine {
         &mut self,
         run: &mut WriteRun,
         chunk: &Chunk,
+        pin: &KeyPin,
         copied: &[Range<u64>],
     ) -> Result<(), Blocked> {
         let moving = run.part_of.expect("the run of a move");
@@ -89,6 +91,7 @@ impl Engine {
         let (id, _) = self.place_with_entries(run, logged, bare_bytes, 1, false)?;
         chunk.extents = std::mem::take(&mut run.extents);
         let note = Note {
+            pin: pin.clone(),
             chunk,
             copied: copied.into(),
             segment: None,
@@ -146,7 +149,7 @@ impl Engine {
             .iter()
             .map(|range| range.end - range.start)
             .sum::<u64>();
-        let current = self.index.get(&note.chunk.key);
+        let current = note.pin.chunk();
         let Some(mut chunk) = current.filter(|chunk| chunk.origin() == note.chunk.origin()) else {
             self.events.count("move_outdated");
             return 0;
@@ -224,6 +227,7 @@ impl Engine {
         let held = self.held_segments();
         holes
             .segments_around(first)
+            .filter(|&id| !self.index.holds_pages(id))
             .find(|id| !held.contains(id) && !holes.suspects().contains(id))
     }
 }

@@ -7,6 +7,7 @@ use tokio::time::Instant;
 
 use crate::store::chunk::{Change, Chunk, Entry, Extent, extend};
 use crate::store::ids::{CheckpointNumber, MoveId, SegmentId, SegmentOffset};
+use crate::store::index::KeyPin;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum VictimStage {
@@ -35,6 +36,8 @@ pub(super) struct Note {
     pub copied: Vec<Range<u64>>,
     /// The segment whose log holds the note, once its stripe is sealed.
     pub segment: Option<SegmentId>,
+    /// Follows the chunk until the note is applied.
+    pub pin: KeyPin,
 }
 
 /// Copies that take effect together or not at all.

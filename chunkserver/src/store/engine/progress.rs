@@ -24,6 +24,7 @@ pub struct AwaitedState {
     repairs: usize,
     repairs_queued: bool,
     suspects: usize,
+    table_due: bool,
 }
 
 impl Engine {
@@ -88,6 +89,7 @@ impl Engine {
             repairs: self.reports.repairs,
             repairs_queued: self.segments.needs().has_queue(),
             suspects: self.segments.holes().suspects().len(),
+            table_due: self.is_table_due(),
         }
     }
 

@@ -17,7 +17,9 @@ impl Engine {
     /// Whether a chunk that is not marked as lost needs drives that are missing or have failed.
     /// It goes by whole segments, so a small chunk may count although its own blocks are there.
     pub(super) fn has_unreadable_data(&self) -> bool {
-        if self.drives.iter().all(can_be_read) {
+        if !self.reports.index.unreadable.is_empty() {
+            return true;
+        } else if self.drives.iter().all(can_be_read) {
             return false;
         }
         if !self.drives.iter().any(can_be_read) {
@@ -35,7 +37,7 @@ impl Engine {
 
     fn withholds_chunks(&self, segment: &Segment) -> bool {
         let id = segment.id();
-        if !self.index.has_chunks_not_lost_in(id) {
+        if !self.index.has_chunks_not_lost_in(id) && !self.index.holds_pages(id) {
             return false;
         }
         let layout = segment.layout();

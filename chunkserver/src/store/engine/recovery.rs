@@ -69,35 +69,50 @@ impl Engine {
     /// Takes an index that was loaded for the present segments.
     pub fn adopt_index(&mut self, index: ChunkIndex) {
         self.index = index;
+        self.note_run_codes();
+    }
+
+    /// Leaves an empty index in its place.
+    pub fn take_index(&mut self) -> ChunkIndex {
+        let empty = ChunkIndex::new(self.index.charges());
+        std::mem::replace(&mut self.index, empty)
     }
 
     /// Empties the segment table and the index, to build them again from the stripes.
     pub fn forget_all(&mut self) {
         self.segments.forget_all(&mut self.drives);
-        self.index = ChunkIndex::new(self.index.charges());
+        self.take_index();
     }
 
-    /// Adds a segment that was found by its headers.
+    /// Adds a whole segment that the table lacks, such as one that was found by its headers.
     pub fn add_found_segment(&mut self, segment: Segment) {
         self.index.add_segment(segment.id());
         self.segments.add(&mut self.drives, segment);
     }
 
-    /// Adds a chunk that was pieced together from the logs.
+    /// Adds a chunk that was pieced together from the logs. The index must not have its key.
     pub fn add_found_chunk(&mut self, chunk: &Chunk) {
+        let pin = self.index.pin(&chunk.key);
+        pin.fill(None);
         self.index.insert(chunk);
     }
 
     /// Removes chunks and adds others, without entries. The next checkpoint records that.
+    /// Their keys must be pinned.
     pub fn adopt_repairs(&mut self, made: &[Chunk], removed: &[String]) {
         removed.iter().for_each(|key| self.index.remove(key));
         made.iter().for_each(|chunk| self.index.insert(chunk));
     }
 
-    /// Applies an entry from the log of `segment`.
+    /// Applies an entry from the log of `segment`. Its key must be pinned.
     pub fn replay(&mut self, entry: &Entry, segment: SegmentId) {
         self.index.apply(entry, segment);
         self.events.count("entry_replayed");
+    }
+
+    /// Drops the changes that wait for a checkpoint. A tool for a stopped pool writes none, or a whole base.
+    pub fn forget_index_changes(&mut self) {
+        self.index.take_changes();
     }
 
     /// Ends the recovered epoch after the entry `replayed`, and numbers what follows from `start`.

@@ -164,6 +164,7 @@ impl Engine {
             || self.segment_to_rescue(SegmentId::default()).is_some()
             || self.checkpoints.is_pending()
             || self.checkpoint_is_degraded()
+            || self.is_mending_runs()
             || self.has_unsaved_repairs()
             || self.drives.any_is_recovering()
             || self.emptied_drive().is_some()

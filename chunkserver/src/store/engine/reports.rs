@@ -8,7 +8,7 @@ use tokio::time::Instant;
 
 use crate::format::Summary;
 use crate::store::ids::SegmentId;
-use crate::{DriveId, Progress, ScrubReport};
+use crate::{DriveId, Error, Progress, Result, ScrubReport};
 
 #[derive(Default)]
 pub struct Reports {
@@ -20,6 +20,7 @@ pub struct Reports {
     pub is_recovery: bool,
     pub cleaner: CleanerActivity,
     pub rescue: RescueActivity,
+    pub index: IndexReport,
     /// Rebuilds that are running, or resting before another try.
     pub repairs: usize,
     /// The bytes that the present rebuild has written, since it began.
@@ -31,7 +32,7 @@ pub struct Reports {
     pub scrubbed: Option<(Effort, u64)>,
     /// How many demanded scrubs have ended, and what the last one found.
     pub scrubs_ended: u64,
-    pub last_scrub: Arc<ScrubReport>,
+    pub last_scrub: Option<Arc<Result<ScrubReport>>>,
     /// Drives that were added under a path which the next start would not look at.
     pub unlisted_drives: BTreeSet<DriveId>,
 }
@@ -57,6 +58,19 @@ impl CleanerActivity {
     pub fn is_stuck(self) -> bool {
         matches!(self, Self::Stuck | Self::Hopeless)
     }
+}
+
+/// The work on the index's runs.
+#[derive(Default)]
+pub struct IndexReport {
+    pub is_writing_table: bool,
+    /// Why a table has not been written, several times in a row.
+    pub table_failure: Option<Error>,
+    pub is_merging: bool,
+    /// Several merges in a row have failed.
+    pub has_merge_failed: bool,
+    /// The segments of the parts that have pages beyond repair.
+    pub unreadable: BTreeSet<SegmentId>,
 }
 
 /// The copying of exposed chunks out of damaged stripes.

@@ -12,6 +12,7 @@ use super::move_table::Moves;
 use super::reports::Reports;
 use super::upload_table::Uploads;
 use crate::Result;
+use crate::format::Code;
 use crate::store::config::PoolConfig;
 use crate::store::drives::Drives;
 use crate::store::events::Events;
@@ -28,6 +29,8 @@ pub struct Engine {
     pub(super) segments: Segments,
     pub(super) placer: Placer,
     pub(super) index: ChunkIndex,
+    /// The codes of the segments that the runs lie in.
+    pub(super) run_codes: BTreeSet<Code>,
     pub(super) journal: Journal,
     pub(super) uploads: Uploads,
     pub(super) moves: Moves,
@@ -64,6 +67,7 @@ impl Engine {
             placer: Placer::new(allocator, config.settings.seed, events.clone()),
             config,
             events,
+            run_codes: BTreeSet::new(),
             journal: Journal::default(),
             uploads: Uploads::default(),
             moves: Moves::default(),
@@ -149,7 +153,10 @@ impl Engine {
     }
 
     pub fn space(&self) -> Space {
-        self.capacity().space(self.base_bytes())
+        Space {
+            index_reserve: self.index_reserve(),
+            ..self.capacity().space(self.base_bytes())
+        }
     }
 
     /// The segments that unfinished writes and moves refer to, or may yet. They are not freed or

@@ -55,7 +55,7 @@ impl Engine {
     }
 
     fn health(&self) -> Health {
-        if self.index.lost_count() > 0 {
+        if self.index.lost_count() > 0 || !self.reports.index.unreadable.is_empty() {
             Health::DataLoss
         } else if self.check_takes_puts().is_err() {
             Health::ReadOnly
@@ -107,7 +107,8 @@ impl Engine {
             used_bytes: self.used_bytes(),
             capacity_bytes: self.capacity().bytes(),
             index_bytes: self.index.memory_bytes(),
-            index_bytes_max: self.index_bytes_max(),
+            index_bytes_max: self.config.index.limit_bytes,
+            index_drive_bytes: self.index.runs().bytes,
             memory_budget_bytes: self.config.memory_budget,
             written_bytes: self.uploads.written_bytes,
             cleaned_bytes: self.moves.cleaned_bytes,
@@ -123,7 +124,8 @@ impl Engine {
     }
 
     pub fn zone_map(&self, id: DriveId) -> Result<ZoneMap> {
-        ZoneMap::of(&self.drives, &self.segments, id)
+        let of_runs = self.index.runs().parts().map(|part| part.segment());
+        ZoneMap::of(&self.drives, &self.segments, of_runs, id)
     }
 
     /// Brings the zone maps up to date for a few segments. Returns true if none is left.

@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use super::state::Engine;
 use crate::Clocks;
-use crate::api::Namespace;
 use crate::api::clock::from_micros;
 
 /// A write asks for a checkpoint if the clock was last saved this long ago. So a crash sets the
@@ -17,7 +16,7 @@ impl Engine {
     pub fn start_clock(&self, saved_micros: Option<u64>) {
         let clock = &self.config.clock;
         let newest_write = || {
-            let chunks = self.index.chunks_from("");
+            let chunks = self.index.recent_chunks();
             let newest = chunks.map(|chunk| chunk.decode().modified_micros).max();
             newest.map(|micros| from_micros(micros).min(clock.host()))
         };
@@ -33,9 +32,7 @@ impl Engine {
 
     /// Both clocks, if the pool holds S3's records. Nothing else depends on the store's clock.
     pub(super) fn clocks_in_use(&self) -> Option<Clocks> {
-        let first = self.index.chunks_from(Namespace::PRIVATE).next();
-        let has_records =
-            first.is_some_and(|chunk| Namespace::of(chunk.key()) == Namespace::Private);
+        let has_records = self.index.totals().private_chunks > 0;
         has_records.then(|| self.config.clock.read())
     }
 }

@@ -141,6 +141,7 @@ impl Engine {
             self.drives.any_is_recovering() && self.reports.cleaner != CleanerActivity::Hopeless;
         let is_quiet = !has_closed
             && !awaits_drive
+            && !self.index_is_at_work()
             && self.segments.retired().is_empty()
             && !self.checkpoints.is_pending()
             && self.uploads.awaited_segments().next().is_none()

@@ -6,6 +6,7 @@ use tokio::sync::oneshot;
 
 use crate::store::chunk::Extent;
 use crate::store::ids::{MoveId, SegmentId};
+use crate::store::index::Unread;
 use crate::store::segments::Lane;
 use crate::store::stripe::Piece;
 use crate::{Error, Result};
@@ -21,7 +22,15 @@ pub enum Blocked {
     Space,
     /// Try again once this entry is durable or void.
     Entry(Durable),
+    /// Try again once this stretch of the index has been read.
+    Unread(Unread),
     Refused(Error),
+}
+
+impl From<Unread> for Blocked {
+    fn from(unread: Unread) -> Self {
+        Self::Unread(unread)
+    }
 }
 
 impl From<Error> for Blocked {

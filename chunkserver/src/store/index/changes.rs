@@ -1,49 +1,94 @@
-//! The chunks that have changed since a checkpoint last took them.
+//! What has changed in the index since a checkpoint last took it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
-use crate::format::Keyed;
+use super::record::Encoded;
+use super::runs::Runs;
+use crate::format::{Item, Keyed, TotalsRecord, UsageRecord};
+use crate::store::ids::SegmentId;
 
-/// A change's place in the map, and its two allocations.
+/// A change's place in the set, and its allocation.
 const OVERHEAD_BYTES: u64 = 100;
 
-/// For each key its newest record, or `None` if it was deleted.
 #[derive(Default)]
-pub struct ChunkChanges {
-    records: BTreeMap<String, Option<Vec<u8>>>,
+pub struct IndexChanges {
+    /// For each key, its newest record.
+    records: BTreeSet<Encoded>,
     memory_bytes: u64,
+    pub(super) usage: BTreeMap<SegmentId, UsageRecord>,
+    pub(super) runs: Option<Arc<Runs>>,
+    pub(super) totals: TotalsRecord,
 }
 
-impl ChunkChanges {
+fn memory_bytes(record: &Encoded) -> u64 {
+    OVERHEAD_BYTES + record.bytes().len() as u64
+}
+
+impl IndexChanges {
     pub fn memory_bytes(&self) -> u64 {
         self.memory_bytes
     }
 
-    pub(super) fn set(&mut self, key: String, record: Option<Vec<u8>>) {
-        let key_bytes = OVERHEAD_BYTES + key.len() as u64;
-        let size =
-            |record: &Option<Vec<u8>>| key_bytes + record.as_ref().map_or(0, Vec::len) as u64;
-        self.memory_bytes += size(&record);
-        self.memory_bytes -= self.records.insert(key, record).as_ref().map_or(0, size);
+    pub(super) fn set(&mut self, record: Encoded) {
+        self.memory_bytes += memory_bytes(&record);
+        self.memory_bytes -= self
+            .records
+            .replace(record)
+            .as_ref()
+            .map_or(0, memory_bytes);
+    }
+
+    /// Drops the records of the tables that are numbered below `tables`, which the runs hold.
+    pub(super) fn forget_tables(&mut self, tables: u64) {
+        self.records
+            .retain(|record| record.recent_fields().table >= tables);
+        self.memory_bytes = self.records.iter().map(memory_bytes).sum();
     }
 
     /// Lays later changes over these.
-    pub fn absorb(&mut self, later: Self) {
+    pub fn absorb(&mut self, mut later: Self) {
         if self.records.is_empty() {
-            *self = later;
+            self.records = later.records;
+            self.memory_bytes = later.memory_bytes;
         } else {
-            later
-                .records
-                .into_iter()
-                .for_each(|(key, record)| self.set(key, record));
+            (later.records.into_iter()).for_each(|record| self.set(record));
         }
+        self.usage.append(&mut later.usage);
+        self.runs = later.runs.or(self.runs.take());
+        self.totals = later.totals;
     }
 
-    /// The changes as a checkpoint's records, in key order.
-    pub fn records(&self) -> impl Iterator<Item = (Keyed, &[u8])> {
-        self.records.iter().map(|(key, record)| match record {
-            Some(record) => (Keyed::Changed, &record[..]),
-            None => (Keyed::Removed, key.as_bytes()),
-        })
+    /// Appends the changes to an increment.
+    pub fn write(&self, out: &mut Vec<u8>) {
+        Item::Totals(self.totals.clone()).write(out);
+        if let Some(runs) = &self.runs {
+            Item::Runs(runs.to_record()).write(out);
+        }
+        for usage in self.usage.values() {
+            Item::Usage(*usage).write(out);
+        }
+        for record in &self.records {
+            Keyed::Changed.write(record.bytes(), out);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_changes_of_several_failed_checkpoints_add_up() {
+        let mut unsaved = IndexChanges::default();
+        for _ in 0..2 {
+            let mut later = IndexChanges::default();
+            later.set(Encoded::of_key("key"));
+            unsaved.absorb(later);
+            assert_eq!(
+                unsaved.memory_bytes(),
+                memory_bytes(&Encoded::of_key("key"))
+            );
+        }
     }
 }

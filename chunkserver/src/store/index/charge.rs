@@ -8,7 +8,8 @@ use crate::store::chunk::Chunk;
 
 #[derive(Clone, Copy)]
 pub struct Charges {
-    /// How many times a chunk's record is stored: by the cleaner, and in two narrow checkpoints.
+    /// How many times a chunk's record is stored: beside its bytes, and in two narrow checkpoints.
+    /// The runs have the room of those two for the record's slots.
     record_copies: u64,
 }
 
@@ -36,15 +37,22 @@ impl Charges {
         chunk.length + self.record_copies * Self::nominal_record_bytes(chunk)
     }
 
-    /// The charge, and the length of the chunk's record.
-    pub fn with_record_bytes(self, chunk: &Chunk) -> (u64, usize) {
+    pub fn of_chunk(self, chunk: &Chunk) -> u64 {
         let record = chunk.to_record();
-        let bytes = record.encoded_len();
-        (self.of_record(&record, bytes), bytes)
+        self.of(
+            chunk.length,
+            Self::record_bytes(&record, record.encoded_len()),
+        )
     }
 
-    pub(super) fn of_record(self, record: &ChunkRecord, encoded_bytes: usize) -> u64 {
+    /// What one copy of a record is charged.
+    pub(super) fn record_bytes(record: &ChunkRecord, encoded_bytes: usize) -> u64 {
         let nominal = nominal_record_bytes(&record.key, &record.attributes, record.length);
-        record.length + self.record_copies * nominal.max(encoded_bytes as u64 + 8)
+        nominal.max(encoded_bytes as u64 + 8)
+    }
+
+    /// The charge for chunks with so many bytes of their own, and of their records.
+    pub(super) fn of(self, bytes: u64, record_bytes: u64) -> u64 {
+        bytes + self.record_copies * record_bytes
     }
 }

@@ -1,105 +1,86 @@
-//! The index itself: the sorted chunks, and all that must change together with it.
+//! The index itself: its tables and runs, and all that must change together with them.
 
 use std::collections::BTreeSet;
-use std::ops::Bound::{Excluded, Included, Unbounded};
+use std::sync::Arc;
 
-use prost::Message;
+use itertools::Itertools;
 
-use super::changes::ChunkChanges;
+use super::changes::IndexChanges;
 use super::charge::Charges;
-use super::page::{ChunkId, key_of};
-use super::sorted::SortedChunks;
-use super::usage::{Usage, references};
-use crate::format::{ChunkRecord, Keyed};
-use crate::meta;
+use super::fetched::{Fetched, Unread};
+use super::pins::{KeyPin, Pins};
+use super::record::{Encoded, Listed, Listings};
+use super::runs::Runs;
+use super::table::{Table, base_bytes};
+use super::totals::{Recount, Totals};
+use super::usage::Usage;
+use crate::format::{Item, Keyed, RecentFields, Slot, UsageRecord};
 use crate::store::chunk::{Change, Chunk, Entry};
 use crate::store::ids::SegmentId;
 
-/// Calls that decode many chunks stop after this many bytes of records, to hold the lock briefly.
-const DECODED_BYTES_MAX: usize = 32 << 10;
+/// What the usage of one segment takes in a checkpoint, at most.
+const USAGE_RECORD_BYTES: u64 = 32;
 
 pub struct ChunkIndex {
     charges: Charges,
-    sorted: SortedChunks,
+    /// Takes all changes.
+    active: Table,
+    /// The table before it, until that has been written as a run.
+    frozen: Option<Arc<Table>>,
+    /// What the frozen records that the active table overrides would take in a base.
+    overridden_bytes: u64,
+    runs: Arc<Runs>,
+    pins: Pins,
     usage: Usage,
     totals: Totals,
-    changes: ChunkChanges,
-}
-
-/// What follows from all chunks together.
-#[derive(Debug, Default, PartialEq, Eq)]
-pub(super) struct Totals {
-    pub counts: meta::Totals,
-    /// What the chunks count against the capacity.
-    pub used_bytes: u64,
-    pub lost_keys: BTreeSet<String>,
-    /// The fragmented chunks that can be read, by when they were last changed.
-    pub fragmented: BTreeSet<(u64, ChunkId)>,
-}
-
-/// A chunk in the index, which is decoded only on demand.
-#[derive(Clone, Copy)]
-pub struct Encoded<'a>(&'a [u8]);
-
-impl<'a> Encoded<'a> {
-    pub fn key(self) -> &'a str {
-        str::from_utf8(key_of(self.0)).expect("keys are text")
-    }
-
-    pub fn decode(self) -> Chunk {
-        decode(self.0).into()
-    }
-}
-
-impl Totals {
-    pub fn add(
-        &mut self,
-        charges: Charges,
-        id: ChunkId,
-        chunk: &ChunkRecord,
-        encoded_bytes: usize,
-    ) {
-        if chunk.fragmented && !chunk.lost {
-            self.fragmented.insert((chunk.modified_micros, id));
-        }
-        self.counts.note(None, Some(chunk.length));
-        self.used_bytes += charges.of_record(chunk, encoded_bytes);
-        self.lost_keys.extend(chunk.lost.then(|| chunk.key.clone()));
-    }
-}
-
-fn decode(record: &[u8]) -> ChunkRecord {
-    ChunkRecord::decode(record).expect("the index holds encoded chunks")
+    changes: IndexChanges,
 }
 
 impl ChunkIndex {
     pub fn new(charges: Charges) -> Self {
-        Self::from_parts(
-            charges,
-            SortedChunks::default(),
-            Usage::default(),
-            Totals::default(),
-        )
-    }
-
-    pub(super) fn from_parts(
-        charges: Charges,
-        sorted: SortedChunks,
-        usage: Usage,
-        totals: Totals,
-    ) -> Self {
-        let changes = ChunkChanges::default();
         Self {
             charges,
-            sorted,
+            active: Table::default(),
+            frozen: None,
+            overridden_bytes: 0,
+            runs: Arc::default(),
+            pins: Pins::default(),
+            usage: Usage::default(),
+            totals: Totals::default(),
+            changes: IndexChanges::default(),
+        }
+    }
+
+    /// `None` if a run lies in a segment that the usage lacks.
+    pub(super) fn from_parts(
+        charges: Charges,
+        table: Table,
+        newer: Option<Table>,
+        runs: Runs,
+        mut usage: Usage,
+        totals: Totals,
+    ) -> Option<Self> {
+        let has_all = (runs.parts()).all(|part| usage.set_page_bytes(part.segment(), part.bytes()));
+        let mut index = Self {
+            active: table,
+            runs: Arc::new(runs),
             usage,
             totals,
-            changes,
+            ..Self::new(charges)
+        };
+        if let Some(newer) = newer {
+            index.freeze();
+            index.active = newer;
         }
+        has_all.then_some(index)
     }
 
     pub fn charges(&self) -> Charges {
         self.charges
+    }
+
+    pub fn totals(&self) -> &Totals {
+        &self.totals
     }
 
     pub fn chunk_count(&self) -> u64 {
@@ -110,61 +91,108 @@ impl ChunkIndex {
         self.totals.counts.bytes as u64
     }
 
-    pub fn used_bytes(&self) -> u64 {
-        self.totals.used_bytes
-    }
-
-    pub fn memory_bytes(&self) -> u64 {
-        self.sorted.memory_bytes()
-    }
-
-    /// What all chunks take in a checkpoint's base, at most.
-    pub fn base_bytes(&self) -> u64 {
-        self.sorted.record_bytes() + 8 * self.sorted.chunks()
-    }
-
-    pub fn get(&self, key: &str) -> Option<Chunk> {
-        self.sorted
-            .get(key.as_bytes())
-            .map(|record| decode(record).into())
-    }
-
-    /// The chunks from a key on, in key order.
-    pub fn chunks_from<'a>(&'a self, key: &str) -> impl Iterator<Item = Encoded<'a>> + use<'a> {
-        self.sorted
-            .records_from(key.as_bytes())
-            .map(|(_, record)| Encoded(record))
-    }
-
-    /// How many keys from `first` on pass a test that holds up to some key and not after it.
-    /// Counting stops at a few million, to hold the lock briefly.
-    pub fn count_from(&self, first: &str, is_within: impl Fn(&str) -> bool) -> u64 {
-        (self.sorted).count_from(first.as_bytes(), |record| is_within(Encoded(record).key()))
-    }
-
-    /// The first fragmented chunk after a place in their order, which is by time, and its place.
-    pub fn next_fragmented(
-        &self,
-        after: Option<(u64, ChunkId)>,
-    ) -> Option<((u64, ChunkId), Encoded<'_>)> {
-        let mut places =
-            (self.totals.fragmented).range((after.map_or(Unbounded, Excluded), Unbounded));
-        let place = *places.next()?;
-        Some((place, Encoded(self.sorted.get_by_id(place.1)?)))
-    }
-
     pub fn lost_count(&self) -> u64 {
-        self.totals.lost_keys.len() as u64
+        self.totals.lost_chunks
     }
 
-    /// The keys of the chunks that are beyond repair, from a key on.
-    pub fn lost_keys_from<'a>(&'a self, key: &str) -> impl Iterator<Item = &'a String> + use<'a> {
-        self.totals
-            .lost_keys
-            .range::<str, _>((Included(key), Unbounded))
+    /// What the chunks count against the capacity.
+    pub fn used_bytes(&self) -> u64 {
+        self.charges.of(self.live_bytes(), self.totals.record_bytes)
     }
 
-    /// Applies a durable entry from the log of `segment`.
+    pub fn active(&self) -> &Table {
+        &self.active
+    }
+
+    pub fn frozen(&self) -> Option<&Arc<Table>> {
+        self.frozen.as_ref()
+    }
+
+    /// The newest first.
+    pub fn tables(&self) -> impl Iterator<Item = &Table> {
+        [&self.active].into_iter().chain(self.frozen.as_deref())
+    }
+
+    pub fn runs(&self) -> &Arc<Runs> {
+        &self.runs
+    }
+
+    /// Without the cache.
+    pub fn memory_bytes(&self) -> u64 {
+        let tables = self.tables().map(|table| table.sizes().memory_bytes);
+        tables.sum::<u64>() + self.runs.memory_bytes
+    }
+
+    /// What the index takes in a checkpoint's base, at most.
+    pub fn base_bytes(&self) -> u64 {
+        let tables = self.tables().map(|table| table.sizes().base_bytes);
+        tables.sum::<u64>() - self.overridden_bytes
+            + USAGE_RECORD_BYTES * self.usage.segments().len() as u64
+            + self.runs.memory_bytes
+    }
+
+    /// The record of a key that has changed lately. It overrides whatever the runs say of the key.
+    pub fn recent(&self, key: &[u8]) -> Option<&Encoded> {
+        self.tables().find_map(|table| table.get(key))
+    }
+
+    /// Keeps a key's chunk at hand. If the pin is not known yet, the caller has to ask the runs.
+    pub fn pin(&mut self, key: &str) -> KeyPin {
+        if let Some(pin) = self.pins.get(key) {
+            return pin;
+        }
+        let pin = self.pins.add(key);
+        match self.recent(key.as_bytes()) {
+            Some(record) => pin.fill(Some(record).filter(|record| record.has_chunk()).cloned()),
+            None if self.runs.is_empty() => pin.fill(None),
+            None => {}
+        }
+        pin
+    }
+
+    fn pinned(&self, key: &str) -> KeyPin {
+        let pin = self.pins.get(key);
+        pin.unwrap_or_else(|| panic!("{key:?} is used without a pin"))
+    }
+
+    /// The key must be pinned.
+    pub fn get(&self, key: &str) -> Option<Chunk> {
+        self.pinned(key).chunk()
+    }
+
+    /// The chunks of a group from a place on, and before the key `end`.
+    pub fn listed<'a>(
+        &'a self,
+        from: Listed,
+        end: Option<&'a str>,
+        fetched: &'a Fetched,
+    ) -> impl Iterator<Item = Result<Listed, Unread>> + 'a {
+        let is_wanted = move |(_, chunk): &(Slot, &Encoded)| {
+            end.is_none_or(|end| chunk.key_bytes() < end.as_bytes())
+        };
+        let active = self.active.listed_from(&from).take_while(is_wanted);
+        let frozen = self.frozen.as_ref().map(|table| table.listed_from(&from));
+        let frozen = frozen.into_iter().flatten().take_while(is_wanted);
+        let frozen = frozen.filter(|(_, chunk)| self.active.get(chunk.key_bytes()).is_none());
+        let stored =
+            (!self.runs.is_empty()).then(|| fetched.chunks_from(self.runs.tables, from, end));
+        let stored = (stored.into_iter().flatten())
+            .map_ok(|(slot, chunk)| (*slot, chunk))
+            .take_while(move |stored| stored.as_ref().map_or(true, is_wanted))
+            .filter_ok(|(_, chunk)| self.recent(chunk.key_bytes()).is_none());
+        // Any chunk of a table may lie after those that have yet to be read.
+        let merged = stored.merge_by(active.merge(frozen).map(Ok), |stored, recent| {
+            !matches!((stored, recent), (Ok(stored), Ok(recent)) if recent < stored)
+        });
+        merged.map_ok(|(slot, chunk)| (slot, chunk.clone()))
+    }
+
+    /// About how many chunks the tables have in a range of keys.
+    pub fn count_recent(&self, start: &str, end: Option<&str>) -> u64 {
+        self.tables().map(|table| table.count(start, end)).sum()
+    }
+
+    /// Applies a durable entry from the log of `segment`. Its key must be pinned.
     pub fn apply(&mut self, entry: &Entry, segment: SegmentId) {
         match &entry.change {
             Change::Commit(commit) => {
@@ -176,41 +204,67 @@ impl ChunkIndex {
         }
     }
 
-    /// Adds a chunk, in place of any that has its key.
+    /// Adds a chunk, in place of any that has its key. The key must be pinned.
     pub fn insert(&mut self, chunk: &Chunk) {
-        let record = chunk.to_record();
-        let encoded = record.encode_to_vec();
-        let (id, old) = self.sorted.insert(&encoded);
-        if let Some(old) = old {
-            self.discount(id, &old);
-        }
-        self.totals.add(self.charges, id, &record, encoded.len());
-        for reference in references(id, &record, encoded.len()) {
-            self.usage.add(reference);
-        }
-        self.changes.set(record.key, Some(encoded));
+        self.set(&chunk.key, Some(chunk));
     }
 
+    /// The key must be pinned.
     pub fn remove(&mut self, key: &str) {
-        if let Some((id, old)) = self.sorted.remove(key.as_bytes()) {
-            self.discount(id, &old);
-            self.changes.set(key.into(), None);
-        }
+        self.set(key, None);
     }
 
-    fn discount(&mut self, id: ChunkId, encoded: &[u8]) {
-        let record = decode(encoded);
-        self.totals.counts.note(Some(record.length), None);
-        self.totals.used_bytes -= self.charges.of_record(&record, encoded.len());
-        self.totals.lost_keys.remove(&record.key);
-        self.totals.fragmented.remove(&(record.modified_micros, id));
-        for reference in references(id, &record, encoded.len()) {
-            self.usage.remove(reference);
+    fn set(&mut self, key: &str, chunk: Option<&Chunk>) {
+        let pin = self.pinned(key);
+        let old = pin.record().map(|old| old.record());
+        let new = chunk.map(Chunk::to_record);
+        if old.is_none() && new.is_none() {
+            return;
         }
+        let [old_listings, listings] = [(&old, -1), (&new, 1)].map(|(record, sign)| {
+            let Some(record) = record else {
+                return Listings::default();
+            };
+            let listings = Listings::of(record);
+            self.totals.count(record, &listings, sign);
+            self.usage.count(&listings, sign);
+            listings
+        });
+        let replaces = self.active.take(key.as_bytes(), &old_listings);
+        let recent = RecentFields {
+            table: self.active.number,
+            replaces: replaces
+                .unwrap_or_else(|| self.override_older(key, old.map(|_| old_listings))),
+            is_deleted: new.is_none(),
+        };
+        let record = Encoded::recent(key, new.as_ref(), &recent);
+        pin.set(new.as_ref().map(|_| record.clone()));
+        if new.is_some() || !recent.replaces.is_empty() {
+            self.active.add(record.clone(), &listings, &recent.replaces);
+        }
+        self.changes.set(record);
+    }
+
+    /// For a key that enters the active table: the slots in which it may be listed already.
+    fn override_older(&mut self, key: &str, old: Option<Listings>) -> Vec<Slot> {
+        let mut slots = BTreeSet::new();
+        if let Some(old) = old {
+            slots.extend(old.slots().chain([Slot::ALL]));
+        }
+        // A checkpoint keeps only the newer record, so that must empty the slots of both.
+        if let Some(frozen) = self
+            .frozen
+            .as_ref()
+            .and_then(|table| table.get(key.as_bytes()))
+        {
+            slots.extend(frozen.recent_fields().replaces);
+            self.overridden_bytes += base_bytes(frozen);
+        }
+        slots.into_iter().collect()
     }
 
     /// Records whether a chunk is beyond repair, unless `judged` says nothing about the present
-    /// version. Returns whether that changed the chunk.
+    /// version. Returns whether that changed the chunk. The key must be pinned.
     pub fn set_lost(&mut self, judged: &Chunk, lost: bool) -> bool {
         let Some(current) = self.get(&judged.key) else {
             return false;
@@ -227,34 +281,78 @@ impl ChunkIndex {
         changes
     }
 
+    /// The table to write as the next run. Changes go to another from now on.
+    pub fn freeze(&mut self) -> Arc<Table> {
+        let next = Table::new(self.active.number + 1);
+        let freeze = || Arc::new(std::mem::replace(&mut self.active, next));
+        self.frozen.get_or_insert_with(freeze).clone()
+    }
+
+    /// Takes new runs, whose segments have their [page bytes](Self::set_page_bytes) already.
+    /// Returns the segments that no run needs any more.
+    pub fn replace_runs(&mut self, runs: Runs) -> BTreeSet<SegmentId> {
+        let mut released = BTreeSet::from_iter(self.runs.parts().map(|part| part.segment()));
+        for part in runs.parts() {
+            released.remove(&part.segment());
+        }
+        for &id in &released {
+            self.usage.set_page_bytes(id, 0);
+        }
+        if self
+            .frozen
+            .take_if(|table| table.number < runs.tables)
+            .is_some()
+        {
+            self.overridden_bytes = 0;
+            self.changes.forget_tables(runs.tables);
+        }
+        self.runs = Arc::new(runs);
+        self.changes.runs = Some(self.runs.clone());
+        released
+    }
+
+    /// Keeps a segment for a part of a run, or with 0 lets it go.
+    pub fn set_page_bytes(&mut self, id: SegmentId, bytes: u64) {
+        self.usage.set_page_bytes(id, bytes);
+    }
+
+    pub fn holds_pages(&self, id: SegmentId) -> bool {
+        self.usage.get(id).is_some_and(|usage| usage.page_bytes > 0)
+    }
+
     /// Starts to count the references to a segment.
     pub fn add_segment(&mut self, id: SegmentId) {
         self.usage.add_segment(id);
     }
 
-    /// Forgets a segment that no chunk refers to.
+    /// Forgets a segment that nothing refers to.
     pub fn remove_segment(&mut self, id: SegmentId) {
         self.usage.remove_segment(id);
     }
 
+    /// The sums over a segment's chunks.
+    pub fn usage_of(&self, id: SegmentId) -> UsageRecord {
+        self.usage
+            .get(id)
+            .map(|usage| usage.of_chunks)
+            .unwrap_or_default()
+    }
+
     /// What cleaning a segment would write.
     pub fn live_bytes_in(&self, id: SegmentId) -> u64 {
-        self.usage.get(id).map_or(0, |usage| usage.live_bytes)
+        self.usage.get(id).map_or(0, |usage| usage.live_bytes())
     }
 
     pub fn has_lost_chunks_in(&self, id: SegmentId) -> bool {
-        self.usage
-            .get(id)
-            .is_some_and(|usage| usage.lost_chunks > 0)
+        self.usage_of(id).lost_chunks > 0
     }
 
     pub fn has_chunks_not_lost_in(&self, id: SegmentId) -> bool {
-        self.usage
-            .get(id)
-            .is_some_and(|usage| usage.chunks.len() > usage.lost_chunks as usize)
+        let usage = self.usage_of(id);
+        usage.chunks > usage.lost_chunks
     }
 
-    /// The segments that no chunk refers to.
+    /// The segments that nothing refers to.
     pub fn unreferenced(&self) -> impl Iterator<Item = SegmentId> {
         let empty = self
             .usage
@@ -266,7 +364,7 @@ impl ChunkIndex {
     pub fn is_unreferenced(&self, id: SegmentId) -> bool {
         self.usage
             .get(id)
-            .is_some_and(|usage| usage.live_bytes == 0)
+            .is_some_and(|usage| usage.live_bytes() == 0)
     }
 
     pub fn unreferenced_count(&self) -> u64 {
@@ -283,83 +381,67 @@ impl ChunkIndex {
         self.usage.take_resized()
     }
 
-    /// The next few chunks that refer to a segment, in the order of their ids. Empty at the end.
-    pub fn chunks_in(&self, segment: SegmentId, after: Option<ChunkId>) -> Vec<(ChunkId, Chunk)> {
-        let range = (after.map_or(Unbounded, Excluded), Unbounded);
-        let ids = self
-            .usage
-            .get(segment)
-            .into_iter()
-            .flat_map(|usage| usage.chunks.range(range));
-        self.decode_some(ids.copied())
-            .filter_map(|(id, chunk)| Some((id, chunk?)))
-            .collect()
-    }
-
-    /// The chunks that have the first few of `ids` now. At least one id is looked up.
-    pub fn decode_some(
-        &self,
-        ids: impl Iterator<Item = ChunkId>,
-    ) -> impl Iterator<Item = (ChunkId, Option<Chunk>)> {
-        ids.scan(0, |bytes, id| {
-            let record = (*bytes < DECODED_BYTES_MAX).then(|| self.sorted.get_by_id(id))?;
-            *bytes += record.map_or(64, <[u8]>::len);
-            Some((id, record.map(|record| decode(record).into())))
-        })
+    /// The segments whose references are counted.
+    pub fn segments(&self) -> impl Iterator<Item = SegmentId> {
+        self.usage.segments()
     }
 
     pub fn changed_memory_bytes(&self) -> u64 {
         self.changes.memory_bytes()
     }
 
-    pub fn take_changes(&mut self) -> ChunkChanges {
+    pub fn take_changes(&mut self) -> IndexChanges {
+        self.changes.usage = std::mem::take(&mut self.usage.changed);
+        self.changes.totals = self.totals.to_record();
         std::mem::take(&mut self.changes)
     }
 
-    /// Appends the chunks from the key `from` on to a checkpoint's base, until `out` has
-    /// `bytes_max`. Returns the key to go on with, or `None` at the end.
+    /// The newest record of each key in the tables, from a key on.
+    fn recent_from<'a>(&'a self, key: &[u8]) -> impl Iterator<Item = &'a Encoded> + use<'a> {
+        let frozen = self.frozen.as_ref().map(|table| table.records_from(key));
+        let active = self.active.records_from(key);
+        let both = active.merge_join_by(frozen.into_iter().flatten(), Ord::cmp);
+        both.map(|records| records.reduce(|newer, _| newer))
+    }
+
+    /// The chunks that the tables hold.
+    pub fn recent_chunks(&self) -> impl Iterator<Item = &Encoded> {
+        self.recent_from(b"").filter(|record| record.has_chunk())
+    }
+
+    /// Appends the tables' records from the key `from` on to a checkpoint's base, until `out` has
+    /// `bytes_max`. Returns the key to go on with. At the end it appends the runs, and returns `None`.
     pub fn write_base(&self, from: &[u8], bytes_max: usize, out: &mut Vec<u8>) -> Option<Vec<u8>> {
-        for (_, record) in self.sorted.records_from(from) {
+        for record in self.recent_from(from) {
             if out.len() >= bytes_max {
-                return Some(key_of(record).into());
+                return Some(record.key_bytes().into());
             }
-            Keyed::InBase.write(record, out);
+            Keyed::InBase.write(record.bytes(), out);
         }
+        Item::Runs(self.runs.to_record()).write(out);
         None
     }
 
-    /// The segments whose references are counted.
-    pub fn segments(&self) -> impl Iterator<Item = SegmentId> {
-        self.usage.segments()
+    /// Whether the running totals are right, given a count of those chunks that only the runs hold.
+    pub fn agrees_with(&self, mut recount: Recount) -> bool {
+        for chunk in self.recent_chunks() {
+            recount.add(chunk);
+        }
+        self.totals == recount.totals && self.usage.agrees_with(&recount.usage)
     }
 
-    /// Counts everything again from the records, and panics if a running total differs.
+    /// Counts again all that needs no runs, and panics if a running total differs.
     pub fn assert_invariants(&self) {
-        let mut usage = Usage::default();
-        let mut totals = Totals::default();
-        self.segments().for_each(|id| usage.add_segment(id));
-        let mut chunks = 0;
-        let mut bytes = 0;
-        let mut last_key = None;
-        for (id, encoded) in self.sorted.records_from(b"") {
-            assert!(
-                last_key.replace(key_of(encoded)) < Some(key_of(encoded)),
-                "keys are out of order"
-            );
-            assert_eq!(self.sorted.get_by_id(id), Some(encoded));
-            let record = decode(encoded);
-            totals.add(self.charges, id, &record, encoded.len());
-            references(id, &record, encoded.len())
-                .into_iter()
-                .for_each(|reference| usage.add(reference));
-            chunks += 1;
-            bytes += encoded.len() as u64;
-        }
+        self.tables().for_each(Table::assert_invariants);
+        self.usage.assert_invariants();
+        let tables = self.tables().map(|table| table.sizes().base_bytes);
         assert_eq!(
-            (self.sorted.chunks(), self.sorted.record_bytes()),
-            (chunks, bytes)
+            tables.sum::<u64>() - self.overridden_bytes,
+            self.recent_from(b"").map(base_bytes).sum::<u64>()
         );
-        assert_eq!(self.totals, totals);
-        self.usage.assert_equal(&usage);
+        assert!(
+            !self.runs.is_empty() || self.agrees_with(Recount::default()),
+            "the totals have drifted"
+        );
     }
 }

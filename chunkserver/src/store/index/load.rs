@@ -1,248 +1,102 @@
 //! Building an index from a checkpoint's records.
 //!
-//! A base is in key order, so its records go straight into pages. The increments' records are
-//! sorted and merged into those pages in one pass. A key's last change overrides the base even if
-//! the base comes later in the checkpoint, because any change in between has a record too.
+//! A key's last change overrides the base even if the base comes later in the checkpoint, because
+//! any change in between has a record too.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 
-use futures::StreamExt;
 use prost::Message;
-use tokio_util::task::AbortOnDropHandle;
 
 use super::charge::Charges;
-use super::chunks::{ChunkIndex, Totals};
-use super::page::{ChunkId, PAGE_BYTES, Page, key_of};
-use super::sorted::SortedChunks;
-use super::usage::{Reference, SegmentUsage, Usage, references};
-use crate::format::{ChunkRecord, Keyed};
+use super::chunks::ChunkIndex;
+use super::record::Encoded;
+use super::runs::Runs;
+use super::table::Table;
+use super::totals::{Recount, Totals};
+use super::usage::Usage;
+use crate::format::{ChunkRecord, Keyed, RecentFields, RunsRecord, TotalsRecord, UsageRecord};
 use crate::store::chunk::is_well_formed;
 use crate::store::ids::SegmentId;
 
-/// One task decodes this many pages.
-const TASK_PAGES: usize = 64;
-const TASKS_AT_ONCE: usize = 16;
-
 #[derive(Default)]
 pub struct IndexLoader {
-    base: Pages,
-    last_base_key: Vec<u8>,
-    change_bytes: Vec<u8>,
-    changes: Vec<StoredChange>,
+    base: Vec<Encoded>,
+    changes: Vec<Encoded>,
+    /// Formats 1 and 2 have no totals and no usage. All their chunks are in the checkpoint.
+    pub totals: Option<TotalsRecord>,
+    pub usage: BTreeMap<SegmentId, UsageRecord>,
+    pub runs: RunsRecord,
 }
 
-/// A record of an increment, within `change_bytes`.
-#[derive(Clone, Copy)]
-struct StoredChange {
-    start: usize,
-    length: u32,
-    is_removal: bool,
-}
-
-impl StoredChange {
-    fn bytes(self, all: &[u8]) -> &[u8] {
-        &all[self.start..][..self.length as usize]
+/// `None` if the record is not safe to compute with.
+fn decode(kind: Keyed, bytes: &[u8]) -> Option<Encoded> {
+    if kind == Keyed::Removed {
+        return Some(Encoded::of_key(str::from_utf8(bytes).ok()?));
     }
-
-    fn key(self, all: &[u8]) -> &[u8] {
-        if self.is_removal {
-            self.bytes(all)
-        } else {
-            key_of(self.bytes(all))
-        }
-    }
-}
-
-/// Pages that are filled one after another.
-#[derive(Default)]
-struct Pages(Vec<Page>);
-
-impl Pages {
-    fn push(&mut self, record: &[u8]) {
-        if self
-            .0
-            .last()
-            .is_none_or(|page| page.bytes() + record.len() > PAGE_BYTES)
-        {
-            self.0.last_mut().into_iter().for_each(Page::trim);
-            self.0.push(Page::default());
-        }
-        self.0.last_mut().expect("just added").push(record);
-    }
-
-    fn finish(mut self) -> Vec<Page> {
-        self.0.last_mut().into_iter().for_each(Page::trim);
-        self.0
-    }
-}
-
-/// What one task has found in its pages.
-struct Decoded {
-    pages: Vec<Page>,
-    references: Vec<Reference>,
-    totals: Totals,
-}
-
-/// A segment's usage while its chunks are being counted.
-#[derive(Default)]
-struct Tally {
-    live_bytes: u64,
-    lost_chunks: u32,
-    chunks: Vec<ChunkId>,
+    let chunk = ChunkRecord::decode(bytes).ok().filter(is_well_formed)?;
+    let recent = RecentFields::decode(bytes).ok()?;
+    let kept = Some(&chunk).filter(|_| !recent.is_deleted);
+    Some(Encoded::recent(&chunk.key, kept, &recent))
 }
 
 impl IndexLoader {
-    /// Takes the checkpoint's next record. `None` if it is malformed.
+    /// Takes the checkpoint's next record of a key. `None` if it is malformed.
     pub fn add(&mut self, kind: Keyed, bytes: &[u8]) -> Option<()> {
-        let is_removal = kind == Keyed::Removed;
-        let key = if is_removal {
-            bytes
-        } else {
-            ChunkRecord::key_of(bytes)?
-        };
+        let record = decode(kind, bytes)?;
         if kind != Keyed::InBase {
-            let start = self.change_bytes.len();
-            let length = bytes.len().try_into().ok()?;
-            self.change_bytes.extend_from_slice(bytes);
-            self.changes.push(StoredChange {
-                start,
-                length,
-                is_removal,
-            });
-        } else if *key > *self.last_base_key {
+            self.changes.push(record);
+        } else if self.base.last().is_none_or(|last| record > *last) {
             // Smaller keys belong to a second, unfinished base, which says nothing new.
-            key.clone_into(&mut self.last_base_key);
-            self.base.push(bytes);
+            self.base.push(record);
         }
         Some(())
     }
 
-    /// Makes the index, on as many cores as the runtime has. `segments` are those that may
-    /// hold chunks, in order. `None` if a record is malformed.
-    pub async fn finish(self, charges: Charges, segments: Vec<SegmentId>) -> Option<ChunkIndex> {
-        let mut merged = self.merge().await.into_iter().peekable();
-        let mut next_id = 0;
-        let tasks = std::iter::from_fn(move || {
-            merged.peek()?;
-            let (pages, first): (Vec<Page>, _) =
-                (merged.by_ref().take(TASK_PAGES).collect(), ChunkId(next_id));
-            next_id += pages.iter().map(Page::len).sum::<usize>() as u32;
-            Some(AbortOnDropHandle::new(tokio::spawn(async move {
-                decode(pages, first, charges)
-            })))
-        });
-        let mut decoded = futures::stream::iter(tasks).buffered(TASKS_AT_ONCE);
-
-        let mut tallies: HashMap<SegmentId, Tally> =
-            segments.iter().map(|&id| (id, Tally::default())).collect();
-        let mut pages = Vec::new();
-        let mut totals = Totals::default();
-        while let Some(part) = decoded.next().await {
-            let part = part.ok().flatten()?;
-            for reference in part.references {
-                if let Some(tally) = tallies.get_mut(&reference.segment) {
-                    tally.live_bytes += reference.bytes;
-                    tally.lost_chunks += u32::from(reference.is_lost);
-                    tally.chunks.push(reference.chunk);
-                }
+    /// Makes the index of so many `chunks`, whose `segments` may hold chunks or pages. `None` if the
+    /// records contradict each other.
+    pub fn finish(
+        self,
+        charges: Charges,
+        segments: Vec<SegmentId>,
+        chunks: u64,
+    ) -> Option<ChunkIndex> {
+        let runs = Runs::from_record(self.runs)?;
+        let mut records = self.base;
+        records.extend(self.changes);
+        // The sort is stable, and quick on the sorted stretches that increments are.
+        records.sort();
+        let mut tables = [Vec::new(), Vec::new()];
+        let mut records = records.into_iter().peekable();
+        while let Some(record) = records.next() {
+            let recent = record.recent_fields();
+            let is_needed = record.has_chunk() || !recent.replaces.is_empty();
+            let age = recent.table.checked_sub(runs.tables);
+            if let Some(age) = age.filter(|_| is_needed && records.peek() != Some(&record)) {
+                tables.get_mut(age as usize)?.push(record);
             }
-            pages.extend(part.pages);
-            totals.counts += part.totals.counts;
-            totals.used_bytes += part.totals.used_bytes;
-            totals.lost_keys.extend(part.totals.lost_keys);
-            totals.fragmented.extend(part.totals.fragmented);
         }
-        let usage = segments.into_iter().filter_map(|id| {
-            let Tally {
-                live_bytes,
-                lost_chunks,
-                chunks,
-            } = tallies.remove(&id)?;
-            Some((
-                id,
-                SegmentUsage {
-                    live_bytes,
-                    lost_chunks,
-                    chunks: chunks.into_iter().collect(),
-                },
-            ))
-        });
-        let usage = Usage::new(usage.collect());
-        Some(ChunkIndex::from_parts(
-            charges,
-            SortedChunks::from_pages(pages),
-            usage,
-            totals,
-        ))
-    }
-
-    /// The base with each key's last change applied.
-    async fn merge(self) -> Vec<Page> {
-        let Self {
-            base,
-            change_bytes: all,
-            mut changes,
-            ..
-        } = self;
-        if changes.is_empty() {
-            return base.finish();
-        }
-        // The sort is stable, and quick on the sorted runs that increments are.
-        changes.sort_by(|a, b| a.key(&all).cmp(b.key(&all)));
-        changes.dedup_by(|later, kept| {
-            let is_same_key = later.key(&all) == kept.key(&all);
-            if is_same_key {
-                *kept = *later;
+        let [older, newer] = tables;
+        let (totals, usage) = match self.totals {
+            Some(totals) => {
+                let usage = Usage::new(segments.into_iter(), &self.usage);
+                (Totals::from_record(totals, chunks), usage)
             }
-            is_same_key
-        });
-        let mut changes = changes.into_iter().peekable();
-        let mut merged = Pages::default();
-        for page in base.finish() {
-            for record in page.records() {
-                let key = key_of(record);
-                let mut is_replaced = false;
-                while let Some(change) = changes.next_if(|change| change.key(&all) <= key) {
-                    is_replaced = change.key(&all) == key;
-                    if !change.is_removal {
-                        merged.push(change.bytes(&all));
-                    }
-                }
-                if !is_replaced {
-                    merged.push(record);
-                }
-            }
-            tokio::task::consume_budget().await;
-        }
-        for change in changes.filter(|change| !change.is_removal) {
-            merged.push(change.bytes(&all));
-        }
-        merged.finish()
+            None => recount(&older, segments),
+        };
+        let older = Table::of_records(runs.tables, older);
+        let newer = (!newer.is_empty()).then(|| Table::of_records(runs.tables + 1, newer));
+        let index = ChunkIndex::from_parts(charges, older, newer, runs, usage, totals)?;
+        (index.chunk_count() == chunks).then_some(index)
     }
 }
 
-/// Numbers and checks the chunks of some pages, and finds the segments that they refer to.
-fn decode(mut pages: Vec<Page>, mut next_id: ChunkId, charges: Charges) -> Option<Decoded> {
-    let mut chunk = ChunkRecord::default();
-    let mut totals = Totals::default();
-    let mut found = Vec::with_capacity(pages.iter().map(Page::len).sum());
-    for page in &mut pages {
-        page.number_from(next_id);
-        next_id.0 += page.len() as u32;
-        for (id, record) in page.ids().zip(page.records()) {
-            // Decoding into one value saves two allocations a chunk.
-            chunk.clear();
-            chunk
-                .merge(record)
-                .ok()
-                .filter(|()| is_well_formed(&chunk))?;
-            totals.add(charges, id, &chunk, record.len());
-            found.extend(references(id, &chunk, record.len()));
-        }
+/// The next checkpoint is to record all that this counts.
+fn recount(chunks: &[Encoded], segments: Vec<SegmentId>) -> (Totals, Usage) {
+    let mut recount = Recount::default();
+    for chunk in chunks {
+        recount.add(chunk);
     }
-    Some(Decoded {
-        pages,
-        references: found,
-        totals,
-    })
+    let mut usage = Usage::new(segments.into_iter(), &recount.usage);
+    usage.changed = recount.usage;
+    (recount.totals, usage)
 }

@@ -2,18 +2,25 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use prost::Message;
 use rand::{RngExt, SeedableRng};
 use rand_xoshiro::Xoshiro256PlusPlus;
 
-use super::{Charges, ChunkIndex, IndexLoader};
-use crate::format::{Keyed, Record, RecordReader};
-use crate::store::chunk::{Change, Chunk, Entry, Extent};
+use super::{Charges, ChunkIndex, Encoded, Fetched, IndexLoader};
+use crate::format::{ChunkRecord, Item, Keyed, Record, RecordReader, Slot};
+use crate::store::chunk::{Chunk, Extent};
 use crate::store::ids::{EntryNumber, SegmentId};
 
+/// Segments are numbered after the groups that are none.
+const FIRST: u64 = 100;
 const SEGMENTS: u64 = 20;
 
+fn segment(number: u64) -> SegmentId {
+    SegmentId(FIRST + number)
+}
+
 fn segments() -> Vec<SegmentId> {
-    (1..=SEGMENTS).map(SegmentId).collect()
+    (1..=SEGMENTS).map(segment).collect()
 }
 
 fn empty_index() -> ChunkIndex {
@@ -24,10 +31,10 @@ fn empty_index() -> ChunkIndex {
 
 /// A chunk with 1,000 bytes in each of `segments`, stated in the log of `noted_in`.
 fn chunk(key: &str, version: u64, segments: &[u64], noted_in: u64) -> Chunk {
-    let extent = |(&segment, index): (_, u64)| Extent {
+    let extent = |(&number, index): (_, u64)| Extent {
         at: 1000 * index,
         length: 1000,
-        segment: SegmentId(segment),
+        segment: segment(number),
         shard_blocks: 1,
         ..Extent::default()
     };
@@ -36,21 +43,34 @@ fn chunk(key: &str, version: u64, segments: &[u64], noted_in: u64) -> Chunk {
         version: EntryNumber(version),
         length: 1000 * segments.len() as u64,
         extents: segments.iter().zip(0..).map(extent).collect(),
-        noted_in: Some(SegmentId(noted_in)),
+        noted_in: Some(segment(noted_in)),
         ..Chunk::default()
     }
 }
 
+fn insert(index: &mut ChunkIndex, chunk: &Chunk) {
+    let _pin = index.pin(&chunk.key);
+    index.insert(chunk);
+}
+
+fn remove(index: &mut ChunkIndex, key: &str) {
+    let _pin = index.pin(key);
+    index.remove(key);
+}
+
+/// The chunks of a group from a key on, in an index without runs.
+fn listed(index: &ChunkIndex, slot: Slot, key: &str, count: usize) -> Vec<Chunk> {
+    let fetched = Fetched::default();
+    let listed = index.listed((slot, Encoded::of_key(key)), None, &fetched);
+    listed
+        .take(count)
+        .map(|listed| listed.ok().unwrap().1.decode())
+        .collect()
+}
+
 fn keys_in(index: &ChunkIndex, segment: SegmentId) -> BTreeSet<String> {
-    let mut keys = BTreeSet::new();
-    let mut after = None;
-    while let chunks = index.chunks_in(segment, after)
-        && let Some(&(last, _)) = chunks.last()
-    {
-        after = Some(last);
-        keys.extend(chunks.into_iter().map(|(_, chunk)| chunk.key));
-    }
-    keys
+    let chunks = listed(index, Slot::first_of(segment.0), "", usize::MAX);
+    chunks.into_iter().map(|chunk| chunk.key).collect()
 }
 
 /// An index and a plain map that get the same random changes.
@@ -77,34 +97,31 @@ impl Twins {
                 let places = [(); 4].map(|()| self.rng.random_range(1..=SEGMENTS));
                 let chunk = chunk(
                     &key,
-                    self.rng.random(),
+                    self.rng.random_range(1..u64::MAX),
                     &places[..self.rng.random_range(0..3)],
                     places[3],
                 );
-                self.index.insert(&chunk);
+                insert(&mut self.index, &chunk);
                 self.model.insert(key.clone(), chunk);
             } else {
-                self.index.remove(&key);
+                remove(&mut self.index, &key);
                 self.model.remove(&key);
             }
-            assert_eq!(
-                self.index
-                    .chunks_from(&key)
-                    .map(|chunk| chunk.decode())
-                    .next()
-                    .as_ref(),
-                self.model.range(key..).map(|(_, chunk)| chunk).next()
-            );
+            let expected = self
+                .model
+                .range(key.clone()..)
+                .map(|(_, chunk)| chunk)
+                .next();
+            assert_eq!(listed(&self.index, Slot::ALL, &key, 1).first(), expected);
         }
     }
 
     fn assert_holds_the_model(&self, index: &ChunkIndex) {
         index.assert_invariants();
         assert!(
-            index
-                .chunks_from("")
-                .map(|chunk| chunk.decode())
-                .eq(self.model.values().cloned())
+            listed(index, Slot::ALL, "", usize::MAX)
+                .iter()
+                .eq(self.model.values())
         );
         for id in segments() {
             let expected = self.model.values().filter(|chunk| chunk.refers_to(id));
@@ -116,14 +133,12 @@ impl Twins {
     }
 
     fn write_increment(&mut self, stream: &mut Vec<u8>) {
-        self.index
-            .take_changes()
-            .records()
-            .for_each(|(kind, record)| kind.write(record, stream));
+        self.index.take_changes().write(stream);
     }
 
     /// Writes up to `slices` of a base, with changes and increments between them.
     fn write_base(&mut self, stream: &mut Vec<u8>, slices: usize) {
+        (segments().into_iter()).for_each(|id| Item::Usage(self.index.usage_of(id)).write(stream));
         let mut next = Some(Vec::new());
         for _ in 0..slices {
             let Some(from) = next else { return };
@@ -136,14 +151,21 @@ impl Twins {
     }
 }
 
-async fn load(stream: &[u8]) -> Option<ChunkIndex> {
+fn load(stream: &[u8], chunks: usize) -> Option<ChunkIndex> {
     let mut reader = RecordReader::default();
     let mut loader = IndexLoader::default();
     reader.feed(stream);
-    while let Some(Record::Keyed(kind, bytes)) = reader.next().unwrap() {
-        loader.add(kind, bytes)?;
+    while let Some(record) = reader.next().unwrap() {
+        match record {
+            Record::Keyed(kind, bytes) => loader.add(kind, bytes)?,
+            Record::Item(Item::Totals(totals)) => loader.totals = Some(totals),
+            Record::Item(Item::Usage(usage)) => {
+                loader.usage.insert(SegmentId(usage.segment), usage);
+            }
+            _ => {}
+        }
     }
-    loader.finish(Charges::new(6, 2), segments()).await
+    loader.finish(Charges::new(6, 2), segments(), chunks as u64)
 }
 
 #[test]
@@ -152,91 +174,108 @@ fn chunks_are_found_by_key_and_by_segment_while_the_index_grows_and_shrinks() {
     for insert_share in [0.9, 0.5, 0.1, 0.0, 0.0, 0.7] {
         twins.change(3000, insert_share);
         twins.assert_holds_the_model(&twins.index);
+        if insert_share == 0.5 {
+            twins.index.freeze();
+        }
     }
 }
 
-#[tokio::test]
-async fn a_base_that_was_copied_among_changes_loads_as_the_state_at_the_last_increment() {
+#[test]
+fn a_base_that_was_copied_among_changes_loads_as_the_state_at_the_last_increment() {
     for seed in 0..4 {
         let mut twins = Twins::new(seed);
         let mut stream = Vec::new();
         twins.change(2000, 0.8);
         twins.index.take_changes();
+        if seed % 2 == 1 {
+            twins.index.freeze();
+        }
         twins.write_base(&mut stream, usize::MAX);
         // A crash can leave a second base that is unfinished, or that no root has taken up yet.
         twins.write_base(&mut stream, [0, 3, 10, usize::MAX][seed as usize]);
         twins.write_increment(&mut stream);
-        twins.index = load(&stream).await.unwrap();
+        twins.index = load(&stream, twins.model.len()).unwrap();
         twins.assert_holds_the_model(&twins.index);
         twins.change(500, 0.5);
         twins.assert_holds_the_model(&twins.index);
     }
 }
 
-#[tokio::test]
-async fn a_malformed_chunk_refuses_the_load() {
+#[test]
+fn a_malformed_chunk_refuses_the_load() {
     let mut index = empty_index();
     let mut broken = chunk("key", 1, &[1], 1);
     broken.extents[0].shard_blocks = 0;
-    index.insert(&broken);
+    insert(&mut index, &broken);
     let mut base = Vec::new();
     let mut increment = Vec::new();
     index.write_base(b"", usize::MAX, &mut base);
     Keyed::Changed.write(b"no key", &mut increment);
-    assert!(load(&base).await.is_none() && load(&increment).await.is_none());
+    assert!(load(&base, 1).is_none() && load(&increment, 1).is_none());
 }
 
 #[test]
 fn an_increment_holds_only_the_last_change_of_each_changed_key() {
     let mut index = empty_index();
-    (0..100).for_each(|key| index.insert(&chunk(&key.to_string(), 1, &[1], 1)));
+    (0..100).for_each(|key| insert(&mut index, &chunk(&key.to_string(), 1, &[1], 1)));
     index.take_changes();
-    (2..50).for_each(|version| index.insert(&chunk("7", version, &[2], 2)));
-    index.apply(&Entry::new(Change::Delete("8".into())), SegmentId(2));
-    let kinds: Vec<_> = index
-        .take_changes()
-        .records()
-        .map(|(kind, _)| kind)
-        .collect();
-    assert_eq!(kinds, [Keyed::Changed, Keyed::Removed]);
+    (2..50).for_each(|version| insert(&mut index, &chunk("7", version, &[2], 2)));
+    remove(&mut index, "8");
+    let mut increment = Vec::new();
+    index.take_changes().write(&mut increment);
+    let mut reader = RecordReader::default();
+    reader.feed(&increment);
+    let mut versions = Vec::new();
+    while let Some(record) = reader.next().unwrap() {
+        if let Record::Keyed(_, bytes) = record {
+            versions.push(ChunkRecord::decode(bytes).unwrap().version);
+        }
+    }
+    assert_eq!(versions, [49, 0]);
     assert_eq!(index.changed_memory_bytes(), 0);
 }
 
 #[test]
 fn segments_are_offered_emptiest_first_and_never_with_a_lost_chunk() {
     let mut index = empty_index();
-    index.insert(&chunk("a", 1, &[1, 1, 1], 1));
-    index.insert(&chunk("b", 2, &[2], 3));
-    let order = |index: &ChunkIndex| index.emptiest().map(|(id, _)| id.0).collect::<Vec<_>>();
+    insert(&mut index, &chunk("a", 1, &[1, 1, 1], 1));
+    insert(&mut index, &chunk("b", 2, &[2], 3));
+    let order = |index: &ChunkIndex| {
+        index
+            .emptiest()
+            .map(|(id, _)| id.0 - FIRST)
+            .collect::<Vec<_>>()
+    };
     assert_eq!(order(&index), [3, 2, 1]);
     assert_eq!(index.unreferenced_count(), SEGMENTS - 3);
 
+    let _pin = index.pin("b");
     assert!(
         !index.set_lost(&chunk("b", 1, &[2], 3), true),
         "that was about another version"
     );
     assert!(index.set_lost(&chunk("b", 2, &[2], 3), true));
     assert_eq!(order(&index), [1]);
-    index.remove("b");
-    assert!(index.unreferenced().map(|id| id.0).eq(2..=SEGMENTS));
+    remove(&mut index, "b");
+    assert!(index.unreferenced().map(|id| id.0 - FIRST).eq(2..=SEGMENTS));
     index.assert_invariants();
 }
 
 #[test]
-#[should_panic(expected = "freed while chunks refer to it")]
+#[should_panic(expected = "freed while it is in use")]
 fn a_segment_that_only_states_a_chunk_cannot_be_freed() {
     let mut index = empty_index();
-    index.insert(&chunk("empty", 1, &[], 5));
-    index.remove_segment(SegmentId(5));
+    insert(&mut index, &chunk("empty", 1, &[], 5));
+    index.remove_segment(segment(5));
 }
 
 #[test]
 fn a_segment_is_not_charged_for_the_extents_that_lie_in_others() {
     let live_bytes_in_first = |segments: &[u64]| {
         let mut index = ChunkIndex::new(Charges::new(6, 2));
-        (1..=2).for_each(|id| index.add_segment(SegmentId(id)));
-        index.insert(&chunk("key", 1, segments, 2));
-        index.live_bytes_in(SegmentId(1))
+        (1..=2).for_each(|id| index.add_segment(segment(id)));
+        insert(&mut index, &chunk("key", 1, segments, 2));
+        index.live_bytes_in(segment(1))
     };
     let scattered = [&[1][..], &[2; 1000]].concat();
     assert!(live_bytes_in_first(&scattered) < live_bytes_in_first(&[1, 2]) + 10);

@@ -1,87 +1,41 @@
-//! Which chunks lie in each segment, and how much of it they keep alive.
+//! How much of each segment is kept alive, by chunks or by the index's own pages.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use prost::Message;
-use smallvec::SmallVec;
-
-use super::page::ChunkId;
-use crate::format::ChunkRecord;
-use crate::store::chunk::entry_allowance_bytes;
+use super::record::Listings;
+use crate::format::UsageRecord;
 use crate::store::ids::SegmentId;
 
-/// One chunk's claim on one segment.
-#[derive(Clone, Copy)]
-pub struct Reference {
-    pub segment: SegmentId,
-    /// What cleaning the segment would write for the chunk: its bytes there, and its record.
-    pub bytes: u64,
-    pub chunk: ChunkId,
-    pub is_lost: bool,
-}
-
-/// A reference to every segment that holds bytes of the chunk or states it, once each.
-pub fn references(
-    id: ChunkId,
-    chunk: &ChunkRecord,
-    encoded_bytes: usize,
-) -> SmallVec<[Reference; 2]> {
-    let notes = chunk.extents.iter().map(|extent| extent.noted_in);
-    let notes = notes
-        .chain([chunk.noted_in])
-        .filter(|&segment| segment != 0);
-    let data = chunk
-        .extents
-        .iter()
-        .map(|extent| (extent.segment, Some(extent.length)));
-    let mut parts: SmallVec<[_; 4]> = data.chain(notes.map(|segment| (segment, None))).collect();
-    parts.sort_unstable();
-    // A note lists only the extents that lie in its victim, or that the victim states.
-    let listed_bytes: usize = chunk
-        .extents
-        .iter()
-        .skip(1)
-        .map(|extent| 2 + extent.encoded_len())
-        .sum();
-    let by_segment = parts.chunk_by(|a, b| a.0 == b.0).map(|parts| {
-        let lengths = parts.iter().filter_map(|&(_, length)| length);
-        let record_bytes = encoded_bytes - listed_bytes + entry_allowance_bytes(parts.len());
-        Reference {
-            segment: SegmentId(parts[0].0),
-            bytes: lengths.sum::<u64>() + record_bytes as u64,
-            chunk: id,
-            is_lost: chunk.lost,
-        }
-    });
-    by_segment.collect()
-}
-
-#[derive(Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct SegmentUsage {
-    pub live_bytes: u64,
-    pub lost_chunks: u32,
-    pub chunks: BTreeSet<ChunkId>,
+    pub of_chunks: UsageRecord,
+    /// The length of the part of a run that lies in it. Such a segment holds no chunks.
+    pub page_bytes: u64,
 }
 
-/// Orders segments by how cheaply they are freed. Those with a lost chunk cannot be, and come last.
+/// Orders segments by how cheaply they are freed. Those that the cleaner cannot free come last.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 struct Rank {
-    has_lost_chunks: bool,
+    is_immovable: bool,
     live_bytes: u64,
     segment: SegmentId,
 }
 
 impl SegmentUsage {
-    fn rank(&self, segment: SegmentId) -> Rank {
+    pub fn live_bytes(&self) -> u64 {
+        self.of_chunks.live_bytes + self.page_bytes
+    }
+
+    fn rank(&self) -> Rank {
         Rank {
-            has_lost_chunks: self.lost_chunks > 0,
-            live_bytes: self.live_bytes,
-            segment,
+            is_immovable: self.of_chunks.lost_chunks > 0 || self.page_bytes > 0,
+            live_bytes: self.live_bytes(),
+            segment: SegmentId(self.of_chunks.segment),
         }
     }
 }
 
-/// The usage of every segment that may hold chunks. References to other segments are ignored.
+/// The usage of every segment outside the checkpoint. References to other segments are ignored.
 #[derive(Default)]
 pub struct Usage {
     segments: BTreeMap<SegmentId, SegmentUsage>,
@@ -89,17 +43,30 @@ pub struct Usage {
     unreferenced: u64,
     /// The segments whose live bytes have changed since `take_resized` last gave them.
     resized: BTreeSet<SegmentId>,
+    /// The records that have changed since a checkpoint last took them.
+    pub changed: BTreeMap<SegmentId, UsageRecord>,
 }
 
 impl Usage {
-    pub fn new(segments: BTreeMap<SegmentId, SegmentUsage>) -> Self {
+    /// A segment that has no record holds no chunk.
+    pub fn new(
+        segments: impl Iterator<Item = SegmentId>,
+        records: &BTreeMap<SegmentId, UsageRecord>,
+    ) -> Self {
+        let segments = BTreeMap::from_iter(segments.map(|id| {
+            let mut usage = SegmentUsage {
+                of_chunks: records.get(&id).copied().unwrap_or_default(),
+                ..SegmentUsage::default()
+            };
+            usage.of_chunks.segment = id.0;
+            (id, usage)
+        }));
+        let unreferenced = segments.values().filter(|usage| usage.live_bytes() == 0);
         Self {
-            ranks: segments.iter().map(|(&id, usage)| usage.rank(id)).collect(),
-            unreferenced: segments
-                .values()
-                .filter(|usage| usage.live_bytes == 0)
-                .count() as u64,
+            ranks: segments.values().map(SegmentUsage::rank).collect(),
+            unreferenced: unreferenced.count() as u64,
             resized: segments.keys().copied().collect(),
+            changed: BTreeMap::new(),
             segments,
         }
     }
@@ -108,13 +75,14 @@ impl Usage {
         self.segments.get(&id)
     }
 
-    pub fn segments(&self) -> impl Iterator<Item = SegmentId> {
+    pub fn segments(&self) -> impl ExactSizeIterator<Item = SegmentId> {
         self.segments.keys().copied()
     }
 
     pub fn add_segment(&mut self, id: SegmentId) {
-        let usage = SegmentUsage::default();
-        self.ranks.insert(usage.rank(id));
+        let mut usage = SegmentUsage::default();
+        usage.of_chunks.segment = id.0;
+        self.ranks.insert(usage.rank());
         self.unreferenced += 1;
         assert!(
             self.segments.insert(id, usage).is_none(),
@@ -125,50 +93,51 @@ impl Usage {
     pub fn remove_segment(&mut self, id: SegmentId) {
         if let Some(usage) = self.segments.remove(&id) {
             assert!(
-                usage.chunks.is_empty(),
-                "{id:?} is freed while chunks refer to it"
+                usage.live_bytes() == 0,
+                "{id:?} is freed while it is in use"
             );
-            self.ranks.remove(&usage.rank(id));
+            self.ranks.remove(&usage.rank());
             self.resized.remove(&id);
+            self.changed.remove(&id);
             self.unreferenced -= 1;
         }
     }
 
-    pub fn add(&mut self, reference: Reference) {
-        self.edit(reference.segment, |usage| {
-            usage.chunks.insert(reference.chunk);
-            usage.live_bytes += reference.bytes;
-            usage.lost_chunks += u32::from(reference.is_lost);
-        });
+    /// Adds a chunk if `sign` is 1, and takes it out if that is -1.
+    pub fn count(&mut self, listings: &Listings, sign: i64) {
+        let add = |sum: &mut u64, part: u64| *sum = sum.strict_add_signed(sign * part as i64);
+        for reference in &listings.references {
+            let id = SegmentId(reference.slot.group);
+            let edited = self.edit(id, |SegmentUsage { of_chunks, .. }| {
+                add(&mut of_chunks.live_bytes, reference.bytes);
+                add(&mut of_chunks.chunks, 1);
+                add(&mut of_chunks.lost_chunks, listings.is_lost.into());
+            });
+            self.changed.extend(edited.map(|record| (id, record)));
+        }
     }
 
-    pub fn remove(&mut self, reference: Reference) {
-        self.edit(reference.segment, |usage| {
-            // The segment may have been unknown when the reference was added.
-            if usage.chunks.remove(&reference.chunk) {
-                usage.live_bytes -= reference.bytes;
-                usage.lost_chunks -= u32::from(reference.is_lost);
-            }
-        });
+    /// Returns false if there is no such segment.
+    pub fn set_page_bytes(&mut self, id: SegmentId, bytes: u64) -> bool {
+        self.edit(id, |usage| usage.page_bytes = bytes).is_some()
     }
 
-    fn edit(&mut self, id: SegmentId, edit: impl FnOnce(&mut SegmentUsage)) {
-        let Some(usage) = self.segments.get_mut(&id) else {
-            return;
-        };
-        self.ranks.remove(&usage.rank(id));
-        self.unreferenced -= u64::from(usage.live_bytes == 0);
+    fn edit(&mut self, id: SegmentId, edit: impl FnOnce(&mut SegmentUsage)) -> Option<UsageRecord> {
+        let usage = self.segments.get_mut(&id)?;
+        self.ranks.remove(&usage.rank());
+        self.unreferenced -= u64::from(usage.live_bytes() == 0);
         edit(usage);
-        self.unreferenced += u64::from(usage.live_bytes == 0);
-        self.ranks.insert(usage.rank(id));
+        self.unreferenced += u64::from(usage.live_bytes() == 0);
+        self.ranks.insert(usage.rank());
         self.resized.insert(id);
+        Some(usage.of_chunks)
     }
 
     pub fn unreferenced_count(&self) -> u64 {
         self.unreferenced
     }
 
-    /// The segments without a lost chunk that have at least `live_bytes`, emptiest first.
+    /// The segments that the cleaner can free and that have at least `live_bytes`, emptiest first.
     pub fn emptiest(&self, live_bytes: u64) -> impl Iterator<Item = (SegmentId, u64)> {
         let ranks = self.ranks.range(
             Rank {
@@ -176,21 +145,30 @@ impl Usage {
                 ..Rank::default()
             }..,
         );
-        let ranks = ranks.take_while(|rank| !rank.has_lost_chunks);
+        let ranks = ranks.take_while(|rank| !rank.is_immovable);
         ranks.map(|rank| (rank.segment, rank.live_bytes))
     }
 
     pub fn take_resized(&mut self) -> Option<(SegmentId, u64)> {
         let id = self.resized.pop_first()?;
-        Some((id, self.segments[&id].live_bytes))
+        Some((id, self.segments[&id].live_bytes()))
     }
 
-    pub fn assert_equal(&self, recounted: &Self) {
-        assert_eq!(
-            self.segments, recounted.segments,
-            "the segments' usage has drifted"
-        );
-        assert_eq!(self.ranks, recounted.ranks);
-        assert_eq!(self.unreferenced, recounted.unreferenced);
+    /// Whether each segment's chunks sum to its record here.
+    pub fn agrees_with(&self, recounted: &BTreeMap<SegmentId, UsageRecord>) -> bool {
+        self.segments.iter().all(|(id, usage)| {
+            let empty = UsageRecord {
+                segment: id.0,
+                ..UsageRecord::default()
+            };
+            usage.of_chunks == *recounted.get(id).unwrap_or(&empty)
+        })
+    }
+
+    pub fn assert_invariants(&self) {
+        let all = || self.segments.values();
+        assert_eq!(self.ranks, all().map(SegmentUsage::rank).collect());
+        let unreferenced = all().filter(|usage| usage.live_bytes() == 0);
+        assert_eq!(self.unreferenced, unreferenced.count() as u64);
     }
 }

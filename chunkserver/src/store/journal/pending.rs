@@ -24,6 +24,8 @@ pub struct Journal {
     /// By segment, how many extents of pending transactions from other segments' logs lie in it.
     extents: BTreeMap<SegmentId, usize>,
     lost: LostRanges,
+    /// Those of the lost numbers that this epoch has voided.
+    voided: LostRanges,
     /// A buffered write of this epoch was voided.
     has_lost_buffered: bool,
     /// Nothing becomes durable until this checkpoint is.
@@ -71,6 +73,12 @@ impl Journal {
 
     pub fn lost(&self) -> &LostRanges {
         &self.lost
+    }
+
+    /// Whether an entry of this epoch was given up. A number can also be lost because only a
+    /// checkpoint records its change.
+    pub fn was_voided(&self, number: EntryNumber) -> bool {
+        self.voided.contains(number)
     }
 
     pub fn has_lost_buffered(&self) -> bool {
@@ -382,6 +390,7 @@ impl Journal {
             all_waiters.extend(waiters);
         }
         self.lost.add(first, self.last);
+        self.voided.add(first, self.last);
         // The voided entries may be whole on the drives, and later ones are made as if they were
         // not. Replay stops at this gap until a checkpoint says that they are lost.
         self.skip_number();

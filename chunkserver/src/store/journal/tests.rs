@@ -32,6 +32,7 @@ fn add(journal: &mut Journal, entries: Vec<Entry>, segment: u64, buffered: bool)
     let stripe = SegmentId(segment).at(0);
     let transaction = Transaction {
         entries,
+        pins: Vec::new(),
         stripe,
         buffered,
         reserved_bytes: 10,

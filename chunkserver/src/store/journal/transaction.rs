@@ -8,6 +8,7 @@ use tokio::time::Instant;
 use crate::Result;
 use crate::store::chunk::Entry;
 use crate::store::ids::{EntryNumber, SegmentId, SegmentOffset};
+use crate::store::index::KeyPin;
 
 /// Is told when a transaction is durable, or will not be soon.
 pub type Waiter = oneshot::Sender<Result<()>>;
@@ -16,6 +17,9 @@ pub type Waiter = oneshot::Sender<Result<()>>;
 pub struct Transaction {
     /// The first of them gets any chunk bytes that were written with the transaction.
     pub entries: Vec<Entry>,
+    /// The index needs the chunks that the entries replace, when they become durable.
+    #[expect(dead_code, reason = "holding them is all that it takes")]
+    pub pins: Vec<KeyPin>,
     /// Where the stripe that holds the entries starts.
     pub stripe: SegmentOffset,
     /// It was acknowledged without waiting for the drives.

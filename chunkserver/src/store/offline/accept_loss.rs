@@ -4,6 +4,7 @@ use serde::Serialize;
 
 use super::left_out::check_none_left_out;
 use super::lenient::{recover_leniently, survey};
+use super::options::Tools;
 use super::reconcile::reconcile;
 use crate::api::index::Writes;
 use crate::device::{Access, DriveSource};
@@ -32,9 +33,11 @@ pub struct LossReport {
     pub lost_entries: u64,
     /// Drives that were given up.
     pub lost_drives: Vec<DriveId>,
-    /// The checkpoint could not be read, so the index was rebuilt from the stripes: chunks may be
-    /// missing from it, and deleted ones may have come back.
+    /// The checkpoint or a page of the index could not be read, so the index was rebuilt from the
+    /// stripes: chunks may be missing from it, and deleted ones may have come back.
     pub index_rebuilt: bool,
+    /// An estimate of how many deleted chunks have come back.
+    pub revived_chunks: u64,
     /// The last commits and deletes may have been acknowledged and lost without a trace.
     pub last_writes_unknown: bool,
     /// How many of S3's records were changed or removed, because they contradicted others.
@@ -48,12 +51,24 @@ pub struct LossReport {
 /// absent, they are given up. It refuses if a drive that is not among `drives` answers at the path
 /// where the pool last saw it.
 pub async fn accept_loss(drives: impl DriveSource) -> Result<LossReport> {
-    recover_with(drives, Access::ReadWrite).await
+    Tools::new().accept_loss(drives).await
 }
 
 /// Says what [`accept_loss`] would give up, and writes nothing.
 pub async fn assess_loss(drives: impl DriveSource) -> Result<LossReport> {
-    recover_with(drives, Access::ReadOnly).await
+    Tools::new().assess_loss(drives).await
+}
+
+impl Tools {
+    /// See [`accept_loss`].
+    pub async fn accept_loss(&self, drives: impl DriveSource) -> Result<LossReport> {
+        recover_with(drives, Access::ReadWrite, self.store_options()?).await
+    }
+
+    /// See [`assess_loss`].
+    pub async fn assess_loss(&self, drives: impl DriveSource) -> Result<LossReport> {
+        recover_with(drives, Access::ReadOnly, self.store_options()?).await
+    }
 }
 
 /// A drive with one root zone left may take the roots of a recovery, but none of the open after it.
@@ -67,7 +82,11 @@ fn check_can_open_afterwards(drives: &Drives) -> Result<()> {
     Ok(())
 }
 
-async fn recover_with(drives: impl DriveSource, access: Access) -> Result<LossReport> {
+async fn recover_with(
+    drives: impl DriveSource,
+    access: Access,
+    options: StoreOptions,
+) -> Result<LossReport> {
     let survey = survey(&drives, access).await?;
     let mut root = survey.newest_root()?;
     let mut claimed_epoch = survey.claimed_epoch();
@@ -85,17 +104,18 @@ async fn recover_with(drives: impl DriveSource, access: Access) -> Result<LossRe
             .for_each(|record| record.set_role(DriveRole::WrittenOff));
     }
     // With a seed, the same damaged pool is always recovered in the same way.
-    let options = StoreOptions::new().seed(root.pool().unwrap_or(0) as u64);
+    let options = options.seed(root.pool().unwrap_or(0) as u64);
     let running = survey.into_store(&root, Box::new(drives), options)?;
     let shared = running.shared();
     shared.step(|engine| engine.reports_mut().is_recovery = true);
     let work = async {
-        let (recovered, has_checkpoint) = recover_leniently(shared, &root).await?;
+        let (recovered, has_checkpoint) = recover_leniently(shared, &root, |_| true).await?;
         report.index_rebuilt = !has_checkpoint;
         // Only a later stripe shows that an entry is lost, so the last one may be lost unseen.
         report.last_writes_unknown =
             !has_quorum || !has_checkpoint || recovered.is_undecided || recovered.lost_entries > 0;
         report.lost_entries = recovered.lost_entries;
+        report.revived_chunks = recovered.revived_chunks;
         let doubtful = shared.look(|engine| {
             let too_short = engine
                 .segments()
@@ -107,11 +127,11 @@ async fn recover_with(drives: impl DriveSource, access: Access) -> Result<LossRe
                 .chain(engine.segments().holes().suspects().iter().copied())
                 .collect()
         });
-        check_chunks(shared, &doubtful, true).await;
-        let reconciled = reconcile(shared, Writes::known_if(!report.last_writes_unknown)).await;
+        check_chunks(shared, &doubtful, true).await?;
+        let reconciled = reconcile(shared, Writes::known_if(!report.last_writes_unknown)).await?;
         report.repaired_records = reconciled.changed_records;
         report.disabled_rules = reconciled.disabled_rules;
-        report.lost_chunks = lost_keys(shared).await;
+        report.lost_chunks = lost_keys(shared).await?;
         if access == Access::ReadOnly {
             return Ok(report);
         }
@@ -140,7 +160,12 @@ async fn recover_with(drives: impl DriveSource, access: Access) -> Result<LossRe
             Vec::new(),
         )
         .await?;
-        restate(shared, &reconciled.keys).await;
+        let text = |key: Vec<u8>| String::from_utf8(key).expect("keys are text");
+        restate(
+            shared,
+            reconciled.keys.into_sorted().map(|key| key.map(text)),
+        )
+        .await;
         Ok(report)
     };
     let outcome = running.open_with(work).await;

@@ -8,7 +8,9 @@ use super::Salvage;
 use crate::device::sim::{SimRack, SimSpec};
 use crate::store::chunk::{Change, Chunk, Entry};
 use crate::store::engine::{Engine, WriteRun};
-use crate::{FormatOptions, GetOptions, ListOptions, PutOptions, Store, StoreOptions, ZoneUse};
+use crate::{
+    FormatOptions, GetOptions, ListOptions, PutOptions, Salvageable, Store, StoreOptions, ZoneUse,
+};
 
 const DATA: &[u8] = b"the bytes of the chunk";
 
@@ -28,6 +30,7 @@ enum Group {
 
 /// Commits the delete of "old" and then a commit of "new", and sends them to the drives.
 fn rename(engine: &mut Engine, group: Group) {
+    let _pins = ["old", "new"].map(|key| engine.pin(key));
     let old = engine.index().get("old").unwrap();
     let mut new = Chunk {
         key: "new".into(),
@@ -102,9 +105,15 @@ async fn a_group_is_salvaged_whole_or_not_at_all_without_a_checkpoint() {
         }
         let salvage = Salvage::open(rack).await.unwrap();
         assert!(!salvage.is_exact(), "the checkpoint was read");
-        let chunks = salvage.chunks();
+        let chunks = salvage.chunks_from("").await.unwrap();
         assert_eq!(Vec::from_iter(chunks.iter().map(|chunk| &chunk.key)), [key]);
-        let pieces: Vec<_> = salvage.read(key).unwrap().try_collect().await.unwrap();
+        let pieces: Vec<_> = salvage
+            .read(key)
+            .await
+            .unwrap()
+            .try_collect()
+            .await
+            .unwrap();
         assert_eq!(pieces.concat(), DATA);
     }
 }

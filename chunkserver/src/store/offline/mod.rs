@@ -6,10 +6,14 @@ mod check;
 mod group_tests;
 mod left_out;
 mod lenient;
+mod options;
 mod rebuild_index;
 mod reconcile;
+mod remnant;
 mod salvage;
+mod sorter;
 
 pub use accept_loss::{LossReport, accept_loss, assess_loss};
 pub use check::check;
+pub use options::Tools;
 pub use salvage::Salvage;

@@ -1,18 +1,22 @@
 //! Rebuilding the segment table and the index from the stripes alone.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use futures::future::join_all;
+use prost::Message;
 use zone_alloc::ZoneAddress;
 
-use crate::format::{DriveRecord, DriveRole, HEADER_BYTES, Header, Kind, Root};
+use super::remnant::Remnant;
+use super::sorter::Sorter;
+use crate::format::{DriveRecord, DriveRole, EntryRecord, HEADER_BYTES, Header, Kind, Root};
 use crate::queue::{Class, Queue};
 use crate::store::chunk::{Change, Chunk, Entry, overlay};
 use crate::store::drives::probe::Found;
 use crate::store::engine::Engine;
 use crate::store::ids::{EntryNumber, SegmentId};
 use crate::store::open::{Recovered, Survey};
+use crate::store::pages::{make_room, scratch_error};
 use crate::store::read::{Sources, Walker};
 use crate::store::segments::{Layout, Segment};
 use crate::store::shared::Shared;
@@ -23,6 +27,14 @@ type ByKey = BTreeMap<String, Vec<(Entry, SegmentId)>>;
 
 /// The keys and numbers of a transaction that has several entries.
 type Group = Vec<(String, EntryNumber)>;
+
+/// Orders headers by how well they show the pool's code. The index may have more parity than the pool.
+fn breadth(header: &Header) -> (bool, usize) {
+    (
+        matches!(header.kind, Kind::Log | Kind::Moved),
+        header.data_shards,
+    )
+}
 
 /// A header from the drive, of as wide a segment as its first used zones have.
 async fn sample_header(found: &Found) -> Option<Header> {
@@ -38,7 +50,7 @@ async fn sample_header(found: &Found) -> Option<Header> {
             .unwrap_or_default();
         headers.extend(Header::decode(&block).map(|(header, _)| header));
     }
-    headers.into_iter().max_by_key(|header| header.data_shards)
+    headers.into_iter().max_by_key(breadth)
 }
 
 /// The newest root, or one made up from the headers, with every drive that may help in its table.
@@ -56,7 +68,7 @@ pub async fn table_of_all(survey: &mut Survey) -> Result<Root> {
         headers
             .iter()
             .flatten()
-            .max_by_key(|header| header.data_shards),
+            .max_by_key(|header| breadth(header)),
     ) {
         (Err(error), Some(header)) if error.kind() == ErrorKind::Unavailable => Root {
             pool: header.pool.to_le_bytes().to_vec(),
@@ -151,7 +163,7 @@ async fn find_segments(shared: &Shared) -> Vec<(Layout, Lifetime)> {
         let width = header.members.len();
         let empty = Layout::new(id, header.nonce, header.data_shards, &vec![None; width]);
         if (header.pool, header.offset) == (config.pool, 0)
-            && header.kind != Kind::Checkpoint
+            && matches!(header.kind, Kind::Log | Kind::Moved)
             && empty.fits(config)
         {
             let (layout, _) = layouts.entry(id).or_insert((empty, header.lifetime));
@@ -165,12 +177,13 @@ async fn find_segments(shared: &Shared) -> Vec<(Layout, Lifetime)> {
     layouts.into_values().collect()
 }
 
-/// Replaces whatever the engine holds with what the stripes say.
-pub async fn rebuild_index(shared: &Arc<Shared>) -> Recovered {
+/// Replaces whatever the engine holds with what the stripes say, less what `remnant` shows to be deleted.
+pub async fn rebuild_index(shared: &Arc<Shared>, remnant: Option<&Remnant>) -> Result<Recovered> {
     let segments = find_segments(shared).await;
     shared.step(|engine| engine.forget_all());
-    let mut by_key = ByKey::new();
-    let mut groups = Vec::new();
+    let mut sorter = Sorter::new(&shared.config);
+    let mut groups = Vec::<Group>::new();
+    let mut count = 0;
     let mut watermark = EntryNumber::default();
     let mut unreadable_logs = 0;
     for (layout, lifetime) in segments {
@@ -207,29 +220,89 @@ pub async fn rebuild_index(shared: &Arc<Shared>) -> Recovered {
                     );
                 }
                 for entry in known {
-                    by_key
-                        .entry(entry.key().into())
-                        .or_default()
-                        .push((entry.clone(), layout.id));
+                    sorter.add(to_sorted(entry, layout.id, count))?;
+                    count += 1;
                 }
             }
         }
         shared.step(|engine| engine.add_found_segment(Segment::new(layout, lifetime, length)));
+        // A group that was durable cannot be torn.
+        groups.retain(|group| group.iter().any(|&(_, number)| number > watermark));
     }
-    by_key.values_mut().for_each(|entries| sort_by_age(entries));
-    shared.step(|engine| {
-        drop_torn_groups(engine, &mut by_key, groups, watermark);
-        for entries in by_key.into_values() {
-            if let (Some(chunk), _) = newest_version(engine, &entries, watermark) {
-                engine.add_found_chunk(&chunk);
-            }
-        }
-    });
-    Recovered {
+    add_chunks(shared, sorter, groups, watermark, remnant).await?;
+    Ok(Recovered {
         watermark,
         lost_entries: unreadable_logs,
         ..Recovered::default()
+    })
+}
+
+/// An entry as bytes that sort beside those of its key, oldest first. `count` tells apart the
+/// entries of one segment.
+fn to_sorted(entry: &Entry, segment: SegmentId, count: u64) -> Vec<u8> {
+    let key = entry.key().as_bytes();
+    let version = entry.chunk().map_or(entry.number, |chunk| chunk.version);
+    let is_note = matches!(entry.change, Change::Note(_));
+    let numbers = [version.0, is_note.into(), segment.0, count].map(u64::to_be_bytes);
+    let key_bytes = (key.len() as u64).to_be_bytes();
+    [
+        &key_bytes,
+        key,
+        numbers.as_flattened(),
+        &entry.to_record().encode_to_vec(),
+    ]
+    .concat()
+}
+
+fn from_sorted(sorted: &[u8]) -> Option<(Entry, SegmentId)> {
+    let (key_bytes, rest) = sorted.split_first_chunk()?;
+    let rest = rest.get(u64::from_be_bytes(*key_bytes) as usize + 16..)?;
+    let (segment, rest) = rest.split_first_chunk()?;
+    let entry = Entry::from_record(EntryRecord::decode(rest.get(8..)?).ok()?)?;
+    Some((entry, SegmentId(u64::from_be_bytes(*segment))))
+}
+
+/// Adds each key's newest version to the index. The keys of `groups` depend on each other, so they come last.
+async fn add_chunks(
+    shared: &Arc<Shared>,
+    sorter: Sorter,
+    groups: Vec<Group>,
+    watermark: EntryNumber,
+    remnant: Option<&Remnant>,
+) -> Result<()> {
+    let add = async |entries: &[(Entry, SegmentId)]| {
+        if let Some(remnant) = remnant
+            && remnant.shows_deleted(shared, entries).await
+        {
+            return Ok(());
+        }
+        shared.quiet_step(|engine| {
+            if let (Some(chunk), _) = newest_version(engine, entries, watermark) {
+                engine.add_found_chunk(&chunk);
+            }
+        });
+        make_room(shared).await
+    };
+    let grouped = BTreeSet::from_iter(groups.iter().flatten().map(|(key, _)| key.clone()));
+    let mut by_key = ByKey::new();
+    let mut entries = Vec::<(Entry, SegmentId)>::new();
+    for sorted in sorter.into_sorted() {
+        let damaged = || scratch_error(std::io::ErrorKind::InvalidData.into());
+        let found = from_sorted(&sorted?).ok_or_else(damaged)?;
+        let key = found.0.key();
+        if grouped.contains(key) {
+            by_key.entry(key.into()).or_default().push(found);
+            continue;
+        } else if entries.last().is_some_and(|(last, _)| last.key() != key) {
+            add(&std::mem::take(&mut entries)).await?;
+        }
+        entries.push(found);
     }
+    shared.look(|engine| drop_torn_groups(engine, &mut by_key, groups, watermark));
+    for entries in by_key.into_values().chain([entries]) {
+        add(&entries).await?;
+    }
+    Ok(())
 }
 
 /// Splits a stripe's log into transactions, and leaves out any that lacks an entry.
@@ -250,7 +323,6 @@ fn drop_torn_groups(
     mut groups: Vec<Group>,
     watermark: EntryNumber,
 ) {
-    groups.retain(|group| group.iter().any(|&(_, number)| number > watermark));
     let is_torn = |group: &Group, by_key: &ByKey| {
         group.iter().any(|(key, number)| {
             let (_, passed_over) = newest_version(engine, &by_key[key], watermark);
@@ -266,17 +338,6 @@ fn drop_torn_groups(
                 .retain(|(entry, _)| entry.number != number);
         }
     }
-}
-
-fn sort_by_age(entries: &mut [(Entry, SegmentId)]) {
-    let version = |entry: &Entry| entry.chunk().map_or(entry.number, |chunk| chunk.version);
-    entries.sort_by_key(|(entry, segment)| {
-        (
-            version(entry),
-            matches!(entry.change, Change::Note(_)),
-            *segment,
-        )
-    });
 }
 
 /// The chunk that a key's sorted entries leave, and the newer entries that were passed over.

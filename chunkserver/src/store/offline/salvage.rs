@@ -1,22 +1,22 @@
 //! Reading chunks out of a pool that will not open.
 
+use async_trait::async_trait;
 use bytes::Bytes;
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
 
 use super::lenient::{recover_leniently, survey};
+use super::options::Tools;
 use super::rebuild_index::{rebuild_index, table_of_all};
-use super::reconcile::reconcile;
+use super::reconcile::{chunks_from, download, reconcile};
 use crate::api::index::Writes;
 use crate::device::{Access, DriveSource};
 use crate::format::{DriveRecord, DriveRole};
 use crate::store::drives::Drive;
 use crate::store::engine::Engine;
-use crate::store::errors::no_such_key;
 use crate::store::ids::SegmentId;
 use crate::store::open::Running;
-use crate::store::options::StoreOptions;
-use crate::store::read::{Download, Purpose};
+use crate::store::read::Download;
 use crate::{ChunkInfo, Result, Salvageable};
 
 /// Reads what is left of a pool, however damaged, and writes nothing.
@@ -44,27 +44,33 @@ impl Salvage {
     /// Finds every chunk that can be found, on drives that were given up too. Without a checkpoint
     /// that knows those drives, that reads all used zones.
     pub async fn open(drives: impl DriveSource) -> Result<Salvage> {
+        Self::open_with(drives, &Tools::new()).await
+    }
+
+    /// Like [`open`](Self::open), with the memory and the scratch folder of `tools`.
+    pub async fn open_with(drives: impl DriveSource, tools: &Tools) -> Result<Salvage> {
+        let options = tools.store_options()?;
         let mut survey = survey(&drives, Access::ReadOnly).await?;
         let has_quorum = survey
             .newest_root()
             .is_ok_and(|root| survey.check_quorum(&root).is_ok());
         let table = survey.newest_root().unwrap_or_default().drives;
         let root = table_of_all(&mut survey).await?;
-        let running = survey.into_store(&root, Box::new(drives), StoreOptions::new())?;
+        let running = survey.into_store(&root, Box::new(drives), options)?;
         let work = async {
             let shared = running.shared();
-            if !root.checkpoint.is_empty() {
-                let (recovered, has_checkpoint) = recover_leniently(shared, &root).await?;
-                if !has_checkpoint || !shared.look(|engine| index_lacks_a_drive(engine, &table)) {
-                    return Ok((recovered, has_checkpoint));
-                }
+            if root.checkpoint.is_empty() {
+                return Ok((rebuild_index(shared, None).await?, false));
             }
-            Ok((rebuild_index(shared).await, false))
+            recover_leniently(shared, &root, |engine| !index_lacks_a_drive(engine, &table)).await
         };
         let (recovered, has_checkpoint) = running.open_with(work).await?;
         let is_exact =
             has_quorum && has_checkpoint && recovered.lost_entries == 0 && !recovered.is_undecided;
-        reconcile(running.shared(), Writes::known_if(is_exact)).await;
+        let shared = running.shared();
+        shared
+            .while_open(reconcile(shared, Writes::known_if(is_exact)))
+            .await?;
         Ok(Self { running, is_exact })
     }
 
@@ -74,46 +80,25 @@ impl Salvage {
         self.is_exact
     }
 
-    /// The chunks that were found, in byte order of their keys. Some may not be readable.
-    ///
-    /// # Panics
-    /// If an earlier read has panicked.
-    pub fn chunks(&self) -> Vec<ChunkInfo> {
-        self.running.shared().look(|engine| {
-            engine
-                .index()
-                .chunks_from("")
-                .map(|chunk| chunk.decode().into_info())
-                .collect()
-        })
-    }
-
     /// Reads one of the chunks that were found.
-    pub fn read(&self, key: &str) -> Result<Download> {
+    pub async fn read(&self, key: &str) -> Result<Download> {
         let shared = self.running.shared();
-        shared.try_step(|engine| {
-            let chunk = engine.index().get(key).ok_or_else(|| no_such_key(key))?;
-            let range = 0..chunk.length;
-            Ok(Download::start(
-                shared,
-                engine,
-                chunk,
-                range,
-                Purpose::LossCheck,
-            ))
-        })
+        shared.while_open(download(shared, key)).await
     }
 }
 
+#[async_trait]
 impl Salvageable for Salvage {
-    fn chunks(&self) -> Vec<ChunkInfo> {
-        Self::chunks(self)
+    async fn chunks_from(&self, key: &str) -> Result<Vec<ChunkInfo>> {
+        let shared = self.running.shared();
+        let page = shared.while_open(chunks_from(shared, key)).await?;
+        Ok(page.into_iter().map(|found| found.chunk).collect())
     }
 
     fn read(&self, chunk: &ChunkInfo) -> BoxStream<'_, Result<Bytes>> {
-        stream::iter([Self::read(self, &chunk.key)])
-            .try_flatten()
-            .boxed()
+        let key = chunk.key.clone();
+        let download = async move { Self::read(self, &key).await };
+        stream::once(download).try_flatten().boxed()
     }
 
     fn is_exact(&self) -> bool {

@@ -12,6 +12,7 @@ use crate::device::{Access, DriveSource};
 use crate::format::{DriveRecord, EPOCH_MAX, Root, epoch_start};
 use crate::store::ids::SegmentId;
 use crate::store::options::StoreOptions;
+use crate::store::pages::move_scratch_to_pool;
 use crate::store::shared::Shared;
 use crate::store::tasks::{self, roots};
 use crate::{Error, ErrorKind, Result};
@@ -94,8 +95,11 @@ pub async fn begin_epoch(
         !engine.has_backlog()
     };
     shared.in_steps(is_swept).await;
+    move_scratch_to_pool(shared).await?;
     tasks::start_writing(shared, chain, start);
-    shared.checkpoint().await
+    shared.checkpoint().await?;
+    tasks::start_indexing(shared);
+    Ok(())
 }
 
 async fn publish(shared: &Arc<Shared>, root: &Root, old_table: &[DriveRecord]) -> Result<()> {

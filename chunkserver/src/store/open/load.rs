@@ -65,7 +65,7 @@ pub async fn load(shared: &Arc<Shared>, root: &Root) -> Result<(Head, IndexLoade
             while let Some(record) = records.next().map_err(|_| malformed())? {
                 let taken = match record {
                     Record::Keyed(kind, bytes) => chunks.add(kind, bytes),
-                    Record::Item(item) => tables.add(item, &shared.config),
+                    Record::Item(item) => tables.add(item, &mut chunks, &shared.config),
                     Record::Unknown => Some(()),
                 };
                 taken.ok_or_else(malformed)?;
@@ -136,13 +136,14 @@ async fn read_chain(
 
 impl Tables {
     /// `None` if the item is malformed.
-    fn add(&mut self, item: Item, config: &PoolConfig) -> Option<()> {
+    fn add(&mut self, item: Item, index: &mut IndexLoader, config: &PoolConfig) -> Option<()> {
         let head = &mut self.head;
         match item {
             Item::Summary(summary) => {
                 head.summary = summary;
                 head.lost = LostRanges::default();
                 head.listed = Vec::new();
+                index.totals = None;
             }
             Item::Lost(lost) => head
                 .lost
@@ -164,6 +165,9 @@ impl Tables {
                 );
             }
             Item::RemovedSegment(id) => self.remove(SegmentId(id)),
+            Item::Totals(totals) => index.totals = Some(totals),
+            Item::Usage(usage) => drop(index.usage.insert(SegmentId(usage.segment), usage)),
+            Item::Runs(runs) => index.runs = runs,
         }
         Some(())
     }

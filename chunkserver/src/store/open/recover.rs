@@ -7,18 +7,23 @@ use super::replay::{Recovered, Strictness, replay};
 use super::scan::{find_new_segments, scan_logs};
 use crate::Error;
 use crate::format::Root;
-use crate::store::ids::SegmentId;
+use crate::store::ids::{EntryNumber, SegmentId};
+use crate::store::pages::pin_keys;
 use crate::store::shared::Shared;
 
 pub enum NotRecovered {
-    /// The checkpoint cannot be read.
     Checkpoint(Error),
+    /// Pages that replay needs cannot be read. The engine has the checkpoint, which ends at this entry.
+    Pages(Error, EntryNumber),
     /// What follows the checkpoint is lost, or may be.
     Log(Error),
 }
 
 impl From<NotRecovered> for Error {
-    fn from((NotRecovered::Checkpoint(error) | NotRecovered::Log(error)): NotRecovered) -> Self {
+    fn from(why: NotRecovered) -> Self {
+        let (NotRecovered::Checkpoint(error)
+        | NotRecovered::Pages(error, _)
+        | NotRecovered::Log(error)) = why;
         error
     }
 }
@@ -42,19 +47,20 @@ pub async fn recover(
                 .collect(),
         )
     });
-    // The drives are scanned while the processors build the index.
-    let (scanned, index) = tokio::join!(biased; scan_logs(shared, root.number, &head.unsettled), chunks.finish(charges, segments));
-    let index = index.filter(|index| index.chunk_count() == head.summary.chunks);
+    let build = async { chunks.finish(charges, segments, head.summary.chunks) };
+    // The drives are scanned while the index is built.
+    let (scanned, index) =
+        tokio::join!(biased; scan_logs(shared, root.number, &head.unsettled), build);
     let index = index.ok_or_else(|| NotRecovered::Checkpoint(malformed()))?;
+    shared.step(|engine| engine.adopt_index(index));
+    let scanned = scanned.map_err(NotRecovered::Log)?;
+    let entries = scanned.values().flat_map(|log| &log.entries);
+    let checkpointed = EntryNumber(head.summary.number);
+    let later = entries.filter(|(entry, _)| entry.number > checkpointed);
+    let keys = Vec::from_iter(later.map(|(entry, _)| entry.key()));
+    let _pins = (pin_keys(shared, &keys).await)
+        .map_err(|error| NotRecovered::Pages(error, checkpointed))?;
     shared.step(|engine| {
-        engine.adopt_index(index);
-        replay(
-            engine,
-            head,
-            scanned.map_err(NotRecovered::Log)?,
-            may_hide_segment,
-            strictness,
-        )
-        .map_err(NotRecovered::Log)
+        replay(engine, head, scanned, may_hide_segment, strictness).map_err(NotRecovered::Log)
     })
 }

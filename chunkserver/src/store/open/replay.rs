@@ -20,6 +20,8 @@ pub enum Strictness {
 /// Where recovery has left the log.
 #[derive(Default)]
 pub struct Recovered {
+    /// The last entry that the checkpoint has.
+    pub checkpointed: EntryNumber,
     /// The last entry that took effect or is lost.
     pub watermark: EntryNumber,
     pub lost: LostRanges,
@@ -27,6 +29,8 @@ pub struct Recovered {
     pub lost_entries: u64,
     /// The last writes could not be read, and may have been acknowledged.
     pub is_undecided: bool,
+    /// How many more chunks an index that was built again has than the lost one, if that is known.
+    pub revived_chunks: u64,
 }
 
 /// An entry, and the end of its stripe.
@@ -61,10 +65,11 @@ pub fn replay(
         );
     }
     let outcome = Recovered {
+        checkpointed: EntryNumber(head.summary.number),
         watermark: EntryNumber(head.summary.number),
         lost: head.lost,
-        lost_entries: 0,
         is_undecided,
+        ..Recovered::default()
     };
     let mut replay = Replay {
         engine,

@@ -344,7 +344,7 @@ impl Fetch {
             .wanted
             .iter()
             .any(|&(index, blocks)| !self.shards[index].has(blocks));
-        let codec = self.shared.config.codec(self.sources.layout.data_shards);
+        let codec = self.shared.config.codec(self.sources.layout.code());
         let pieces = self.header.as_ref().and_then(|header| {
             decode::payload(codec, header, &mut self.shards, &self.stripe.payload)
         });

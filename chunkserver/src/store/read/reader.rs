@@ -409,14 +409,7 @@ impl Reader {
             }
             // Its stripe may have fallen this very moment.
             engine.progress();
-            // A version that only a checkpoint records has a lost number too.
-            let is_durable = || {
-                engine
-                    .index()
-                    .get(&self.chunk.key)
-                    .is_some_and(|chunk| chunk.version == self.chunk.version)
-            };
-            let is_voided = engine.journal().lost().contains(self.chunk.version) && !is_durable();
+            let is_voided = engine.journal().was_voided(self.chunk.version);
             let is_retired = engine.segments().get(segment).is_none();
             if (why.for_now && !self.chunk.lost && !is_retired) || is_voided {
                 return engine

@@ -36,6 +36,7 @@ pub enum Seen {
 /// One stripe, or one block in which no member has a header.
 pub struct Scanned {
     config: Arc<PoolConfig>,
+    data_shards: usize,
     pub range: Range<u64>,
     pub header: Option<Header>,
     /// By member.
@@ -79,7 +80,7 @@ impl Scanned {
 
     /// Whether the stripe could be decoded if `count` more members were whole.
     pub fn is_decodable_with(&self, count: usize) -> bool {
-        let lacking = (self.seen.len() - self.config.m).saturating_sub(count);
+        let lacking = self.data_shards.saturating_sub(count);
         match &self.header {
             Some(header) => {
                 let wanted = Self::wanted(header, 0..self.seen.len());
@@ -99,7 +100,7 @@ impl Scanned {
         header.encode(member, &mut block);
         let wanted = Self::wanted(header, [member].into_iter());
         decode::rebuild(
-            self.config.codec(header.data_shards),
+            self.config.codec(header.code()),
             header,
             &mut self.shards,
             &wanted,
@@ -113,7 +114,7 @@ impl Scanned {
     pub fn payload(&mut self, start: usize) -> Option<Vec<Bytes>> {
         let header = self.header.as_ref()?;
         let pieces = decode::payload(
-            self.config.codec(header.data_shards),
+            self.config.codec(header.code()),
             header,
             &mut self.shards,
             &(start..header.payload_bytes),
@@ -313,6 +314,7 @@ impl Walker {
         let width = self.sources.width();
         let mut scanned = Scanned {
             config: self.config.clone(),
+            data_shards: self.sources.layout.data_shards,
             range: block.clone(),
             header: None,
             seen: vec![Seen::NotAsked; width],

@@ -37,23 +37,12 @@ pub async fn write(store: &Store, bytes: u64, next: impl FnMut() -> Option<u64>)
 }
 
 /// Crashes the store and opens it again.
-pub async fn reopen(mut pool: Synthetic, what: &str) -> Synthetic {
-    let chunks = pool.store.status().await.unwrap().chunks;
-    pool.drives.rack.power_loss();
-    pool.store.shared().tasks.end().await;
-    let cpu = cpu_time();
-    let started = Instant::now();
-    let store = Store::open(pool.drives.clone(), pool.geometry.options())
-        .await
-        .unwrap();
-    let micros = (cpu_time() - cpu).as_secs_f64() * 1e6 / chunks as f64;
-    println!(
-        "opening {chunks} chunks {what}: {micros:.2} µs of CPU a chunk, {:.1?} of modelled drive time",
-        started.elapsed()
-    );
-    let status = store.status().await.unwrap();
+pub async fn reopen(mut pool: Synthetic) -> Synthetic {
+    let chunks = pool.store().status().await.unwrap().chunks;
+    pool.pool.rack().power_loss();
+    pool.pool.reopen(pool.geometry.options()).await.unwrap();
+    let status = pool.store().status().await.unwrap();
     assert_eq!((status.chunks, status.health), (chunks, Health::Ok));
-    pool.crashed.push(std::mem::replace(&mut pool.store, store));
     pool
 }
 
@@ -63,11 +52,11 @@ pub async fn reopen(mut pool: Synthetic, what: &str) -> Synthetic {
 async fn freeing_a_segment() {
     for chunks in [1_000_000, 10_000_000] {
         let mut pool = Synthetic::new(8, Geometry::real(MIB), 100_000, chunks).await;
-        pool.leave_free(400);
+        pool.leave_free(400).await;
         let keys = 24 * 250;
         let mut rng = Xoshiro256PlusPlus::seed_from_u64(1);
         let mut filling = (0..keys).chain((0..2 * keys).map(|_| rng.random_range(0..keys)));
-        write(&pool.store, 240 << 10, || filling.next()).await;
+        write(pool.store(), 240 << 10, || filling.next()).await;
 
         let totals = async || {
             [
@@ -78,7 +67,7 @@ async fn freeing_a_segment() {
         };
         let before = totals().await;
         let mut overwrites = (0..4 * keys).map(|_| rng.random_range(0..keys));
-        write(&pool.store, 240 << 10, || overwrites.next()).await;
+        write(pool.store(), 240 << 10, || overwrites.next()).await;
         let after = totals().await;
         let [freed, bytes, micros] = [0, 1, 2].map(|index| after[index] - before[index]);
         assert!(pool.event("segments_cleaned").await >= freed / 2);
@@ -93,48 +82,17 @@ async fn freeing_a_segment() {
 
 #[tokio::test(start_paused = true)]
 #[ignore = "a benchmark: run with --release"]
-async fn merging_and_opening() {
-    for chunks in [1_000_000, 10_000_000] {
-        let pool = Synthetic::new(8, Geometry::real(256 * MIB), 100_000, chunks).await;
-        let mut pool = reopen(pool, "from a base alone").await;
-        let before = pool.event("checkpoint_bytes").await;
-        let cpu = cpu_time();
-        let mut changes = 0;
-        while pool.event("checkpoint_merged").await == 0 {
-            pool.overwrite(chunks / 200);
-            changes += chunks / 200;
-            pool.store.checkpoint().await.unwrap();
-            sleep(60 * SECOND).await;
-        }
-        let bytes = pool.event("checkpoint_bytes").await - before;
-        let nanos = (cpu_time() - cpu).as_nanos() as u64;
-        println!(
-            "{chunks} chunks: from one merge to the next, {} bytes and {} ns of CPU for each changed chunk",
-            bytes / changes,
-            nanos / changes
-        );
-        for _ in 0..changes / (chunks / 200) - 2 {
-            pool.overwrite(chunks / 200);
-            pool.store.checkpoint().await.unwrap();
-        }
-        assert_eq!(pool.event("checkpoint_merged").await, 1);
-        reopen(pool, "just before a merge").await;
-    }
-}
-
-#[tokio::test(start_paused = true)]
-#[ignore = "a benchmark: run with --release"]
 async fn commits_held_up_by_a_failed_write() {
     let mut pool = Synthetic::new(8, Geometry::real(256 * MIB), 100_000, 10_000_000).await;
-    let store = pool.store.clone();
+    let store = pool.store().clone();
     let is_done = Cell::new(false);
     let mut holds = Vec::new();
     let is_barred = || store.shared().look(|engine| engine.journal().is_barred());
     let fail_writes = async {
-        for drive in pool.drives.rack.drives() {
+        for drive in pool.pool.rack().drives() {
             // Two failures among the same writes in flight would fail them.
             sleep(2 * SECOND).await;
-            pool.overwrite(UNSAVED_CHUNKS_MAX);
+            pool.overwrite(UNSAVED_CHUNKS_MAX).await;
             sleep(SECOND / 3).await;
             drive.inject(Fault::WriteError, 1);
             store
@@ -164,13 +122,10 @@ async fn commits_held_up_by_a_failed_write() {
 #[tokio::test(start_paused = true)]
 #[ignore = "a benchmark: run with --release"]
 async fn longest_hold_of_the_lock() {
-    let pool = reopen(
-        Synthetic::new(102, Geometry::real(256 * MIB), 1_400_000, 20_000_000).await,
-        "in 1,400,000 segments",
-    )
-    .await;
-    let store = &pool.store;
-    let shelf = &pool.drives.rack.drives()[..34];
+    let pool =
+        reopen(Synthetic::new(102, Geometry::real(256 * MIB), 1_400_000, 20_000_000).await).await;
+    let store = pool.store();
+    let shelf = &pool.pool.rack().drives()[..34];
     let report = |when: &str| {
         if let Some(longest) = store.shared().longest_hold.lock().replace(Duration::ZERO) {
             println!("the longest hold of the lock {when}: {longest:.2?} of CPU");
@@ -206,11 +161,11 @@ async fn longest_hold_of_the_lock() {
     report("while it returns");
     let mut pool = pool;
     while pool.event("checkpoint_merged").await == 0 {
-        pool.overwrite(100_000);
-        pool.store.checkpoint().await.unwrap();
+        pool.overwrite(100_000).await;
+        pool.store().checkpoint().await.unwrap();
     }
     println!(
         "the longest hold of the lock through a merge: {:.2?} of CPU",
-        pool.store.shared().longest_hold.lock().unwrap()
+        pool.store().shared().longest_hold.lock().unwrap()
     );
 }

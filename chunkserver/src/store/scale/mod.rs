@@ -5,6 +5,5 @@
 //! why these are tests of this crate. `docs/internals/benchmarks.md` has the command.
 
 mod benchmarks;
-mod drives;
 mod small;
 mod synthetic;

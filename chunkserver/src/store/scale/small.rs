@@ -22,18 +22,18 @@ async fn small_pool(drives: usize) -> Synthetic {
 }
 
 async fn index_bytes(pool: &Synthetic) -> u64 {
-    pool.store.status().await.unwrap().index_bytes
+    pool.store().status().await.unwrap().index_bytes
 }
 
 #[tokio::test(start_paused = true)]
 async fn freeing_a_segment_writes_a_fraction_of_the_index() {
     let mut pool = small_pool(8).await;
-    pool.leave_free(30);
+    pool.leave_free(30).await;
     let keys = 200;
     let mut rng = Xoshiro256PlusPlus::seed_from_u64(1);
     let mut numbers = (0..keys).chain((0..3 * keys).map(|_| rng.random_range(0..keys)));
     let before = pool.event("checkpoint_bytes").await;
-    write(&pool.store, 45 << 10, || numbers.next()).await;
+    write(pool.store(), 45 << 10, || numbers.next()).await;
     let bytes = pool.event("checkpoint_bytes").await - before;
     let freed = pool.event("segment_freed").await;
     let cleaned = pool.event("segments_cleaned").await;
@@ -44,28 +44,28 @@ async fn freeing_a_segment_writes_a_fraction_of_the_index() {
 
 #[tokio::test(start_paused = true)]
 async fn a_merge_comes_after_a_share_of_the_chunks_have_changed_and_loses_none() {
-    let mut pool = reopen(small_pool(8).await, "from a base alone").await;
+    let mut pool = reopen(small_pool(8).await).await;
     let mut changes = 0;
     while pool.event("checkpoint_merged").await == 0 {
         assert!(changes < CHUNKS, "the increments have outgrown the base");
-        pool.overwrite(CHUNKS / 10);
+        pool.overwrite(CHUNKS / 10).await;
         changes += CHUNKS / 10;
-        pool.store.checkpoint().await.unwrap();
+        pool.store().checkpoint().await.unwrap();
         sleep(Duration::from_secs(60)).await;
     }
     assert!(changes >= CHUNKS / 5, "a merge after {changes} changes");
     let bytes = pool.event("checkpoint_bytes").await;
     assert!(bytes < 2 * index_bytes(&pool).await, "{bytes}");
-    reopen(pool, "after a merge").await;
+    reopen(pool).await;
 }
 
 #[tokio::test(start_paused = true)]
 async fn commits_wait_only_for_an_increment_after_a_failed_write() {
     let pool = small_pool(8).await;
-    let put = || pool.store.put("real", "bytes", PutOptions::new());
+    let put = || pool.store().put("real", "bytes", PutOptions::new());
     put().await.unwrap();
     let before = pool.event("checkpoint_bytes").await;
-    pool.drives.rack.drives()[0].inject(Fault::WriteError, 1);
+    pool.pool.rack().drives()[0].inject(Fault::WriteError, 1);
     put().await.unwrap();
     assert_eq!(pool.event("member_ended").await, 1);
     let bytes = pool.event("checkpoint_bytes").await - before;
@@ -76,14 +76,14 @@ async fn commits_wait_only_for_an_increment_after_a_failed_write() {
 #[tokio::test(start_paused = true)]
 async fn a_third_of_102_drives_leave_and_return_and_no_old_member_is_rebuilt() {
     let pool = small_pool(102).await;
-    let shelf = &pool.drives.rack.drives()[..34];
+    let shelf = &pool.pool.rack().drives()[..34];
     shelf.iter().for_each(|drive| drive.vanish());
     sleep(Duration::from_secs(60)).await;
-    assert!(pool.store.status().await.unwrap().rebuild.is_some());
+    assert!(pool.store().status().await.unwrap().rebuild.is_some());
     shelf.iter().for_each(|drive| drive.reappear());
     sleep(Duration::from_secs(10)).await;
-    pool.store.wait_for_rebuild().await.unwrap();
-    let status = pool.store.status().await.unwrap();
+    pool.store().wait_for_rebuild().await.unwrap();
+    let status = pool.store().status().await.unwrap();
     assert_eq!((status.health, status.chunks), (Health::Ok, CHUNKS));
     assert_eq!(pool.event("member_rebuilt").await, 0);
 }

@@ -1,22 +1,14 @@
-//! A real store whose tables also hold segments and chunks that were never written.
+//! The pools that these benchmarks run on: short keys, spread evenly over full segments.
 
-use rand::SeedableRng;
-use rand::seq::IndexedRandom;
-use rand_xoshiro::Xoshiro256PlusPlus;
-use zone_alloc::ZoneAddress;
-
-use super::drives::AgedRack;
-use crate::Lifetime;
 use crate::device::sim::{SimRack, SimSpec, Timing};
 use crate::limits::SHARD_BYTES_MAX;
-use crate::store::chunk::{Chunk, Extent};
 use crate::store::handle::Store;
-use crate::store::ids::{EntryNumber, SegmentId};
 use crate::store::options::{FormatOptions, StoreOptions};
-use crate::store::segments::{Layout, Segment};
+use crate::store::synthetic::{SyntheticChunk, SyntheticPool};
 
-/// Synthesised numbers are as large as those of a pool's first epoch, and no real one is as small.
-const FIRST_NUMBER: u64 = 1 << 39;
+/// The chunks are short, so that they leave the capacity to real ones.
+const CHUNK_BYTES: u64 = 20_000;
+const BATCH_CHUNKS: u64 = 256;
 
 #[derive(Clone, Copy)]
 pub struct Geometry {
@@ -39,31 +31,27 @@ impl Geometry {
     }
 
     pub fn options(self) -> StoreOptions {
-        let options = StoreOptions::new().seed(1).shard_bytes(self.shard_bytes);
-        // A scrub would find that the synthesised segments hold nothing.
-        options.scrub_interval(None)
+        StoreOptions::new().seed(1).shard_bytes(self.shard_bytes)
     }
 }
 
 pub struct Synthetic {
-    pub drives: AgedRack,
-    pub store: Store,
-    /// Freeing these would leave `malloc` work that a restarted process does not have.
-    pub crashed: Vec<Store>,
+    pub pool: SyntheticPool,
     pub geometry: Geometry,
-    /// By drive, the lowest zone that a synthesised segment has taken.
-    lowest_zones: Vec<u32>,
-    segments: u64,
     chunks: u64,
     /// The segments that the chunks are spread over.
     chunk_segments: u64,
     changes: u64,
-    rng: Xoshiro256PlusPlus,
 }
 
-/// Scatters numbers as a hash would.
-fn scattered(number: u64) -> u64 {
-    number.wrapping_mul(0x9e37_79b9_7f4a_7c15)
+fn chunk(key: String, segment: u64, bytes: u64) -> SyntheticChunk {
+    SyntheticChunk {
+        key,
+        attributes: Default::default(),
+        length: CHUNK_BYTES,
+        segment,
+        extent: 0..bytes,
+    }
 }
 
 impl Synthetic {
@@ -81,123 +69,66 @@ impl Synthetic {
         Store::format(rack.clone(), FormatOptions::new().seed(1))
             .await
             .unwrap();
-        let rack = AgedRack {
+        let pool = SyntheticPool::open(
             rack,
-            first_full_zone: geometry.real_zones,
-        };
+            geometry.zones,
+            geometry.real_zones,
+            geometry.options(),
+        );
         let mut pool = Self {
-            store: Store::open(rack.clone(), geometry.options()).await.unwrap(),
-            drives: rack,
-            crashed: Vec::new(),
+            pool: pool.await.unwrap(),
             geometry,
-            lowest_zones: vec![geometry.zones; drives],
-            segments: 0,
             chunks,
             chunk_segments: segments,
             changes: 0,
-            rng: Xoshiro256PlusPlus::seed_from_u64(1),
         };
-        (0..segments).for_each(|_| _ = pool.add_segment());
-        (0..chunks).for_each(|number| pool.put(number));
-        pool.write_base().await;
+        pool.overwrite(chunks).await;
+        pool.store().checkpoint().await.unwrap();
         pool
+    }
+
+    pub fn store(&self) -> &Store {
+        &self.pool.store
     }
 
     pub fn chunks(&self) -> u64 {
         self.chunks
     }
 
-    fn add_segment(&mut self) -> SegmentId {
-        let id = SegmentId(FIRST_NUMBER + self.segments);
-        self.segments += 1;
-        // Members are drawn from the drives that are not far ahead, so that all fill up together.
-        let highest = *self.lowest_zones.iter().max().unwrap();
-        let mut drives: Vec<usize> = (0..self.lowest_zones.len()).collect();
-        drives.sort_by_key(|&drive| (highest - self.lowest_zones[drive]) / 16);
-        let near = drives
-            .partition_point(|&drive| highest - self.lowest_zones[drive] < 16)
-            .max(8);
-        let places = drives[..near].sample(&mut self.rng, 8).map(|&drive| {
-            self.lowest_zones[drive] -= 1;
-            assert!(self.lowest_zones[drive] >= self.geometry.real_zones);
-            Some(ZoneAddress {
-                drive: drive as u32,
-                zone: self.lowest_zones[drive],
-            })
-        });
-        let layout = Layout::new(id, scattered(id.0), 6, &places.collect::<Vec<_>>());
-        let segment = Segment::new(layout, Lifetime::Medium, self.geometry.zone_bytes);
-        self.store
-            .shared()
-            .quiet_step(|engine| engine.add_found_segment(segment));
-        id
-    }
-
-    /// Adds a chunk whose extent takes `bytes` of a segment. The chunk itself is short, so that it
-    /// leaves the capacity to real ones.
-    fn add_chunk(&mut self, key: String, segment: SegmentId, bytes: u64) {
-        self.changes += 1;
-        let extent = Extent {
-            length: bytes,
-            segment,
-            stripe_block: 20_000,
-            shard_blocks: 256,
-            rotation: 2,
-            ..Extent::default()
-        };
-        let chunk = Chunk {
-            key,
-            version: EntryNumber(FIRST_NUMBER + self.changes),
-            length: 20_000,
-            crc32c: 1,
-            modified_micros: self.store.shared().config.now_micros(),
-            extents: vec![extent],
-            noted_in: Some(segment),
-            ..Chunk::default()
-        };
-        self.store
-            .shared()
-            .quiet_step(|engine| engine.add_found_chunk(&chunk));
-    }
-
-    /// Puts a new version of a synthesised chunk. Its segment stays wholly live.
-    fn put(&mut self, number: u64) {
-        let segment = SegmentId(FIRST_NUMBER + number % self.chunk_segments);
+    /// Puts new versions of synthesised chunks, all different ones as long as there are more.
+    /// Their segments stay wholly live.
+    pub async fn overwrite(&mut self, count: u64) {
         let bytes = 6 * self.geometry.zone_bytes / (self.chunks / self.chunk_segments);
-        self.add_chunk(format!("{:016x}", scattered(number)), segment, bytes);
-    }
-
-    /// Overwrites synthesised chunks, all different ones as long as there are more.
-    pub fn overwrite(&mut self, count: u64) {
-        (0..count).for_each(|_| self.put(self.changes % self.chunks));
+        let end = self.changes + count;
+        while self.changes < end {
+            let first = self.changes;
+            self.changes = end.min(first + BATCH_CHUNKS);
+            let numbers = (first..self.changes).map(|change| change % self.chunks);
+            let chunks = numbers.map(|number| {
+                // This scatters the keys as a hash would.
+                let key = format!("{:016x}", number.wrapping_mul(0x9e37_79b9_7f4a_7c15));
+                chunk(key, number % self.chunk_segments, bytes)
+            });
+            self.pool.add(chunks.collect()).await.unwrap();
+        }
     }
 
     /// Fills free zones with live segments until clients can open only `segments` more.
-    pub fn leave_free(&mut self, segments: u64) {
-        let shared = self.store.shared().clone();
+    pub async fn leave_free(&mut self, segments: u64) {
+        let shared = self.store().shared().clone();
         while shared.look(|engine| engine.space().free > engine.space().client_floor() + segments) {
-            let id = self.add_segment();
-            self.add_chunk(format!("padding{}", id.0), id, 6 * self.geometry.zone_bytes);
+            let number = self.pool.segments();
+            let padding = chunk(
+                format!("padding{number}"),
+                number,
+                6 * self.geometry.zone_bytes,
+            );
+            self.pool.add(vec![padding]).await.unwrap();
         }
     }
 
     pub async fn event(&self, name: &str) -> u64 {
-        self.store
-            .status()
-            .await
-            .unwrap()
-            .events
-            .get(name)
-            .copied()
-            .unwrap_or(0)
-    }
-
-    /// Checkpoints all that was synthesised, and waits for the merge that so large an increment starts.
-    async fn write_base(&self) {
-        self.store.checkpoint().await.unwrap();
-        while self.event("checkpoint_merged").await == 0 {
-            tokio::time::sleep(std::time::Duration::from_secs(1)).await;
-        }
-        self.store.checkpoint().await.unwrap();
+        let events = self.store().status().await.unwrap().events;
+        events.get(name).copied().unwrap_or(0)
     }
 }

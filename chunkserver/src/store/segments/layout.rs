@@ -5,7 +5,7 @@ use std::sync::{Arc, Weak};
 use zone_alloc::ZoneAddress;
 
 use super::needs::Need;
-use crate::format::{self, Header, MemberRecord, SegmentRecord};
+use crate::format::{self, Code, Header, MemberRecord, SegmentRecord};
 use crate::limits::ZONES_MAX;
 use crate::store::config::PoolConfig;
 use crate::store::drives::{Drive, Drives, Tally};
@@ -83,6 +83,13 @@ impl Layout {
         )
     }
 
+    pub fn code(&self) -> Code {
+        Code {
+            data_shards: self.data_shards,
+            parity_shards: self.members.len().saturating_sub(self.data_shards),
+        }
+    }
+
     pub fn places(&self) -> impl Iterator<Item = ZoneAddress> {
         self.members.iter().filter_map(|member| member.place)
     }
@@ -102,9 +109,7 @@ impl Layout {
 
     /// Whether a layout from the drives is safe to use in this pool.
     pub fn fits(&self, config: &PoolConfig) -> bool {
-        (1..=config.k).contains(&self.data_shards)
-            && self.members.len() == self.data_shards + config.m
-            && self.places().all(|place| (place.zone as usize) < ZONES_MAX)
+        config.allows(self.code()) && self.places().all(|place| (place.zone as usize) < ZONES_MAX)
     }
 }
 

@@ -3,14 +3,19 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
+use bytes::Bytes;
+use futures::FutureExt;
+use futures::future::join_all;
 use tokio::time::Instant;
 
 use crate::device::BLOCK_BYTES;
 use crate::format::{HEADER_BYTES, Header};
 use crate::queue::ZoneWriter;
+use crate::runtime::memory::Permit;
 use crate::store::chunk::Extent;
+use crate::store::config::PoolConfig;
 use crate::store::ids::{EntryNumber, MoveId, SegmentId};
-use crate::store::stripe::Piece;
+use crate::store::stripe::{Piece, encode};
 use crate::{DriveId, Lifetime};
 
 /// Who writes to a segment.
@@ -43,7 +48,7 @@ impl Lane {
 /// Entries in a stripe's log, with the extents that they get when the stripe is sealed.
 pub type LoggedExtents = (Logged, Vec<Extent>);
 
-/// The zones of a segment that has just been added to the table.
+/// The zones of a segment that has just been opened.
 pub struct SegmentWriter {
     /// What all its stripes' headers say.
     pub header: Header,
@@ -66,6 +71,33 @@ impl SegmentWriter {
     pub fn payload_room(&self, offset: u64, shard_bytes: usize) -> usize {
         let left = (self.capacity - offset).saturating_sub(HEADER_BYTES as u64);
         self.header.data_shards * left.min(shard_bytes as u64) as usize
+    }
+
+    /// Queues a stripe without a log at `offset`. Returns its end, and a future that says whether
+    /// all members took it. The future keeps `memory` until then.
+    pub fn write_stripe(
+        &self,
+        config: &PoolConfig,
+        offset: u64,
+        payload: Bytes,
+        memory: Permit,
+    ) -> (u64, impl Future<Output = bool> + Send + use<>) {
+        let shard_bytes = payload.len().div_ceil(self.header.data_shards);
+        let header = Header {
+            offset,
+            shard_bytes: shard_bytes.next_multiple_of(BLOCK_BYTES),
+            payload_bytes: payload.len(),
+            ..self.header.clone()
+        };
+        let end = header.end();
+        let members = encode(config.codec(header.code()), header, vec![payload], &[]);
+        let writes =
+            (self.live_zones().zip(members)).map(|(zone, parts)| zone.write(offset, parts));
+        let written = join_all(Vec::from_iter(writes)).map(move |results| {
+            drop(memory);
+            results.iter().all(Result::is_ok)
+        });
+        (end, written)
     }
 }
 

@@ -41,7 +41,7 @@ impl Segments {
         }
         let members = (damaged + missing + draining).max(crowding);
         (members > 0).then_some(Need {
-            margin: drives.config().m as i8 - (damaged + missing) as i8,
+            margin: segment.layout().code().parity_shards as i8 - (damaged + missing) as i8,
             damaged,
             is_crowded: crowding > 0,
             bytes: segment.length * u64::from(members),

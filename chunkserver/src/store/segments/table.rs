@@ -77,7 +77,7 @@ impl Segments {
     }
 
     pub(super) fn narrowing_of(&self, drives: &Drives, segment: &Segment) -> u64 {
-        let narrowed_by = drives.config().k - segment.layout().data_shards;
+        let narrowed_by = drives.config().width() - segment.layout().members.len();
         if self.is_checkpoint(segment.id()) {
             0
         } else {

@@ -31,6 +31,8 @@ pub struct Space {
     /// so that the cleaner makes room before that reserve takes what the cleaner needs.
     pub coming_reserve: u64,
     pub cleaner_reserve: u64,
+    /// What the next run and the next slice of a merge need. Only clients have to leave it free.
+    pub index_reserve: u64,
     /// The chunk bytes that a new segment is sure to take. It is less while segments narrow.
     pub segment_bytes: u64,
 }
@@ -38,7 +40,16 @@ pub struct Space {
 impl Space {
     /// Clients open a segment only if more than this many are free.
     pub fn client_floor(&self) -> u64 {
+        self.repair_floor() + self.index_reserve
+    }
+
+    fn repair_floor(&self) -> u64 {
         self.coming_reserve + self.cleaner_reserve
+    }
+
+    /// A run, or a checkpoint beyond its reserve, takes a segment only if more than this many are free.
+    pub fn index_floor(&self) -> u64 {
+        self.checkpoint_reserve + (self.cleaner_reserve / 2).max(2)
     }
 
     pub fn has_room_for_clients(&self) -> bool {
@@ -89,6 +100,7 @@ impl<'a> Capacity<'a> {
             checkpoint_reserve: reserve_for(base_bytes),
             coming_reserve: reserve_for(base_bytes + (base_bytes + narrow_bytes) / 8),
             cleaner_reserve: cleaner_reserve(total),
+            index_reserve: 0,
             segment_bytes: self.new_segment_bytes(),
         }
     }
@@ -113,9 +125,9 @@ impl<'a> Capacity<'a> {
         self.member_payload_bytes() * self.config.k as u64
     }
 
-    /// What a segment of the narrowest checkpoint holds.
-    fn narrow_segment_bytes(&self) -> u64 {
-        self.member_payload_bytes() * (self.config.k - self.config.m) as u64
+    /// What a segment of the narrowest checkpoint or run holds.
+    pub fn narrow_segment_bytes(&self) -> u64 {
+        self.member_payload_bytes() * self.drives.index_code(self.config.k).data_shards as u64
     }
 
     pub fn bytes(&self) -> u64 {
@@ -161,12 +173,6 @@ impl<'a> Capacity<'a> {
     /// How many segments fill a quarter of the room that a root has.
     pub fn root_segments_max(&self) -> u64 {
         ROOT_AREA_BYTES.min(self.drives.zone_bytes()) / 4 / self.segment_record_bytes_max()
-    }
-
-    /// The largest base whose segments a root can name.
-    pub fn base_bytes_max(&self) -> u64 {
-        self.root_segments_max()
-            .saturating_mul(self.narrow_segment_bytes())
     }
 
     fn shard_bytes_max(&self) -> usize {
@@ -242,7 +248,7 @@ impl<'a> Capacity<'a> {
         });
         // Where no whole segment fits any more, a narrow checkpoint still must.
         let can_spare = usable.filter(|drive| {
-            space.free >= space.client_floor()
+            space.free >= space.repair_floor()
                 || (drive.free().count() > space.checkpoint_reserve
                     && leaves_as_many_segments(drive.id()))
         });

@@ -14,7 +14,9 @@ mod zone_map;
 
 pub use capacity::{Capacity, Space};
 pub use choosing::{Choice, LastWrite, Writer};
-pub use opening::{NotOpened, has_avoided_member, has_outgrown_reserve, unfit_open_segments};
+pub use opening::{
+    NotOpened, avoids_any, has_avoided_member, has_outgrown_reserve, unfit_open_segments,
+};
 pub use overlap::Group;
 pub use placer::Placer;
 pub use zone_map::ZoneMap;

@@ -142,10 +142,19 @@ pub fn has_outgrown_reserve(segments: &Segments, open: &[SegmentId], space: &Spa
 
 /// Whether a segment has a member on a slow drive that new segments go around.
 pub fn has_avoided_member(drives: &Drives, segment: &Segment) -> bool {
-    let eligible = drives.eligible();
-    let members = segment.layout().members.iter();
-    let mut holders = members.filter_map(|member| drives.at(member.place));
-    holders.any(|drive| drive.is_slow() && eligible.iter().all(|other| other.id() != drive.id()))
+    avoids_any(drives, segment.layout().places())
+}
+
+/// Whether one of the zones lies on such a drive.
+pub fn avoids_any(drives: &Drives, places: impl Iterator<Item = ZoneAddress>) -> bool {
+    let is_eligible = |drive: &Drive| {
+        drives
+            .eligible()
+            .iter()
+            .any(|other| other.id() == drive.id())
+    };
+    let mut holders = places.filter_map(|place| drives.get(place.drive));
+    holders.any(|drive| drive.is_slow() && !is_eligible(drive))
 }
 
 /// The open segments that are worse than a new one would be: narrower, beyond the domain
@@ -204,12 +213,11 @@ impl Placer {
             ));
         }
         let zones = self.choose_zones(drives, &offers, matches!(lane, Lane::Client(_)));
-        let kind = if lane.is_log() {
-            Kind::Log
-        } else {
-            Kind::Moved
+        let (kind, class) = match lane.is_log() {
+            true => (Kind::Log, Class::Client),
+            false => (Kind::Moved, Class::Background),
         };
-        let writer = self.create_segment(drives, segments, &zones, kind, lane.lifetime());
+        let writer = self.create_segment(drives, segments, &zones, kind, class, lane.lifetime());
         let id = writer.id();
         let shards_min =
             drives.config().min_write_shards - (drives.config().k - writer.header.data_shards);
@@ -219,10 +227,14 @@ impl Placer {
         Ok(id)
     }
 
-    pub fn open_checkpoint_segment(
+    /// Opens a segment for the checkpoint or for a part of a run. The caller adds a run's segment
+    /// to the table once that is whole.
+    pub fn open_for_index(
         &mut self,
         drives: &mut Drives,
         segments: &mut Segments,
+        kind: Kind,
+        class: Class,
     ) -> Option<SegmentWriter> {
         let candidates = |usable: Vec<&Drive>| {
             let offers = usable.iter().filter_map(|drive| candidate(drive, false, 0));
@@ -245,7 +257,7 @@ impl Placer {
             return None;
         }
         let zones = self.choose_zones(drives, &offers, false);
-        Some(self.create_segment(drives, segments, &zones, Kind::Checkpoint, Lifetime::Short))
+        Some(self.create_segment(drives, segments, &zones, kind, class, Lifetime::Short))
     }
 
     /// The zones of the widest segment that the candidates allow. Every new segment comes from
@@ -285,18 +297,17 @@ impl Placer {
         segments: &mut Segments,
         zones: &[ZoneAddress],
         kind: Kind,
+        class: Class,
         lifetime: Lifetime,
     ) -> SegmentWriter {
         let places: Vec<_> = zones.iter().copied().map(Some).collect();
-        let data_shards = zones.len() - drives.config().m;
-        if data_shards < drives.config().k {
+        let data_shards = match kind {
+            Kind::Log | Kind::Moved => zones.len() - drives.config().m,
+            Kind::Checkpoint | Kind::Index => drives.index_code(zones.len()).data_shards,
+        };
+        if zones.len() < drives.config().width() {
             self.events.count("segment_narrowed");
         }
-        let class = match kind {
-            Kind::Log => Class::Client,
-            Kind::Moved => Class::Background,
-            Kind::Checkpoint => Class::Urgent,
-        };
         let drive = |place: &ZoneAddress| drives.get(place.drive).expect("it was offered");
         let capacity = zones
             .iter()
@@ -306,10 +317,7 @@ impl Placer {
         let open_zone = |place: &ZoneAddress| {
             Some(Arc::new(drive(place).queue()?.open_zone(place.zone, class)))
         };
-        let zones = places
-            .iter()
-            .map(|place| place.as_ref().and_then(open_zone))
-            .collect();
+        let writers = zones.iter().map(open_zone).collect();
 
         let header = Header {
             pool: drives.config().pool,
@@ -328,14 +336,14 @@ impl Placer {
             crcs: Vec::new(),
         };
         let segment = Segment::new(Layout::of_header(&header), lifetime, 0);
-        if kind == Kind::Checkpoint {
-            segments.add_checkpoint_segment(drives, segment);
-        } else {
-            segments.add(drives, segment);
+        match kind {
+            Kind::Log | Kind::Moved => segments.add(drives, segment),
+            Kind::Checkpoint => segments.add_checkpoint_segment(drives, segment),
+            Kind::Index => zones.iter().for_each(|&place| drives.take_zone(place)),
         }
         SegmentWriter {
             header,
-            zones,
+            zones: writers,
             capacity,
         }
     }

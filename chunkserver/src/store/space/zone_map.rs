@@ -6,6 +6,7 @@ use zone_alloc::FreeZones;
 
 use crate::queue::{Geometry, Queue};
 use crate::store::drives::Drives;
+use crate::store::ids::SegmentId;
 use crate::store::segments::Segments;
 
 use crate::{DriveId, Result, ZoneUse};
@@ -16,12 +17,18 @@ pub struct ZoneMap {
     geometry: Arc<Geometry>,
     free: FreeZones,
     live_percents: Vec<u8>,
-    /// The open zones, and those of the checkpoint.
+    /// The open zones, and those of the checkpoint and the runs.
     others: Vec<(u32, ZoneUse)>,
 }
 
 impl ZoneMap {
-    pub fn of(drives: &Drives, segments: &Segments, id: DriveId) -> Result<Self> {
+    /// The index's pages lie in the segments `of_runs`.
+    pub fn of(
+        drives: &Drives,
+        segments: &Segments,
+        of_runs: impl Iterator<Item = SegmentId>,
+        id: DriveId,
+    ) -> Result<Self> {
         let drive = drives.find(id)?;
         let reported = drive.queue().map(Queue::geometry);
         let Some(geometry) = reported.or(drive.geometry().cloned()) else {
@@ -29,8 +36,10 @@ impl ZoneMap {
         };
         let open = segments.open().filter(|open| open.is_accepting());
         let open = open.map(|open| (open.id(), ZoneUse::Open));
-        let checkpoint = segments.checkpoint_segments();
-        let checkpoint = checkpoint.map(|segment| (segment.id(), ZoneUse::Checkpoint));
+        let checkpoint = segments.checkpoint_segments().map(|segment| segment.id());
+        let checkpoint = checkpoint
+            .chain(of_runs)
+            .map(|id| (id, ZoneUse::Checkpoint));
         let others = open.chain(checkpoint).filter_map(|(segment, usage)| {
             let mut places = segments.get(segment)?.layout().places();
             Some((places.find(|place| place.drive == id)?.zone, usage))

@@ -145,7 +145,11 @@ fn is_listed(shared: &Shared, path: &str) -> bool {
 }
 
 /// The role of a drive that is replaced: a missing one is failed, if what that costs is accepted.
-async fn role_when_replaced(shared: &Shared, id: DriveId, on_loss: OnLoss) -> Result<DriveRole> {
+async fn role_when_replaced(
+    shared: &Arc<Shared>,
+    id: DriveId,
+    on_loss: OnLoss,
+) -> Result<DriveRole> {
     let is_present = |engine: &Engine| engine.drives().get(id).is_none_or(Drive::is_present);
     if shared.look(is_present) {
         return Ok(DriveRole::Draining);
@@ -380,7 +384,9 @@ fn rebuild_outcome(engine: &mut Engine) -> Option<Result<()>> {
     if engine.repair_is_active() || is_erasing || awaits_drive(engine.drives(), engine.config()) {
         return None;
     }
-    let what = if let Some(worst) = engine.segments().needs().iter().next() {
+    let what = if !engine.reports().index.unreadable.is_empty() {
+        "pages of the index are beyond repair; see `chunkserver status`"
+    } else if let Some(worst) = engine.segments().needs().iter().next() {
         let segment = engine
             .segments()
             .get(worst.segment)

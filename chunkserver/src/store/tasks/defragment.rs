@@ -10,12 +10,16 @@ use bytes::Bytes;
 use futures::TryStreamExt;
 use tokio::time::sleep;
 
+use super::cleaner::apply_move;
 use crate::Lifetime;
+use crate::format::Slot;
 use crate::runtime::memory::Use;
 use crate::runtime::worker::Worker;
 use crate::store::chunk::Chunk;
 use crate::store::engine::{Blocked, CleanerActivity, Engine, WriteRun};
 use crate::store::ids::MoveId;
+use crate::store::index::KeyPin;
+use crate::store::pages::GroupReader;
 use crate::store::read::{Download, Purpose};
 use crate::store::segments::Lane;
 use crate::store::shared::Shared;
@@ -29,22 +33,22 @@ pub async fn run(shared: Arc<Shared>, worker: Worker) {
         return;
     };
     loop {
-        let has_work = |engine: &Engine| engine.index().next_fragmented(None).is_some();
+        let has_work = |engine: &Engine| engine.index().totals().fragmented_chunks > 0;
         if !shared.look(has_work) {
             worker.clear_failure();
         }
         shared.wait_for(has_work).await;
         sleep(delay).await;
         let due_micros = (shared.config.now_micros()).saturating_sub(delay.as_micros() as u64);
-        let mut after = None;
-        while let Some((place, key)) = shared.look(|engine| {
-            let (place, chunk) = engine.index().next_fragmented(after)?;
-            (place.0 <= due_micros).then(|| (place, chunk.key().to_owned()))
-        }) {
-            after = Some(place);
+        let mut chunks = GroupReader::new(&shared, Slot::FRAGMENTED);
+        while let Ok(Some((time, pin))) = chunks
+            .next_pin()
+            .await
+            .inspect_err(|error| worker.fail(error))
+            && time <= due_micros
+        {
             shared.wait_for(may_work).await;
-            defragment(&shared, &worker, &key, due_micros).await;
-            tokio::task::consume_budget().await;
+            defragment(&shared, &worker, &pin, due_micros).await;
         }
     }
 }
@@ -57,13 +61,13 @@ fn may_work(engine: &Engine) -> bool {
 }
 
 /// Rewrites the fragmented windows of a chunk. After a failure, the next pass tries again.
-async fn defragment(shared: &Arc<Shared>, worker: &Worker, key: &str, due_micros: u64) {
+async fn defragment(shared: &Arc<Shared>, worker: &Worker, pin: &KeyPin, due_micros: u64) {
     let _round = worker.begin();
 
     let mut from = 0;
     loop {
         let next = shared.quiet_step(|engine| {
-            let chunk = engine.index().get(key);
+            let chunk = pin.chunk();
             let chunk =
                 chunk.filter(|chunk| chunk.fragmented && chunk.modified_micros <= due_micros)?;
             let Some(window) = engine
@@ -90,7 +94,7 @@ async fn defragment(shared: &Arc<Shared>, worker: &Worker, key: &str, due_micros
         let is_placed = tokio::select! {
             biased;
             () = shared.wait_for(|engine| !may_work(engine)) => false,
-            placed = copy(shared, id, &chunk, window, download) => placed.is_some(),
+            placed = copy(shared, id, &chunk, pin, window, download) => placed.is_some(),
         };
         if !finish(shared, id, is_placed).await {
             // Giving way to the cleaner or to clients is no failure.
@@ -107,6 +111,7 @@ async fn copy(
     shared: &Arc<Shared>,
     id: MoveId,
     chunk: &Chunk,
+    pin: &KeyPin,
     window: Range<u64>,
     mut download: Download,
 ) -> Option<()> {
@@ -145,7 +150,7 @@ async fn copy(
         place(shared, id, |engine| engine.place(&mut run)).await?;
     }
     place(shared, id, |engine| {
-        engine.place_note(&mut run, chunk, &copied)
+        engine.place_note(&mut run, chunk, pin, &copied)
     })
     .await
 }
@@ -184,7 +189,7 @@ async fn finish(shared: &Arc<Shared>, id: MoveId, is_placed: bool) -> bool {
     };
     shared.wait_for(has_ended).await;
     if !has_failed {
-        shared.in_steps(|engine| engine.apply_move(id)).await;
+        apply_move(shared, id).await;
     }
     drop(shared.step(|engine| engine.end_move(id)));
     !has_failed

@@ -2,12 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::sync::Arc;
 
 use crate::naming::name_chunks;
 use crate::store::chunk::{Chunk, Extent};
 use crate::store::engine::Engine;
 use crate::store::errors::ruled_out;
 use crate::store::ids::SegmentId;
+use crate::store::pages::GroupReader;
 use crate::store::segments::{Member, Segment};
 use crate::store::shared::Shared;
 use crate::store::units::size;
@@ -18,9 +20,14 @@ const STEP_SEGMENTS_MAX: usize = 1024;
 /// The count ends at this many chunks.
 const COUNTED_MAX: usize = 10_000;
 
-/// The chunks that have too few shards without some drive, by key, with their lengths.
+/// What has too few shards without some drive.
 #[derive(Default)]
-pub struct Cost(BTreeMap<String, u64>);
+pub struct Cost {
+    /// By key, with their lengths.
+    chunks: BTreeMap<String, u64>,
+    /// Pages of the index are among it.
+    has_pages: bool,
+}
 
 /// Whether a segment has too few members up to `end` without drive `id` and the missing ones.
 fn is_short(engine: &Engine, segment: &Segment, end: u64, id: DriveId) -> bool {
@@ -62,7 +69,7 @@ fn next_segments(engine: &Engine, id: DriveId, first: SegmentId) -> Vec<(Segment
 
 impl Cost {
     /// Finds the chunks that the drives which are present could not restore without the drive `id`.
-    pub async fn of_giving_up(shared: &Shared, id: DriveId) -> Self {
+    pub async fn of_giving_up(shared: &Arc<Shared>, id: DriveId) -> Self {
         let mut cost = Self::default();
         let mut first = SegmentId::default();
         while let segments = shared.look(|engine| next_segments(engine, id, first))
@@ -77,23 +84,19 @@ impl Cost {
         cost
     }
 
-    async fn add_segment(&mut self, shared: &Shared, segment: SegmentId, id: DriveId) {
-        let mut after = None;
-        while self.0.len() < COUNTED_MAX {
-            after = shared.look(|engine| {
-                let chunks = engine.index().chunks_in(segment, after);
-                let last = chunks.last().map(|&(last, _)| last);
-                for (_, chunk) in chunks {
-                    if is_at_stake(engine, &chunk, segment, id) {
-                        self.0.insert(chunk.key, chunk.length);
-                    }
-                }
-                last
-            });
-            if after.is_none() {
+    async fn add_segment(&mut self, shared: &Arc<Shared>, segment: SegmentId, id: DriveId) {
+        self.has_pages |= shared.look(|engine| engine.index().holds_pages(segment));
+        let mut chunks = GroupReader::of_segment(shared, segment);
+        while self.chunks.len() < COUNTED_MAX {
+            let next = chunks.next().await;
+            // The index has lost pages already, or needs a drive that is missing.
+            self.has_pages |= next.is_err();
+            let Ok(Some((chunk, _))) = next else {
                 return;
+            };
+            if shared.look(|engine| is_at_stake(engine, &chunk, segment, id)) {
+                self.chunks.insert(chunk.key, chunk.length);
             }
-            tokio::task::consume_budget().await;
         }
     }
 
@@ -114,7 +117,7 @@ impl Cost {
                 "{what} would leave too few drives for the pool to open; {instead}"
             )));
         }
-        if !self.0.is_empty() {
+        if self.has_pages || !self.chunks.is_empty() {
             on_loss.permit(format_args!("{what} would give up {self}"), instead)
         } else if drive.is_present() && engine.failures_tolerated() == 0 {
             let cost = "the pool tolerates no failure now, so the latest writes could be lost";
@@ -127,19 +130,29 @@ impl Cost {
 
 impl fmt::Display for Cost {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let count = self.0.len();
-        let at_least = if count >= COUNTED_MAX {
+        let count = self.chunks.len();
+        if self.has_pages {
+            write!(
+                f,
+                "pages of the index, which `recover` would have to build again"
+            )?;
+            if count == 0 {
+                return Ok(());
+            }
+            write!(f, ", and ")?;
+        }
+        let at_least = if count >= COUNTED_MAX || self.has_pages {
             "at least "
         } else {
             ""
         };
         let noun = if count == 1 { "chunk" } else { "chunks" };
-        let bytes = size(self.0.values().sum());
-        let names = name_chunks(self.0.keys().map(String::as_str));
+        let bytes = size(self.chunks.values().sum());
+        let names = name_chunks(self.chunks.keys().map(String::as_str));
         write!(
             f,
             "{at_least}{count} {noun} ({bytes}), of which the other drives that are present \
-             hold too few shards: {names}"
+             hold too few shards (a small one survives if its own bytes lie on them): {names}"
         )
     }
 }

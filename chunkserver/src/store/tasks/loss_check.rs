@@ -11,10 +11,12 @@ use crate::store::chunk::Chunk;
 use crate::store::drives::Drive;
 use crate::store::engine::Engine;
 use crate::store::ids::SegmentId;
+use crate::store::index::KeyPin;
+use crate::store::pages::{GroupReader, make_room};
 use crate::store::read::{Download, Purpose};
 use crate::store::segments::Segment;
 use crate::store::shared::Shared;
-use crate::{DriveId, ErrorKind};
+use crate::{DriveId, ErrorKind, Result};
 
 /// This many segments are checked together, so that a chunk in several of them is read once.
 const SEGMENTS_AT_ONCE: usize = 64;
@@ -37,8 +39,20 @@ pub async fn run(shared: Arc<Shared>, worker: Worker) {
                 verify_segment(&shared, id).await;
             }
         }
-        check_chunks(&shared, &suspects, false).await;
-        shared.step(|engine| suspects.iter().for_each(|&id| engine.clear_suspect(id)));
+        let checked = check_chunks(&shared, &suspects, false).await;
+        match &checked {
+            Ok(()) => worker.clear_failure(),
+            Err(error) => worker.fail(error),
+        }
+        shared.step(|engine| {
+            for &id in &suspects {
+                engine.clear_suspect(id);
+                // Its holes stay, and it is checked again once a drive is back.
+                if checked.is_err() {
+                    engine.note_unjudged(id);
+                }
+            }
+        });
     }
 }
 
@@ -86,39 +100,35 @@ fn review_some(engine: &mut Engine, id: DriveId, first: &mut SegmentId) -> bool 
 }
 
 /// Reads every chunk that has bytes in the segments, and marks it as lost or not. With
-/// `missing_is_lost`, drives that are missing are not waited for.
+/// `missing_is_lost`, drives that are missing are not waited for. It fails if the index cannot be read.
 pub async fn check_chunks(
     shared: &Arc<Shared>,
     segments: &BTreeSet<SegmentId>,
     missing_is_lost: bool,
-) {
+) -> Result<()> {
     for &id in segments {
-        let mut after = None;
-        while let chunks = shared.look(|engine| engine.index().chunks_in(id, after))
-            && let Some(&(last, _)) = chunks.last()
-        {
-            after = Some(last);
-            for (_, chunk) in chunks {
-                // A chunk is read for the first of the segments that holds bytes of it.
-                let holders = chunk.extents.iter().map(|extent| extent.segment);
-                if holders.filter(|holder| segments.contains(holder)).min() == Some(id) {
-                    check_chunk(shared, &chunk.key, missing_is_lost).await;
-                }
+        let mut chunks = GroupReader::of_segment(shared, id);
+        while let Some((chunk, pin)) = chunks.next().await? {
+            // A chunk is read for the first of the segments that holds bytes of it.
+            let holders = chunk.extents.iter().map(|extent| extent.segment);
+            if holders.filter(|holder| segments.contains(holder)).min() == Some(id) {
+                make_room(shared).await?;
+                check_chunk(shared, &pin, missing_is_lost).await;
             }
-            tokio::task::consume_budget().await;
         }
     }
     for &id in segments {
-        forget_holes_if_empty(shared, id).await;
+        forget_holes_if_empty(shared, id).await?;
     }
+    Ok(())
 }
 
 /// Reads on past a segment that waits for a drive, since a later one may be beyond repair.
-async fn check_chunk(shared: &Arc<Shared>, key: &str, missing_is_lost: bool) {
+async fn check_chunk(shared: &Arc<Shared>, pin: &KeyPin, missing_is_lost: bool) {
     let mut from = Some(0);
     while let Some(start) = from {
         let read = shared.look(|engine| {
-            let chunk = engine.index().get(key)?;
+            let chunk = pin.chunk()?;
             let rest = start.min(chunk.length)..chunk.length;
             Some((
                 Download::start(shared, engine, chunk.clone(), rest, Purpose::LossCheck),
@@ -150,30 +160,23 @@ fn start_of_next_segment(chunk: &Chunk, at: u64) -> Option<u64> {
 }
 
 /// Keeps a segment's holes if they expose a chunk, or an unfinished write may yet put one in them.
-async fn forget_holes_if_empty(shared: &Arc<Shared>, id: SegmentId) {
-    let (holes, mut is_kept) = shared.step(|engine| {
+/// Those among the index's pages stay until their part has been written again.
+async fn forget_holes_if_empty(shared: &Arc<Shared>, id: SegmentId) -> Result<()> {
+    let (holes, is_held) = shared.step(|engine| {
         let holes = engine.segments().holes().of(id).to_vec();
         if !holes.is_empty() {
             engine.close_and_flush(id);
         }
-        (holes, engine.held_segments().contains(&id))
+        (
+            holes,
+            engine.index().holds_pages(id) || engine.held_segments().contains(&id),
+        )
     });
     if holes.is_empty() {
-        return;
+        return Ok(());
     }
-    let mut after = None;
-    while !is_kept {
-        let last = shared.look(|engine| {
-            let chunks = engine.index().chunks_in(id, after);
-            is_kept = chunks
-                .iter()
-                .any(|(_, chunk)| engine.is_exposed_in(chunk, id));
-            chunks.last().map(|&(last, _)| last)
-        });
-        let Some(last) = last else { break };
-        after = Some(last);
-        tokio::task::consume_budget().await;
-    }
+    let is_exposed = |chunk: &Chunk| shared.look(|engine| engine.is_exposed_in(chunk, id));
+    let is_kept = is_held || GroupReader::of_segment(shared, id).any(is_exposed).await?;
     shared.step(|engine| {
         // Holes that have grown meanwhile stay too.
         if !is_kept && engine.segments().holes().of(id) == holes {
@@ -182,4 +185,5 @@ async fn forget_holes_if_empty(shared: &Arc<Shared>, id: SegmentId) {
             engine.want_checkpoint();
         }
     });
+    Ok(())
 }

@@ -10,6 +10,7 @@ mod defragment;
 mod drives;
 mod guard;
 mod idle;
+mod index;
 mod inspect;
 pub mod loss_check;
 mod repair;
@@ -18,4 +19,6 @@ pub mod scrub;
 mod start;
 pub mod verify;
 
-pub use start::{start_mending, start_writing};
+#[cfg(any(test, feature = "cli"))]
+pub use cleaner::clean_segment;
+pub use start::{start_indexing, start_mending, start_writing};

@@ -34,10 +34,12 @@ pub async fn scrub(shared: &Arc<Shared>) -> Result<ScrubReport> {
     let pass = shared.step(|engine| engine.reports_mut().demand_scrub());
     let report = |engine: &mut Engine| {
         let reports = engine.reports();
-        (reports.scrubs_ended >= pass).then(|| Ok(reports.last_scrub.clone()))
+        (reports.scrubs_ended >= pass)
+            .then_some(reports.last_scrub.clone()?)
+            .map(Ok)
     };
     let report = shared.while_open(shared.until(report)).await?;
-    Ok(Arc::unwrap_or_clone(report))
+    Arc::unwrap_or_clone(report)
 }
 
 pub async fn run(shared: Arc<Shared>, worker: Worker) {
@@ -259,17 +261,20 @@ async fn demanded_pass(shared: &Arc<Shared>, worker: &Worker) {
     });
     shared.wait_for(|engine| !engine.repair_is_active()).await;
     let report = all.report(shared).await;
-    tracing::info!(
-        report.checked_bytes,
-        report.damaged_shards,
-        report.repaired_shards,
-        "a scrub has ended"
-    );
+    match &report {
+        Ok(report) => tracing::info!(
+            report.checked_bytes,
+            report.damaged_shards,
+            report.repaired_shards,
+            "a scrub has ended"
+        ),
+        Err(error) => tracing::warn!(%error, "a scrub cannot list the lost chunks"),
+    }
     shared.step(|engine| {
         end_pass(engine);
         let reports = engine.reports_mut();
         reports.scrubbed = None;
-        reports.last_scrub = Arc::new(report);
+        reports.last_scrub = Some(Arc::new(report));
         reports.scrub.demanded = false;
         reports.scrubs_ended += 1;
     });

@@ -1,9 +1,9 @@
-//! Starting the tasks, in two stages.
+//! Starting the tasks, in three stages.
 
 use std::sync::Arc;
 
 use super::{
-    checkpoint, cleaner, commit_loop, defragment, drives, idle, loss_check, repair, scrub,
+    checkpoint, cleaner, commit_loop, defragment, drives, idle, index, loss_check, repair, scrub,
 };
 use crate::runtime::worker::Worker;
 use crate::store::ids::SegmentId;
@@ -30,7 +30,13 @@ pub fn start_writing(shared: &Arc<Shared>, chain: Vec<SegmentId>, root_number: u
     spawn(shared, "drive_watch", drives::watch);
 }
 
-/// Starts the other loops, once the opening checkpoint is durable.
+/// Starts what commits need besides, once the opening checkpoint is durable.
+pub fn start_indexing(shared: &Arc<Shared>) {
+    spawn(shared, "index_table", index::write_tables);
+    spawn(shared, "index_merge", index::merge_runs);
+}
+
+/// Starts the other loops.
 pub fn start_mending(shared: &Arc<Shared>) {
     spawn(shared, "cleaner", cleaner::run);
     spawn(shared, "repair", repair::run);

@@ -3,17 +3,20 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::ScrubReport;
+use crate::format::Slot;
 use crate::queue::Class;
 use crate::runtime::memory::Use;
 use crate::store::chunk::Extent;
 use crate::store::config::PoolConfig;
+use crate::store::drives::Drive;
 use crate::store::engine::Engine;
 use crate::store::ids::SegmentId;
+use crate::store::pages::GroupReader;
 use crate::store::read::{Seen, Sources, Walker};
 use crate::store::shared::Shared;
+use crate::{Result, ScrubReport};
 
-/// One step looks up this many damaged members or lost keys.
+/// One step looks up this many damaged members.
 const STEP_ITEMS_MAX: usize = 1024;
 
 /// The damaged shards of one member.
@@ -86,7 +89,10 @@ pub async fn verify_segment(shared: &Arc<Shared>, id: SegmentId) -> Verified {
             .iter()
             .filter(|&&seen| seen == Seen::Missing)
             .count();
-        if !is_decodable && (missing < config.m || !walker.sources.awaits_drive) {
+        if !is_decodable
+            && (missing < walker.sources.layout.code().parity_shards
+                || !walker.sources.awaits_drive)
+        {
             holes.push(stripe.range.clone());
         }
         is_unjudged |= !is_decodable && missing > 0 && stripe.seen.iter().any(is_damage);
@@ -147,8 +153,8 @@ pub async fn verify_segment(shared: &Arc<Shared>, id: SegmentId) -> Verified {
     }
 }
 
-/// Whether a chunk has bytes in some ranges of a segment's zones.
-pub async fn holds_chunk(shared: &Shared, id: SegmentId, ranges: &[Range<u64>]) -> bool {
+/// Whether a chunk or a page of the index has bytes in some ranges of a segment's zones, or may have.
+pub async fn holds_chunk(shared: &Arc<Shared>, id: SegmentId, ranges: &[Range<u64>]) -> bool {
     let overlaps = |extent: &Extent| {
         let own = extent.zone_range(shared.config.k);
         extent.segment == id
@@ -156,20 +162,9 @@ pub async fn holds_chunk(shared: &Shared, id: SegmentId, ranges: &[Range<u64>]) 
                 .iter()
                 .any(|range| range.start < own.end && own.start < range.end)
     };
-    let mut after = None;
-    while let chunks = shared.look(|engine| engine.index().chunks_in(id, after))
-        && let Some(&(last, _)) = chunks.last()
-    {
-        if chunks
-            .iter()
-            .any(|(_, chunk)| chunk.extents.iter().any(overlaps))
-        {
-            return true;
-        }
-        after = Some(last);
-        tokio::task::consume_budget().await;
-    }
-    false
+    let chunks = GroupReader::of_segment(shared, id);
+    shared.look(|engine| engine.index().holds_pages(id))
+        || (chunks.any(|chunk| chunk.extents.iter().any(overlaps)).await).unwrap_or(true)
 }
 
 impl Verified {
@@ -179,7 +174,7 @@ impl Verified {
     }
 
     /// The report, once repair has done what it can.
-    pub async fn report(&self, shared: &Shared) -> ScrubReport {
+    pub async fn report(&self, shared: &Arc<Shared>) -> Result<ScrubReport> {
         let mut report = ScrubReport {
             checked_bytes: self.checked_bytes,
             ..ScrubReport::default()
@@ -191,10 +186,15 @@ impl Verified {
             });
             tokio::task::consume_budget().await;
         }
-        ScrubReport {
-            lost_chunks: lost_keys(shared).await,
+        shared.look(|engine| {
+            let missing = engine.drives().iter().filter(|drive| drive.may_return());
+            report.missing_drives = missing.map(Drive::id).collect();
+            report.has_lost_pages = engine.has_lost_pages();
+        });
+        Ok(ScrubReport {
+            lost_chunks: lost_keys(shared).await?,
             ..report
-        }
+        })
     }
 }
 
@@ -227,21 +227,13 @@ impl Damage {
 }
 
 /// The keys of all chunks that are beyond repair.
-pub async fn lost_keys(shared: &Shared) -> Vec<String> {
-    let mut keys: Vec<String> = Vec::new();
-    loop {
-        let after = keys.last().cloned().unwrap_or_default();
-        let more: Vec<String> = shared.look(|engine| {
-            let later = engine
-                .index()
-                .lost_keys_from(&after)
-                .filter(|key| **key != after);
-            later.take(STEP_ITEMS_MAX).cloned().collect()
-        });
-        if more.is_empty() {
-            return keys;
+pub async fn lost_keys(shared: &Arc<Shared>) -> Result<Vec<String>> {
+    let mut keys = Vec::new();
+    if shared.look(|engine| engine.index().lost_count()) > 0 {
+        let mut chunks = GroupReader::new(shared, Slot::LOST);
+        while let Some((chunk, _)) = chunks.next().await? {
+            keys.push(chunk.key);
         }
-        keys.extend(more);
-        tokio::task::consume_budget().await;
     }
+    Ok(keys)
 }

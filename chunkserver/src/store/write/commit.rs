@@ -13,10 +13,13 @@ use super::entries::{self, Groundwork, Plan};
 use super::stager::Stager;
 use super::waiting::{retry, wait, wait_for_checkpoint};
 use crate::api::{Namespace, Operation, Part, Priority};
+use crate::meta::Write;
 use crate::store::chunk::{Chunk, Entry, entry_allowance_bytes};
 use crate::store::engine::{Blocked, Durable, Engine, WriteRun};
 use crate::store::errors::invalid;
 use crate::store::ids::UploadId;
+use crate::store::index::Fetched;
+use crate::store::pages::pin_keys;
 use crate::store::read::{Checksums, Download, Purpose};
 use crate::store::shared::Shared;
 use crate::{Batch, ChunkInfo, Error, ErrorKind, Lifetime, Result};
@@ -100,6 +103,14 @@ impl<'a> Commit<'a> {
         }
     }
 
+    fn write(&self) -> Write<'a> {
+        Write {
+            namespace: self.namespace,
+            draft: self.draft.map(|draft| draft.with_length(draft.length)),
+            batch: self.batch,
+        }
+    }
+
     /// The first chunk that the transaction may have to read.
     fn cut_key(&self) -> Option<&'a str> {
         let overwritten = self.draft.filter(|draft| draft.is_overwrite());
@@ -126,12 +137,16 @@ impl<'a> Commit<'a> {
         let shared = stager.shared.clone();
         let id = stager.id;
         let mut readings = 0;
+        let scope = self.write().scope();
+        let _pins = pin_keys(&shared, &Vec::from_iter(scope.keys.into_keys())).await?;
         let _turn = match self.cut_key() {
             Some(key) => Some(shared.edit_turn(key).lock_owned().await),
             None => None,
         };
         while readings + self.groundwork.discards <= READINGS_MAX {
-            let attempt = || stager.with_run(|engine, run| self.attempt(&shared, engine, run, id));
+            let attempt = |fetched: &Fetched| {
+                stager.with_run(|engine, run| self.attempt(&shared, engine, run, id, fetched))
+            };
             match retry(&shared, attempt).await? {
                 Step::Done(committed) => return Ok(committed),
                 Step::Read(ranges) => {
@@ -171,15 +186,17 @@ impl<'a> Commit<'a> {
         engine: &mut Engine,
         run: &mut WriteRun,
         id: UploadId,
+        fetched: &Fetched,
     ) -> Result<Step, Blocked> {
         check_journal(engine)?;
+        let write = self.write();
         let plan = entries::plan(
             engine,
             run,
             &mut self.groundwork,
-            self.namespace,
+            write,
             self.draft,
-            self.batch,
+            fetched,
         )?;
         if plan.entries.is_empty() {
             check_not_barred(engine)?;
@@ -194,6 +211,8 @@ impl<'a> Commit<'a> {
         let is_delete = only_deletes || (is_edit && self.must_pass_as_delete(engine)?);
         let reserved = engine.uploads().reserved_for(id);
         let reserved = engine.admit(plan.growth, reserved, is_edit, self.batch.priority)?;
+        let is_freeing = self.batch.priority == Priority::Freeing;
+        engine.check_table_room(only_deletes || is_freeing || self.refusal.is_some())?;
         if let Some(refusal) = &self.refusal
             && (!plan.growth.adds_nothing() || !plan.crowded.is_empty())
         {

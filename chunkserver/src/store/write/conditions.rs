@@ -6,11 +6,18 @@ use crate::store::engine::{Blocked, Engine};
 
 /// New entries wait once those that are not durable take one part in this many of the budget.
 const PENDING_BUDGET_PARTS: u64 = 64;
+/// They also wait at one part in this many of a table, unless that is less than this.
+const PENDING_TABLE_PARTS: u64 = 4;
+const PENDING_BYTES_MIN: u64 = 64 << 10;
 
 /// Checks that entries can be made now.
 pub fn check_journal(engine: &mut Engine) -> Result<(), Blocked> {
     engine.check_can_commit()?;
-    if engine.journal().entry_bytes() >= engine.config().memory_budget / PENDING_BUDGET_PARTS {
+    let config = engine.config();
+    // They will all join the index's table, whether or not that has room.
+    let for_table = (config.index.table_bytes / PENDING_TABLE_PARTS).max(PENDING_BYTES_MIN);
+    if engine.journal().entry_bytes() >= for_table.min(config.memory_budget / PENDING_BUDGET_PARTS)
+    {
         return Err(Blocked::Entry(engine.durable(engine.journal().middle())));
     }
     Ok(())

@@ -6,9 +6,11 @@ use super::conditions::{check_journal, check_latest, check_not_barred};
 use super::waiting::{retry, wait, wait_for_checkpoint};
 use crate::meta::{KeyRange, Record};
 use crate::store::chunk::{Change, Chunk, Entry, entry_allowance_bytes};
-use crate::store::engine::{Blocked, ClusterKeys, Durable, Engine, WriteRun};
+use crate::store::engine::{Blocked, ClusterKeys, Durable, Engine, Found, WriteRun};
 use crate::store::errors::no_such_key;
+use crate::store::index::{Fetched, KeyPin};
 use crate::store::journal::View;
+use crate::store::pages::{estimate_keys, pin_key};
 use crate::store::shared::Shared;
 use crate::{Condition, DeleteOptions, Deletion, ErrorKind, Result};
 
@@ -23,8 +25,13 @@ pub async fn delete(shared: &Arc<Shared>, key: &str, options: DeleteOptions) -> 
         let chunk = chunk.ok_or_else(|| no_such_key(key))?;
         condition.check(key, Some(chunk.version()))
     };
-    let choose = |engine: &mut Engine| check_latest(engine, key, check).map(|_| vec![key.into()]);
-    let work = async { wait(remove(shared, choose).await?.durable).await };
+    let work = async {
+        let pin = pin_key(shared, key).await?;
+        let choose = |engine: &mut Engine, _: &Fetched| {
+            check_latest(engine, key, check).map(|_| vec![(key.into(), pin.clone())])
+        };
+        wait(remove(shared, choose).await?.durable).await
+    };
     shared.while_open(work).await
 }
 
@@ -40,7 +47,10 @@ pub async fn delete_some(
         deletion.next = after.map(Into::into);
         for _ in 0..STEP_TRANSACTIONS {
             let rest = range.clone().after(deletion.next.as_deref());
-            let removed = remove(shared, |engine| next_keys(engine, &rest, cluster_keys)).await?;
+            let removed = remove(shared, |engine, fetched| {
+                next_keys(engine, &rest, cluster_keys, fetched)
+            })
+            .await?;
             waits.push(removed.durable);
             deletion.deleted += removed.count;
             deletion.next = removed.last_key;
@@ -52,7 +62,10 @@ pub async fn delete_some(
         futures::future::try_join_all(waits.into_iter().map(wait)).await?;
         if let Some(last) = &deletion.next {
             let rest = range.after(Some(last));
-            deletion.remaining = shared.look(|engine| engine.count_unguarded(rest, cluster_keys));
+            for range in shared.look(|engine| engine.unguarded_ranges(rest, cluster_keys)) {
+                // The deletes are done, so a count that fails must not fail the call.
+                deletion.remaining += estimate_keys(shared, &range).await.unwrap_or(0);
+            }
         }
         Ok(deletion)
     };
@@ -64,20 +77,33 @@ fn next_keys(
     engine: &mut Engine,
     range: &KeyRange,
     cluster_keys: ClusterKeys,
-) -> Result<Vec<String>, Blocked> {
+    fetched: &Fetched,
+) -> Result<Vec<(String, KeyPin)>, Blocked> {
     check_journal(engine)?;
     let mut room = engine.capacity().transaction_bytes_max() / engine.config().k;
-    let range = engine.skip_guarded(range.clone(), cluster_keys);
-    let chunks = engine
-        .chunks_in_range(&range, View::Writers)
-        .take_while(|(key, _)| engine.guarded_prefix(key, cluster_keys).is_none())
-        .take(TRANSACTION_KEYS_MAX);
-    let keys = chunks.map_while(|(key, _)| {
-        let has_room = room > 0;
+    let range = engine.skip_guarded(range.clone(), cluster_keys, fetched)?;
+    let mut chosen = Vec::new();
+    for found in (engine.chunks_in_range(&range, View::Writers, fetched)).take(TRANSACTION_KEYS_MAX)
+    {
+        let found = found?;
+        let key = found.key().to_owned();
+        if room == 0 || engine.guarded_prefix(&key, cluster_keys).is_some() {
+            break;
+        }
         room = room.saturating_sub(2 * key.len() + entry_allowance_bytes(0));
-        has_room.then(|| key.to_owned())
+        chosen.push(match found {
+            Found::Durable(chunk) => (key, Some(chunk)),
+            Found::Pending(_) => (key, None),
+        });
+    }
+    let pinned = chosen.into_iter().map(|(key, durable)| {
+        let pin = match durable {
+            Some(chunk) => engine.pin_listed(chunk),
+            None => engine.pin(&key),
+        };
+        (key, pin)
     });
-    Ok(keys.collect())
+    Ok(pinned.collect())
 }
 
 struct Removed {
@@ -89,11 +115,11 @@ struct Removed {
 /// Deletes the keys that `choose` gives, in one transaction.
 async fn remove(
     shared: &Arc<Shared>,
-    choose: impl Fn(&mut Engine) -> Result<Vec<String>, Blocked>,
+    choose: impl Fn(&mut Engine, &Fetched) -> Result<Vec<(String, KeyPin)>, Blocked>,
 ) -> Result<Removed> {
-    let attempt = |has_log: bool| {
+    let attempt = |has_log: bool, fetched: &Fetched| {
         shared.quiet_step(|engine| {
-            let keys = choose(engine)?;
+            let (keys, _pins): (Vec<_>, Vec<_>) = choose(engine, fetched)?.into_iter().unzip();
             let count = keys.len() as u64;
             let last_key = keys.last().cloned();
             let mut entries: Vec<_> = keys
@@ -101,6 +127,7 @@ async fn remove(
                 .map(Change::Delete)
                 .map(Entry::new)
                 .collect();
+            engine.check_table_room(true)?;
             if count == 0 {
                 check_not_barred(engine)?;
             } else if has_log {
@@ -116,12 +143,12 @@ async fn remove(
             })
         })
     };
-    match retry(shared, || attempt(true)).await {
+    match retry(shared, |fetched| attempt(true, fetched)).await {
         Err(error) if error.kind() == ErrorKind::PoolFull => {}
         removed => return removed,
     }
     // A full pool that loses drives can lose the cleaner's reserve with them, and have no zones
     // for the entries. Checkpoints have their own, so one of them records the deletes.
-    let removed = retry(shared, || attempt(false)).await?;
+    let removed = retry(shared, |fetched| attempt(false, fetched)).await?;
     wait_for_checkpoint(shared).await.map(|()| removed)
 }

@@ -11,13 +11,13 @@ use chunkserver_ec::crc32c_combine;
 
 use super::assembly::{Assembly, RangeCrcs};
 use super::draft::Draft;
-use crate::api::Namespace;
 use crate::meta::{self, Content, NewChunk, Piece, Scope, Snapshot, Write};
 use crate::store::chunk::{COALESCED_EXTENTS, Change, Chunk, Entry, Extent, ExtentLimits, extend};
 use crate::store::engine::{Blocked, Engine, Growth, WriteRun};
 use crate::store::ids::EntryNumber;
+use crate::store::index::Fetched;
 use crate::store::journal::View;
-use crate::{Batch, Error, Result, limits};
+use crate::{Error, Result, limits};
 
 /// Each chunk of a transaction has a region of this length in the run, for the copies that are
 /// made for it. The first region holds the upload's own bytes.
@@ -74,31 +74,32 @@ struct Builder<'a> {
     gathered_extents: usize,
 }
 
-/// Plans an upload and a batch from the newest state of their keys.
+/// Plans an upload and a batch from the newest state of their keys, which must be pinned.
 pub fn plan(
     engine: &mut Engine,
     run: &mut WriteRun,
     groundwork: &mut Groundwork,
-    namespace: Namespace,
+    write: Write<'_>,
     draft: Option<&Draft>,
-    batch: &Batch,
+    fetched: &Fetched,
 ) -> Result<Plan, Blocked> {
-    let write = Write {
-        namespace,
-        draft: draft.map(|draft| draft.with_length(draft.length)),
-        batch,
-    };
     let scope = write.scope();
-    let snapshot = Snapshot::read(
-        &scope,
-        |key| engine.latest(key).chunk,
-        |range| engine.first_key(range),
-    );
-    let changes = (snapshot.plan(write)).map_err(|error| refuse(engine, write, error))?;
+    let mut snapshot = Snapshot::read(&scope, |key| engine.latest(key).chunk, |_| None);
+    for (&prefix, range) in &scope.empty_ranges {
+        let first = engine.first_key(range, fetched)?;
+        snapshot
+            .first_keys
+            .extend(first.map(|key| (prefix.into(), key)));
+    }
+    let changes =
+        (snapshot.plan(write)).map_err(|error| refuse(engine, &snapshot, write, error))?;
     groundwork.crcs.wanted.clear();
     let mut builder = Builder {
         plan: Plan {
-            unseen: changes.is_empty().then(|| unseen(engine, &scope)).flatten(),
+            unseen: changes
+                .is_empty()
+                .then(|| unseen(engine, &snapshot, &scope))
+                .flatten(),
             ..Plan::default()
         },
         engine,
@@ -112,9 +113,12 @@ pub fn plan(
         builder
             .add(change, draft)
             .map_err(|blocked| match blocked {
-                Blocked::Refused(error) => {
-                    refuse(builder.engine, write, error.in_operation(operation))
-                }
+                Blocked::Refused(error) => refuse(
+                    builder.engine,
+                    &snapshot,
+                    write,
+                    error.in_operation(operation),
+                ),
                 blocked => blocked,
             })?;
     }
@@ -122,24 +126,30 @@ pub fn plan(
 }
 
 /// A refusal is never based on an entry that may yet be voided.
-fn refuse(engine: &mut Engine, write: Write<'_>, error: Error) -> Blocked {
-    match unseen(engine, &write.scope_of(error.operation())) {
+fn refuse(
+    engine: &mut Engine,
+    snapshot: &Snapshot<Chunk>,
+    write: Write<'_>,
+    error: Error,
+) -> Blocked {
+    match unseen(engine, snapshot, &write.scope_of(error.operation())) {
         Some(number) => Blocked::Entry(engine.durable(number)),
         None => error.into(),
     }
 }
 
 /// The newest entry that the state of a scope relies on, and that readers do not see yet.
-fn unseen(engine: &Engine, scope: &Scope<'_>) -> Option<EntryNumber> {
+fn unseen(engine: &Engine, snapshot: &Snapshot<Chunk>, scope: &Scope<'_>) -> Option<EntryNumber> {
     let of_keys = scope.keys.keys().map(|key| engine.unseen(key));
-    let of_ranges = scope
-        .empty_ranges
-        .values()
-        .map(|range| match engine.first_key(range) {
-            Some(key) => engine.unseen(&key),
-            // The last keys may have gone with any of the pending entries.
-            None => (!engine.journal().is_empty()).then(|| engine.journal().last()),
-        });
+    let of_ranges =
+        scope
+            .empty_ranges
+            .keys()
+            .map(|&prefix| match snapshot.first_keys.get(prefix) {
+                Some(key) => engine.unseen(key),
+                // The last keys may have gone with any of the pending entries.
+                None => (!engine.journal().is_empty()).then(|| engine.journal().last()),
+            });
     of_keys.chain(of_ranges).max().flatten()
 }
 

@@ -46,5 +46,5 @@ async fn make_durable(shared: &Arc<Shared>, token: Option<FlushToken>) -> Result
         let message = format!("{what} was lost before it became durable; write it again");
         Err(Error::new(ErrorKind::BufferedWriteLost, message).into())
     };
-    wait(retry(shared, || shared.quiet_step(attempt)).await?).await
+    wait(retry(shared, |_| shared.quiet_step(attempt)).await?).await
 }

@@ -6,22 +6,26 @@ use super::conditions::check_journal;
 use super::waiting::{retry, wait};
 use crate::store::chunk::{Change, Entry};
 use crate::store::engine::{Blocked, Engine, WriteRun};
+use crate::store::pages::pin_key;
 use crate::store::shared::Shared;
 use crate::{Error, ErrorKind, Result};
 
 /// Commits each chunk again as it is. Call it before clients or the cleaner run.
 /// A failure is only logged, because the checkpoint has the chunks.
-pub async fn restate(shared: &Arc<Shared>, keys: &[String]) {
-    if !keys.is_empty()
-        && let Err(error) = try_restate(shared, keys).await
-    {
+pub async fn restate(shared: &Arc<Shared>, keys: impl Iterator<Item = Result<String>>) {
+    if let Err(error) = try_restate(shared, keys).await {
         tracing::warn!(%error, "some repaired records are only in the checkpoint");
     }
 }
 
-async fn try_restate(shared: &Arc<Shared>, keys: &[String]) -> Result<()> {
+async fn try_restate(
+    shared: &Arc<Shared>,
+    keys: impl Iterator<Item = Result<String>>,
+) -> Result<()> {
     for key in keys {
-        retry(shared, || shared.quiet_step(|engine| commit(engine, key))).await?;
+        let key = key?;
+        let _pin = pin_key(shared, &key).await?;
+        retry(shared, |_| shared.quiet_step(|engine| commit(engine, &key))).await?;
         tokio::task::consume_budget().await;
     }
     wait(shared.step(Engine::all_durable)).await
@@ -29,6 +33,7 @@ async fn try_restate(shared: &Arc<Shared>, keys: &[String]) -> Result<()> {
 
 fn commit(engine: &mut Engine, key: &str) -> Result<(), Blocked> {
     check_journal(engine)?;
+    engine.check_table_room(true)?;
     let Some(mut chunk) = engine.index().get(key).filter(|chunk| !chunk.lost) else {
         return Ok(());
     };

@@ -135,7 +135,7 @@ impl Stager {
             self.staging.lock().cut();
         }
         self.pace().await;
-        retry(&self.shared, || self.with_run(Engine::place)).await?;
+        retry(&self.shared, |_| self.with_run(Engine::place)).await?;
         self.times.queue += started.elapsed();
         Ok(())
     }

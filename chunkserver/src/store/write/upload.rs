@@ -17,6 +17,8 @@ use crate::api::{Namespace, Position};
 use crate::private::PrivateUpload;
 use crate::store::chunk::Chunk;
 use crate::store::engine::{Blocked, Engine, Growth};
+use crate::store::index::KeyPin;
+use crate::store::pages::pin_key;
 use crate::store::shared::Shared;
 use crate::{ChunkUpload, Error, ErrorKind, FlushToken, PutOptions, Receipt, Result, limits};
 
@@ -24,6 +26,7 @@ use crate::{ChunkUpload, Error, ErrorKind, FlushToken, PutOptions, Receipt, Resu
 pub struct Upload {
     stager: Stager,
     draft: Draft,
+    _pin: KeyPin,
     /// How long the draft may grow before capacity is checked again.
     admitted_length: u64,
     /// A write failed or was cancelled part-way.
@@ -42,6 +45,7 @@ impl Upload {
         let begin = async {
             let declared = options.length_hint.unwrap_or(0);
             let mut upload = Self {
+                _pin: pin_key(shared, key).await?,
                 stager: Stager::new(shared, options.lifetime),
                 admitted_length: declared.min(shared.config.stripe_bytes() as u64),
                 draft: Draft {
@@ -194,7 +198,7 @@ impl Upload {
             }
             Ok(())
         };
-        retry(shared, || shared.quiet_step(attempt)).await
+        retry(shared, |_| shared.quiet_step(attempt)).await
     }
 
     async fn offer(&mut self, hinted: bool) -> Result<()> {

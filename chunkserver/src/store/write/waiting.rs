@@ -1,11 +1,20 @@
 //! Waiting out what blocks a write. These waits run within [`Shared::while_open`], which ends them.
 
 use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::Instant;
 
 use crate::store::engine::{Blocked, Durable, Engine};
 use crate::store::errors::closed;
+use crate::store::index::Fetched;
+use crate::store::pages::RangeReader;
 use crate::store::shared::Shared;
 use crate::{Error, ErrorKind, Result};
+
+/// The longest that a write is blocked while a drive fails again and again. Such a drive is always
+/// about to take writes, and the cleaner's rounds on it can succeed and yet make no room.
+const FAULTY_WAIT_MAX: Duration = Duration::from_secs(300);
 
 /// Tells the cleaner that a write waits for it, until this is dropped.
 struct SpaceWait<'a> {
@@ -42,17 +51,38 @@ impl Drop for SpaceWait<'_> {
     }
 }
 
+fn check_may_wait(engine: &Engine, waited: Duration) -> Result<()> {
+    if let Some(error) = engine.checkpoints().stuck() {
+        return Err(error.clone());
+    } else if waited >= FAULTY_WAIT_MAX && engine.drives().any_is_recovering() {
+        return Err(engine
+            .drives()
+            .unavailable("a drive keeps failing, and the write cannot go around it"));
+    }
+    Ok(())
+}
+
 /// Repeats an attempt until nothing blocks it. The attempt must take only quiet steps, or two
 /// blocked calls would wake each other for ever.
 pub async fn retry<T>(
     shared: &Arc<Shared>,
-    mut attempt: impl FnMut() -> Result<T, Blocked>,
+    mut attempt: impl FnMut(&Fetched) -> Result<T, Blocked>,
 ) -> Result<T> {
     let mut space_wait = None;
+    let mut first_blocked = None;
+    let mut ranges = RangeReader::new(shared, 1);
     loop {
         let changed = shared.next_change();
-        match attempt() {
+        let outcome = attempt(&ranges.fetched);
+        if !matches!(outcome, Err(Blocked::Unread(_))) {
+            ranges.open_gate();
+        }
+        match outcome {
             Ok(done) => return Ok(done),
+            Err(Blocked::Unread(unread)) => {
+                ranges.fetch(unread).await?;
+                continue;
+            }
             Err(Blocked::Refused(error)) => return Err(error),
             Err(Blocked::Entry(durable)) => {
                 // The next attempt sees what became of the entry.
@@ -64,9 +94,8 @@ pub async fn retry<T>(
                 .check_not_refused()?,
             Err(Blocked::Soon) => {}
         }
-        shared
-            .look(|engine| engine.checkpoints().stuck().cloned())
-            .map_or(Ok(()), Err)?;
+        let waited = first_blocked.get_or_insert_with(Instant::now).elapsed();
+        shared.look(|engine| check_may_wait(engine, waited))?;
         changed.await;
     }
 }
@@ -95,5 +124,42 @@ pub async fn pace(shared: &Arc<Shared>, bytes: u64) {
             shared.events.count("writer_paced");
         }
         changed.await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::time::sleep;
+
+    use super::*;
+    use crate::device::sim::{Fault, SimRack, SimSpec};
+    use crate::{FormatOptions, PutOptions, Store, StoreOptions};
+
+    #[tokio::test(start_paused = true)]
+    async fn a_blocked_write_gives_up_only_once_a_drive_keeps_failing() {
+        let rack = SimRack::new(1);
+        for drive in 0..8 {
+            rack.add(drive.to_string(), SimSpec::new(32, 1 << 20));
+        }
+        Store::format(rack.clone(), FormatOptions::new())
+            .await
+            .unwrap();
+        let store = Store::open(rack.clone(), StoreOptions::new())
+            .await
+            .unwrap();
+        let began = Instant::now();
+        let trouble = async {
+            sleep(2 * FAULTY_WAIT_MAX).await;
+            rack.drive("0").inject_at_rate(Fault::WriteError, 1.0);
+            store.put("key", "bytes", PutOptions::new()).await.unwrap();
+            sleep(FAULTY_WAIT_MAX).await;
+        };
+        let blocked = retry::<()>(store.shared(), |_| Err(Blocked::Soon));
+        let error = tokio::select! {
+            outcome = blocked => outcome.unwrap_err(),
+            () = trouble => panic!("the write waits for ever"),
+        };
+        assert!(error.to_string().contains("keeps failing"), "{error}");
+        assert!(began.elapsed() >= 2 * FAULTY_WAIT_MAX);
     }
 }

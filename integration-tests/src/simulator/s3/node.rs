@@ -16,6 +16,7 @@ use tokio::time::{Instant, sleep};
 use super::workload::Workload;
 use super::world::{Gateway, World, new_front};
 use crate::simulator::dice::Dice;
+use crate::simulator::index_limit::draw_limit;
 use crate::simulator::runner::first_failure;
 use crate::simulator::world::in_time;
 use crate::simulator::{Counters, Run};
@@ -235,6 +236,7 @@ impl Node {
         let host_clock = move || time.lock().expect("reading the time does not panic").host();
         let options = StoreOptions::new()
             .seed(self.dice.seed())
+            .index_limit(draw_limit(&self.dice))
             .host_clock(host_clock);
         let store = in_time("open", Store::open(self.rack.clone(), options)).await??;
         let front = new_front(&store)?;

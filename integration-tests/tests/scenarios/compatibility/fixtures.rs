@@ -13,12 +13,11 @@ use tempfile::TempDir;
 
 use crate::rig::{SECOND, keys};
 
-pub const FIXTURES: &[Fixture] = &[FORMAT_1, FORMAT_1_KILLED, FORMAT_1_FULL, FORMAT_2];
+pub const FIXTURES: &[Fixture] = &[FORMAT_1, FORMAT_1_KILLED, FORMAT_1_FULL, FORMAT_2, FORMAT_3];
 
 /// Copied while its store was running, but idle.
 pub const FORMAT_1: Fixture = Fixture {
     name: "format-1",
-    format: 1,
     drives: &[("a", ""), ("b", ""), ("c", ""), ("d", ""), ("e", "")],
     acknowledged: common_chunks,
     in_doubt: Lengths::new,
@@ -32,9 +31,8 @@ pub const FORMAT_1: Fixture = Fixture {
 /// chunks, which made the cleaner copy live data. After its last checkpoint the second run took an
 /// append, a put and the delete of "deleted". Then four clients put "load" chunks until the kill,
 /// which left a stripe on only some of its drives. Last, the old file of c was put back.
-const FORMAT_1_KILLED: Fixture = Fixture {
+pub const FORMAT_1_KILLED: Fixture = Fixture {
     name: "format-1-killed",
-    format: 1,
     drives: &[
         ("a", "shelf-1"),
         ("b", "shelf-1"),
@@ -63,7 +61,6 @@ const FORMAT_1_KILLED: Fixture = Fixture {
 /// Filled by release 0.1.0 until it refused a put. The domain limit would cost a quarter of its space.
 pub const FORMAT_1_FULL: Fixture = Fixture {
     name: "format-1-full",
-    format: 1,
     drives: &[
         ("a", "left"),
         ("b", "left"),
@@ -85,9 +82,14 @@ const FILL_CHUNKS: usize = 86;
 pub const FULL_CAPACITY_BYTES: u64 = 2_554_675;
 
 /// The chunks of [`FORMAT_1`], with a checkpoint of a base and increments.
-const FORMAT_2: Fixture = Fixture {
+pub const FORMAT_2: Fixture = Fixture {
     name: "format-2",
-    format: 2,
+    ..FORMAT_1
+};
+
+/// The chunks of [`FORMAT_1`], most of them in runs.
+const FORMAT_3: Fixture = Fixture {
+    name: "format-3",
     ..FORMAT_1
 };
 
@@ -139,7 +141,6 @@ pub fn fixture_drive() -> SimSpec {
 pub struct Fixture {
     /// Its directory in `tests/fixtures`, which has a gzipped file for each drive.
     pub name: &'static str,
-    pub format: u32,
     /// The name and the failure domain of each drive.
     pub drives: &'static [(&'static str, &'static str)],
     acknowledged: fn() -> Lengths,

@@ -53,9 +53,11 @@ async fn write_a_fixture_of_the_current_format() {
     drives.prepare(Some(emulation), false).await.unwrap();
     let format = Store::format(drives.clone(), FormatOptions::new().shards(3, 2));
     format.await.unwrap();
-    let store = Store::open(drives, StoreOptions::new()).await.unwrap();
+    let options = StoreOptions::new().index_limit(8 << 10);
+    let store = Store::open(drives, options).await.unwrap();
     write_chunks(&store).await;
     FORMAT_1.verify(&store).await;
+    assert!(store.status().await.unwrap().index_drive_bytes > 0);
     tokio::time::sleep(std::time::Duration::from_secs(1)).await;
     fs::create_dir_all(&output).unwrap();
     for drive in FORMAT_1.names() {

@@ -1,5 +1,6 @@
 //! Benchmarks of the real store on modelled drives, in virtual time.
 
+pub mod index;
 mod rack;
 pub mod rebuild;
 pub mod restart;

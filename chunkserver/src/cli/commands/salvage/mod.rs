@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use chunkserver::offline::Salvage;
-use chunkserver::s3::{Salvaged, salvaged};
+use chunkserver::s3::{Salvaged, for_each_salvaged};
 use chunkserver::{Error, ErrorKind, Salvageable};
 use futures::{StreamExt, TryStreamExt, stream};
 use indicatif::ProgressBar;
@@ -65,10 +65,11 @@ enum Outcome {
 }
 
 pub(super) async fn run(args: Args) -> Result<()> {
-    let doubt = "the checkpoint or part of the log could not be used, so chunks may be missing \
+    let doubt = "the index or part of the log could not be used, so chunks may be missing \
                  without being named, a chunk may be at an earlier version, and deleted chunks may \
                  have come back; name every drive that still works";
-    let search = Salvage::open(args.drives.paths()?);
+    let (paths, tools) = args.drives.with_tools()?;
+    let search = Salvage::open_with(paths, &tools);
     save(search, doubt, &args.to, args.format).await
 }
 
@@ -125,14 +126,13 @@ async fn copy_all(salvage: &dyn Salvageable, directory: &Path, manifest: &Path) 
     let mut options = File::options();
     options.write(true).create_new(true).mode(0o600);
     let mut manifest = options.open(manifest)?;
-    let found = salvaged(salvage).await;
-    let total_bytes = found.iter().map(|found| found.chunk.length).sum();
-    let bar = progress::bytes("salvage", Some(total_bytes));
+    let bar = progress::bytes("salvage", None);
     let mut names = Names::default();
-    for found @ Salvaged { chunk, .. } in &found {
+    let save = async |found: Salvaged| {
+        let chunk = &found.chunk;
         // Only its owner may read a temporary file, and it keeps that mode under its final name.
         let draft = NamedTempFile::with_prefix_in(".chunkserver-", directory)?;
-        let outcome = match copy(salvage, found, draft.as_file(), &bar).await? {
+        let outcome = match copy(salvage, &found, draft.as_file(), &bar).await? {
             Ok(()) => {
                 report.salvaged_chunks += 1;
                 report.salvaged_bytes += chunk.length;
@@ -148,7 +148,9 @@ async fn copy_all(salvage: &dyn Salvageable, directory: &Path, manifest: &Path) 
             outcome: &outcome,
         };
         manifest.write_all((serde_json::to_string(&entry)? + "\n").as_bytes())?;
-    }
+        anyhow::Ok(())
+    };
+    for_each_salvaged(salvage, save).await?;
     // The drives may be wiped next.
     rustix::fs::syncfs(&manifest)?;
     Ok(report)

@@ -2,14 +2,17 @@
 //! filesystem, and mean nothing to a shell.
 
 use std::collections::HashSet;
+use std::hash::BuildHasher;
 
 /// Leaves room for a suffix within the usual 255 bytes.
 const STEM_BYTES_MAX: usize = 200;
+/// All later names get a suffix, so that they need not be remembered.
+const PLAIN_NAMES_MAX: usize = 1_000_000;
 
 /// Hands out names that differ from each other even where case is ignored.
 #[derive(Default)]
 pub(super) struct Names {
-    taken: HashSet<String>,
+    taken: HashSet<u64>,
     suffixes: u64,
 }
 
@@ -17,7 +20,8 @@ impl Names {
     /// Returns a name for `key` that it has not returned before.
     pub(super) fn next(&mut self, key: &str) -> String {
         let (stem, whole) = stem(key);
-        if whole && self.taken.insert(stem.to_lowercase()) {
+        let hash = self.taken.hasher().hash_one(stem.to_lowercase());
+        if whole && self.taken.len() < PLAIN_NAMES_MAX && self.taken.insert(hash) {
             return stem;
         }
         // No stem holds a `~`.

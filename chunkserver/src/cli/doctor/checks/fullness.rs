@@ -1,4 +1,4 @@
-//! `fullness`: the pool, its index, and the filesystems under sparse drive files.
+//! `fullness`: the pool, and the filesystems under sparse drive files.
 
 use std::collections::BTreeMap;
 use std::os::unix::fs::MetadataExt;
@@ -15,7 +15,6 @@ const SHARE_FAIL: f64 = 0.98;
 
 const POOL_ADVICE: &str = "The fuller the pool, the more the cleaner copies for each byte written, \
     and a full one refuses puts. Delete chunks, or add drives (chunkserver drive add).";
-const INDEX_ADVICE: &str = "Puts are refused at the limit. Raise index_limit, or delete chunks.";
 const FILESYSTEM_ADVICE: &str = "Writes fail when the filesystem is full, whatever room the pool \
     has. Free space on it, or move the drive files.";
 
@@ -24,9 +23,6 @@ pub fn check(survey: &Survey) -> Vec<Finding> {
     if let Some(status) = survey.status() {
         let capacity = status.capacity_bytes;
         findings.extend(gauge("pool", status.used_bytes, capacity, POOL_ADVICE));
-        let index_limit = status.index_bytes_max;
-        let index = gauge("index", status.index_bytes, index_limit, INDEX_ADVICE);
-        findings.extend(index.filter(|finding| finding.severity != Severity::Ok));
     }
     findings.extend(filesystems(survey));
     CHECK.or_ok(findings, "pool", "not known without a server")

@@ -234,7 +234,7 @@ fn thrashing_shows_in_memory_pressure() {
 }
 
 #[test]
-fn fullness_covers_the_pool_and_its_index() {
+fn a_full_pool_is_an_alarm_and_a_full_cache_of_its_index_is_none() {
     let host = healthy();
     let mut status = status();
     status.used_bytes = 890 * GIB;
@@ -242,10 +242,7 @@ fn fullness_covers_the_pool_and_its_index() {
     status.used_bytes = 990 * GIB;
     status.index_bytes = 95;
     status.index_bytes_max = 100;
-    assert_alarms(
-        &host.examine(status),
-        &["Fail fullness pool", "Warn fullness index"],
-    );
+    assert_alarms(&host.examine(status), &["Fail fullness pool"]);
 }
 
 #[test]

@@ -26,12 +26,13 @@ impl BaseCursor {
         match self {
             Self::Segment(first) => {
                 let records = shared.look(|engine| engine.base_segments(*first));
-                *self = records.last().map_or(Self::Key(Vec::new()), |last| {
+                *self = records.last().map_or(Self::Key(Vec::new()), |(last, _)| {
                     Self::Segment(SegmentId(last.id).next())
                 });
-                records
-                    .into_iter()
-                    .for_each(|record| Item::Segment(record).write(&mut bytes));
+                for (segment, usage) in records {
+                    Item::Segment(segment).write(&mut bytes);
+                    Item::Usage(usage).write(&mut bytes);
+                }
             }
             Self::Key(first) => {
                 let bytes_max = bytes_max.min(STEP_BYTES_MAX);

@@ -3,18 +3,14 @@
 use std::sync::Arc;
 
 use bytes::BytesMut;
-use futures::FutureExt;
-use futures::future::{join_all, try_join_all};
+use futures::future::try_join_all;
 use tokio::task::JoinHandle;
 
-use crate::device::BLOCK_BYTES;
-use crate::format::Header;
 use crate::runtime::memory::Use;
 use crate::store::engine::Engine;
 use crate::store::ids::SegmentId;
 use crate::store::segments::SegmentWriter;
 use crate::store::shared::Shared;
-use crate::store::stripe::encode;
 
 /// Stripes are written in bursts of this many. They go ahead of clients' writes, which get their
 /// turn between two bursts.
@@ -166,34 +162,14 @@ impl Chain {
             self.open_segment()?;
         }
         let last = self.written.last_mut().expect("just opened");
-        let k = last.writer.header.data_shards;
         let payload_bytes = self.unwritten.len().min(room(last));
-        let header = Header {
-            offset: last.length,
-            shard_bytes: payload_bytes.div_ceil(k).next_multiple_of(BLOCK_BYTES),
-            payload_bytes,
-            ..last.writer.header.clone()
-        };
-        let offset = std::mem::replace(&mut last.length, header.end());
-        let permit = self
-            .shared
-            .memory
-            .overdraw(Use::CleanerWrite, config.encoded_bytes(payload_bytes));
-        let members = encode(
-            config.codec(k),
-            header,
-            vec![self.unwritten.split_to(payload_bytes).freeze()],
-            &[],
-        );
-        let writes = last
-            .writer
-            .live_zones()
-            .zip(members)
-            .map(|(zone, parts)| zone.write(offset, parts));
-        let write = join_all(writes).map(move |results| {
-            drop(permit);
-            results.iter().all(Result::is_ok)
-        });
+        let payload = self.unwritten.split_to(payload_bytes).freeze();
+        let encoded_bytes = config.encoded_bytes(payload_bytes);
+        let permit = (self.shared.memory).overdraw(Use::CleanerWrite, encoded_bytes);
+        let (end, write) = (last.writer).write_stripe(&config, last.length, payload, permit);
+        let stored_bytes = (end - last.length) * last.writer.zones.len() as u64;
+        self.shared.events.add("index_bytes_written", stored_bytes);
+        last.length = end;
         self.writes.push(self.shared.tasks.spawn(write));
         self.shared
             .events

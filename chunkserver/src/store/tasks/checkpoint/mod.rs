@@ -1,7 +1,7 @@
 //! Writing checkpoints while clients go on.
 //!
 //! A checkpoint is one stream of records: a base, and increments that hold what has changed. The
-//! root says where the stream ends. Once the increments have grown large, a *merge* appends a new
+//! root says where the stream ends. Once much of the stream is out of date, a *merge* appends a new
 //! base, slice by slice between further increments. When that base is whole, the next root leaves
 //! out the segments before it.
 //!

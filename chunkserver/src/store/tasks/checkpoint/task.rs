@@ -11,14 +11,14 @@ use crate::format::{Item, LostNumbers, Root, epoch_of};
 use crate::runtime::worker::Worker;
 use crate::store::engine::{Engine, Increment, SegmentChanges};
 use crate::store::ids::SegmentId;
-use crate::store::index::ChunkChanges;
+use crate::store::index::IndexChanges;
 use crate::store::segments::Segment;
 use crate::store::shared::Shared;
 use crate::store::tasks::roots::publish;
 
 /// After this many failures in a row, those who wait for a checkpoint are told.
 const FAILURES_MAX: u32 = 6;
-/// A merge begins when the increments take half as much as a base, and at least this much or one segment.
+/// A merge begins when it would drop half as much as a base takes, and at least this much or one segment.
 const MERGE_BYTES_MIN: u64 = 16 << 20;
 /// A merge does not outlive the process, so short runs only add to the chain. A start that finds it
 /// this many times as long as is worth a merge writes a new base first.
@@ -44,10 +44,10 @@ struct Checkpointer {
     root_number: u64,
     merge: Option<Merge>,
     /// Changes that were taken from the engine and are not committed yet.
-    unsaved_chunks: ChunkChanges,
+    unsaved_index: IndexChanges,
     unsaved_segments: SegmentChanges,
-    /// What the chain has grown by since its base began, without that base.
-    increment_bytes: u64,
+    /// What a base took when the chain's own began, and what the chain has grown by since.
+    chain_bytes: u64,
     last_increment_bytes: usize,
     failures: u32,
 }
@@ -61,27 +61,20 @@ fn stored_bytes(engine: &Engine, segments: &[SegmentId]) -> u64 {
 }
 
 pub async fn run(shared: Arc<Shared>, worker: Worker, segments: Vec<SegmentId>, root_number: u64) {
-    let (published, increment_bytes) = shared.look(|engine| {
-        let published = engine
-            .segments()
-            .checkpoint_segments()
-            .map(Segment::id)
-            .collect();
-        (
-            published,
-            stored_bytes(engine, &segments).saturating_sub(engine.base_bytes()),
-        )
+    let published = shared.look(|engine| {
+        let segments = engine.segments().checkpoint_segments();
+        segments.map(Segment::id).collect()
     });
     let mut task = Checkpointer {
+        chain_bytes: shared.look(|engine| stored_bytes(engine, &segments).max(engine.base_bytes())),
         chain: Chain::new(shared.clone(), segments),
         shared,
         worker: worker.clone(),
         published,
         root_number,
         merge: None,
-        unsaved_chunks: ChunkChanges::default(),
+        unsaved_index: IndexChanges::default(),
         unsaved_segments: SegmentChanges::new(),
-        increment_bytes,
         last_increment_bytes: 0,
         failures: 0,
     };
@@ -115,7 +108,8 @@ impl Checkpointer {
         // Each start and each failed write leaves a segment that is mostly empty.
         let segments_max = (2 * engine.space().base_segments + 2).max(4);
         let segments = self.chain.segments().len();
-        (self.increment_bytes as f64 / bytes_max as f64).max(segments as f64 / segments_max as f64)
+        let dead_bytes = self.chain_bytes.saturating_sub(engine.base_bytes());
+        (dead_bytes as f64 / bytes_max as f64).max(segments as f64 / segments_max as f64)
     }
 
     fn merge_is_due(&self, engine: &Engine) -> bool {
@@ -147,7 +141,7 @@ impl Checkpointer {
                 old_segments,
                 cursor,
             });
-            self.increment_bytes = 0;
+            self.chain_bytes = self.shared.look(Engine::base_bytes);
         }
         self.write_slice().await?;
         if self.shared.look(|engine| engine.checkpoints().is_pending()) {
@@ -170,7 +164,7 @@ impl Checkpointer {
         self.chain.drop_first(self.chain.segments().len());
         self.close_chain();
         self.merge = None;
-        self.unsaved_chunks = Default::default();
+        self.unsaved_index = Default::default();
         self.unsaved_segments = Default::default();
         self.shared.step(Engine::want_checkpoint);
     }
@@ -187,7 +181,7 @@ impl Checkpointer {
             self.chain.append(&bytes).await?;
         }
         self.write_increment().await?;
-        self.increment_bytes = 0;
+        self.chain_bytes = self.shared.look(Engine::base_bytes);
         self.shared.events.count("checkpoint_written_anew");
         Ok(())
     }
@@ -239,8 +233,8 @@ impl Checkpointer {
             tokio::task::yield_now().await;
         }
         let mut increment = self.shared.step(Engine::increment);
-        self.unsaved_chunks
-            .absorb(std::mem::take(&mut increment.chunks));
+        self.unsaved_index
+            .absorb(std::mem::take(&mut increment.index));
         self.unsaved_segments
             .extend(std::mem::take(&mut increment.segments));
         let bytes = self.encode(&increment);
@@ -251,13 +245,13 @@ impl Checkpointer {
             self.chain.append(part).await?;
         }
         self.chain.commit().await?;
-        self.increment_bytes += self
+        self.chain_bytes += self
             .shared
             .look(|engine| stored_bytes(engine, self.chain.segments()))
             - stored_before;
         self.last_increment_bytes = bytes.len();
         drop(bytes);
-        self.unsaved_chunks = Default::default();
+        self.unsaved_index = Default::default();
         self.unsaved_segments = Default::default();
         match self.merge.take_if(|merge| merge.cursor == BaseCursor::End) {
             Some(merge) => {
@@ -298,9 +292,7 @@ impl Checkpointer {
                 .map_or(Item::RemovedSegment(id.0), Item::Segment)
                 .write(&mut bytes);
         }
-        self.unsaved_chunks
-            .records()
-            .for_each(|(kind, record)| kind.write(record, &mut bytes));
+        self.unsaved_index.write(&mut bytes);
         bytes
     }
 

@@ -16,6 +16,7 @@ use crate::runtime::memory::Use;
 use crate::store::chunk::{Chunk, Extent, StripeRange};
 use crate::store::engine::{Blocked, Engine, VictimStage, WriteRun};
 use crate::store::ids::{MoveId, SegmentId};
+use crate::store::index::KeyPin;
 use crate::store::read::Sources;
 use crate::store::segments::Lane;
 use crate::store::shared::Shared;
@@ -42,6 +43,7 @@ struct Current {
 
 struct Moving {
     chunk: Box<Chunk>,
+    pin: KeyPin,
     run: WriteRun,
     copied: Vec<Range<u64>>,
 }
@@ -81,6 +83,7 @@ impl<'a> Copier<'a> {
                         let next = self.begin(victim);
                         self.end(std::mem::replace(&mut current, next), false).await;
                     }
+                    Some(Order::Stop) => current.is_stopped = true,
                     Some(Order::End) => break,
                     Some(Order::Begin(_)) | None => unreachable!("the reader ends each victim"),
                 }
@@ -163,7 +166,7 @@ impl<'a> Copier<'a> {
         }
         for step in std::mem::take(&mut window.steps) {
             match (step, current.chunk.take()) {
-                (Step::Begin(chunk), _) => current.begin_chunk(chunk),
+                (Step::Begin(chunk, pin), _) => current.begin_chunk(chunk, pin),
                 (_, None) => {}
                 (Step::Copy { at, stripe }, Some(mut moving)) => {
                     let shared = stripes
@@ -193,13 +196,14 @@ impl<'a> Copier<'a> {
                     Step::Note,
                     Some(Moving {
                         chunk,
+                        pin,
                         mut run,
                         copied,
                     }),
                 ) => {
                     self.place(
                         current,
-                        |engine| engine.place_note(&mut run, &chunk, &copied),
+                        |engine| engine.place_note(&mut run, &chunk, &pin, &copied),
                         0,
                     )
                     .await?;
@@ -316,7 +320,7 @@ fn cut(pieces: &[Bytes], mut start: usize, part: &StripeRange) -> Vec<Bytes> {
 }
 
 impl Current {
-    fn begin_chunk(&mut self, chunk: Box<Chunk>) {
+    fn begin_chunk(&mut self, chunk: Box<Chunk>, pin: KeyPin) {
         let mut run = WriteRun::for_move(self.id, self.chunks, self.lane);
         self.chunks += 1;
         // Extents that lie elsewhere, and that only the victim's log states, are stated again.
@@ -332,6 +336,7 @@ impl Current {
             .collect();
         self.chunk = Some(Moving {
             chunk,
+            pin,
             run,
             copied: Vec::new(),
         });

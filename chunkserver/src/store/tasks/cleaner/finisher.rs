@@ -29,6 +29,17 @@ pub struct Outcome {
     pub outputs: Vec<SegmentId>,
 }
 
+/// Points the chunks of a durable move at their copies, as fast as the index's tables take them.
+pub async fn apply_move(shared: &Arc<Shared>, id: MoveId) {
+    loop {
+        shared.wait_for(|engine| !engine.awaits_table_room()).await;
+        if shared.quiet_step(|engine| engine.apply_move(id)) {
+            return;
+        }
+        tokio::task::yield_now().await;
+    }
+}
+
 pub async fn finish(
     shared: &Arc<Shared>,
     mut moves: mpsc::Receiver<Copied>,
@@ -53,7 +64,7 @@ pub async fn finish(
         };
         shared.wait_for(has_ended).await;
         if !has_failed {
-            shared.in_steps(|engine| engine.apply_move(id)).await;
+            apply_move(shared, id).await;
         }
         is_whole &= !has_failed && !has_skipped;
         let unapplied = shared.step(|engine| {

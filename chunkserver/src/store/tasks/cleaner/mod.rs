@@ -11,4 +11,7 @@ mod reader;
 mod round;
 mod task;
 
+pub use finisher::apply_move;
+#[cfg(any(test, feature = "cli"))]
+pub use round::clean_segment;
 pub use task::run;

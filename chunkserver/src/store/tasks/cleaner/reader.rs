@@ -12,7 +12,8 @@ use crate::runtime::memory::{Permit, Use};
 use crate::store::chunk::{Chunk, StripeRange};
 use crate::store::engine::Engine;
 use crate::store::ids::SegmentId;
-use crate::store::index::ChunkId;
+use crate::store::index::KeyPin;
+use crate::store::pages::GroupReader;
 use crate::store::read::{Fetch, FetchOptions, Sources, Unreadable, memory_bytes};
 use crate::store::shared::Shared;
 use crate::store::times::Times;
@@ -21,7 +22,7 @@ use crate::store::times::Times;
 const WINDOWS_AHEAD: u64 = 5;
 /// The lanes' lists and notes take one part in this many of the memory budget.
 pub const BOOKKEEPING_PARTS: u64 = 64;
-/// A smaller list or move would cost a victim many reads and short stripes.
+/// A smaller move would cost a victim many short stripes.
 const BOOKKEEPING_BYTES_MIN: u64 = 256 << 10;
 
 /// What a lane's reader tells its copier.
@@ -30,11 +31,13 @@ pub enum Order {
     Window(Box<Window>),
     /// Makes the copies so far take effect, if that is safe, so that their notes leave memory.
     Apply,
+    /// The rest of the victim cannot be listed, so the move is to be dropped.
+    Stop,
     End,
 }
 
 pub enum Step {
-    Begin(Box<Chunk>),
+    Begin(Box<Chunk>, KeyPin),
     /// Copies the chunk's bytes from `at` on, which lie in this part of a stripe.
     Copy {
         at: u64,
@@ -93,7 +96,7 @@ pub struct Reader<'a> {
     shared: &'a Arc<Shared>,
     orders: mpsc::UnboundedSender<Order>,
     window_bytes: u64,
-    /// The memory for a victim's list of chunks, and for the notes of one move.
+    /// The memory for the notes of one move.
     bookkeeping_bytes: u64,
     /// In KiB, what the lane may still read ahead.
     ahead: Arc<Semaphore>,
@@ -138,81 +141,35 @@ impl<'a> Reader<'a> {
         is_stopped: impl Fn() -> bool,
     ) {
         self.send(Order::Begin(victim));
-        let mut after = None;
         let mut noted_bytes = 0;
         let mut copied_bytes = 0;
         // A rescue copies shared bytes once for each chunk, which can fill many segments.
         let segment_bytes = self.shared.look(|engine| engine.capacity().segment_bytes());
-        while let ids = self.list(victim, &mut after, &wanted).await
-            && !ids.is_empty()
-        {
-            let mut ids = &ids[..];
-            while !ids.is_empty() && !is_stopped() {
-                let chunks: Vec<_> = self
-                    .shared
-                    .look(|engine| engine.index().decode_some(ids.iter().copied()).collect());
-                ids = &ids[chunks.len()..];
-                // An id may have passed to another key meanwhile.
-                for chunk in chunks
-                    .into_iter()
-                    .filter_map(|(_, chunk)| chunk.filter(|chunk| chunk.refers_to(victim)))
-                {
-                    if noted_bytes >= self.bookkeeping_bytes || copied_bytes > segment_bytes {
-                        self.send_window(victim).await;
-                        self.send(Order::Apply);
-                        noted_bytes = 0;
-                        copied_bytes = 0;
-                    }
-                    let own = chunk
-                        .extents
-                        .iter()
-                        .filter(|extent| extent.segment == victim);
-                    copied_bytes += own.map(|extent| extent.length).sum::<u64>();
-                    noted_bytes += note_bytes(&chunk);
-                    self.add_chunk(victim, chunk).await;
-                }
-                tokio::task::consume_budget().await;
+        let mut chunks = GroupReader::of_segment(self.shared, victim);
+        while !is_stopped() {
+            let next = chunks.next().await.inspect_err(|_| self.send(Order::Stop));
+            let Ok(Some((chunk, pin))) = next else {
+                break;
+            };
+            if !chunk.refers_to(victim) || !self.shared.look(|engine| wanted(engine, &chunk)) {
+                continue;
             }
+            if noted_bytes >= self.bookkeeping_bytes || copied_bytes > segment_bytes {
+                self.send_window(victim).await;
+                self.send(Order::Apply);
+                noted_bytes = 0;
+                copied_bytes = 0;
+            }
+            let own = (chunk.extents.iter()).filter(|extent| extent.segment == victim);
+            copied_bytes += own.map(|extent| extent.length).sum::<u64>();
+            noted_bytes += note_bytes(&chunk);
+            self.add_chunk(victim, chunk, pin).await;
         }
         self.send_window(victim).await;
         self.send(Order::End);
     }
 
-    /// As many of the victim's next chunks as there is memory for, in the order in which they lie.
-    async fn list(
-        &self,
-        victim: SegmentId,
-        after: &mut Option<ChunkId>,
-        wanted: &impl Fn(&Engine, &Chunk) -> bool,
-    ) -> Vec<ChunkId> {
-        let k = self.shared.config.k;
-        let mut places = Vec::new();
-        let place = |chunk: &Chunk| {
-            let first = chunk
-                .extents
-                .iter()
-                .find(|extent| extent.segment == victim)?;
-            let stripe = first.locate(first.at, k);
-            Some((stripe.offset, stripe.payload.start as u32))
-        };
-        while (size_of_val(&places[..]) as u64) < self.bookkeeping_bytes {
-            let last = self.shared.look(|engine| {
-                let chunks = engine.index().chunks_in(victim, *after);
-                for (id, chunk) in chunks.iter().filter(|(_, chunk)| wanted(engine, chunk)) {
-                    let (offset, start) = place(chunk).unwrap_or_default();
-                    places.push((offset, start, *id));
-                }
-                chunks.last().map(|&(id, _)| id)
-            });
-            let Some(last) = last else { break };
-            *after = Some(last);
-            tokio::task::consume_budget().await;
-        }
-        places.sort_unstable();
-        places.into_iter().map(|(.., id)| id).collect()
-    }
-
-    async fn add_chunk(&mut self, victim: SegmentId, chunk: Chunk) {
+    async fn add_chunk(&mut self, victim: SegmentId, chunk: Chunk, pin: KeyPin) {
         let extents: Vec<_> = chunk
             .extents
             .iter()
@@ -223,7 +180,7 @@ impl<'a> Reader<'a> {
             self.send_window(victim).await;
         }
         self.bytes += note_bytes(&chunk);
-        self.steps.push(Step::Begin(Box::new(chunk)));
+        self.steps.push(Step::Begin(Box::new(chunk), pin));
         for extent in extents {
             let mut at = extent.at;
             while at < extent.range().end {

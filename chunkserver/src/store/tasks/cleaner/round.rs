@@ -122,6 +122,21 @@ pub async fn run_round(
     !round.into_inner().has_failed
 }
 
+/// Empties one segment in a pool that needs no cleaning, for a benchmark. Returns whether it did.
+#[cfg(any(test, feature = "cli"))]
+pub async fn clean_segment(shared: &Arc<Shared>, id: SegmentId) -> bool {
+    shared.step(|engine| engine.add_victim(id, 0));
+    let mut backoff = CleanerBackoff::default();
+    run_round(
+        shared,
+        Goal::Space,
+        id,
+        &mut Policy::default(),
+        &mut backoff,
+    )
+    .await
+}
+
 async fn run_lane(shared: &Arc<Shared>, round: &Mutex<Round<'_>>, lane: usize, lanes: usize) {
     let (to_copier, orders) = mpsc::unbounded_channel();
     let (to_finisher, moves) = mpsc::channel(2);

@@ -147,7 +147,7 @@ fn can_wait(
 
 /// Whether a stripe that cannot be decoded is worth waiting for. One that a crash has torn is not:
 /// it holds no chunk, and no missing member is counted on for it.
-async fn is_needed(shared: &Shared, layout: &Layout, stripe: &Scanned) -> bool {
+async fn is_needed(shared: &Arc<Shared>, layout: &Layout, stripe: &Scanned) -> bool {
     let mut members = layout.members.iter().zip(&stripe.seen);
     members.any(|(member, &seen)| seen == Seen::Missing && member.valid > stripe.range.start)
         || holds_chunk(shared, layout.id, std::slice::from_ref(&stripe.range)).await
