@@ -124,8 +124,9 @@ pub(super) async fn open_fork(world: &World, rack: &SimRack) -> Result<Store> {
     }
 }
 
-/// Whether an open had cause to refuse: a power loss has left sectors unreadable, or drives are absent
-/// and others show damage. A power loss can leave such bytes, and rot stays in a zone that was freed.
+/// Whether an open had cause to refuse: a power loss has left sectors unreadable, or drives or zones
+/// are absent and others show damage. A power loss can leave such bytes, and rot stays in a zone
+/// that was freed.
 pub(super) fn is_torn_beyond_judgement(world: &World, rack: &SimRack, error: &Error) -> bool {
     let has_torn = |rack: &SimRack| {
         let events = rack.events();
@@ -140,8 +141,10 @@ pub(super) fn is_torn_beyond_judgement(world: &World, rack: &SimRack, error: &Er
     let lacks_drives = ["is missing", "has failed", "is an old copy", "are absent"]
         .iter()
         .any(|words| message.contains(words));
-    let looks_like_damage =
-        is_about_tears && lacks_drives && (has_torn(rack) || has_torn(&world.rack));
+    let lacks_zones = world.rack.events().contains_key("OfflineZone");
+    let looks_like_damage = is_about_tears
+        && (lacks_drives || lacks_zones)
+        && (has_torn(rack) || has_torn(&world.rack));
     error.kind() == ErrorKind::Unavailable && (world.config.tears_sectors || looks_like_damage)
 }
 

@@ -13,6 +13,7 @@ use chunkserver::{
 };
 use tokio::time::sleep;
 
+use super::forks::open_fork;
 use super::heal::RETURN_SECONDS_MAX;
 use super::index_limit::tools;
 use super::model::Floor;
@@ -99,7 +100,7 @@ impl Operator<'_> {
             sleep(Duration::from_secs(1)).await;
             self.rack.power_on();
             self.plug_in();
-            store = self.open().await?;
+            store = open_fork(world, &self.rack).await?;
         } else {
             self.plug_in();
         }
