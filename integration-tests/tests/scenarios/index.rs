@@ -9,7 +9,7 @@ use chunkserver::device::sim::{SimSpec, Timing};
 use chunkserver::offline::{Salvage, Tools};
 use chunkserver::{
     Chunks, DriveChange, ErrorKind, GetOptions, Health, ListOptions, OnLoss, PutOptions,
-    Salvageable, Store, ZoneUse,
+    Salvageable, Status, Store, WorkerState, ZoneUse,
 };
 use futures::future::join_all;
 use tokio::time::{Instant, sleep};
@@ -579,5 +579,33 @@ fn recover_brings_back_no_deleted_chunk_of_which_the_index_can_still_tell() {
             rig.delete(&store, &key).await;
         }
         rig.verify(&store).await;
+    });
+}
+
+#[test]
+fn a_drive_does_not_leave_while_a_run_is_being_written_to_it() {
+    scenario(async {
+        for drive in 0..12 {
+            let rig = paged(Rig::with(12, timed_drive()).await);
+            let store = rig.open().await;
+            let id = id_of(&store, drive).await;
+            let drain = async {
+                // A drive that holds nothing else could leave soonest.
+                let is_writing_table = |status: Status| {
+                    let mut workers = status.workers.into_iter();
+                    workers.any(|at| at.name == "index_table" && at.state == WorkerState::Busy)
+                };
+                while !is_writing_table(store.status().await.unwrap()) {
+                    sleep(Duration::from_millis(1)).await;
+                }
+                store.drain_drive(id).await.unwrap();
+                for _ in 0..2000 {
+                    assert_eq!(store.status().await.unwrap().failures_tolerated, 2);
+                    sleep(Duration::from_millis(1)).await;
+                }
+            };
+            tokio::join!(put_many(&rig, &store, 0..100, 1000), drain);
+            wait_until_healthy(&store).await;
+        }
     });
 }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
+use roaring::RoaringBitmap;
 use tokio::time::Instant;
 use zone_alloc::FreeZones;
 
@@ -40,6 +41,8 @@ pub struct Drive {
     pub(super) geometry: Option<Arc<Geometry>>,
     pub(super) free: FreeZones,
     pub(super) members: Members,
+    /// The zones of members that are being written, and are not in the segment table yet.
+    pub(super) claimed: RoaringBitmap,
     pub(super) writable: bool,
     pub(super) missing_since: Option<Instant>,
     /// The drive has been missing for longer than `rebuild_grace`, and not with its whole domain.
@@ -97,6 +100,7 @@ impl Drive {
             geometry: None,
             free: FreeZones::default(),
             members: Members::default(),
+            claimed: RoaringBitmap::new(),
             writable: false,
             missing_since: Some(Instant::now()),
             is_overdue: false,
@@ -160,6 +164,11 @@ impl Drive {
 
     pub fn members(&self) -> &Members {
         &self.members
+    }
+
+    /// Whether it holds no member, and none is being written to it.
+    pub fn is_empty(&self) -> bool {
+        self.members.count() == 0 && self.claimed.is_empty()
     }
 
     pub fn members_mut(&mut self) -> &mut Members {

@@ -12,6 +12,7 @@ impl Drive {
     /// Notes that a zone holds a member of a segment.
     pub fn occupy(&mut self, id: SegmentId, zone: u32) {
         self.free.remove(zone);
+        self.claimed.remove(zone);
         self.members.insert(id, zone);
     }
 
@@ -61,7 +62,10 @@ impl Drives {
 
     /// Takes a free zone for a member that is not in the segment table yet.
     pub fn take_zone(&mut self, place: ZoneAddress) {
-        (self.by_id.entry(place.drive)).and_modify(|drive| drive.free.remove(place.zone));
+        if let Some(drive) = self.by_id.get_mut(&place.drive) {
+            drive.free.remove(place.zone);
+            drive.claimed.insert(place.zone);
+        }
     }
 
     /// Frees a zone that no checkpoint refers to.
@@ -69,6 +73,7 @@ impl Drives {
         let Some(drive) = self.by_id.get_mut(&place.drive) else {
             return;
         };
+        drive.claimed.remove(place.zone);
         if drive
             .geometry
             .as_ref()

@@ -117,7 +117,6 @@ impl Engine {
     fn on_drive(&self, drive: &Drive) -> Option<Advice> {
         let id = drive.id();
         let drives = &self.drives;
-        let is_empty = drive.members().count() == 0;
         let (problem, action) = match drive.state() {
             DriveState::Missing if drives.is_domain_missing(drive) => return None,
             DriveState::Missing if self.segments.margin(&self.drives) < 0 => (
@@ -147,7 +146,7 @@ impl Engine {
                     replace(drive)
                 ),
             ),
-            DriveState::Failed if drives.count() > self.config.width() && !is_empty => (
+            DriveState::Failed if drives.count() > self.config.width() && !drive.is_empty() => (
                 "it has failed, and its data is being rebuilt on other drives".into(),
                 format!("{MAY_PULL}; to win its space back, {}", replace(drive)),
             ),

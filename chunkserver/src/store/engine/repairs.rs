@@ -134,7 +134,7 @@ impl Engine {
         let drives = &self.drives;
         let emptied = drives
             .iter()
-            .filter(|drive| drive.is_given_up() && drive.members().count() == 0);
+            .filter(|drive| drive.is_given_up() && drive.is_empty());
         let can_shrink = || {
             drives.count() > self.config.width() && drives.has_table(&self.checkpoints.drive_table)
         };
