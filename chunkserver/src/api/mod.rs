@@ -32,6 +32,6 @@ pub(crate) use options::Position;
 pub use options::{DeleteOptions, GetOptions, Lifetime, ListOptions, PutOptions};
 pub use salvage::Salvageable;
 pub use status::{
-    DriveId, DriveState, DriveStatus, Health, PoolId, PoolInfo, Progress, RequestStats,
+    DriveId, DriveState, DriveStatus, Health, NewPool, PoolId, PoolInfo, Progress, RequestStats,
     ScrubReport, Status, WorkerState, WorkerStatus, ZoneUse,
 };

@@ -27,6 +27,24 @@ impl Serialize for PoolId {
     }
 }
 
+/// A pool that has just been formatted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct NewPool {
+    /// Its identity.
+    pub pool_id: PoolId,
+    /// k: the data shards in a stripe.
+    pub data_shards: usize,
+    /// m: the parity shards in a stripe, and so how many drives may fail.
+    pub parity_shards: usize,
+    /// Whether a whole failure domain may fail instead.
+    pub survives_domain: bool,
+    /// What it can hold, with the default options.
+    pub capacity_bytes: u64,
+    /// The size of the zones that can hold stripes.
+    pub drive_bytes: u64,
+}
+
 /// What a writer needs to know about a pool.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
@@ -143,6 +161,9 @@ pub struct Status {
     pub writes: RequestStats,
     /// The rebuild or drain that is running or waiting for a drive.
     pub rebuild: Option<Progress>,
+    /// The conversion to the pool's code, while any data has an earlier one. It counts from the
+    /// store's start.
+    pub conversion: Option<Progress>,
     /// The scrub that is running.
     pub scrub: Option<Progress>,
     /// Every drive of the pool, by id.
@@ -261,6 +282,10 @@ pub struct DriveStatus {
     pub free_zones: u32,
     /// Zones that have gone offline or read-only.
     pub bad_zones: u32,
+    /// The store has stopped the drive, and it has not spun up again.
+    pub standby: bool,
+    /// How often the store has started it since it was opened.
+    pub starts: u64,
 }
 
 /// The outcome of a scrub or an offline check.

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use futures::future::BoxFuture;
@@ -10,6 +11,9 @@ use super::shortage;
 
 /// Every offset and length given to a drive is a multiple of this.
 pub const BLOCK_BYTES: usize = 4096;
+
+/// Drives are started this far apart. Each draws about 2 A more while it spins up.
+pub(crate) const START_SPACING: Duration = Duration::from_millis(250);
 
 /// The pending result of a request to a drive.
 pub type DeviceFuture<'a, T> = BoxFuture<'a, Result<T, DeviceError>>;
@@ -63,6 +67,22 @@ pub trait ZonedDevice: Send + Sync + 'static {
     /// Marks a zone full, which frees its active slot and keeps its data. It may take as long as
     /// writing the rest of the zone.
     fn finish(&self, zone: u32) -> DeviceFuture<'_, ()>;
+
+    /// Fails with [`DeviceError::Absent`] if the host knows that the drive is gone. It sends the
+    /// drive nothing, so one that rests is left in peace.
+    fn check_attached(&self) -> DeviceFuture<'_, ()> {
+        Box::pin(async { Ok(()) })
+    }
+
+    /// Spins the drive down. The store sends it nothing but [`start`](Self::start) after that.
+    fn stop(&self) -> DeviceFuture<'_, ()> {
+        Box::pin(async { Err(DeviceError::Rejected("it has no motor to stop".into())) })
+    }
+
+    /// Spins a stopped drive up, and waits until it is ready.
+    fn start(&self) -> DeviceFuture<'_, ()> {
+        Box::pin(async { Ok(()) })
+    }
 }
 
 /// Where a store finds its drives, at start and whenever one is missing.
@@ -78,7 +98,7 @@ pub trait DriveSource: Send + Sync + 'static {
         0
     }
 
-    /// Opens and locks a drive. `name` need not be one of [`names`](Self::names).
+    /// Opens and locks a drive, and starts it if it was left stopped. `name` need not be one of [`names`](Self::names).
     fn open<'a>(&'a self, name: &'a str, access: Access) -> DeviceFuture<'a, Arc<dyn ZonedDevice>>;
 }
 

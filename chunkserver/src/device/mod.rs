@@ -8,6 +8,7 @@ pub mod sim;
 
 pub(crate) use buffer::AlignedBuf;
 pub use host::{Emulation, Engine, Paths, Prepared};
+pub(crate) use interface::START_SPACING;
 pub use interface::{
     Access, BLOCK_BYTES, DeviceError, DeviceFuture, DeviceInfo, DriveSource, Zone, ZoneState,
     ZonedDevice,

@@ -124,7 +124,13 @@ pub(crate) struct ExtentRecord {
     /// The segment whose log states this extent, or 0 for its own.
     #[prost(uint64, tag = "8")]
     pub noted_in: u64,
-    /// How many data shards fewer than the pool's k those stripes have.
+    /// How many data shards those stripes have fewer than the pool's first k,
     #[prost(uint32, tag = "9")]
     pub narrowed_by: u32,
+    /// or more.
+    #[prost(uint32, tag = "10")]
+    pub widened_by: u32,
+    /// If this is not 0, the stripes form blocks of one row more, whose bytes run down the columns.
+    #[prost(uint32, tag = "11")]
+    pub extra_rows: u32,
 }

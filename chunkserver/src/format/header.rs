@@ -41,6 +41,16 @@ pub(crate) struct Code {
     pub parity_shards: usize,
 }
 
+impl Code {
+    pub(crate) fn width(self) -> usize {
+        self.data_shards + self.parity_shards
+    }
+
+    pub(crate) fn is_sound(self) -> bool {
+        self.data_shards >= 1 && self.parity_shards >= 1 && self.width() <= SHARDS_MAX
+    }
+}
+
 /// Describes a stripe. The members' headers differ only in the member index.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Header {

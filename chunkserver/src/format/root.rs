@@ -70,6 +70,15 @@ pub(crate) struct Root {
     /// The store's clock, in microseconds since 1970.
     #[prost(uint64, optional, tag = "17")]
     pub clock_micros: Option<u64>,
+    /// The k that the pool was formatted with, once its code has changed.
+    #[prost(uint32, optional, tag = "18")]
+    pub first_data_shards: Option<u32>,
+    /// The segments before this one are converted, unless they have the pool's code.
+    #[prost(uint64, tag = "19")]
+    pub converts_before: u64,
+    /// The fewest parity shards of any segment, if that is less than `parity_shards`.
+    #[prost(uint32, optional, tag = "20")]
+    pub least_parity_shards: Option<u32>,
 }
 
 /// What was last seen of a drive. Unlike its record, this changes all the time.
@@ -215,6 +224,11 @@ impl Root {
         block.starts_with(&MAGIC) || matches!(block[16..], [1..=255, 0, 0, 0, 0x0a, 16, ..])
     }
 
+    /// How many drives all of the pool's data is meant to survive.
+    pub(crate) fn parity(&self) -> usize {
+        self.least_parity_shards.unwrap_or(self.parity_shards) as usize
+    }
+
     fn is_sound(&self) -> bool {
         if self
             .drives
@@ -231,6 +245,9 @@ impl Root {
         self.pool().is_some()
             && (1..k).contains(&m)
             && k + m <= SHARDS_MAX
+            && self
+                .first_data_shards
+                .is_none_or(|first| first < SHARDS_MAX as u32)
             && (k + m..=DRIVES_MAX).contains(&ids.len())
             && ids.len() == self.drives.len()
     }

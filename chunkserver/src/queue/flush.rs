@@ -1,5 +1,6 @@
 //! When a drive is flushed. A flush costs a rotating drive a revolution, so writes share them.
 
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -57,7 +58,7 @@ impl State {
         }
         let spacing = if coming_bytes < BUSY_BYTES_MIN {
             1
-        } else if self.context.is_wide {
+        } else if self.context.is_wide.load(Ordering::Relaxed) {
             WIDE_SPACING
         } else {
             SPACING

@@ -7,10 +7,13 @@
 mod flush;
 mod geometry;
 mod grants;
+mod motor;
 mod read_order;
 mod request;
+mod rest;
 mod schedule;
 mod slots;
+mod starts;
 mod state;
 mod task;
 #[cfg(test)]
@@ -30,6 +33,7 @@ use tokio::time::Instant;
 
 pub(crate) use geometry::Geometry;
 use request::Read;
+pub(crate) use rest::SPIN_UP_MAX;
 use state::State;
 pub(crate) use values::{Class, Condition, Counters, Fault, QueueContext, Span};
 pub(crate) use writer::ZoneWriter;
@@ -120,14 +124,27 @@ impl Queue {
 
     /// How long the drive has gone without answering, if it has a request. No request of the queue
     /// is more than one call to the drive, so a drive that is slowly getting on is not silent.
+    /// Nor is one that may be spinning up.
     pub(crate) fn silence(&self) -> Option<Duration> {
-        self.0
-            .state
-            .lock()
-            .in_flight
-            .values()
-            .next()
-            .map(|flight| flight.started.elapsed())
+        let state = self.0.state.lock();
+        let oldest = state.in_flight.values().next()?;
+        Some(state.rest.silence(oldest.started))
+    }
+
+    /// Whether the store has stopped the drive, and it is not ready again.
+    pub(crate) fn is_in_standby(&self) -> bool {
+        self.0.state.lock().rest.is_stopped
+    }
+
+    /// Whether a request may be waiting for the drive to spin up.
+    pub(crate) fn may_be_spinning_up(&self) -> bool {
+        let state = self.0.state.lock();
+        !state.in_flight.is_empty() && state.rest.is_excused(Instant::now())
+    }
+
+    /// Asks the host whether the drive is still there. The drive itself gets no request.
+    pub(crate) fn check_attached(&self) {
+        self.change(|state| state.is_check_asked = true);
     }
 
     /// Queues a read at once. One of bytes that are still queued for writing waits for them.
@@ -148,6 +165,7 @@ impl Queue {
                 class,
                 queued,
                 reply,
+                gap_bytes: 0,
             })
         });
         answered(answer)
@@ -225,6 +243,7 @@ impl std::ops::Add for Counters {
             flush_ops: self.flush_ops + other.flush_ops,
             seeks: self.seeks + other.seeks,
             errors: self.errors + other.errors,
+            starts: self.starts + other.starts,
             busy: self.busy + other.busy,
             at_work: self.at_work + other.at_work,
             for_clients: self.for_clients + other.for_clients,

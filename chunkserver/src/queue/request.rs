@@ -15,6 +15,8 @@ pub(super) struct Read {
     pub class: Class,
     pub queued: Instant,
     pub reply: Reply<(Bytes, Span)>,
+    /// How much the drive was asked for before `offset`, so that it need not stop reading.
+    pub gap_bytes: usize,
 }
 
 pub(super) struct Write {

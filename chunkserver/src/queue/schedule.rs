@@ -2,7 +2,7 @@
 
 use tokio::time::Instant;
 
-use super::request::{Flight, Job, Request};
+use super::request::{Flight, Job, Read, Request};
 use super::state::State;
 use super::{Class, Condition};
 use crate::device::AlignedBuf;
@@ -12,6 +12,8 @@ use crate::device::AlignedBuf;
 const MERGE_BYTES: u64 = 4 << 20;
 /// After a seek, clients' writes to that zone go ahead of older ones until this much has moved.
 const RUN_BYTES: u64 = 12 << 20;
+/// Half a revolution passes about this much.
+const GAP_BYTES_MAX: u64 = 1 << 20;
 /// Requests at once to a drive without seeks.
 const SOLID_STATE_DEPTH: usize = 8;
 
@@ -50,6 +52,7 @@ impl State {
         }
         if self.in_flight.is_empty() {
             self.busy_since = now;
+            self.rest.end_pause(self.rotational, now);
             self.context.active.notify_one();
         }
         let id = self.new_id();
@@ -135,18 +138,31 @@ impl State {
                     }
                 });
             }
-            let read = self.reads[class].pop(now, self.rotational)?;
+            let mut read = self.reads[class].pop(now, self.rotational)?;
             if read.reply.is_closed() {
                 self.relieve(read.length as u64);
                 continue;
             }
+            read.gap_bytes = self.gap_before(&read);
             let request = Request::Read {
                 zone: read.zone,
-                offset: read.offset,
-                length: read.length,
+                offset: read.offset - read.gap_bytes as u64,
+                length: read.gap_bytes + read.length,
             };
             return Some((read.class, Job::Read(read), request));
         }
+    }
+
+    /// The bytes between the head and a background read, if it pays to read through them. A drive
+    /// that stops before a short gap may have to wait a revolution for the other side.
+    fn gap_before(&self, read: &Read) -> usize {
+        let (zone, head) = self.turns.head;
+        let is_sweep = self.rotational && read.class == Class::Background && zone == read.zone;
+        let gap = read
+            .offset
+            .checked_sub(head)
+            .filter(|&gap| is_sweep && gap <= GAP_BYTES_MAX);
+        gap.unwrap_or(0) as usize
     }
 
     fn oldest_stream(&self, background: bool) -> Option<u64> {

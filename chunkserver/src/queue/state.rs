@@ -5,16 +5,18 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
+use bytes::Bytes;
 use roaring::RoaringBitmap;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
 use super::read_order::ReadQueue;
 use super::request::{Answer, Flight, Job, Read, Reply, Write};
+use super::rest::Rest;
 use super::slots::Slots;
 use super::turns::Turns;
 use super::{Class, Condition, Counters, Fault, Geometry, QueueContext, Span};
-use crate::device::ZonedDevice;
+use crate::device::{AlignedBuf, ZonedDevice};
 
 /// What a zone's writer can see of it.
 #[derive(Clone, Default)]
@@ -90,11 +92,25 @@ pub(super) struct State {
     pub flush_wanted_since: Option<Instant>,
     /// The store wants a flush, whether or not any zone does.
     pub is_flush_asked: bool,
+    /// The store wants to know whether the drive is still attached.
+    pub is_check_asked: bool,
+    pub rest: Rest,
     pub flush_time: Duration,
     pub read_latency: Duration,
     pub counters: Counters,
     pub busy_since: Instant,
     backlog: Arc<AtomicU64>,
+}
+
+/// A slice would keep a long gap in memory that nobody has accounted for.
+fn without_gap(data: Bytes, gap_bytes: usize) -> Bytes {
+    let wanted = data.slice(gap_bytes..);
+    if gap_bytes <= wanted.len() / 16 {
+        return wanted;
+    }
+    let mut copy = AlignedBuf::new(wanted.len());
+    copy.copy_from_slice(&wanted);
+    copy.freeze()
 }
 
 impl State {
@@ -123,6 +139,8 @@ impl State {
             turns: Turns::default(),
             flush_wanted_since: None,
             is_flush_asked: false,
+            is_check_asked: false,
+            rest: Rest::new(),
             flush_time: Duration::from_millis(if info.rotational { 10 } else { 1 }),
             read_latency: Duration::from_millis(100),
             counters: Counters::default(),
@@ -138,7 +156,7 @@ impl State {
     }
 
     pub(super) fn counters_now(&self) -> Counters {
-        let running = if self.in_flight.is_empty() {
+        let running = if self.in_flight.is_empty() || self.rest.is_excused(Instant::now()) {
             Duration::ZERO
         } else {
             self.busy_since.elapsed()
@@ -304,10 +322,22 @@ impl State {
             .in_flight
             .remove(&id)
             .expect("a request completes once");
-        let span = Span {
+        let mut span = Span {
             started: flight.started,
             ended: Instant::now(),
         };
+        let proves_spinning = match &flight.job {
+            Job::Read(_) => true,
+            Job::Flush(covered) => covered.iter().any(|&(_, written)| written > 0),
+            _ => false,
+        };
+        if self
+            .rest
+            .end_request(span.started, span.ended, proves_spinning)
+        {
+            span.started = span.ended;
+            self.busy_since = span.ended;
+        }
         let worked = span.ended - std::mem::replace(&mut self.busy_since, span.ended);
         self.counters.at_work += worked;
         if flight.class == Class::Client {
@@ -342,17 +372,25 @@ impl State {
     fn complete_read(&mut self, read: Read, result: Result<Answer, Fault>, span: Span) {
         self.relieve(read.length as u64);
         let result = match result {
-            Ok(Answer::Data(data)) if data.len() == read.length => Ok((data, span)),
+            Ok(Answer::Data(data)) if data.len() == read.gap_bytes + read.length => {
+                Ok((without_gap(data, read.gap_bytes), span))
+            }
+            // The fault may lie in the gap. The head has passed that, so the next try leaves it out.
+            Err(Fault::Io(_)) if read.gap_bytes > 0 => return self.add_read(read),
             Ok(_) => Err(Fault::Io("the drive returned a short read".into())),
             Err(fault) => Err(fault),
         };
         match &result {
             Ok(_) => {
                 self.counters.read_ops += 1;
-                self.counters.read_bytes += read.length as u64;
+                self.counters.read_bytes += (read.gap_bytes + read.length) as u64;
                 self.count_time(read.queued, span);
                 if read.class == Class::Client {
-                    self.read_latency = (self.read_latency * 7 + (span.ended - read.queued)) / 8;
+                    let since = self
+                        .rest
+                        .spun_up_at
+                        .map_or(read.queued, |at| at.max(read.queued));
+                    self.read_latency = (self.read_latency * 7 + (span.ended - since)) / 8;
                 }
             }
             Err(Fault::Detached) => self.fail(Fault::Detached),

@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
-use futures::StreamExt;
 use futures::stream::FuturesUnordered;
+use futures::{FutureExt, StreamExt};
 use tokio::time::{Instant, sleep_until};
 
+use super::motor::Motor;
 use super::request::{Answer, Reply, Request};
-use super::{Condition, Fault, Geometry, Queue};
+use super::{Condition, Fault, Geometry, Inner, Queue};
 use crate::device::{DeviceError, ZonedDevice};
 
 /// Fails the queue's waiters however the task ends.
@@ -24,40 +25,70 @@ pub(super) fn serve(queue: Queue, device: Arc<dyn ZonedDevice>) -> impl Future<O
     async move {
         let Serving(Queue(inner)) = &serving;
         let device = &*device;
+        let motor = &Motor::new(&inner.name, &inner.state, device);
         let mut running = FuturesUnordered::new();
-        let mut reports = FuturesUnordered::new();
+        // These take no place among the requests.
+        let mut chores = FuturesUnordered::new();
         loop {
-            let flush_at = {
+            let wake_at = {
                 let mut state = inner.state.lock();
                 if state.condition == Condition::Detached {
                     return;
                 }
                 while let Some((id, request)) = state.dispatch() {
-                    running.push(async move { (id, perform(device, request).await) });
+                    running.push(async move { (id, perform(motor, device, request).await) });
                 }
-                reports.extend(state.report.take().map(|reply| report(device, reply)));
+                chores.extend(
+                    state
+                        .report
+                        .take()
+                        .map(|reply| report(motor, device, reply).boxed()),
+                );
+                if std::mem::take(&mut state.is_check_asked) {
+                    chores.push(check_attached(inner, device).boxed());
+                }
                 let now = Instant::now();
-                state
+                let mut stop_at = state.stop_deadline().filter(|_| chores.is_empty());
+                if stop_at.take_if(|&mut deadline| deadline <= now).is_some() {
+                    chores.push(motor.stop().boxed());
+                }
+                let flush_at = state
                     .flush_deadline(now)
-                    .filter(|&deadline| deadline > now || running.is_empty())
+                    .filter(|&deadline| deadline > now || running.is_empty());
+                flush_at.or(stop_at)
             };
             tokio::select! {
                 biased;
                 Some((id, result)) = running.next() => inner.state.lock().complete(id, result.map_err(Fault::from)),
-                Some(()) = reports.next() => {}
+                Some(()) = chores.next() => {}
                 () = inner.wake.notified() => {}
-                () = async { sleep_until(flush_at.unwrap_or_else(Instant::now)).await }, if flush_at.is_some() => {}
+                () = async { sleep_until(wake_at.unwrap_or_else(Instant::now)).await }, if wake_at.is_some() => {}
             }
         }
     }
 }
 
-async fn report(device: &dyn ZonedDevice, reply: Reply<Geometry>) {
-    let zones = device.iter_zones().await.map_err(Fault::from);
+async fn check_attached(queue: &Inner, device: &dyn ZonedDevice) {
+    if let Err(DeviceError::Absent) = device.check_attached().await {
+        queue.state.lock().fail(Fault::Detached);
+    }
+}
+
+async fn report(motor: &Motor<'_>, device: &dyn ZonedDevice, reply: Reply<Geometry>) {
+    let zones = async {
+        motor.spin().await?;
+        device.iter_zones().await
+    };
+    let zones = zones.await.map_err(Fault::from);
     let _ = reply.send(zones.map(Geometry::new));
 }
 
-async fn perform(device: &dyn ZonedDevice, request: Request) -> Result<Answer, DeviceError> {
+async fn perform(
+    motor: &Motor<'_>,
+    device: &dyn ZonedDevice,
+    request: Request,
+) -> Result<Answer, DeviceError> {
+    motor.spin().await?;
     match request {
         Request::Read {
             zone,

@@ -27,7 +27,7 @@ fn rack_of(spec: SimSpec) -> (SimRack, SimDrive) {
 async fn start(rack: &SimRack) -> Queue {
     let device = rack.open("a", Access::ReadWrite).await.unwrap();
     let geometry = Geometry::new(device.iter_zones().await.unwrap());
-    let context = QueueContext::new(SECOND, 0.2, false);
+    let context = QueueContext::new(SECOND, 0.2, None);
     let (queue, task) = Queue::new("a".into(), device, geometry, context);
     tokio::spawn(task);
     queue.prepare().await.unwrap();

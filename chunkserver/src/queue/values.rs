@@ -1,11 +1,13 @@
 //! What the users of a queue give it and get from it.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
+use super::starts::StartLine;
 use crate::device::DeviceError;
 
 /// Whose work a request is.
@@ -84,6 +86,8 @@ pub(crate) struct Counters {
     pub flush_ops: u64,
     pub seeks: u64,
     pub errors: u64,
+    /// How often the drive was started after a stop.
+    pub starts: u64,
     pub busy: Duration,
     /// The part of `busy` up to the last completion, which the other totals account for.
     pub at_work: Duration,
@@ -98,7 +102,9 @@ pub(crate) struct QueueContext {
     pub commit_interval: Duration,
     pub background_share: f64,
     /// The pool has the drives to write several segments side by side.
-    pub is_wide: bool,
+    pub is_wide: AtomicBool,
+    pub standby_after: Option<Duration>,
+    pub(super) starts: StartLine,
     /// Raised when a flush completes or a queue's condition changes.
     pub progressed: Arc<Notify>,
     /// Raised when an idle drive gets a request.
@@ -109,12 +115,14 @@ impl QueueContext {
     pub(crate) fn new(
         commit_interval: Duration,
         background_share: f64,
-        is_wide: bool,
+        standby_after: Option<Duration>,
     ) -> Arc<Self> {
         Arc::new(Self {
             commit_interval,
             background_share,
-            is_wide,
+            is_wide: AtomicBool::new(false),
+            standby_after,
+            starts: StartLine::default(),
             progressed: Arc::default(),
             active: Notify::new(),
         })

@@ -1,7 +1,8 @@
-//! The fixed facts of an open pool, and the limits that follow from them.
+//! The settings and the code of an open pool, and the limits that follow from them.
 
 use std::path::Path;
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use chunkserver_ec::Codec;
 use tokio::time::Instant;
@@ -9,20 +10,19 @@ use tokio::time::Instant;
 use super::clock::PoolClock;
 use super::errors::invalid;
 use super::options::Settings;
+use super::target::Target;
 use crate::Result;
 use crate::api::clock::to_micros;
 use crate::device::BLOCK_BYTES;
-use crate::format::{Code, HEADER_BYTES};
+use crate::format::{Code, HEADER_BYTES, Root};
 use crate::limits::{SHARD_BYTES_MAX, SHARDS_MAX};
 use crate::runtime::clock::HostClock;
 
 /// The longest failure domain or serial number in the drive table.
 pub const LABEL_BYTES_MAX: usize = 64;
-/// The budget must hold this many full stripes, so that each use of memory gets at least two.
-const BUDGET_STRIPES_MIN: u64 = 32;
-/// Shards shrink to fit a small budget, but no further than this.
-const SHRUNK_SHARD_BYTES_MIN: usize = 60 << 10;
-
+/// A block has at most this many rows, and takes at most one part in so many of the budget.
+const BLOCK_ROWS_MAX: u64 = 4;
+const BLOCK_BUDGET_PARTS: u64 = 32;
 /// A table takes no more, so that an open soon has read it.
 const TABLE_BYTES_MAX: u64 = 256 << 20;
 
@@ -57,16 +57,15 @@ impl IndexSizes {
 
 pub struct PoolConfig {
     pub pool: u128,
-    pub k: usize,
-    pub m: usize,
+    /// The k that the pool was formatted with. Extents state their data shards against it.
+    pub first_k: usize,
+    /// Changes only in a step of the engine.
+    target: AtomicU64,
     pub settings: Settings,
-    pub min_write_shards: usize,
-    /// The pool was opened with enough drives for two segments or more.
-    pub is_wide: bool,
     pub memory_budget: u64,
     pub index: IndexSizes,
-    /// For m parity shards and for one more, each with 1 to k data shards.
-    codecs: [Vec<OnceLock<Codec>>; 2],
+    /// By data shards, and then by parity shards.
+    codecs: Vec<[OnceLock<Box<Codec>>; SHARDS_MAX]>,
     pub opened: Instant,
     pub clock: PoolClock,
 }
@@ -81,36 +80,13 @@ pub fn check_label(label: &str) -> Result<()> {
     Ok(())
 }
 
-pub fn check_code(k: usize, m: usize) -> Result<()> {
-    if m == 0 || k <= m || k.saturating_add(m) > SHARDS_MAX {
-        return Err(invalid(format!(
-            "{k} data and {m} parity shards are not allowed: the limit is data > parity >= 1, \
-             and {SHARDS_MAX} in all"
-        )));
-    }
-    Ok(())
-}
-
 impl PoolConfig {
-    pub fn new(
-        pool: u128,
-        k: usize,
-        m: usize,
-        drives: usize,
-        mut settings: Settings,
-    ) -> Result<Self> {
+    pub fn new(root: &Root, settings: Settings) -> Result<Self> {
         let shard_bytes = settings.shard_bytes;
         if !(1..=SHARD_BYTES_MAX).contains(&shard_bytes) || !shard_bytes.is_multiple_of(BLOCK_BYTES)
         {
             return Err(invalid(format!(
                 "shard_bytes is {shard_bytes}; it must be a multiple of 4 KiB, up to 1 MiB"
-            )));
-        }
-        let min_write_shards = settings.min_write_shards.unwrap_or(k + 1);
-        if !(k..=k + m).contains(&min_write_shards) {
-            let width = k + m;
-            return Err(invalid(format!(
-                "min_write_shards is {min_write_shards}; this pool allows {k} to {width}"
             )));
         }
         let share = settings.background_share;
@@ -122,69 +98,83 @@ impl PoolConfig {
         settings.check_durations()?;
 
         let quarter_of_ram = memory_limit() / 4;
-        let by_drives = (drives.max(8) as u64 * (128 << 20)).min(4 << 30);
+        let by_drives = (root.drives.len().max(8) as u64 * (128 << 20)).min(4 << 30);
         let memory_budget = settings
             .memory_budget
             .unwrap_or(by_drives.min(quarter_of_ram));
-        let shards = BUDGET_STRIPES_MIN * (k + m) as u64;
-        let budget_min = shards * (shard_bytes.min(SHRUNK_SHARD_BYTES_MIN) + HEADER_BYTES) as u64;
-        if memory_budget < budget_min {
-            return Err(invalid(format!(
-                "memory_budget is {memory_budget} bytes; this pool needs at least {budget_min} \
-                 ({} MiB)",
-                budget_min.div_ceil(1 << 20)
-            )));
-        }
-        settings.shard_bytes = shard_bytes
-            .min((memory_budget / shards) as usize / BLOCK_BYTES * BLOCK_BYTES - HEADER_BYTES);
+        let k = root.data_shards as usize;
+        let target = Target::new(k, root.parity_shards as usize, &settings, memory_budget)?;
         let host_clock = (settings.host_clock.clone())
             .unwrap_or_else(|| HostClock::new(settings.seed.is_some()));
-        Codec::new(k, m).map_err(|error| invalid(error.to_string()))?;
         Ok(Self {
-            pool,
-            k,
-            m,
-            min_write_shards,
-            is_wide: drives >= 2 * (k + m),
+            pool: root.pool().unwrap_or(0),
+            first_k: root.first_data_shards.map_or(k, |first| first as usize),
+            target: target.to_bits().into(),
             memory_budget,
             index: IndexSizes::new(settings.index_limit.unwrap_or(quarter_of_ram)),
-            codecs: [(); 2].map(|()| (0..k).map(|_| OnceLock::new()).collect()),
+            codecs: (0..SHARDS_MAX).map(|_| Default::default()).collect(),
             opened: Instant::now(),
             clock: PoolClock::new(host_clock),
             settings,
         })
     }
 
-    pub fn width(&self) -> usize {
-        self.k + self.m
+    pub fn target(&self) -> Target {
+        Target::from_bits(self.target.load(Ordering::Relaxed))
     }
 
-    /// Whether a segment of this pool can have the code. It may be narrower than k+m, and one of the
-    /// index may have a parity shard in place of a data shard.
-    pub fn allows(&self, code: Code) -> bool {
-        code.data_shards >= 1
-            && (self.m..=self.m + 1).contains(&code.parity_shards)
-            && code.data_shards + code.parity_shards <= self.width()
+    pub fn set_target(&self, target: Target) {
+        self.target.store(target.to_bits(), Ordering::Relaxed);
+    }
+
+    pub fn k(&self) -> usize {
+        self.target().k
+    }
+
+    pub fn m(&self) -> usize {
+        self.target().m
+    }
+
+    pub fn width(&self) -> usize {
+        self.target().width()
+    }
+
+    pub fn min_write_shards(&self) -> usize {
+        self.target().min_write_shards
+    }
+
+    pub fn shard_bytes(&self) -> usize {
+        self.target().shard_bytes
     }
 
     pub fn codec(&self, code: Code) -> &Codec {
-        let new = || Codec::new(code.data_shards, code.parity_shards).expect("the pool allows it");
-        self.codecs[code.parity_shards - self.m][code.data_shards - 1].get_or_init(new)
+        let new = || {
+            Codec::new(code.data_shards, code.parity_shards)
+                .expect("it was checked")
+                .into()
+        };
+        self.codecs[code.data_shards][code.parity_shards].get_or_init(new)
     }
 
     /// The payload of a full stripe.
     pub fn stripe_bytes(&self) -> usize {
-        self.k * self.settings.shard_bytes
+        self.k() * self.shard_bytes()
+    }
+
+    /// The most stripes in a block, on drives that seek.
+    pub fn block_rows(&self) -> usize {
+        let fitting = self.memory_budget / BLOCK_BUDGET_PARTS / self.stripe_bytes() as u64;
+        fitting.clamp(1, BLOCK_ROWS_MAX) as usize
     }
 
     /// The memory that `payload_bytes` take by the time they have parity and headers.
     pub fn encoded_bytes(&self, payload_bytes: usize) -> u64 {
-        self.narrow_encoded_bytes(payload_bytes, self.k)
+        self.narrow_encoded_bytes(payload_bytes, self.k())
     }
 
     /// The same, in a stripe of `data_shards`.
     pub fn narrow_encoded_bytes(&self, payload_bytes: usize, data_shards: usize) -> u64 {
-        ((payload_bytes / data_shards + 2 * HEADER_BYTES) * (data_shards + self.m)) as u64
+        ((payload_bytes / data_shards + 2 * HEADER_BYTES) * (data_shards + self.m())) as u64
     }
 
     /// The most that is written or read in one sweep: a typical chunk, if memory allows.
@@ -195,6 +185,11 @@ impl PoolConfig {
     /// How many lanes the cleaner's own share of the memory can feed.
     pub fn cleaner_lanes_max(&self) -> usize {
         (self.memory_budget / 32 / self.encoded_bytes(self.stripe_bytes())).max(1) as usize
+    }
+
+    /// The same during a conversion, whose lanes have only their gathered stripes of that share.
+    pub fn converting_lanes_max(&self) -> usize {
+        (self.memory_budget / 24 / self.stripe_bytes() as u64) as usize
     }
 
     /// What each of the cleaner's lanes reads in one sweep.

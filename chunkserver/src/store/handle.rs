@@ -19,7 +19,7 @@ use super::options::{FormatOptions, StoreOptions};
 use super::pages::pin_keys;
 use super::read::{Download, Purpose};
 use super::shared::Shared;
-use super::tasks::{admin, scrub};
+use super::tasks::{admin, convert, scrub};
 use super::write::{self, Upload};
 use crate::api::{Basis, Namespace, Operation, Position};
 use crate::device::DriveSource;
@@ -30,8 +30,8 @@ use crate::runtime::random::Random;
 use crate::runtime::worker::Workers;
 use crate::{
     Batch, ChunkDownload, ChunkInfo, ChunkUpload, Chunks, Clocks, DeleteOptions, Deletion,
-    DriveChange, DriveId, FlushToken, GetOptions, ListOptions, OnLoss, Page, PoolId, PoolInfo,
-    PutOptions, Receipt, Result, ScrubReport, Status, Version, ZoneUse,
+    DriveChange, DriveId, FlushToken, GetOptions, ListOptions, NewPool, OnLoss, Page, PoolId,
+    PoolInfo, PutOptions, Receipt, Result, ScrubReport, Status, Version, ZoneUse,
 };
 
 /// An open pool: a cheap handle that can be cloned and shared between tasks. Edits and batches
@@ -62,6 +62,11 @@ impl Store {
     /// Makes a pool of all the drives. It checks them all before it writes to any, and refuses
     /// one that is in use, too small, or, unless forced, holds a pool or other data.
     pub async fn format(drives: impl DriveSource, options: FormatOptions) -> Result<PoolId> {
+        Ok(Self::create(drives, options).await?.pool_id)
+    }
+
+    /// Like [`format`](Self::format), and says what code and capacity the pool has got.
+    pub async fn create(drives: impl DriveSource, options: FormatOptions) -> Result<NewPool> {
         open::format(&drives, options).await
     }
 
@@ -379,6 +384,20 @@ impl Store {
     /// `ConditionFailed` if the rest must wait for something else, such as a drive or free space.
     pub async fn wait_for_rebuild(&self) -> Result<()> {
         admin::wait_for_rebuild(self.shared()).await
+    }
+
+    /// Gives the pool the code `data` + `parity`. New data gets it at once, and the rest is converted
+    /// in the background, also after a restart. `ConditionFailed` if the drives or the data do not
+    /// fit the code. `on_loss` decides if it would end the limit on shards in one failure domain.
+    pub async fn set_code(&self, data: usize, parity: usize, on_loss: OnLoss) -> Result<()> {
+        let change = convert::set_code(self.shared(), data, parity, on_loss);
+        self.shared().while_open(change).await
+    }
+
+    /// Waits until all data has the pool's code. `ConditionFailed` if the rest must wait for
+    /// something else, such as a drive or free space.
+    pub async fn wait_for_conversion(&self) -> Result<()> {
+        convert::wait_for_conversion(self.shared()).await
     }
 
     /// Writes a checkpoint now, which shortens the next open.

@@ -9,6 +9,7 @@ mod events;
 mod hold_timer;
 mod holds;
 mod ids;
+mod target;
 mod task_set;
 mod times;
 mod units;

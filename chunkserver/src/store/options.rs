@@ -8,28 +8,15 @@ use zone_alloc::{Allocator, Fill};
 
 use crate::runtime::clock::HostClock;
 
-/// Options of [`Store::format`](crate::Store::format). The default is 6+2.
-#[derive(Clone, Debug)]
+/// Options of [`Store::format`](crate::Store::format). By default the number of drives decides
+/// the code: 6+2 for up to 15, and up to 20+4 for 96 or more.
+#[derive(Clone, Debug, Default)]
 pub struct FormatOptions {
-    pub(super) data_shards: usize,
-    pub(super) parity_shards: usize,
+    pub(super) code: Option<(usize, usize)>,
     pub(super) force: bool,
     pub(super) erased_pools: Vec<String>,
     pub(super) domains: BTreeMap<String, String>,
     pub(super) seed: Option<u64>,
-}
-
-impl Default for FormatOptions {
-    fn default() -> Self {
-        Self {
-            data_shards: 6,
-            parity_shards: 2,
-            force: false,
-            erased_pools: Vec::new(),
-            domains: BTreeMap::new(),
-            seed: None,
-        }
-    }
 }
 
 impl FormatOptions {
@@ -40,8 +27,7 @@ impl FormatOptions {
 
     /// Sets k and m: any k > m >= 1 with k+m <= 32.
     pub fn shards(mut self, data: usize, parity: usize) -> Self {
-        self.data_shards = data;
-        self.parity_shards = parity;
+        self.code = Some((data, parity));
         self
     }
 
@@ -92,6 +78,7 @@ pub(super) struct Settings {
     pub rebuild_grace: Duration,
     pub scrub_interval: Option<Duration>,
     pub defragment_after: Option<Duration>,
+    pub standby_after: Option<Duration>,
     pub background_share: f64,
     pub seed: Option<u64>,
     pub host_clock: Option<HostClock>,
@@ -121,6 +108,7 @@ impl Default for StoreOptions {
             rebuild_grace: Duration::from_secs(600),
             scrub_interval: Some(Duration::from_secs(30 * 24 * 3600)),
             defragment_after: Some(Duration::from_secs(300)),
+            standby_after: None,
             background_share: 0.2,
             seed: None,
             host_clock: None,
@@ -224,6 +212,13 @@ impl StoreOptions {
         self
     }
 
+    /// A hard drive that has had no request for this long is stopped, or never. The next request
+    /// waits about 20 s for it. Default: never.
+    pub fn standby_after(mut self, delay: Option<Duration>) -> Self {
+        self.settings.standby_after = delay;
+        self
+    }
+
     /// The share of a drive's time, above 0 and at most 1, that rebuilds and scrubs may take
     /// while clients want it. Default: 0.2.
     pub fn background_share(mut self, share: f64) -> Self {
@@ -262,6 +257,11 @@ impl Settings {
                 "defragment_after",
                 self.defragment_after.unwrap_or(LONGEST),
                 shortest,
+            ),
+            (
+                "standby_after",
+                self.standby_after.unwrap_or(LONGEST),
+                Duration::from_secs(1),
             ),
         ] {
             if !(least..=LONGEST).contains(&value) {

@@ -22,7 +22,8 @@ pub async fn report_until_stalled(shared: &Shared, stage: &'static str, patience
     while since.elapsed() < patience {
         sleep(LOOK_INTERVAL).await;
         let now = shared.look(work_done);
-        if std::mem::replace(&mut last, now) != now && now.is_some() {
+        let is_waking = shared.look(|engine| engine.drives().may_be_spinning_up());
+        if (std::mem::replace(&mut last, now) != now && now.is_some()) || is_waking {
             since = Instant::now();
             report(stage);
         }

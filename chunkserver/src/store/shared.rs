@@ -24,8 +24,8 @@ use super::engine::{Effects, Engine};
 use super::errors::closed;
 use super::events::Events;
 use super::index::Cache;
-use super::segments::SealedStripe;
-use super::stripe::encode;
+use super::segments::SealedStripes;
+use super::stripe::{block_payloads, encode};
 use super::task_set::TaskSet;
 use crate::device::DriveSource;
 use crate::format::Kind;
@@ -282,44 +282,66 @@ impl Shared {
         self.while_open(self.until(outcome)).await
     }
 
-    /// Encodes and writes a stripe in a task of its own. The outcome shows in its zones.
-    fn dispatch(self: &Arc<Self>, stripe: SealedStripe) {
-        let SealedStripe {
-            header,
+    /// Tells the queues whether the pool has the drives to write several segments side by side.
+    pub fn fit_queues_to_pool(&self) {
+        let is_wide = self.look(|engine| engine.drives().is_wide());
+        self.queues.is_wide.store(is_wide, Ordering::Relaxed);
+    }
+
+    /// Encodes and writes stripes in a task of their own. The outcome shows in their zones.
+    fn dispatch(self: &Arc<Self>, stripes: SealedStripes) {
+        let member_bytes = stripes.member_bytes();
+        let is_moved = stripes.first().kind == Kind::Moved;
+        let SealedStripes {
+            rows,
+            last,
             mut pieces,
             log,
             zones,
             unwritten,
             dispatched,
-        } = stripe;
-        let member_bytes = header.end() - header.offset;
-        let first = pieces.first_mut();
+        } = stripes;
+        let first = pieces.first_mut().filter(|_| rows.is_empty());
         let known_crcs = first.map_or(Vec::new(), |first| std::mem::take(&mut first.block_crcs));
         let (mut parts, permits): (Vec<Bytes>, Vec<_>) = pieces
             .into_iter()
             .map(|piece| (piece.data, piece.permit))
             .unzip();
+        let block_parts = if rows.is_empty() {
+            Vec::new()
+        } else {
+            std::mem::take(&mut parts)
+        };
         parts.extend((!log.is_empty()).then(|| log.into()));
+
         // Clients' pieces bring their memory with them, and the cleaner's take it here.
         let held: u64 = permits.iter().flatten().map(|permit| permit.bytes()).sum();
-        let own = (header.kind == Kind::Moved).then(|| {
+        let own = is_moved.then(|| {
             self.memory
                 .overdraw(Use::CleanerWrite, member_bytes * zones.len() as u64)
         });
         self.writing_bytes.fetch_add(held, Ordering::Relaxed);
         let shared = self.clone();
         self.tasks.spawn(async move {
-            let offset = header.offset;
-            let shards = encode(
-                shared.config.codec(header.code()),
-                header,
-                parts,
-                &known_crcs,
-            );
-            let writes = zones
-                .iter()
-                .zip(shards)
-                .filter_map(|(zone, parts)| Some(zone.as_ref()?.write(offset, parts)));
+            let payloads = block_payloads(&rows, block_parts).into_iter();
+            let stripes = rows.into_iter().zip(payloads.map(|payload| vec![payload]));
+            let mut writes = Vec::new();
+            for (header, parts) in stripes.chain(last.map(|last| (last, parts))) {
+                if !writes.is_empty() {
+                    tokio::task::yield_now().await;
+                }
+                let offset = header.offset;
+                let shards = encode(
+                    shared.config.codec(header.code()),
+                    header,
+                    parts,
+                    &known_crcs,
+                );
+                let members = zones.iter().zip(shards);
+                writes.extend(
+                    members.filter_map(|(zone, parts)| Some(zone.as_ref()?.write(offset, parts))),
+                );
+            }
             let spans = join_all(writes).await;
             if let Some(started) = spans.iter().flatten().map(|span| span.started).max() {
                 let _ = dispatched.set(started);

@@ -3,6 +3,7 @@
 mod access;
 mod bench;
 mod chunks;
+mod codes;
 mod commands;
 mod crashes;
 mod crowds;

@@ -9,6 +9,8 @@ use super::dice::Dice;
 
 const KIB: usize = 1024;
 pub(super) const IO_TIMEOUT: Duration = Duration::from_secs(2);
+/// Shorter than a quiet spell.
+const STANDBY_TIMER: Duration = Duration::from_secs(65);
 pub(super) const STALL_TIMEOUT: Duration = Duration::from_secs(3);
 /// No run comes near this `index_limit`. The default would depend on the machine.
 pub(super) const AMPLE_INDEX_BYTES: u64 = 1 << 30;
@@ -19,10 +21,13 @@ const LONG_CODES: [(usize, usize); 5] = [(8, 3), (10, 4), (12, 2), (17, 3), (20,
 pub(super) struct Config {
     pub data_shards: usize,
     pub parity_shards: usize,
+    /// The code that the operator changes to, and back from, now and then.
+    pub other_code: Option<(usize, usize)>,
     pub drives: usize,
     /// The failure domains that the drives are dealt to in turn, or 0.
     pub shelves: usize,
-    pub min_write_shards: usize,
+    /// It is left to its default if the code changes.
+    pub min_write_shards: Option<usize>,
     pub zones: u32,
     pub zone_bytes: usize,
     pub shard_bytes_max: usize,
@@ -47,6 +52,9 @@ pub(super) struct Config {
     /// Whether some lives have an `index_limit` that puts the index on the drives.
     pub limits_index: bool,
     pub clock_jumps: bool,
+    /// Whether the store stops idle drives, and whether they stop by themselves.
+    pub stops_drives: bool,
+    pub has_standby_timers: bool,
     /// Whether the later lives have more faults than the store promises to survive.
     pub reckless: bool,
 }
@@ -85,6 +93,16 @@ impl Config {
         } else {
             &codes
         });
+        let converts =
+            zone_kib == 64 && !is_deep && dice.chance(if has_long_code { 0.5 } else { 0.2 });
+        let other_code = converts
+            .then(|| dice.pick(&codes))
+            .filter(|&other| other != (k, m));
+        // Half of the pools grow into their long code.
+        let ((k, m), other_code) = match other_code {
+            Some(other) if dice.chance(0.5) => (other, Some((k, m))),
+            _ => ((k, m), other_code),
+        };
         let needed = usize::div_ceil(k + m, m);
         let shelves = dice.pick(&[0, 0, 0, 0, 0, needed - 1, needed, needed, needed + 1]);
         let drives = if is_deep {
@@ -105,11 +123,14 @@ impl Config {
         Self {
             data_shards: k,
             parity_shards: m,
-            drives,
+            other_code,
+            drives: drives.max(other_code.map_or(0, |(k, m)| k + m + dice.below(3))),
             shelves,
             is_deep,
             tears_sectors: dice.chance(0.1),
-            min_write_shards: k + dice.pick(&[0, 1, 1, 1, 1, m]),
+            min_write_shards: other_code
+                .is_none()
+                .then(|| k + dice.pick(&[0, 1, 1, 1, 1, m])),
             zones: if is_deep {
                 50
             } else {
@@ -136,6 +157,34 @@ impl Config {
             same_length_share: dice.pick(&[0.0, 0.1, 0.1, 0.8]),
             limits_index: dice.chance(0.5),
             clock_jumps: dice.chance(0.3),
+            stops_drives: dice.chance(0.2),
+            has_standby_timers: dice.chance(0.1),
+        }
+    }
+
+    /// The codes that the pool may have.
+    pub fn codes(&self) -> impl Iterator<Item = (usize, usize)> + use<> {
+        [(self.data_shards, self.parity_shards)]
+            .into_iter()
+            .chain(self.other_code)
+    }
+
+    /// How much longer a call may take because drives rest: the index, the log and a root may each
+    /// wait for a spin-up.
+    pub fn waking_time(&self) -> Duration {
+        u32::from(self.stops_drives || self.has_standby_timers) * Duration::from_secs(90)
+    }
+
+    /// The least parity that any data may have.
+    pub fn parity_min(&self) -> usize {
+        self.codes().map(|(_, m)| m).fold(usize::MAX, usize::min)
+    }
+
+    /// How many members a stripe can lose while it is written, whatever its code.
+    pub fn spare_shards(&self) -> usize {
+        match self.min_write_shards {
+            Some(shards) => self.data_shards + self.parity_shards - shards,
+            None => self.parity_min() - 1,
         }
     }
 
@@ -148,6 +197,7 @@ impl Config {
             .rotational(self.rotational)
             .forgets_pointers(dice.chance(0.25))
             .tears_sectors(self.tears_sectors)
+            .standby_timer((self.has_standby_timers && self.rotational).then_some(STANDBY_TIMER))
             .timing(self.timing);
         if dice.chance(0.15) {
             spec = spec.last_zone_bytes(self.zone_bytes as u64 / 2);
@@ -161,7 +211,7 @@ impl Config {
     /// Every life has its own options.
     pub fn options(&self, dice: &Dice) -> StoreOptions {
         let shard_bytes = self.shard_bytes_max / dice.pick(&[1, 1, 1, 2]);
-        let shards = self.data_shards + self.parity_shards;
+        let shards = self.codes().map(|(k, m)| k + m).fold(0, usize::max);
         let stripe_bytes = shards * (shard_bytes + 4096);
         let budget = stripe_bytes * dice.pick(&[32, 48, 256]) * (self.drives / shards);
         let checkpoint_interval = shards * self.zone_bytes * dice.pick(&[1, 4, 1000]);
@@ -170,6 +220,7 @@ impl Config {
         let scrub_seconds = dice.pick(&[None, None, None, Some(120)]);
         let defragment_ms = dice.pick(&[50, 2000, 300_000]);
         let spread = dice.chance(0.4);
+        let standby_seconds = self.stops_drives.then(|| dice.pick(&[1, 10]));
         tracing::info!(
             shard_bytes,
             budget,
@@ -178,12 +229,13 @@ impl Config {
             grace_seconds,
             scrub_seconds,
             defragment_ms,
-            spread
+            spread,
+            standby_seconds
         );
         let options = StoreOptions::new()
             .seed(dice.seed())
             .shard_bytes(shard_bytes)
-            .min_write_shards(self.min_write_shards)
+            .standby_after(standby_seconds.map(Duration::from_secs))
             .memory_budget(budget as u64)
             .index_limit(AMPLE_INDEX_BYTES)
             .checkpoint_interval(checkpoint_interval as u64)
@@ -193,6 +245,10 @@ impl Config {
             .rebuild_grace(Duration::from_secs(grace_seconds))
             .defragment_after(Some(Duration::from_millis(defragment_ms)))
             .scrub_interval(scrub_seconds.map(Duration::from_secs));
+        let options = self
+            .min_write_shards
+            .into_iter()
+            .fold(options, StoreOptions::min_write_shards);
         if spread {
             options.allocator(Spread::default())
         } else {

@@ -39,6 +39,7 @@ fn is_unharmed(world: &World, status: &Status) -> bool {
         && !world.stalled.get()
         && !world.anything_goes()
         && status.failures_tolerated == status.parity_shards
+        && status.conversion.is_none()
         && states.all(|state| state == DriveState::Online)
 }
 
@@ -140,7 +141,7 @@ async fn rot_shared_root(world: &World, status: &Status) -> Result<()> {
     let before = rack.fork(0);
     second.iter().for_each(|name| rack.drive(name).vanish());
     let options = world.options();
-    let options = options.min_write_shards(world.config.data_shards);
+    let options = options.min_write_shards(status.data_shards);
     let Ok(copy) = in_time("open", Store::open(rack.clone(), options)).await? else {
         return Ok(());
     };

@@ -35,7 +35,7 @@ pub(super) fn choose_victim<'a>(world: &World, status: &'a Status) -> Option<&'a
     if world.reckless.get() {
         return Some(world.dice.pick(&choices));
     }
-    if harmed.len() >= world.config.parity_shards {
+    if harmed.len() >= world.config.parity_min() {
         choices.retain(is_harmed);
     }
     if choices.is_empty() || world.stalled.get() {
@@ -93,7 +93,7 @@ pub(super) fn swap_for_old_copy(world: &World, test: impl Fn(&str) -> bool) {
     // More old copies than parity shards are beyond the promises.
     let Some(old) = old_racks[0]
         .as_ref()
-        .filter(|_| harmed.len() <= world.config.parity_shards)
+        .filter(|_| harmed.len() <= world.config.parity_min())
     else {
         return;
     };

@@ -101,9 +101,14 @@ async fn declare_healed(world: &World, store: &Store) -> Result<()> {
     Ok(())
 }
 
-/// A pool whose drives have shrunk below its data gets more. Any other must manage as it is.
+/// Waits for the conversion and the rebuild. A pool whose drives have shrunk below its data gets
+/// more. Any other must manage as it is.
 pub(super) async fn wait_for_rebuild(world: &World, store: &Store) -> Result<()> {
-    while let Err(error) = in_time("the rebuild", store.wait_for_rebuild()).await? {
+    let mend = async || {
+        store.wait_for_conversion().await?;
+        store.wait_for_rebuild().await
+    };
+    while let Err(error) = in_time("the rebuild", mend()).await? {
         let status = world.status(store).await?;
         let is_given_up = |drive: &DriveStatus| {
             !in_service(&drive) && world.harmed.borrow().contains_key(name_of(drive))

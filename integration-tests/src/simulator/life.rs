@@ -17,7 +17,7 @@ use crate::payload::payload;
 
 pub(super) fn run(world: &World) -> Result<()> {
     world.log(format_args!("{:?}", world.config));
-    if world.config.data_shards > 6 {
+    if world.config.codes().any(|(k, _)| k > 6) {
         world.count("long_code");
     }
     on_new_runtime(world, format(world)).context("format")?;
@@ -184,7 +184,7 @@ async fn audit(world: &World) -> Result<()> {
         let slip = slips::make_slip(world, &status.drives).await;
         slip.context("after an operator's slip")?;
     }
-    let width = world.config.data_shards + world.config.parity_shards;
+    let width = status.data_shards + status.parity_shards;
     if status.drives.len() > width && world.dice.chance(0.3) {
         bear_false_witness(world).await?;
     }
@@ -193,7 +193,7 @@ async fn audit(world: &World) -> Result<()> {
     }
 
     let mut members: Vec<_> = status.drives.iter().map(name_of).collect();
-    for _ in 0..world.config.parity_shards {
+    for _ in 0..status.parity_shards {
         faults::pull(world, members.swap_remove(world.dice.below(members.len())));
     }
     let store = open(world).await?.context("no store")?;

@@ -22,6 +22,7 @@ mod model;
 mod opening;
 mod reader;
 #[cfg(feature = "daemon")]
+mod recode;
 mod record;
 mod reshape;
 mod runner;

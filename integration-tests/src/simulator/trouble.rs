@@ -13,6 +13,7 @@ use super::faults::{
 };
 use super::forks::check_tolerance;
 use super::heal;
+use super::recode::change_code;
 use super::reshape::reshape;
 use super::world::{World, in_time, name_of};
 
@@ -30,6 +31,9 @@ pub(super) async fn make_trouble(clients: &Clients<'_>) -> Result<()> {
         disturb_clock(world);
         if dice.chance(0.15) {
             cast_doubt(clients).await?;
+        }
+        if world.config.other_code.is_some() && dice.chance(0.2) {
+            change_code(world, store, &world.status(store).await?).await?;
         }
         let status = world.status(store).await?;
         match dice.below(100) {

@@ -53,13 +53,14 @@ pub(super) async fn bear_false_witness(world: &World) -> Result<()> {
     let before_write = rack.fork(0);
     let is_written = put("last").await?.is_ok();
     let mut holders = find_holders(&store, &before_write, &rack).await?;
+    let parity_shards = store.status().await?.parity_shards;
     crash(&rack, Some(store)).await;
 
     // A start that cannot read the checkpoint never comes to judge the write.
     holders.sort_by_cached_key(|holder| (holder.holds_checkpoint, dice.seed()));
     let cause = dice.pick(&[Cause::OldCopy, Cause::RecentCopy, Cause::Wiped]);
     // With only m absent, the store takes the word of a drive that it cannot know to be a copy.
-    let absent = world.config.parity_shards + usize::from(cause != Cause::OldCopy);
+    let absent = parity_shards + usize::from(cause != Cause::OldCopy);
     if !is_written || holders.len() <= absent {
         return Ok(());
     }

@@ -144,8 +144,7 @@ impl World {
 
     /// Whether a stripe might now reach fewer than `min_write_shards` drives.
     pub fn writes_at_risk(&self) -> bool {
-        let config = &self.config;
-        let spare = config.data_shards + config.parity_shards - config.min_write_shards;
+        let spare = self.config.spare_shards();
         let (harmed, shunned) = (self.harmed.borrow(), self.shunned.borrow());
         let shunned = shunned.iter().filter(|name| !harmed.contains_key(*name));
         harmed.len() + shunned.count() > spare && !harmed.is_empty()
@@ -186,6 +185,9 @@ impl World {
                 self.shunned.borrow_mut().insert(name_of(drive).to_owned());
             }
         }
+        if status.drives.iter().any(|drive| drive.standby) {
+            self.count("drive_in_standby");
+        }
         if self.writes_at_risk() {
             self.writes_were_at_risk.set(true);
         }
@@ -213,7 +215,8 @@ impl World {
         let failures = count("drive_missing")
             + count("damage_found")
             + count("drive_found_stale")
-            + count("hole_found");
+            + count("hole_found")
+            + count("code_changed");
         let now = (failures, count("member_ended"));
         let is_calm = self.worst_harm() <= Some(Harm::Slowed) && !self.anything_goes();
         let is_whole = status.failures_tolerated == status.parity_shards;

@@ -215,7 +215,7 @@ impl Clients<'_> {
             was_calm && world.drives_are_prompt() && start.heals == world.heals.get(),
         );
         ensure!(
-            !is_calm || took < DELETE_TIME_MAX,
+            !is_calm || took < DELETE_TIME_MAX + world.config.waking_time(),
             "{name}: a delete took {took:?}"
         );
         let outcome = result.as_ref().map_err(Error::kind);
@@ -482,7 +482,8 @@ impl Clients<'_> {
         // Every client may have had a write admitted, and may since have deleted as much again.
         let slack = (2 * world.config.clients + 1) * (world.length_max.get() + CHARGE_BYTES_MAX);
         // Drives that are away, spoil zones or have yet to take their share cost space for a time.
-        let (k, harmed) = (world.config.data_shards, world.harmed.borrow().len());
+        let k = status.data_shards;
+        let harmed = world.harmed.borrow().len();
         let share = if world.reshaped.get() || harmed > 0 {
             k.saturating_sub(harmed).max(1) as f64 / k as f64 / 2.0
         } else {

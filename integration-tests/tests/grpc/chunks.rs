@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use chunkserver::server::ServerOptions;
 use chunkserver::{
-    ClientOptions, Condition, DeleteOptions, ErrorKind, GetOptions, ListOptions, PutOptions,
+    ClientOptions, Condition, DeleteOptions, ErrorKind, GetOptions, ListOptions, OnLoss, PutOptions,
 };
 use chunkserver_ec::crc32c;
 use chunkserver_proto::v1 as pb;
@@ -181,6 +181,53 @@ async fn full_stripe_of_the_widest_code_is_accepted() {
         .await
         .unwrap();
     assert!(client.get("k", GetOptions::new()).await.unwrap() == data);
+}
+
+#[tokio::test]
+async fn stripes_of_6_and_2_and_of_each_code_that_the_pool_has_had_are_accepted() {
+    let connect = async |node: &Node| {
+        node.connect(ClientOptions::new().stripes(true))
+            .await
+            .unwrap()
+    };
+    let node = Node::with_shards(ServerOptions::new(), 8, 4).await;
+    let mut clients = vec![connect(&node).await];
+    // 5+3 has as many shards as 6+2.
+    for (k, m) in [(5, 3), (9, 3)] {
+        clients[0].set_code(k, m, OnLoss::Refuse).await.unwrap();
+        clients.push(connect(&node).await);
+    }
+    let data = noise(4, 10 * MIB);
+    for client in &clients {
+        client
+            .put("k", data.clone(), PutOptions::new())
+            .await
+            .unwrap();
+        assert!(client.get("k", GetOptions::new()).await.unwrap() == data);
+    }
+    // The parity of equal data shards is those same bytes, in any code.
+    let shard = pb::Shard {
+        data: "ab".into(),
+        crc32c: crc32c(b"ab"),
+    };
+    let stripe = pb::Stripe {
+        data_length: 12,
+        shards: vec![shard; 8],
+    };
+    let parts = [
+        header("common"),
+        pb::put_request::Part::Stripe(stripe),
+        end(),
+    ];
+    let mut stubs = node.stubs().await;
+    stubs
+        .put(futures::stream::iter(parts.map(request)))
+        .await
+        .unwrap();
+    assert_eq!(
+        node.store.get("common", GetOptions::new()).await.unwrap(),
+        "ab".repeat(6)
+    );
 }
 
 #[tokio::test]

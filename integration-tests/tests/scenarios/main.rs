@@ -7,6 +7,8 @@ mod chunks;
 mod cleaning;
 #[cfg(feature = "daemon")]
 mod cluster;
+mod codes;
+mod columns;
 mod compatibility;
 mod copies;
 mod corruption;
@@ -23,6 +25,7 @@ mod opening;
 mod panics;
 mod placement;
 mod rebuilds;
+mod rest;
 mod rig;
 #[cfg(feature = "daemon")]
 mod s3_seeds;

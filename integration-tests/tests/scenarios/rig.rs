@@ -66,9 +66,9 @@ impl Rig {
         Self::labelled("aaabbbcccddd", small_drive()).await
     }
 
-    /// Formats a drive for each letter, which is its failure domain. A space is none.
+    /// Formats a drive for each letter as 6+2, where the letter is its domain. A space is none.
     pub async fn labelled(domains: &str, spec: SimSpec) -> Self {
-        Self::formatted(domains, spec, FormatOptions::new()).await
+        Self::formatted(domains, spec, FormatOptions::new().shards(6, 2)).await
     }
 
     /// Formats small drives with another code than 6+2.
@@ -81,7 +81,7 @@ impl Rig {
         Self::formatted(&" ".repeat(drives), spec, options).await
     }
 
-    async fn formatted(domains: &str, spec: SimSpec, options: FormatOptions) -> Self {
+    pub async fn formatted(domains: &str, spec: SimSpec, options: FormatOptions) -> Self {
         let rack = SimRack::new(1);
         let mut options = options.seed(1);
         for (drive, domain) in domains.chars().enumerate() {
@@ -428,6 +428,6 @@ pub async fn wait_until_healthy(store: &Store) {
     }
     store.wait_for_rebuild().await.unwrap();
     let status = store.status().await.unwrap();
-    let whole = status.health == Health::Ok && status.failures_tolerated == 2;
+    let whole = status.health == Health::Ok && status.failures_tolerated == status.parity_shards;
     assert!(whole, "{status:#?}");
 }

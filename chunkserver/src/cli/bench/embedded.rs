@@ -3,8 +3,8 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use chunkserver::Store;
 use chunkserver::device::{DriveSource, Emulation, Paths};
-use chunkserver::{FormatOptions, Store};
 use tempfile::TempDir;
 use tokio_util::sync::CancellationToken;
 
@@ -114,7 +114,7 @@ impl Sweep<'_> {
     }
 
     async fn open(&self, drives: impl DriveSource + Clone) -> Result<Store> {
-        Store::format(drives.clone(), FormatOptions::new()).await?;
+        Store::format(drives.clone(), self.args.pool.format_options()?).await?;
         Ok(Store::open(drives, self.args.pool.options(self.allocator)).await?)
     }
 

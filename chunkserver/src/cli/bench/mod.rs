@@ -41,6 +41,10 @@ enum Command {
     Raw(raw::Args),
     /// Time the rebuild of a lost drive, on modelled drives
     Rebuild(model::rebuild::Args),
+    /// Time the conversion of a pool to another code, on modelled drives
+    Convert(model::convert::Args),
+    /// Measure the standby and the power of an idle pool, on modelled drives
+    Rest(model::rest::Args),
     /// Time a restart after a crash just before a checkpoint, on modelled drives
     Restart(model::restart::Args),
     /// Measure the index of a pool of many small objects, on modelled drives
@@ -55,6 +59,8 @@ pub(crate) fn run(args: Args) -> Result<()> {
         Command::Embedded(args) => embedded::run(*args),
         Command::Raw(args) => raw::run(args),
         Command::Rebuild(args) => model::rebuild::run(args),
+        Command::Convert(args) => model::convert::run(args),
+        Command::Rest(args) => model::rest::run(args),
         Command::Restart(args) => model::restart::run(args),
         Command::Index(args) => model::index::run(args),
     }

@@ -11,7 +11,7 @@ pub const PIECE_BYTES_MAX: usize = 1 << 20;
 /// A ring of random bytes. A chunk is a run of it, starting where the chunk's seed says.
 ///
 /// Writing is slicing and verifying is comparing, so neither holds up what is being measured.
-/// The number of starting places is prime: bytes from the wrong shard or stripe do not match.
+/// No shard is a whole number of turns, so bytes from the next shard or stripe do not match.
 #[derive(Clone)]
 pub struct Payload {
     /// One turn of the ring and the start of the next, so that no piece has to wrap.
@@ -26,9 +26,10 @@ impl Payload {
         Self::new(16_411, BLOCK_BYTES as u64)
     }
 
-    /// Has so few distinct blocks, however it is cut, that modelled drives hold terabytes of it.
+    /// Has so few distinct blocks, however it is cut, that modelled drives hold terabytes of it. Its
+    /// turn is a whole number of blocks, so the parity of any mix of chunks repeats too.
     pub fn repeating() -> Self {
-        Self::new(1021, 1)
+        Self::new(7 * BLOCK_BYTES as u64, 1)
     }
 
     fn new(starts: u64, step_bytes: u64) -> Self {

@@ -181,9 +181,19 @@ pub struct Modelled {
     pub raw_mb_per_s: f64,
     /// `mb_per_s` over `raw_mb_per_s`.
     pub efficiency: f64,
+    pub drive_time: DriveTime,
     /// Only for a row during which the cleaner copied.
     #[serde(flatten)]
     pub cleaning: Option<Cleaning>,
+}
+
+/// Shares of the modelled drives' time.
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+pub struct DriveTime {
+    pub reading: f64,
+    pub writing: f64,
+    pub seeking_and_flushing: f64,
+    pub idle: f64,
 }
 
 /// How near a row that cleans comes to what the drives allow at its write amplification.

@@ -36,13 +36,16 @@ pub(super) async fn scrub(args: ScrubArgs) -> Result<()> {
 /// Prints the outcome of a scrub or a check, and fails if damage remains.
 pub(super) fn conclude(mut report: ScrubReport, format: Format, advice: &str) -> Result<()> {
     name_objects(&mut report.lost_chunks);
-    let text = format!(
+    let mut text = format!(
         "checked          {}\ndamaged shards   {}\nrepaired shards  {}\n{}",
         units::size(report.checked_bytes),
         report.damaged_shards,
         report.repaired_shards,
         lost_chunks(&report.lost_chunks),
     );
+    if !report.missing_drives.is_empty() {
+        text += &format!("\nmissing drives   {:?}", report.missing_drives);
+    }
     let printed = format.print(&report, text);
     let lost = report.lost_chunks.len();
     let damaged = report.damaged_shards.saturating_sub(report.repaired_shards);

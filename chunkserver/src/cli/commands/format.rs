@@ -5,14 +5,16 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use chunkserver::device::{DriveSource, Emulation, Paths};
-use chunkserver::limits::{DRIVES_MAX, SHARDS_MAX};
-use chunkserver::{FormatOptions, Store};
+use chunkserver::limits::DRIVES_MAX;
+use chunkserver::{FormatOptions, NewPool, Store};
 use serde_json::json;
 
+use super::pool::check_code;
+use super::status::percent;
 use crate::cli::builder::Builder;
 use crate::cli::output::{Format, printable};
 use crate::cli::progress;
-use crate::cli::units::parse_size;
+use crate::cli::units::{parse_size, size};
 use crate::cli::usage::Usage;
 
 /// The store checks this too, but only after `--force` has wiped the drives.
@@ -23,12 +25,13 @@ pub(super) struct Args {
     /// The drives: paths or glob patterns
     #[arg(required = true, value_name = "DRIVE")]
     drives: Vec<String>,
-    /// Data shards in a stripe
-    #[arg(long, value_name = "K", default_value_t = 6)]
-    data: u8,
-    /// Parity shards in a stripe: how many drives may fail
-    #[arg(long, value_name = "M", default_value_t = 2)]
-    parity: u8,
+    /// Data shards in a stripe [default: by the number of drives; 6 if --parity is given]
+    #[arg(long, value_name = "K")]
+    data: Option<u8>,
+    /// Parity shards in a stripe: how many drives may fail [default: by the number of drives; 2 if
+    /// --data is given]
+    #[arg(long, value_name = "M")]
+    parity: Option<u8>,
     /// Overwrite drives that hold other data, or one drive that its pool can spare
     #[arg(long)]
     force: bool,
@@ -69,17 +72,15 @@ pub(super) async fn run(args: Args) -> Result<()> {
     let formatted = if args.spare {
         Store::format_spare(paths, options).await.map(|()| None)
     } else {
-        Store::format(paths, options).await.map(Some)
+        Store::create(paths, options).await.map(Some)
     };
     drop(spinner);
-    let data = args.data;
-    let parity = args.parity;
-    let count = names.len();
     match formatted {
-        Ok(Some(pool)) => args.format.print(
-            &json!({ "pool_id": pool, "data_shards": data, "parity_shards": parity, "drives": names }),
-            format_args!("formatted pool {pool}: {data}+{parity} on {count} drives"),
-        ),
+        Ok(Some(pool)) => {
+            let mut result = json!(pool);
+            result["drives"] = json!(names);
+            args.format.print(&result, describe(&pool, names.len()))
+        }
         Ok(None) => args.format.print(
             &json!({ "drives": names }),
             format_args!("labelled as spare: {}", printable(&names.join(" "))),
@@ -91,19 +92,32 @@ pub(super) async fn run(args: Args) -> Result<()> {
     }
 }
 
+fn describe(pool: &NewPool, drives: usize) -> String {
+    let NewPool {
+        pool_id,
+        data_shards,
+        parity_shards,
+        ..
+    } = pool;
+    let domain = if pool.survives_domain {
+        ", or of one whole domain"
+    } else {
+        ""
+    };
+    format!(
+        "formatted pool {pool_id}: {data_shards}+{parity_shards} on {drives} drives\n\
+it survives the loss of any {parity_shards} of them{domain}, and holds {}, which is {} of their size",
+        size(pool.capacity_bytes),
+        percent(pool.capacity_bytes, pool.drive_bytes)
+    )
+}
+
 impl Args {
     fn options(&self, names: &[String]) -> Result<FormatOptions> {
-        let data = usize::from(self.data);
-        let parity = usize::from(self.parity);
+        // No default code is narrower than this one.
+        let (data, parity) = check_code(self.data.unwrap_or(6), self.parity.unwrap_or(2))?;
         let width = data + parity;
         let count = names.len();
-        ensure!(
-            data > parity && parity >= 1 && width <= SHARDS_MAX,
-            Usage(format!(
-                "cannot make {data}+{parity} stripes: --parity must be at least 1, --data must \
-                 be above it, and the limit on their sum is {SHARDS_MAX}"
-            ))
-        );
         ensure!(count > 0, "no drive matches {}", self.drives.join(" "));
         ensure!(
             self.spare || count >= width,
@@ -114,7 +128,10 @@ impl Args {
             count <= DRIVES_MAX,
             "{count} drives are named; the limit is {DRIVES_MAX}"
         );
-        let options = FormatOptions::new().shards(data, parity).force(self.force);
+        let mut options = FormatOptions::new().force(self.force);
+        if self.data.or(self.parity).is_some() {
+            options = options.shards(data, parity);
+        }
         let options = (self.erase_pool.iter()).fold(options, FormatOptions::erase_pool);
         let domains = assign_domains(&self.domains, names)?.into_iter();
         Ok(domains.fold(options, |options, (drive, label)| {

@@ -14,6 +14,7 @@ mod keys;
 mod logs;
 mod manual;
 mod offline;
+mod pool;
 mod put;
 mod record;
 mod remove;
@@ -88,6 +89,8 @@ enum Command {
     Scrub(admin::ScrubArgs),
     /// Add, replace, drain or fail a drive
     Drive(drive::Args),
+    /// Change the pool's code
+    Pool(pool::Args),
     /// Show the store's clock, by which S3 locks end, or set it to the server's time
     Clock(clock::Args),
     /// Verify a stopped pool, changing nothing; exit 1 if anything is damaged
@@ -138,6 +141,7 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Status(args) => block_on(status::run(args))?,
         Command::Scrub(args) => block_on(admin::scrub(args))?,
         Command::Drive(args) => block_on(drive::run(args))?,
+        Command::Pool(args) => block_on(pool::run(args))?,
         Command::Clock(args) => block_on(clock::run(args))?,
         Command::Check(args) => block_on(offline::check(args))?,
         Command::Salvage(args) => block_on(salvage::run(args))?,

@@ -5,8 +5,8 @@ use std::time::SystemTime;
 
 use anyhow::Result;
 use chunkserver::{
-    Advice, Client, DriveStatus, ErrorKind, ListOptions, Progress, RequestStats, Status,
-    WorkerState, WorkerStatus, s3,
+    Advice, Client, DriveState, DriveStatus, ErrorKind, ListOptions, Progress, RequestStats,
+    Status, WorkerState, WorkerStatus, s3,
 };
 use serde::Serialize;
 use tokio::time::MissedTickBehavior;
@@ -128,10 +128,14 @@ fn condition(status: &Status) -> String {
         let lost = status.lost_chunks;
         text += &format!("\nlost      {lost} beyond repair; `chunkserver ls --lost` names them");
     }
-    for (name, job) in [("rebuild", status.rebuild), ("scrub", status.scrub)] {
+    for (name, job) in [
+        ("rebuild", status.rebuild),
+        ("conversion", status.conversion),
+        ("scrub", status.scrub),
+    ] {
         if let Some(job) = job {
             let advice = status.advice.iter().find(|advice| advice.subject == name);
-            text += &format!("\n{name:<10}{}", job_progress(job, advice));
+            text += &format!("\n{name:<9} {}", job_progress(job, advice));
         }
     }
     text + &failing_workers(&status.workers)
@@ -225,6 +229,13 @@ fn summary(status: &Status) -> String {
     .join("\n")
 }
 
+fn state(drive: &DriveStatus) -> String {
+    match drive.state {
+        DriveState::Online if drive.standby => "standby".into(),
+        state => word(state),
+    }
+}
+
 fn drives(status: &Status) -> String {
     let titles = [
         ">id", "state", "path", "serial", "domain", ">zones", ">free", ">bad", ">written", ">read",
@@ -233,7 +244,7 @@ fn drives(status: &Status) -> String {
     let row = |drive: &DriveStatus| {
         vec![
             drive.id.to_string(),
-            word(drive.state),
+            state(drive),
             or_dash(&drive.path),
             or_dash(&drive.serial),
             or_dash(&drive.domain),

@@ -35,6 +35,7 @@ impl Config {
             .with(self.avoid_slow_drives, StoreOptions::avoid_slow_drives)
             .with(self.rebuild_grace, |o, v| o.rebuild_grace(v.0))
             .with(self.scrub_interval, |o, v| o.scrub_interval(v.0))
+            .with(self.standby_after, |o, v| o.standby_after(v.0))
             .with(self.defragment_after, |o, v| o.defragment_after(v.0))
             .with(self.background_share, |o, v| o.background_share(v.0))
     }

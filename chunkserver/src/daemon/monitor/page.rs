@@ -82,6 +82,7 @@ fn summary(status: &Status) -> Markup {
                 }
             }
             (progress("Rebuild", status.rebuild))
+            (progress("Conversion", status.conversion))
             (progress("Scrub", status.scrub))
         }
     }

@@ -33,7 +33,7 @@ const POOL: [Row<Status>; 17] = [
 ];
 
 #[rustfmt::skip]
-const DRIVE: [Row<DriveStatus>; 13] = [
+const DRIVE: [Row<DriveStatus>; 15] = [
     ("drive_writes_total", "Writes completed.", |d| d.write_ops as f64),
     ("drive_written_bytes_total", "Bytes written.", |d| d.write_bytes as f64),
     ("drive_reads_total", "Reads completed.", |d| d.read_ops as f64),
@@ -46,6 +46,8 @@ const DRIVE: [Row<DriveStatus>; 13] = [
     ("drive_device_seconds_total", "Time that requests took at the drive, summed.", |d| d.device_seconds),
     ("drive_zones", "Zones that can hold stripes.", |d| d.zones.into()),
     ("drive_free_zones", "Zones that hold no stripes.", |d| d.free_zones.into()),
+    ("drive_standby", "Whether the server has stopped the drive.", |d| d.standby.into()),
+    ("drive_starts_total", "How often the server has started it again.", |d| d.starts as f64),
     ("drive_bad_zones", "Zones that have gone offline or read-only.", |d| d.bad_zones.into()),
 ];
 
@@ -153,7 +155,11 @@ fn background(registry: &Registry, status: &Status) {
     let running = family("background_running", "1 while the work runs or waits.");
     let done = family("background_done_bytes", "How much of it is done.");
     let remaining = family("background_remaining_bytes", "How much of it is left.");
-    for (work, progress) in [("rebuild", status.rebuild), ("scrub", status.scrub)] {
+    for (work, progress) in [
+        ("rebuild", status.rebuild),
+        ("conversion", status.conversion),
+        ("scrub", status.scrub),
+    ] {
         running.add(&[work], progress.is_some().into());
         let progress = progress.unwrap_or_default();
         done.add(&[work], progress.done_bytes as f64);

@@ -1,5 +1,6 @@
 //! An open drive of this host.
 
+use std::fs::File;
 use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -13,7 +14,7 @@ use super::engine::{Append, Engine, Request, Ring, Workers};
 use super::kernel::Kernel;
 use super::zone_list::ZoneList;
 use super::zones::{Claim, Zones, rejected};
-use super::{ioctl, medium::Medium};
+use super::{ioctl, medium::Medium, scsi};
 use crate::device::{
     Access, AlignedBuf, BLOCK_BYTES, DeviceError, DeviceFuture, DeviceInfo, Zone, ZoneState,
     ZonedDevice,
@@ -65,6 +66,7 @@ impl Drive {
     ) -> Result<Self, DeviceError> {
         let (kind, report, serial, active_zones_max) =
             if let Some(kernel) = Kernel::detect(&medium)? {
+                scsi::start_if_stopped(&medium.file).map_err(|e| medium.explain(e))?;
                 let report = kernel.report(&medium).map_err(|e| medium.explain(e))?;
                 let limit = kernel.limits.zones_max;
                 (Kind::Kernel(kernel), report, medium.disk.serial()?, limit)
@@ -128,6 +130,23 @@ impl Drive {
         match result {
             Ok(value) => Ok(value),
             Err(error) => Err(self.blocking(|medium, _| medium.explain(error)).await),
+        }
+    }
+
+    async fn call(
+        &self,
+        call: impl FnOnce(&Medium) -> io::Result<()> + Send + 'static,
+    ) -> Result<(), DeviceError> {
+        self.check_present()?;
+        self.explained(self.blocking(|medium, _| call(medium)).await)
+            .await
+    }
+
+    /// Sends a SCSI command. The disk under an emulated drive may have other users, so it gets none.
+    async fn command(&self, command: fn(&File) -> io::Result<()>) -> Result<(), DeviceError> {
+        match *self.kind {
+            Kind::Kernel(_) => self.call(move |medium| command(&medium.file)).await,
+            Kind::Emulated(_) => Err(DeviceError::Rejected("it is emulated".into())),
         }
     }
 
@@ -309,6 +328,18 @@ impl ZonedDevice for Drive {
 
     fn finish(&self, zone: u32) -> DeviceFuture<'_, ()> {
         Box::pin(self.manage(zone, ZoneState::Full))
+    }
+
+    fn check_attached(&self) -> DeviceFuture<'_, ()> {
+        Box::pin(self.call(Medium::probe))
+    }
+
+    fn stop(&self) -> DeviceFuture<'_, ()> {
+        Box::pin(self.command(scsi::stop))
+    }
+
+    fn start(&self) -> DeviceFuture<'_, ()> {
+        Box::pin(self.command(scsi::start))
     }
 }
 

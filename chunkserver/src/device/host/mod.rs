@@ -12,6 +12,7 @@ mod lock;
 mod medium;
 mod paths;
 mod prepare;
+mod scsi;
 mod sysfs;
 mod zone_list;
 mod zones;

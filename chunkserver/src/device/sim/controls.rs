@@ -33,7 +33,7 @@ impl SimDrive {
 
     /// What it has been asked to do so far.
     pub fn counters(&self) -> SimCounters {
-        self.with(|drive| drive.counters)
+        self.with(|drive| drive.counters_now())
     }
 
     /// Each zone that holds data, in order, with how many bytes.

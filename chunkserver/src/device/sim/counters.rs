@@ -30,13 +30,20 @@ pub struct SimCounters {
     pub read_media_time: Duration,
     /// The time that `write_bytes` take at the media rate of their zones, on a modelled drive.
     pub write_media_time: Duration,
+    /// All requests, of any kind.
+    pub requests: u64,
+    /// How often it has spun up from standby.
+    pub starts: u64,
+    /// The time that it has spent in standby.
+    pub standby_time: Duration,
 }
 
 impl SimCounters {
     pub(super) fn count(&mut self, request: &Request) {
         let (_, _, length) = request.range();
+        self.requests += 1;
         match request {
-            Request::Report => {}
+            Request::Report | Request::Stop | Request::Start => {}
             Request::Read { .. } => {
                 self.reads += 1;
                 self.read_bytes += length;

@@ -130,8 +130,23 @@ impl Drive {
         Ok((due, receiver))
     }
 
+    /// The counters, with the standby that it is in now.
+    pub(super) fn counters_now(&self) -> SimCounters {
+        let standby = self
+            .mechanics
+            .motor
+            .standby_time(&self.spec, Instant::now());
+        SimCounters {
+            standby_time: self.counters.standby_time + standby.unwrap_or_default(),
+            ..self.counters
+        }
+    }
+
     /// Names the rule that `request` breaks. What the host cannot know breaks none.
     fn check(&self, request: &Request, access: Access) -> Result<(), &'static str> {
+        if self.mechanics.motor.is_stopped() && !matches!(request, Request::Start) {
+            return Err("the drive is stopped");
+        }
         let (zone, offset, length) = request.range();
         if zone >= self.spec.zones {
             return Err("there is no such zone");
@@ -262,6 +277,7 @@ impl Drive {
                 self.unsure_zones.remove(&zone);
             }
             Request::Finish { zone } => self.medium.finish(zone),
+            Request::Stop | Request::Start => {}
         }
         fault.map_or(Ok(Reply::Done), |_| Err(failure("the request failed")))
     }

@@ -98,6 +98,19 @@ impl ZonedDevice for Handle {
     fn finish(&self, zone: u32) -> DeviceFuture<'_, ()> {
         self.send(Request::Finish { zone }, drop)
     }
+
+    fn check_attached(&self) -> DeviceFuture<'_, ()> {
+        let is_attached = self.rack.lock().drives[self.index].generation == self.generation;
+        Box::pin(async move { is_attached.then_some(()).ok_or(DeviceError::Absent) })
+    }
+
+    fn stop(&self) -> DeviceFuture<'_, ()> {
+        self.send(Request::Stop, drop)
+    }
+
+    fn start(&self) -> DeviceFuture<'_, ()> {
+        self.send(Request::Start, drop)
+    }
 }
 
 impl Drop for Handle {

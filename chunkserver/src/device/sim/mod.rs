@@ -31,6 +31,7 @@ mod drive;
 mod faults;
 mod handle;
 mod medium;
+mod motor;
 mod rack;
 mod rack_state;
 mod request;

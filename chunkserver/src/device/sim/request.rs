@@ -27,6 +27,8 @@ pub(super) enum Request {
     Finish {
         zone: u32,
     },
+    Stop,
+    Start,
 }
 
 pub(super) enum Reply {
@@ -46,13 +48,15 @@ impl Request {
             Self::Flush => "flush",
             Self::Reset { .. } => "reset",
             Self::Finish { .. } => "finish",
+            Self::Stop => "stop",
+            Self::Start => "start",
         }
     }
 
     /// Its zone, offset and length, each 0 where it has none.
     pub(super) fn range(&self) -> (u32, u64, u64) {
         match self {
-            Self::Report | Self::Flush => (0, 0, 0),
+            Self::Report | Self::Flush | Self::Stop | Self::Start => (0, 0, 0),
             Self::Reset { zone } | Self::Finish { zone } => (*zone, 0, 0),
             Self::Read {
                 zone,
@@ -71,7 +75,7 @@ impl Request {
     pub(super) fn target(&self) -> Option<u32> {
         match self {
             Self::Write { zone, .. } | Self::Reset { zone } | Self::Finish { zone } => Some(*zone),
-            Self::Report | Self::Read { .. } | Self::Flush => None,
+            Self::Report | Self::Read { .. } | Self::Flush | Self::Stop | Self::Start => None,
         }
     }
 }
@@ -81,7 +85,7 @@ impl fmt::Display for Request {
         let name = self.name();
         let (zone, offset, length) = self.range();
         match self {
-            Self::Report | Self::Flush => write!(f, "{name}"),
+            Self::Report | Self::Flush | Self::Stop | Self::Start => write!(f, "{name}"),
             Self::Reset { .. } | Self::Finish { .. } => write!(f, "{name} of zone {zone}"),
             Self::Read { .. } | Self::Write { .. } => {
                 write!(f, "{name} of {length} bytes at {offset} in zone {zone}")

@@ -17,6 +17,7 @@ pub struct SimSpec {
     pub(super) rotational: bool,
     pub(super) forgets_pointers: bool,
     pub(super) tears_sectors: bool,
+    pub(super) standby_timer: Option<Duration>,
     pub(super) deduplicate: bool,
     pub(super) timing: Timing,
     pub(super) media_rate_divisor: u32,
@@ -41,6 +42,7 @@ impl SimSpec {
             rotational: false,
             forgets_pointers: false,
             tears_sectors: false,
+            standby_timer: None,
             deduplicate: false,
             timing: Timing::Instant,
             media_rate_divisor: 1,
@@ -110,6 +112,13 @@ impl SimSpec {
     /// reset, as a sector that was being written may be.
     pub fn tears_sectors(mut self, tears: bool) -> Self {
         self.tears_sectors = tears;
+        self
+    }
+
+    /// Lets the drive go into standby by itself when it has had no request for this long. Its next
+    /// request takes 20 s longer.
+    pub fn standby_timer(mut self, timer: Option<Duration>) -> Self {
+        self.standby_timer = timer;
         self
     }
 

@@ -5,6 +5,7 @@ use std::time::Duration;
 use rand::RngExt;
 use tokio::time::Instant;
 
+use super::motor::Motor;
 use super::request::Request;
 use super::{Rng, SimCounters, SimSpec, Timing};
 use crate::device::ZoneState;
@@ -60,6 +61,7 @@ pub(super) struct Mechanics {
     dirty: bool,
     /// Exact to the nanosecond, unlike the timers.
     busy_until: Option<Instant>,
+    pub motor: Motor,
 }
 
 impl Mechanics {
@@ -74,11 +76,11 @@ impl Mechanics {
         rng: &mut Rng,
         counters: &mut SimCounters,
     ) -> Instant {
-        let now = Instant::now();
+        let now = self.motor.begin(spec, request, counters);
         let seconds = self.service(spec, request, counters);
         let seconds = seconds.max(padding_seconds(spec, request, state));
         let modelled = Duration::from_secs_f64(seconds * slowdown);
-        match spec.timing {
+        let due = match spec.timing {
             Timing::Instant => now,
             Timing::Random { min, max } => {
                 let latency = min + max.saturating_sub(min).mul_f64(rng.random());
@@ -91,12 +93,15 @@ impl Mechanics {
                 counters.busy_time += modelled;
                 *self.busy_until.insert(start.unwrap_or(now) + modelled)
             }
-        }
+        };
+        self.motor.end(due);
+        due
     }
 
-    /// Empties the queue. The next request may come from a runtime with another clock.
+    /// Empties the queue, and leaves the drive spinning. The next request may come from a runtime with another clock.
     pub(super) fn stop(&mut self) {
         self.busy_until = None;
+        self.motor = Motor::default();
     }
 
     /// Moves the head, and returns the seconds that the model, if there is one, charges.
@@ -104,7 +109,7 @@ impl Mechanics {
         let (zone, offset, length) = match request {
             Request::Report => return f64::from(spec.zones) * REPORT_SECONDS_PER_ZONE,
             Request::Flush if std::mem::take(&mut self.dirty) => return FLUSH_SECONDS,
-            Request::Flush => return 0.0,
+            Request::Flush | Request::Stop | Request::Start => return 0.0,
             Request::Reset { .. } | Request::Finish { .. } => {
                 self.dirty = true;
                 self.in_run = false;

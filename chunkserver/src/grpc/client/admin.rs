@@ -99,6 +99,27 @@ impl Client {
         self.message(reply).map(drop)
     }
 
+    /// Gives the pool another code, as [`Store::set_code`](crate::Store::set_code) does.
+    pub async fn set_code(&self, data: usize, parity: usize, on_loss: OnLoss) -> Result<()> {
+        let count = |shards| u32::try_from(shards).unwrap_or(u32::MAX);
+        let request = pb::SetCodeRequest {
+            data_shards: count(data),
+            parity_shards: count(parity),
+            accept_loss: on_loss == OnLoss::Accept,
+        };
+        let reply = self.link.admin().set_code(request).await;
+        self.message(reply).map(drop)
+    }
+
+    /// Waits until all data has the pool's code.
+    /// [`ConditionFailed`](crate::ErrorKind::ConditionFailed) if the rest has to wait for a drive or
+    /// for free space.
+    pub async fn wait_for_conversion(&self) -> Result<()> {
+        let request = pb::WaitForConversionRequest {};
+        let reply = self.link.admin().wait_for_conversion(request).await;
+        self.message(reply).map(drop)
+    }
+
     /// Writes a checkpoint now, which shortens the server's next start.
     pub async fn checkpoint(&self) -> Result<()> {
         let reply = self.link.admin().checkpoint(pb::CheckpointRequest {}).await;

@@ -29,6 +29,7 @@ pub(crate) fn encode_status(status: Status) -> pb::StatusResponse {
         reads: Some(encode_stats(status.reads)),
         writes: Some(encode_stats(status.writes)),
         rebuild: status.rebuild.map(encode_progress),
+        conversion: status.conversion.map(encode_progress),
         scrub: status.scrub.map(encode_progress),
         drives: status.drives.into_iter().map(encode_drive).collect(),
         allocator: status.allocator,
@@ -92,6 +93,7 @@ pub(crate) fn decode_status(status: pb::StatusResponse) -> Result<Status> {
         reads: decode_stats(status.reads.unwrap_or_default()),
         writes: decode_stats(status.writes.unwrap_or_default()),
         rebuild: status.rebuild.map(decode_progress),
+        conversion: status.conversion.map(decode_progress),
         scrub: status.scrub.map(decode_progress),
         drives: status.drives.into_iter().map(decode_drive).collect(),
         allocator: status.allocator,
@@ -290,6 +292,8 @@ fn encode_drive(drive: DriveStatus) -> pb::Drive {
         free_zones: drive.free_zones,
         zone_bytes: drive.zone_bytes,
         bad_zones: drive.bad_zones,
+        standby: drive.standby,
+        starts: drive.starts,
     }
 }
 
@@ -323,6 +327,8 @@ fn decode_drive(drive: pb::Drive) -> DriveStatus {
         zone_bytes: drive.zone_bytes,
         free_zones: drive.free_zones,
         bad_zones: drive.bad_zones,
+        standby: drive.standby,
+        starts: drive.starts,
     }
 }
 

@@ -8,9 +8,9 @@ use super::{check_crc, invalid};
 use crate::limits::SHARD_BYTES_MAX;
 use crate::{PoolInfo, Result};
 
-/// The longest message that a server takes: a full stripe, and never less than gRPC's usual limit.
+/// The longest message that a server takes: a full stripe of its own code, or of 6+2.
 pub(crate) fn message_bytes_max(shards: usize) -> usize {
-    shards.max(4) * SHARD_BYTES_MAX + 4096
+    shards.max(8) * SHARD_BYTES_MAX + 4096
 }
 
 pub(crate) fn codec(pool: &PoolInfo) -> Result<Codec> {
@@ -71,18 +71,7 @@ pub(crate) fn append_crc(crc: u32, stripe: &pb::Stripe) -> u32 {
     })
 }
 
-pub(crate) fn check_shard_count(codec: &Codec, count: usize) -> Result<()> {
-    let k = codec.data_shards();
-    let m = codec.parity_shards();
-    if count == k + m {
-        return Ok(());
-    }
-    Err(invalid(format!(
-        "the stripe has {count} shards, but this pool's stripes have {k}+{m}"
-    )))
-}
-
-/// Checks a stripe's shape, then its CRCs, then its parity and padding, so that damage on the way
+/// Takes a stripe with the codec's number of shards. Checks its shape, then its CRCs, then its parity and padding, so that damage on the way
 /// is not taken for a client's mistake.
 pub(crate) fn verify(codec: &Codec, stripe: &pb::Stripe) -> Result<()> {
     check_shape(codec, stripe)?;
@@ -113,7 +102,6 @@ pub(crate) fn verify(codec: &Codec, stripe: &pb::Stripe) -> Result<()> {
 }
 
 fn check_shape(codec: &Codec, stripe: &pb::Stripe) -> Result<()> {
-    check_shard_count(codec, stripe.shards.len())?;
     let shard_bytes = stripe.shards[0].data.len();
     if !(1..=SHARD_BYTES_MAX).contains(&shard_bytes) {
         return Err(invalid(format!(

@@ -59,6 +59,8 @@ static METHODS: &[Method] = &[
     method(ADMIN, "ChangeDrive", Admin, Handling::Brief),
     method(ADMIN, "FailDrive", Admin, Handling::Brief),
     method(ADMIN, "WaitForRebuild", Admin, Handling::OpenEnded),
+    method(ADMIN, "SetCode", Admin, Handling::OpenEnded),
+    method(ADMIN, "WaitForConversion", Admin, Handling::OpenEnded),
     method(ADMIN, "Checkpoint", Admin, Handling::Brief),
     method(ADMIN, "Clock", Monitor, Handling::Brief),
     method(ADMIN, "AcceptClock", Admin, Handling::OpenEnded),

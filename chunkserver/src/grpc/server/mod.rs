@@ -3,6 +3,7 @@
 mod backend;
 mod batch;
 mod call;
+mod codes;
 mod connection;
 mod inbound;
 mod memory;

@@ -16,13 +16,18 @@ use tonic_health::pb::health_server::HealthServer;
 use tonic_health::server::{HealthReporter, HealthService};
 
 use super::backend::Backend;
+use super::codes::Codes;
 use crate::grpc::messages::error::to_status;
 use crate::grpc::messages::{admin, chunk, edit, invalid};
 use crate::{Chunks, DeleteOptions, DriveChange, OnLoss, Result, Store};
 
 type Reply<T> = tonic::Result<Response<T>>;
 
-pub(super) fn routes(backend: Arc<dyn Backend>, health: &HealthReporter) -> Routes {
+pub(super) fn routes(
+    backend: Arc<dyn Backend>,
+    codes: Arc<Codes>,
+    health: &HealthReporter,
+) -> Routes {
     const VALID: &str = "the descriptors were made by a protobuf compiler";
     let reflection = || {
         tonic_reflection::server::Builder::configure()
@@ -31,7 +36,7 @@ pub(super) fn routes(backend: Arc<dyn Backend>, health: &HealthReporter) -> Rout
             .register_encoded_file_descriptor_set(tonic_types::pb::FILE_DESCRIPTOR_SET)
     };
     let health = HealthService::from_health_reporter(health.clone());
-    let chunks = ChunkService(backend.clone());
+    let chunks = ChunkService(backend.clone(), codes);
     Routes::new(ChunksServer::new(chunks))
         .add_service(AdminServer::new(AdminService(backend)))
         .add_service(HealthServer::new(health))
@@ -47,7 +52,7 @@ pub(super) async fn report_health(health: &HealthReporter, status: ServingStatus
     }
 }
 
-struct ChunkService(Arc<dyn Backend>);
+struct ChunkService(Arc<dyn Backend>, Arc<Codes>);
 
 struct AdminService(Arc<dyn Backend>);
 
@@ -153,7 +158,10 @@ impl chunks_server::Chunks for ChunkService {
     }
 
     async fn info(&self, request: Request<pb::InfoRequest>) -> Reply<pb::InfoResponse> {
-        reply(chunks_of(&request).info().await, chunk::encode_info)
+        let pool = chunks_of(&request).info().await;
+        // The client may go on with this code after the pool has left it.
+        let pool = pool.and_then(|pool| self.1.learn(&pool).map(|()| pool));
+        reply(pool, chunk::encode_info)
     }
 }
 
@@ -223,6 +231,28 @@ impl Admin for AdminService {
 
     async fn wait_for_rebuild(&self, _: Request<pb::WaitForRebuildRequest>) -> Reply<pb::Done> {
         done(self.store()?.wait_for_rebuild().await)
+    }
+
+    async fn set_code(&self, request: Request<pb::SetCodeRequest>) -> Reply<pb::Done> {
+        let request = request.into_inner();
+        let on_loss = OnLoss::accept_if(request.accept_loss);
+        let store = self.store()?;
+        done(
+            store
+                .set_code(
+                    request.data_shards as usize,
+                    request.parity_shards as usize,
+                    on_loss,
+                )
+                .await,
+        )
+    }
+
+    async fn wait_for_conversion(
+        &self,
+        _: Request<pb::WaitForConversionRequest>,
+    ) -> Reply<pb::Done> {
+        done(self.store()?.wait_for_conversion().await)
     }
 
     async fn checkpoint(&self, _: Request<pb::CheckpointRequest>) -> Reply<pb::Done> {

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use chunkserver_ec::Codec;
 use http::HeaderMap;
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
@@ -12,9 +11,10 @@ use tonic_health::ServingStatus;
 use tonic_health::server::HealthReporter;
 
 use super::backend::Backend;
+use super::codes::Codes;
 use super::memory::Memory;
 use super::routes::{report_health, routes};
-use crate::grpc::messages::{CALLER_HEADER, GATEWAY_CALLER, stripe};
+use crate::grpc::messages::{CALLER_HEADER, GATEWAY_CALLER};
 use crate::{Chunks, Result, Store};
 
 pub(crate) struct Service {
@@ -24,8 +24,7 @@ pub(crate) struct Service {
     guarded_chunks: Arc<dyn Chunks>,
     pub memory: Memory,
     pub(super) routes: Routes,
-    pub(super) codec: Codec,
-    pub(super) message_bytes_max: usize,
+    pub(super) codes: Arc<Codes>,
     /// A permit for each call that may be in progress.
     pub(super) streams: Semaphore,
     pub(super) streams_max: usize,
@@ -46,15 +45,14 @@ impl Service {
         let chunks = backend.chunks();
         let pool = chunks.info().await?;
         let budget_bytes = backend.status().await?.memory_budget_bytes;
-        let message_bytes_max = stripe::message_bytes_max(pool.data_shards + pool.parity_shards);
+        let codes = Arc::new(Codes::new(&pool)?);
         let guarded_chunks = backend.store().map(Store::guarded);
         Ok(Self {
             guarded_chunks: guarded_chunks.unwrap_or_else(|_| chunks.clone()),
             all_chunks: chunks,
-            memory: Memory::new(budget_bytes, message_bytes_max),
-            routes: routes(backend, &health),
-            codec: stripe::codec(&pool)?,
-            message_bytes_max,
+            memory: Memory::new(budget_bytes, codes.message_bytes_max()),
+            routes: routes(backend, codes.clone(), &health),
+            codes,
             streams: Semaphore::new(streams_max),
             streams_max,
             idle_timeout,
@@ -70,6 +68,16 @@ impl Service {
             Some(caller) if caller == GATEWAY_CALLER => &self.all_chunks,
             _ => &self.guarded_chunks,
         }
+    }
+
+    /// Runs a check against the codes. If it fails, it is repeated once the pool's code is known for
+    /// sure, because that may have changed.
+    pub(super) async fn check_codes<T>(&self, check: impl Fn(&Codes) -> Result<T>) -> Result<T> {
+        if let Ok(outcome) = check(&self.codes) {
+            return Ok(outcome);
+        }
+        self.codes.learn(&self.all_chunks.info().await?)?;
+        check(&self.codes)
     }
 
     /// Keeps the windows sized until `shutdown` resolves. Then it tells those who watch the

@@ -122,7 +122,9 @@ impl Writer<'_> {
                 self.check_frame(frame.crc32c, crc_before, length)
             }
             Part::Stripe(stripe) => {
-                stripe::verify(&self.service.codec, &stripe)?;
+                self.service
+                    .check_codes(|codes| codes.verify(&stripe))
+                    .await?;
                 for piece in stripe::pieces(&stripe) {
                     self.upload.write(piece).await?;
                 }
@@ -159,12 +161,9 @@ impl Writer<'_> {
         if tag != REQUEST_FRAME_TAG && tag != REQUEST_STRIPE_TAG {
             return Err(not_small(length));
         }
-        let limit = self.service.message_bytes_max;
-        if length > limit {
-            return Err(invalid(format!(
-                "a message has {length} bytes; the limit is {limit} bytes, and 1 MiB a shard"
-            )));
-        }
+        self.service
+            .check_codes(|codes| codes.check_length(length))
+            .await?;
         if tag == REQUEST_FRAME_TAG && start.len() + part_bytes == length {
             let (tag, data_bytes) = self.field_start(&mut start).await?;
             let tail_bytes = length.checked_sub(start.len() + data_bytes);
@@ -210,7 +209,10 @@ impl Writer<'_> {
             return Err(not_small(length));
         }
         if let Some(stripe) = outline.stripe {
-            stripe::check_shard_count(&self.service.codec, stripe.shards.len())?;
+            let count = stripe.shards.len();
+            self.service
+                .check_codes(|codes| codes.with_shards(count))
+                .await?;
         }
         self.take(decode(message)?).await
     }

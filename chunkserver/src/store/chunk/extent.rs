@@ -3,7 +3,8 @@
 use std::ops::Range;
 
 use crate::device::BLOCK_BYTES;
-use crate::format::{ExtentRecord, HEADER_BYTES};
+use crate::format::{ExtentRecord, HEADER_BYTES, Header};
+use crate::limits::SHARDS_MAX;
 use crate::store::ids::{SegmentId, SegmentOffset};
 
 /// The most that an extent adds to an entry.
@@ -24,8 +25,11 @@ pub struct Extent {
     pub skip: u64,
     /// The segment whose log states the extent, if that is not the extent's own.
     pub noted_in: Option<SegmentId>,
-    /// How many data shards fewer than the pool's k its segment has.
-    pub narrowed_by: u32,
+    /// How many data shards fewer than the pool's first k its segment has. It may have more.
+    pub narrowed_by: i16,
+    /// If this is not 0, the stripes form *blocks* of one row more. The bytes of a block fill the
+    /// first shard of all its stripes, then the second, and so on.
+    pub extra_rows: u8,
 }
 
 impl From<&ExtentRecord> for Extent {
@@ -39,7 +43,8 @@ impl From<&ExtentRecord> for Extent {
             rotation: record.rotation,
             skip: record.skip,
             noted_in: (record.noted_in != 0).then_some(SegmentId(record.noted_in)),
-            narrowed_by: record.narrowed_by,
+            narrowed_by: i16::from(record.narrowed_by as u8) - i16::from(record.widened_by as u8),
+            extra_rows: record.extra_rows as u8,
         }
     }
 }
@@ -55,7 +60,9 @@ impl From<&Extent> for ExtentRecord {
             rotation: extent.rotation,
             skip: extent.skip,
             noted_in: extent.noted_in.map_or(0, |segment| segment.0),
-            narrowed_by: extent.narrowed_by,
+            narrowed_by: extent.narrowed_by.max(0) as u32,
+            widened_by: (-extent.narrowed_by).max(0) as u32,
+            extra_rows: extent.extra_rows.into(),
         }
     }
 }
@@ -86,6 +93,16 @@ impl Extent {
         }
     }
 
+    /// Completes a gathered extent, which has come to lie in the stripe `first` or in a block of so
+    /// many `rows` from there on.
+    pub fn sealed_as(self, first: &Header, rows: usize) -> Self {
+        Self {
+            shard_blocks: (first.shard_bytes / BLOCK_BYTES) as u32,
+            extra_rows: rows.saturating_sub(1) as u8,
+            ..self
+        }
+    }
+
     pub fn is_zeros(&self) -> bool {
         self.segment == SegmentId::default()
     }
@@ -110,30 +127,62 @@ impl Extent {
         })
     }
 
-    /// Where the chunk's byte `at` lies, and those after it in the same stripe. `k` is the pool's.
+    fn shard_bytes(&self) -> u64 {
+        u64::from(self.shard_blocks) * BLOCK_BYTES as u64
+    }
+
+    fn data_shards(&self, k: usize) -> u64 {
+        (k as i16 - self.narrowed_by).clamp(1, SHARDS_MAX as i16) as u64
+    }
+
+    fn rows(&self) -> u64 {
+        1 + u64::from(self.extra_rows)
+    }
+
+    /// The column that holds the chunk's byte `at`, counted through all of the extent's blocks.
+    fn column(&self, at: u64) -> u64 {
+        (self.skip + (at - self.at)) / (self.rows() * self.shard_bytes())
+    }
+
+    /// Where the extent's stripe with this index starts.
+    fn stripe_offset(&self, index: u64) -> u64 {
+        u64::from(self.stripe_block) * BLOCK_BYTES as u64
+            + index * (HEADER_BYTES as u64 + self.shard_bytes())
+    }
+
+    /// Where the chunk's byte `at` lies, and those that follow it in the same stripe. `k` is the
+    /// pool's first.
     pub fn locate(&self, at: u64, k: usize) -> StripeRange {
-        let shard_bytes = self.shard_blocks as usize * BLOCK_BYTES;
-        let data_shards = k.saturating_sub(self.narrowed_by as usize).max(1);
-        let stripe_bytes = (shard_bytes * data_shards) as u64;
+        let shard_bytes = self.shard_bytes();
+        let data_shards = self.data_shards(k);
         let position = self.skip + (at - self.at);
-        let start = position % stripe_bytes;
-        let end = stripe_bytes.min(start + (self.range().end - at));
+        let column = self.column(at);
+        let shard = column % data_shards;
+        let row = position / shard_bytes % self.rows();
+        let start = shard * shard_bytes + position % shard_bytes;
+        let shards_end = if self.extra_rows == 0 {
+            data_shards
+        } else {
+            shard + 1
+        };
+        let end = (shards_end * shard_bytes).min(start + (self.range().end - at));
         StripeRange {
-            offset: self.first_offset()
-                + position / stripe_bytes * (HEADER_BYTES + shard_bytes) as u64,
-            shard_bytes,
+            offset: self.stripe_offset(column / data_shards * self.rows() + row),
+            shard_bytes: shard_bytes as usize,
             rotation: self.rotation as usize,
             payload: start as usize..end as usize,
         }
     }
 
-    fn first_offset(&self) -> u64 {
-        u64::from(self.stripe_block) * BLOCK_BYTES as u64
-    }
-
     /// The part of the member zones that holds the extent.
     pub fn zone_range(&self, k: usize) -> Range<u64> {
-        self.locate(self.at, k).offset..self.locate(self.range().end - 1, k).end()
+        let last = self.range().end - 1;
+        if self.column(self.at) == self.column(last) {
+            return self.locate(self.at, k).offset..self.locate(last, k).end();
+        }
+        let block = |at| self.column(at) / self.data_shards(k);
+        let start_of = |block| self.stripe_offset(block * self.rows());
+        start_of(block(self.at))..start_of(block(last) + 1)
     }
 
     /// How far its segment must be written to hold all of the extent.
@@ -156,6 +205,7 @@ impl Extent {
                 extent.segment,
                 extent.shard_blocks,
                 extent.rotation,
+                extent.extra_rows,
                 extent.noted_in,
             )
         };
@@ -217,6 +267,35 @@ mod tests {
     }
 
     #[test]
+    fn the_bytes_of_a_block_run_down_its_columns() {
+        let of_block = |skip, length| Extent {
+            skip,
+            extra_rows: 2,
+            ..extent(0, length, 0)
+        };
+        let whole = of_block(0, 12 * 4096);
+        let place = |cell: u64| {
+            let stripe = whole.locate(cell * 4096, 2);
+            (stripe.offset / 8192, stripe.payload)
+        };
+        assert_eq!(place(1), (1, 0..4096));
+        assert_eq!(place(3), (0, 4096..8192));
+        assert_eq!(place(8), (5, 0..4096));
+        assert_eq!(of_block(4096, 4097).zone_range(2), 8192..3 * 8192);
+        assert_eq!(of_block(3 * 4096 - 1, 2).zone_range(2), 0..3 * 8192);
+    }
+
+    #[test]
+    fn an_extent_that_is_wider_than_the_first_code_keeps_its_width_in_a_record() {
+        let wide = Extent {
+            narrowed_by: -14,
+            ..extent(0, 100_000, 0)
+        };
+        assert_eq!(Extent::from(&ExtentRecord::from(&wide)), wide);
+        assert_eq!(wide.locate(0, 6).payload, 0..20 * 4096);
+    }
+
+    #[test]
     fn the_largest_extent_fits_its_allowance() {
         let bytes = crate::limits::CHUNK_BYTES_MAX;
         let largest = Extent {
@@ -229,6 +308,7 @@ mod tests {
             skip: bytes + (32 << 20),
             noted_in: Some(SegmentId(u64::MAX)),
             narrowed_by: 30,
+            extra_rows: 3,
         };
         let record = ExtentRecord::from(&largest);
         assert!(2 + prost::Message::encoded_len(&record) <= EXTENT_ENCODED_BYTES_MAX);

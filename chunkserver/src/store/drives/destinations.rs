@@ -17,12 +17,14 @@ pub enum Fit {
 }
 
 impl Drives {
-    /// Judges drives for the member `index` of a segment of `length`, whose members lie on `drives`.
+    /// Judges drives for the member `index` of a segment of `length` with `parity_shards`, whose
+    /// members lie on `drives`.
     pub fn fit_for<'a>(
         &self,
         drives: &'a [Option<DriveId>],
         index: usize,
         length: u64,
+        parity_shards: usize,
     ) -> impl Fn(&Drive) -> Fit + use<'a> {
         let others = move || {
             let others = drives
@@ -32,7 +34,11 @@ impl Drives {
             others.filter_map(|(_, &id)| id)
         };
         let tally: Tally = others().filter_map(|id| self.get(id)).collect();
-        let members_max = self.domain_members_max().unwrap_or(usize::MAX);
+        let members_max = if self.has_domain_limit() {
+            parity_shards
+        } else {
+            usize::MAX
+        };
         move |drive| match tally.beside(drive) {
             _ if drive.record.zone_bytes < length || others().any(|id| id == drive.id()) => {
                 Fit::Impossible

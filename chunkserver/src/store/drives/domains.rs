@@ -7,6 +7,7 @@ use super::drive::Drive;
 use super::table::Drives;
 use crate::DriveId;
 use crate::limits::SHARDS_MAX;
+use crate::store::target::Target;
 
 /// How many drives each domain has, among some drives.
 #[derive(Default)]
@@ -64,7 +65,7 @@ impl Drives {
         self.limit.is_wanted
     }
 
-    /// Changes whenever a label or the domain limit does.
+    /// Changes whenever a label, the domain limit or the pool's code does.
     pub fn domain_generation(&self) -> u64 {
         self.limit.generation
     }
@@ -79,7 +80,7 @@ impl Drives {
 
     /// The most members that a new segment may have in one domain.
     pub fn domain_members_max(&self) -> Option<usize> {
-        self.limit.is_on.then_some(self.config.m)
+        self.limit.is_on.then_some(self.config.m())
     }
 
     /// The most members that one segment can have on these drives, however wide it is.
@@ -144,13 +145,20 @@ impl Drives {
         self.reassess_domains();
     }
 
-    /// How many segments of `width` would fit the free zones under the limit.
-    pub fn free_segments_under_limit(&self, width: usize) -> u64 {
+    /// Gives the pool another code. Log segments wait for a checkpoint that promises it.
+    pub fn set_target(&mut self, target: Target) {
+        self.config.set_target(target);
+        self.refresh();
+        self.reassess_domains();
+    }
+
+    /// How many segments of `width` would fit the free zones, with `most` members in a domain.
+    pub fn free_segments_under_limit(&self, width: usize, most: usize) -> u64 {
         let mut domains = vec![Vec::new(); self.domain_count];
         for drive in self.eligible() {
             domains[drive.domain].push(drive.free.count());
         }
-        placeable_in_domains(&domains, width, self.config.m)
+        placeable_in_domains(&domains, width, most)
     }
 
     /// Takes in a change of the drive table, which may rule the limit out.

@@ -450,6 +450,8 @@ impl Drive {
             zones: self.zones() as u32,
             zone_bytes: self.record.zone_bytes,
             free_zones: self.free.count() as u32,
+            standby: self.queue().is_some_and(Queue::is_in_standby),
+            starts: counters.starts,
             bad_zones: self
                 .geometry
                 .as_ref()

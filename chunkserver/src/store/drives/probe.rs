@@ -10,7 +10,7 @@ use super::root_zones::{Label, read_label};
 use crate::device::{Access, DeviceError, DeviceInfo, DriveSource, ZonedDevice};
 use crate::format::{Root, ZONE_BYTES_MIN};
 use crate::limits::ZONES_MAX;
-use crate::queue::{Geometry, Queue, QueueContext};
+use crate::queue::{Geometry, Queue, QueueContext, SPIN_UP_MAX};
 use crate::store::task_set::TaskSet;
 use crate::{Error, ErrorKind, Result};
 
@@ -46,8 +46,13 @@ pub async fn probe(
     access: Access,
     io_timeout: Duration,
 ) -> Result<Found, (String, DeviceError)> {
-    let look = async {
-        let device = source.open(&name, access).await?;
+    let timed_out = |_| {
+        DeviceError::Io(io::Error::new(
+            io::ErrorKind::TimedOut,
+            "the drive does not answer",
+        ))
+    };
+    let look = async |device: Arc<dyn ZonedDevice>| {
         if access == Access::ReadWrite && device.flush().await.is_err() {
             device.flush().await?;
         }
@@ -55,17 +60,14 @@ pub async fn probe(
         let label = read_label(&*device, &geometry).await?;
         Ok((device, geometry, label))
     };
-    let timed_out = |_| {
-        DeviceError::Io(io::Error::new(
-            io::ErrorKind::TimedOut,
-            "the drive does not answer",
-        ))
+    let open = async {
+        let open = timeout(2 * io_timeout + SPIN_UP_MAX, source.open(&name, access));
+        let device = open.await.map_err(timed_out)??;
+        timeout(2 * io_timeout, look(device))
+            .await
+            .map_err(timed_out)?
     };
-    match timeout(2 * io_timeout, look)
-        .await
-        .map_err(timed_out)
-        .flatten()
-    {
+    match open.await {
         Ok((device, geometry, label)) => Ok(Found {
             name,
             device,

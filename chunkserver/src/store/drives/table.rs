@@ -14,6 +14,7 @@ use crate::queue::{Fault, Queue};
 use crate::store::config::PoolConfig;
 use crate::store::errors::no_such_drive;
 use crate::store::events::Events;
+use crate::store::target::Target;
 use crate::{DriveId, DriveState, Error, ErrorKind, Result};
 
 /// From this many drives on, the index has one parity shard more than the data.
@@ -95,6 +96,15 @@ impl Drives {
 
     /// What the table would allow after a `change`.
     pub fn sizing(&self, change: impl FnOnce(&mut Vec<DriveRecord>)) -> Sizing {
+        self.sizing_under(self.config.target(), change)
+    }
+
+    /// The same, if the pool had the code of `target`.
+    pub fn sizing_under(
+        &self,
+        target: Target,
+        change: impl FnOnce(&mut Vec<DriveRecord>),
+    ) -> Sizing {
         let records = self
             .iter()
             .filter(|drive| !drive.leaving)
@@ -104,7 +114,7 @@ impl Drives {
             });
         let mut records = records.collect();
         change(&mut records);
-        Sizing::new(self.config.k, self.config.m, records)
+        Sizing::new(target.k, target.m, records)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Drive> + Clone {
@@ -123,21 +133,33 @@ impl Drives {
         self.next_id
     }
 
-    /// The code of a segment of `width` members that holds the checkpoint or the index's pages. In
-    /// a large pool it has one parity shard more, because the loss of it would cost far more than data.
-    pub fn index_code(&self, width: usize) -> Code {
-        let m = self.config.m;
+    /// The code of a segment of `width` members that holds the checkpoint or the index's pages, in
+    /// a pool whose data has `m` parity shards. In a large pool it has one more, because the loss of
+    /// it would cost far more than data.
+    pub fn index_code(&self, width: usize, m: usize) -> Code {
         let parity_shards = m + usize::from(self.count() >= EXTRA_PARITY_DRIVES && width >= m + 2);
         Code {
-            data_shards: width - parity_shards,
+            data_shards: width.saturating_sub(parity_shards),
             parity_shards,
         }
     }
 
-    /// Whether such a segment was made when the pool was smaller, or by an older release.
+    /// Whether such a segment was made when the pool was smaller or had less parity, or by an older
+    /// release.
     pub fn lacks_index_parity(&self, code: Code) -> bool {
-        let width = code.data_shards + code.parity_shards;
-        code.parity_shards < self.index_code(width).parity_shards
+        code.parity_shards < self.index_code(code.width(), self.config.m()).parity_shards
+    }
+
+    /// Whether there are the drives for two segments or more.
+    pub fn is_wide(&self) -> bool {
+        self.count() >= 2 * self.config.width()
+    }
+
+    /// Whether the drives have heads to move.
+    pub fn seek(&self) -> bool {
+        self.iter()
+            .filter_map(Drive::queue)
+            .any(|queue| queue.info().rotational)
     }
 
     pub fn count(&self) -> usize {
@@ -165,6 +187,12 @@ impl Drives {
     /// The queues of the drives that are open.
     pub fn queues(&self) -> Vec<Queue> {
         self.iter().filter_map(Drive::read_queue).cloned().collect()
+    }
+
+    /// Whether a request may be waiting for some drive to spin up.
+    pub fn may_be_spinning_up(&self) -> bool {
+        let mut queues = self.iter().filter_map(Drive::read_queue);
+        queues.any(Queue::may_be_spinning_up)
     }
 
     /// The drive table that the next root will hold.
@@ -205,9 +233,9 @@ impl Drives {
         let width_min = if self.is_starved {
             config.width()
         } else {
-            config.k
+            config.k()
         };
-        self.first_and_needed(drives, willing, config.min_write_shards, width_min)
+        self.first_and_needed(drives, willing, config.min_write_shards(), width_min)
     }
 
     /// Keeps the `first` drives, and as few of the rest as it takes to have `count_min` that can
@@ -234,7 +262,7 @@ impl Drives {
     /// The data shards of a segment that is opened now.
     pub fn data_shards(&self) -> usize {
         self.width_on(self.eligible())
-            .saturating_sub(self.config.m)
+            .saturating_sub(self.config.m())
             .max(1)
     }
 
@@ -251,7 +279,9 @@ impl Drives {
     /// How many more drives pass a test than make a quorum.
     pub fn quorum_margin_of(&self, test: impl Fn(&Drive) -> bool) -> isize {
         let table = self.iter().map(Drive::record);
-        quorum_margin(table, self.config.m, |record| test(&self.by_id[&record.id]))
+        quorum_margin(table, self.config.m(), |record| {
+            test(&self.by_id[&record.id])
+        })
     }
 
     pub fn has_quorum(&self) -> bool {

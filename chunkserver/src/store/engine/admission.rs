@@ -50,7 +50,7 @@ impl Engine {
         self.check_can_commit()?;
         let drives = &self.drives;
         let present = drives.iter().filter(|drive| drive.is_present()).count();
-        let needed = self.config.min_write_shards;
+        let needed = self.config.min_write_shards();
         if present < needed {
             return Err(drives.unavailable(&format!(
                 "a write needs {needed} drives, and there are {present}"

@@ -48,6 +48,7 @@ impl Engine {
         let urgent = [self.on_loss(), self.on_writes()].into_iter().flatten();
         let others = [
             self.on_rebuild(),
+            self.on_conversion(),
             self.clocks_in_use()
                 .and_then(|clocks| clocks.advice("this host")),
             self.on_domains(),
@@ -285,6 +286,11 @@ impl Engine {
         Some(advise("rebuild", problem, action))
     }
 
+    fn on_conversion(&self) -> Option<Advice> {
+        let (problem, action) = self.conversion_obstacle()?;
+        Some(advise("conversion", problem, action))
+    }
+
     fn on_domains(&self) -> Option<Advice> {
         let drives = &self.drives;
         let subject = "failure domains";
@@ -292,7 +298,7 @@ impl Engine {
             let crowded = Some(self.segments.needs().crowded()).filter(|&count| count > 0)?;
             let problem = format!(
                 "{crowded} segments have more than {} shards in one domain",
-                self.config.m
+                self.config.m()
             );
             let action =
                 "they are mended in the background; `chunkserver status` shows that as a rebuild";
@@ -301,14 +307,15 @@ impl Engine {
         let sizing = drives.sizing(|_| {});
         if sizing.domain_trouble().is_some() {
             let action = "spread the drives over more shelves, and give each its domain with \
-                          `chunkserver drive label DRIVE DOMAIN`";
+                          `chunkserver drive label DRIVE DOMAIN`; or choose a code that fits \
+                          the domains with `chunkserver pool code`";
             return Some(advise(subject, sizing.describe_domain_trouble()?, action));
         }
-        let capacity = self.capacity().bytes();
+        let capacity = self.capacity().bytes_of(drives.total_segments());
         let limited = self.capacity().bytes_of(sizing.segments(true));
         let problem = format!(
             "a segment may have more than {} shards in one domain; the limit against that would lower the capacity by {}, to {}",
-            self.config.m,
+            self.config.m(),
             size(capacity - limited),
             size(limited)
         );

@@ -134,23 +134,25 @@ impl Engine {
         }
     }
 
-    /// Whether a segment of the checkpoint lacks protection that a new base would have. Such a
-    /// segment is not rebuilt.
+    /// Whether a segment of the checkpoint lacks the protection or the code that a new base would
+    /// have. Such a segment is not rebuilt.
     pub fn checkpoint_is_degraded(&self) -> bool {
         let margins = self
             .segments
             .checkpoint_segments()
             .filter_map(Segment::needy_margin);
-        let mut codes =
-            (self.segments.checkpoint_segments()).map(|segment| segment.layout().code());
-        codes.any(|code| self.drives.lacks_index_parity(code))
+        let is_unfit = |segment: &Segment| {
+            self.drives.lacks_index_parity(segment.layout().code())
+                || self.is_outdated(segment.id())
+        };
+        self.segments.checkpoint_segments().any(is_unfit)
             || margins.min().is_some_and(|margin| {
                 let drives = &self.drives;
                 let staying = drives
                     .eligible()
                     .into_iter()
                     .filter(|drive| drive.role() == DriveRole::Active);
-                margin < self.config.m as i8 || drives.reach(staying) >= self.config.k
+                margin < self.config.m() as i8 || drives.reach(staying) >= self.config.k()
             })
     }
 
@@ -297,8 +299,13 @@ impl Engine {
         let note = |drive: &Drive| drive.note(self.segments.last_writes(drive));
         let mut root = Root {
             pool: self.config.pool.to_le_bytes().to_vec(),
-            data_shards: self.config.k as u32,
-            parity_shards: self.config.m as u32,
+            data_shards: self.config.k() as u32,
+            parity_shards: self.config.m() as u32,
+            first_data_shards: Some(self.config.first_k as u32)
+                .filter(|&first| first != self.config.k() as u32),
+            converts_before: self.segments.codes().first_current().0,
+            least_parity_shards: Some(self.segments.parity(&self.drives) as u32)
+                .filter(|&least| least < self.config.m() as u32),
             drives: self.drives.table(),
             next_drive: self.drives.next_id(),
             has_domain_limit: self.drives.has_domain_limit(),

@@ -30,15 +30,16 @@ impl Engine {
         buffered: bool,
         reserved_bytes: u64,
     ) -> Result<EntryNumber, Blocked> {
-        let is_large = !run.extents.is_empty() || run.bytes() >= self.config.stripe_bytes() / 2;
+        let is_large = !run.extents.is_empty() || run.bytes() >= self.shared_bytes_max();
+        run.may_stack = !is_large;
+        self.choose_lane(run);
         if is_large {
             // Earlier entries must not queue behind this run, which would wait for them.
             self.seal_all();
         }
         let sizes = entries.iter().map(|entry| entry.to_record().encoded_len());
         let logged = Logged::Transaction(self.journal.last().next());
-        let (id, entry_bytes) =
-            self.place_with_entries(run, logged, sizes.sum(), entries.len(), !is_large)?;
+        let (id, entry_bytes) = self.place_with_entries(run, logged, sizes.sum(), entries.len())?;
         let placed = std::mem::take(&mut run.extents);
         if let Some(chunk) = entries[0].chunk_mut() {
             for extent in placed
@@ -61,8 +62,10 @@ impl Engine {
         let number = self
             .journal
             .push(transaction, |key| Some(self.index.get(key)?.length));
-        if is_large || self.stripe_room(id) == 0 {
+        if is_large {
             self.seal(id);
+        } else {
+            self.seal_if_full(run, id);
         }
         Ok(number)
     }

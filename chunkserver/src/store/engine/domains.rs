@@ -26,12 +26,14 @@ impl Engine {
         let space = self.space();
         let segments = sizing.segments(true);
         let has_room = |width| {
-            self.drives.free_segments_under_limit(width) >= space.free.min(space.client_floor() + 1)
+            self.drives
+                .free_segments_under_limit(width, self.config.m())
+                >= space.free.min(space.client_floor() + 1)
         };
         let is_free = segments == space.total && has_room(self.config.width());
         // A domain may have no free zone yet. The cleaner wins some, with segments that go around it.
         let fits =
-            self.used_bytes() <= self.capacity().bytes_of(segments) && has_room(self.config.k);
+            self.used_bytes() <= self.capacity().bytes_of(segments) && has_room(self.config.k());
         let is_settled = drives
             .iter()
             .all(|drive| drive.is_writable() || drive.role() != DriveRole::Active);
@@ -41,7 +43,7 @@ impl Engine {
         {
             tracing::info!(
                 "from now on no segment gets more than {} members in one domain",
-                self.config.m
+                self.config.m()
             );
             self.drives.turn_on_domain_limit();
         }
@@ -70,7 +72,7 @@ impl Engine {
         } else {
             "add drives to the smaller domains first"
         };
-        let m = self.config.m;
+        let m = self.config.m();
         let cost = format!(
             "{what} would rule out the limit of {m} shards of a stripe in one failure domain, so \
              {trouble}"
@@ -88,7 +90,7 @@ impl Engine {
         let used = self.used_bytes();
         let segments = drives.sizing(change).segments(drives.has_domain_limit());
         let capacity = self.capacity().bytes_of(segments);
-        if used <= capacity || capacity >= self.capacity().bytes() {
+        if used <= capacity || capacity >= self.capacity().bytes_of(drives.total_segments()) {
             return Ok(());
         }
         Err(ruled_out(format!(

@@ -149,7 +149,7 @@ impl Engine {
             && drives
                 .iter()
                 .all(|drive| drive.is_present() || drive.id() == id)
-            && self.failures_tolerated() + 1 >= self.config.m
+            && self.failures_tolerated() + 1 >= self.segments.parity(&self.drives)
             && (role != DriveRole::Failed || self.can_spare(id))
             && self.set_role(id, role).is_ok()
         {

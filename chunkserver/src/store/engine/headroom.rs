@@ -43,12 +43,29 @@ pub struct SpareBytes {
 }
 
 impl Engine {
-    pub fn headroom(&self) -> Headroom {
-        let space = self.space();
+    /// About one for each k+m drives. A victim with a narrower code is read from fewer drives than
+    /// its copies are written to, so its conversion takes more lanes to keep all drives reading.
+    fn cleaner_lanes(&self) -> usize {
         let lanes = self
             .capacity()
             .parallel_segments()
             .min(self.config.cleaner_lanes_max());
+        let outdated = self
+            .segments
+            .codes()
+            .outdated_counts(self.config.target().code());
+        let Some((code, _)) = outdated.max_by_key(|&(_, count)| count) else {
+            return lanes;
+        };
+        let for_reading = self.drives.count() / code.width();
+        for_reading
+            .min(self.config.converting_lanes_max())
+            .max(lanes)
+    }
+
+    pub fn headroom(&self) -> Headroom {
+        let space = self.space();
+        let lanes = self.cleaner_lanes();
         // Space that is kept free makes all other segments fuller, and cleaning dearer. So each
         // margin may take only a small share of the space that no chunk needs.
         let unused = space.total.saturating_sub(
@@ -58,16 +75,18 @@ impl Engine {
         let for_bursts =
             (2.0 * (lanes - 1) as f64 + (space.cleaner_reserve / 8) as f64).min(unused / 16.0);
         let for_lanes = (LANE_SPARE_SEGMENTS * lanes as f64).min(unused / 6.0);
-        let low = space.client_floor() as f64 + for_bursts + for_rebuild / 2.0;
+        let awaited = self.conversion.awaited_segments as f64;
+        let low = (space.client_floor() as f64 + for_bursts + for_rebuild / 2.0).max(awaited);
         let level = space.client_floor() as f64 + for_bursts + for_rebuild + for_lanes;
         let ahead = (LANE_AHEAD_SEGMENTS * lanes as f64 + (space.cleaner_reserve / 4) as f64)
             .min(unused / 8.0);
+        let for_change = awaited + awaited.min(1.0) * self.segments.open().len() as f64;
         Headroom {
             space,
             lanes,
             low_segments: low as u64,
             level_bytes: (level * space.segment_bytes as f64) as u64,
-            goal_bytes: ((level + ahead) * space.segment_bytes as f64) as u64,
+            goal_bytes: ((level + ahead).max(for_change) * space.segment_bytes as f64) as u64,
         }
     }
 
@@ -107,8 +126,9 @@ impl Engine {
         } = self.headroom();
         let margin = low_segments - space.client_floor();
         let restores_margin = || margin > 0 && self.dead_count(&self.held_segments()) > margin / 2;
-        let is_needed =
-            space.free < space.checkpoint_reserve + lanes as u64 || self.uploads.wait_for_space();
+        let is_needed = space.free
+            < space.checkpoint_reserve + lanes as u64 * space.victim_segments
+            || self.uploads.wait_for_space();
         if is_needed || (space.free <= low_segments && restores_margin()) {
             self.free_dead_segments();
         }
@@ -127,11 +147,10 @@ impl Engine {
         let mut now = (space.free + self.freeing_segments(held)) * space.segment_bytes + room;
         let mut later = now;
         for victim in self.moves.victims() {
-            now += (victim.copied_bytes as f64 / victim.live_bytes as f64
-                * space.segment_bytes as f64) as u64;
-            later += space
-                .segment_bytes
-                .saturating_sub(victim.live_bytes - victim.copied_bytes);
+            let freed_bytes = space.bytes_in(victim.zones);
+            now +=
+                (victim.copied_bytes as f64 / victim.live_bytes as f64 * freed_bytes as f64) as u64;
+            later += freed_bytes.saturating_sub(victim.live_bytes - victim.copied_bytes);
         }
         SpareBytes { now, later }
     }

@@ -12,7 +12,7 @@ use crate::queue::Class;
 use crate::store::ids::SegmentId;
 use crate::store::index::{Encoded, KeyPin, Merge, MergeNeeds, Part, Runs, Table};
 use crate::store::segments::{Layout, Segment, SegmentWriter};
-use crate::store::space::{Space, avoids_any};
+use crate::store::space::{Capacity, Space, avoids_any};
 use crate::{Error, ErrorKind, Result};
 
 /// An index that has runs needs this many segments: for its last run, the next, and their merge.
@@ -59,9 +59,13 @@ impl Engine {
 
     /// What the index counts against the capacity, besides the charges of its chunks.
     pub(super) fn index_charge(&self) -> u64 {
-        let spare = self.drives.total_segments() / SEGMENTS_PER_SPARE;
+        self.index_charge_in(self.capacity(), self.drives.total_segments())
+    }
+
+    pub(super) fn index_charge_in(&self, capacity: Capacity<'_>, total_segments: u64) -> u64 {
+        let spare = total_segments / SEGMENTS_PER_SPARE;
         let charged = u64::from(self.is_paged()) * NEEDED_SEGMENTS.saturating_sub(spare);
-        charged * self.capacity().segment_bytes()
+        charged * capacity.segment_bytes()
     }
 
     fn next_table(&self) -> &Table {
@@ -69,30 +73,30 @@ impl Engine {
     }
 
     /// The most segments that the next table takes as a run, and that a merge then needs on top.
-    fn segments_for_runs(&self) -> (u64, u64) {
-        let segment_bytes = self.capacity().narrow_segment_bytes();
+    fn segments_for_runs(&self, capacity: Capacity<'_>, space: &Space) -> (u64, u64) {
+        let segment_bytes = capacity.narrow_segment_bytes();
         let table_bytes = self.next_table().sizes().run_bytes;
         let runs = self.index.runs();
         // A merge frees each part of its inputs once it has passed that part's end.
         let for_merge = (runs.bytes + table_bytes).div_ceil(segment_bytes);
         (
             table_bytes.div_ceil(segment_bytes).max(1),
-            for_merge.clamp(1, runs.len() as u64 + 2),
+            for_merge.clamp(1, (runs.len() as u64 + 2) * space.victim_segments),
         )
     }
 
-    /// The free segments that clients leave to the index.
-    pub(super) fn index_reserve(&self) -> u64 {
-        if !self.is_paged() {
-            return 0;
+    /// Adds the free segments that clients leave to the index.
+    pub(super) fn with_index_reserve(&self, capacity: Capacity<'_>, mut space: Space) -> Space {
+        if self.is_paged() {
+            let (for_table, for_merge) = self.segments_for_runs(capacity, &space);
+            space.index_reserve = for_table + for_merge;
         }
-        let (for_table, for_merge) = self.segments_for_runs();
-        for_table + for_merge
+        space
     }
 
     fn has_room_for_table(&self) -> bool {
         let space = self.space();
-        let (for_table, for_merge) = self.segments_for_runs();
+        let (for_table, for_merge) = self.segments_for_runs(self.capacity(), &space);
         let for_merge = for_merge * u64::from(!self.index.runs().is_empty());
         space.free >= space.index_floor() + for_table + for_merge
     }
@@ -167,6 +171,8 @@ impl Engine {
             .parts()
             .filter_map(|part| self.segments.get(part.segment()));
         self.run_codes = segments.map(|segment| segment.layout().code()).collect();
+        self.has_outdated_parts =
+            (self.index.runs().parts()).any(|part| self.is_outdated(part.segment()));
     }
 
     fn has_hole(&self, id: SegmentId) -> bool {
@@ -207,12 +213,17 @@ impl Engine {
     /// The segment of a part that is to be written again, and that is not known to be unreadable.
     pub(super) fn part_to_rewrite(&self) -> Option<SegmentId> {
         let lacks_parity = |code| self.drives.lacks_index_parity(code);
-        if self.segments.holes().is_empty() && !self.run_codes.iter().copied().any(lacks_parity) {
+        if self.segments.holes().is_empty()
+            && !self.run_codes.iter().copied().any(lacks_parity)
+            && !self.has_outdated_parts
+        {
             return None;
         }
         let code_of = |id| Some(self.segments.get(id)?.layout().code());
         let due = (self.index.runs().parts().map(|part| part.segment()))
-            .filter(|&id| self.has_hole(id) || code_of(id).is_some_and(lacks_parity))
+            .filter(|&id| {
+                self.has_hole(id) || code_of(id).is_some_and(lacks_parity) || self.is_outdated(id)
+            })
             .filter(|&id| !self.is_off_limits(id));
         due.min_by_key(|&id| !self.has_hole(id))
     }
@@ -267,7 +278,7 @@ impl Engine {
     }
 
     /// Adds a segment to the table that is durable up to `length`, and holds a part of `page_bytes`.
-    /// Returns false, and does not, if one of its drives has been away since it was opened.
+    /// Returns false, and does not, if a drive has been away or the code has changed since it was opened.
     pub fn adopt_index_segment(
         &mut self,
         writer: &SegmentWriter,
@@ -280,7 +291,8 @@ impl Engine {
             let queue = self.drives.get(place.drive).and_then(|drive| drive.queue());
             (queue.zip(zone.as_ref())).is_some_and(|(queue, zone)| queue.is(zone.queue()))
         });
-        if has_stayed {
+        let is_fit = has_stayed && layout.id >= self.segments.codes().first_current();
+        if is_fit {
             let id = layout.id;
             for place in layout.places() {
                 (self.drives.at_mut(place).into_iter()).for_each(|drive| drive.note_flushed(id));
@@ -288,7 +300,7 @@ impl Engine {
             self.add_found_segment(Segment::new(layout, writer.header.lifetime, length));
             self.index.set_page_bytes(id, page_bytes);
         }
-        has_stayed
+        is_fit
     }
 
     /// Lets the next checkpoint free the segment of a part that no run has come to use.

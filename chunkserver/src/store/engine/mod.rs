@@ -10,6 +10,8 @@ mod checkpoint_state;
 mod checkpoint_steps;
 mod cluster_keys;
 mod commits;
+mod conversion;
+mod conversion_state;
 mod damage;
 mod domains;
 mod drives;

@@ -24,8 +24,10 @@ impl Engine {
     /// Holds a segment for a lane to empty.
     pub fn add_victim(&mut self, id: SegmentId, lane: usize) {
         let live_bytes = self.index.live_bytes_in(id).max(1);
+        let segment = self.segments.get(id).expect("the caller found it");
         let victim = Victim {
             lane,
+            zones: segment.layout().members.len() as u64,
             stage: VictimStage::Queued,
             live_bytes,
             copied_bytes: 0,
@@ -52,11 +54,11 @@ impl Engine {
 
     /// Notes that `bytes` of a victim have been copied, which gains a share of its dead space.
     pub fn note_copied(&mut self, id: SegmentId, bytes: u64) {
-        let segment_bytes = self.capacity().new_segment_bytes();
+        let zone_bytes = self.capacity().new_zone_bytes();
         let victim = self.moves.victims.get_mut(&id).expect("a victim");
         let bytes = bytes.min(victim.live_bytes - victim.copied_bytes);
         victim.copied_bytes += bytes;
-        let dead_bytes = segment_bytes.saturating_sub(victim.live_bytes);
+        let dead_bytes = (zone_bytes * victim.zones).saturating_sub(victim.live_bytes);
         self.moves.gained_bytes +=
             (bytes as f64 / victim.live_bytes as f64 * dead_bytes as f64) as u64;
     }
@@ -88,7 +90,7 @@ impl Engine {
             .to_record()
             .encoded_len();
         let logged = Logged::Note(moving, self.moves.get_mut(moving).notes.len());
-        let (id, _) = self.place_with_entries(run, logged, bare_bytes, 1, false)?;
+        let (id, _) = self.place_with_entries(run, logged, bare_bytes, 1)?;
         chunk.extents = std::mem::take(&mut run.extents);
         let note = Note {
             pin: pin.clone(),
@@ -97,9 +99,7 @@ impl Engine {
             segment: None,
         };
         self.moves.get_mut(moving).notes.push_back(note);
-        if self.stripe_room(id) == 0 {
-            self.seal(id);
-        }
+        self.seal_if_full(run, id);
         Ok(())
     }
 
@@ -172,8 +172,11 @@ impl Engine {
                 .filter_map(|extent| extent.clip(range))
             {
                 extent.set_note_segment(segment);
-                self.moves
-                    .note_unrecorded(&extent, self.config.k, self.checkpoints.upcoming());
+                self.moves.note_unrecorded(
+                    &extent,
+                    self.config.first_k,
+                    self.checkpoints.upcoming(),
+                );
                 overlay(&mut chunk.extents, extent);
             }
         }
@@ -204,7 +207,7 @@ impl Engine {
     }
 
     pub fn can_copy(&self) -> bool {
-        self.can_clean() && self.drives.eligible().len() >= self.config.min_write_shards
+        self.can_clean() && self.drives.eligible().len() >= self.config.min_write_shards()
     }
 
     /// Whether a chunk that can still be read has bytes in a hole of the segment.
@@ -213,7 +216,8 @@ impl Engine {
             .extents
             .iter()
             .filter(|extent| extent.segment == segment);
-        !chunk.lost && extents.any(|extent| self.segments.holes().touches(extent, self.config.k))
+        !chunk.lost
+            && extents.any(|extent| self.segments.holes().touches(extent, self.config.first_k))
     }
 
     /// The next segment from `first` on, wrapping around, whose exposed chunks can be copied now.

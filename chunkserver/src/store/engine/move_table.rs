@@ -24,6 +24,7 @@ pub enum VictimStage {
 pub struct Victim {
     pub lane: usize,
     pub stage: VictimStage,
+    pub(super) zones: u64,
     /// Its live bytes when it was chosen, and how many of them have been copied.
     pub(super) live_bytes: u64,
     pub(super) copied_bytes: u64,
@@ -70,6 +71,15 @@ pub struct Moves {
 impl Moves {
     pub fn victims(&self) -> impl ExactSizeIterator<Item = &Victim> {
         self.victims.values()
+    }
+
+    /// The victims that have bytes left to copy.
+    pub fn unread_victims(&self) -> impl Iterator<Item = SegmentId> {
+        let unread = self
+            .victims
+            .iter()
+            .filter(|(_, victim)| victim.stage != VictimStage::Copied);
+        unread.map(|(&id, _)| id)
     }
 
     pub fn has_victims(&self) -> bool {

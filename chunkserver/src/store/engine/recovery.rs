@@ -86,7 +86,8 @@ impl Engine {
 
     /// Adds a whole segment that the table lacks, such as one that was found by its headers.
     pub fn add_found_segment(&mut self, segment: Segment) {
-        self.index.add_segment(segment.id());
+        self.index
+            .add_segment(segment.id(), segment.layout().members.len());
         self.segments.add(&mut self.drives, segment);
     }
 
@@ -129,5 +130,6 @@ impl Engine {
         self.segments
             .keep_leftovers(&self.drives, self.index.unreferenced());
         self.checkpoints.drive_table = drive_table;
+        self.note_conversion();
     }
 }

@@ -77,15 +77,21 @@ impl Engine {
     }
 
     /// Whether free segments are short, and the cleaner is going to make more.
-    fn room_is_coming(&self, space: &Space) -> bool {
+    pub fn room_is_coming(&self, space: &Space) -> bool {
+        !space.has_room_for_clients() && self.can_gain_space(space)
+    }
+
+    /// Whether the cleaner can free more segments.
+    pub fn can_gain_space(&self, space: &Space) -> bool {
         let can_gain = || {
             let emptiest = self.index.emptiest().next();
             self.moves.has_victims()
                 || self.freeing_segments(&self.held_segments()) > 0
-                || emptiest.is_some_and(|(_, live_bytes)| live_bytes < space.worth_cleaning_bytes())
+                || emptiest.is_some_and(|(_, live_bytes)| {
+                    live_bytes * space.width < space.worth_cleaning_bytes()
+                })
         };
-        !space.has_room_for_clients()
-            && self.used_bytes() <= self.capacity().bytes()
+        self.used_bytes() <= self.capacity().bytes_of(space.total)
             && !self.reports.cleaner.is_stuck()
             && self.can_copy()
             && can_gain()

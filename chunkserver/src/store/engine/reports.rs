@@ -128,7 +128,7 @@ impl ScrubPosition {
 
 #[derive(Clone, Copy)]
 pub struct Effort {
-    since: Instant,
+    pub(super) since: Instant,
     pub done_bytes: u64,
 }
 

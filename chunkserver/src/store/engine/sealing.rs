@@ -3,9 +3,8 @@
 use prost::Message;
 
 use super::state::Engine;
-use crate::device::BLOCK_BYTES;
 use crate::format::Log;
-use crate::store::chunk::Entry;
+use crate::store::chunk::{Entry, Extent};
 use crate::store::ids::{SegmentId, SegmentOffset};
 use crate::store::segments::{Logged, OpenSegment};
 use crate::store::space::unfit_open_segments;
@@ -15,13 +14,21 @@ fn gathers_log(open: &OpenSegment) -> bool {
 }
 
 impl Engine {
-    /// Ends a segment's gathered stripe and sends it on its way. Returns its shard size in blocks.
-    pub(super) fn seal(&mut self, id: SegmentId) -> u32 {
+    /// Ends what a segment has gathered, and sends it on its way.
+    pub(super) fn seal(&mut self, id: SegmentId) {
+        self.seal_with(id, &mut []);
+    }
+
+    /// The same, and completes gathered `extents` that no entry has.
+    pub(super) fn seal_with(&mut self, id: SegmentId, extents: &mut [Extent]) {
         let Some((mut stripe, logged)) = self.segments.cut_stripe(id) else {
-            return 0;
+            return;
         };
-        let k = self.config.k;
-        let end = stripe.header.end();
+        let k = self.config.first_k;
+        for extent in extents {
+            *extent = extent.sealed_as(stripe.first(), stripe.rows.len());
+        }
+        let end = stripe.end();
         let mut log = Log::default();
         for (logged, extents) in logged {
             match logged {
@@ -40,19 +47,15 @@ impl Engine {
                 }
             }
         }
-        stripe.log = log.encode_to_vec();
-        let header = &mut stripe.header;
-        let data_bytes: usize = stripe.pieces.iter().map(|piece| piece.data.len()).sum();
-        header.log_bytes = stripe.log.len();
-        header.payload_bytes = data_bytes + stripe.log.len();
-        header.watermark = self.journal.watermark().0;
-        let shard_blocks = (header.shard_bytes / BLOCK_BYTES) as u32;
-        self.checkpoints.bytes_since += (end - header.offset) * header.data_shards as u64;
+        stripe.complete(log.encode_to_vec(), self.journal.watermark());
+        self.checkpoints.bytes_since += stripe.member_bytes() * stripe.first().data_shards as u64;
+        if stripe.rows.len() > 1 {
+            self.events.count("block_written");
+        }
         self.effects.stripes.push(stripe);
-        if self.stripe_room(id) == 0 {
+        if self.segments.gathering(id).room(false).data_bytes == 0 {
             self.segments.close(id);
         }
-        shard_blocks
     }
 
     /// Seals every stripe that holds a client's entry.
@@ -129,7 +132,8 @@ impl Engine {
         self.events.count("stripe_fell");
         let error = self.drives.unavailable("too few drives took the write");
         self.void_past(standing, &error);
-        self.uploads.fail_past(standing, self.config.k, &error);
+        self.uploads
+            .fail_past(standing, self.config.first_k, &error);
         self.moves.fail_writers_of(standing.segment);
     }
 

@@ -23,7 +23,7 @@ impl Engine {
         let mut unsaved = None;
         for extent in extents {
             segments.insert(extent.segment);
-            unsaved = unsaved.max(self.moves.recorded_by(extent, self.config.k));
+            unsaved = unsaved.max(self.moves.recorded_by(extent, self.config.first_k));
         }
         let count = segments.len();
         segments.retain(|id| {

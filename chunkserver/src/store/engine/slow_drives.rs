@@ -4,6 +4,8 @@
 //! protection, so nothing is acknowledged until those members have been rebuilt on other drives
 //! and a checkpoint says so.
 
+use tokio::time::Instant;
+
 use super::held_replies::HeldReplies;
 use super::state::Engine;
 use crate::store::drives::{Drive, Fit};
@@ -84,7 +86,7 @@ impl Engine {
     fn can_rebuild(&self, open: &OpenSegment, member: usize, room: &[DriveId]) -> bool {
         let segment = self.segments.get(open.id()).expect("an open segment");
         let places = segment.layout().drives();
-        let fit = self.drives.fit_for(&places, member, segment.length());
+        let fit = segment.fit_for(&self.drives, &places, member);
         let mut drives = room.iter().filter_map(|&id| self.drives.get(id));
         drives.any(|drive| !drive.is_slow() && fit(drive) < Fit::Crowded)
     }
@@ -115,6 +117,9 @@ impl Engine {
         if held.members.is_empty() && held.saved_by.is_none() {
             held.saved_by = Some(self.hurry_checkpoint());
         }
+        if self.drives.may_be_spinning_up() {
+            held.unhindered_since = Instant::now();
+        }
         match self.outcome_of(&held) {
             None => self.held = Some(held),
             Some(Ok(())) => held
@@ -144,7 +149,8 @@ impl Engine {
             Some(Ok(()))
         } else {
             let what = "the shards that a slow drive has missed could not be written elsewhere";
-            (waited >= TIMEOUTS_MAX * io_timeout).then(|| Err(drives.unavailable(what)))
+            let is_late = held.unhindered_since.elapsed() >= TIMEOUTS_MAX * io_timeout;
+            is_late.then(|| Err(drives.unavailable(what)))
         }
     }
 }

@@ -7,6 +7,7 @@ use tokio_util::sync::CancellationToken;
 use zone_alloc::Allocator;
 
 use super::checkpoint_state::Checkpoints;
+use super::conversion_state::Conversion;
 use super::held_replies::HeldReplies;
 use super::move_table::Moves;
 use super::reports::Reports;
@@ -19,7 +20,7 @@ use crate::store::events::Events;
 use crate::store::ids::SegmentId;
 use crate::store::index::{Charges, ChunkIndex};
 use crate::store::journal::{Journal, Waiter};
-use crate::store::segments::{SealedStripe, Segments};
+use crate::store::segments::{SealedStripes, Segments};
 use crate::store::space::{Capacity, Placer, Space};
 
 pub struct Engine {
@@ -31,9 +32,12 @@ pub struct Engine {
     pub(super) index: ChunkIndex,
     /// The codes of the segments that the runs lie in.
     pub(super) run_codes: BTreeSet<Code>,
+    /// One of those segments is to be converted to the pool's code.
+    pub(super) has_outdated_parts: bool,
     pub(super) journal: Journal,
     pub(super) uploads: Uploads,
     pub(super) moves: Moves,
+    pub(super) conversion: Conversion,
     pub(super) checkpoints: Checkpoints,
     pub(super) reports: Reports,
     pub(super) held: Option<HeldReplies>,
@@ -48,7 +52,7 @@ pub struct Engine {
 /// What steps have left to do outside the lock.
 #[derive(Default)]
 pub struct Effects {
-    pub stripes: Vec<SealedStripe>,
+    pub stripes: Vec<SealedStripes>,
     pub replies: Vec<(Waiter, Result<()>)>,
 }
 
@@ -61,16 +65,18 @@ impl Engine {
     ) -> Self {
         let config = drives.config().clone();
         Self {
-            index: ChunkIndex::new(Charges::new(config.k, config.m)),
+            index: ChunkIndex::new(Charges::new(config.k(), config.m())),
             drives,
             segments: Segments::new(events.clone()),
             placer: Placer::new(allocator, config.settings.seed, events.clone()),
             config,
             events,
             run_codes: BTreeSet::new(),
+            has_outdated_parts: false,
             journal: Journal::default(),
             uploads: Uploads::default(),
             moves: Moves::default(),
+            conversion: Conversion::default(),
             checkpoints: Checkpoints::default(),
             reports: Reports::default(),
             held: None,
@@ -153,10 +159,7 @@ impl Engine {
     }
 
     pub fn space(&self) -> Space {
-        Space {
-            index_reserve: self.index_reserve(),
-            ..self.capacity().space(self.base_bytes())
-        }
+        self.with_index_reserve(self.capacity(), self.capacity().space(self.base_bytes()))
     }
 
     /// The segments that unfinished writes and moves refer to, or may yet. They are not freed or
@@ -167,10 +170,12 @@ impl Engine {
         open.chain(writes).chain(self.moves.segments()).collect()
     }
 
-    /// How many segments a checkpoint could free without any copying.
+    /// How many segments' worth of zones a checkpoint could free without any copying, rounded up.
     pub fn dead_count(&self, held: &BTreeSet<SegmentId>) -> u64 {
         let is_counted = |id: &&SegmentId| self.index.is_unreferenced(**id);
         let kept = held.iter().filter(is_counted).count() + self.segments.leftovers().len();
-        self.index.unreferenced_count() - kept as u64
+        let all = self.index.unreferenced_count();
+        let zones = (all - kept as u64) * self.index.unreferenced_zones();
+        zones.div_ceil(all.max(1) * self.config.width() as u64)
     }
 }

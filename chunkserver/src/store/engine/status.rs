@@ -20,7 +20,7 @@ impl Engine {
             .min(self.placer.lists.margin(&self.drives));
         margin
             .min(self.drives.quorum_margin())
-            .clamp(0, self.config.m as isize) as usize
+            .clamp(0, self.config.m() as isize) as usize
     }
 
     /// How many more drives the pool can lose, not counting on those that cannot keep their roots.
@@ -28,7 +28,7 @@ impl Engine {
         let drives = &self.drives;
         // A crash before the next root goes back to the last durable table.
         let of_durable_table =
-            quorum_margin(self.checkpoints.drive_table(), self.config.m, |record| {
+            quorum_margin(self.checkpoints.drive_table(), self.config.m(), |record| {
                 drives.get(record.id).is_some_and(Drive::keeps_roots)
             });
         let of_roots = drives
@@ -49,7 +49,7 @@ impl Engine {
     fn is_degraded(&self) -> bool {
         let drives = &self.drives;
         let is_unwell = |drive: &Drive| drive.record().is_voter() && !drive.keeps_roots();
-        self.failures_tolerated() < self.config.m
+        self.failures_tolerated() < self.segments.parity(drives)
             || drives.iter().any(is_unwell)
             || (drives.has_domain_limit() && self.domain_margin() == Some(0))
     }
@@ -69,8 +69,8 @@ impl Engine {
     pub fn info(&self) -> PoolInfo {
         PoolInfo {
             pool_id: PoolId(self.config.pool),
-            data_shards: self.config.k,
-            parity_shards: self.config.m,
+            data_shards: self.config.k(),
+            parity_shards: self.config.m(),
             writable_bytes: self
                 .check_takes_puts()
                 .map_or(0, |()| self.writable_bytes()),
@@ -87,8 +87,8 @@ impl Engine {
         let scrubbed = reports.scrubbed.filter(|_| reports.scrub.demanded);
         Status {
             pool_id: PoolId(self.config.pool),
-            data_shards: self.config.k,
-            parity_shards: self.config.m,
+            data_shards: self.config.k(),
+            parity_shards: self.config.m(),
             allocator: self.placer.allocator_name().into(),
             uptime_seconds: self.config.opened.elapsed().as_secs_f64(),
             health: self.health(),
@@ -113,6 +113,7 @@ impl Engine {
             written_bytes: self.uploads.written_bytes,
             cleaned_bytes: self.moves.cleaned_bytes,
             rebuild: (to_rebuild > 0).then(|| rebuilt.progress(to_rebuild, reports.repairs > 0)),
+            conversion: self.conversion_progress(),
             scrub: scrubbed.map(|(effort, left_bytes)| effort.progress(left_bytes, true)),
             drives: self.drives.iter().map(Drive::status).collect(),
             needs_failed_drives: self.failed_drives_must_stay(),
@@ -130,11 +131,13 @@ impl Engine {
 
     /// Brings the zone maps up to date for a few segments. Returns true if none is left.
     pub fn refresh_zone_maps(&mut self) -> bool {
-        let segment_bytes = self.capacity().segment_bytes();
+        let member_bytes = self.capacity().member_payload_bytes();
         for _ in 0..RESIZED_SEGMENTS_MAX {
             let Some((id, live_bytes)) = self.index.take_resized() else {
                 return true;
             };
+            let layout = self.segments.get(id).map(|segment| segment.layout());
+            let segment_bytes = member_bytes * layout.map_or(1, |layout| layout.data_shards as u64);
             self.segments.set_live_percent(
                 &mut self.drives,
                 id,

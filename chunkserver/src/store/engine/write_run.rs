@@ -46,6 +46,8 @@ pub struct WriteRun {
     pub(super) lane: Lane,
     /// The move that the run belongs to, if it is the cleaner's.
     pub(super) part_of: Option<MoveId>,
+    /// Its bytes are few enough to lie down a column of a block, beside those of other runs.
+    pub may_stack: bool,
     /// What is yet to be placed.
     pub pieces: VecDeque<Piece>,
     /// Where the placed bytes lie, except those in a stripe that is still being gathered.
@@ -64,6 +66,7 @@ impl WriteRun {
             source,
             lane,
             part_of: None,
+            may_stack: false,
             pieces: VecDeque::new(),
             extents: Vec::new(),
             segment: None,
@@ -89,11 +92,11 @@ impl WriteRun {
         self.pieces.iter().map(|piece| piece.data.len()).sum()
     }
 
-    /// How many of the next bytes may share a stripe. A client's pieces are stripe-sized
+    /// How many of the next bytes may share a stripe. A large upload's pieces are stripe-sized
     /// buffers, which go to the drives without a copy if each is kept apart.
     pub(super) fn joinable_bytes(&self) -> usize {
         match self.pieces.front() {
-            Some(first) if self.lane.is_log() => first.data.len(),
+            Some(first) if self.lane.is_log() && !self.may_stack => first.data.len(),
             _ => self.bytes(),
         }
     }

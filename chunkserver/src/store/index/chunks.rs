@@ -97,7 +97,15 @@ impl ChunkIndex {
 
     /// What the chunks count against the capacity.
     pub fn used_bytes(&self) -> u64 {
-        self.charges.of(self.live_bytes(), self.totals.record_bytes)
+        self.used_bytes_under(self.charges)
+    }
+
+    pub fn used_bytes_under(&self, charges: Charges) -> u64 {
+        charges.of(self.live_bytes(), self.totals.record_bytes)
+    }
+
+    pub fn set_charges(&mut self, charges: Charges) {
+        self.charges = charges;
     }
 
     pub fn active(&self) -> &Table {
@@ -321,8 +329,8 @@ impl ChunkIndex {
     }
 
     /// Starts to count the references to a segment.
-    pub fn add_segment(&mut self, id: SegmentId) {
-        self.usage.add_segment(id);
+    pub fn add_segment(&mut self, id: SegmentId, width: usize) {
+        self.usage.add_segment(id, width);
     }
 
     /// Forgets a segment that nothing refers to.
@@ -371,7 +379,12 @@ impl ChunkIndex {
         self.usage.unreferenced_count()
     }
 
-    /// The segments that copying could free, with their live bytes, emptiest first.
+    /// How many zones the segments have that nothing refers to.
+    pub fn unreferenced_zones(&self) -> u64 {
+        self.usage.unreferenced_zones()
+    }
+
+    /// The segments that copying could free, with their live bytes for each member, emptiest first.
     pub fn emptiest(&self) -> impl Iterator<Item = (SegmentId, u64)> {
         self.usage.emptiest(1)
     }

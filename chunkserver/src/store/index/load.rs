@@ -57,7 +57,7 @@ impl IndexLoader {
     pub fn finish(
         self,
         charges: Charges,
-        segments: Vec<SegmentId>,
+        segments: Vec<(SegmentId, usize)>,
         chunks: u64,
     ) -> Option<ChunkIndex> {
         let runs = Runs::from_record(self.runs)?;
@@ -91,7 +91,7 @@ impl IndexLoader {
 }
 
 /// The next checkpoint is to record all that this counts.
-fn recount(chunks: &[Encoded], segments: Vec<SegmentId>) -> (Totals, Usage) {
+fn recount(chunks: &[Encoded], segments: Vec<(SegmentId, usize)>) -> (Totals, Usage) {
     let mut recount = Recount::default();
     for chunk in chunks {
         recount.add(chunk);

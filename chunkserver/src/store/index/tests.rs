@@ -19,13 +19,15 @@ fn segment(number: u64) -> SegmentId {
     SegmentId(FIRST + number)
 }
 
-fn segments() -> Vec<SegmentId> {
-    (1..=SEGMENTS).map(segment).collect()
+fn segments() -> Vec<(SegmentId, usize)> {
+    (1..=SEGMENTS).map(|number| (segment(number), 8)).collect()
 }
 
 fn empty_index() -> ChunkIndex {
     let mut index = ChunkIndex::new(Charges::new(6, 2));
-    segments().into_iter().for_each(|id| index.add_segment(id));
+    segments()
+        .into_iter()
+        .for_each(|(id, width)| index.add_segment(id, width));
     index
 }
 
@@ -123,7 +125,7 @@ impl Twins {
                 .iter()
                 .eq(self.model.values())
         );
-        for id in segments() {
+        for (id, _) in segments() {
             let expected = self.model.values().filter(|chunk| chunk.refers_to(id));
             assert_eq!(
                 keys_in(index, id),
@@ -138,7 +140,8 @@ impl Twins {
 
     /// Writes up to `slices` of a base, with changes and increments between them.
     fn write_base(&mut self, stream: &mut Vec<u8>, slices: usize) {
-        (segments().into_iter()).for_each(|id| Item::Usage(self.index.usage_of(id)).write(stream));
+        (segments().into_iter())
+            .for_each(|(id, _)| Item::Usage(self.index.usage_of(id)).write(stream));
         let mut next = Some(Vec::new());
         for _ in 0..slices {
             let Some(from) = next else { return };
@@ -273,7 +276,7 @@ fn a_segment_that_only_states_a_chunk_cannot_be_freed() {
 fn a_segment_is_not_charged_for_the_extents_that_lie_in_others() {
     let live_bytes_in_first = |segments: &[u64]| {
         let mut index = ChunkIndex::new(Charges::new(6, 2));
-        (1..=2).for_each(|id| index.add_segment(segment(id)));
+        (1..=2).for_each(|id| index.add_segment(segment(id), 8));
         insert(&mut index, &chunk("key", 1, segments, 2));
         index.live_bytes_in(segment(1))
     };

@@ -11,12 +11,15 @@ pub struct SegmentUsage {
     pub of_chunks: UsageRecord,
     /// The length of the part of a run that lies in it. Such a segment holds no chunks.
     pub page_bytes: u64,
+    /// How many members it has.
+    width: u8,
 }
 
 /// Orders segments by how cheaply they are freed. Those that the cleaner cannot free come last.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 struct Rank {
     is_immovable: bool,
+    /// For each of its members, so that segments of any code compare.
     live_bytes: u64,
     segment: SegmentId,
 }
@@ -26,10 +29,14 @@ impl SegmentUsage {
         self.of_chunks.live_bytes + self.page_bytes
     }
 
+    fn unreferenced_zones(&self) -> u64 {
+        u64::from(self.live_bytes() == 0) * u64::from(self.width)
+    }
+
     fn rank(&self) -> Rank {
         Rank {
             is_immovable: self.of_chunks.lost_chunks > 0 || self.page_bytes > 0,
-            live_bytes: self.live_bytes(),
+            live_bytes: self.live_bytes().div_ceil(self.width.into()),
             segment: SegmentId(self.of_chunks.segment),
         }
     }
@@ -41,6 +48,7 @@ pub struct Usage {
     segments: BTreeMap<SegmentId, SegmentUsage>,
     ranks: BTreeSet<Rank>,
     unreferenced: u64,
+    unreferenced_zones: u64,
     /// The segments whose live bytes have changed since `take_resized` last gave them.
     resized: BTreeSet<SegmentId>,
     /// The records that have changed since a checkpoint last took them.
@@ -48,15 +56,16 @@ pub struct Usage {
 }
 
 impl Usage {
-    /// A segment that has no record holds no chunk.
+    /// Takes each segment with its width. One that has no record holds no chunk.
     pub fn new(
-        segments: impl Iterator<Item = SegmentId>,
+        segments: impl Iterator<Item = (SegmentId, usize)>,
         records: &BTreeMap<SegmentId, UsageRecord>,
     ) -> Self {
-        let segments = BTreeMap::from_iter(segments.map(|id| {
+        let segments = BTreeMap::from_iter(segments.map(|(id, width)| {
             let mut usage = SegmentUsage {
                 of_chunks: records.get(&id).copied().unwrap_or_default(),
-                ..SegmentUsage::default()
+                page_bytes: 0,
+                width: width as u8,
             };
             usage.of_chunks.segment = id.0;
             (id, usage)
@@ -65,6 +74,10 @@ impl Usage {
         Self {
             ranks: segments.values().map(SegmentUsage::rank).collect(),
             unreferenced: unreferenced.count() as u64,
+            unreferenced_zones: segments
+                .values()
+                .map(SegmentUsage::unreferenced_zones)
+                .sum(),
             resized: segments.keys().copied().collect(),
             changed: BTreeMap::new(),
             segments,
@@ -79,11 +92,15 @@ impl Usage {
         self.segments.keys().copied()
     }
 
-    pub fn add_segment(&mut self, id: SegmentId) {
-        let mut usage = SegmentUsage::default();
+    pub fn add_segment(&mut self, id: SegmentId, width: usize) {
+        let mut usage = SegmentUsage {
+            width: width as u8,
+            ..SegmentUsage::default()
+        };
         usage.of_chunks.segment = id.0;
         self.ranks.insert(usage.rank());
         self.unreferenced += 1;
+        self.unreferenced_zones += usage.unreferenced_zones();
         assert!(
             self.segments.insert(id, usage).is_none(),
             "{id:?} is added twice"
@@ -100,6 +117,7 @@ impl Usage {
             self.resized.remove(&id);
             self.changed.remove(&id);
             self.unreferenced -= 1;
+            self.unreferenced_zones -= usage.unreferenced_zones();
         }
     }
 
@@ -126,7 +144,9 @@ impl Usage {
         let usage = self.segments.get_mut(&id)?;
         self.ranks.remove(&usage.rank());
         self.unreferenced -= u64::from(usage.live_bytes() == 0);
+        self.unreferenced_zones -= usage.unreferenced_zones();
         edit(usage);
+        self.unreferenced_zones += usage.unreferenced_zones();
         self.unreferenced += u64::from(usage.live_bytes() == 0);
         self.ranks.insert(usage.rank());
         self.resized.insert(id);
@@ -137,7 +157,12 @@ impl Usage {
         self.unreferenced
     }
 
-    /// The segments that the cleaner can free and that have at least `live_bytes`, emptiest first.
+    pub fn unreferenced_zones(&self) -> u64 {
+        self.unreferenced_zones
+    }
+
+    /// The segments that the cleaner can free and that have at least `live_bytes` for each member,
+    /// emptiest first.
     pub fn emptiest(&self, live_bytes: u64) -> impl Iterator<Item = (SegmentId, u64)> {
         let ranks = self.ranks.range(
             Rank {
@@ -170,5 +195,7 @@ impl Usage {
         assert_eq!(self.ranks, all().map(SegmentUsage::rank).collect());
         let unreferenced = all().filter(|usage| usage.live_bytes() == 0);
         assert_eq!(self.unreferenced, unreferenced.count() as u64);
+        let zones: u64 = all().map(SegmentUsage::unreferenced_zones).sum();
+        assert_eq!(self.unreferenced_zones, zones);
     }
 }

@@ -96,7 +96,7 @@ async fn recover_with(
     let old_table = root.drives.clone();
     let has_quorum = survey.check_quorum(&root).is_ok();
     let missing = survey.missing(&root);
-    if missing.len() > root.parity_shards as usize {
+    if missing.len() > root.parity() {
         report.lost_drives = missing.iter().map(|record| record.id).collect();
         root.drives
             .iter_mut()

@@ -72,7 +72,8 @@ pub async fn table_of_all(survey: &mut Survey) -> Result<Root> {
     ) {
         (Err(error), Some(header)) if error.kind() == ErrorKind::Unavailable => Root {
             pool: header.pool.to_le_bytes().to_vec(),
-            data_shards: header.data_shards as u32,
+            // A narrow segment may have fewer data shards than a pool can.
+            data_shards: header.data_shards.max(header.code().parity_shards + 1) as u32,
             parity_shards: (header.members.len() - header.data_shards) as u32,
             ..Root::default()
         },
@@ -164,7 +165,7 @@ async fn find_segments(shared: &Shared) -> Vec<(Layout, Lifetime)> {
         let empty = Layout::new(id, header.nonce, header.data_shards, &vec![None; width]);
         if (header.pool, header.offset) == (config.pool, 0)
             && matches!(header.kind, Kind::Log | Kind::Moved)
-            && empty.fits(config)
+            && empty.is_sound()
         {
             let (layout, _) = layouts.entry(id).or_insert((empty, header.lifetime));
             if layout.members.len() == width
@@ -373,13 +374,13 @@ fn newest_version<'a>(
                 if extent.is_zeros() {
                     return Some((true, extent));
                 }
-                let end = extent.zone_range(engine.config().k).end;
-                let layout = engine
-                    .segments()
-                    .get(extent.segment)
-                    .filter(|segment| segment.length() >= end)?
-                    .layout();
-                Some((layout.places().count() >= layout.data_shards, extent))
+                let segment = engine.segments().get(extent.segment)?;
+                let layout = segment.layout();
+                // Without a root, the k that the pool was formatted with is only a guess.
+                let k = engine.config().first_k;
+                extent.narrowed_by = k as i16 - layout.data_shards as i16;
+                let is_decodable = layout.places().count() >= layout.data_shards;
+                (segment.length() >= extent.zone_range(k).end).then_some((is_decodable, extent))
             })
             .collect();
         // A segment that was freed may live on in a few zones that were not reset.

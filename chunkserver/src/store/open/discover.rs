@@ -17,6 +17,7 @@ use crate::store::drives::quorum::quorum;
 use crate::store::drives::root_zones::{Label, Remains};
 use crate::store::drives::{Drive, Drives};
 use crate::store::events::Events;
+use crate::store::ids::SegmentId;
 use crate::store::options::StoreOptions;
 use crate::store::shared::Shared;
 use crate::store::task_set::TaskSet;
@@ -225,23 +226,14 @@ impl Survey {
         source: Box<dyn DriveSource>,
         options: StoreOptions,
     ) -> Result<Running> {
-        let k = root.data_shards as usize;
-        let m = root.parity_shards as usize;
-        let config = PoolConfig::new(
-            root.pool().unwrap_or(0),
-            k,
-            m,
-            root.drives.len(),
-            options.settings,
-        )?;
-        let config = Arc::new(config);
+        let config = Arc::new(PoolConfig::new(root, options.settings)?);
         let events = Events::default();
         let tasks = TaskSet::new();
         let settings = &config.settings;
         let queues = QueueContext::new(
             settings.commit_interval,
             settings.background_share,
-            config.is_wide,
+            settings.standby_after,
         );
         // Of two copies of one drive, the one that was in use last is taken.
         self.found
@@ -287,6 +279,8 @@ impl Survey {
             }
         }
         let shared = Shared::new(drives, options.allocator, events, tasks, queues, source);
+        shared.step(|engine| engine.resume_conversion(SegmentId(root.converts_before)));
+        shared.fit_queues_to_pool();
         shared.tasks.spawn(time_out_silent_drives(shared.clone()));
         Ok(Running::new(shared))
     }

@@ -83,6 +83,6 @@ async fn others_lacking(source: &dyn DriveSource, drive: &Found) -> Option<usize
     };
     let lacking = newest.drives.iter().filter(is_lacking).count();
     let is_stopped_here = answering.len() > held;
-    let is_needed = newest.drives.iter().any(is_own) && lacking >= newest.parity_shards as usize;
+    let is_needed = newest.drives.iter().any(is_own) && lacking >= newest.parity();
     (is_stopped_here && is_needed).then_some(lacking)
 }

@@ -79,7 +79,7 @@ impl Evidence {
     pub fn new(engine: &Engine, layout: &Layout, root_number: u64) -> Self {
         let witness = |member| Witness::new(engine, member, root_number);
         Self {
-            parity_shards: engine.config().m,
+            parity_shards: layout.code().parity_shards,
             witnesses: layout.members.iter().map(witness).collect(),
             doubts: Vec::new(),
         }

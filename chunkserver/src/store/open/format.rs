@@ -6,16 +6,19 @@ use futures::future::{join_all, try_join_all};
 use rand::{RngExt, SeedableRng};
 use rand_xoshiro::Xoshiro256PlusPlus;
 
+use super::default_code::default_code;
 use super::erasure::check_pools_are_named;
 use crate::device::{Access, AlignedBuf, DeviceError, DriveSource};
 use crate::format::{DriveRecord, ROOT_AREA_BYTES, Root};
-use crate::limits::DRIVES_MAX;
-use crate::store::config::{LABEL_BYTES_MAX, check_code, check_label};
+use crate::limits::{DRIVES_MAX, SHARD_BYTES_MAX};
+use crate::store::config::{LABEL_BYTES_MAX, check_label};
 use crate::store::drives::Sizing;
 use crate::store::drives::probe::{Found, check_geometry, probe, refusal};
 use crate::store::errors::invalid;
 use crate::store::options::FormatOptions;
-use crate::{Error, ErrorKind, PoolId, Result};
+use crate::store::space::capacity_bytes;
+use crate::store::target::check_code;
+use crate::{Error, ErrorKind, NewPool, PoolId, Result};
 
 const IO_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -161,11 +164,16 @@ fn set_domain_limit(root: &mut Root) {
     }
 }
 
-pub async fn format(source: &dyn DriveSource, options: FormatOptions) -> Result<PoolId> {
-    let k = options.data_shards;
-    let m = options.parity_shards;
-    check_code(k, m)?;
+pub async fn format(source: &dyn DriveSource, options: FormatOptions) -> Result<NewPool> {
+    options.code.map_or(Ok(()), |(k, m)| check_code(k, m))?;
     let drives = open_all(source, &options).await?;
+    let mut rng = rng(&options);
+    let pool: u128 = rng.random();
+    let records: Vec<_> = (0..)
+        .zip(&drives)
+        .map(|(id, found)| record(found, id, &options, &mut rng))
+        .collect();
+    let (k, m) = options.code.unwrap_or_else(|| default_code(&records));
     if drives.len() < k + m {
         return Err(invalid(format!(
             "a {k}+{m} pool needs {} drives, and {} were named",
@@ -173,16 +181,11 @@ pub async fn format(source: &dyn DriveSource, options: FormatOptions) -> Result<
             drives.len()
         )));
     }
-    let mut rng = rng(&options);
-    let pool: u128 = rng.random();
     let mut root = Root {
         pool: pool.to_le_bytes().to_vec(),
         data_shards: k as u32,
         parity_shards: m as u32,
-        drives: (0..)
-            .zip(&drives)
-            .map(|(id, found)| record(found, id, &options, &mut rng))
-            .collect(),
+        drives: records,
         next_drive: drives.len() as u32,
         ..Root::default()
     };
@@ -208,7 +211,20 @@ pub async fn format(source: &dyn DriveSource, options: FormatOptions) -> Result<
         )
     }))
     .await?;
-    Ok(PoolId(pool))
+    let sizes = root
+        .drives
+        .iter()
+        .map(|drive| u64::from(drive.zones) * drive.zone_bytes);
+    let drive_bytes = sizes.sum();
+    let segments = Sizing::new(k, m, root.drives).segments(root.has_domain_limit);
+    Ok(NewPool {
+        pool_id: PoolId(pool),
+        data_shards: k,
+        parity_shards: m,
+        survives_domain: root.has_domain_limit,
+        capacity_bytes: capacity_bytes(segments, k, zone_bytes, SHARD_BYTES_MAX),
+        drive_bytes,
+    })
 }
 
 pub async fn format_spare(source: &dyn DriveSource, options: FormatOptions) -> Result<()> {

@@ -9,7 +9,6 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::format::{Item, Listed, Record, RecordReader, Root, Span, Summary};
 use crate::queue::Class;
-use crate::store::config::PoolConfig;
 use crate::store::engine::{Engine, ScrubPosition};
 use crate::store::errors::closed;
 use crate::store::ids::{EntryNumber, SegmentId};
@@ -65,7 +64,7 @@ pub async fn load(shared: &Arc<Shared>, root: &Root) -> Result<(Head, IndexLoade
             while let Some(record) = records.next().map_err(|_| malformed())? {
                 let taken = match record {
                     Record::Keyed(kind, bytes) => chunks.add(kind, bytes),
-                    Record::Item(item) => tables.add(item, &mut chunks, &shared.config),
+                    Record::Item(item) => tables.add(item, &mut chunks),
                     Record::Unknown => Some(()),
                 };
                 taken.ok_or_else(malformed)?;
@@ -86,7 +85,7 @@ pub async fn load(shared: &Arc<Shared>, root: &Root) -> Result<(Head, IndexLoade
 /// Adds the checkpoint's own segments to the table. `None` if one does not fit the pool.
 fn add_chain(engine: &mut Engine, root: &Root) -> Option<Vec<SegmentId>> {
     let segments = root.checkpoint.iter().map(|record| {
-        let segment = Segment::from_record(record, engine.config())?;
+        let segment = Segment::from_record(record)?;
         let id = Some(segment.id()).filter(|&id| engine.segments().get(id).is_none())?;
         engine.add_checkpoint_segment(segment);
         Some(id)
@@ -136,7 +135,7 @@ async fn read_chain(
 
 impl Tables {
     /// `None` if the item is malformed.
-    fn add(&mut self, item: Item, index: &mut IndexLoader, config: &PoolConfig) -> Option<()> {
+    fn add(&mut self, item: Item, index: &mut IndexLoader) -> Option<()> {
         let head = &mut self.head;
         match item {
             Item::Summary(summary) => {
@@ -152,8 +151,7 @@ impl Tables {
             Item::Segment(record) => {
                 let id = SegmentId(record.id);
                 self.remove(id);
-                self.segments
-                    .insert(id, Segment::from_record(&record, config)?);
+                self.segments.insert(id, Segment::from_record(&record)?);
                 self.head
                     .unsettled
                     .extend(record.scan_from.map(|offset| (id, offset)));

@@ -2,6 +2,7 @@
 //!
 //! Opening reads all that it needs before it writes anything, so a refusal changes nothing.
 
+mod default_code;
 mod discover;
 mod epoch;
 mod erasure;

@@ -40,10 +40,10 @@ pub async fn recover(
         let ids = engine
             .segments()
             .iter_from(SegmentId::default())
-            .map(|segment| segment.id());
+            .map(|segment| (segment.id(), segment.layout().members.len()));
         (
             engine.index().charges(),
-            ids.filter(|&id| !engine.segments().is_checkpoint(id))
+            ids.filter(|&(id, _)| !engine.segments().is_checkpoint(id))
                 .collect(),
         )
     });

@@ -147,7 +147,7 @@ impl Replay<'_> {
         let Some(segment) = self.engine.segments().get(extent.segment) else {
             return false;
         };
-        let range = extent.zone_range(self.engine.config().k);
+        let range = extent.zone_range(self.engine.config().first_k);
         match self.logs.get(&extent.segment) {
             Some(log) => {
                 range.end <= log.end
@@ -174,7 +174,7 @@ impl Replay<'_> {
 
     fn apply(&mut self, (entry, stripe_end): &Located) {
         let is_whole = self.is_whole(entry);
-        let k = self.engine.config().k;
+        let k = self.engine.config().first_k;
         for end in entry
             .stored_extents()
             .map(|extent| extent.zone_end(k))

@@ -87,7 +87,7 @@ async fn search_drive(shared: &Shared, listed: &Listed) -> Search {
 
 /// Whether all members of a new segment could lie where the searches have not seen them.
 fn may_hide_segment(drives: &Drives, root: &Root, listed: &[Listed], searches: &[Search]) -> bool {
-    let m = drives.config().m;
+    let m = drives.config().m();
     let members_where = |test: fn(&Search) -> bool| {
         let found = listed
             .iter()
@@ -125,7 +125,7 @@ pub async fn find_new_segments(shared: &Arc<Shared>, root: &Root, head: &mut Hea
     {
         let layout = Layout::of_header(&header);
         shared.step(|engine| {
-            if layout.fits(config) && engine.segments().get(layout.id).is_none() {
+            if layout.is_sound() && engine.segments().get(layout.id).is_none() {
                 head.unsettled.insert(layout.id, 0);
                 engine.add_unrecorded_segment(Segment::new(layout, header.lifetime, 0));
             }

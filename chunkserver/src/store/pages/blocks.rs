@@ -204,7 +204,9 @@ async fn read(
         skips_gaps: false,
     };
     let fetches = stripes(part, sources.layout.data_shards, range).map(|stripe| {
-        let memory = shared.memory.overdraw(Use::Read, memory_bytes(&stripe));
+        let memory = shared
+            .memory
+            .overdraw(Use::Read, memory_bytes(&sources, &stripe));
         let mut fetch = Fetch::start(shared, sources.clone(), stripe, None, options);
         async move { (fetch.finish(&mut Times::default()).await, memory) }
     });

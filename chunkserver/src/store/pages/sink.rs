@@ -125,7 +125,7 @@ impl SegmentSink {
             let is_slow = engine.avoids_any(&writer.header.members);
             Ok::<_, Error>((writer, is_slow))
         })?;
-        let shard_bytes = shared.config.settings.shard_bytes.min(SHARD_BYTES_MAX);
+        let shard_bytes = shared.config.shard_bytes().min(SHARD_BYTES_MAX);
         Ok(Self {
             shared: shared.clone(),
             shard_bytes: shard_bytes.min(writer.capacity as usize - HEADER_BYTES),

@@ -106,7 +106,7 @@ impl Checksums {
                 add(&mut at, extent.length, Span::Zeros);
             }
             while at < extent.range().end {
-                let stripe = extent.locate(at, self.shared.config.k);
+                let stripe = extent.locate(at, self.shared.config.first_k);
                 let blocks = whole_blocks(&stripe);
                 let head = stripe.payload.start..blocks.start;
                 let tail = blocks.end..stripe.payload.end;
@@ -188,7 +188,7 @@ impl Checksums {
         let sources = self.sources(segment)?;
         let memory = &self.shared.memory;
         let _permit = memory
-            .take(Use::Read, memory_bytes(&stripe), memory.ticket())
+            .take(Use::Read, memory_bytes(&sources, &stripe), memory.ticket())
             .await;
         let options = FetchOptions {
             class: Class::Client,

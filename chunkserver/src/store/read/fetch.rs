@@ -20,9 +20,6 @@ use crate::store::stripe::Verified;
 use crate::store::stripe::decode::{self, Blocks, Shard};
 use crate::store::times::Times;
 
-/// A read is raced against parity after this many times the usual wait at its segment's drives.
-const LATE_FACTOR: u32 = 3;
-const LATE_MIN: Duration = Duration::from_millis(50);
 /// A read of up to this much within one shard is one request, on any drive.
 const SMALL_READ_BYTES_MAX: usize = 16 << 10;
 
@@ -85,15 +82,16 @@ pub struct Fetch {
     pub has_raced: bool,
 }
 
-/// The memory that a fetch takes if nothing goes wrong.
-pub fn memory_bytes(stripe: &StripeRange) -> u64 {
+/// The memory that a fetch takes if nothing more goes wrong than the `sources` know of.
+pub fn memory_bytes(sources: &Sources, stripe: &StripeRange) -> u64 {
     let ranges = decode::shard_ranges(&stripe.payload, stripe.shard_bytes);
     ranges
         .iter()
         .map(|(_, range)| {
             (HEADER_BYTES + decode::span(decode::blocks_of(range), stripe.shard_bytes).end) as u64
         })
-        .sum()
+        .sum::<u64>()
+        * sources.amplification(stripe) as u64
 }
 
 impl Fetch {
@@ -120,16 +118,16 @@ impl Fetch {
             // Decoding costs processor time, so parity has to be well ahead. The lead is the same
             // for a run's last, shorter stripe, which must come from the same drives.
             let load = loads.map_or(0, |loads| loads[member])
-                + u64::from(is_extra) * 2 * shared.config.settings.shard_bytes as u64;
+                + u64::from(is_extra) * 2 * shared.config.shard_bytes() as u64;
             (sources.reluctance(member, stripe.end()), load)
         });
         let mut fetch = Self {
             shared: shared.clone(),
             drive_is_missing: sources.awaits_drive,
+            prepaid: wanted.len() * sources.amplification(&stripe),
             sources,
             stripe,
             options,
-            prepaid: wanted.len(),
             wanted,
             order,
             header: None,
@@ -282,15 +280,7 @@ impl Fetch {
     }
 
     fn patience(&self) -> Duration {
-        let mut usual: Vec<Duration> = self
-            .sources
-            .queues
-            .iter()
-            .flatten()
-            .map(|queue| queue.read_latency())
-            .collect();
-        usual.sort_unstable();
-        (usual.get(usual.len() / 2).copied().unwrap_or_default() * LATE_FACTOR).max(LATE_MIN)
+        self.sources.patience(self.wanted.len())
     }
 
     fn is_complete(&self) -> bool {

@@ -7,6 +7,7 @@ mod outlet;
 mod reader;
 mod sources;
 mod walk;
+mod whole;
 
 pub use checksum::Checksums;
 pub use download::Download;

@@ -15,6 +15,7 @@ use tokio::time::{Instant, timeout};
 use super::fetch::{self, Fetch, FetchOptions, Unreadable};
 use super::outlet::{Outlet, PIECE_BYTES_MAX};
 use super::sources::Sources;
+use super::whole::read_whole;
 use crate::queue::Class;
 use crate::runtime::memory::{Permit, Use};
 use crate::store::chunk::{Chunk, StripeRange};
@@ -124,7 +125,48 @@ impl Reader {
         }
     }
 
+    /// Reads a client's whole chunk in one go, where that pays.
+    async fn try_whole(&mut self) -> Result<()> {
+        let is_whole = self.purpose == Purpose::Client && self.unasked == (0..self.chunk.length);
+        let Some(pin) = self
+            .pins
+            .values()
+            .next()
+            .filter(|_| is_whole && self.chunk.extents.len() == 1)
+        else {
+            return Ok(());
+        };
+        let sources = self.sources(pin);
+        let read = read_whole(&self.shared, &sources, &self.chunk, &mut self.times).await;
+        drop(sources);
+        let Some((pieces, permit)) = read else {
+            return Ok(());
+        };
+        self.unasked.start = self.unasked.end;
+        self.give(
+            pieces.into_iter().map(Verified::without_crcs).collect(),
+            permit,
+        );
+        self.shared.events.count("read_whole");
+        self.await_consumer(0).await
+    }
+
+    /// Puts the next bytes in the outlet, and returns how many they are.
+    fn give(&mut self, pieces: Vec<Verified>, permit: Permit) -> u64 {
+        let bytes = pieces.iter().map(|piece| piece.bytes.len() as u64).sum();
+        let permit = Arc::new(permit);
+        self.given += bytes;
+        self.outlet.give(|ready| {
+            ready
+                .pieces
+                .extend(pieces.into_iter().map(|piece| (piece, permit.clone())));
+            ready.bytes += bytes;
+        });
+        bytes
+    }
+
     async fn read(&mut self) -> Result<()> {
+        self.try_whole().await?;
         while self.given < self.unasked.end {
             if self.fetches.is_empty() && self.give_zeros() {
                 self.await_consumer(0).await?;
@@ -149,21 +191,12 @@ impl Reader {
                 }
                 Err(why) => return Err(self.explain(asked.layout.id, &why)),
             };
-            let bytes = pieces.iter().map(|piece| piece.bytes.len() as u64).sum();
-            let permit = Arc::new(permit);
-            self.given += bytes;
+            let bytes = self.give(pieces, permit);
             // Each further stripe of the window would wait for the slow drive in turn.
             if has_raced && self.sources(&asked.layout).avoids_more_than(&asked) {
                 self.ask_again();
             }
             drop(asked);
-            self.outlet.give(|ready| {
-                ready
-                    .pieces
-                    .extend(pieces.into_iter().map(|piece| (piece, permit.clone())));
-                ready.bytes += bytes;
-            });
-            drop(permit);
             self.await_consumer(
                 if self.given == self.unasked.end || self.fetches.is_empty() {
                     0
@@ -185,18 +218,13 @@ impl Reader {
         };
         let length = zeros.length.min(ZEROS.len() as u64);
         let piece = Verified::without_crcs(Bytes::from_static(&ZEROS[..length as usize]));
-        let permit = Arc::new(self.shared.memory.overdraw(Use::Read, 0));
-        self.outlet.give(|ready| {
-            ready.pieces.push_back((piece, permit));
-            ready.bytes += length;
-        });
-        self.given += length;
+        self.give(vec![piece], self.shared.memory.overdraw(Use::Read, 0));
         self.unasked.start = self.given;
         true
     }
 
     /// The next stripes to read together: on rotating drives a whole run, to pay for one seek.
-    fn plan_window(&self) -> Result<Vec<(SegmentId, StripeRange)>> {
+    fn plan_window(&self) -> Result<Vec<(Arc<Sources>, StripeRange)>> {
         let shared = &self.shared;
         let mut at = self.unasked.start;
         let cap = shared.memory.cap(Use::Read);
@@ -207,10 +235,11 @@ impl Reader {
             .min(cap)
             .min(fair_share)
             .min(self.window_bytes_max);
-        let mut window = Vec::new();
+        let mut window: Vec<(Arc<Sources>, _)> = Vec::new();
+        let mut planned_bytes = 0;
         let mut has_seeks = true;
         while at < self.unasked.end
-            && at - self.unasked.start < window_bytes
+            && planned_bytes < window_bytes
             && window.len() < WINDOW_STRIPES_MAX
         {
             let extents = &self.chunk.extents;
@@ -235,18 +264,26 @@ impl Reader {
                     Ok(window)
                 };
             };
-            if window.is_empty() && !self.sources(layout).is_rotational() {
+            let known = window
+                .iter()
+                .rfind(|(sources, _)| sources.layout.id == layout.id);
+            let sources = known.map_or_else(
+                || Arc::new(self.sources(layout)),
+                |(sources, _)| sources.clone(),
+            );
+            if window.is_empty() && !sources.is_rotational() {
                 window_bytes = window_bytes.min(shared.config.stripe_bytes() as u64);
                 has_seeks = false;
             }
-            let mut stripe = extent.locate(at, shared.config.k);
+            let mut stripe = extent.locate(at, shared.config.first_k);
             if !has_seeks && stripe.payload.len() < stripe.shard_bytes {
                 // Decoding the end of one shard with the start of the next would read whole shards.
                 let shard_end = (stripe.payload.start + 1).next_multiple_of(stripe.shard_bytes);
                 stripe.payload.end = stripe.payload.end.min(shard_end);
             }
             at += stripe.payload.len() as u64;
-            window.push((extent.segment, stripe));
+            planned_bytes += (stripe.payload.len() * sources.amplification(&stripe)) as u64;
+            window.push((sources, stripe));
         }
         Ok(window)
     }
@@ -261,13 +298,13 @@ impl Reader {
         let purpose = Use::Read;
         let bytes = window
             .iter()
-            .map(|(_, stripe)| fetch::memory_bytes(stripe))
+            .map(|(sources, stripe)| fetch::memory_bytes(sources, stripe))
             .sum();
         let started = Instant::now();
         let mut permit = match memory.try_take(purpose, bytes) {
             Some(permit) => permit,
             None if self.fetches.is_empty() => {
-                let urgency = self.sources(&self.pins[&window[0].0]).urgency();
+                let urgency = window[0].0.urgency();
                 memory.take_for_read(bytes, urgency).await
             }
             None => return Ok(()),
@@ -285,15 +322,16 @@ impl Reader {
             skips_gaps: self.chunk.fragmented || self.purpose == Purpose::Internal,
         };
         let mut segments = BTreeMap::new();
-        for &(id, _) in &window {
+        // The drives may have changed while the window waited for its memory.
+        for id in window.iter().map(|(planned, _)| planned.layout.id) {
             segments.entry(id).or_insert_with(|| {
                 let sources = self.sources(&self.pins[&id]);
                 (sources.loads(), Arc::new(sources))
             });
         }
-        for (id, stripe) in window {
-            let (loads, sources) = &segments[&id];
-            let share = permit.split(fetch::memory_bytes(&stripe));
+        for (planned, stripe) in window {
+            let (loads, sources) = &segments[&planned.layout.id];
+            let share = permit.split(fetch::memory_bytes(&planned, &stripe));
             self.unasked.start += stripe.payload.len() as u64;
             self.fetches.push_back((
                 Fetch::start(

@@ -1,12 +1,27 @@
 //! The drives that a segment can be read from.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use crate::format::Header;
-use crate::queue::Queue;
+use crate::queue::{Queue, SPIN_UP_MAX};
 use crate::runtime::memory::Urgency;
+use crate::store::chunk::StripeRange;
 use crate::store::engine::Engine;
 use crate::store::segments::Layout;
+
+/// A read is raced against parity after this many times the usual wait at its segment's drives.
+const LATE_FACTOR: u32 = 3;
+const LATE_MIN: Duration = Duration::from_millis(50);
+/// Reads that wait in line are raced after this long at the latest, unless the usual wait is longer.
+const LATE_IN_LINE: Duration = Duration::from_secs(2);
+
+fn median<T: Ord + Default>(values: impl Iterator<Item = T>) -> T {
+    let mut values = Vec::from_iter(values);
+    values.sort_unstable();
+    let middle = values.len() / 2;
+    values.into_iter().nth(middle).unwrap_or_default()
+}
 
 /// A segment's members as they are now. It pins the segment.
 pub struct Sources {
@@ -72,6 +87,22 @@ impl Sources {
         self.is_rotational().then(|| loads.collect())
     }
 
+    /// How long a client's read of `wanted` shards waits before it asks the other members too.
+    pub fn patience(&self, wanted: usize) -> Duration {
+        let queues = || self.queues.iter().flatten();
+        let usual = median(queues().map(Queue::read_latency));
+        let patience = (usual * LATE_FACTOR).max(LATE_MIN);
+        if median(queues().map(Queue::is_in_standby)) {
+            // Starting more drives would be no quicker.
+            return patience + SPIN_UP_MAX;
+        } else if usual < LATE_MIN || median(queues().map(Queue::backlog_bytes)) == 0 {
+            return patience;
+        }
+        // Where all drives have a line, k reads in place of a few would make every line longer.
+        let cost = self.layout.data_shards / wanted.max(1);
+        (patience * cost as u32).min(LATE_IN_LINE).max(patience)
+    }
+
     /// For a read that waits for memory. `None` on drives that do not seek.
     pub fn urgency(&self) -> Option<Urgency> {
         let wanted = self
@@ -114,6 +145,20 @@ impl Sources {
             None => 3,
             Some(_) if self.layout.members[member].valid < end || self.last_resorts[member] => 2,
             Some(_) => self.avoided[member].into(),
+        }
+    }
+
+    /// How many times its own shards a read of part of a stripe takes, because it needs parity.
+    pub fn amplification(&self, stripe: &StripeRange) -> usize {
+        let first = stripe.payload.start / stripe.shard_bytes;
+        let shards = first..stripe.payload.end.div_ceil(stripe.shard_bytes);
+        let count = shards.len().max(1);
+        let mut members = shards.map(|shard| (shard + stripe.rotation) % self.width());
+        let needs_parity = members.any(|member| self.reluctance(member, stripe.end()) > 0);
+        if needs_parity {
+            (self.layout.data_shards / count).max(1)
+        } else {
+            1
         }
     }
 

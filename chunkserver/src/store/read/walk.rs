@@ -219,9 +219,9 @@ pub struct Walker {
 }
 
 impl Walker {
-    /// How far ahead a member is read.
-    pub fn burst_bytes(config: &PoolConfig) -> u64 {
-        (config.memory_budget / 16 / config.width() as u64)
+    /// How far ahead a member is read, in a segment of `width`.
+    pub fn burst_bytes(config: &PoolConfig, width: usize) -> u64 {
+        (config.memory_budget / 16 / width as u64)
             .min(8 << 20)
             .next_multiple_of(HEADER_BYTES as u64)
     }
@@ -253,7 +253,7 @@ impl Walker {
         let cursor = |member| {
             let (queue, zone) = sources.zone(member)?;
             let burst_bytes = if order[..eager].contains(&member) {
-                Self::burst_bytes(config)
+                Self::burst_bytes(config, sources.width())
             } else {
                 0
             };

@@ -49,6 +49,7 @@ impl Segments {
         };
         for id in dead.filter(|id| epoch_of(id.0) <= epoch_of(last.0)) {
             self.leftovers.insert(id);
+            self.codes.remove(id, self.by_id[&id].layout().code());
             self.stop_rebuilding(drives, id);
             self.events.count("leftover_kept");
         }

@@ -12,11 +12,14 @@ impl Segments {
     pub fn assert_invariants(&self, drives: &Drives) {
         let mut needs = Needs::default();
         let mut members = BTreeMap::<_, Members>::new();
-        let mut narrowing = 0;
         let mut domain_margins = [0; SHARDS_MAX];
         for (&id, segment) in &self.by_id {
             needs.replace(id, None, segment.need);
-            narrowing += self.narrowing_of(drives, segment);
+            let is_counted = self.codes.has(id, segment.layout().code());
+            assert!(
+                is_counted || segment.is_set_aside,
+                "the code of {id:?} is not counted"
+            );
             if let Some(margin) = segment.domain_margin {
                 domain_margins[usize::from(margin)] += 1;
             }
@@ -44,10 +47,7 @@ impl Segments {
             }
         }
         self.needs.assert_equal(&needs);
-        assert_eq!(
-            (self.narrowing, self.domain_margins),
-            (narrowing, domain_margins)
-        );
+        assert_eq!(self.domain_margins, domain_margins);
         for drive in drives.iter() {
             let members = members.remove(&drive.id()).unwrap_or_default();
             assert_eq!(drive.members().segments(), members.segments());

@@ -7,8 +7,7 @@ use zone_alloc::ZoneAddress;
 use super::needs::Need;
 use crate::format::{self, Code, Header, MemberRecord, SegmentRecord};
 use crate::limits::ZONES_MAX;
-use crate::store::config::PoolConfig;
-use crate::store::drives::{Drive, Drives, Tally};
+use crate::store::drives::{Drive, Drives, Fit, Tally};
 use crate::store::ids::SegmentId;
 use crate::{DriveId, Lifetime};
 
@@ -107,9 +106,9 @@ impl Layout {
             .collect()
     }
 
-    /// Whether a layout from the drives is safe to use in this pool.
-    pub fn fits(&self, config: &PoolConfig) -> bool {
-        config.allows(self.code()) && self.places().all(|place| (place.zone as usize) < ZONES_MAX)
+    /// Whether a layout from the drives is safe to use.
+    pub fn is_sound(&self) -> bool {
+        self.code().is_sound() && self.places().all(|place| (place.zone as usize) < ZONES_MAX)
     }
 }
 
@@ -126,8 +125,8 @@ impl Segment {
         }
     }
 
-    /// `None` if the record does not fit the pool.
-    pub fn from_record(record: &SegmentRecord, config: &PoolConfig) -> Option<Self> {
+    /// `None` if the record is not safe to use.
+    pub fn from_record(record: &SegmentRecord) -> Option<Self> {
         let members = record.members.iter().map(|member| Member {
             place: member.drive.map(|drive| ZoneAddress {
                 drive,
@@ -143,7 +142,7 @@ impl Segment {
         };
         let lifetime = format::lifetime_of(record.lifetime);
         layout
-            .fits(config)
+            .is_sound()
             .then(|| Self::new(layout, lifetime, record.length))
     }
 
@@ -200,12 +199,19 @@ impl Segment {
         if !drives.has_domain_limit() {
             return 0;
         }
-        let holders = || {
-            self.layout
-                .places()
-                .filter_map(|place| drives.get(place.drive))
-        };
-        holders().count() - drives.reach(holders())
+        let places = self.layout.places();
+        let tally: Tally = places.filter_map(|place| drives.get(place.drive)).collect();
+        tally.capped(usize::MAX) - tally.capped(self.layout.code().parity_shards)
+    }
+
+    /// Judges drives for the member `index`, if the members lie on `places`.
+    pub fn fit_for<'a>(
+        &self,
+        drives: &Drives,
+        places: &'a [Option<DriveId>],
+        index: usize,
+    ) -> impl Fn(&Drive) -> Fit + use<'a> {
+        drives.fit_for(places, index, self.length, self.layout.code().parity_shards)
     }
 
     /// How many whole domains the segment can lose. `None` in a pool without labels.

@@ -1,6 +1,7 @@
 //! How many more drives or domains the segments can lose, also after a crash.
 
 use super::state::{Segments, UnsavedMargin};
+use crate::limits::SHARDS_MAX;
 use crate::store::drives::{Drive, Drives};
 use crate::store::ids::{CheckpointNumber, SegmentId};
 
@@ -9,6 +10,12 @@ fn voteless_count(drives: &Drives) -> usize {
 }
 
 impl Segments {
+    /// The fewest parity shards of any segment, and no more than new ones get.
+    pub fn parity(&self, drives: &Drives) -> usize {
+        let codes = self.codes.iter().map(|code| code.parity_shards);
+        codes.fold(drives.config().m(), usize::min)
+    }
+
     /// Whether some segments may be worse off than their last assessments say.
     fn is_in_flux(&self, drives: &Drives) -> bool {
         self.is_sweeping(drives) || drives.iter().any(Drive::is_newly_stale)
@@ -16,7 +23,7 @@ impl Segments {
 
     /// How many whole domains the worst-off segment can lose, also after a crash.
     pub fn domain_margin(&self, drives: &Drives) -> usize {
-        let m = drives.config().m;
+        let m = self.parity(drives);
         let is_relabelling = self.swept_generation != drives.domain_generation();
         let is_unknown =
             is_relabelling || (self.is_in_flux(drives) && self.margin(drives) < m as isize);
@@ -31,7 +38,7 @@ impl Segments {
 
     /// How many more members the worst-off segment can lose, also after a crash.
     pub fn margin(&self, drives: &Drives) -> isize {
-        let m = drives.config().m as isize;
+        let m = self.parity(drives) as isize;
         let assessed = if self.is_in_flux(drives) {
             // Until the sweep ends, any segment may have a member on each of the doubtful drives.
             let holders = drives.iter().filter(|drive| drive.members().count() > 0);
@@ -56,7 +63,7 @@ impl Segments {
         let unsaved = self.unsaved?;
         let left = voteless_count(drives)
             .saturating_sub(unsaved.voteless_drives)
-            .min(drives.config().m + 1) as u8;
+            .min(SHARDS_MAX) as u8;
         Some(UnsavedMargin {
             margin: unsaved.margin.saturating_sub_unsigned(left),
             domain_margin: unsaved.domain_margin.saturating_sub(left),

@@ -8,20 +8,24 @@ use futures::FutureExt;
 use futures::future::join_all;
 use tokio::time::Instant;
 
+use super::gathered::{Gathered, Logged, LoggedExtents, Room, SealedStripes};
 use crate::device::BLOCK_BYTES;
 use crate::format::{HEADER_BYTES, Header};
 use crate::queue::ZoneWriter;
 use crate::runtime::memory::Permit;
 use crate::store::chunk::Extent;
 use crate::store::config::PoolConfig;
-use crate::store::ids::{EntryNumber, MoveId, SegmentId};
+use crate::store::ids::SegmentId;
 use crate::store::stripe::{Piece, encode};
+use crate::store::target::Target;
 use crate::{DriveId, Lifetime};
 
 /// Who writes to a segment.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Lane {
     Client(Lifetime),
+    /// Lone small writes to a pool with a wide code. Its segments are narrow, with full parity.
+    Small(Lifetime),
     /// Deletes, when no client segment is open. They may use the cleaner's reserve.
     Deletes,
     /// The cleaner's lanes are numbered from 0.
@@ -37,16 +41,33 @@ impl Lane {
         !matches!(self, Self::Cleaner { .. })
     }
 
+    pub fn takes_puts(self) -> bool {
+        matches!(self, Self::Client(_) | Self::Small(_))
+    }
+
+    /// Whether the lane's commits are small, so that each member costs them much and holds little.
+    pub fn is_narrow(self) -> bool {
+        matches!(self, Self::Small(_) | Self::Deletes)
+    }
+
+    /// The most members that its segments get.
+    pub fn width_max(self, target: Target) -> usize {
+        if self.is_narrow() {
+            target.small_width()
+        } else {
+            target.width()
+        }
+    }
+
     pub fn lifetime(self) -> Lifetime {
         match self {
-            Self::Client(lifetime) | Self::Cleaner { lifetime, .. } => lifetime,
+            Self::Client(lifetime) | Self::Small(lifetime) | Self::Cleaner { lifetime, .. } => {
+                lifetime
+            }
             Self::Deletes => Lifetime::Short,
         }
     }
 }
-
-/// Entries in a stripe's log, with the extents that they get when the stripe is sealed.
-pub type LoggedExtents = (Logged, Vec<Extent>);
 
 /// The zones of a segment that has just been opened.
 pub struct SegmentWriter {
@@ -101,38 +122,6 @@ impl SegmentWriter {
     }
 }
 
-/// Stands for entries that go into the log of the gathered stripe.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Logged {
-    /// The transaction whose first entry has this number.
-    Transaction(EntryNumber),
-    /// A move's note, by its index.
-    Note(MoveId, usize),
-}
-
-/// A stripe that has its place, and is yet to be encoded and written.
-pub struct SealedStripe {
-    /// Lacks the CRCs, and the sizes of the payload and the log.
-    pub header: Header,
-    pub pieces: Vec<Piece>,
-    pub log: Vec<u8>,
-    pub zones: Vec<Option<Arc<ZoneWriter>>>,
-    pub unwritten: Arc<AtomicU64>,
-    pub dispatched: Arc<OnceLock<Instant>>,
-}
-
-/// The stripe that will be sealed next.
-#[derive(Default)]
-struct Gathered {
-    pieces: Vec<Piece>,
-    data_bytes: usize,
-    /// The entries' encoded size, at most.
-    log_bytes: usize,
-    /// What goes into the log, each with the extents in this stripe that it is yet to be given.
-    logged: Vec<LoggedExtents>,
-    dispatched: Arc<OnceLock<Instant>>,
-}
-
 pub struct OpenSegment {
     pub(super) lane: Lane,
     pub(super) accepting: bool,
@@ -141,6 +130,9 @@ pub struct OpenSegment {
     pub(super) ended_at: Vec<u64>,
     /// A stripe stands if this many members hold it.
     pub(super) shards_min: usize,
+    shard_bytes: usize,
+    /// The most stripes in a block. It is 1 on drives that do not seek.
+    rows_max: usize,
     /// The end of the last sealed stripe.
     pub(super) end: u64,
     /// How far all members that have not been ended are flushed.
@@ -159,13 +151,20 @@ pub struct OpenSegment {
 }
 
 impl OpenSegment {
-    pub fn new(lane: Lane, writer: SegmentWriter, shards_min: usize, reserve: u64) -> Self {
+    pub fn new(config: &PoolConfig, lane: Lane, writer: SegmentWriter, reserve: u64) -> Self {
+        let seeks = (writer.live_zones()).any(|zone| zone.queue().info().rotational);
         Self {
+            shards_min: writer.header.data_shards + config.min_write_shards() - config.k(),
+            shard_bytes: config.shard_bytes(),
+            rows_max: if seeks && !lane.is_narrow() {
+                config.block_rows()
+            } else {
+                1
+            },
             lane,
             accepting: true,
             ended_at: vec![0; writer.zones.len()],
             writer,
-            shards_min,
             end: 0,
             durable: 0,
             wanted: 0,
@@ -196,6 +195,12 @@ impl OpenSegment {
 
     pub fn end(&self) -> u64 {
         self.end
+    }
+
+    /// About how many chunk bytes it has been given that are not durable yet.
+    pub fn pending_bytes(&self) -> u64 {
+        self.end.saturating_sub(self.durable) * self.writer.header.data_shards as u64
+            + self.gathered_bytes() as u64
     }
 
     pub fn is_flushed(&self) -> bool {
@@ -240,7 +245,7 @@ impl OpenSegment {
     }
 
     pub fn gathered_bytes(&self) -> usize {
-        self.gathered.data_bytes + self.gathered.log_bytes
+        self.gathered.bytes()
     }
 
     pub fn logged(&self) -> impl Iterator<Item = Logged> {
@@ -253,16 +258,44 @@ impl OpenSegment {
     }
 
     /// What the gathered stripe can still take, with shards of up to `shard_bytes`.
-    pub fn stripe_room(&self, shard_bytes: usize) -> usize {
-        self.writer
-            .payload_room(self.end, shard_bytes)
-            .saturating_sub(self.gathered_bytes())
+    pub fn stripe_room(&self, shard_bytes: usize) -> Room {
+        let payload_bytes = self.writer.payload_room(self.end, shard_bytes);
+        Room {
+            data_bytes: payload_bytes.saturating_sub(self.gathered_bytes()),
+            log_bytes: None,
+        }
+    }
+
+    /// How many full stripes the zones still take.
+    fn stripes_left(&self) -> usize {
+        ((self.writer.capacity - self.end) / (HEADER_BYTES + self.shard_bytes) as u64) as usize
+    }
+
+    /// What can still be gathered, in a block if the bytes `may_stack` and the zones have the room.
+    pub fn room(&self, may_stack: bool) -> Room {
+        let rows = self.rows_max.min(self.stripes_left().saturating_sub(1));
+        if !may_stack || rows < 2 {
+            return self.stripe_room(self.shard_bytes);
+        }
+        let stripe_bytes = self.writer.header.data_shards * self.shard_bytes;
+        let log_bytes = stripe_bytes.saturating_sub(self.gathered.log_bytes);
+        let data_bytes = rows * stripe_bytes - self.gathered.data_bytes;
+        Room {
+            data_bytes: if log_bytes > 0 { data_bytes } else { 0 },
+            log_bytes: Some(log_bytes),
+        }
+    }
+
+    /// Whether sealing what is gathered now would waste next to nothing, though it has room left.
+    pub fn is_full_enough(&self) -> bool {
+        self.gathered_bytes() >= self.room(true).data_bytes.max(1)
+            && self.stripes_left() > self.rows_max + 1
     }
 
     /// About how many more chunk bytes the segment takes.
     pub fn room_bytes(&self) -> u64 {
         if self.accepting {
-            self.stripe_room(usize::MAX) as u64
+            self.stripe_room(usize::MAX).data_bytes as u64
         } else {
             0
         }
@@ -291,7 +324,7 @@ impl OpenSegment {
             stripe_block: (self.end / BLOCK_BYTES as u64) as u32,
             rotation: self.writer.header.rotation as u32,
             skip: self.gathered.data_bytes as u64,
-            narrowed_by: (k - self.writer.header.data_shards) as u32,
+            narrowed_by: k as i16 - self.writer.header.data_shards as i16,
             ..Extent::default()
         };
         self.gathered.data_bytes += piece.data.len();
@@ -305,42 +338,32 @@ impl OpenSegment {
         self.gathered.logged.push((logged, extents));
     }
 
-    /// Ends the gathered stripe. The caller fills in the log from what is returned with it.
-    pub(super) fn cut(&mut self) -> Option<(SealedStripe, Vec<LoggedExtents>)> {
-        let bytes = Some(self.gathered_bytes()).filter(|&bytes| bytes > 0)?;
-        let Gathered {
-            pieces,
-            mut logged,
-            dispatched,
-            ..
-        } = std::mem::take(&mut self.gathered);
-        let shard_blocks = bytes.div_ceil(self.writer.header.data_shards * BLOCK_BYTES);
-        for extent in logged.iter_mut().flat_map(|(_, extents)| extents) {
-            extent.shard_blocks = shard_blocks as u32;
+    /// Ends what is gathered. The caller fills in the log from what is returned with it.
+    pub(super) fn cut(&mut self) -> Option<(SealedStripes, Vec<LoggedExtents>)> {
+        if self.gathered_bytes() == 0 {
+            return None;
         }
-        let header = Header {
+        let mut gathered = std::mem::take(&mut self.gathered);
+        let next = Header {
             offset: self.end,
-            shard_bytes: shard_blocks * BLOCK_BYTES,
             ..self.writer.header.clone()
         };
+        let (rows, last) = gathered.lay_out(&next, next.data_shards * self.shard_bytes);
+        let stripes = SealedStripes {
+            rows,
+            last,
+            pieces: gathered.pieces,
+            log: Vec::new(),
+            zones: self.writer.zones.clone(),
+            unwritten: self.unwritten.clone(),
+            dispatched: gathered.dispatched,
+        };
         self.unwritten
-            .fetch_add(header.end() - self.end, Ordering::Relaxed);
-        self.end = header.end();
+            .fetch_add(stripes.member_bytes(), Ordering::Relaxed);
+        self.end = stripes.end();
         self.writer
             .live_zones()
             .for_each(|zone| zone.announce(self.end));
-        let zones = self.writer.zones.clone();
-        let unwritten = self.unwritten.clone();
-        Some((
-            SealedStripe {
-                header,
-                pieces,
-                log: Vec::new(),
-                zones,
-                unwritten,
-                dispatched,
-            },
-            logged,
-        ))
+        Some((stripes, gathered.logged))
     }
 }

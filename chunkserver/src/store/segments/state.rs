@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use roaring::RoaringTreemap;
 
+use super::codes::Codes;
 use super::holes::Holes;
 use super::layout::Segment;
 use super::needs::Needs;
@@ -25,8 +26,7 @@ pub struct Segments {
     /// The segments whose records have changed since a checkpoint last took them.
     pub(super) changed: BTreeSet<SegmentId>,
     pub(super) retired: RetiredZones,
-    /// How many data shards the segments that hold chunks have fewer than k, in all.
-    pub(super) narrowing: u64,
+    pub(super) codes: Codes,
 
     pub(super) needs: Needs,
     pub(super) holes: Holes,
@@ -83,8 +83,12 @@ impl Segments {
         &self.retired
     }
 
-    /// How many data shards the segments that hold chunks have fewer than k, in all.
-    pub fn narrowing(&self) -> u64 {
-        self.narrowing
+    pub fn codes(&self) -> &Codes {
+        &self.codes
+    }
+
+    /// Marks the segments before `first_current` as outdated, unless they have the pool's code.
+    pub fn convert_before(&mut self, first_current: SegmentId) {
+        self.codes.first_current = first_current;
     }
 }

@@ -60,7 +60,7 @@ impl Segments {
     /// Adds a segment just as the checkpoint records it.
     pub fn add_recorded_segment(&mut self, drives: &mut Drives, segment: Segment) {
         let id = segment.id();
-        self.narrowing += self.narrowing_of(drives, &segment);
+        self.codes.add(id, segment.layout().code());
         if segment.layout().is_incomplete() {
             self.last_incomplete = self.last_incomplete.max(Some(id));
         }
@@ -74,15 +74,6 @@ impl Segments {
             "{id:?} is added twice"
         );
         self.assess(drives, id);
-    }
-
-    pub(super) fn narrowing_of(&self, drives: &Drives, segment: &Segment) -> u64 {
-        let narrowed_by = drives.config().width() - segment.layout().members.len();
-        if self.is_checkpoint(segment.id()) {
-            0
-        } else {
-            narrowed_by as u64
-        }
     }
 
     /// The one way to change what a checkpoint records of a segment.
@@ -148,7 +139,7 @@ impl Segments {
         };
         self.needs.replace(id, segment.need, None);
         self.count_domain_margin(segment.domain_margin, -1);
-        self.narrowing -= self.narrowing_of(drives, &segment);
+        self.codes.retire(id, segment.layout().code(), checkpoint);
         self.holes.remove_segment(id);
         self.checkpoint_segments.remove(&id);
         for place in segment.layout().places() {
@@ -167,7 +158,7 @@ impl Segments {
         self.needs = Default::default();
         self.holes = Default::default();
         self.domain_margins.fill(0);
-        self.narrowing = 0;
+        self.codes.clear();
         for drive in drives.iter_mut() {
             *drive.members_mut() = Default::default();
         }
@@ -179,6 +170,7 @@ impl Segments {
             .release(durable)
             .into_iter()
             .for_each(|place| drives.free_zone(place));
+        self.codes.release(durable);
         self.unsaved.take_if(|unsaved| unsaved.saved_by <= durable);
     }
 

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use super::open_segment::{Lane, LoggedExtents, OpenSegment, SealedStripe};
+use super::gathered::{LoggedExtents, SealedStripes};
+use super::open_segment::{Lane, OpenSegment};
 use super::state::Segments;
 use crate::DriveId;
 use crate::store::drives::Drives;
@@ -63,9 +64,9 @@ impl Segments {
     }
 
     /// Ends a segment's gathered stripe, if it has one. The caller fills in the log.
-    pub fn cut_stripe(&mut self, id: SegmentId) -> Option<(SealedStripe, Vec<LoggedExtents>)> {
+    pub fn cut_stripe(&mut self, id: SegmentId) -> Option<(SealedStripes, Vec<LoggedExtents>)> {
         let (stripe, logged) = self.open.get_mut(&id)?.cut()?;
-        self.edit_segment(id).expect("an open segment").length = stripe.header.end();
+        self.edit_segment(id).expect("an open segment").length = stripe.end();
         Some((stripe, logged))
     }
 

@@ -122,15 +122,15 @@ impl Placer {
         // Space in open segments cannot be cleaned. So only a pool with plenty opens more
         // segments than fit side by side.
         let is_needed = request.segments.len() < eligible.len() / drives.config().width();
-        let plenty = if is_needed {
-            1
+        let has_room = if is_needed {
+            space.free > space.client_floor() + 1
         } else {
-            space.cleaner_reserve + segments.open().len() as u64
+            space.has_plenty(segments.open().len())
         };
-        request.can_open = eligible.len() >= drives.config().min_write_shards
+        request.can_open = eligible.len() >= drives.config().min_write_shards()
             && drives.reach(ready.iter().copied()) >= width
             && self.lists.may_open_log(drives, width)
-            && space.free > space.client_floor() + plenty;
+            && has_room;
         let idle = ready.iter().filter(|drive| !own.contains_key(&drive.id()));
         request.drives_idle = drives.reach(idle.copied()) >= width;
         request.segments_per_drive =
@@ -138,8 +138,9 @@ impl Placer {
 
         let group = Group::of(drives, segments, lane);
         let is_outside = |drive: &Drive| !group.drives.contains(&drive.id());
+        let busy = segments.open_per_drive(|other| other.is_log() && !other.is_narrow());
         let load = |drive: &&Drive| {
-            let is_open = open.contains_key(&drive.id());
+            let is_open = busy.contains_key(&drive.id());
             let comes_last = !request.drives_idle && is_outside(drive);
             (is_open, comes_last, drive.backlog_bytes(), drive.domain())
         };

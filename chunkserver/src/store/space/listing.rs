@@ -30,12 +30,15 @@ pub struct ZoneLists {
     proposed: Option<Promise>,
 }
 
-/// The fewest members that a log segment may be given now. It is no more than k, so that
-/// segments can narrow around m drives without waiting for a checkpoint.
+/// The fewest members that a log segment may be given now. It lets segments narrow around m drives,
+/// and for small writes, without waiting for a checkpoint.
 pub(super) fn log_width_min(drives: &Drives) -> usize {
     let config = drives.config();
     let writable = drives.iter().filter(|drive| drive.takes_segments());
-    drives.reach(writable).clamp(config.m + 1, config.k)
+    drives.reach(writable).clamp(
+        config.m() + 1,
+        config.k().min(config.target().small_width()),
+    )
 }
 
 impl ZoneLists {
@@ -49,7 +52,7 @@ impl ZoneLists {
         is_closing: bool,
     ) -> (Vec<Listed>, usize) {
         let config = drives.config();
-        let wanted = interval_bytes / (drives.zone_bytes() * config.k as u64) + 1;
+        let wanted = interval_bytes / (drives.zone_bytes() * config.k() as u64) + 1;
         let per_drive = (2 * wanted * config.width() as u64 / drives.count() as u64).min(200) + 2;
         let mut freed: BTreeMap<DriveId, Vec<u32>> = BTreeMap::new();
         for place in segments.retired().unpinned() {

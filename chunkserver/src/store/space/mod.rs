@@ -12,7 +12,7 @@ mod placer;
 mod tests;
 mod zone_map;
 
-pub use capacity::{Capacity, Space};
+pub use capacity::{Capacity, Space, capacity_bytes};
 pub use choosing::{Choice, LastWrite, Writer};
 pub use opening::{
     NotOpened, avoids_any, has_avoided_member, has_outgrown_reserve, unfit_open_segments,

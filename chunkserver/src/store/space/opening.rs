@@ -74,7 +74,7 @@ fn without_doubtful<'a>(
     let doubt = |drive: &Drive| (drive.role() == DriveRole::Draining, is_doubtful(drive));
     usable.sort_by_key(|drive| (doubt(drive), drive.errors_within(FLAKY_WINDOW)));
     let trusted = usable.partition_point(|drive| doubt(drive) == (false, false));
-    drives.first_and_needed(usable, trusted, 0, drives.config().k)
+    drives.first_and_needed(usable, trusted, 0, drives.config().k())
 }
 
 /// The drives that a lane's next segment may use.
@@ -84,12 +84,12 @@ fn drives_for<'a>(
     space: &Space,
 ) -> Result<Vec<&'a Drive>, NotOpened> {
     let mut usable = drives.eligible();
-    let mut fewest = drives.config().min_write_shards;
+    let mut fewest = drives.config().min_write_shards();
     if lane == Lane::Deletes {
         usable = without_doubtful(drives, usable, |drive| {
             drive.errors_within(FLAKY_WINDOW) >= 2
         });
-        fewest = drives.config().m + 1;
+        fewest = drives.config().m() + 1;
     }
     let width_min = log_width_min(drives);
     let is_enough = |usable: &[&Drive]| {
@@ -106,7 +106,7 @@ fn drives_for<'a>(
         };
         return Err(NotOpened::TooFewDrives(drives.unavailable(&what)));
     }
-    if matches!(lane, Lane::Client(_)) && !space.has_room_for_clients() {
+    if lane.takes_puts() && !space.has_room_for_clients() {
         return Err(NotOpened::NoSpace);
     } else if space.free <= space.checkpoint_reserve {
         // A drive that has lost zones must not stop the work that would win it some back.
@@ -166,7 +166,9 @@ pub fn unfit_open_segments(drives: &Drives, segments: &Segments, space: &Space) 
     let has_room = space.free > space.checkpoint_reserve;
     segments.open_where(|open| {
         let segment = segments.get(open.id()).expect("an open segment");
-        let is_unfit = (open.lane() != Lane::Deletes && open.writer().zones.len() < width)
+        let is_unfit = (open.lane() != Lane::Deletes
+            && open.writer().zones.len()
+                < width.min(open.lane().width_max(drives.config().target())))
             || segment.crowding(drives) > 0
             || !open
                 .drives()
@@ -187,11 +189,15 @@ impl Placer {
         space: &Space,
     ) -> Result<SegmentId, NotOpened> {
         let usable = drives_for(drives, lane, space)?;
-        let width = drives.width_on(usable.iter().copied());
+        let width = drives
+            .width_on(usable.iter().copied())
+            .min(lane.width_max(drives.config().target()));
         let is_rival = |other: Lane| other.is_log() == lane.is_log();
         let open = segments.open_per_drive(is_rival);
+        // A narrow segment takes little, so its drives count as idle.
+        let busy = segments.open_per_drive(|other| is_rival(other) && !other.is_narrow());
         let offers = usable.into_iter().filter_map(|drive| {
-            let open_segments = open.get(&drive.id()).copied().unwrap_or(0);
+            let open_segments = busy.get(&drive.id()).copied().unwrap_or(0);
             let mut offer = candidate(drive, lane.is_log(), open_segments)?;
             offer.may_overlap = group.is_some_and(|group| group.drives.contains(&drive.id()));
             Some(offer)
@@ -212,16 +218,14 @@ impl Placer {
                 segments.open_where(|open| open.is_accepting() && is_rival(open.lane()))[0],
             ));
         }
-        let zones = self.choose_zones(drives, &offers, matches!(lane, Lane::Client(_)));
+        let zones = self.choose_zones(drives, &offers, width, lane.takes_puts());
         let (kind, class) = match lane.is_log() {
             true => (Kind::Log, Class::Client),
             false => (Kind::Moved, Class::Background),
         };
         let writer = self.create_segment(drives, segments, &zones, kind, class, lane.lifetime());
         let id = writer.id();
-        let shards_min =
-            drives.config().min_write_shards - (drives.config().k - writer.header.data_shards);
-        let mut segment = OpenSegment::new(lane, writer, shards_min, space.coming_reserve);
+        let mut segment = OpenSegment::new(drives.config(), lane, writer, space.coming_reserve);
         segment.turn = group.map_or(0, |group| group.turns.saturating_add(1));
         segments.add_open(segment);
         Ok(id)
@@ -245,7 +249,7 @@ impl Placer {
             drives.eligible(),
             Drive::has_fault,
         ));
-        if width_among(drives, &offers) < drives.config().k {
+        if width_among(drives, &offers) < drives.config().k() {
             offers = candidates(
                 drives
                     .iter()
@@ -253,23 +257,23 @@ impl Placer {
                     .collect(),
             );
         }
-        if width_among(drives, &offers) <= drives.config().m {
+        if width_among(drives, &offers) <= drives.config().m() {
             return None;
         }
-        let zones = self.choose_zones(drives, &offers, false);
+        let zones = self.choose_zones(drives, &offers, width_among(drives, &offers), false);
         Some(self.create_segment(drives, segments, &zones, kind, class, Lifetime::Short))
     }
 
-    /// The zones of the widest segment that the candidates allow. Every new segment comes from
-    /// here, so none breaks the domain limit.
+    /// The zones of a segment with `count` members. Every new segment comes from here, so none
+    /// breaks the domain limit.
     fn choose_zones(
         &mut self,
         drives: &Drives,
         candidates: &[Candidate],
+        count: usize,
         ask_allocator: bool,
     ) -> Vec<ZoneAddress> {
         let mut request = ZoneRequest::default();
-        let count = width_among(drives, candidates);
         request.count = count;
         request.candidates = candidates;
         request.seed = self.rng.random();
@@ -302,8 +306,12 @@ impl Placer {
     ) -> SegmentWriter {
         let places: Vec<_> = zones.iter().copied().map(Some).collect();
         let data_shards = match kind {
-            Kind::Log | Kind::Moved => zones.len() - drives.config().m,
-            Kind::Checkpoint | Kind::Index => drives.index_code(zones.len()).data_shards,
+            Kind::Log | Kind::Moved => zones.len() - drives.config().m(),
+            Kind::Checkpoint | Kind::Index => {
+                drives
+                    .index_code(zones.len(), drives.config().m())
+                    .data_shards
+            }
         };
         if zones.len() < drives.config().width() {
             self.events.count("segment_narrowed");

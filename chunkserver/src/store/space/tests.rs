@@ -44,8 +44,13 @@ impl Pool {
 /// A 3+2 pool of writable drives.
 async fn pool(drives: DriveId) -> Pool {
     let settings = StoreOptions::new().seed(1).settings;
-    let config = Arc::new(PoolConfig::new(1, 3, 2, drives as usize, settings).unwrap());
-    let queues = QueueContext::new(config.settings.commit_interval, 0.2, false);
+    let root = Root {
+        data_shards: 3,
+        parity_shards: 2,
+        ..Root::default()
+    };
+    let config = Arc::new(PoolConfig::new(&root, settings).unwrap());
+    let queues = QueueContext::new(config.settings.commit_interval, 0.2, None);
     let rack = SimRack::new(1);
     let tasks = TaskSet::new();
     let mut all = Vec::new();

@@ -6,15 +6,18 @@ use chunkserver_ec::{Codec, crc32c};
 use crate::device::AlignedBuf;
 use crate::format::{CRC_BLOCK_BYTES, HEADER_BYTES, Header};
 
-/// Fills the data shards up with the nonce. Zeros would let a block that never reached the medium
-/// pass its CRC, on a drive that reads zeros there.
+/// The nonce, repeated. Zeros would let a block that never reached the medium pass its CRC, on a
+/// drive that reads zeros there.
+pub(super) fn padding(header: &Header, length: usize) -> Bytes {
+    let mut padding = header.nonce.to_le_bytes().repeat(length.div_ceil(8));
+    padding.truncate(length);
+    padding.into()
+}
+
+/// Fills the data shards up.
 fn padded(mut parts: Vec<Bytes>, header: &Header) -> Vec<Bytes> {
     let length = header.data_shards * header.shard_bytes - header.payload_bytes;
-    if length > 0 {
-        let mut padding = header.nonce.to_le_bytes().repeat(length.div_ceil(8));
-        padding.truncate(length);
-        parts.push(padding.into());
-    }
+    parts.extend((length > 0).then(|| padding(header, length)));
     parts
 }
 

@@ -135,14 +135,14 @@ impl SyntheticPool {
                 zone: lowest[drive],
             })
         }));
-        let layout = Layout::new(id, self.rng.random(), config.k, &places);
+        let layout = Layout::new(id, self.rng.random(), config.k(), &places);
         Ok(Segment::new(layout, Lifetime::Medium, self.zone_bytes))
     }
 
     fn complete(&mut self, chunk: SyntheticChunk) -> Chunk {
         let config = self.shared().config.clone();
         let segment = SegmentId(FIRST_NUMBER + chunk.segment);
-        let shard_blocks = (config.settings.shard_bytes / BLOCK_BYTES) as u32;
+        let shard_blocks = (config.shard_bytes() / BLOCK_BYTES) as u32;
         let stripe_bytes = config.stripe_bytes() as u64;
         let extent = Extent {
             length: chunk.extent.end - chunk.extent.start,

@@ -56,7 +56,7 @@ pub async fn run(shared: Arc<Shared>, worker: Worker) {
 fn may_work(engine: &Engine) -> bool {
     engine.reports().cleaner == CleanerActivity::Resting
         && engine.can_copy()
-        && engine.drives().data_shards() == engine.config().k
+        && engine.drives().data_shards() == engine.config().k()
         && engine.space().has_room_for_clients()
 }
 

@@ -40,7 +40,7 @@ fn is_short(engine: &Engine, segment: &Segment, end: u64, id: DriveId) -> bool {
 }
 
 fn is_at_stake(engine: &Engine, chunk: &Chunk, segment: SegmentId, id: DriveId) -> bool {
-    let k = engine.config().k;
+    let k = engine.config().first_k;
     let lacks_shards = |extent: &Extent| {
         let end = extent.zone_range(k).end;
         engine.segments().holes().touches(extent, k)

@@ -6,7 +6,7 @@ use futures::future::join_all;
 use tokio::time::timeout;
 
 use super::roots;
-use crate::queue::Queue;
+use crate::queue::{Queue, SPIN_UP_MAX};
 use crate::store::engine::Engine;
 use crate::store::shared::Shared;
 
@@ -49,7 +49,11 @@ pub async fn inspect_drives(shared: &Arc<Shared>) {
 }
 
 async fn check_zones(shared: &Shared, queue: &Queue) {
-    let report = timeout(shared.config.settings.io_timeout, queue.report()).await;
+    let report = timeout(
+        shared.config.settings.prepare_timeout() + SPIN_UP_MAX,
+        queue.report(),
+    )
+    .await;
     let known = queue.geometry();
     if let Ok(Ok(now)) = report
         && (now.bad != known.bad || now.offline != known.offline)

@@ -6,6 +6,7 @@ pub mod admin;
 mod checkpoint;
 mod cleaner;
 mod commit_loop;
+pub mod convert;
 mod defragment;
 mod drives;
 mod guard;

@@ -53,7 +53,7 @@ pub async fn publish(shared: &Shared, root: &Root, tables: &[&[DriveRecord]]) ->
     while let Some(result) = writes.next().await {
         written.extend(result.ok().flatten().flatten());
         let is_durable = |table: &&[DriveRecord]| {
-            quorum_margin(*table, shared.config.m, |record| {
+            quorum_margin(*table, shared.config.m(), |record| {
                 written.contains(&record.uid)
             }) >= 0
         };

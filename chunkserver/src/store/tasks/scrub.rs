@@ -3,15 +3,18 @@
 use std::ops::RangeInclusive;
 use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use futures::{FutureExt, StreamExt};
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::inspect::inspect_drives;
 use super::verify::{Verified, verify_memory_bytes, verify_segment};
+use crate::queue::Queue;
 use crate::runtime::worker::Worker;
+use crate::store::drives::Drive;
 use crate::store::engine::{Engine, ScrubPosition};
 use crate::store::ids::SegmentId;
 use crate::store::segments::Segment;
@@ -22,6 +25,8 @@ use crate::{Result, ScrubReport};
 const SUMMED_SEGMENTS_MAX: usize = 4096;
 /// A scheduled pass aims to take this much of the interval, which leaves it time to catch up.
 const PASS_PERCENT: u64 = 90;
+/// An idle pool scrubs this many times in each interval, and lets its drives rest in between.
+const BURSTS: u32 = 30;
 /// A pass reads ahead with at most one part in this many of the memory budget.
 const BUDGET_PARTS: u64 = 3;
 /// A crash undoes at most this much of a pass, even if nothing else causes a checkpoint.
@@ -125,7 +130,8 @@ async fn verify_range<Turn: Future<Output = ()>>(
     let by_drives = shared
         .look(|engine| engine.drives().count())
         .div_ceil(config.width());
-    let by_memory = (config.memory_budget / BUDGET_PARTS / verify_memory_bytes(config)) as usize;
+    let by_memory =
+        (config.memory_budget / BUDGET_PARTS / shared.look(verify_memory_bytes)) as usize;
     let ids = std::iter::successors(next_segment(shared, *range.start()), |id| {
         next_segment(shared, id.next())
     });
@@ -167,19 +173,60 @@ async fn verify_range<Turn: Future<Output = ()>>(
 }
 
 /// Sleeps until a time of day that is at most `longest` away. The clock may be set meanwhile.
-async fn sleep_until_micros(shared: &Shared, due_micros: u64, longest: Duration) {
+/// Returns whether that time was still to come.
+async fn sleep_until_micros(shared: &Shared, due_micros: u64, longest: Duration) -> bool {
     let started = Instant::now();
+    let is_early = due_micros > shared.config.now_micros();
     loop {
         let by_clock = Duration::from_micros(due_micros.saturating_sub(shared.config.now_micros()));
         match by_clock.min(longest.saturating_sub(started.elapsed())) {
-            Duration::ZERO => return,
+            Duration::ZERO => return is_early,
             left => sleep(left.min(Duration::from_secs(3600))).await,
         }
     }
 }
 
-/// Spreads the segments, and the drives' inspection, evenly over most of the interval. A pass that
-/// has fallen behind does not pause.
+/// Whether clients keep the drives spinning anyway.
+fn is_in_use(engine: &Engine) -> bool {
+    let mut queues = engine.drives().iter().filter_map(Drive::queue);
+    engine.reports().clients_active && !queues.any(Queue::is_in_standby)
+}
+
+/// The pace of a scheduled pass.
+struct Pace<'a> {
+    shared: &'a Shared,
+    /// The time between two turns.
+    step: Duration,
+    /// An idle pool rests this long, and then takes all the turns that it has saved up.
+    rest: Duration,
+    saved_turns: AtomicU64,
+}
+
+impl Pace<'_> {
+    /// Waits for the turn that is due at a time of day.
+    async fn await_turn(&self, due_micros: u64) {
+        let take_saved = |turns: u64| turns.checked_sub(1);
+        if self
+            .saved_turns
+            .fetch_update(Ordering::Relaxed, Ordering::Relaxed, take_saved)
+            .is_ok()
+            || !sleep_until_micros(self.shared, due_micros, self.step).await
+        {
+            return;
+        }
+        let began = Instant::now();
+        let _ = timeout(
+            self.rest.saturating_sub(self.step),
+            self.shared.wait_for(is_in_use),
+        )
+        .await;
+        let saved = began.elapsed().as_micros() / self.step.as_micros().max(1);
+        self.saved_turns.store(saved as u64, Ordering::Relaxed);
+    }
+}
+
+/// Spreads the segments, and the drives' inspection, over most of the interval: evenly while the
+/// pool is in use, and otherwise in bursts. A pass that has fallen behind does not pause.
 async fn scheduled_pass(shared: &Arc<Shared>, worker: &Worker) {
     let Some(interval) = shared.config.settings.scrub_interval else {
         return std::future::pending().await;
@@ -210,9 +257,15 @@ async fn scheduled_pass(shared: &Arc<Shared>, worker: &Worker) {
     let end_micros = began_micros.saturating_add(interval_micros / 100 * PASS_PERCENT);
     let mut due_micros = stepped_micros;
     let step_micros = end_micros.saturating_sub(due_micros) / (segments + 1);
+    let pace = Pace {
+        shared,
+        step: Duration::from_micros(step_micros),
+        rest: interval / BURSTS,
+        saved_turns: AtomicU64::new(0),
+    };
     let mut turn = || {
         due_micros = due_micros.saturating_add(step_micros);
-        sleep_until_micros(shared, due_micros, Duration::from_micros(step_micros))
+        pace.await_turn(due_micros)
     };
     verify_range(shared, worker, range, &mut turn, |_, _| {}).await;
     turn().await;

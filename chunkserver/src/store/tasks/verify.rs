@@ -7,7 +7,6 @@ use crate::format::Slot;
 use crate::queue::Class;
 use crate::runtime::memory::Use;
 use crate::store::chunk::Extent;
-use crate::store::config::PoolConfig;
 use crate::store::drives::Drive;
 use crate::store::engine::Engine;
 use crate::store::ids::SegmentId;
@@ -37,9 +36,10 @@ pub struct Verified {
     damage: Vec<Damage>,
 }
 
-/// What verifying one segment holds in memory.
-pub fn verify_memory_bytes(config: &PoolConfig) -> u64 {
-    Walker::burst_bytes(config) * 3 * config.width() as u64 / 2
+/// What verifying one segment holds in memory, at most.
+pub fn verify_memory_bytes(engine: &Engine) -> u64 {
+    let width = engine.widest_code().width();
+    Walker::burst_bytes(engine.config(), width) * 3 * width as u64 / 2
 }
 
 fn is_damage(seen: &Seen) -> bool {
@@ -49,7 +49,7 @@ fn is_damage(seen: &Seen) -> bool {
 /// Verifies one segment, and notes what is wrong with it.
 pub async fn verify_segment(shared: &Arc<Shared>, id: SegmentId) -> Verified {
     let config = &shared.config;
-    let bytes = verify_memory_bytes(config);
+    let bytes = shared.look(verify_memory_bytes);
     let _permit = shared
         .memory
         .take(Use::Read, bytes, shared.memory.ticket())
@@ -156,7 +156,7 @@ pub async fn verify_segment(shared: &Arc<Shared>, id: SegmentId) -> Verified {
 /// Whether a chunk or a page of the index has bytes in some ranges of a segment's zones, or may have.
 pub async fn holds_chunk(shared: &Arc<Shared>, id: SegmentId, ranges: &[Range<u64>]) -> bool {
     let overlaps = |extent: &Extent| {
-        let own = extent.zone_range(shared.config.k);
+        let own = extent.zone_range(shared.config.first_k);
         extent.segment == id
             && ranges
                 .iter()

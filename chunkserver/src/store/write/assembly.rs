@@ -98,7 +98,7 @@ impl Assembly {
     ) {
         let covered = range.start.min(old.length)..range.end.min(old.length);
         self.share(engine, old, 0..covered.start);
-        self.add_zeros(range.start - covered.start, engine.config().k);
+        self.add_zeros(range.start - covered.start, engine.config().first_k);
         self.chunk.length = range.end;
         self.share(engine, old, covered.end..old.length);
         let padded = |crc, zeros| crc32c_combine(crc, crc_of_zeros(zeros), zeros);
@@ -124,7 +124,7 @@ impl Assembly {
                         noted_in: None,
                         ..extent
                     },
-                    engine.config().k,
+                    engine.config().first_k,
                 );
             } else {
                 chunk.lost = true;

@@ -80,7 +80,7 @@ fn next_keys(
     fetched: &Fetched,
 ) -> Result<Vec<(String, KeyPin)>, Blocked> {
     check_journal(engine)?;
-    let mut room = engine.capacity().transaction_bytes_max() / engine.config().k;
+    let mut room = engine.capacity().transaction_bytes_max() / engine.config().k();
     let range = engine.skip_guarded(range.clone(), cluster_keys, fetched)?;
     let mut chosen = Vec::new();
     for found in (engine.chunks_in_range(&range, View::Writers, fetched)).take(TRANSACTION_KEYS_MAX)

@@ -281,7 +281,7 @@ impl Builder<'_> {
         let mut assembly = Assembly::default();
         for piece in pieces {
             match piece {
-                Piece::Zeros(length) => assembly.add_zeros(*length, self.engine.config().k),
+                Piece::Zeros(length) => assembly.add_zeros(*length, self.engine.config().first_k),
                 Piece::Range(source, range) => {
                     let source = self.resolve(source)?;
                     assembly.add_range(
@@ -332,7 +332,7 @@ impl Builder<'_> {
                 at: copy.at - start,
                 ..*copy
             };
-            extend(&mut chunk.extents, copy, self.engine.config().k);
+            extend(&mut chunk.extents, copy, self.engine.config().first_k);
         }
         let count = chunk.extents.len();
         let excess =

@@ -30,6 +30,7 @@ pub struct Stager {
     staged_bytes: u64,
     /// Of the segments that are being opened. A buffer is as large as one of their stripes.
     data_shards: usize,
+    shard_bytes: usize,
 }
 
 impl Stager {
@@ -47,6 +48,7 @@ impl Stager {
             staging,
             staged_bytes: 0,
             data_shards,
+            shard_bytes: shared.config.shard_bytes(),
         }
     }
 
@@ -73,7 +75,7 @@ impl Stager {
     /// is known, `coming` is how many bytes there will be from `at` on.
     pub async fn stage(&mut self, at: u64, data: &[u8], coming: Option<u64>) -> (usize, u32) {
         let config = &self.shared.config;
-        let stripe_bytes = self.data_shards * config.settings.shard_bytes;
+        let stripe_bytes = self.data_shards * self.shard_bytes;
         loop {
             let wanted = {
                 let mut staging = self.staging.lock();
@@ -119,6 +121,7 @@ impl Stager {
                 && self.shared.quiet_step(|engine| {
                     if staging.partial.is_none() {
                         self.data_shards = engine.drives().data_shards();
+                        self.shard_bytes = engine.config().shard_bytes();
                     }
                     engine.should_write(&staging, hinted)
                 })

@@ -28,7 +28,7 @@ async fn lose_catalog(world: &World) -> Cluster {
 }
 
 #[tokio::test(start_paused = true)]
-async fn an_idle_cluster_writes_nothing_to_its_nodes() {
+async fn an_idle_cluster_writes_nothing_to_its_nodes_and_they_send_their_drives_nothing() {
     let (world, cluster) = World::sound().await.unwrap();
     put(&cluster, 0..3, STRIPED_BYTES).await;
     sleep(30 * SECOND).await;
@@ -37,9 +37,16 @@ async fn an_idle_cluster_writes_nothing_to_its_nodes() {
         let pages = join_all(world.hosts().iter().map(|host| host.call(list))).await;
         Vec::from_iter(pages.into_iter().map(Result::unwrap))
     };
-    let before = contents().await;
+    let requests = || {
+        let drives = Vec::from_iter(world.hosts().iter().flat_map(|host| host.rack.drives()));
+        drives
+            .iter()
+            .map(|drive| drive.counters().requests)
+            .sum::<u64>()
+    };
+    let before = (contents().await, requests());
     sleep(300 * SECOND).await;
-    assert_eq!(contents().await, before);
+    assert_eq!((contents().await, requests()), before);
 }
 
 #[tokio::test(start_paused = true)]

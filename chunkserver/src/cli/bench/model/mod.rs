@@ -1,8 +1,11 @@
 //! Benchmarks of the real store on modelled drives, in virtual time.
 
+pub mod convert;
+mod filled;
 pub mod index;
 mod rack;
 pub mod rebuild;
+pub mod rest;
 pub mod restart;
 pub mod sweep;
 

@@ -1,17 +1,19 @@
 //! A pool of modelled drives, and the media rate of the zones that it uses.
 
+use std::time::Duration;
+
 use anyhow::{Result, bail, ensure};
 use chunkserver::device::BLOCK_BYTES;
 use chunkserver::device::sim::{SimCounters, SimDrive, SimRack, SimSpec, Timing};
 use chunkserver::limits::ZONES_MAX;
-use chunkserver::{FormatOptions, Store, StoreOptions};
+use chunkserver::{Store, StoreOptions};
 use clap::{ValueEnum, value_parser};
 use indicatif::BinaryBytes;
 
 use crate::cli::bench::load::{flag_word, positive_size};
 use crate::cli::bench::payload::Payload;
 use crate::cli::bench::pool::{FULL_ZONE_BYTES, FULL_ZONES, PoolArgs};
-use crate::cli::bench::row::ratio;
+use crate::cli::bench::row::{DriveTime, ratio};
 use crate::cli::config::AllocatorName;
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
@@ -80,7 +82,7 @@ impl Model {
     /// Formats a rack of new drives.
     pub async fn format(&self, seed: u64) -> Result<SimRack> {
         let rack = SimRack::new(seed);
-        let mut options = FormatOptions::new().seed(seed);
+        let mut options = self.pool.format_options()?.seed(seed);
         for number in 0..self.pool.drives {
             let name = format!("drive{number}");
             if let Some(shelves) = self.shelves {
@@ -97,7 +99,14 @@ impl Model {
     }
 
     pub fn subject(&self) -> String {
-        format!("{} modelled {} drives", self.pool.drives, self.drive_name())
+        let pool = &self.pool;
+        format!(
+            "{} modelled {} drives at {}+{}",
+            pool.drives,
+            self.drive_name(),
+            pool.data_shards(),
+            pool.parity_shards()
+        )
     }
 
     /// What a reader of the figures must know about the model.
@@ -107,7 +116,7 @@ impl Model {
              time, where CPU time does not count."
                 .into(),
             format!(
-                "The payload is random bytes that repeat every {}, and the drives deduplicate it \
+                "The payload is random bytes that repeat every {} bytes, and the drives deduplicate it \
                  to fit in memory. Every byte is timed; headers, parity and metadata are real.",
                 Payload::repeating().turn_bytes()
             ),
@@ -150,6 +159,30 @@ impl Meter {
         let each = self.0.iter();
         each.map(|(drive, start)| counter(&drive.counters()) - counter(start))
             .sum()
+    }
+
+    /// What the drives have done with the time `elapsed`.
+    pub fn drive_time(&self, elapsed: Duration) -> DriveTime {
+        let seconds = elapsed.as_secs_f64() * self.0.len() as f64;
+        let share = |nanos: fn(&SimCounters) -> u64| ratio(self.count(nanos) as f64 / 1e9, seconds);
+        let busy = share(|counters| counters.busy_time.as_nanos() as u64);
+        let reading = share(|counters| counters.read_media_time.as_nanos() as u64);
+        let writing = share(|counters| counters.write_media_time.as_nanos() as u64);
+        DriveTime {
+            reading,
+            writing,
+            seeking_and_flushing: busy - reading - writing,
+            idle: 1.0 - busy,
+        }
+    }
+
+    /// The energy that all drives have used, if `elapsed` has passed.
+    pub fn joules(&self, elapsed: Duration) -> f64 {
+        let each = self
+            .0
+            .iter()
+            .map(|(drive, start)| drive.counters().joules_since(start, elapsed));
+        each.sum()
     }
 
     /// One drive's media rate in the zones that were read, in bytes a second.

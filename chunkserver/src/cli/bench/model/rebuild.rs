@@ -17,7 +17,6 @@ use super::in_virtual_time;
 use super::rack::{Meter, Model, check_zone_rules};
 use crate::cli::bench::chunks::{Chunk, OwnChunks, Place, Writer};
 use crate::cli::bench::payload::Payload;
-use crate::cli::bench::pool::{DATA_SHARDS, SHARDS};
 use crate::cli::bench::printing::print_figures;
 use crate::cli::bench::row::ratio;
 use crate::cli::config::AllocatorName;
@@ -73,7 +72,7 @@ struct Figures {
 pub fn run(args: Args) -> Result<()> {
     let figures = in_virtual_time(measure(&args))?;
     let mut notes = args.model.notes();
-    notes.push(if args.model.pool.drives == SHARDS {
+    notes.push(if args.model.pool.drives == args.model.pool.width() {
         "The idle pool rebuilds onto a replacement.".into()
     } else {
         "The idle pool rebuilds onto its other drives.".into()
@@ -114,7 +113,7 @@ async fn measure(args: &Args) -> Result<Figures> {
     let options = args.model.options(AllocatorName::Fill, args.seed);
     let store = Store::open(rack.clone(), options).await?;
     let (name, lost_zones, lost_bytes) = data_on_lost_drive(&store, &rack).await?;
-    let replace = args.model.pool.drives == SHARDS;
+    let replace = args.model.pool.drives == args.model.pool.width();
     if replace {
         rack.add(SPARE, args.model.spec());
         Store::format_spare(rack.only([SPARE]), FormatOptions::new().seed(!args.seed)).await?;
@@ -154,7 +153,7 @@ async fn load(args: &Args, rack: &SimRack) -> Result<u64> {
     let options = args.model.options(AllocatorName::Fill, args.seed);
     let store = Store::open(rack.clone(), options.allocator(OnLostDrive::default())).await?;
     let chunks = OwnChunks::new(store.clone(), "bench/", Payload::repeating());
-    let segment_bytes = args.model.zone_bytes() * DATA_SHARDS;
+    let segment_bytes = args.model.zone_bytes() * args.model.pool.data_shards();
     let chunk_bytes = CHUNK_BYTES.min(segment_bytes / 4);
     let bar = progress::count("loading", args.lost_zones);
     for segment in 1..=args.lost_zones {
@@ -205,7 +204,7 @@ async fn data_on_lost_drive(store: &Store, rack: &SimRack) -> Result<(String, u6
     Ok((name, zones.len() as u64, bytes))
 }
 
-/// Shows that the rebuild was real: the chunks outlive two more drives.
+/// Shows that the rebuild was real: the chunks outlive m more drives.
 async fn verify(store: Store, rack: &SimRack, written: u64) -> Result<()> {
     let status = store.status().await?;
     ensure!(
@@ -213,7 +212,7 @@ async fn verify(store: Store, rack: &SimRack, written: u64) -> Result<()> {
         "the pool is {:?} after its rebuild",
         status.health
     );
-    for drive in &status.drives[..2] {
+    for drive in &status.drives[..status.parity_shards] {
         rack.drive(&drive.path).vanish();
     }
     let chunks = OwnChunks::new(store, "bench/", Payload::repeating());

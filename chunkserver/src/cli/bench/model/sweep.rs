@@ -4,6 +4,7 @@ use anyhow::{Result, ensure};
 use chunkserver::Store;
 use chunkserver::device::sim::SimRack;
 use clap::value_parser;
+use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use super::in_virtual_time;
@@ -12,7 +13,7 @@ use crate::cli::bench::chunks::OwnChunks;
 use crate::cli::bench::generator::Generator;
 use crate::cli::bench::load::{Load, Step, flag_word};
 use crate::cli::bench::payload::Payload;
-use crate::cli::bench::pool::{DATA_SHARDS, SHARDS};
+use crate::cli::bench::pool::PoolArgs;
 use crate::cli::bench::printing::Output;
 use crate::cli::bench::results::Results;
 use crate::cli::bench::row::{Cleaning, Modelled, Row, ratio};
@@ -35,7 +36,6 @@ pub struct Args {
     fill_percent: Option<u64>,
     /// Pull this many drives once the chunks that a row needs are there
     #[arg(long, default_value_t = 0, value_name = "N")]
-    #[arg(value_parser = value_parser!(u8).range(..=(SHARDS - DATA_SHARDS) as i64))]
     drives_gone: u8,
     /// Make one drive this many times slower, from the same moment
     #[arg(long, value_name = "TIMES", value_parser = value_parser!(u16).range(1..=1000))]
@@ -51,8 +51,15 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<()> {
     let steps = args.load.steps()?;
+    let pool = &args.model.pool;
+    let gone = u64::from(args.drives_gone);
     ensure!(
-        args.model.pool.drives - u64::from(args.drives_gone) > DATA_SHARDS
+        gone <= pool.parity_shards(),
+        Usage("--drives-gone is more than --parity".into())
+    );
+    ensure!(
+        gone == 0
+            || pool.drives > pool.data_shards() + gone
             || !args.load.rw.iter().any(|work| work.writes()),
         Usage("too few drives would be left for writes; use --rw read or more --drives".into())
     );
@@ -81,7 +88,7 @@ impl Args {
             None => "Each write or append row starts on a fresh pool.".into(),
         });
         notes.push(
-            "Raw is the media rate of the zones in use, times the drives, times 6/8 for writes."
+            "Raw is the media rate of the zones in use, times the drives, less parity for writes."
                 .into(),
         );
         if self.fill_percent.is_some() {
@@ -113,6 +120,7 @@ impl Args {
         let rack = self.model.format(seed).await?;
         let store = Store::open(rack.clone(), self.model.options(allocator, seed)).await?;
         let status = store.status().await?;
+
         let chunks = OwnChunks::new(store, "bench/", Payload::repeating());
         let generator = Generator::new(chunks, &self.load, CancellationToken::new());
         if let Some(percent) = self.fill_percent {
@@ -125,9 +133,10 @@ impl Args {
                 self.harm(&rack);
             }
             let meter = Meter::start(&rack);
+            let started = Instant::now();
             let mut row = generator.measure(step).await?;
             check_zone_rules(&rack)?;
-            let raw_mb_per_s = raw_mb_per_s(&row, &meter, self.model.pool.drives);
+            let raw_mb_per_s = raw_mb_per_s(&row, &meter, &self.model.pool);
             row.allocator = Some(flag_word(allocator));
             row.cpu_s_per_gb = None;
             row.model = Some(Modelled {
@@ -137,7 +146,8 @@ impl Args {
                 memory_budget_bytes: status.memory_budget_bytes,
                 raw_mb_per_s,
                 efficiency: ratio(row.mb_per_s, raw_mb_per_s),
-                cleaning: cleaning(&row, &meter, self.model.pool.drives),
+                drive_time: meter.drive_time(started.elapsed()),
+                cleaning: cleaning(&row, &meter, &self.model.pool),
             });
             rows.push(row);
         }
@@ -155,14 +165,14 @@ impl Args {
 }
 
 /// The row's rate if all drives had done nothing but move its bytes, and parity for those written.
-fn raw_mb_per_s(row: &Row, meter: &Meter, drives: u64) -> f64 {
-    mb_per_s_at_media_rate(row, meter, drives, 0.0)
+fn raw_mb_per_s(row: &Row, meter: &Meter, pool: &PoolArgs) -> f64 {
+    mb_per_s_at_media_rate(row, meter, pool, 0.0)
 }
 
-fn cleaning(row: &Row, meter: &Meter, drives: u64) -> Option<Cleaning> {
+fn cleaning(row: &Row, meter: &Meter, pool: &PoolArgs) -> Option<Cleaning> {
     let amplification = row.amplification()?;
     let cleaned_bytes = row.written_bytes as f64 * (amplification - 1.0);
-    let ideal_mb_per_s = mb_per_s_at_media_rate(row, meter, drives, cleaned_bytes);
+    let ideal_mb_per_s = mb_per_s_at_media_rate(row, meter, pool, cleaned_bytes);
     Some(Cleaning {
         ideal_mb_per_s,
         share_of_ideal: ratio(row.mb_per_s, ideal_mb_per_s),
@@ -170,9 +180,10 @@ fn cleaning(row: &Row, meter: &Meter, drives: u64) -> Option<Cleaning> {
 }
 
 /// The row's rate with no seeks, flushes or idle drives, if the cleaner copies `cleaned_bytes`.
-fn mb_per_s_at_media_rate(row: &Row, meter: &Meter, drives: u64, cleaned_bytes: f64) -> f64 {
-    let written = (row.written_bytes as f64 + cleaned_bytes) * SHARDS as f64 / DATA_SHARDS as f64;
+fn mb_per_s_at_media_rate(row: &Row, meter: &Meter, pool: &PoolArgs, cleaned_bytes: f64) -> f64 {
+    let written = (row.written_bytes as f64 + cleaned_bytes) * pool.width() as f64
+        / pool.data_shards() as f64;
     let read = (row.bytes - row.written_bytes) as f64 + cleaned_bytes;
     let drive_seconds = ratio(written, meter.write_rate()) + ratio(read, meter.read_rate());
-    ratio(row.bytes as f64 / 1e6, drive_seconds / drives as f64)
+    ratio(row.bytes as f64 / 1e6, drive_seconds / pool.drives as f64)
 }

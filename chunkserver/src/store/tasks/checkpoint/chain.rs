@@ -154,10 +154,7 @@ impl Chain {
 
     async fn write_stripe(&mut self) -> Result<(), Failure> {
         let config = self.shared.config.clone();
-        let room = |last: &Written| {
-            last.writer
-                .payload_room(last.length, config.settings.shard_bytes)
-        };
+        let room = |last: &Written| last.writer.payload_room(last.length, config.shard_bytes());
         if self.written.last().is_none_or(|last| room(last) == 0) {
             self.open_segment()?;
         }

@@ -12,7 +12,7 @@ use tokio::time::timeout;
 use super::finisher::Copied;
 use super::reader::{Order, Step, Window, read_stripe};
 use crate::Lifetime;
-use crate::runtime::memory::Use;
+use crate::runtime::memory::{Permit, Use};
 use crate::store::chunk::{Chunk, Extent, StripeRange};
 use crate::store::engine::{Blocked, Engine, VictimStage, WriteRun};
 use crate::store::ids::{MoveId, SegmentId};
@@ -35,6 +35,8 @@ struct Current {
     id: MoveId,
     lane: Lane,
     chunks: u64,
+    /// Chunks with fewer bytes than this in the victim are laid down the columns of blocks.
+    stacked_bytes_max: u64,
     /// The chunk that is being placed. There is none after one of its reads has failed.
     chunk: Option<Moving>,
     has_skipped: bool,
@@ -54,6 +56,8 @@ pub struct Copier<'a> {
     finisher: mpsc::Sender<Copied>,
     /// The previous move, while the next one may yet fill up its last stripe.
     unflushed: Option<Copied>,
+    /// Covers a gathered block. Without it the lane writes single stripes.
+    block_memory: Option<Permit>,
 }
 
 impl<'a> Copier<'a> {
@@ -63,6 +67,7 @@ impl<'a> Copier<'a> {
             lane,
             finisher,
             unflushed: None,
+            block_memory: None,
         }
     }
 
@@ -91,11 +96,40 @@ impl<'a> Copier<'a> {
             self.end(current, true).await;
             if orders.is_empty() {
                 self.flush_previous().await;
+                self.block_memory = None;
             }
         }
     }
 
-    fn begin(&self, victim: SegmentId) -> Current {
+    /// Returns the bytes from which a chunk of the victim is too long for a block, or 0 if none is
+    /// to be written. Blocks need memory that clients can spare, and fill a zone a little less well.
+    fn plan_blocks(&mut self, victim: SegmentId) -> u64 {
+        let shared = self.shared;
+        let (bytes_max, has_slack) = shared.look(|engine| {
+            let space = engine.space();
+            let zones = engine
+                .segments()
+                .get(victim)
+                .map_or(0, |segment| segment.layout().members.len());
+            let is_sparse =
+                engine.index().live_bytes_in(victim) < space.bytes_in(zones as u64) / 10 * 9;
+            (
+                engine.shared_bytes_max() as u64,
+                is_sparse || space.has_room_for_clients(),
+            )
+        });
+        let wants_blocks = has_slack && bytes_max >= shared.config.stripe_bytes() as u64;
+        self.block_memory = None;
+        if wants_blocks {
+            self.block_memory = shared.memory.try_take(
+                Use::Read,
+                (shared.config.block_rows() * shared.config.stripe_bytes()) as u64,
+            );
+        }
+        self.block_memory.as_ref().map_or(0, |_| bytes_max)
+    }
+
+    fn begin(&mut self, victim: SegmentId) -> Current {
         let (id, lifetime) = self.shared.quiet_step(|engine| {
             let has_slots = engine
                 .drives()
@@ -118,6 +152,7 @@ impl<'a> Copier<'a> {
             id,
             lane,
             chunks: 0,
+            stacked_bytes_max: self.plan_blocks(victim),
             chunk: None,
             has_skipped: false,
             is_stopped: false,
@@ -160,17 +195,17 @@ impl<'a> Copier<'a> {
     async fn copy(&mut self, current: &mut Current, mut window: Window) -> Result<(), Stopped> {
         // Placing a whole window at once gives the drives one long write.
         let mut stripes = BTreeMap::new();
-        for (offset, (start, read)) in std::mem::take(&mut window.reads) {
+        for (key, (start, read)) in std::mem::take(&mut window.reads) {
             let read = read.await.ok().flatten().ok_or(Stopped)?;
-            stripes.extend(read.ok().map(|pieces| (offset, (start, pieces))));
+            stripes.extend(read.ok().map(|pieces| (key, (start, pieces))));
         }
         for step in std::mem::take(&mut window.steps) {
             match (step, current.chunk.take()) {
                 (Step::Begin(chunk, pin), _) => current.begin_chunk(chunk, pin),
                 (_, None) => {}
-                (Step::Copy { at, stripe }, Some(mut moving)) => {
+                (Step::Copy { at, stripe, read }, Some(mut moving)) => {
                     let shared = stripes
-                        .get(&stripe.offset)
+                        .get(&read)
                         .map(|(start, pieces)| cut(pieces, *start, &stripe));
                     let pieces = match shared {
                         Some(pieces) => Some(pieces),
@@ -323,6 +358,8 @@ impl Current {
     fn begin_chunk(&mut self, chunk: Box<Chunk>, pin: KeyPin) {
         let mut run = WriteRun::for_move(self.id, self.chunks, self.lane);
         self.chunks += 1;
+        let own = (chunk.extents.iter()).filter(|extent| extent.segment == self.victim);
+        run.may_stack = own.map(|extent| extent.length).sum::<u64>() < self.stacked_bytes_max;
         // Extents that lie elsewhere, and that only the victim's log states, are stated again.
         let restated = chunk
             .extents

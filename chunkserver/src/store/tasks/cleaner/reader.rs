@@ -42,10 +42,15 @@ pub enum Step {
     Copy {
         at: u64,
         stripe: StripeRange,
+        read: ReadKey,
     },
     /// The chunk has no more bytes in the victim.
     Note,
 }
+
+/// Names one read of a window: a stripe's offset, and the shard if the stripe is part of a block.
+/// The shards of such a stripe hold different chunks, so those between two live ones are not read.
+pub type ReadKey = (u64, usize);
 
 /// The pieces of a range of one stripe's payload, in order.
 pub type StripeBytes = Result<Vec<Bytes>, Unreadable>;
@@ -54,8 +59,8 @@ pub type StripeBytes = Result<Vec<Bytes>, Unreadable>;
 pub struct Window {
     pub sources: Arc<Sources>,
     pub steps: Vec<Step>,
-    /// By the stripe's offset, where its one read starts in the payload, and that read.
-    pub reads: BTreeMap<u64, (usize, AbortOnDropHandle<Option<StripeBytes>>)>,
+    /// Each read, and where it starts in its stripe's payload.
+    pub reads: BTreeMap<ReadKey, (usize, AbortOnDropHandle<Option<StripeBytes>>)>,
     _memory: (Permit, OwnedSemaphorePermit),
 }
 
@@ -100,9 +105,9 @@ pub struct Reader<'a> {
     bookkeeping_bytes: u64,
     /// In KiB, what the lane may still read ahead.
     ahead: Arc<Semaphore>,
-    /// The next window: its steps, its reads by the stripe's offset, and the memory for both.
+    /// The next window: its steps, its reads, and the memory for both.
     steps: Vec<Step>,
-    ranges: BTreeMap<u64, StripeRange>,
+    ranges: BTreeMap<ReadKey, StripeRange>,
     bytes: u64,
 }
 
@@ -126,6 +131,13 @@ impl<'a> Reader<'a> {
             ranges: BTreeMap::new(),
             bytes: 0,
         }
+    }
+
+    fn sources(&self, victim: SegmentId) -> Sources {
+        self.shared.look(|engine| {
+            let segment = engine.segments().get(victim).expect("a victim is held");
+            Sources::new(engine, segment.layout())
+        })
     }
 
     fn send(&self, order: Order) {
@@ -181,28 +193,31 @@ impl<'a> Reader<'a> {
         }
         self.bytes += note_bytes(&chunk);
         self.steps.push(Step::Begin(Box::new(chunk), pin));
+        let sources = self.sources(victim);
         for extent in extents {
             let mut at = extent.at;
             while at < extent.range().end {
-                let stripe = extent.locate(at, self.shared.config.k);
-                if self.bytes + self.widened(&stripe).1 > self.window_bytes {
+                let stripe = extent.locate(at, self.shared.config.first_k);
+                let shard = stripe.payload.start / stripe.shard_bytes;
+                let read = (stripe.offset, if extent.extra_rows > 0 { shard } else { 0 });
+                if self.bytes + self.widened(&sources, read, &stripe).1 > self.window_bytes {
                     self.send_window(victim).await;
                 }
-                let (range, more_bytes) = self.widened(&stripe);
-                self.ranges.insert(stripe.offset, range);
+                let (range, more_bytes) = self.widened(&sources, read, &stripe);
+                self.ranges.insert(read, range);
                 self.bytes += more_bytes;
                 let length = stripe.payload.len() as u64;
-                self.steps.push(Step::Copy { at, stripe });
+                self.steps.push(Step::Copy { at, stripe, read });
                 at += length;
             }
         }
         self.steps.push(Step::Note);
     }
 
-    /// The window's one read of a stripe if it also covers `part`, and the memory that this adds.
-    fn widened(&self, part: &StripeRange) -> (StripeRange, u64) {
-        let Some(old) = self.ranges.get(&part.offset) else {
-            return (part.clone(), memory_bytes(part));
+    /// One of the window's reads if it also covers `part`, and the memory that this adds.
+    fn widened(&self, sources: &Sources, read: ReadKey, part: &StripeRange) -> (StripeRange, u64) {
+        let Some(old) = self.ranges.get(&read) else {
+            return (part.clone(), memory_bytes(sources, part));
         };
         let payload =
             old.payload.start.min(part.payload.start)..old.payload.end.max(part.payload.end);
@@ -210,7 +225,7 @@ impl<'a> Reader<'a> {
             payload,
             ..old.clone()
         };
-        let more_bytes = memory_bytes(&new) - memory_bytes(old);
+        let more_bytes = memory_bytes(sources, &new).saturating_sub(memory_bytes(sources, old));
         (new, more_bytes)
     }
 
@@ -230,21 +245,18 @@ impl<'a> Reader<'a> {
             .memory
             .take(Use::CleanerRead, bytes, shared.memory.ticket())
             .await;
-        let sources = Arc::new(shared.look(|engine| {
-            let segment = engine.segments().get(victim).expect("a victim is held");
-            Sources::new(engine, segment.layout())
-        }));
+        let sources = Arc::new(self.sources(victim));
         let loads = sources.loads();
         let reads = std::mem::take(&mut self.ranges)
             .into_iter()
-            .map(|(offset, stripe)| {
+            .map(|(key, stripe)| {
                 let start = stripe.payload.start;
                 // Each is verified in a task of its own, so that cleaning can use all cores.
                 let read =
                     shared
                         .tasks
                         .spawn(read_stripe(shared, &sources, stripe, loads.as_deref()));
-                (offset, (start, AbortOnDropHandle::new(read)))
+                (key, (start, AbortOnDropHandle::new(read)))
             });
         let reads = reads.collect();
         let steps = std::mem::take(&mut self.steps);

@@ -91,7 +91,7 @@ impl Cleaner {
         if let Some(victim) = self.policy.next_victim(engine, 0, &headroom) {
             engine.add_victim(victim, 0);
             return Some(Plan::Round(Goal::Space, victim));
-        } else if is_freeing {
+        } else if is_freeing || (engine.has_converted_segment() && engine.free_dead_segments()) {
             return Some(Plan::Free(engine.dead_segments().take(64).collect()));
         }
         (!has_room && engine.uploads().wait_for_space()).then_some(Plan::Starved)

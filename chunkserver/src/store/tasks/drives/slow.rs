@@ -133,7 +133,7 @@ impl SpeedWatch {
             .iter()
             .filter_map(|drive| self.history(drive.id()).take_sample(drive))
             .collect();
-        if silent_drives(drives, SILENCE.min(config.settings.io_timeout) / 2).len() > config.m {
+        if silent_drives(drives, SILENCE.min(config.settings.io_timeout) / 2).len() > config.m() {
             // So many do not fail at once: their shelf or their controller has stalled. The store
             // waits for it, unless the other drives can go on alone.
             if drives.quorum_margin_of(|drive| drive.votes() && self.0[&drive.id()].has_answered)
@@ -193,7 +193,7 @@ impl SpeedWatch {
         let config = engine.config();
         let slow_until = &mut self.history(id).slow_until;
         let was_slow = slow_until.is_some();
-        if !config.settings.avoid_slow_drives || (!was_slow && slow_count >= config.m) {
+        if !config.settings.avoid_slow_drives || (!was_slow && slow_count >= config.m()) {
             return;
         }
         *slow_until = Some(Instant::now() + probation).max(*slow_until);

@@ -1,28 +1,28 @@
 //! The task that judges the drives at regular intervals while they have work.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep, timeout_at};
 
 use super::slow::{SpeedWatch, WINDOW};
+use crate::queue::Queue;
 use crate::runtime::worker::Worker;
 use crate::store::drives::Drive;
 use crate::store::engine::Engine;
 use crate::store::shared::Shared;
 
-/// A drive that has had no flush for this long is pinged, so that one that is gone is noticed.
+/// The host is asked this often whether the drives are attached, so that a pulled one is noticed
+/// in an idle pool.
 const HEARTBEAT: Duration = Duration::from_secs(25);
 
 fn is_unoccupied(drive: &Drive) -> bool {
     drive.queue().is_none_or(|queue| queue.silence().is_none())
 }
 
-/// Pings the drives that pass a test.
-fn ping(shared: &Shared, mut test: impl FnMut(&Drive) -> bool) {
+fn ping_unoccupied(shared: &Shared) {
     let queues: Vec<_> = shared.look(|engine| {
-        let drives = engine.drives().iter().filter(|drive| test(drive));
+        let drives = engine.drives().iter().filter(|drive| is_unoccupied(drive));
         drives.filter_map(Drive::queue).cloned().collect()
     });
     for queue in queues {
@@ -34,7 +34,6 @@ pub async fn watch(shared: Arc<Shared>, worker: Worker) {
     shared.step(Engine::give_up_hopeless_drive);
     let mut speeds = SpeedWatch::default();
     let mut requests = 0;
-    let mut flushes = BTreeMap::new();
     let mut heartbeat = Instant::now() + HEARTBEAT;
     let is_idle = |drive: &Drive| !drive.is_slow() && is_unoccupied(drive);
     loop {
@@ -43,13 +42,8 @@ pub async fn watch(shared: Arc<Shared>, worker: Worker) {
         }
         if heartbeat <= Instant::now() {
             heartbeat = Instant::now() + HEARTBEAT;
-            ping(&shared, |drive| {
-                // The flush of a ping counts too.
-                let count = drive.counters().flush_ops;
-                flushes
-                    .insert(drive.id(), count)
-                    .is_none_or(|before| count <= before + 1)
-            });
+            let queues = shared.look(|engine| engine.drives().queues());
+            queues.iter().for_each(Queue::check_attached);
         }
         sleep(WINDOW).await;
         let _round = worker.begin();
@@ -63,7 +57,7 @@ pub async fn watch(shared: Arc<Shared>, worker: Worker) {
             many_are_silent
         });
         if many_are_silent {
-            ping(&shared, is_unoccupied);
+            ping_unoccupied(&shared);
         }
     }
 }

@@ -117,8 +117,7 @@ impl Balancer {
                 engine.index().live_bytes_in(id) > 0 && engine.segments().get_open(id).is_none();
             let drives = segment.layout().drives();
             let member = drives.iter().position(|&drive| drive == Some(from.id()))?;
-            let fits =
-                engine.drives().fit_for(&drives, member, segment.length())(to) < Fit::Crowded;
+            let fits = segment.fit_for(engine.drives(), &drives, member)(to) < Fit::Crowded;
             (is_settled && fits).then_some((id, member, to.id()))
         })
     }

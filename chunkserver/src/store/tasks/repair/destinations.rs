@@ -45,7 +45,7 @@ pub fn due_members(drives: &Drives, segment: &Segment) -> Vec<usize> {
     let places = segment.layout().drives();
     let crowded = members.iter().enumerate().filter_map(|(index, member)| {
         let drive = drives.at(member.place).filter(|drive| drive.is_present())?;
-        let fit = drives.fit_for(&places, index, segment.length());
+        let fit = segment.fit_for(drives, &places, index);
         (fit(drive) == Fit::Crowded).then(|| (drive.free().count(), index))
     });
     crowded.min().map(|(_, index)| index).into_iter().collect()
@@ -67,8 +67,8 @@ impl Destinations {
         for &member in members {
             // A member keeps its old drive until its own rebuild has succeeded.
             let taken: Vec<_> = segment.layout().drives();
-            let as_planned = drives.fit_for(&places, member, length);
-            let as_it_is = drives.fit_for(&taken, member, length);
+            let as_planned = segment.fit_for(drives, &places, member);
+            let as_it_is = segment.fit_for(drives, &taken, member);
             let fit = |drive: &Drive| match as_it_is(drive) {
                 Fit::Impossible => Fit::Impossible,
                 _ => as_planned(drive),

@@ -142,7 +142,7 @@ fn can_wait(
     });
     let Some(now) = now else { return false };
     let mut others = (0..now.width()).filter(|&member| member != wanted);
-    shared.config.m > 1 && others.all(|member| now.reluctance(member, length) == 0)
+    now.layout.code().parity_shards > 1 && others.all(|member| now.reluctance(member, length) == 0)
 }
 
 /// Whether a stripe that cannot be decoded is worth waiting for. One that a crash has torn is not:
@@ -176,7 +176,7 @@ pub async fn rebuild(
         targets.iter().map(|&(member, ..)| member).collect(),
     );
     let layout = walker.sources.layout.clone();
-    let burst_bytes = Walker::burst_bytes(&shared.config);
+    let burst_bytes = Walker::burst_bytes(&shared.config, layout.members.len());
     let mut writes = VecDeque::new();
     let mut paced_until = None;
     let mut damaged = Vec::new();

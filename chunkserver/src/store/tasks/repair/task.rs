@@ -58,9 +58,13 @@ struct Repair {
     balancer: Balancer,
 }
 
+/// What one rebuild holds in memory, at most.
+fn job_bytes(engine: &Engine) -> u64 {
+    let code = engine.widest_code();
+    Walker::burst_bytes(engine.config(), code.width()) * (3 * code.data_shards as u64 / 2 + 2)
+}
+
 pub async fn run(shared: Arc<Shared>, worker: Worker) {
-    let config = &shared.config;
-    let job_bytes = Walker::burst_bytes(config) * (3 * config.k as u64 / 2 + 2);
     let mut repair = Repair::default();
     let mut events = FuturesUnordered::<BoxFuture<'_, Option<Event>>>::new();
     loop {
@@ -70,7 +74,8 @@ pub async fn run(shared: Arc<Shared>, worker: Worker) {
             } else {
                 4
             };
-            let running_max = (shared.memory.cap(Use::Read) * quarters / 4 / job_bytes).max(1);
+            let running_max =
+                (shared.memory.cap(Use::Read) * quarters / 4 / job_bytes(engine)).max(1);
             let next = repair.next(engine, running_max as usize);
             if engine.reports().repairs == 0 && !engine.segments().needs().has_queue() {
                 worker.clear_failure();
@@ -92,7 +97,8 @@ pub async fn run(shared: Arc<Shared>, worker: Worker) {
                 let own = shared.clone();
                 let worker = worker.clone();
                 let task = shared.tasks.spawn(async move {
-                    let _permit = own.memory.take(Use::Read, job_bytes, own.memory.ticket()).await;
+                    let bytes = own.look(job_bytes);
+                    let _permit = own.memory.take(Use::Read, bytes, own.memory.ticket()).await;
                     let _round = worker.begin();
                     let segment = job.segment();
                     let rebuilt = rebuild(&own, job).await;
