@@ -10,8 +10,23 @@ ONE_CHUNK = "model --chunks 1 --jobs 1"
 LONG = "--rw write --buffered --jobs 102 --chunks 8000"
 WIDE_REBUILD = "rebuild --drives 48 --zones 120 --zone-size 16MiB --fill-percent 80"
 
+WIDE = "--data 20 --parity 4"
+FILLED = "--drives 102 --zones 40 --zone-size 16MiB --fill-percent 80"
+OBJECTS = {
+    "512k": "--chunk-size 512KiB --jobs 2048 --chunks 100000",
+    "4m": "--chunk-size 4MiB --jobs 512 --chunks 16000",
+    "16m": "--chunk-size 16MiB --jobs 256 --chunks 5000",
+    "64m": "--chunk-size 64MiB --jobs 102 --chunks 2000",
+}
+
 # Each row of writes is long enough to hold a checkpoint: 10 GB for every 8 drives.
 CASES = {
+    **{name: f"model --drives 102 {load}" for name, load in OBJECTS.items()},
+    **{f"{name}-wide": f"model --drives 102 {WIDE} {load}" for name, load in OBJECTS.items()},
+    "convert": f"convert {FILLED}",
+    "rest": "rest --drives 24 --data 12 --parity 4 --zones 60 --zone-size 4MiB --fill-percent 80",
+    "rebuild-wide": f"rebuild --zone-size 64MiB --drives 102 {WIDE} --lost-zones 50",
+    "aged-48-wide": f"model --drives 48 --data 12 --parity 4 {AGED} --jobs 192 --ops 9000",
     "aged-8": f"model --drives 8 {AGED} --jobs 32 --ops 1500",
     "aged-48": f"model --drives 48 {AGED} --jobs 192 --ops 9000",
     "rebuild-48": WIDE_REBUILD,
@@ -23,7 +38,6 @@ CASES = {
     "small-reads": "model --rw randread --chunks 100",
     "small-writes": f"{ONE_CHUNK} --ops 10000 --rw write,read,{'randwrite,' * 11}read --pause 15m",
     "102-buffered": "model --drives 102 --buffered --jobs 102 --chunks 2000",
-    "102-durable": "model --drives 102 --rw write --jobs 102 --chunks 2000",
     "102-long": f"model --drives 102 {LONG}",
     "102-shelves": f"model --drives 102 --shelves 6 {LONG}",
     "60-long": f"model --drives 60 {LONG}",
