@@ -21,8 +21,8 @@ mod life;
 mod model;
 mod opening;
 mod reader;
-#[cfg(feature = "daemon")]
 mod recode;
+#[cfg(feature = "daemon")]
 mod record;
 mod reshape;
 mod runner;
