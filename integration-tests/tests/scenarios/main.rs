@@ -21,6 +21,7 @@ mod edits;
 mod evidence;
 mod holes;
 mod index;
+mod index_faults;
 mod opening;
 mod panics;
 mod placement;
