@@ -11,7 +11,7 @@ pub const PIECE_BYTES_MAX: usize = 1 << 20;
 /// A ring of random bytes. A chunk is a run of it, starting where the chunk's seed says.
 ///
 /// Writing is slicing and verifying is comparing, so neither holds up what is being measured.
-/// No shard is a whole number of turns, so bytes from the next shard or stripe do not match.
+/// A shard of 1 MiB is no whole number of turns, so bytes from the next one do not match.
 #[derive(Clone)]
 pub struct Payload {
     /// One turn of the ring and the start of the next, so that no piece has to wrap.

@@ -170,11 +170,10 @@ settings! {
     #[serde(deserialize_with = "parsed")]
     defragment_after: Schedule,
     /// How long a hard drive must have been idle before it is stopped, or "never" [default: never]
-        #[arg(help_heading = "Store", value_name = "DURATION")]
-        #[serde(deserialize_with = "parsed")]
-        standby_after: Schedule,
-
-        /// The share of drive time that rebuilds and scrubs may take from clients [default: 20%]
+    #[arg(help_heading = "Store", value_name = "DURATION")]
+    #[serde(deserialize_with = "parsed")]
+    standby_after: Schedule,
+    /// The share of drive time that rebuilds and scrubs may take from clients [default: 20%]
     #[arg(help_heading = "Store", value_name = "SHARE")]
     #[serde(deserialize_with = "parsed")]
     background_share: Share,

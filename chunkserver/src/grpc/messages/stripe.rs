@@ -71,8 +71,8 @@ pub(crate) fn append_crc(crc: u32, stripe: &pb::Stripe) -> u32 {
     })
 }
 
-/// Takes a stripe with the codec's number of shards. Checks its shape, then its CRCs, then its parity and padding, so that damage on the way
-/// is not taken for a client's mistake.
+/// Takes a stripe with the codec's number of shards. Checks its shape, then its CRCs, then its
+/// parity and padding, so that damage on the way is not taken for a client's mistake.
 pub(crate) fn verify(codec: &Codec, stripe: &pb::Stripe) -> Result<()> {
     check_shape(codec, stripe)?;
     for (index, shard) in stripe.shards.iter().enumerate() {

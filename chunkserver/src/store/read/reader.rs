@@ -15,7 +15,7 @@ use tokio::time::{Instant, timeout};
 use super::fetch::{self, Fetch, FetchOptions, Unreadable};
 use super::outlet::{Outlet, PIECE_BYTES_MAX};
 use super::sources::Sources;
-use super::whole::read_whole;
+use super::whole::{read_whole, whole_extent};
 use crate::queue::Class;
 use crate::runtime::memory::{Permit, Use};
 use crate::store::chunk::{Chunk, StripeRange};
@@ -128,16 +128,13 @@ impl Reader {
     /// Reads a client's whole chunk in one go, where that pays.
     async fn try_whole(&mut self) -> Result<()> {
         let is_whole = self.purpose == Purpose::Client && self.unasked == (0..self.chunk.length);
-        let Some(pin) = self
-            .pins
-            .values()
-            .next()
-            .filter(|_| is_whole && self.chunk.extents.len() == 1)
-        else {
+        let extent = whole_extent(&self.shared, &self.chunk).filter(|_| is_whole);
+        let Some((extent, pin)) = extent.zip(self.pins.values().next()) else {
             return Ok(());
         };
         let sources = self.sources(pin);
-        let read = read_whole(&self.shared, &sources, &self.chunk, &mut self.times).await;
+        let crc32c = self.chunk.crc32c;
+        let read = read_whole(&self.shared, &sources, extent, crc32c, &mut self.times).await;
         drop(sources);
         let Some((pieces, permit)) = read else {
             return Ok(());

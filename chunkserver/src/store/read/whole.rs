@@ -15,7 +15,7 @@ use crate::device::BLOCK_BYTES;
 use crate::format::{CRC_BLOCK_BYTES, HEADER_BYTES};
 use crate::queue::Class;
 use crate::runtime::memory::Permit;
-use crate::store::chunk::Chunk;
+use crate::store::chunk::{Chunk, Extent};
 use crate::store::shared::Shared;
 use crate::store::stripe::decode::shard_ranges;
 use crate::store::times::Times;
@@ -32,14 +32,20 @@ struct Part {
     wanted: Range<usize>,
 }
 
-/// `None` if a fetch would read hardly more, or if a member is not a first choice.
-fn plan(shared: &Shared, sources: &Sources, chunk: &Chunk) -> Option<Vec<Part>> {
+/// The one extent of a chunk that is small enough to be read whole.
+pub fn whole_extent<'a>(shared: &Shared, chunk: &'a Chunk) -> Option<&'a Extent> {
     let [extent] = &chunk.extents[..] else {
         return None;
     };
+    let is_small = chunk.length <= CHUNK_BYTES_MAX.min(shared.config.run_bytes());
+    (is_small && !chunk.lost && extent.range() == (0..chunk.length)).then_some(extent)
+}
+
+/// `None` if a fetch would read hardly more, or if a member is not a first choice.
+fn plan(shared: &Shared, sources: &Sources, extent: &Extent) -> Option<Vec<Part>> {
     let mut parts = Vec::new();
     let mut at = 0;
-    while at < chunk.length {
+    while at < extent.length {
         let stripe = extent.locate(at, shared.config.first_k);
         for (shard, range) in shard_ranges(&stripe.payload, stripe.shard_bytes) {
             let member = (shard + stripe.rotation) % sources.width();
@@ -67,20 +73,19 @@ fn plan(shared: &Shared, sources: &Sources, chunk: &Chunk) -> Option<Vec<Part>> 
     Some(parts)
 }
 
-/// The verified bytes of a chunk that lies in the segment of `sources`, and their memory. `None`
+/// The bytes of a chunk's [`whole_extent`], verified against its `crc32c`, and their memory. `None`
 /// if that would not pay, and if anything is wrong or late. Fetches then find the cause.
 pub async fn read_whole(
     shared: &Shared,
     sources: &Sources,
-    chunk: &Chunk,
+    extent: &Extent,
+    crc32c: u32,
     times: &mut Times,
 ) -> Option<(Vec<Bytes>, Permit)> {
-    let is_whole = chunk.extents.first()?.range() == (0..chunk.length);
-    let is_small = chunk.length <= CHUNK_BYTES_MAX.min(shared.config.run_bytes());
-    if !is_whole || !is_small || chunk.lost || !sources.is_rotational() {
+    if !sources.is_rotational() {
         return None;
     }
-    let parts = plan(shared, sources, chunk)?;
+    let parts = plan(shared, sources, extent)?;
     let began = Instant::now();
     let bytes = parts.iter().map(|part| part.asked.end - part.asked.start);
     let permit = shared
@@ -109,5 +114,5 @@ pub async fn read_whole(
     times.queue += last.started - began;
     times.device += last.ended - last.started;
     times.process += last.ended.elapsed();
-    (crc == chunk.crc32c).then_some((pieces, permit))
+    (crc == crc32c).then_some((pieces, permit))
 }

@@ -88,6 +88,10 @@ impl SegmentWriter {
         self.zones.iter().flatten()
     }
 
+    fn is_rotational(&self) -> bool {
+        self.live_zones().any(|zone| zone.queue().info().rotational)
+    }
+
     /// The payload of the largest stripe with shards of up to `shard_bytes` that fits at `offset`.
     pub fn payload_room(&self, offset: u64, shard_bytes: usize) -> usize {
         let left = (self.capacity - offset).saturating_sub(HEADER_BYTES as u64);
@@ -152,11 +156,10 @@ pub struct OpenSegment {
 
 impl OpenSegment {
     pub fn new(config: &PoolConfig, lane: Lane, writer: SegmentWriter, reserve: u64) -> Self {
-        let seeks = (writer.live_zones()).any(|zone| zone.queue().info().rotational);
         Self {
             shards_min: writer.header.data_shards + config.min_write_shards() - config.k(),
             shard_bytes: config.shard_bytes(),
-            rows_max: if seeks && !lane.is_narrow() {
+            rows_max: if writer.is_rotational() && !lane.is_narrow() {
                 config.block_rows()
             } else {
                 1
@@ -208,7 +211,7 @@ impl OpenSegment {
     }
 
     pub fn is_rotational(&self) -> bool {
-        (self.writer.live_zones()).any(|zone| zone.queue().info().rotational)
+        self.writer.is_rotational()
     }
 
     /// The drives that it was opened on.

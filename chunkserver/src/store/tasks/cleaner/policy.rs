@@ -95,6 +95,11 @@ impl Policy {
     }
 }
 
+fn places_of(engine: &Engine, id: SegmentId) -> impl Iterator<Item = ZoneAddress> {
+    let segment = engine.segments().get(id).into_iter();
+    segment.flat_map(|segment| segment.layout().places())
+}
+
 /// Of the first candidates that are about as empty, the one whose drives have the fewest other
 /// victims to read. Victims taken blindly would leave a third of a wide pool's drives without any.
 fn least_shared(
@@ -103,14 +108,7 @@ fn least_shared(
     mut candidates: impl Iterator<Item = SegmentId>,
 ) -> Option<SegmentId> {
     let first = candidates.next()?;
-    let drives_of = |id| {
-        engine
-            .segments()
-            .get(id)
-            .into_iter()
-            .flat_map(|segment| segment.layout().places())
-            .map(|place| place.drive)
-    };
+    let drives_of = |id| places_of(engine, id).map(|place| place.drive);
     let mut readers = BTreeMap::<DriveId, usize>::new();
     for drive in engine.moves().unread_victims().flat_map(drives_of) {
         *readers.entry(drive).or_default() += 1;
@@ -140,13 +138,7 @@ fn worth_cleaning(
 ) -> impl Iterator<Item = SegmentId> {
     let width = space.width;
     let gains = move |&id: &SegmentId| {
-        let places = || {
-            engine
-                .segments()
-                .get(id)
-                .into_iter()
-                .flat_map(|segment| segment.layout().places())
-        };
+        let places = || places_of(engine, id);
         let is_usable = |place: &ZoneAddress| {
             engine
                 .drives()
