@@ -9,8 +9,8 @@ use crate::store::journal::Waiter;
 
 pub struct HeldReplies {
     pub since: Instant,
-    /// Since when no drive has been spinning up, which the rebuild may have to wait for.
-    pub unhindered_since: Instant,
+    /// Where the waiters' time limit starts. The time that drives take to spin up does not count.
+    pub waiting_since: Instant,
     /// The members that are yet to be rebuilt.
     pub members: BTreeSet<(SegmentId, usize)>,
     /// The checkpoint that records the last of them.
@@ -22,7 +22,7 @@ impl HeldReplies {
     pub(super) fn new() -> Self {
         Self {
             since: Instant::now(),
-            unhindered_since: Instant::now(),
+            waiting_since: Instant::now(),
             members: BTreeSet::new(),
             saved_by: None,
             waiters: Vec::new(),

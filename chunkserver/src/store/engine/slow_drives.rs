@@ -12,9 +12,9 @@ use crate::store::drives::{Drive, Fit};
 use crate::store::ids::SegmentId;
 use crate::store::journal::Waiter;
 use crate::store::segments::OpenSegment;
-use crate::{DriveId, Result};
+use crate::{DriveId, Error};
 
-/// If no drive has failed, the held writes fail after this many times `io_timeout`.
+/// If no drive has failed, a held write fails after at most this many times `io_timeout`.
 const TIMEOUTS_MAX: u32 = 4;
 
 impl Engine {
@@ -118,39 +118,40 @@ impl Engine {
             held.saved_by = Some(self.hurry_checkpoint());
         }
         if self.drives.may_be_spinning_up() {
-            held.unhindered_since = Instant::now();
+            held.waiting_since = Instant::now();
         }
-        match self.outcome_of(&held) {
-            None => self.held = Some(held),
-            Some(Ok(())) => held
-                .waiters
-                .into_iter()
-                .for_each(|waiter| self.acknowledge(waiter)),
-            Some(Err(error)) => self.leave_in_doubt(held.waiters, &error),
+        if self.ends_hold(&held) {
+            let waiters = held.waiters.into_iter();
+            return waiters.for_each(|waiter| self.acknowledge(waiter));
         }
+        // The hold outlasts its waiters, because later writes depend on the same stripes.
+        if let Some(error) = self.cause_to_give_up(&held) {
+            held.waiting_since = Instant::now();
+            self.leave_in_doubt(std::mem::take(&mut held.waiters), &error);
+        }
+        self.held = Some(held);
     }
 
-    fn outcome_of(&self, held: &HeldReplies) -> Option<Result<()>> {
+    fn ends_hold(&self, held: &HeldReplies) -> bool {
+        let is_saved = (held.saved_by).is_some_and(|number| number <= self.checkpoints.durable);
+        if is_saved {
+            self.events.count("slow_member_replaced");
+            return true;
+        }
+        // After a failure it is no longer a matter of delay, and the stripes stand as after any failed write.
         let waited = held.since.elapsed();
-        let io_timeout = self.config.settings.io_timeout;
-        let drives = &self.drives;
         let has_failed =
             |drive: &Drive| drive.errors_within(waited) > 0 || drive.left_within(waited);
-        if held
-            .saved_by
-            .is_some_and(|number| number <= self.checkpoints.durable)
-        {
-            self.events.count("slow_member_replaced");
-            Some(Ok(()))
-        } else if let Some(error) = &self.checkpoints.stuck {
-            Some(Err(error.clone()))
-        } else if waited >= io_timeout && drives.iter().any(has_failed) {
-            // It is no longer a matter of delay, and the stripes stand as after any failed write.
-            Some(Ok(()))
-        } else {
-            let what = "the shards that a slow drive has missed could not be written elsewhere";
-            let is_late = held.unhindered_since.elapsed() >= TIMEOUTS_MAX * io_timeout;
-            is_late.then(|| Err(drives.unavailable(what)))
-        }
+        self.checkpoints.stuck.is_none()
+            && waited >= self.config.settings.io_timeout
+            && self.drives.iter().any(has_failed)
+    }
+
+    /// Why those who wait now get an error, if they do.
+    fn cause_to_give_up(&self, held: &HeldReplies) -> Option<Error> {
+        let what = "the shards that a slow drive has missed could not be written elsewhere";
+        let is_late =
+            held.waiting_since.elapsed() >= TIMEOUTS_MAX * self.config.settings.io_timeout;
+        (self.checkpoints.stuck.clone()).or_else(|| is_late.then(|| self.drives.unavailable(what)))
     }
 }
