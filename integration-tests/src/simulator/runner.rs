@@ -10,11 +10,15 @@ use std::sync::{Arc, Mutex, Once};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use rustix::time::{ClockId, clock_gettime};
+
 use super::life;
 use super::world::World;
 
-/// A seed that takes this long in real time is in a loop that virtual time cannot end.
-const REAL_TIME_MAX: Duration = Duration::from_secs(120);
+/// A seed is in a loop that virtual time cannot end if the process uses this much CPU time meanwhile.
+const CPU_TIME_MAX: Duration = Duration::from_secs(120);
+/// A seed that uses none is blocked. It may also be waiting for its turn on a busy machine.
+const REAL_TIME_MAX: Duration = Duration::from_secs(30 * 60);
 
 /// How often each thing happened: `run.` in the simulator, `drive.` at the drives, `store.` inside.
 pub type Counters = BTreeMap<String, u64>;
@@ -113,7 +117,7 @@ pub fn run_seeds_of(
     let (mut summary, mut running) = (Summary::default(), BTreeMap::new());
     loop {
         match receiver.recv_timeout(Duration::from_secs(1)) {
-            Ok((seed, None)) => drop(running.insert(seed, Instant::now())),
+            Ok((seed, None)) => drop(running.insert(seed, Stopwatch::start())),
             Ok((seed, Some(run))) => {
                 running.remove(&seed);
                 summary.add(seed, run, &mut report);
@@ -121,14 +125,38 @@ pub fn run_seeds_of(
             Err(RecvTimeoutError::Timeout) => {}
             Err(RecvTimeoutError::Disconnected) => return summary,
         }
-        let mut ages = running.iter().map(|(seed, start)| (*seed, start.elapsed()));
-        if let Some((seed, _)) = ages.find(|(_, age)| *age > REAL_TIME_MAX) {
-            let failure = format!("still running after {REAL_TIME_MAX:?} of real time");
+        if let Some((&seed, watch)) = running.iter().find(|(_, watch)| watch.is_overdue()) {
+            let failure = format!("still running after {:.0?}", watch.real_start.elapsed());
             report(seed, &failure);
             summary.failures.insert(seed, failure);
             return summary;
         }
     }
+}
+
+struct Stopwatch {
+    real_start: Instant,
+    cpu_start: Duration,
+}
+
+impl Stopwatch {
+    fn start() -> Self {
+        Self {
+            real_start: Instant::now(),
+            cpu_start: cpu_time(),
+        }
+    }
+
+    fn is_overdue(&self) -> bool {
+        let real = self.real_start.elapsed();
+        let cpu = cpu_time() - self.cpu_start;
+        real > REAL_TIME_MAX || real.min(cpu) > CPU_TIME_MAX
+    }
+}
+
+fn cpu_time() -> Duration {
+    let time = clock_gettime(ClockId::ProcessCPUTime);
+    time.try_into().expect("CPU time is not negative")
 }
 
 impl Summary {
