@@ -187,11 +187,6 @@ impl PoolConfig {
         (self.memory_budget / 32 / self.encoded_bytes(self.stripe_bytes())).max(1) as usize
     }
 
-    /// The same during a conversion, whose lanes have only their gathered stripes of that share.
-    pub fn converting_lanes_max(&self) -> usize {
-        (self.memory_budget / 24 / self.stripe_bytes() as u64) as usize
-    }
-
     /// What each of the cleaner's lanes reads in one sweep.
     pub fn cleaner_window_bytes(&self, lanes: usize) -> u64 {
         self.memory_budget / 16 / lanes as u64

@@ -43,24 +43,10 @@ pub struct SpareBytes {
 }
 
 impl Engine {
-    /// About one for each k+m drives. A victim with a narrower code is read from fewer drives than
-    /// its copies are written to, so its conversion takes more lanes to keep all drives reading.
+    /// About one for each k+m drives. More lanes would share the same memory, and so seek more.
     fn cleaner_lanes(&self) -> usize {
-        let lanes = self
-            .capacity()
-            .parallel_segments()
-            .min(self.config.cleaner_lanes_max());
-        let outdated = self
-            .segments
-            .codes()
-            .outdated_counts(self.config.target().code());
-        let Some((code, _)) = outdated.max_by_key(|&(_, count)| count) else {
-            return lanes;
-        };
-        let for_reading = self.drives.count() / code.width();
-        for_reading
-            .min(self.config.converting_lanes_max())
-            .max(lanes)
+        let side_by_side = self.capacity().parallel_segments();
+        side_by_side.min(self.config.cleaner_lanes_max())
     }
 
     pub fn headroom(&self) -> Headroom {
