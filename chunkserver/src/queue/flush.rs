@@ -9,11 +9,6 @@ use super::request::Job;
 use super::state::{State, Stream};
 use super::{Class, Condition};
 
-/// A busy drive is flushed no more often than this many times a flush's own duration.
-const SPACING: u32 = 60;
-/// `SPACING` for a wide pool. Entries become durable in order, so the writers who would refill one
-/// segment's drives wait for the flushes of all the others.
-const WIDE_SPACING: u32 = 20;
 /// A drive with less than this waiting is keeping up, so spacing its flushes would gain nothing.
 /// A stream of deletes or small puts always has a few blocks on their way.
 const BUSY_BYTES_MIN: u64 = 64 << 10;
@@ -58,10 +53,8 @@ impl State {
         }
         let spacing = if coming_bytes < BUSY_BYTES_MIN {
             1
-        } else if self.context.is_wide.load(Ordering::Relaxed) {
-            WIDE_SPACING
         } else {
-            SPACING
+            self.context.flush_spacing.load(Ordering::Relaxed)
         };
         Some(since + (self.flush_time * spacing).min(self.context.commit_interval))
     }

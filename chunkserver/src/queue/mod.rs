@@ -35,7 +35,7 @@ pub(crate) use geometry::Geometry;
 use request::Read;
 pub(crate) use rest::SPIN_UP_MAX;
 use state::State;
-pub(crate) use values::{Class, Condition, Counters, Fault, QueueContext, Span};
+pub(crate) use values::{Class, Condition, Counters, Fault, FlushSpacing, QueueContext, Span};
 pub(crate) use writer::ZoneWriter;
 
 use crate::device::{BLOCK_BYTES, DeviceInfo, ZonedDevice};

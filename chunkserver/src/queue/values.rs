@@ -1,7 +1,7 @@
 //! What the users of a queue give it and get from it.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
 use tokio::sync::Notify;
@@ -97,12 +97,25 @@ pub(crate) struct Counters {
     pub at_device: Duration,
 }
 
+/// How many times a flush's own duration a busy drive may put off a flush that a client waits for.
+#[derive(Clone, Copy)]
+pub(crate) enum FlushSpacing {
+    /// All drives write the same segment.
+    Long = 60,
+    /// Several segments are written side by side. Entries become durable in order, so the writers
+    /// who would refill one segment's drives wait for the flushes of all the others.
+    Medium = 20,
+    /// The same, and no writer is in line to take the place of those who wait for their replies.
+    /// They must be answered before the drives have written all that they have.
+    Short = 6,
+}
+
 /// What all of a store's queues share.
 pub(crate) struct QueueContext {
     pub commit_interval: Duration,
     pub background_share: f64,
-    /// The pool has the drives to write several segments side by side.
-    pub is_wide: AtomicBool,
+    /// A [`FlushSpacing`], as its number.
+    pub(super) flush_spacing: AtomicU32,
     pub standby_after: Option<Duration>,
     pub(super) starts: StartLine,
     /// Raised when a flush completes or a queue's condition changes.
@@ -112,6 +125,10 @@ pub(crate) struct QueueContext {
 }
 
 impl QueueContext {
+    pub(crate) fn set_flush_spacing(&self, spacing: FlushSpacing) {
+        self.flush_spacing.store(spacing as u32, Ordering::Relaxed);
+    }
+
     pub(crate) fn new(
         commit_interval: Duration,
         background_share: f64,
@@ -120,7 +137,7 @@ impl QueueContext {
         Arc::new(Self {
             commit_interval,
             background_share,
-            is_wide: AtomicBool::new(false),
+            flush_spacing: AtomicU32::new(FlushSpacing::Long as u32),
             standby_after,
             starts: StartLine::default(),
             progressed: Arc::default(),

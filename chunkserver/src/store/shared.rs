@@ -282,12 +282,6 @@ impl Shared {
         self.while_open(self.until(outcome)).await
     }
 
-    /// Tells the queues whether the pool has the drives to write several segments side by side.
-    pub fn fit_queues_to_pool(&self) {
-        let is_wide = self.look(|engine| engine.drives().is_wide());
-        self.queues.is_wide.store(is_wide, Ordering::Relaxed);
-    }
-
     /// Encodes and writes stripes in a task of their own. The outcome shows in their zones.
     fn dispatch(self: &Arc<Self>, stripes: SealedStripes) {
         let member_bytes = stripes.member_bytes();

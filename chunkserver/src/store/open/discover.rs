@@ -280,7 +280,6 @@ impl Survey {
         }
         let shared = Shared::new(drives, options.allocator, events, tasks, queues, source);
         shared.step(|engine| engine.resume_conversion(SegmentId(root.converts_before)));
-        shared.fit_queues_to_pool();
         shared.tasks.spawn(time_out_silent_drives(shared.clone()));
         Ok(Running::new(shared))
     }

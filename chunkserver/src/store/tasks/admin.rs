@@ -216,7 +216,6 @@ async fn add(
         Some(Ok(id))
     };
     let id = shared.until(join).await?;
-    shared.fit_queues_to_pool();
     let is_prepared = |drive: &Drive| drive.is_writable() || !drive.is_present();
     shared
         .wait_for(|engine| engine.drives().get(id).is_none_or(is_prepared))

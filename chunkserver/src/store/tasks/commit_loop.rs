@@ -8,6 +8,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep_until};
 
+use crate::queue::FlushSpacing;
 use crate::runtime::memory::Use;
 use crate::runtime::worker::Worker;
 use crate::store::engine::Engine;
@@ -18,6 +19,8 @@ use crate::store::shared::Shared;
 /// While writes keep coming, buffered ones become durable within this many commit intervals.
 /// Each flush costs a rotating drive a revolution.
 const BUSY_TICKS_MAX: u32 = 10;
+/// Memory counts as short for this long, because its line empties for a moment after each burst.
+const SHORTAGE_LASTS: Duration = Duration::from_secs(1);
 
 pub async fn run(shared: Arc<Shared>, worker: Worker) {
     let period = shared
@@ -27,12 +30,19 @@ pub async fn run(shared: Arc<Shared>, worker: Worker) {
         .clamp(Duration::from_millis(10), Duration::from_secs(1));
     let mut next_tick = None;
     let mut busy_ticks = 0;
+    let mut short_until = Instant::now();
     let mut last_seen = EntryNumber::default();
     loop {
         let round = worker.begin();
         let is_tick = next_tick.take_if(|&mut at| at <= Instant::now()).is_some();
+        if shared.memory.is_short() {
+            short_until = Instant::now() + SHORTAGE_LASTS;
+        }
+        let is_memory_short = Instant::now() < short_until;
         let has_backlog = shared.step(|engine| {
             engine.progress();
+            let spacing = flush_spacing(engine, is_memory_short);
+            shared.queues.set_flush_spacing(spacing);
             if is_tick {
                 let last = engine.journal().last();
                 let is_idle = std::mem::replace(&mut last_seen, last) == last
@@ -65,6 +75,16 @@ pub async fn run(shared: Arc<Shared>, worker: Worker) {
             () = shared.queues.progressed.notified() => {}
             () = async { sleep_until(next_tick.unwrap_or_else(Instant::now)).await }, if next_tick.is_some() => {}
         }
+    }
+}
+
+fn flush_spacing(engine: &Engine, is_memory_short: bool) -> FlushSpacing {
+    if !engine.drives().is_wide() {
+        FlushSpacing::Long
+    } else if is_memory_short || engine.paces_writers() {
+        FlushSpacing::Medium
+    } else {
+        FlushSpacing::Short
     }
 }
 

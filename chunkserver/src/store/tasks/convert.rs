@@ -50,7 +50,6 @@ pub async fn set_code(shared: &Arc<Shared>, k: usize, m: usize, on_loss: OnLoss)
             shared.step(|engine| (try_change(engine, target, on_loss), engine.space().free));
         if lacking? == 0 {
             drop(wanted);
-            shared.fit_queues_to_pool();
             shared.checkpoint().await?;
             tracing::info!(command = "code", "the pool's code is now {k}+{m}");
             return Ok(());
