@@ -11,6 +11,7 @@ LONG = "--rw write --buffered --jobs 102 --chunks 8000"
 WIDE_REBUILD = "rebuild --drives 48 --zones 120 --zone-size 16MiB --fill-percent 80"
 
 WIDE = "--data 20 --parity 4"
+DEGRADED = "--rw read --chunk-size 4MiB --jobs 512 --chunks 8000 --drives-gone 2"
 FILLED = "--drives 102 --zones 40 --zone-size 16MiB --fill-percent 80"
 OBJECTS = {
     "512k": "--chunk-size 512KiB --jobs 2048 --chunks 100000",
@@ -23,6 +24,8 @@ OBJECTS = {
 CASES = {
     **{name: f"model --drives 102 {load}" for name, load in OBJECTS.items()},
     **{f"{name}-wide": f"model --drives 102 {WIDE} {load}" for name, load in OBJECTS.items()},
+    "102-two-gone": f"model --drives 102 {DEGRADED}",
+    "102-two-gone-wide": f"model --drives 102 {WIDE} {DEGRADED}",
     "convert": f"convert {FILLED}",
     "rest": "rest --drives 24 --data 12 --parity 4 --zones 60 --zone-size 4MiB --fill-percent 80",
     "rebuild-wide": f"rebuild --zone-size 64MiB --drives 102 {WIDE} --lost-zones 50",

@@ -1,11 +1,10 @@
 //! A drive that is slow or hangs costs time at most, and never parity.
 
 use chunkserver::{DriveState, GetOptions, Health, PutOptions};
-use futures::FutureExt;
 use futures::future::join_all;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep};
 
-use crate::rig::{Rig, SECOND, event, name, scenario, small_drive};
+use crate::rig::{Rig, SECOND, name, scenario, small_drive};
 
 #[test]
 fn writes_around_a_slow_drive_survive_a_crash_and_the_loss_of_two_others() {
@@ -84,31 +83,32 @@ fn a_flush_around_a_hung_drive_returns_only_with_full_parity() {
 }
 
 #[test]
-fn a_rebuild_that_outlasts_the_held_replies_lets_no_later_write_through_short_of_parity() {
+fn a_flush_that_is_tried_again_after_its_hold_has_timed_out_returns_only_with_full_parity() {
     let mut refused = 0;
     for slow in [2, 3] {
         scenario(async {
-            let rig = &Rig::with(9, small_drive()).await;
-            let store = &rig.open().await;
-            rig.put_some(store, "before", 4).await;
+            let rig = Rig::with(9, small_drive()).await;
+            let store = rig.open().await;
+            rig.put_some(&store, "before", 4).await;
             // A request then takes up to 28 s, so none times out.
             let slow_down = |drive| rig.drive(drive).slow_down(7000.0);
             slow_down(slow);
-            let others = async {
-                while event(store, "member_ended").await == 0 {
-                    sleep(SECOND / 1000).await;
-                }
+            let data = rig.data(200_000);
+            let put = store.put("buffered", data.clone(), PutOptions::new().buffered(true));
+            let token = put.await.unwrap().token;
+            rig.expected.borrow_mut().insert("buffered".into(), data);
+            let slow_the_rebuild = async {
+                sleep(SECOND).await;
                 (0..9).for_each(slow_down);
             };
-            // It puts the same bytes each time, so a put that is left in doubt changes nothing else.
-            let data = rig.data(100_000);
             let client = async {
-                while rig.try_put(store, "chunk", data.clone()).await.is_err() {
+                while store.flush(token).await.is_err() {
                     refused += 1;
                 }
+                assert_eq!(store.status().await.unwrap().failures_tolerated, 2);
                 rig.verify_fork_without([0, 1].map(name)).await;
             };
-            tokio::join!(biased; timeout(10 * SECOND, others).map(drop), client);
+            tokio::join!(biased; slow_the_rebuild, client);
         });
     }
     assert!(refused > 0, "no reply was held until its time limit");
