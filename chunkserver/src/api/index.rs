@@ -63,3 +63,12 @@ impl Writes {
         }
     }
 }
+
+/// The settings that a repair has turned off, because they may be out of date.
+#[derive(Default)]
+pub(crate) struct TurnedOff {
+    /// The buckets whose lifecycle rules are disabled.
+    pub disabled_rules: Vec<String>,
+    /// The buckets with a policy or with public access, which is blocked again.
+    pub blocked_buckets: Vec<String>,
+}

@@ -25,6 +25,7 @@ pub(super) enum KeyRole {
 }
 
 pub(super) struct Key {
+    pub name: String,
     pub access_key: String,
     pub secret_key: SecretKey,
     pub role: KeyRole,
@@ -122,6 +123,7 @@ impl Key {
         }
         let patterns = |texts: Vec<String>| texts.iter().map(pattern).collect();
         Ok(Self {
+            name: access_key.into(),
             access_key: access_key.into(),
             secret_key: secret_key.into(),
             role: entry.role,
@@ -133,27 +135,6 @@ impl Key {
     pub fn covers(&self, bucket: &str) -> bool {
         (self.buckets.as_ref())
             .is_none_or(|patterns| patterns.iter().any(|pattern| pattern.matches(bucket)))
-    }
-
-    pub fn check_covers(&self, bucket: &str) -> Result<()> {
-        require!(
-            self.covers(bucket),
-            AccessDenied,
-            "this key may not use the bucket {bucket:?}"
-        );
-        Ok(())
-    }
-
-    pub fn check_role(&self, needed: KeyRole, action: &str) -> Result<()> {
-        let name = |role: KeyRole| format!("{role:?}").to_lowercase();
-        require!(
-            self.role >= needed,
-            AccessDenied,
-            "{action} needs the {} role, but this key has {}",
-            name(needed),
-            name(self.role)
-        );
-        Ok(())
     }
 }
 

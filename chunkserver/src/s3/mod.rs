@@ -4,8 +4,8 @@
 //! public items name those chunks for people, and put objects together after a salvage.
 #![cfg_attr(not(test), warn(clippy::disallowed_methods))]
 
-// From the bottom up: `model` keeps buckets and objects in chunks, `calls` answers each S3 call
-// with it, and `http` screens requests and passes them through the `s3s` crate.
+// From the bottom up: `model` keeps buckets and objects in chunks, `access` decides who may use
+// them, `calls` answers each S3 call, and `http` screens requests and passes them through the `s3s` crate.
 #[macro_use]
 mod error;
 
@@ -15,6 +15,7 @@ mod keys;
 mod md5;
 mod model;
 
+mod access;
 mod calls;
 mod clock;
 mod http;

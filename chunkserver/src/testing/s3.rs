@@ -107,6 +107,7 @@ impl S3Front {
         let pause = request.pause;
         let link = Link {
             peer: ([127, 0, 0, 1], 0).into(),
+            has_tls: false,
             close: Default::default(),
         };
         let (head, body) = self.front.answer(request.sign(), &link).await.into_parts();

@@ -128,6 +128,12 @@ pub(super) async fn recover(args: RecoverArgs) -> Result<()> {
              and the bucket's versions, and then put the rules again"
         ));
     }
+    for bucket in &report.blocked_buckets {
+        output::note(format!(
+            "warning: the recovery blocks public access to s3://{bucket}; check its policy, which \
+             may be an older one"
+        ));
+    }
     let entries = match report.lost_entries {
         0 if report.index_rebuilt => "none that are known".into(),
         count if report.index_rebuilt => {

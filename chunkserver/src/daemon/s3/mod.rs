@@ -91,6 +91,7 @@ async fn serve(
     let mut io = io?;
     let link = Link {
         peer: peer.address,
+        has_tls: context.access.borrow().tls.is_some(),
         close: Default::default(),
     };
     let exchanges = exchange(&front, &context, &link, &peer.activity, &mut io, retired);

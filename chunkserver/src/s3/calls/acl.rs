@@ -8,6 +8,10 @@ use crate::s3::model::names::ObjectName;
 use crate::s3::model::upload::UploadState;
 
 pub(in crate::s3) const OWNER: &str = "chunkserver";
+pub(in crate::s3) const ACLS_ARE_OFF: &str =
+    "ACLs are off, and all is private; to share a bucket, give it a policy";
+/// S3's name for a bucket whose ACLs are off.
+const OWNERSHIP: &str = dto::ObjectOwnership::BUCKET_OWNER_ENFORCED;
 
 pub(super) fn owner() -> Option<Owner> {
     Some(Owner {
@@ -48,8 +52,8 @@ fn check_private(policy: Option<AccessControlPolicy>) -> Result<()> {
     let grants = policy.map(|policy| policy.grants.unwrap_or_default());
     require!(
         grants.is_none_or(|grants| !grants.is_empty() && grants.iter().all(is_private)),
-        NotImplemented,
-        "only the private ACL is supported; the roles of keys decide who may do what"
+        AccessControlListNotSupported,
+        "{ACLS_ARE_OFF}"
     );
     Ok(())
 }
@@ -93,4 +97,30 @@ pub(super) async fn put_object_acl(
     let name = ObjectName::new(input.bucket, input.key)?;
     retrying!(call.find(&name, input.version_id.as_deref()).await)?;
     check_private(input.access_control_policy).map(|()| Default::default())
+}
+
+pub(super) async fn get_bucket_ownership_controls(
+    call: &mut Call,
+    input: dto::GetBucketOwnershipControlsInput,
+) -> Result<dto::GetBucketOwnershipControlsOutput> {
+    call.settings(&input.bucket).await?;
+    let object_ownership = dto::ObjectOwnership::from_static(OWNERSHIP);
+    let rules = vec![dto::OwnershipControlsRule { object_ownership }];
+    Ok(dto::GetBucketOwnershipControlsOutput {
+        ownership_controls: Some(dto::OwnershipControls { rules }),
+    })
+}
+
+pub(super) async fn put_bucket_ownership_controls(
+    call: &mut Call,
+    input: dto::PutBucketOwnershipControlsInput,
+) -> Result<dto::PutBucketOwnershipControlsOutput> {
+    call.settings(&input.bucket).await?;
+    let mut rules = input.ownership_controls.rules.iter();
+    require!(
+        rules.all(|rule| rule.object_ownership.as_str() == OWNERSHIP),
+        NotImplemented,
+        "the only ownership is {OWNERSHIP}: {ACLS_ARE_OFF}"
+    );
+    Ok(Default::default())
 }

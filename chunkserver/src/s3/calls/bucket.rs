@@ -8,6 +8,7 @@ use crate::s3::error::{Refusal, Result};
 use crate::s3::keys::KeyRole;
 use crate::s3::model::bucket::{self, Bucket, Settings, Versioning};
 use crate::s3::model::cursor::{Cursor, Scope};
+use crate::s3::model::document;
 use crate::s3::model::names::Kind;
 use crate::s3::model::record::{SECOND, holding, timestamp};
 use crate::s3::model::upload::Upload;
@@ -38,7 +39,10 @@ pub(super) async fn list_buckets(
     let mut continuation_token = None;
     let is_in_region = input.bucket_region.is_none_or(|wanted| wanted == *region);
     while is_in_region && let Some(entry) = cursor.next().await? {
-        let Some(chunk) = entry.chunk.filter(|_| call.caller.covers(&entry.name)) else {
+        let Some(chunk) = entry
+            .chunk
+            .filter(|_| call.caller.own_role(&entry.name).is_some())
+        else {
             continue;
         };
         if buckets.len() == limit as usize {
@@ -76,8 +80,7 @@ pub(super) async fn create_bucket(
     );
     let has_lock = input.object_lock_enabled_for_bucket == Some(true);
     if has_lock {
-        call.caller
-            .check_role(KeyRole::Admin, "enabling object lock")?;
+        call.check_role(KeyRole::Admin, "enabling object lock")?;
     }
     let versioning = if has_lock {
         Versioning::Enabled
@@ -122,6 +125,11 @@ async fn try_delete(call: &Call, name: &str) -> Result<()> {
     let mut if_empty = Batch::new();
     let bucket = bucket::load(backend, name).await?;
     bucket.check_known()?;
+    // Whoever made the bucket anew would be rid of these.
+    if bucket.value.policy.is_some() || bucket.value.default_retention.is_some() {
+        let what = "deleting a bucket that has a policy or a default retention";
+        call.check_role(KeyRole::Admin, what)?;
+    }
     for prefix in [Kind::Current, Kind::Version].map(|kind| kind.prefix_in(name)) {
         if_empty = if_empty.check_empty(&prefix);
         let is_empty = Cursor::all(backend, prefix).next().await?.is_none();
@@ -136,7 +144,8 @@ async fn try_delete(call: &Call, name: &str) -> Result<()> {
         Upload::of(upload)?.abort(backend, if_empty.clone()).await?;
     }
     let if_empty = if_empty.check_empty(Kind::Upload.prefix_in(name));
-    backend.batch(bucket.delete(if_empty)?).await?;
+    let batch = document::delete_all(if_empty, name);
+    backend.batch(bucket.delete(batch)?).await?;
     Ok(())
 }
 

@@ -11,8 +11,9 @@ use super::rule_cache::RuleCache;
 use crate::Batch;
 use crate::api::Priority;
 use crate::private::{PrivateChunks, Purpose};
+use crate::s3::access::{Caller, Permission, Policies, check_role};
 use crate::s3::error::{Refusal, Result};
-use crate::s3::keys::Key;
+use crate::s3::keys::KeyRole;
 use crate::s3::md5::Md5Lanes;
 use crate::s3::model::bucket::{self, Settings, Versioning};
 use crate::s3::model::history::History;
@@ -31,12 +32,13 @@ pub(in crate::s3) struct Context {
     pub rules_changed: Notify,
     pub md5_lanes: Md5Lanes,
     pub rule_cache: RuleCache,
+    pub policies: Arc<Policies>,
 }
 
 /// A request as its client signed it. `s3s` decodes only some of it.
 #[derive(Clone)]
 pub(in crate::s3) struct Received {
-    pub caller: Arc<Key>,
+    pub caller: Caller,
     pub uri: Uri,
     pub headers: HeaderMap,
     pub trailers: Option<TrailingHeaders>,
@@ -50,7 +52,8 @@ pub(in crate::s3) struct MoreElements(pub Vec<u8>);
 
 pub(super) struct Call {
     pub context: Arc<Context>,
-    pub caller: Arc<Key>,
+    pub caller: Caller,
+    pub permission: Arc<Permission>,
     uri: Uri,
     pub xml: Option<Bytes>,
     pub headers: HeaderMap,
@@ -76,12 +79,14 @@ impl Located {
 impl Call {
     pub fn new<T>(context: &Arc<Context>, mut request: S3Request<T>) -> Result<(Self, T)> {
         let received = request.extensions.remove::<Arc<Received>>();
-        let received =
-            received.ok_or_else(|| refusal!(AccessDenied, "the request is not signed"))?;
+        let admitted = received.zip(request.extensions.remove::<Arc<Permission>>());
+        let (received, permission) =
+            admitted.ok_or_else(|| refusal!(AccessDenied, "the request has not been let in"))?;
         let received = Arc::unwrap_or_clone(received);
         let call = Self {
             context: context.clone(),
             caller: received.caller,
+            permission,
             uri: received.uri,
             xml: received.xml.get().cloned(),
             headers: received.headers,
@@ -102,6 +107,11 @@ impl Call {
 
     pub fn backend(&self) -> &dyn PrivateChunks {
         &*self.context.backend
+    }
+
+    /// Fails unless the caller acts in the role `needed` or a higher one, by its key or a policy.
+    pub fn check_role(&self, needed: KeyRole, what: &str) -> Result<()> {
+        check_role(self.permission.role(), needed, what)
     }
 
     pub fn now(&self) -> Now {
@@ -136,7 +146,13 @@ impl Call {
     }
 
     pub async fn history(&self, name: &ObjectName) -> Result<History> {
-        History::load(self.backend(), name, Purpose::Describe).await
+        self.history_for(name, Purpose::Describe).await
+    }
+
+    pub async fn history_for(&self, name: &ObjectName, purpose: Purpose) -> Result<History> {
+        let history = History::load(self.backend(), name, purpose).await?;
+        self.permission.renew(&history.bucket).await?;
+        Ok(history)
     }
 
     /// The version `id` of an object, or its current one. It is never a delete marker.
@@ -152,6 +168,7 @@ impl Call {
         purpose: Purpose,
     ) -> Result<Located> {
         let history = History::load_to_read(self.backend(), name, id, purpose).await?;
+        self.permission.renew(&history.bucket).await?;
         let of_marker = |refusal: Refusal, id: &str| {
             let is_null = history.null_id() == Some(id);
             refusal
@@ -197,8 +214,12 @@ impl Call {
         })
     }
 
-    pub async fn settings(&self, bucket: &str) -> Result<Settings> {
-        Ok(bucket::load(self.backend(), bucket).await?.value)
+    pub async fn settings(&self, name: &str) -> Result<Settings> {
+        retrying!(async {
+            let bucket = bucket::load(self.backend(), name).await?;
+            self.permission.renew(&bucket).await?;
+            Ok(bucket.value)
+        })
     }
 
     pub async fn update_bucket(

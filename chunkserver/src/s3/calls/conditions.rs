@@ -118,7 +118,7 @@ impl Conditions {
         }
         if history.versioning() != Versioning::Enabled && history.latest_id().is_some() {
             let action = "replacing an object without versioning";
-            call.caller.check_role(KeyRole::Write, action)?;
+            call.check_role(KeyRole::Write, action)?;
         }
         Ok(())
     }

@@ -10,8 +10,10 @@ use super::conditions::Conditions;
 use super::describe::{STORAGE_CLASS, describe, inherit_headers};
 use super::put::{BODY_BYTES_MAX, new_version_id};
 use super::{Call, expiration, multipart};
+use crate::s3::access::{Action, Sharing};
 use crate::s3::checksum::{Algorithm, Digested, Digests, with_checksum};
 use crate::s3::error::Result;
+use crate::s3::keys::KeyRole;
 use crate::s3::model::bucket::{Bucket, Versioning};
 use crate::s3::model::garbage;
 use crate::s3::model::history::{Content, History};
@@ -30,10 +32,12 @@ struct Origin {
     name: ObjectName,
     version_id: Option<Box<str>>,
     conditions: Conditions,
+    /// Of the source's bucket.
+    sharing: Sharing,
 }
 
 impl Origin {
-    fn new(call: &Call, source: CopySource) -> Result<Self> {
+    async fn new(call: &Call, source: CopySource) -> Result<Self> {
         let CopySource::Bucket {
             bucket,
             key,
@@ -45,12 +49,22 @@ impl Origin {
                 "the source of a copy must be BUCKET/KEY"
             ));
         };
-        call.caller.check_covers(&bucket)?;
-        Ok(Self {
+        let origin = Self {
+            sharing: call.context.policies.sharing(&bucket, &call.caller).await?,
             name: ObjectName::new(bucket, key)?,
             version_id,
             conditions: Conditions::of_copy_source(call),
-        })
+        };
+        origin.check_may(call, Action::GetObject)?;
+        Ok(origin)
+    }
+
+    /// The source is judged on its own, as if the caller had asked to read it.
+    fn check_may(&self, call: &Call, action: Action) -> Result<()> {
+        let action = action.with_version(self.version_id.as_deref());
+        let claim = &call.permission.claim;
+        claim.judge_object(&self.sharing, action, KeyRole::Read, &self.name)?;
+        Ok(())
     }
 
     async fn open(&self, call: &Call) -> Result<(Located, Opened)> {
@@ -104,7 +118,7 @@ pub(super) async fn copy_object(
     input: dto::CopyObjectInput,
 ) -> Result<dto::CopyObjectOutput> {
     let name = ObjectName::new(input.bucket, input.key)?;
-    let origin = Origin::new(call, input.copy_source)?;
+    let origin = Origin::new(call, input.copy_source).await?;
     let conditions = Conditions::of_write(call);
     let algorithm = Algorithm::asked(input.checksum_algorithm)?;
     let (version, bucket, source) =
@@ -144,6 +158,9 @@ async fn try_copy(
         ..describe(call, &history.bucket.value)?
     };
     if !replaces(call, "x-amz-tagging-directive")? {
+        if !source.value.tags.is_empty() {
+            origin.check_may(call, Action::GetObjectTagging)?;
+        }
         version.tags = source.value.tags.clone();
     }
     if !replaces(call, "x-amz-metadata-directive")? {
@@ -257,7 +274,7 @@ pub(super) async fn upload_part_copy(
     input: dto::UploadPartCopyInput,
 ) -> Result<dto::UploadPartCopyOutput> {
     let name = ObjectName::new(input.bucket, input.key)?;
-    let origin = Origin::new(call, input.copy_source)?;
+    let origin = Origin::new(call, input.copy_source).await?;
     let id = &input.upload_id;
     let number = multipart::part_number(input.part_number)?;
     let (digested, copy_source_version_id) = retrying!(async {

@@ -5,6 +5,7 @@ use s3s::dto::{self, DeletedObject, ETagCondition, Timestamp};
 
 use super::Call;
 use super::conditions::{check_met, matches};
+use crate::s3::access::{Action, check_role};
 use crate::s3::error::Result;
 use crate::s3::keys::KeyRole;
 use crate::s3::model::bucket::Versioning;
@@ -46,9 +47,12 @@ impl Target {
 
     /// For a target without a version id.
     async fn delete_current(&self, call: &Call, bucket: &str) -> Result<DeletedObject> {
-        let history = call.history(&ObjectName::new(bucket, &self.key)?).await?;
+        let name = ObjectName::new(bucket, &self.key)?;
+        let history = call.history(&name).await?;
+        let judged = (call.permission).judge_object(Action::DeleteObject, KeyRole::Append, &name);
+        let role = judged.await?;
         if history.versioning() != Versioning::Enabled {
-            check_may_destroy(call)?;
+            check_may_destroy(role)?;
         }
         if let Some(current) = &history.current {
             self.check(current)?;
@@ -58,9 +62,18 @@ impl Target {
     }
 }
 
-fn check_may_destroy(call: &Call) -> Result<()> {
+fn check_may_destroy(role: KeyRole) -> Result<()> {
     let what = "deleting a version, or an object without versioning,";
-    call.caller.check_role(KeyRole::Write, what)
+    check_role(role, KeyRole::Write, what)
+}
+
+/// The object with this key, if the caller may delete its versions.
+async fn with_deletable_versions(call: &Call, bucket: &str, key: &str) -> Result<ObjectName> {
+    let name = ObjectName::new(bucket, key)?;
+    let action = Action::DeleteObjectVersion;
+    let judged = call.permission.judge_object(action, KeyRole::Append, &name);
+    check_may_destroy(judged.await?)?;
+    Ok(name)
 }
 
 /// Deletes the versions that the targets name, which are of one key, in a few commits.
@@ -69,17 +82,18 @@ async fn delete_versions(
     bucket: &str,
     targets: &[Target],
 ) -> Vec<Result<DeletedObject>> {
-    let name = match check_may_destroy(call).and(ObjectName::new(bucket, &targets[0].key)) {
+    let name = match with_deletable_versions(call, bucket, &targets[0].key).await {
         Ok(name) => name,
         Err(refusal) => return Vec::from_iter(targets.iter().map(|_| Err(duplicate(&refusal)))),
     };
+    let bypasses_governance = call.bypasses_governance(&name).await;
     let ids = targets.iter().map(|target| target.version_id.as_deref());
     let ids = Vec::from_iter(ids.flatten());
     let removal = Removal {
         backend: call.backend(),
         name: &name,
         now: call.now().earlier,
-        bypasses_governance: call.bypasses_governance(),
+        bypasses_governance,
         judge: &|index, _, stored| targets[index].check(stored).map(|()| true),
     };
     let outcomes = targets.iter().zip(removal.run(&ids).await);

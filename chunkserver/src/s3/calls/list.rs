@@ -6,7 +6,8 @@ use s3s::xml::{SerializeContent, Serializer};
 
 use super::acl::{initiator, owner};
 use super::describe::storage_class;
-use super::{Call, MoreElements, list_metadata};
+use super::list_metadata::Metadata;
+use super::{Call, MoreElements};
 use crate::s3::error::Result;
 use crate::s3::model::cursor::{Cursor, Entry, Scope};
 use crate::s3::model::listing::Versions;
@@ -34,7 +35,8 @@ struct Listing {
     prefix: String,
     delimiter: String,
     encoding_type: Option<EncodingType>,
-    with_metadata: bool,
+    /// Set if the entries are to have their headers and tags.
+    metadata: Option<Metadata>,
     limit: i32,
     count: i32,
     key_bytes: usize,
@@ -69,7 +71,7 @@ impl Listing {
         );
         names::check_delimiter(&self.delimiter)?;
         call.settings(bucket).await?;
-        self.with_metadata = call.parameter("metadata").as_deref() == Some("true");
+        self.metadata = Metadata::if_asked(call).await?;
         self.limit = page_limit(limit)?;
         Ok(self)
     }
@@ -110,13 +112,13 @@ impl Listing {
         let start = self.entries.len();
         let written = Serializer::new(&mut self.entries).element(name, |writer| {
             entry.serialize_content(writer)?;
-            match self.with_metadata {
-                true => list_metadata::write(writer, &stored.value),
-                false => Ok(()),
+            match &self.metadata {
+                Some(metadata) => metadata.write(writer, stored),
+                None => Ok(()),
             }
         });
         written.expect("a vector takes any XML");
-        if self.with_metadata {
+        if self.metadata.is_some() {
             self.key_bytes += self.entries.len() - start;
         }
     }

@@ -2,18 +2,56 @@
 //!
 //! `mc find` and `mc mirror` ask for them, and take an entry without them to have none.
 
+use std::sync::Arc;
+
 use s3s::xml::{SerResult, Serializer};
 
+use super::Call;
 use super::describe::METADATA;
-use crate::s3::model::version::Version;
+use crate::s3::access::{Action, Permission, Sharing};
+use crate::s3::error::Result;
+use crate::s3::keys::KeyRole;
+use crate::s3::model::names::{Kind, ObjectName};
+use crate::s3::model::version::Stored;
 
-pub(super) fn write(writer: &mut Serializer<&mut Vec<u8>>, version: &Version) -> SerResult {
-    writer.element("UserMetadata", |writer| {
-        let mut headers = version.headers.iter().filter(|(name, _)| is_xml_name(name));
-        headers.try_for_each(|(name, value)| writer.content(&as_mc_spells(name), value))
-    })?;
-    let mut tags = form_urlencoded::Serializer::new(String::new());
-    writer.content("UserTags", &tags.extend_pairs(&version.tags).finish())
+/// Shows of each object only what the caller could also get by asking for it.
+pub(super) struct Metadata {
+    permission: Arc<Permission>,
+    sharing: Sharing,
+}
+
+impl Metadata {
+    pub async fn if_asked(call: &Call) -> Result<Option<Self>> {
+        if call.parameter("metadata").as_deref() != Some("true") {
+            return Ok(None);
+        }
+        Ok(Some(Self {
+            permission: call.permission.clone(),
+            sharing: call.permission.confirm().await?,
+        }))
+    }
+
+    pub fn write(&self, writer: &mut Serializer<&mut Vec<u8>>, stored: &Stored) -> SerResult {
+        let version = &stored.value;
+        let (kind, name, _) = ObjectName::parse(&stored.chunk.key).expect("the key of a version");
+        let id = (kind != Kind::Current).then_some(version.id.as_str());
+        let claim = &self.permission.claim;
+        let may = |action: Action| {
+            let action = action.with_version(id);
+            (claim.judge_object(&self.sharing, action, KeyRole::Read, &name)).is_ok()
+        };
+        if may(Action::GetObject) {
+            writer.element("UserMetadata", |writer| {
+                let mut headers = version.headers.iter().filter(|(name, _)| is_xml_name(name));
+                headers.try_for_each(|(name, value)| writer.content(&as_mc_spells(name), value))
+            })?;
+        }
+        if may(Action::GetObjectTagging) {
+            let mut tags = form_urlencoded::Serializer::new(String::new());
+            writer.content("UserTags", &tags.extend_pairs(&version.tags).finish())?;
+        }
+        Ok(())
+    }
 }
 
 /// A header's name may hold characters that an element's may not. Such a header is left out.

@@ -3,6 +3,7 @@
 use s3s::dto::{self, Timestamp, TimestampFormat};
 
 use super::Call;
+use crate::s3::access::Action;
 use crate::s3::error::{Refusal, Result};
 use crate::s3::keys::KeyRole;
 use crate::s3::model::bucket::{DefaultRetention, Settings, Versioning};
@@ -48,7 +49,8 @@ fn retention_limit(call: &Call, settings: &Settings) -> Retention {
         mode: Mode::Compliance,
         until,
     };
-    match (call.caller.retention_max, default) {
+    let key = call.caller.key.as_ref();
+    match (key.and_then(|key| key.retention_max), default) {
         (Some(period), _) => {
             let period = Micros::try_from(period.as_micros()).unwrap_or(Micros::MAX);
             let least = default.map_or(now, |default| default.until);
@@ -63,7 +65,7 @@ fn retention_limit(call: &Call, settings: &Settings) -> Retention {
 }
 
 fn check_may_retain(call: &Call, settings: &Settings, wanted: Retention) -> Result<()> {
-    if call.caller.role == KeyRole::Admin {
+    if call.permission.role() == KeyRole::Admin {
         return Ok(());
     }
     let limit = retention_limit(call, settings);
@@ -84,10 +86,15 @@ fn check_may_retain(call: &Call, settings: &Settings, wanted: Retention) -> Resu
 
 impl Call {
     /// Whether the request asks to bypass governance retention, and may.
-    pub fn bypasses_governance(&self) -> bool {
+    pub async fn bypasses_governance(&self, name: &ObjectName) -> bool {
         let header = self.header("x-amz-bypass-governance-retention");
         let asks = header.is_some_and(|value| value.eq_ignore_ascii_case("true"));
-        asks && self.caller.role == KeyRole::Admin
+        let action = Action::BypassGovernanceRetention;
+        asks && (self
+            .permission
+            .judge_object(action, KeyRole::Admin, name)
+            .await)
+            .is_ok()
     }
 }
 
@@ -125,7 +132,7 @@ pub(super) fn apply_headers(call: &Call, settings: &Settings, version: &mut Vers
         && !retention.is_at_least(default.from(call.now().host - SKEW))
     {
         let action = "a retention that is weaker than the bucket's default";
-        call.caller.check_role(KeyRole::Admin, action)?;
+        call.check_role(KeyRole::Admin, action)?;
     }
     Ok(())
 }
@@ -133,7 +140,7 @@ pub(super) fn apply_headers(call: &Call, settings: &Settings, version: &mut Vers
 /// An upload may take so long that the retention which it asked for falls behind the default.
 pub(super) fn keep_up_with_default(call: &Call, settings: &Settings, version: &mut Version) {
     if let Some((retention, default)) = version.retention.as_mut().zip(settings.default_retention)
-        && call.caller.role < KeyRole::Admin
+        && call.permission.role() < KeyRole::Admin
     {
         let least = default.from(call.now().later - SKEW);
         *retention = Retention {
@@ -259,6 +266,7 @@ pub(super) async fn put_object_retention(
         (Some(Some(mode)), Some(until)) => Some(retention(call, mode, until)?),
         _ => return Err(refusal!(MalformedXML, "{RETENTION_RULE}")),
     };
+    let bypasses_governance = call.bypasses_governance(&name).await;
     let change = |settings: &Settings, version: &mut Version| {
         settings.check_has_lock()?;
         if let Some(new) = new {
@@ -269,7 +277,7 @@ pub(super) async fn put_object_retention(
             .zip(version.retention)
             .is_some_and(|(new, old)| new.mode == old.mode && new.until >= old.until / 1000 * 1000);
         if !is_extension {
-            version.check_not_retained(call.now().earlier, call.bypasses_governance())?;
+            version.check_not_retained(call.now().earlier, bypasses_governance)?;
         }
         version.retention = new;
         Ok(())

@@ -17,6 +17,7 @@ mod list;
 mod list_metadata;
 mod lock;
 mod multipart;
+mod policy;
 mod put;
 mod range;
 mod rule_cache;
@@ -25,7 +26,7 @@ mod tags;
 use std::sync::Arc;
 
 use absent::{empty, not_found, paid_by_owner};
-pub(super) use acl::OWNER;
+pub(super) use acl::{ACLS_ARE_OFF, OWNER};
 use call::Call;
 pub(super) use call::{Context, MoreElements, Received};
 pub(super) use describe::CONTENT_HEADERS;
@@ -43,6 +44,8 @@ macro_rules! calls {
             async fn $name(&self, request: S3Request<dto::$input>) -> S3Result<S3Response<dto::$output>> {
                 let (mut call, input) = Call::new(&self.0, request)?;
                 let output = $module::$name(&mut call, input).await?;
+                // A call that has not read its bucket must not escape that bucket's policy.
+                call.permission.confirm().await?;
                 Ok(call.respond(output))
             }
         )* $(
@@ -67,6 +70,15 @@ calls! {
     acl::put_bucket_acl(PutBucketAclInput) -> PutBucketAclOutput;
     acl::get_object_acl(GetObjectAclInput) -> GetObjectAclOutput;
     acl::put_object_acl(PutObjectAclInput) -> PutObjectAclOutput;
+    acl::get_bucket_ownership_controls(GetBucketOwnershipControlsInput) -> GetBucketOwnershipControlsOutput;
+    acl::put_bucket_ownership_controls(PutBucketOwnershipControlsInput) -> PutBucketOwnershipControlsOutput;
+    policy::get_bucket_policy(GetBucketPolicyInput) -> GetBucketPolicyOutput;
+    policy::put_bucket_policy(PutBucketPolicyInput) -> PutBucketPolicyOutput;
+    policy::delete_bucket_policy(DeleteBucketPolicyInput) -> DeleteBucketPolicyOutput;
+    policy::get_bucket_policy_status(GetBucketPolicyStatusInput) -> GetBucketPolicyStatusOutput;
+    policy::get_public_access_block(GetPublicAccessBlockInput) -> GetPublicAccessBlockOutput;
+    policy::put_public_access_block(PutPublicAccessBlockInput) -> PutPublicAccessBlockOutput;
+    policy::delete_public_access_block(DeletePublicAccessBlockInput) -> DeletePublicAccessBlockOutput;
     tags::get_bucket_tagging(GetBucketTaggingInput) -> GetBucketTaggingOutput;
     tags::put_bucket_tagging(PutBucketTaggingInput) -> PutBucketTaggingOutput;
     tags::delete_bucket_tagging(DeleteBucketTaggingInput) -> DeleteBucketTaggingOutput;
@@ -102,10 +114,6 @@ calls! {
 
     // These check that the bucket exists, and give a fixed answer.
     [absent]
-    get_bucket_policy(GetBucketPolicyInput) -> GetBucketPolicyOutput =
-        not_found("NoSuchBucketPolicy", "policy");
-    get_bucket_policy_status(GetBucketPolicyStatusInput) -> GetBucketPolicyStatusOutput =
-        not_found("NoSuchBucketPolicy", "policy");
     get_bucket_cors(GetBucketCorsInput) -> GetBucketCorsOutput =
         not_found("NoSuchCORSConfiguration", "CORS rules");
     get_bucket_website(GetBucketWebsiteInput) -> GetBucketWebsiteOutput =
@@ -114,10 +122,6 @@ calls! {
         not_found("ServerSideEncryptionConfigurationNotFoundError", "encryption");
     get_bucket_replication(GetBucketReplicationInput) -> GetBucketReplicationOutput =
         not_found("ReplicationConfigurationNotFoundError", "replication");
-    get_bucket_ownership_controls(GetBucketOwnershipControlsInput) -> GetBucketOwnershipControlsOutput =
-        not_found("OwnershipControlsNotFoundError", "ownership controls");
-    get_public_access_block(GetPublicAccessBlockInput) -> GetPublicAccessBlockOutput =
-        not_found("NoSuchPublicAccessBlockConfiguration", "setting for public access");
     get_bucket_accelerate_configuration(GetBucketAccelerateConfigurationInput) -> GetBucketAccelerateConfigurationOutput =
         empty();
     get_bucket_logging(GetBucketLoggingInput) -> GetBucketLoggingOutput =

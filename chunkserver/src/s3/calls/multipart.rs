@@ -38,9 +38,13 @@ pub(super) async fn load_own(
 ) -> Result<Upload> {
     let upload = upload::load(call.backend(), name, id, part).await?;
     upload.check_known()?;
-    if upload.value.creator != call.caller.access_key {
-        call.caller
-            .check_role(KeyRole::Write, "changing another key's upload")?;
+    if upload.value.creator != call.caller.access_key() {
+        require!(
+            call.caller.key.is_some(),
+            AccessDenied,
+            "a key has begun this upload, so a request to change it must be signed"
+        );
+        call.check_role(KeyRole::Write, "changing another key's upload")?;
     }
     Ok(upload)
 }
@@ -78,7 +82,7 @@ pub(super) async fn create_multipart_upload(
         let history = call.history(&name).await?;
         Conditions::of_write(call).check_write(call, &history)?;
         let state = UploadState {
-            creator: call.caller.access_key.clone(),
+            creator: call.caller.access_key().into(),
             version: describe(call, &history.bucket.value)?,
             checksum,
             is_frozen: false,

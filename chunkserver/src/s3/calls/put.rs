@@ -87,7 +87,7 @@ async fn admit(
     conditions: &Conditions,
     purpose: Purpose,
 ) -> Result<(History, Version)> {
-    let history = History::load(call.backend(), name, purpose).await?;
+    let history = call.history_for(name, purpose).await?;
     conditions.check_write(call, &history)?;
     let described = describe(call, &history.bucket.value)?;
     Ok((history, described))

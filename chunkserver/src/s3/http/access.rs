@@ -4,16 +4,11 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use s3s::S3Result;
-use s3s::access::{S3Access, S3AccessContext};
 use s3s::auth::{S3Auth, SecretKey};
 use s3s::host::{S3Host, VirtualHost};
 
-use super::exchange::Shape::{self, Completion, Listing, Plain, Upload};
-use super::exchange::{Exchange, Resources};
-use super::rule::Rule;
-use crate::runtime::sizes::LISTING_BYTES_MAX;
-use crate::s3::calls::Received;
-use crate::s3::error::Result;
+use super::exchange::Resources;
+use super::exchange::Shape::{self, Completion, Json, Listing, Plain, Upload};
 use crate::s3::keys::KeyRole::{self, Admin, Append, Read, Write};
 
 const READ_PARAMETERS: &str = "versionId partNumber response-cache-control response-content-disposition \
@@ -23,6 +18,7 @@ const READ_PARAMETERS: &str = "versionId partNumber response-cache-control respo
 type Operation = (&'static str, KeyRole, Shape, &'static str);
 
 /// The calls check the rest: what `append` may replace, and who may set a lock.
+/// Each operation also needs an [`Action`](crate::s3::access::Action), for policies.
 const OPERATIONS: &[Operation] = &[
     (
         "ListBuckets",
@@ -36,6 +32,25 @@ const OPERATIONS: &[Operation] = &[
     ("GetBucketLocation", Read, Plain, "location"),
     ("GetBucketAcl", Read, Plain, "acl"),
     ("PutBucketAcl", Write, Plain, "acl"),
+    (
+        "GetBucketOwnershipControls",
+        Read,
+        Plain,
+        "ownershipControls",
+    ),
+    (
+        "PutBucketOwnershipControls",
+        Write,
+        Plain,
+        "ownershipControls",
+    ),
+    ("GetBucketPolicy", Read, Plain, "policy"),
+    ("PutBucketPolicy", Admin, Json, "policy"),
+    ("DeleteBucketPolicy", Admin, Plain, "policy"),
+    ("GetBucketPolicyStatus", Read, Plain, "policyStatus"),
+    ("GetPublicAccessBlock", Read, Plain, "publicAccessBlock"),
+    ("PutPublicAccessBlock", Admin, Plain, "publicAccessBlock"),
+    ("DeletePublicAccessBlock", Admin, Plain, "publicAccessBlock"),
     ("GetBucketTagging", Read, Plain, "tagging"),
     ("PutBucketTagging", Write, Plain, "tagging"),
     ("DeleteBucketTagging", Write, Plain, "tagging"),
@@ -106,14 +121,10 @@ const OPERATIONS: &[Operation] = &[
 
 /// The operations on settings that no bucket can have, and their parameters.
 const ABSENT_SETTINGS: &[(&str, &str)] = &[
-    ("GetBucketPolicy", "policy"),
-    ("GetBucketPolicyStatus", "policyStatus"),
     ("GetBucketCors", "cors"),
     ("GetBucketWebsite", "website"),
     ("GetBucketEncryption", "encryption"),
     ("GetBucketReplication", "replication"),
-    ("GetBucketOwnershipControls", "ownershipControls"),
-    ("GetPublicAccessBlock", "publicAccessBlock"),
     ("GetBucketAccelerateConfiguration", "accelerate"),
     ("GetBucketLogging", "logging"),
     ("GetBucketNotificationConfiguration", "notification"),
@@ -150,19 +161,6 @@ impl S3Auth for Access {
     }
 }
 
-#[async_trait]
-impl S3Access for Access {
-    async fn check(&self, context: &mut S3AccessContext<'_>) -> S3Result<()> {
-        let exchange = context.extensions_mut().get::<Exchange>();
-        let exchange = exchange.cloned().unwrap_or_default();
-        if self.admit(context, &exchange)? == Listing {
-            let permit = self.0.listings.take_for_stream(LISTING_BYTES_MAX).await;
-            exchange.0.lock().permit = Some(permit);
-        }
-        Ok(())
-    }
-}
-
 impl S3Host for Access {
     fn parse_host_header<'a>(&'a self, host: &'a str) -> S3Result<VirtualHost<'a>> {
         let name = host.split(':').next().unwrap_or_default();
@@ -173,35 +171,5 @@ impl S3Host for Access {
             Some(bucket) => VirtualHost::new(host).with_bucket(bucket.to_owned()),
             None => VirtualHost::new(host),
         })
-    }
-}
-
-impl Access {
-    fn admit(&self, context: &mut S3AccessContext<'_>, exchange: &Exchange) -> Result<Shape> {
-        let received = context.extensions_mut().get::<Arc<Received>>().cloned();
-        let received =
-            received.ok_or_else(|| refusal!(AccessDenied, "the request is not signed"))?;
-        let key = &received.caller;
-        let path = context.s3_path();
-        let mut facts = exchange.0.lock();
-        facts.access_key = key.access_key.clone();
-        facts.bucket = path.get_bucket_name().unwrap_or_default().into();
-        facts.key = path.get_object_key().unwrap_or_default().into();
-        path.get_bucket_name()
-            .map_or(Ok(()), |bucket| key.check_covers(bucket))?;
-        let name = context.s3_op().name();
-        let found = operations().find(|operation| operation.0 == name);
-        let (name, role, shape, parameters) =
-            found.ok_or_else(|| refusal!(NotImplemented, "{name} is not supported"))?;
-        facts.operation = name;
-        facts.shape = shape;
-        key.check_role(role, name)?;
-        let rule = Rule {
-            operation: name,
-            method: context.method(),
-        };
-        facts.ignored.parameters = rule.check_parameters(&received.uri, parameters)?;
-        facts.ignored.headers = rule.check_headers(&received.headers)?;
-        Ok(shape)
     }
 }

@@ -75,7 +75,7 @@ pub(super) fn guard(
 }
 
 /// Whether the body is in `aws-chunked` encoding.
-fn is_chunked(headers: &HeaderMap) -> bool {
+pub(super) fn is_chunked(headers: &HeaderMap) -> bool {
     let hash = headers.get(PAYLOAD_HASH);
     hash.is_some_and(|hash| hash.as_bytes().starts_with(b"STREAMING-"))
 }
@@ -121,6 +121,9 @@ async fn read_xml(
         && signed != Sha256::checksum(&xml)
     {
         return Err(Refusal::payload_mismatch());
+    }
+    if shape == Shape::Json {
+        return Ok(xml);
     }
     // `s3s` would drop such text, and so turn one key or prefix into another.
     require!(

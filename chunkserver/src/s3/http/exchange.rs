@@ -11,8 +11,9 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use crate::runtime::memory::{Budget, Permit};
+use crate::s3::access::Caller;
 use crate::s3::error::Refusal;
-use crate::s3::keys::Keys;
+use crate::s3::keys::{Key, Keys};
 
 /// What the front shares with the rest of its server.
 pub(crate) struct Resources {
@@ -38,8 +39,20 @@ type Count = dyn Fn(&str, StatusCode, Duration) + Send + Sync;
 #[derive(Clone)]
 pub(crate) struct Link {
     pub peer: SocketAddr,
+    pub has_tls: bool,
     /// Cancelling this closes the connection.
     pub close: CancellationToken,
+}
+
+impl Link {
+    /// Who sends a request with this key, or with none, on this connection.
+    pub(super) fn caller(&self, key: Option<Arc<Key>>) -> Caller {
+        Caller {
+            key,
+            address: self.peer.ip(),
+            has_tls: self.has_tls,
+        }
+    }
 }
 
 /// How a call treats the body of its request, and how large its reply may be.
@@ -52,6 +65,8 @@ pub(in crate::s3) enum Shape {
     Upload,
     /// Like `Plain`, but a checksum in its headers is of the object, and not of the XML.
     Completion,
+    /// Like `Plain`, but its body is JSON.
+    Json,
     /// Its reply may be large.
     Listing,
 }
@@ -65,7 +80,7 @@ pub(crate) struct Ignored {
 
 #[derive(Default)]
 pub(super) struct Facts {
-    /// Empty until the request is known to be signed.
+    /// Empty until any signature has been checked.
     pub operation: &'static str,
     pub shape: Shape,
     pub access_key: String,

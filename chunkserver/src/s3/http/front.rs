@@ -16,6 +16,7 @@ use tokio::time::Instant;
 use tokio_stream::wrappers::ReceiverStream;
 
 use super::access::Access;
+use super::admission::Admission;
 use super::exchange::{Exchange, Ignored, Link, LogEntry, Resources};
 use super::health::Health;
 use super::signed::{SecondPass, check_region};
@@ -23,6 +24,7 @@ use super::{body, gate, reply, upkeep};
 use crate::Result;
 use crate::private::PrivateChunks;
 use crate::runtime::memory::Permit;
+use crate::s3::access::Policies;
 use crate::s3::calls::{Calls, Context};
 
 const PART_BYTES_MIN: u64 = 5 << 20;
@@ -54,6 +56,7 @@ impl Front {
         part_bytes_min: u64,
     ) -> Result<Self> {
         let context = Arc::new(Context {
+            policies: Arc::new(Policies::new(backend.clone())),
             backend,
             region: resources.region.clone(),
             window_bytes: resources.window_bytes.clone(),
@@ -67,7 +70,10 @@ impl Front {
             let mut builder = S3ServiceBuilder::new(Calls(context.clone()));
             builder.set_auth(Access(resources.clone()));
             builder.set_host(Access(resources.clone()));
-            builder.set_access(Access(resources.clone()));
+            builder.set_access(Admission {
+                policies: context.policies.clone(),
+                resources: resources.clone(),
+            });
             builder
         };
         let mut first_pass = builder();
@@ -119,6 +125,7 @@ impl Front {
             .and_then(|()| check_region(&head.headers, &self.resources.region));
         let body = body::guard(body, &head.headers, &self.resources, &exchange);
         head.extensions.insert(exchange.clone());
+        head.extensions.insert(link.clone());
         let outcome = match screened {
             Ok(()) => (self.service.call(Request::from_parts(head, body)).await)
                 .map_err(|error| refusal!(InternalError, "{error:?}")),

@@ -1,4 +1,4 @@
-//! What is refused before `s3s` sees a request: no signature, a weak one, and forms.
+//! What is refused before `s3s` sees a request: a weak signature, and forms.
 
 use std::borrow::Cow;
 
@@ -36,19 +36,23 @@ pub(super) fn screen(head: &mut Parts) -> Result<()> {
         "a URL may have {PARAMETERS_MAX} parameters"
     );
     let signed = signed_headers(head)?;
-    let is_signed = |name: &str| signed.split(';').any(|signed| signed == name);
+    let is_signed = |name: &str| {
+        signed
+            .iter()
+            .any(|list| list.split(';').any(|signed| signed == name))
+    };
     let names = head.headers.keys().map(HeaderName::as_str);
     // The hash of the payload is signed whether it is listed or not.
     let needs_signature =
         names.filter(|name| name.starts_with("x-amz-") && *name != "x-amz-content-sha256");
     for name in needs_signature.chain(["host"]) {
         require!(
-            is_signed(name),
+            signed.is_none() || is_signed(name),
             AccessDenied,
             "the header {name} is not signed"
         );
     }
-    let is_form = head.headers.get(CONTENT_TYPE).is_some_and(|value| {
+    let is_form = head.headers.get_all(CONTENT_TYPE).iter().any(|value| {
         let content_type = value.as_bytes().trim_ascii().to_ascii_lowercase();
         content_type.starts_with(b"multipart/form-data")
     });
@@ -73,8 +77,8 @@ pub(super) fn screen(head: &mut Parts) -> Result<()> {
     Ok(())
 }
 
-/// The names that a signature of version 4 lists. Any other request is refused.
-fn signed_headers(head: &Parts) -> Result<String> {
+/// The names that a signature of version 4 lists, if there is one. Any other signature is refused.
+fn signed_headers(head: &Parts) -> Result<Option<String>> {
     let parameter = |wanted: &str| Some(query(&head.uri).find(|(name, _)| name == wanted)?.1);
     let authorization = head.headers.get(AUTHORIZATION);
     let authorization = authorization.map(|value| value.to_str().unwrap_or_default());
@@ -94,7 +98,7 @@ fn signed_headers(head: &Parts) -> Result<String> {
                 InvalidArgument,
                 "a signature has one list of headers"
             );
-            Ok(listed.split(',').next().unwrap_or_default().trim().into())
+            Ok(listed.split(',').next().map(|names| names.trim().into()))
         }
         (None, Some(_)) => {
             let seconds = parameter("X-Amz-Expires").and_then(|seconds| seconds.parse().ok());
@@ -103,15 +107,14 @@ fn signed_headers(head: &Parts) -> Result<String> {
                 AccessDenied,
                 "X-Amz-Expires must be from 1 second to 7 days"
             );
-            Ok(parameter("X-Amz-SignedHeaders").unwrap_or_default().into())
+            Ok(Some(
+                parameter("X-Amz-SignedHeaders").unwrap_or_default().into(),
+            ))
         }
         (Some(_), Some(_)) => Err(refusal!(
             InvalidArgument,
             "a request may have one signature"
         )),
-        (None, None) => Err(refusal!(
-            AccessDenied,
-            "this server takes no anonymous requests"
-        )),
+        (None, None) => Ok(None),
     }
 }

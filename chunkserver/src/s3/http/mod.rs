@@ -2,6 +2,7 @@
 //! module refuses what `s3s` would let through, and bounds what it would hold in memory.
 
 mod access;
+mod admission;
 mod body;
 mod exchange;
 mod framing;

@@ -28,9 +28,9 @@ pub(super) fn mend(
         // A range of a HEAD gets the status of the whole.
         *response.status_mut() = StatusCode::PARTIAL_CONTENT;
     }
-    let is_object = status.is_success() && operation == "GetObject";
+    let is_xml = !status.is_success() || !["GetObject", "GetBucketPolicy"].contains(&operation);
     let bytes = response.body().bytes();
-    let bytes = bytes.filter(|bytes| !is_object && !bytes.is_empty())?;
+    let bytes = bytes.filter(|bytes| is_xml && !bytes.is_empty())?;
     let mut xml = String::from_utf8_lossy(&bytes).into_owned();
     if let Some(MoreElements(elements)) = response.extensions_mut().remove() {
         append(&mut xml, &elements);

@@ -11,7 +11,7 @@ use http::{HeaderMap, HeaderValue, Method, Uri};
 use s3s::xml::{DeError, DeResult, Deserializer};
 
 use super::gate;
-use crate::s3::calls::OWNER;
+use crate::s3::calls::{ACLS_ARE_OFF, OWNER};
 use crate::s3::checksum::Algorithm;
 use crate::s3::error::Result;
 
@@ -71,16 +71,21 @@ const ELEMENTS: &[(&str, &str)] = &[
     ("Object", "ETag Key LastModifiedTime Size VersionId"),
     ("ObjectLockConfiguration", "ObjectLockEnabled Rule"),
     ("Owner", "DisplayName ID"),
+    ("OwnershipControls", "Rule"),
     (
         "Part",
         "ChecksumCRC32 ChecksumCRC32C ChecksumCRC64NVME ChecksumSHA1 ChecksumSHA256 ETag PartNumber",
     ),
+    (
+        "PublicAccessBlockConfiguration",
+        "BlockPublicAcls BlockPublicPolicy IgnorePublicAcls RestrictPublicBuckets",
+    ),
     ("Retention", "Mode RetainUntilDate"),
-    // Of lifecycle or of object lock. `s3s` refuses a mixture.
+    // Of lifecycle, object lock or ownership. `s3s` refuses a mixture.
     (
         "Rule",
         "AbortIncompleteMultipartUpload DefaultRetention Expiration Filter ID \
-        NoncurrentVersionExpiration Prefix Status",
+        NoncurrentVersionExpiration ObjectOwnership Prefix Status",
     ),
     ("Tag", "Key Value"),
     ("TagSet", "Tag"),
@@ -112,6 +117,18 @@ fn is_guarded(header: &str) -> bool {
         })
     };
     GUARDED_WORDS.into_iter().any(has_word)
+}
+
+/// Answers as a new bucket of S3 does, which blocks public ACLs and takes no others.
+fn check_acl(header: &str, value: &HeaderValue) -> Result<()> {
+    let canned = value.to_str().ok().filter(|_| header == "x-amz-acl");
+    match canned {
+        Some("" | "private" | "bucket-owner-full-control") => Ok(()),
+        Some("public-read" | "public-read-write" | "authenticated-read") => {
+            Err(refusal!(AccessDenied, "{ACLS_ARE_OFF}"))
+        }
+        _ => Err(refusal!(AccessControlListNotSupported, "{ACLS_ARE_OFF}")),
+    }
 }
 
 impl Rule<'_> {
@@ -149,9 +166,11 @@ impl Rule<'_> {
                     AccessDenied,
                     "every bucket's owner is {OWNER:?}"
                 );
+            } else if header == "x-amz-acl" || header.starts_with("x-amz-grant-") {
+                check_acl(header, value)?;
             } else if is_guarded(header) {
                 require!(
-                    self.heeds(header, value),
+                    self.heeds(header),
                     NotImplemented,
                     "the header {header} asks for something that {} does not support",
                     self.operation
@@ -167,15 +186,12 @@ impl Rule<'_> {
     }
 
     /// Whether the operation does what a guarded header asks, or the header means nothing to it.
-    fn heeds(&self, header: &str, value: &HeaderValue) -> bool {
+    fn heeds(&self, header: &str) -> bool {
         let is_read_or_step = self.method.is_safe() || UPLOAD_STEPS.contains(&self.operation);
         let reads_or_puts =
             is_read_or_step || ["PutObject", "CopyObject"].contains(&self.operation);
         let deletes = self.operation == "DeleteObject";
         match header {
-            "x-amz-acl" => ["", "private", "bucket-owner-full-control"]
-                .iter()
-                .any(|known| value == known),
             // RFC 9110 gives the first two a meaning only in a read.
             "if-modified-since"
             | "if-range"

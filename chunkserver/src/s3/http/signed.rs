@@ -14,7 +14,7 @@ use s3s::route::S3Route;
 use s3s::service::S3Service;
 use s3s::{Body, S3Request, S3Response, S3Result};
 
-use super::exchange::{Exchange, Resources};
+use super::exchange::{Exchange, Link, Resources};
 use crate::s3::calls::{CONTENT_HEADERS, Received};
 use crate::s3::error::Result;
 
@@ -30,7 +30,7 @@ const WITHHELD_HEADERS: [&str; 7] = [
 ];
 const WITHHELD_PARAMETERS: [&str; 2] = ["X-Amz-Signature", "response-"];
 
-/// Takes every request whose signature is right, and hands it to the `decoder`.
+/// Takes every request that has a right signature or none, and hands it to the `decoder`.
 pub(super) struct SecondPass {
     pub decoder: S3Service,
     pub resources: Arc<Resources>,
@@ -40,6 +40,11 @@ pub(super) struct SecondPass {
 impl S3Route for SecondPass {
     fn is_match(&self, _: &Method, _: &Uri, _: &HeaderMap, _: &mut Extensions) -> bool {
         true
+    }
+
+    /// The second pass decides that, once it knows the operation.
+    async fn check_access(&self, _: &mut S3Request<Body>) -> S3Result<()> {
+        Ok(())
     }
 
     async fn call(&self, request: S3Request<Body>) -> S3Result<S3Response<Body>> {
@@ -59,9 +64,10 @@ impl SecondPass {
     /// The request for the second pass. It holds the whole one as a [`Received`].
     fn reduce(&self, whole: S3Request<Body>) -> Result<Request<Body>> {
         let credentials = whole.credentials.as_ref();
-        let credentials =
-            credentials.ok_or_else(|| refusal!(AccessDenied, "the request is not signed"))?;
-        let caller = (self.resources.keys)().get(&credentials.access_key)?;
+        let key =
+            credentials.map(|credentials| (self.resources.keys)().get(&credentials.access_key));
+        let link = whole.extensions.get::<Link>().expect("the front adds it");
+        let caller = link.caller(key.transpose()?);
         let exchange = whole.extensions.get::<Exchange>();
         let xml = exchange.map(|exchange| exchange.0.lock().kept_xml.clone());
 

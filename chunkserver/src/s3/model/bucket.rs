@@ -26,6 +26,31 @@ pub struct Settings {
     /// A recovery may have brought back old rules, so they count as disabled until they are put again.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub are_rules_disabled: bool,
+    /// The digest of the policy, which is a [document](super::document).
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub policy: Option<String>,
+    /// `None` blocks all public access. [`public_access`](super::public_access) reads and sets it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub public_access: Option<PublicAccess>,
+}
+
+/// What an admin has put in place of the full block.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct PublicAccess {
+    pub block: Option<PublicAccessBlock>,
+    /// What the back end's `restored_below` was then. Each restore of a cluster's catalog changes it.
+    pub restored_below: u64,
+}
+
+/// The fields have S3's names. The first two change nothing, because ACLs are off.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PublicAccessBlock {
+    pub block_public_acls: bool,
+    pub ignore_public_acls: bool,
+    /// A public policy cannot be put.
+    pub block_public_policy: bool,
+    /// What the policy allows to everyone does not count.
+    pub restrict_public_buckets: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -58,6 +83,11 @@ impl DefaultRetention {
 
 pub fn chunk_key(bucket: &str) -> String {
     Kind::Bucket.prefix() + bucket
+}
+
+pub fn name_of(bucket: &Bucket) -> &str {
+    let (_, name) = bucket.chunk.key.split_once('/').unwrap_or_default();
+    name
 }
 
 pub async fn load(backend: &Backend, name: &str) -> Result<Bucket> {

@@ -5,6 +5,7 @@
 
 pub mod bucket;
 pub mod cursor;
+pub mod document;
 pub mod expiry;
 pub mod garbage;
 pub mod history;
@@ -12,6 +13,7 @@ pub mod lifecycle;
 pub mod listing;
 pub mod names;
 pub mod parts;
+pub mod public_access;
 pub mod reading;
 pub mod record;
 pub mod records;

@@ -11,6 +11,8 @@ const END: char = '\0';
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]
 pub(in crate::s3) enum Kind {
+    /// A bucket's policy.
+    Policy = b'a',
     Bucket = b'b',
     /// Parts that are to be deleted.
     Garbage = b'g',
@@ -132,6 +134,7 @@ impl ObjectName {
     /// The kind of a chunk's key, its object and its id. A bucket's has an empty object key.
     pub fn parse(chunk_key: &str) -> Option<(Kind, Self, String)> {
         let kinds = [
+            Kind::Policy,
             Kind::Bucket,
             Kind::Garbage,
             Kind::Current,
@@ -166,6 +169,7 @@ pub fn describe(chunk_key: &str) -> String {
         return chunk_key.into();
     };
     let query = match kind {
+        Kind::Policy => "?policy".into(),
         Kind::Bucket => "?lifecycle".into(),
         Kind::Current => String::new(),
         Kind::Version => format!("?versionId={id}"),

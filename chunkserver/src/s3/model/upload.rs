@@ -24,7 +24,7 @@ pub type Upload = Record<UploadState>;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct UploadState {
-    /// The access key that began it.
+    /// The access key that began it. Empty if that request was not signed.
     pub creator: String,
     /// What the object is to have.
     pub version: Version,

@@ -1,12 +1,13 @@
-//! Giving each object a bucket whose settings fit it, and disabling rules that may be out of date.
+//! Giving each object a bucket whose settings fit it, and turning off those that may be out of date.
 
 use std::collections::BTreeMap;
 
 use super::scan::{Object, put};
 use super::versions::Kept;
-use crate::api::index::{Content, Index, Writes};
+use crate::api::index::{Content, Index, TurnedOff, Writes};
 use crate::s3::error::Refusal;
 use crate::s3::model::bucket::{self, Settings, Versioning};
+use crate::s3::model::document::{Document, Topic};
 use crate::s3::model::names::Kind;
 use crate::s3::model::record::{decode, micros_of};
 use crate::s3::model::records::Records;
@@ -45,6 +46,40 @@ impl Contents {
     }
 }
 
+/// The chunk version and the digest of each policy and other document, by its chunk's key.
+struct Digests(BTreeMap<String, (Version, String)>);
+
+impl Digests {
+    async fn read(index: &dyn Index) -> Result<Self> {
+        let mut digests = BTreeMap::new();
+        for topic in Topic::ALL {
+            let mut records = Records::of_kind(index, topic.kind());
+            while let Some(chunk) = records.next().await?.map(|record| record.chunk) {
+                if let Ok(document) = decode::<Document>(&chunk) {
+                    digests.insert(chunk.key, (chunk.version, document.digest()));
+                }
+            }
+        }
+        Ok(Self(digests))
+    }
+
+    /// Gives a bucket each document that is newer than its settings, which were written as the
+    /// chunk version `written`. Otherwise a lost bucket record would take a Deny with it. Returns
+    /// whether that changed the settings.
+    fn adopt(&self, bucket: &str, settings: &mut Settings, written: Option<Version>) -> bool {
+        let mut has_changed = false;
+        for topic in Topic::ALL {
+            if let Some((version, digest)) = self.0.get(&topic.chunk_key(bucket))
+                && Some(*version) > written
+            {
+                let old = topic.digest_mut(settings).replace(digest.clone());
+                has_changed |= old.as_ref() != Some(digest);
+            }
+        }
+        has_changed
+    }
+}
+
 impl Buckets {
     pub fn note(&mut self, object: &Object, kept: &[Kept], has_upload: bool) {
         let uploaded = object.uploads.first().or(object.parts.first());
@@ -69,9 +104,9 @@ impl Buckets {
         }
     }
 
-    /// Returns the buckets whose lifecycle rules it has disabled.
-    pub async fn repair(mut self, index: &dyn Index, writes: Writes) -> Result<Vec<String>> {
-        let mut disabled_rules = Vec::new();
+    pub async fn repair(mut self, index: &dyn Index, writes: Writes) -> Result<TurnedOff> {
+        let mut turned_off = TurnedOff::default();
+        let digests = Digests::read(index).await?;
         let mut records = Records::of_kind(index, Kind::Bucket);
         while let Some(record) = records.next().await? {
             let chunk = record.chunk;
@@ -88,9 +123,16 @@ impl Buckets {
             let disables_rules = chunk.length > 0 && (was_unfit || writes == Writes::SomeUnknown);
             if disables_rules {
                 settings.are_rules_disabled = true;
-                disabled_rules.push(name.into());
+                turned_off.disabled_rules.push(name.into());
             }
-            if was_unfit || disables_rules {
+            let has_adopted = digests.adopt(name, &mut settings, Some(chunk.version));
+            let is_shared = settings.policy.is_some() || settings.public_access.is_some();
+            let mut blocks = false;
+            if is_shared && (was_unfit || has_adopted || writes == Writes::SomeUnknown) {
+                blocks = settings.public_access.take().is_some();
+                turned_off.blocked_buckets.push(name.into());
+            }
+            if was_unfit || disables_rules || has_adopted || blocks {
                 let repair = put(chunk.key.clone(), &settings, &chunk, Content::OfSource);
                 index.apply(vec![repair]).await?;
             }
@@ -101,10 +143,14 @@ impl Buckets {
                 ..Settings::default()
             };
             contents.fit(&mut settings, None);
+            digests.adopt(&name, &mut settings, None);
+            if settings.policy.is_some() {
+                turned_off.blocked_buckets.push(name.clone());
+            }
             let key = bucket::chunk_key(&name);
             let repair = put(key, &settings, &contents.sample, Content::Empty);
             index.apply(vec![repair]).await?;
         }
-        Ok(disabled_rules)
+        Ok(turned_off)
     }
 }

@@ -11,13 +11,12 @@ mod versions;
 
 use super::error::Result;
 use super::model::records::Objects;
-use crate::api::index::{Index, Repair, Writes};
+use crate::api::index::{Index, Repair, TurnedOff, Writes};
 use buckets::Buckets;
 use scan::Object;
 
-/// Changes nothing if the records agree and all writes are known. Returns the buckets whose
-/// lifecycle rules it has disabled.
-pub(crate) async fn repair(index: &dyn Index, writes: Writes) -> crate::Result<Vec<String>> {
+/// Changes nothing if the records agree and all writes are known.
+pub(crate) async fn repair(index: &dyn Index, writes: Writes) -> crate::Result<TurnedOff> {
     let mut buckets = Buckets::default();
     let mut objects = Objects::new(index);
     while let Some(records) = objects.next().await? {

@@ -1,6 +1,7 @@
 //! Signatures, roles, bucket patterns, and what is not supported.
 
-use super::request::Request;
+use super::policies::statement;
+use super::request::{Reply, Request};
 use super::rig::Rig;
 use crate::s3::http::operations;
 use crate::s3::model::record::SECOND;
@@ -12,6 +13,13 @@ const CALLS: &str = "\
     ListBuckets read GET /, CreateBucket write PUT /new, DeleteBucket write DELETE /box, \
     HeadBucket read HEAD /box, GetBucketLocation read GET /box?location, \
     GetBucketAcl read GET /box?acl, PutBucketAcl write PUT /box?acl, \
+    GetBucketOwnershipControls read GET /box?ownershipControls, \
+    PutBucketOwnershipControls write PUT /box?ownershipControls, \
+    GetBucketPolicy read GET /box?policy, PutBucketPolicy admin PUT /box?policy, \
+    DeleteBucketPolicy admin DELETE /box?policy, GetBucketPolicyStatus read GET /box?policyStatus, \
+    GetPublicAccessBlock read GET /box?publicAccessBlock, \
+    PutPublicAccessBlock admin PUT /box?publicAccessBlock, \
+    DeletePublicAccessBlock admin DELETE /box?publicAccessBlock, \
     GetBucketTagging read GET /box?tagging, PutBucketTagging write PUT /box?tagging, \
     DeleteBucketTagging write DELETE /box?tagging, GetBucketVersioning read GET /box?versioning, \
     PutBucketVersioning admin PUT /box?versioning, \
@@ -35,14 +43,10 @@ const CALLS: &str = "\
     CompleteMultipartUpload append POST /box/a?uploadId=1, \
     AbortMultipartUpload append DELETE /box/a?uploadId=1, ListParts read GET /box/a?uploadId=1, \
     ListMultipartUploads read GET /box?uploads, \
-    GetBucketPolicy read GET /box?policy, \
-    GetBucketPolicyStatus read GET /box?policyStatus, \
     GetBucketCors read GET /box?cors, \
     GetBucketWebsite read GET /box?website, \
     GetBucketEncryption read GET /box?encryption, \
     GetBucketReplication read GET /box?replication, \
-    GetBucketOwnershipControls read GET /box?ownershipControls, \
-    GetPublicAccessBlock read GET /box?publicAccessBlock, \
     GetBucketAccelerateConfiguration read GET /box?accelerate, \
     GetBucketLogging read GET /box?logging, \
     GetBucketNotificationConfiguration read GET /box?notification, \
@@ -56,12 +60,91 @@ const CALLS: &str = "\
     GetBucketMetricsConfiguration read GET /box?metrics&id=1, \
     ListBucketMetricsConfigurations read GET /box?metrics";
 
+/// The operations that a policy can allow to anyone. To a key it can also allow PutObjectRetention.
+const SHARED: &str = "\
+    HeadBucket GetBucketLocation GetBucketVersioning GetObjectLockConfiguration ListObjects \
+    ListObjectsV2 ListObjectVersions ListMultipartUploads GetObject HeadObject GetObjectAttributes \
+    PutObject CopyObject DeleteObject DeleteObjects GetObjectAcl PutObjectAcl GetObjectTagging \
+    PutObjectTagging DeleteObjectTagging GetObjectRetention GetObjectLegalHold \
+    CreateMultipartUpload UploadPart UploadPartCopy CompleteMultipartUpload AbortMultipartUpload \
+    ListParts";
+
+/// Asserts that a request is let in, or else that it is denied and changes nothing.
+async fn assert_access(
+    rig: &Rig,
+    reply: impl Future<Output = Reply>,
+    is_allowed: bool,
+    case: &str,
+) {
+    let before = rig.chunks(String::new()).await;
+    let reply = reply.await;
+    let is_denied = reply.code() == "AccessDenied";
+    assert_eq!(is_denied, !is_allowed, "{case}: {reply:?}");
+    if is_allowed {
+        assert!(
+            reply.status != 403 && reply.status < 500,
+            "{case}: {reply:?}"
+        );
+    } else {
+        assert_eq!(rig.chunks(String::new()).await, before, "{case}");
+    }
+}
+
+/// Tries the operation `name`, which needs `role`, under policies that name all actions.
+async fn try_under_policies<'a>(
+    rig: &'a Rig,
+    name: &str,
+    role: &'static str,
+    request: impl Fn() -> Request<'a>,
+) {
+    let is_shared = SHARED.split(' ').any(|shared| shared == name);
+    let is_shared_with_keys = is_shared || name == "PutObjectRetention";
+    let is_outside_box = ["ListBuckets", "CreateBucket"].contains(&name);
+    let all = |effect, who| [statement(effect, who, "s3:*", &["", "/*"])];
+    let check = async |key: Option<&'static str>, is_allowed: bool, policy: &str| {
+        let case = format!("{name} by {key:?} under {policy}");
+        assert_access(rig, request().send_by(key), is_allowed, &case).await;
+    };
+
+    rig.set_policy(&all("Allow", "outsider")).await;
+    let policy = "an Allow for outsider";
+    check(
+        Some("outsider"),
+        is_shared_with_keys || name == "ListBuckets",
+        policy,
+    )
+    .await;
+    check(None, false, policy).await;
+    check(Some("read"), role == "read", policy).await;
+
+    rig.publish(&all("Allow", "*")).await;
+    check(None, is_shared, "a public Allow").await;
+    check(
+        Some("read"),
+        is_shared_with_keys || role == "read",
+        "a public Allow",
+    )
+    .await;
+    rig.block_public_access().await;
+    check(None, false, "a blocked public Allow").await;
+    check(Some("read"), role == "read", "a blocked public Allow").await;
+
+    rig.publish(&[all("Allow", "*"), all("Deny", "*")].concat())
+        .await;
+    check(None, false, "a Deny").await;
+    for key in ROLES.into_iter().skip_while(|&lower| lower != role) {
+        let is_correction = key == "admin" && name.ends_with("BucketPolicy");
+        check(Some(key), is_outside_box || is_correction, "a Deny").await;
+    }
+    rig.call("DELETE /box?policy").await.ok();
+}
+
 fn copying<'a>(request: Request<'a>, source: &str) -> Request<'a> {
     request.header("x-amz-copy-source", source)
 }
 
 #[tokio::test(start_paused = true)]
-async fn each_call_refuses_a_bad_signature_a_low_role_and_a_foreign_bucket() {
+async fn each_call_is_judged_by_its_signature_its_key_and_the_policy() {
     let rig = Rig::new().await;
     rig.set_versioning("Enabled").await;
     rig.call("PUT /box/a").body("kept").await.ok();
@@ -81,6 +164,9 @@ async fn each_call_refuses_a_bad_signature_a_low_role_and_a_foreign_bucket() {
         let request = || {
             if name.contains("Copy") {
                 copying(rig.call(line), "box/a")
+            } else if name == "DeleteObjects" {
+                rig.call(line)
+                    .body("<Delete><Object><Key>b</Key></Object></Delete>")
             } else {
                 rig.call(line)
             }
@@ -108,6 +194,7 @@ async fn each_call_refuses_a_bad_signature_a_low_role_and_a_foreign_bucket() {
             reply.status != 403 && reply.status < 500,
             "{name}: {reply:?}"
         );
+        try_under_policies(&rig, name, role, request).await;
     }
 }
 
@@ -228,8 +315,6 @@ async fn a_signature_covers_every_header_and_does_not_last() {
 async fn a_protection_that_is_not_supported_is_never_ignored() {
     let rig = Rig::new().await;
     for (name, value) in [
-        ("acl", "public-read"),
-        ("grant-read", "id=someone"),
         ("server-side-encryption", "AES256"),
         ("server-side-encryption-customer-algorithm", "AES256"),
         ("storage-class", "GLACIER"),
@@ -242,11 +327,10 @@ async fn a_protection_that_is_not_supported_is_never_ignored() {
             .refused("NotImplemented");
     }
     for line in [
-        "PUT /box?policy",
         "PUT /box?website",
         "PUT /box?encryption",
         "DELETE /box?novelty",
-        "PUT /box/a?x-amz-acl=public-read",
+        "PUT /box/a?x-amz-storage-class=GLACIER",
     ] {
         rig.call(line).await.refused("NotImplemented");
     }
@@ -256,4 +340,36 @@ async fn a_protection_that_is_not_supported_is_never_ignored() {
     form.await.refused("NotImplemented");
     rig.call("HEAD /box").await.ok();
     rig.assert_empty().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn acls_stay_off_whatever_the_public_access_block_says() {
+    let rig = Rig::new().await;
+    rig.call("DELETE /box?publicAccessBlock").await.ok();
+    for (name, value, code) in [
+        ("acl", "public-read", "AccessDenied"),
+        ("acl", "bucket-owner-read", "AccessControlListNotSupported"),
+        ("grant-read", "id=someone", "AccessControlListNotSupported"),
+    ] {
+        for line in ["PUT /box/a", "PUT /box?acl", "PUT /new"] {
+            let request = rig.call(line).header(&format!("x-amz-{name}"), value);
+            request.await.refused(code);
+        }
+        let line = format!("PUT /box/a?x-amz-{name}={}", urlencoding::encode(value));
+        rig.call(&line).await.refused(code);
+    }
+    rig.assert_empty().await;
+    for (ownership, code) in [
+        ("BucketOwnerEnforced", ""),
+        ("ObjectWriter", "NotImplemented"),
+    ] {
+        let xml = format!(
+            "<OwnershipControls><Rule><ObjectOwnership>{ownership}</ObjectOwnership></Rule>\
+             </OwnershipControls>"
+        );
+        let reply = rig.call("PUT /box?ownershipControls").body(xml).await;
+        assert_eq!(reply.code(), code);
+    }
+    let controls = rig.call("GET /box?ownershipControls").await;
+    assert_eq!(controls.all("ObjectOwnership"), ["BucketOwnerEnforced"]);
 }

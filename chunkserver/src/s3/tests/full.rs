@@ -8,6 +8,7 @@ use futures::{StreamExt, stream};
 
 use super::bodies::streamed;
 use super::damage::{ABORT, EXPIRE, EXPIRE_OLD, legal_hold};
+use super::policies::{FULL_BLOCK, policy, statement};
 use super::rig::{MIB, Rig, pattern};
 use crate::device::sim::SimSpec;
 use crate::s3::model::expiry::{count_due, expire_all};
@@ -122,6 +123,13 @@ async fn freeing_calls(rig: &Rig) -> Vec<(String, String)> {
     rig.upload("/other/b", &["part".into()]).await;
     rig.set_rule("other", EXPIRE).await;
     let mut calls = vec![(hold, legal_hold("OFF"))];
+    // Strangers may be what fills the pool.
+    rig.publish(&[statement("Allow", "*", "s3:PutObject", &["/*"])])
+        .await;
+    let denial = policy(&[statement("Deny", "append", "s3:PutObject", &["/*"])]);
+    calls.push(("PUT /box?publicAccessBlock".into(), FULL_BLOCK.into()));
+    calls.push(("PUT /box?policy".into(), denial));
+    calls.push(("DELETE /box?policy".into(), "".into()));
     urls.swap(1, 2);
     urls.extend([upload, "/other?lifecycle".into(), "/other".into()]);
     calls.extend(urls.iter().map(|url| (format!("DELETE {url}"), "".into())));

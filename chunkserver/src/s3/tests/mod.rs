@@ -18,6 +18,8 @@ mod locks;
 mod objects;
 mod parts;
 mod patterns;
+mod policies;
+mod policy_bounds;
 mod recovery;
 mod replies;
 mod retention_max;

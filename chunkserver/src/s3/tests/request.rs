@@ -1,6 +1,7 @@
 //! Signed requests, and their replies.
 
 use std::collections::BTreeMap;
+use std::net::IpAddr;
 
 use bytes::Bytes;
 use futures::future::BoxFuture;
@@ -28,6 +29,8 @@ pub struct Request<'a> {
     pub secret: &'static str,
     pub region: &'static str,
     pub time: Micros,
+    pub address: IpAddr,
+    pub has_tls: bool,
 }
 
 #[derive(Debug)]
@@ -70,6 +73,8 @@ impl<'a> Request<'a> {
             secret: SECRET,
             region: "us-east-1",
             time: record::now(),
+            address: [127, 0, 0, 1].into(),
+            has_tls: false,
         };
         request.header("host", "s3.test").body("")
     }
@@ -209,12 +214,21 @@ impl<'a> Request<'a> {
             request = request.header(name, value.as_bytes());
         }
         let link = Link {
-            peer: ([127, 0, 0, 1], 1).into(),
+            peer: (self.address, 1).into(),
+            has_tls: self.has_tls,
             close: Default::default(),
         };
         self.front
             .answer(request.body(self.body).unwrap(), &link)
             .await
+    }
+
+    /// Signs the request with this key, or sends it unsigned.
+    pub async fn send_by(self, access_key: Option<&'static str>) -> Reply {
+        match access_key {
+            Some(access_key) => self.by(access_key).await,
+            None => self.send().await,
+        }
     }
 
     /// Sends the request as it is. Awaiting the request itself signs it first.

@@ -12,6 +12,7 @@ use futures::Stream;
 use parking_lot::Mutex;
 
 use super::damage::EXPIRE;
+use super::policies::statement;
 use super::request::iso_time;
 use super::rig::{Rig, resources};
 use crate::api::Basis;
@@ -331,6 +332,10 @@ async fn a_put_makes_one_lookup_and_one_write() {
     rig.call("HEAD /box/a").await.ok();
     let reply = put("with cached rules", &[]).await;
     assert!(reply.headers.contains_key("x-amz-expiration"));
+    rig.set_policy(&[statement("Deny", "*", "s3:*", &["/secret/*"])])
+        .await;
+    rig.call("HEAD /box/a").await.ok();
+    put("with a cached policy", &[]).await;
 }
 
 #[tokio::test(start_paused = true)]
@@ -361,4 +366,22 @@ async fn no_put_is_admitted_by_settings_that_a_failover_has_undone() {
         .header("x-amz-object-lock-legal-hold", "ON");
     put.await.refused("InvalidRequest");
     rig.call("GET /box/a").await.refused("NoSuchKey");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_policy_costs_a_lookup_only_where_a_request_depends_on_its_allow() {
+    let (rig, counting) = Counting::rig().await;
+    rig.call("PUT /box/a").await.ok();
+    rig.publish(&[statement("Allow", "*", "s3:GetObject", &["/*"])])
+        .await;
+    rig.call("HEAD /box/a").await.ok();
+    for (line, key, expected) in [
+        ("GET /box/a", None, &["Describe", "Download"][..]),
+        ("DELETE /box?policy", None, &[]),
+        ("GET /box", Some("read"), &["Describe", "list"]),
+        ("DELETE /box/a", Some("write"), &["Describe", "batch"]),
+    ] {
+        let (_, calls) = counting.during(rig.call(line).send_by(key)).await;
+        assert_eq!(calls, expected, "{line}");
+    }
 }

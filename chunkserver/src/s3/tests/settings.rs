@@ -32,11 +32,11 @@ fn expiration(reply: Reply) -> Option<(String, i64)> {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_setting_that_no_bucket_has_is_answered_as_s3_does() {
+async fn the_settings_of_a_new_bucket_are_answered_as_s3_does() {
     let rig = Rig::new().await;
     for (setting, code) in [
         ("policy", "NoSuchBucketPolicy"),
-        ("policyStatus", "NoSuchBucketPolicy"),
+        ("policyStatus", ""),
         ("cors", "NoSuchCORSConfiguration"),
         ("website", "NoSuchWebsiteConfiguration"),
         (
@@ -44,8 +44,8 @@ async fn a_setting_that_no_bucket_has_is_answered_as_s3_does() {
             "ServerSideEncryptionConfigurationNotFoundError",
         ),
         ("replication", "ReplicationConfigurationNotFoundError"),
-        ("ownershipControls", "OwnershipControlsNotFoundError"),
-        ("publicAccessBlock", "NoSuchPublicAccessBlockConfiguration"),
+        ("ownershipControls", ""),
+        ("publicAccessBlock", ""),
         ("analytics&id=1", "NoSuchConfiguration"),
         ("intelligent-tiering&id=1", "NoSuchConfiguration"),
         ("inventory&id=1", "NoSuchConfiguration"),

@@ -45,6 +45,9 @@ pub struct LossReport {
     /// Buckets whose lifecycle rules are disabled until they are put again. Old rules or deleted
     /// versions may have come back, and the rules could then expire what was meant to stay.
     pub disabled_rules: Vec<String>,
+    /// Buckets that have a policy or were open to the public. An older policy may have come back,
+    /// so public access to them is blocked until an admin lifts the block again.
+    pub blocked_buckets: Vec<String>,
 }
 
 /// Lets a pool open without what is lost. It needs a majority of the drives. If more than m are
@@ -130,7 +133,8 @@ async fn recover_with(
         check_chunks(shared, &doubtful, true).await?;
         let reconciled = reconcile(shared, Writes::known_if(!report.last_writes_unknown)).await?;
         report.repaired_records = reconciled.changed_records;
-        report.disabled_rules = reconciled.disabled_rules;
+        report.disabled_rules = reconciled.turned_off.disabled_rules;
+        report.blocked_buckets = reconciled.turned_off.blocked_buckets;
         report.lost_chunks = lost_keys(shared).await?;
         if access == Access::ReadOnly {
             return Ok(report);

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use super::sorter::Sorter;
 use crate::Result;
 use crate::api::clock::to_micros;
-use crate::api::index::{Content, Index, Indexed, Pages, Repair, Writes};
+use crate::api::index::{Content, Index, Indexed, Pages, Repair, TurnedOff, Writes};
 use crate::format::Slot;
 use crate::store::chunk::Chunk;
 use crate::store::errors::no_such_key;
@@ -26,8 +26,7 @@ pub struct Reconciled {
     pub changed_records: u64,
     /// The keys of the chunks that were made or changed. No log states them as they are now.
     pub keys: Sorter,
-    /// The buckets whose lifecycle rules were disabled.
-    pub disabled_rules: Vec<String>,
+    pub turned_off: TurnedOff,
 }
 
 /// The next chunks in key order, from `key` on.
@@ -126,8 +125,8 @@ use crate::s3::repair;
 
 /// A build without S3 cannot read the records.
 #[cfg(not(feature = "s3"))]
-async fn repair(_: &dyn Index, _: Writes) -> Result<Vec<String>> {
-    Ok(Vec::new())
+async fn repair(_: &dyn Index, _: Writes) -> Result<TurnedOff> {
+    Ok(TurnedOff::default())
 }
 
 /// Makes the records of S3's buckets, objects and uploads agree with each other.
@@ -135,12 +134,12 @@ pub async fn reconcile(shared: &Arc<Shared>, writes: Writes) -> Result<Reconcile
     let reconciled = Mutex::new(Reconciled {
         changed_records: 0,
         keys: Sorter::new(&shared.config),
-        disabled_rules: Vec::new(),
+        turned_off: TurnedOff::default(),
     });
     let index = RecoveredIndex { shared, reconciled };
-    let disabled_rules = repair(&index, writes).await?;
+    let turned_off = repair(&index, writes).await?;
     Ok(Reconciled {
-        disabled_rules,
+        turned_off,
         ..index.reconciled.into_inner()
     })
 }

@@ -232,6 +232,34 @@ async fn no_rule_aborts_an_upload_that_was_open_at_a_restore() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_restore_blocks_public_access_until_it_is_lifted_again() {
+    let status = async |front: &S3Front, method, query: &[&'static str]| {
+        let request = S3Request {
+            method,
+            path: "/box".into(),
+            query: query.iter().map(|&name| (name, String::new())).collect(),
+            ..S3Request::default()
+        };
+        front.send(request).await.status
+    };
+    let block = &["publicAccessBlock"];
+    let (world, cluster) = World::sound().await.unwrap();
+    let front = S3Front::new(&cluster, 5 << 20).unwrap();
+    assert_eq!(status(&front, "PUT", &[]).await, 200);
+    assert_eq!(status(&front, "DELETE", block).await, 204);
+    await_log(&world).await.unwrap();
+    assert_eq!(status(&front, "GET", block).await, 404);
+
+    let front = S3Front::new(&lose_catalog(&world).await, 5 << 20).unwrap();
+    // Another change of the bucket's record does not lift it.
+    assert_eq!(status(&front, "DELETE", &["tagging"]).await, 204);
+    await_log(&world).await.unwrap();
+    assert_eq!(status(&front, "GET", block).await, 200);
+    assert_eq!(status(&front, "DELETE", block).await, 204);
+    assert_eq!(status(&front, "GET", block).await, 404);
+}
+
+#[tokio::test(start_paused = true)]
 async fn uploads_go_on_while_the_catalog_is_away_for_52_seconds() {
     let (world, cluster) = World::sound().await.unwrap();
     let data = payload(0, 3 << 20);
