@@ -26,7 +26,7 @@ mod tests;
 
 pub use bucket_pattern::check_bucket_pattern;
 pub(crate) use clock::accept_clock;
-pub(crate) use http::{Front, Link, Resources};
+pub(crate) use http::{Front, Link, OnFieldsRead, Resources};
 pub(crate) use keys::Keys;
 pub use model::names::describe;
 pub(crate) use reconcile::repair;

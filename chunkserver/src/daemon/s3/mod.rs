@@ -6,7 +6,7 @@ mod options;
 use std::convert::Infallible;
 use std::io;
 use std::pin::pin;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -29,7 +29,7 @@ use super::listener::{self, Listener, Peer};
 use crate::Result;
 use crate::grpc::server::Backend;
 use crate::grpc::server::Io;
-use crate::s3::{Front, Link, Resources};
+use crate::s3::{Front, Link, OnFieldsRead, Resources};
 
 /// The bounds of a connection's buffer. The lower one is also sure to hold a request's headers.
 const BUFFER_BYTES_MIN: usize = 32 << 10;
@@ -113,9 +113,9 @@ async fn exchange(
 ) -> hyper::Result<()> {
     let interim = Interim::default();
     // Boxed, so that an idle connection does not pay for the state of a request.
-    let service = service_fn(|request: http::Request<Incoming>| {
+    let service = service_fn(|mut request: http::Request<Incoming>| {
         Box::pin(async {
-            let busy = activity.begin_request();
+            let busy = begin(&mut request, activity);
             interim.send_if_expected(&request).await;
             let response = front.answer(request.map(Into::into), link).await;
             let ignored = Front::ignored(&response);
@@ -145,8 +145,29 @@ async fn exchange(
     connection.await
 }
 
+/// Counts a request as in progress. A form counts only once its fields have been read, or else
+/// strangers who send them slowly could take all connections.
+fn begin(request: &mut http::Request<Incoming>, activity: &Activity) -> Arc<OnceLock<Busy>> {
+    if !Front::is_form(request) {
+        return Arc::new(activity.begin_request().into());
+    }
+    let busy = Arc::new(OnceLock::new());
+    let shared = busy.clone();
+    let activity = activity.clone();
+    let begin = move || {
+        shared.get_or_init(|| activity.begin_request());
+    };
+    request
+        .extensions_mut()
+        .insert(OnFieldsRead(Arc::new(begin)));
+    busy
+}
+
 /// A reply's body. A download's request lasts until that has been sent.
-fn keeping_busy(body: s3s::Body, busy: Option<Busy>) -> impl Body<Data = Bytes, Error = StdError> {
+fn keeping_busy(
+    body: s3s::Body,
+    busy: Option<Arc<OnceLock<Busy>>>,
+) -> impl Body<Data = Bytes, Error = StdError> {
     // The closure owns `busy`. Unlike `map_frame`, `map_err` keeps the body's known length.
     body.map_err(move |error| {
         let _busy = &busy;

@@ -16,6 +16,8 @@ use crate::s3::error::{Refusal, Result};
 use crate::s3::keys::KeyRole;
 use crate::s3::md5::Md5Lanes;
 use crate::s3::model::bucket::{self, Settings, Versioning};
+use crate::s3::model::cors::CorsRules;
+use crate::s3::model::document::Documents;
 use crate::s3::model::history::History;
 use crate::s3::model::names::ObjectName;
 use crate::s3::model::time::Now;
@@ -33,6 +35,7 @@ pub(in crate::s3) struct Context {
     pub md5_lanes: Md5Lanes,
     pub rule_cache: RuleCache,
     pub policies: Arc<Policies>,
+    pub cors_rules: Documents<CorsRules>,
 }
 
 /// A request as its client signed it. `s3s` decodes only some of it.
@@ -44,6 +47,8 @@ pub(in crate::s3) struct Received {
     pub trailers: Option<TrailingHeaders>,
     /// Set only for a call that reads elements which `s3s` does not know.
     pub xml: Arc<OnceLock<Bytes>>,
+    /// It is the put that a form stands for. Its `Content-Length` is only an upper bound.
+    pub is_form: bool,
 }
 
 /// XML for the end of a reply's root element, which `s3s` would not write as it must be.
@@ -56,6 +61,7 @@ pub(super) struct Call {
     pub permission: Arc<Permission>,
     uri: Uri,
     pub xml: Option<Bytes>,
+    pub is_form: bool,
     pub headers: HeaderMap,
     pub trailers: Option<TrailingHeaders>,
     pub reply: HeaderMap,
@@ -89,6 +95,7 @@ impl Call {
             permission,
             uri: received.uri,
             xml: received.xml.get().cloned(),
+            is_form: received.is_form,
             headers: received.headers,
             trailers: received.trailers,
             reply: HeaderMap::new(),

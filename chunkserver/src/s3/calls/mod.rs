@@ -8,6 +8,7 @@ mod call;
 mod complete;
 mod conditions;
 mod copy;
+mod cors;
 mod delete;
 mod describe;
 mod expiration;
@@ -79,6 +80,9 @@ calls! {
     policy::get_public_access_block(GetPublicAccessBlockInput) -> GetPublicAccessBlockOutput;
     policy::put_public_access_block(PutPublicAccessBlockInput) -> PutPublicAccessBlockOutput;
     policy::delete_public_access_block(DeletePublicAccessBlockInput) -> DeletePublicAccessBlockOutput;
+    cors::get_bucket_cors(GetBucketCorsInput) -> GetBucketCorsOutput;
+    cors::put_bucket_cors(PutBucketCorsInput) -> PutBucketCorsOutput;
+    cors::delete_bucket_cors(DeleteBucketCorsInput) -> DeleteBucketCorsOutput;
     tags::get_bucket_tagging(GetBucketTaggingInput) -> GetBucketTaggingOutput;
     tags::put_bucket_tagging(PutBucketTaggingInput) -> PutBucketTaggingOutput;
     tags::delete_bucket_tagging(DeleteBucketTaggingInput) -> DeleteBucketTaggingOutput;
@@ -114,8 +118,6 @@ calls! {
 
     // These check that the bucket exists, and give a fixed answer.
     [absent]
-    get_bucket_cors(GetBucketCorsInput) -> GetBucketCorsOutput =
-        not_found("NoSuchCORSConfiguration", "CORS rules");
     get_bucket_website(GetBucketWebsiteInput) -> GetBucketWebsiteOutput =
         not_found("NoSuchWebsiteConfiguration", "website");
     get_bucket_encryption(GetBucketEncryptionInput) -> GetBucketEncryptionOutput =

@@ -81,8 +81,8 @@ pub(super) async fn delete_bucket_policy(
     call: &mut Call,
     input: dto::DeleteBucketPolicyInput,
 ) -> Result<dto::DeleteBucketPolicyOutput> {
-    let deleted = Topic::Policy.write(call.backend(), &input.bucket, None, |_| Ok(()));
-    deleted.await.map(|()| Default::default())
+    Topic::Policy.delete(call.backend(), &input.bucket).await?;
+    Ok(Default::default())
 }
 
 pub(super) async fn get_bucket_policy_status(

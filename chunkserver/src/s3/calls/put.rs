@@ -53,7 +53,7 @@ pub(super) async fn receive(
         upload.write(piece).await?;
     }
     require!(
-        received == length,
+        received == length || call.is_form,
         IncompleteBody,
         "the body has {received} of the {length} bytes that it declares"
     );

@@ -3,9 +3,12 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use http::header::HOST;
+use http::request::Parts;
 use s3s::S3Result;
 use s3s::auth::{S3Auth, SecretKey};
 use s3s::host::{S3Host, VirtualHost};
+use s3s::path::{S3Path, parse_virtual_hosted_style};
 
 use super::exchange::Resources;
 use super::exchange::Shape::{self, Completion, Json, Listing, Plain, Upload};
@@ -51,6 +54,9 @@ const OPERATIONS: &[Operation] = &[
     ("GetPublicAccessBlock", Read, Plain, "publicAccessBlock"),
     ("PutPublicAccessBlock", Admin, Plain, "publicAccessBlock"),
     ("DeletePublicAccessBlock", Admin, Plain, "publicAccessBlock"),
+    ("GetBucketCors", Read, Plain, "cors"),
+    ("PutBucketCors", Admin, Plain, "cors"),
+    ("DeleteBucketCors", Admin, Plain, "cors"),
     ("GetBucketTagging", Read, Plain, "tagging"),
     ("PutBucketTagging", Write, Plain, "tagging"),
     ("DeleteBucketTagging", Write, Plain, "tagging"),
@@ -121,7 +127,6 @@ const OPERATIONS: &[Operation] = &[
 
 /// The operations on settings that no bucket can have, and their parameters.
 const ABSENT_SETTINGS: &[(&str, &str)] = &[
-    ("GetBucketCors", "cors"),
     ("GetBucketWebsite", "website"),
     ("GetBucketEncryption", "encryption"),
     ("GetBucketReplication", "replication"),
@@ -171,5 +176,15 @@ impl S3Host for Access {
             Some(bucket) => VirtualHost::new(host).with_bucket(bucket.to_owned()),
             None => VirtualHost::new(host),
         })
+    }
+}
+
+impl Access {
+    /// The bucket and the key that `s3s` would find in a request.
+    pub fn path_of(&self, head: &Parts) -> Option<S3Path> {
+        let host = head.headers.get(HOST).and_then(|host| host.to_str().ok());
+        let host = self.parse_host_header(host.unwrap_or_default()).ok()?;
+        let path = urlencoding::decode(head.uri.path()).ok()?;
+        parse_virtual_hosted_style(host.bucket(), &path).ok()
     }
 }

@@ -53,7 +53,9 @@ impl Admission {
             facts.access_key = caller.access_key().into();
             facts.bucket = path.get_bucket_name().unwrap_or_default().into();
             facts.key = path.get_object_key().unwrap_or_default().into();
-            facts.operation = found.map_or("", |operation| operation.0);
+            if !received.is_form {
+                facts.operation = found.map_or("", |operation| operation.0);
+            }
         }
         let found = found.zip(Action::of_operation(name));
         let ((name, role, shape, parameters), action) =

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use bytes::{Bytes, BytesMut};
-use futures::{StreamExt, TryStreamExt, stream};
+use futures::{Stream, StreamExt, TryStreamExt, stream};
 use http::HeaderMap;
 use http::header::CONTENT_LENGTH;
 use http_body_util::{BodyExt, StreamBody};
@@ -37,11 +37,9 @@ pub(super) fn guard(
     if body.is_end_stream() {
         return Body::empty();
     }
-    exchange.0.lock().has_unread_body = true;
     let raw = Raw::new(body, resources.idle_timeout, exchange.clone());
     let headers = headers.clone();
     let resources = resources.clone();
-    let failures = exchange.clone();
     let pieces = stream::once(async move {
         let (shape, is_admitted) = {
             let facts = raw.exchange.0.lock();
@@ -66,11 +64,20 @@ pub(super) fn guard(
             .boxed()
         }
     });
+    noting_failure(pieces.flatten(), exchange)
+}
+
+/// Makes a body that leaves its failure in the exchange.
+pub(super) fn noting_failure(
+    pieces: impl Stream<Item = Result<Bytes>> + Send + 'static,
+    exchange: &Exchange,
+) -> Body {
+    let failures = exchange.clone();
     let note_failure = move |refusal: Refusal| {
         failures.0.lock().failure = Some(refusal);
         std::io::Error::other("the body could not be read")
     };
-    let frames = pieces.flatten().map_ok(Frame::data).map_err(note_failure);
+    let frames = pieces.map_ok(Frame::data).map_err(note_failure);
     Body::http_body_unsync(StreamBody::new(frames).boxed_unsync())
 }
 

@@ -6,10 +6,12 @@ use std::sync::Arc;
 use bytes::Bytes;
 use futures::StreamExt;
 use http::header::{CONNECTION, CONTENT_LENGTH};
-use http::{HeaderValue, Request, Response};
+use http::request::Parts;
+use http::{HeaderValue, Method, Request, Response};
 use http_body_util::StreamBody;
-use hyper::body::Frame;
+use hyper::body::{Body as _, Frame};
 use s3s::Body;
+use s3s::path::S3Path;
 use s3s::service::{S3Service, S3ServiceBuilder};
 use tokio::sync::mpsc;
 use tokio::time::Instant;
@@ -18,14 +20,19 @@ use tokio_stream::wrappers::ReceiverStream;
 use super::access::Access;
 use super::admission::Admission;
 use super::exchange::{Exchange, Ignored, Link, LogEntry, Resources};
+use super::form::{self, Form};
 use super::health::Health;
 use super::signed::{SecondPass, check_region};
-use super::{body, gate, reply, upkeep};
+use super::{body, cors, gate, reply, upkeep};
 use crate::Result;
 use crate::private::PrivateChunks;
 use crate::runtime::memory::Permit;
 use crate::s3::access::Policies;
 use crate::s3::calls::{Calls, Context};
+use crate::s3::error::Refusal;
+use crate::s3::model::cors::CorsRules;
+use crate::s3::model::document::{Documents, Topic};
+use crate::s3::model::time::Now;
 
 const PART_BYTES_MIN: u64 = 5 << 20;
 /// A reply that is no longer than this gives its permit back before it is sent.
@@ -39,6 +46,8 @@ struct Signed;
 
 pub(crate) struct Front {
     service: S3Service,
+    second_pass: SecondPass,
+    access: Access,
     health: Health,
     context: Arc<Context>,
     resources: Arc<Resources>,
@@ -64,6 +73,7 @@ impl Front {
             rules_changed: Default::default(),
             md5_lanes: Default::default(),
             rule_cache: Default::default(),
+            cors_rules: Documents::new(Topic::Cors, CorsRules::parse),
         });
         let resources = Arc::new(resources);
         let builder = || {
@@ -76,13 +86,16 @@ impl Front {
             });
             builder
         };
-        let mut first_pass = builder();
-        first_pass.set_route(SecondPass {
+        let second_pass = SecondPass {
             decoder: builder().build(),
             resources: resources.clone(),
-        });
+        };
+        let mut first_pass = builder();
+        first_pass.set_route(second_pass.clone());
         Ok(Self {
             service: first_pass.build(),
+            second_pass,
+            access: Access(resources.clone()),
             health: Health::default(),
             context,
             resources,
@@ -104,6 +117,11 @@ impl Front {
         response.extensions().get().copied().unwrap_or_default()
     }
 
+    /// Whether the request's signature is in its body, so that anyone may have sent its headers.
+    pub fn is_form<T>(request: &Request<T>) -> bool {
+        form::is_form(request.method(), request.uri(), request.headers())
+    }
+
     pub async fn answer(&self, request: Request<Body>, link: &Link) -> Response<Body> {
         let (mut head, body) = request.into_parts();
         if let Some(response) = self.health.answer(&head, &*self.context.backend).await {
@@ -121,20 +139,17 @@ impl Front {
             version_id: None,
             error: None,
         };
-        let screened = gate::screen(&mut head)
-            .and_then(|()| check_region(&head.headers, &self.resources.region));
-        let body = body::guard(body, &head.headers, &self.resources, &exchange);
         head.extensions.insert(exchange.clone());
         head.extensions.insert(link.clone());
-        let outcome = match screened {
-            Ok(()) => (self.service.call(Request::from_parts(head, body)).await)
-                .map_err(|error| refusal!(InternalError, "{error:?}")),
-            Err(refusal) => Err(refusal),
-        };
+        exchange.0.lock().has_unread_body = !body.is_end_stream();
+        let cors_headers =
+            cors::reply_headers(&self.context, &head, || self.bucket_of(&head)).await;
+        let outcome = self.route(head, body, link, &exchange).await;
         let mut facts = exchange.0.lock();
         let outcome = facts.failure.take().map_or(outcome, Err);
         let mut response = outcome.unwrap_or_else(reply::render);
         entry.error = reply::mend(&mut response, facts.operation, &entry.id);
+        response.headers_mut().extend(cors_headers);
         if facts.has_unread_body {
             let close = HeaderValue::from_static("close");
             response.headers_mut().insert(CONNECTION, close);
@@ -155,6 +170,43 @@ impl Front {
             *response.body_mut() = with_permit(bytes, permit, link);
         }
         response
+    }
+
+    fn bucket_of(&self, head: &Parts) -> Option<String> {
+        Some(self.access.path_of(head)?.get_bucket_name()?.into())
+    }
+
+    /// `s3s` gets all but preflights and forms.
+    async fn route(
+        &self,
+        mut head: Parts,
+        body: Body,
+        link: &Link,
+        exchange: &Exchange,
+    ) -> Result<Response<Body>, Refusal> {
+        if head.method == Method::OPTIONS {
+            let bucket = self.bucket_of(&head);
+            exchange.0.lock().operation = cors::OPERATION;
+            exchange.0.lock().bucket = bucket.clone().unwrap_or_default();
+            return Box::pin(cors::preflight(&self.context, &head, bucket.as_deref())).await;
+        }
+        if form::is_form(&head.method, &head.uri, &head.headers) {
+            exchange.0.lock().operation = form::OPERATION;
+            let path = self.access.path_of(&head);
+            let form = Form {
+                second_pass: &self.second_pass,
+                head,
+                bucket: path.as_ref().and_then(S3Path::as_bucket).map(String::from),
+                link,
+                exchange,
+            };
+            return Box::pin(form.answer(body, || Now::of(&*self.context.backend).host)).await;
+        }
+        gate::screen(&mut head)?;
+        check_region(&head.headers, &self.resources.region)?;
+        let body = body::guard(body, &head.headers, &self.resources, exchange);
+        let response = self.service.call(Request::from_parts(head, body)).await;
+        response.map_err(|error| refusal!(InternalError, "{error:?}"))
     }
 }
 

@@ -1,14 +1,14 @@
-//! What is refused before `s3s` sees a request: a weak signature, and forms.
+//! What is refused before `s3s` sees a request: a weak signature, and what it would take for a form.
 
 use std::borrow::Cow;
 
 use http::header::{AUTHORIZATION, CONTENT_TYPE};
 use http::request::Parts;
-use http::{HeaderName, HeaderValue, Method, Uri};
+use http::{HeaderMap, HeaderName, HeaderValue, Method, Uri};
 
-use crate::s3::error::Result;
+use crate::s3::error::{Refusal, Result};
 
-const SCHEME: &str = "AWS4-HMAC-SHA256";
+pub(super) const SCHEME: &str = "AWS4-HMAC-SHA256";
 /// The JavaScript SDK presigns a put before it knows the body, with the CRC32 of no bytes.
 const EMPTY_CRC32: (&str, &str) = ("x-amz-checksum-crc32", "AAAAAA==");
 const PARAMETERS_MAX: usize = 64;
@@ -26,6 +26,21 @@ const SIGNATURE_PARAMETERS: [&str; 7] = [
 
 pub(super) fn query(uri: &Uri) -> impl Iterator<Item = (Cow<'_, str>, Cow<'_, str>)> {
     form_urlencoded::parse(uri.query().unwrap_or_default().as_bytes())
+}
+
+pub(super) fn has_type_of_form(headers: &HeaderMap) -> bool {
+    headers.get_all(CONTENT_TYPE).iter().any(|value| {
+        let content_type = value.as_bytes().trim_ascii().to_ascii_lowercase();
+        content_type.starts_with(b"multipart/form-data")
+    })
+}
+
+pub(super) fn old_signature() -> Refusal {
+    refusal!(
+        InvalidRequest,
+        // s3cmd looks for these very words, which are those of S3.
+        "The authorization mechanism you have provided is not supported. Please use {SCHEME}."
+    )
 }
 
 /// Also turns the `x-amz-` parameters of the URL into the headers that they stand for.
@@ -52,14 +67,10 @@ pub(super) fn screen(head: &mut Parts) -> Result<()> {
             "the header {name} is not signed"
         );
     }
-    let is_form = head.headers.get_all(CONTENT_TYPE).iter().any(|value| {
-        let content_type = value.as_bytes().trim_ascii().to_ascii_lowercase();
-        content_type.starts_with(b"multipart/form-data")
-    });
     require!(
-        !(is_form && head.method == Method::POST),
+        !(has_type_of_form(&head.headers) && head.method == Method::POST),
         NotImplemented,
-        "a POST with a form, or with the content type of one, is not supported"
+        "only a form may be posted as multipart/form-data, and it has its signature in its fields"
     );
     for (name, value) in query(&head.uri) {
         let name = name.to_ascii_lowercase();
@@ -84,12 +95,9 @@ fn signed_headers(head: &Parts) -> Result<Option<String>> {
     let authorization = authorization.map(|value| value.to_str().unwrap_or_default());
     let is_old = parameter("Signature").is_some()
         || authorization.is_some_and(|text| text.split(' ').next() != Some(SCHEME));
-    require!(
-        !is_old,
-        InvalidRequest,
-        // s3cmd looks for these very words, which are those of S3.
-        "The authorization mechanism you have provided is not supported. Please use {SCHEME}."
-    );
+    if is_old {
+        return Err(old_signature());
+    }
     match (authorization, parameter("X-Amz-Signature")) {
         (Some(text), None) => {
             let listed = text.split_once("SignedHeaders=").unwrap_or_default().1;

@@ -4,7 +4,9 @@
 mod access;
 mod admission;
 mod body;
+mod cors;
 mod exchange;
+mod form;
 mod framing;
 mod front;
 mod gate;
@@ -18,4 +20,5 @@ mod upkeep;
 #[cfg(test)]
 pub(super) use access::operations;
 pub(crate) use exchange::{Link, Resources};
+pub(crate) use form::OnFieldsRead;
 pub(crate) use front::Front;

@@ -51,6 +51,11 @@ const ELEMENTS: &[(&str, &str)] = &[
     ("AccessControlList", "Grant"),
     ("AccessControlPolicy", "AccessControlList Owner"),
     ("And", "ObjectSizeGreaterThan ObjectSizeLessThan Prefix Tag"),
+    ("CORSConfiguration", "CORSRule"),
+    (
+        "CORSRule",
+        "AllowedHeader AllowedMethod AllowedOrigin ExposeHeader ID MaxAgeSeconds",
+    ),
     ("CompleteMultipartUpload", "Part"),
     ("CreateBucketConfiguration", "LocationConstraint Tags"),
     ("DefaultRetention", "Days Mode Years"),

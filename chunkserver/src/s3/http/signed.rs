@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use http::header::AUTHORIZATION;
-use http::{Extensions, HeaderMap, Method, Request, Uri};
+use http::{Extensions, HeaderMap, Method, Request, Response, Uri};
 use s3s::region::Region;
 use s3s::route::S3Route;
 use s3s::service::S3Service;
@@ -31,6 +31,7 @@ const WITHHELD_HEADERS: [&str; 7] = [
 const WITHHELD_PARAMETERS: [&str; 2] = ["X-Amz-Signature", "response-"];
 
 /// Takes every request that has a right signature or none, and hands it to the `decoder`.
+#[derive(Clone)]
 pub(super) struct SecondPass {
     pub decoder: S3Service,
     pub resources: Arc<Resources>,
@@ -48,8 +49,7 @@ impl S3Route for SecondPass {
     }
 
     async fn call(&self, request: S3Request<Body>) -> S3Result<S3Response<Body>> {
-        let response = self.decoder.call(self.reduce(request)?).await;
-        let response = response.map_err(|error| refusal!(InternalError, "{error:?}"))?;
+        let response = self.decode(self.reduce(request)?).await?;
         let (head, output) = response.into_parts();
         Ok(S3Response {
             output,
@@ -72,23 +72,36 @@ impl SecondPass {
         let xml = exchange.map(|exchange| exchange.0.lock().kept_xml.clone());
 
         let mut request = Request::new(whole.input);
-        for (name, value) in &whole.headers {
-            if !is_withheld(name.as_str(), &whole.method) {
-                request.headers_mut().append(name, value.clone());
-            }
-        }
         *request.method_mut() = whole.method;
-        *request.uri_mut() = reduce_uri(&whole.uri)?;
         *request.extensions_mut() = whole.extensions;
-        request.extensions_mut().insert(Arc::new(Received {
+        let received = Received {
             caller,
             uri: whole.uri,
             headers: whole.headers,
             trailers: whole.trailing_headers,
             xml: xml.unwrap_or_default(),
-        }));
-        Ok(request)
+            is_form: false,
+        };
+        reduced(request, received)
     }
+
+    /// Answers a request that has been [`reduced`].
+    pub async fn decode(&self, request: Request<Body>) -> Result<Response<Body>> {
+        let response = self.decoder.call(request).await;
+        response.map_err(|error| refusal!(InternalError, "{error:?}"))
+    }
+}
+
+/// Gives a request what the second pass may see of the URL and the headers that were `received`.
+pub(super) fn reduced(mut request: Request<Body>, received: Received) -> Result<Request<Body>> {
+    for (name, value) in &received.headers {
+        if !is_withheld(name.as_str(), request.method()) {
+            request.headers_mut().append(name, value.clone());
+        }
+    }
+    *request.uri_mut() = reduce_uri(&received.uri)?;
+    request.extensions_mut().insert(Arc::new(received));
+    Ok(request)
 }
 
 fn is_withheld(header: &str, method: &Method) -> bool {

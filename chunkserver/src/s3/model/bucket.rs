@@ -29,6 +29,9 @@ pub struct Settings {
     /// The digest of the policy, which is a [document](super::document).
     #[serde(skip_serializing_if = "Option::is_none")]
     pub policy: Option<String>,
+    /// The same for the CORS rules.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cors: Option<String>,
     /// `None` blocks all public access. [`public_access`](super::public_access) reads and sets it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub public_access: Option<PublicAccess>,

@@ -26,6 +26,7 @@ const CACHED_BUCKETS_MAX: usize = 1024;
 #[derive(Clone, Copy)]
 pub enum Topic {
     Policy,
+    Cors,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -46,29 +47,33 @@ impl Document {
 }
 
 impl Topic {
-    pub const ALL: [Self; 1] = [Self::Policy];
+    pub const ALL: [Self; 2] = [Self::Policy, Self::Cors];
 
     pub fn kind(self) -> Kind {
         match self {
             Self::Policy => Kind::Policy,
+            Self::Cors => Kind::Cors,
         }
     }
 
     fn name(self) -> &'static str {
         match self {
             Self::Policy => "policy",
+            Self::Cors => "CORS configuration",
         }
     }
 
     fn digest(self, settings: &Settings) -> Option<&String> {
         match self {
             Self::Policy => settings.policy.as_ref(),
+            Self::Cors => settings.cors.as_ref(),
         }
     }
 
     pub fn digest_mut(self, settings: &mut Settings) -> &mut Option<String> {
         match self {
             Self::Policy => &mut settings.policy,
+            Self::Cors => &mut settings.cors,
         }
     }
 
@@ -100,6 +105,10 @@ impl Topic {
             self.name()
         );
         Ok(document)
+    }
+
+    pub async fn delete(self, backend: &Backend, name: &str) -> Result<()> {
+        self.write(backend, name, None, |_| Ok(())).await
     }
 
     /// Replaces or deletes the document, if the bucket's settings pass the `check`. That works in

@@ -4,6 +4,7 @@
 //! chunks that it has read, so a change that loses a race fails whole and is made again.
 
 pub mod bucket;
+pub mod cors;
 pub mod cursor;
 pub mod document;
 pub mod expiry;

@@ -14,6 +14,8 @@ pub(in crate::s3) enum Kind {
     /// A bucket's policy.
     Policy = b'a',
     Bucket = b'b',
+    /// A bucket's CORS rules.
+    Cors = b'c',
     /// Parts that are to be deleted.
     Garbage = b'g',
     /// The newest version of an object, unless that is a delete marker.
@@ -136,6 +138,7 @@ impl ObjectName {
         let kinds = [
             Kind::Policy,
             Kind::Bucket,
+            Kind::Cors,
             Kind::Garbage,
             Kind::Current,
             Kind::Part,
@@ -170,6 +173,7 @@ pub fn describe(chunk_key: &str) -> String {
     };
     let query = match kind {
         Kind::Policy => "?policy".into(),
+        Kind::Cors => "?cors".into(),
         Kind::Bucket => "?lifecycle".into(),
         Kind::Current => String::new(),
         Kind::Version => format!("?versionId={id}"),

@@ -20,6 +20,8 @@ const CALLS: &str = "\
     GetPublicAccessBlock read GET /box?publicAccessBlock, \
     PutPublicAccessBlock admin PUT /box?publicAccessBlock, \
     DeletePublicAccessBlock admin DELETE /box?publicAccessBlock, \
+    GetBucketCors read GET /box?cors, PutBucketCors admin PUT /box?cors, \
+    DeleteBucketCors admin DELETE /box?cors, \
     GetBucketTagging read GET /box?tagging, PutBucketTagging write PUT /box?tagging, \
     DeleteBucketTagging write DELETE /box?tagging, GetBucketVersioning read GET /box?versioning, \
     PutBucketVersioning admin PUT /box?versioning, \
@@ -43,7 +45,6 @@ const CALLS: &str = "\
     CompleteMultipartUpload append POST /box/a?uploadId=1, \
     AbortMultipartUpload append DELETE /box/a?uploadId=1, ListParts read GET /box/a?uploadId=1, \
     ListMultipartUploads read GET /box?uploads, \
-    GetBucketCors read GET /box?cors, \
     GetBucketWebsite read GET /box?website, \
     GetBucketEncryption read GET /box?encryption, \
     GetBucketReplication read GET /box?replication, \

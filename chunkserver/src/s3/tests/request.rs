@@ -100,16 +100,25 @@ impl<'a> Request<'a> {
         Self { body, ..self }
     }
 
-    fn date(&self) -> String {
+    pub fn date(&self) -> String {
         iso_time(self.time)[..19].replace(['-', ':'], "") + "Z"
     }
 
-    fn scope(&self) -> String {
+    pub fn scope(&self) -> String {
         format!("{}/{}/s3/aws4_request", &self.date()[..8], self.region)
     }
 
     /// `kind` follows the name of the algorithm.
     pub fn sign(&self, kind: &str, text: &str) -> String {
+        let date = self.date();
+        self.mac(&format!(
+            "AWS4-HMAC-SHA256{kind}\n{date}\n{}\n{text}",
+            self.scope()
+        ))
+    }
+
+    /// Signs this very text.
+    pub fn mac(&self, text: &str) -> String {
         let mac = |key: Vec<u8>, text: &str| {
             Hmac::<Sha256>::new_from_slice(&key)
                 .unwrap()
@@ -122,14 +131,7 @@ impl<'a> Request<'a> {
             .scope()
             .split('/')
             .fold(format!("AWS4{}", self.secret).into(), mac);
-        hex::encode(mac(
-            key,
-            &format!(
-                "AWS4-HMAC-SHA256{kind}\n{}\n{}\n{text}",
-                self.date(),
-                self.scope()
-            ),
-        ))
+        hex::encode(mac(key, text))
     }
 
     fn query(&self) -> String {
