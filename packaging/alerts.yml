@@ -68,6 +68,12 @@ groups:
         annotations:
           summary: 'The background work "{{ $labels.worker }}" of {{ $labels.instance }} keeps failing.'
           description: "`chunkserver status` shows its error."
+      - alert: ChunkserverAuditLogHasGaps
+        expr: increase(chunkserver_audit_lost_lines_total[15m]) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: "The audit log of {{ $labels.instance }} is losing lines."
+          description: "Its disk is full, slow or hangs. `chunkserver status` shows the error."
       - alert: ChunkserverDriveUnwell
         expr: >-
           chunkserver_drive_state{state=~"slow|missing|failed"}

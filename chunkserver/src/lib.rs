@@ -4,6 +4,8 @@
 #![cfg_attr(not(feature = "s3"), allow(dead_code))]
 
 mod api;
+#[cfg(feature = "grpc")]
+mod audit;
 #[cfg(feature = "cluster")]
 pub mod cluster;
 #[cfg(feature = "grpc")]

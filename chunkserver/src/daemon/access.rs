@@ -12,6 +12,7 @@ use tokio_rustls::rustls::ServerConfig;
 use tokio_rustls::rustls::server::WebPkiClientVerifier;
 
 use super::ServerOptions;
+use crate::audit::AuditLog;
 use crate::grpc::messages::invalid;
 use crate::grpc::server::Role;
 use crate::runtime::credentials::{self, Token};
@@ -147,11 +148,12 @@ fn tls(certificate: &Path, key: &Path, client_ca: Option<&Path>) -> Result<Serve
         })
 }
 
-/// Makes a running server read its certificates, tokens and S3 keys again.
+/// Makes a running server read its certificates, tokens and S3 keys again, and reopen its audit log.
 #[derive(Clone)]
 pub struct Reloader {
     options: Arc<ServerOptions>,
     access: watch::Sender<Access>,
+    pub(super) audit_log: Option<AuditLog>,
 }
 
 impl Reloader {
@@ -165,14 +167,21 @@ impl Reloader {
             )));
         }
         let access = watch::Sender::new(access);
-        Ok(Self { options, access })
+        let audit_log = options.audit_log.as_deref().map(AuditLog::open);
+        Ok(Self {
+            audit_log: audit_log.transpose()?,
+            options,
+            access,
+        })
     }
 
-    /// Reads all the files again. If any is unusable, nothing changes.
+    /// Reopens the audit log, and reads all the other files again. If any of those is unusable,
+    /// the server keeps the old contents of all.
     ///
     /// New tokens and keys count from the next call. Under mutual TLS, clients are asked to connect
     /// again, so that their certificates are checked anew. Calls in progress go on.
     pub fn reload(&self) -> Result<()> {
+        self.audit_log.iter().for_each(AuditLog::reopen);
         self.access.send_replace(Access::read(&self.options)?);
         Ok(())
     }

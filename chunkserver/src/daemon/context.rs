@@ -10,6 +10,7 @@ use super::local_users::LocalUsers;
 use super::monitor::Metrics;
 use super::options::ServerOptions;
 use super::storage::Storage;
+use crate::audit::AuditLog;
 use crate::grpc::server::Service;
 
 /// What all connections of a running server share.
@@ -17,6 +18,7 @@ pub(super) struct Context {
     pub storage: Storage,
     pub options: Arc<ServerOptions>,
     pub access: watch::Receiver<Access>,
+    pub audit_log: Option<AuditLog>,
     /// Set if gRPC callers are told apart by their user, for want of credentials.
     pub local_users: Option<Arc<LocalUsers>>,
     /// S3 connections draw on its memory too.

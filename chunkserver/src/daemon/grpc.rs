@@ -11,6 +11,7 @@ use tonic::Code;
 
 use super::Context;
 use super::listener::{self, Peer};
+use crate::audit::AuditLog;
 use crate::grpc::server::{Caller, HANDSHAKE_TIMEOUT, Role, serve_connection};
 use crate::{Error, Result};
 
@@ -57,6 +58,10 @@ impl Caller for RemoteCaller {
         let busy = self.peer.activity.begin_request();
         self.peer.activity.note_authenticated();
         Ok(Box::new(busy))
+    }
+
+    fn audit_log(&self) -> Option<&AuditLog> {
+        self.context.audit_log.as_ref()
     }
 
     fn call_began(&self) {

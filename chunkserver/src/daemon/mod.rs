@@ -2,6 +2,7 @@
 
 mod access;
 mod activity;
+mod audit;
 mod context;
 mod grpc;
 mod listener;
@@ -107,7 +108,8 @@ impl Server {
         format!("{scheme}://{}", listener.address)
     }
 
-    /// A handle that reloads the certificates, tokens and keys, also while the server runs.
+    /// A handle that reloads the certificates, tokens and keys, and reopens the audit log, also
+    /// while the server runs.
     pub fn reloader(&self) -> Reloader {
         self.reloader.clone()
     }
@@ -138,11 +140,19 @@ impl Server {
             self.options.idle_timeout,
             stopping.clone(),
         );
+        let service = service.await?;
+        #[cfg(feature = "s3")]
+        let service = service.with_keys(crate::s3::KeyAdmin {
+            backend: crate::grpc::server::Backend::private(&storage),
+            file: s3::file_keys(self.reloader.subscribe()),
+            is_served: self.options.serves_s3(),
+        });
         let context = Arc::new(Context {
-            service: Arc::new(service.await?),
+            service: Arc::new(service),
             storage,
             options: self.options.clone(),
             access: self.reloader.subscribe(),
+            audit_log: self.reloader.audit_log.clone(),
             local_users: self.local_users,
             metrics: Metrics::new(),
             stopping,
@@ -164,7 +174,8 @@ impl Server {
                 (self.s3.zip(front)).map(|(listener, front)| s3::run(listener, &context, front));
             futures::future::join(monitor, futures::future::OptionFuture::from(s3))
         };
-        tokio::join!(stop, grpc, monitor);
+        tokio::join!(stop, grpc, monitor, audit::watch(&context));
+        audit::flush(&context).await;
         Ok(())
     }
 }

@@ -23,6 +23,7 @@ pub struct ServerOptions {
     pub(super) client_ca: Option<PathBuf>,
     pub(super) client_role: Option<Role>,
     pub(super) token_files: Vec<(Role, PathBuf)>,
+    pub(super) audit_log: Option<PathBuf>,
     pub(super) insecure: bool,
     pub(super) connections_max: usize,
     pub(super) streams_max: usize,
@@ -41,6 +42,7 @@ impl Default for ServerOptions {
             client_ca: None,
             client_role: None,
             token_files: Vec::new(),
+            audit_log: None,
             insecure: false,
             connections_max: 2048,
             streams_max: 2048,
@@ -100,6 +102,13 @@ impl ServerOptions {
     /// such files of TLS and S3 keys.
     pub fn token_file(mut self, role: Role, path: impl Into<PathBuf>) -> Self {
         self.token_files.push((role, path.into()));
+        self
+    }
+
+    /// Appends a line of JSON to this file for each S3 request, each call that needs the admin
+    /// role, and each call that is refused for want of a role. Default: off.
+    pub fn audit_log(mut self, path: impl Into<PathBuf>) -> Self {
+        self.audit_log = Some(path.into());
         self
     }
 

@@ -108,6 +108,21 @@ impl From<Error> for Refusal {
     }
 }
 
+/// For the calls of admins, which come over gRPC.
+impl From<Refusal> for Error {
+    fn from(refusal: Refusal) -> Self {
+        let kind = match refusal.0.code() {
+            S3ErrorCode::InvalidArgument => ErrorKind::InvalidArgument,
+            S3ErrorCode::NoSuchKey => ErrorKind::NotFound,
+            S3ErrorCode::OperationAborted | S3ErrorCode::RequestTimeout => ErrorKind::Aborted,
+            S3ErrorCode::ServiceUnavailable => ErrorKind::Unavailable,
+            code if code.as_str() == "InsufficientStorage" => ErrorKind::PoolFull,
+            _ => ErrorKind::Io,
+        };
+        Self::new(kind, refusal.to_string())
+    }
+}
+
 impl From<Refusal> for S3Error {
     fn from(refusal: Refusal) -> Self {
         refusal.0

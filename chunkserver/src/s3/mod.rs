@@ -1,7 +1,8 @@
 //! The S3 front. [`ServerOptions::s3`](crate::server::ServerOptions::s3) turns it on.
 //!
 //! Buckets, objects and uploads are chunks whose keys no other call can change. This module's
-//! public items name those chunks for people, and put objects together after a salvage.
+//! public items name those chunks for people, put objects together after a salvage, and describe
+//! the keys that sign requests.
 #![cfg_attr(not(test), warn(clippy::disallowed_methods))]
 
 // From the bottom up: `model` keeps buckets and objects in chunks, `access` decides who may use
@@ -27,7 +28,8 @@ mod tests;
 pub use bucket_pattern::check_bucket_pattern;
 pub(crate) use clock::accept_clock;
 pub(crate) use http::{Front, Link, OnFieldsRead, Resources};
-pub(crate) use keys::Keys;
+pub(crate) use keys::{FileKeys, KeyAdmin, Keys};
+pub use keys::{KeyInfo, KeyRole, KeyState, KeyTerms, NewKey, check_key_lifetime, check_key_name};
 pub use model::names::describe;
 pub(crate) use reconcile::repair;
 pub use salvage::{Salvaged, for_each_salvaged};

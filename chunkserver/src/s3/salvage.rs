@@ -39,8 +39,8 @@ impl Pages for Found<'_> {
 }
 
 /// Hands all that is worth saving to `save`, one by one. Parts that no readable object lists come by
-/// themselves, unless they were about to be deleted. Delete markers and the settings of buckets are
-/// left out.
+/// themselves, unless they were about to be deleted. Delete markers, the settings of buckets, and
+/// keys with their secrets are left out.
 pub async fn for_each_salvaged<E: From<Error>>(
     salvage: &dyn Salvageable,
     mut save: impl AsyncFnMut(Salvaged) -> Result<(), E>,

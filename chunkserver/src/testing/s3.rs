@@ -16,7 +16,7 @@ use tokio::time::sleep;
 use super::{HasPrivateKeys, PrivateChunks};
 use crate::api::clock::date;
 use crate::runtime::memory::Budget;
-use crate::s3::{Front, Keys, Link, Resources, accept_clock, describe};
+use crate::s3::{Front, KeyAdmin, Keys, Link, Resources, accept_clock, describe};
 use crate::{Clocks, ListOptions, OnLoss, Result};
 
 const REGION: &str = "us-east-1";
@@ -27,6 +27,7 @@ const PAYLOAD: &str = "UNSIGNED-PAYLOAD";
 pub struct S3Front {
     front: Front,
     backend: Arc<dyn PrivateChunks>,
+    key_admin: KeyAdmin,
 }
 
 /// A request before it is signed. Nothing in its URL may need percent-encoding.
@@ -69,11 +70,17 @@ impl S3Front {
             bodies: budget(),
             documents: budget(),
             listings: budget(),
-            keys: Box::new(move || keys.clone()),
+            keys: Arc::new(move || keys.clone()),
+            audit_log: None,
             window_bytes: Arc::new(|| 1 << 20),
             count: Box::new(|_, _, _| {}),
         };
         Ok(Self {
+            key_admin: KeyAdmin {
+                backend: chunks.private_keys(),
+                file: resources.keys.clone(),
+                is_served: true,
+            },
             front: Front::with_part_bytes_min(chunks.private_keys(), resources, part_bytes_min)?,
             backend: chunks.private_keys(),
         })
@@ -92,6 +99,11 @@ impl S3Front {
     /// What `chunkserver clock --accept` does.
     pub async fn accept_clock(&self, on_loss: OnLoss) -> Result<Clocks> {
         accept_clock(&*self.backend, on_loss).await
+    }
+
+    /// What `chunkserver key revoke` does, to the one key.
+    pub async fn revoke_key(&self) -> Result<()> {
+        self.key_admin.revoke("admin", false).await.map(drop)
     }
 
     /// Names the first few chunks that S3 keeps in the back end.

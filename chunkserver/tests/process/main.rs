@@ -15,6 +15,7 @@ mod edits;
 mod format;
 mod harness;
 mod host_limits;
+mod keys;
 mod load;
 mod offline;
 mod slips;

@@ -153,3 +153,32 @@ async fn a_listing_has_each_version_once_while_versions_become_current_and_stop_
         _ = futures::future::join_all(["/a", "/b", "/c"].map(hide_and_show)) => {}
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_front_that_cannot_ask_the_catalog_lets_no_key_in_and_then_learns_of_a_revocation() {
+    let (world, cluster) = World::sound().await.unwrap();
+    let [one, other] = [(); 2].map(|()| S3Front::new(&cluster, 5 << 20).unwrap());
+    // The answer to this call needs no record but those of the keys.
+    let status = async || {
+        let request = S3Request {
+            method: "PUT",
+            path: "/box".into(),
+            query: [("website", String::new())].into(),
+            ..S3Request::default()
+        };
+        other.send(request).await.status
+    };
+    assert_eq!(status().await, 501);
+    world.catalog.stall_replication();
+    sleep(Duration::from_secs(1)).await;
+    assert_eq!(status().await, 503);
+    world.catalog.resume_replication();
+    sleep(Duration::from_secs(3)).await;
+    assert_eq!(status().await, 501);
+
+    one.revoke_key().await.unwrap();
+    assert_eq!(status().await, 403);
+    world.catalog.fail_over();
+    sleep(Duration::from_secs(3)).await;
+    assert_eq!(status().await, 403);
+}

@@ -19,9 +19,11 @@ mod put;
 mod record;
 mod remove;
 mod s3_key;
+mod s3_key_flags;
 mod salvage;
 mod serve;
 mod status;
+mod stored_keys;
 
 use std::process::ExitCode;
 
@@ -56,6 +58,8 @@ enum Command {
     Gateway(Box<serve::Args>),
     /// Make, change and inspect a cluster of nodes
     Cluster(cluster::Args),
+    /// Create, list and revoke the keys that sign S3 requests
+    Key(stored_keys::Args),
     /// Print a new entry for the file of S3 keys
     #[command(name = "s3-key")]
     S3Key(s3_key::Args),
@@ -125,6 +129,7 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Serve(args) => block_on(serve::run(*args, Daemon::Node))?,
         Command::Gateway(args) => block_on(serve::run(*args, Daemon::Gateway))?,
         Command::Cluster(args) => block_on(cluster::run(args))?,
+        Command::Key(args) => block_on(stored_keys::run(args))?,
         Command::S3Key(args) => s3_key::run(args)?,
         Command::Put(args) => block_on(put::put(args))?,
         Command::Append(args) => block_on(put::append(args))?,

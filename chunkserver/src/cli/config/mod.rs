@@ -228,7 +228,7 @@ settings! {
     #[arg(help_heading = "S3", value_name = "ADDR")]
     #[serde(deserialize_with = "parsed")]
     s3_listen: Address,
-    /// The keys that may sign S3 requests, as `s3-key` prints them
+    /// S3 keys besides those of `key create`, as `s3-key` prints them [default: none]
     #[arg(help_heading = "S3", value_name = "FILE")]
     s3_keys_file: PathBuf,
     /// The region that buckets are said to be in [default: us-east-1]
@@ -246,6 +246,9 @@ settings! {
     #[arg(help_heading = "Logs", value_name = "FORMAT", ignore_case = true)]
     #[serde(deserialize_with = "named")]
     log_format: LogFormat,
+    /// Append a line of JSON for each S3 request and admin call; reopened on SIGHUP [default: none]
+    #[arg(help_heading = "Logs", value_name = "FILE")]
+    audit_log: PathBuf,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
@@ -324,6 +327,7 @@ impl Config {
             &mut self.write_token_file,
             &mut self.admin_token_file,
             &mut self.s3_keys_file,
+            &mut self.audit_log,
             &mut self.catalog_tls_ca,
             &mut self.node_token_file,
             &mut self.node_tls_ca,

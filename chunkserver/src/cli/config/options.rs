@@ -83,9 +83,7 @@ impl Config {
     fn s3_options(&self) -> Result<Option<S3Options>> {
         let options = match (&self.s3_listen, &self.s3_keys_file) {
             (Some(listen), Some(keys)) => S3Options::new(&listen.0, keys),
-            (Some(_), None) => bail!(
-                "s3_listen needs s3_keys_file; `chunkserver s3-key` prints an entry for that file"
-            ),
+            (Some(listen), None) => S3Options::without_keys_file(&listen.0),
             (None, _) => return Ok(None),
         };
         let options = options
@@ -117,6 +115,7 @@ impl Config {
             .with(self.read_token_file.as_ref(), tokens(Role::Read))
             .with(self.write_token_file.as_ref(), tokens(Role::Write))
             .with(self.admin_token_file.as_ref(), tokens(Role::Admin))
+            .with(self.audit_log.as_ref(), ServerOptions::audit_log)
             .with(self.insecure, ServerOptions::insecure)
             .with(self.connections_max, |o, v| o.connections_max(v.get()))
             .with(self.streams_max, |o, v| o.streams_max(v.get()))

@@ -18,6 +18,7 @@ pub(in crate::daemon) struct Metrics {
     streams: IntGauge,
     pub refused_connections: IntCounter,
     pub failed_handshakes: IntCounter,
+    pub audit_lost_lines: IntCounter,
     #[cfg(feature = "s3")]
     pub s3: S3Metrics,
 }
@@ -86,6 +87,10 @@ impl Metrics {
             failed_handshakes: counter(
                 "failed_handshakes_total",
                 "TLS handshakes that failed, such as for an unknown certificate.",
+            ),
+            audit_lost_lines: counter(
+                "audit_lost_lines_total",
+                "Lines that the audit log lacks, because its file did not take them in time.",
             ),
             #[cfg(feature = "s3")]
             s3: S3Metrics::new(&registry),

@@ -20,16 +20,18 @@ use s3s::StdError;
 use socket2::SockRef;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
+use tokio::sync::watch;
 use tokio::time::timeout;
 
 use self::continuing::Interim;
 use super::Context;
+use super::access::Access;
 use super::activity::{Activity, Busy};
 use super::listener::{self, Listener, Peer};
 use crate::Result;
 use crate::grpc::server::Backend;
 use crate::grpc::server::Io;
-use crate::s3::{Front, Link, OnFieldsRead, Resources};
+use crate::s3::{FileKeys, Front, Link, OnFieldsRead, Resources};
 
 /// The bounds of a connection's buffer. The lower one is also sure to hold a request's headers.
 const BUFFER_BYTES_MIN: usize = 32 << 10;
@@ -38,8 +40,11 @@ const BUFFER_BYTES_MAX: usize = 512 << 10;
 const LINGER: Duration = Duration::from_secs(30);
 const LINGER_PAUSE: Duration = Duration::from_secs(1);
 
+pub(super) fn file_keys(access: watch::Receiver<Access>) -> FileKeys {
+    Arc::new(move || access.borrow().s3_keys.clone())
+}
+
 pub(super) fn front(context: &Arc<Context>, options: &S3Options) -> Result<Front> {
-    let access = context.access.clone();
     let windows = context.service.memory.windows.clone();
     let counting = context.clone();
     let resources = Resources {
@@ -49,7 +54,8 @@ pub(super) fn front(context: &Arc<Context>, options: &S3Options) -> Result<Front
         bodies: context.service.memory.stripes.clone(),
         documents: context.service.memory.batches.clone(),
         listings: context.service.memory.listings.clone(),
-        keys: Box::new(move || access.borrow().s3_keys.clone()),
+        keys: file_keys(context.access.clone()),
+        audit_log: context.audit_log.clone(),
         window_bytes: Arc::new(move || windows.current() as usize),
         count: Box::new(move |operation, status, time| {
             (counting.metrics.s3.traffic).count(operation, status.as_str(), time)

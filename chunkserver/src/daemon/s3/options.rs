@@ -12,17 +12,26 @@ use crate::s3::Keys;
 #[derive(Clone, Debug)]
 pub struct S3Options {
     pub(in crate::daemon) listen: String,
-    keys_file: PathBuf,
+    keys_file: Option<PathBuf>,
     pub(super) region: String,
     pub(super) domain: Option<String>,
 }
 
 impl S3Options {
-    /// Serves S3 on `HOST:PORT` to the keys in a TOML file. Port 0 picks a free one.
+    /// Like [`without_keys_file`](Self::without_keys_file), and also to the keys in a TOML file.
     pub fn new(listen: impl Into<String>, keys_file: impl Into<PathBuf>) -> Self {
         Self {
+            keys_file: Some(keys_file.into()),
+            ..Self::without_keys_file(listen)
+        }
+    }
+
+    /// Serves S3 on `HOST:PORT` to the keys that [`Client::create_key`](crate::Client::create_key)
+    /// has made. Port 0 picks a free one.
+    pub fn without_keys_file(listen: impl Into<String>) -> Self {
+        Self {
             listen: listen.into(),
-            keys_file: keys_file.into(),
+            keys_file: None,
             region: "us-east-1".into(),
             domain: None,
         }
@@ -41,10 +50,10 @@ impl S3Options {
     }
 
     pub(in crate::daemon) fn read_keys(&self) -> Result<Keys> {
-        Keys::read(&self.keys_file)
+        let keys = self.keys_file.as_deref().map(Keys::read);
+        Ok(keys.transpose()?.unwrap_or_default())
     }
 
-    /// A reload may revoke every key, but to start with none is a mistake.
     pub(in crate::daemon) fn check(&self) -> Result<()> {
         if self.region.parse::<Region>().is_err() {
             return Err(invalid(format!(
@@ -61,12 +70,6 @@ impl S3Options {
                 "the S3 domain {domain:?} must be a name of letters, digits and characters of -_."
             )));
         }
-        if self.read_keys()?.is_empty() {
-            let path = self.keys_file.display();
-            return Err(invalid(format!(
-                "{path} holds no key, so no S3 client could connect; add what `chunkserver s3-key` prints"
-            )));
-        }
         Ok(())
     }
 }
@@ -78,10 +81,10 @@ mod tests {
     #[test]
     fn a_region_that_no_signature_can_name_is_refused() {
         for (region, is_refused) in [("DC1", true), ("dc_1", true), ("", true), ("dc-1", false)] {
-            // The check of the keys comes later, and fails too.
-            let options = S3Options::new("127.0.0.1:0", "").region(region);
-            let error = options.check().unwrap_err().to_string();
-            assert_eq!(error.contains("S3 region"), is_refused, "{error}");
+            let options = S3Options::without_keys_file("127.0.0.1:0").region(region);
+            let error = options.check().err().map(|error| error.to_string());
+            let names_it = error.map(|error| error.contains("S3 region"));
+            assert_eq!(names_it, is_refused.then_some(true), "{region}");
         }
     }
 }

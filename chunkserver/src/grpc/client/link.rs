@@ -70,6 +70,11 @@ impl Link {
         AdminClient::new(self.next_transport())
     }
 
+    #[cfg(feature = "s3")]
+    pub fn keys(&self) -> chunkserver_proto::v1::keys_client::KeysClient<Transport> {
+        chunkserver_proto::v1::keys_client::KeysClient::new(self.next_transport())
+    }
+
     fn next_transport(&self) -> Transport {
         InterceptedService::new(self.next_channel(), self.caller.clone())
     }

@@ -16,6 +16,8 @@ mod buffered;
 mod calls;
 mod download;
 mod flush;
+#[cfg(feature = "s3")]
+mod keys;
 mod link;
 mod options;
 mod parts;

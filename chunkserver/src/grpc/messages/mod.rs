@@ -4,6 +4,8 @@ pub(crate) mod admin;
 pub(crate) mod chunk;
 pub(crate) mod edit;
 pub(crate) mod error;
+#[cfg(feature = "s3")]
+pub(crate) mod keys;
 pub(crate) mod stripe;
 
 pub(crate) use crate::api::invalid;

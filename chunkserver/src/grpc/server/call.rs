@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
 use h2::RecvStream;
 use h2::server::SendResponse;
 use http::request::Parts;
@@ -11,6 +12,7 @@ use http::{HeaderMap, Request};
 use tokio::time::{Instant, sleep};
 use tonic::{Code, Status};
 
+use super::audit::EndedCall;
 use super::inbound::Inbound;
 use super::memory::WindowShare;
 use super::method::{Handling, Method};
@@ -19,6 +21,7 @@ use super::protocol::{self, Compression};
 use super::role::Role;
 use super::service::Service;
 use super::{batch, read, relay, write};
+use crate::audit::AuditLog;
 use crate::grpc::messages::error::to_status;
 use crate::{Error, ErrorKind, Result};
 
@@ -29,6 +32,8 @@ pub(crate) trait Caller: Send + Sync {
     /// Fails unless the caller has the role. The call keeps the result until it ends.
     fn admit(&self, headers: &HeaderMap, method: &str, needed: Role) -> Result<Box<dyn Send>>;
 
+    fn audit_log(&self) -> Option<&AuditLog>;
+
     fn call_began(&self);
 
     /// Follows each `call_began`, also if the connection took the call down.
@@ -38,14 +43,29 @@ pub(crate) trait Caller: Send + Sync {
 /// Reports the end of a call when it is dropped.
 struct CallRecord<'a> {
     caller: &'a dyn Caller,
-    method: &'static str,
+    method: &'static Method,
     started: Instant,
+    /// The first message of a call that moves no chunk bytes, once it has been read.
+    request: Option<Bytes>,
     code: Code,
+    message: String,
 }
 
 impl Drop for CallRecord<'_> {
     fn drop(&mut self) {
-        (self.caller).call_ended(self.method, self.code, self.started.elapsed());
+        let duration = self.started.elapsed();
+        (self.caller).call_ended(self.method.name, self.code, duration);
+        if let Some(log) = self.caller.audit_log() {
+            let call = EndedCall {
+                method: self.method,
+                peer: self.caller.address(),
+                request: self.request.as_deref(),
+                code: self.code,
+                message: &self.message,
+                duration,
+            };
+            call.add_to(log);
+        }
     }
 }
 
@@ -61,9 +81,11 @@ pub(super) async fn serve(
     caller.call_began();
     let mut record = CallRecord {
         caller: &*caller,
-        method: method.name,
+        method,
         started: Instant::now(),
+        request: None,
         code: Code::Cancelled,
+        message: String::new(),
     };
     let idle_timeout = service.idle_timeout;
     let compression = Compression::of(&head.headers);
@@ -78,12 +100,13 @@ pub(super) async fn serve(
             () = async { sleep(timeout.unwrap_or_default()).await }, if timeout.is_some() => {
                 Ok(Status::deadline_exceeded("the call's grpc-timeout has passed"))
             }
-            outcome = handle(&service, &*caller, method, head, inbound, &mut outbound) => outcome,
+            outcome = handle(&service, &mut record, head, inbound, &mut outbound) => outcome,
         },
         Err(error) => Err(error),
     };
     let status = (compression.refusal()).unwrap_or_else(|| outcome.unwrap_or_else(to_status));
     record.code = status.code();
+    record.message = status.message().into();
     let method = method.name;
     let code = status.code();
     let reason = status.message();
@@ -108,13 +131,15 @@ pub(super) async fn serve(
 
 async fn handle(
     service: &Service,
-    caller: &dyn Caller,
-    method: &Method,
+    record: &mut CallRecord<'_>,
     head: Parts,
     inbound: Inbound,
     outbound: &mut Outbound,
 ) -> Result<Status> {
-    let _busy = caller.admit(&head.headers, method.name, method.role)?;
+    let method = record.method;
+    let _busy = record
+        .caller
+        .admit(&head.headers, method.name, method.role)?;
     let _admitted = service.streams.try_acquire().map_err(|_| {
         let limit = service.streams_max;
         let message = format!("the server is at its limit of {limit} streams; try again later");
@@ -144,6 +169,7 @@ async fn handle(
                 head.uri,
                 inbound,
                 outbound,
+                &mut record.request,
             );
             return Box::pin(relayed).await;
         }

@@ -30,6 +30,7 @@ pub(super) enum Handling {
 
 const CHUNKS: &str = "chunkserver.v1.Chunks";
 const ADMIN: &str = "chunkserver.v1.Admin";
+const KEYS: &str = "chunkserver.v1.Keys";
 const HEALTH: &str = "grpc.health.v1.Health";
 const REFLECTION: &str = "grpc.reflection.v1.ServerReflection";
 const REFLECTION_ALPHA: &str = "grpc.reflection.v1alpha.ServerReflection";
@@ -64,6 +65,9 @@ static METHODS: &[Method] = &[
     method(ADMIN, "Checkpoint", Admin, Handling::Brief),
     method(ADMIN, "Clock", Monitor, Handling::Brief),
     method(ADMIN, "AcceptClock", Admin, Handling::OpenEnded),
+    method(KEYS, "CreateKey", Admin, Handling::Brief),
+    method(KEYS, "ListKeys", Admin, Handling::Listing),
+    method(KEYS, "RevokeKey", Admin, Handling::Brief),
     method(HEALTH, "Check", Monitor, Handling::Brief),
     method(HEALTH, "Watch", Monitor, Handling::OpenEnded),
     reflection(REFLECTION),

@@ -1,11 +1,14 @@
 //! The server's side of the protocol, from an open connection to the calls on a back end.
 
+mod audit;
 mod backend;
 mod batch;
 mod call;
 mod codes;
 mod connection;
 mod inbound;
+#[cfg(feature = "s3")]
+mod keys;
 mod memory;
 mod method;
 mod outbound;

@@ -20,6 +20,7 @@ use crate::runtime::memory::Permit;
 use crate::runtime::sizes::LISTING_BYTES_MAX;
 use crate::{Chunks, Error, ErrorKind, Result};
 
+/// Leaves the first message in `received`.
 pub(super) async fn serve(
     service: &Service,
     chunks: Arc<dyn Chunks>,
@@ -27,9 +28,12 @@ pub(super) async fn serve(
     uri: Uri,
     mut inbound: Inbound,
     outbound: &mut Outbound,
+    received: &mut Option<Bytes>,
 ) -> Result<Status> {
     let exchange = async {
         let first = inbound.next_small().await?;
+        // A slice would keep the connection's buffer alive for as long as the call lasts.
+        *received = first.as_deref().map(Bytes::copy_from_slice);
         let permit = match handling {
             Handling::Listing => {
                 let permit = service.memory.listings.take_for_stream(LISTING_BYTES_MAX);

@@ -21,7 +21,7 @@ use crate::grpc::messages::error::to_status;
 use crate::grpc::messages::{admin, chunk, edit, invalid};
 use crate::{Chunks, DeleteOptions, DriveChange, OnLoss, Result, Store};
 
-type Reply<T> = tonic::Result<Response<T>>;
+pub(super) type Reply<T> = tonic::Result<Response<T>>;
 
 pub(super) fn routes(
     backend: Arc<dyn Backend>,
@@ -82,7 +82,7 @@ fn chunks_of<T>(request: &Request<T>) -> Arc<dyn Chunks> {
     chunks.expect("the relay adds them to each request").clone()
 }
 
-fn reply<T, M>(outcome: Result<T>, encode: impl FnOnce(T) -> M) -> Reply<M> {
+pub(super) fn reply<T, M>(outcome: Result<T>, encode: impl FnOnce(T) -> M) -> Reply<M> {
     outcome.map(encode).map(Response::new).map_err(to_status)
 }
 

@@ -85,13 +85,10 @@ pub(super) fn no_access(caller: &Caller, bucket: &str) -> Refusal {
 }
 
 pub(in crate::s3) fn check_role(role: KeyRole, needed: KeyRole, what: &str) -> Result<()> {
-    let name = |role: KeyRole| format!("{role:?}").to_lowercase();
     require!(
         role >= needed,
         AccessDenied,
-        "{what} needs the {} role, but this key has {}",
-        name(needed),
-        name(role)
+        "{what} needs the {needed} role, but this key has {role}"
     );
     Ok(())
 }

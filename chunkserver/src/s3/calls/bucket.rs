@@ -94,6 +94,7 @@ pub(super) async fn create_bucket(
         tags: tags::of_new_bucket(call)?,
         ..Settings::default()
     };
+    call.notes.changed_bucket(&Settings::default(), &settings);
     let compose = holding(Compose::new().condition(Condition::IfAbsent), &settings);
     let key = bucket::chunk_key(name);
     let created = call.backend().compose(&key, compose).await;

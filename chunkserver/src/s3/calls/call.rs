@@ -7,13 +7,14 @@ use http::{HeaderMap, HeaderName, HeaderValue, Uri};
 use s3s::{S3Request, S3Response, TrailingHeaders};
 use tokio::sync::Notify;
 
+use super::notes::Notes;
 use super::rule_cache::RuleCache;
 use crate::Batch;
 use crate::api::Priority;
 use crate::private::{PrivateChunks, Purpose};
 use crate::s3::access::{Caller, Permission, Policies, check_role};
 use crate::s3::error::{Refusal, Result};
-use crate::s3::keys::KeyRole;
+use crate::s3::keys::{KeyRole, Keyring};
 use crate::s3::md5::Md5Lanes;
 use crate::s3::model::bucket::{self, Settings, Versioning};
 use crate::s3::model::cors::CorsRules;
@@ -26,6 +27,7 @@ use crate::s3::model::version::{Stored, Version};
 /// What all calls of one front share.
 pub(in crate::s3) struct Context {
     pub backend: Arc<dyn PrivateChunks>,
+    pub keyring: Keyring,
     pub region: String,
     /// How many bytes a connection may hold now.
     pub window_bytes: Arc<dyn Fn() -> usize + Send + Sync>,
@@ -66,6 +68,7 @@ pub(super) struct Call {
     pub trailers: Option<TrailingHeaders>,
     pub reply: HeaderMap,
     pub more_elements: Option<MoreElements>,
+    pub notes: Notes,
 }
 
 /// A version that a request has named, and what was read to find it.
@@ -100,6 +103,7 @@ impl Call {
             trailers: received.trailers,
             reply: HeaderMap::new(),
             more_elements: None,
+            notes: request.extensions.remove().unwrap_or_default(),
         };
         Ok((call, request.input))
     }
@@ -212,6 +216,7 @@ impl Call {
             let mut found = self.find(name, id).await?;
             let before = found.stored.value.clone();
             change(&found.history.bucket.value, &mut found.stored.value)?;
+            self.notes.changed_version(&before, &found.stored.value);
             let mut batch = found.history.bucket.check(Batch::new());
             if found.stored.value.is_less_locked_than(&before) {
                 batch = batch.priority(Priority::Freeing);
@@ -236,7 +241,9 @@ impl Call {
     ) -> Result<()> {
         retrying!(async {
             let mut bucket = bucket::load(self.backend(), name).await?;
+            let before = bucket.value.clone();
             change(&mut bucket.value)?;
+            self.notes.changed_bucket(&before, &bucket.value);
             self.backend().batch(bucket.save(Batch::new())?).await?;
             Ok(())
         })

@@ -65,6 +65,7 @@ pub(super) async fn complete_multipart_upload(
     let size = version.parts.as_ref().map_or(0, |parts| parts.size);
     let expiration = expiration::header(call, &bucket, &completion.name.key, &version, size).await;
     let ObjectName { bucket, key } = completion.name;
+    call.notes.new_version(&version);
     let output = dto::CompleteMultipartUploadOutput {
         location: Some(format!("/{bucket}/{}", urlencoding::encode(&key))),
         expiration,

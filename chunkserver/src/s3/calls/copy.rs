@@ -123,6 +123,7 @@ pub(super) async fn copy_object(
     let algorithm = Algorithm::asked(input.checksum_algorithm)?;
     let (version, bucket, source) =
         retrying!(try_copy(call, &origin, &name, &conditions, algorithm).await)?;
+    call.notes.new_version(&version);
     let result = dto::CopyObjectResult {
         e_tag: Some(version.e_tag()),
         last_modified: Some(version.last_modified()),

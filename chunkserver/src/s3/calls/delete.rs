@@ -5,6 +5,7 @@ use s3s::dto::{self, DeletedObject, ETagCondition, Timestamp};
 
 use super::Call;
 use super::conditions::{check_met, matches};
+use super::notes::NotedObject;
 use crate::s3::access::{Action, check_role};
 use crate::s3::error::Result;
 use crate::s3::keys::KeyRole;
@@ -42,6 +43,18 @@ impl Target {
             version_id: self.version_id.clone(),
             delete_marker: marker.is_some().then_some(true),
             delete_marker_version_id: marker.map(|marker| marker.public_id().into()),
+        }
+    }
+
+    /// For the audit log. The outcome is `None` until it is known.
+    fn noted(&self, outcome: Option<&Result<DeletedObject>>) -> NotedObject {
+        let deleted = outcome.and_then(|outcome| outcome.as_ref().ok());
+        let refusal = outcome.and_then(|outcome| outcome.as_ref().err());
+        NotedObject {
+            key: self.key.clone(),
+            version_id: self.version_id.clone(),
+            marker_id: deleted.and_then(|deleted| deleted.delete_marker_version_id.clone()),
+            error: refusal.map(|refusal| refusal.0.code().as_str().into()),
         }
     }
 
@@ -160,6 +173,7 @@ pub(super) async fn delete_objects(
         if_modified_at: object.last_modified_time,
     }));
     targets.sort_by(|a, b| a.key.cmp(&b.key));
+    (call.notes).objects(targets.iter().map(|target| target.noted(None)));
     let keys: Vec<_> = targets.chunk_by(|a, b| a.key == b.key).collect();
     let mut outcomes = Vec::new();
     for keys in keys.chunks(KEYS_AT_ONCE) {
@@ -167,6 +181,8 @@ pub(super) async fn delete_objects(
         let deletes = Vec::from_iter(deletes);
         outcomes.extend(join_all(deletes).await.into_iter().flatten());
     }
+    let ended = targets.iter().zip(&outcomes);
+    (call.notes).objects(ended.map(|(target, outcome)| target.noted(Some(outcome))));
     let mut deleted = Vec::new();
     let mut errors = Vec::new();
     for (target, outcome) in targets.into_iter().zip(outcomes) {

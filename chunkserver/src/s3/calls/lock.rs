@@ -72,8 +72,8 @@ fn check_may_retain(call: &Call, settings: &Settings, wanted: Retention) -> Resu
     require!(
         wanted.mode <= limit.mode && wanted.until <= limit.until.saturating_add(SKEW),
         AccessDenied,
-        "this key may lock for at most {} days in this bucket{}; to allow more, set the key's \
-         retention_max in the keys file",
+        "this key may lock for at most {} days in this bucket{}; to allow more, use a key \
+         with a longer retention_max",
         (limit.until - call.now().later + DAY / 2) / DAY,
         if limit.mode == Mode::Governance {
             ", and only in GOVERNANCE mode"

@@ -18,6 +18,7 @@ mod list;
 mod list_metadata;
 mod lock;
 mod multipart;
+mod notes;
 mod policy;
 mod put;
 mod range;
@@ -31,6 +32,7 @@ pub(super) use acl::{ACLS_ARE_OFF, OWNER};
 use call::Call;
 pub(super) use call::{Context, MoreElements, Received};
 pub(super) use describe::CONTENT_HEADERS;
+pub(super) use notes::{Noted, Notes};
 use s3s::{S3, S3Request, S3Response, S3Result, dto};
 
 pub(super) struct Calls(pub Arc<Context>);

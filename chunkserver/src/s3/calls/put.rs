@@ -134,6 +134,7 @@ pub(super) async fn put_object(
         let added = history.add(call.backend(), version, content, Batch::new());
         Ok((added.await?, history.bucket))
     })?;
+    call.notes.new_version(&version);
     let output = dto::PutObjectOutput {
         expiration: expiration::header(call, &bucket, &name.key, &version, size).await,
         e_tag: Some(version.e_tag()),

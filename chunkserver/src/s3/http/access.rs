@@ -12,6 +12,7 @@ use s3s::path::{S3Path, parse_virtual_hosted_style};
 
 use super::exchange::Resources;
 use super::exchange::Shape::{self, Completion, Json, Listing, Plain, Upload};
+use crate::s3::calls::Context;
 use crate::s3::keys::KeyRole::{self, Admin, Append, Read, Write};
 
 const READ_PARAMETERS: &str = "versionId partNumber response-cache-control response-content-disposition \
@@ -157,23 +158,19 @@ pub(in crate::s3) fn operations() -> impl Iterator<Item = Operation> {
 }
 
 #[derive(Clone)]
-pub(super) struct Access(pub Arc<Resources>);
+pub(super) struct Access(pub Arc<Resources>, pub Arc<Context>);
 
 #[async_trait]
 impl S3Auth for Access {
     async fn get_secret_key(&self, access_key: &str) -> S3Result<SecretKey> {
-        Ok((self.0.keys)().get(access_key)?.secret_key.clone())
+        Ok(self.1.keyring.get(access_key).await?.secret_key.clone())
     }
 }
 
 impl S3Host for Access {
     fn parse_host_header<'a>(&'a self, host: &'a str) -> S3Result<VirtualHost<'a>> {
-        let name = host.split(':').next().unwrap_or_default();
-        let name = name.to_ascii_lowercase();
-        let bucket = (self.0.domain.as_ref())
-            .and_then(|domain| name.strip_suffix(domain)?.strip_suffix('.'));
-        Ok(match bucket {
-            Some(bucket) => VirtualHost::new(host).with_bucket(bucket.to_owned()),
+        Ok(match self.0.bucket_in_host(host) {
+            Some(bucket) => VirtualHost::new(host).with_bucket(bucket),
             None => VirtualHost::new(host),
         })
     }

@@ -51,6 +51,7 @@ impl Admission {
         {
             let mut facts = exchange.0.lock();
             facts.access_key = caller.access_key().into();
+            facts.key_name = caller.key.as_ref().map(|key| key.name.clone());
             facts.bucket = path.get_bucket_name().unwrap_or_default().into();
             facts.key = path.get_object_key().unwrap_or_default().into();
             if !received.is_form {

@@ -10,10 +10,14 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
+use crate::audit::AuditLog;
 use crate::runtime::memory::{Budget, Permit};
 use crate::s3::access::Caller;
 use crate::s3::error::Refusal;
-use crate::s3::keys::{Key, Keys};
+use crate::s3::keys::{FileKeys, Key};
+
+/// The status in the logs and metrics of a request whose client has left before the reply.
+pub(super) const CLIENT_LEFT: u16 = 499;
 
 /// What the front shares with the rest of its server.
 pub(crate) struct Resources {
@@ -25,12 +29,21 @@ pub(crate) struct Resources {
     /// Memory for decoded XML.
     pub documents: Budget,
     pub listings: Budget,
-    /// The keys as they are now.
-    pub keys: Box<dyn Fn() -> Arc<Keys> + Send + Sync>,
+    pub keys: FileKeys,
+    pub audit_log: Option<AuditLog>,
     /// How many bytes a connection may hold now.
     pub window_bytes: Arc<dyn Fn() -> usize + Send + Sync>,
     /// Counts a request that has ended, by its operation, status and duration.
     pub count: Box<Count>,
+}
+
+impl Resources {
+    /// The bucket that a host name such as `BUCKET.domain` names.
+    pub(super) fn bucket_in_host(&self, host: &str) -> Option<String> {
+        let domain = self.domain.as_ref()?;
+        let name = host.split(':').next()?.to_ascii_lowercase();
+        Some(name.strip_suffix(domain)?.strip_suffix('.')?.into())
+    }
 }
 
 type Count = dyn Fn(&str, StatusCode, Duration) + Send + Sync;
@@ -84,9 +97,13 @@ pub(super) struct Facts {
     pub operation: &'static str,
     pub shape: Shape,
     pub access_key: String,
+    pub key_name: Option<String>,
+    /// The access key that a form names, before its signature is checked.
+    pub access_key_of_form: Option<String>,
     pub bucket: String,
     pub key: String,
     pub has_unread_body: bool,
+    pub received_bytes: u64,
     pub ignored: Ignored,
     /// The body of a CreateBucket, whose tags `s3s` does not decode.
     pub kept_xml: Arc<OnceLock<Bytes>>,
@@ -94,6 +111,15 @@ pub(super) struct Facts {
     pub failure: Option<Refusal>,
     /// Held until the reply has been sent.
     pub permit: Option<Permit>,
+}
+
+impl Facts {
+    pub fn operation_name(&self) -> &'static str {
+        match self.operation {
+            "" => "Unknown",
+            name => name,
+        }
+    }
 }
 
 #[derive(Clone, Default)]
@@ -115,11 +141,9 @@ pub(super) struct LogEntry<'a> {
 impl Drop for LogEntry<'_> {
     fn drop(&mut self) {
         let facts = self.exchange.0.lock();
-        let client_left = StatusCode::from_u16(499).expect("it has three digits");
+        let client_left = StatusCode::from_u16(CLIENT_LEFT).expect("it has three digits");
         let status = self.status.unwrap_or(client_left);
-        let operation = Some(facts.operation)
-            .filter(|name| !name.is_empty())
-            .unwrap_or("Unknown");
+        let operation = facts.operation_name();
         (self.resources.count)(operation, status, self.started.elapsed());
         macro_rules! log {
             ($level:ident, $message:literal) => {

@@ -19,9 +19,11 @@ use tokio_stream::wrappers::ReceiverStream;
 
 use super::access::Access;
 use super::admission::Admission;
+use super::audit::{AuditEntry, fit_for_log};
 use super::exchange::{Exchange, Ignored, Link, LogEntry, Resources};
 use super::form::{self, Form};
 use super::health::Health;
+use super::revocation::unless_revoked;
 use super::signed::{SecondPass, check_region};
 use super::{body, cors, gate, reply, upkeep};
 use crate::Result;
@@ -30,6 +32,7 @@ use crate::runtime::memory::Permit;
 use crate::s3::access::Policies;
 use crate::s3::calls::{Calls, Context};
 use crate::s3::error::Refusal;
+use crate::s3::keys::Keyring;
 use crate::s3::model::cors::CorsRules;
 use crate::s3::model::document::{Documents, Topic};
 use crate::s3::model::time::Now;
@@ -66,6 +69,7 @@ impl Front {
     ) -> Result<Self> {
         let context = Arc::new(Context {
             policies: Arc::new(Policies::new(backend.clone())),
+            keyring: Keyring::new(backend.clone(), resources.keys.clone()),
             backend,
             region: resources.region.clone(),
             window_bytes: resources.window_bytes.clone(),
@@ -78,8 +82,8 @@ impl Front {
         let resources = Arc::new(resources);
         let builder = || {
             let mut builder = S3ServiceBuilder::new(Calls(context.clone()));
-            builder.set_auth(Access(resources.clone()));
-            builder.set_host(Access(resources.clone()));
+            builder.set_auth(Access(resources.clone(), context.clone()));
+            builder.set_host(Access(resources.clone(), context.clone()));
             builder.set_access(Admission {
                 policies: context.policies.clone(),
                 resources: resources.clone(),
@@ -88,6 +92,7 @@ impl Front {
         };
         let second_pass = SecondPass {
             decoder: builder().build(),
+            context: context.clone(),
             resources: resources.clone(),
         };
         let mut first_pass = builder();
@@ -95,7 +100,7 @@ impl Front {
         Ok(Self {
             service: first_pass.build(),
             second_pass,
-            access: Access(resources.clone()),
+            access: Access(resources.clone(), context.clone()),
             health: Health::default(),
             context,
             resources,
@@ -139,16 +144,19 @@ impl Front {
             version_id: None,
             error: None,
         };
+        let audit = AuditEntry::begin(&self.context, &entry, &mut head);
         head.extensions.insert(exchange.clone());
         head.extensions.insert(link.clone());
         exchange.0.lock().has_unread_body = !body.is_end_stream();
         let cors_headers =
             cors::reply_headers(&self.context, &head, || self.bucket_of(&head)).await;
-        let outcome = self.route(head, body, link, &exchange).await;
+        let answer = self.route(head, body, link, &exchange);
+        let outcome = unless_revoked(&self.context, &exchange, answer).await;
         let mut facts = exchange.0.lock();
         let outcome = facts.failure.take().map_or(outcome, Err);
         let mut response = outcome.unwrap_or_else(reply::render);
-        entry.error = reply::mend(&mut response, facts.operation, &entry.id);
+        let message = reply::mend(&mut response, facts.operation, &entry.id);
+        entry.error = message.as_deref().map(fit_for_log);
         response.headers_mut().extend(cors_headers);
         if facts.has_unread_body {
             let close = HeaderValue::from_static("close");
@@ -168,6 +176,9 @@ impl Front {
             let length = HeaderValue::from(bytes.len());
             response.headers_mut().insert(CONTENT_LENGTH, length);
             *response.body_mut() = with_permit(bytes, permit, link);
+        }
+        if let Some(audit) = audit {
+            audit.end_with(&mut response, entry.error.clone());
         }
         response
     }

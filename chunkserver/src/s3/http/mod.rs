@@ -3,6 +3,7 @@
 
 mod access;
 mod admission;
+mod audit;
 mod body;
 mod cors;
 mod exchange;
@@ -13,6 +14,7 @@ mod gate;
 mod health;
 mod raw;
 mod reply;
+mod revocation;
 mod rule;
 mod signed;
 mod upkeep;

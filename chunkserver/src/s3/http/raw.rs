@@ -41,6 +41,7 @@ impl Raw {
             let Some(piece) = piece else { return Ok(None) };
             self.rest =
                 piece.map_err(|error| refusal!(IncompleteBody, "the body broke off: {error}"))?;
+            self.exchange.0.lock().received_bytes += self.rest.len() as u64;
         }
         Ok(Some(self.rest.split_to(bytes_max.min(self.rest.len()))))
     }

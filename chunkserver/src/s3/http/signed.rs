@@ -15,7 +15,7 @@ use s3s::service::S3Service;
 use s3s::{Body, S3Request, S3Response, S3Result};
 
 use super::exchange::{Exchange, Link, Resources};
-use crate::s3::calls::{CONTENT_HEADERS, Received};
+use crate::s3::calls::{CONTENT_HEADERS, Context, Received};
 use crate::s3::error::Result;
 
 /// The second pass sees no header whose name starts with one of these or of [`CONTENT_HEADERS`].
@@ -34,6 +34,7 @@ const WITHHELD_PARAMETERS: [&str; 2] = ["X-Amz-Signature", "response-"];
 #[derive(Clone)]
 pub(super) struct SecondPass {
     pub decoder: S3Service,
+    pub context: Arc<Context>,
     pub resources: Arc<Resources>,
 }
 
@@ -49,7 +50,7 @@ impl S3Route for SecondPass {
     }
 
     async fn call(&self, request: S3Request<Body>) -> S3Result<S3Response<Body>> {
-        let response = self.decode(self.reduce(request)?).await?;
+        let response = self.decode(self.reduce(request).await?).await?;
         let (head, output) = response.into_parts();
         Ok(S3Response {
             output,
@@ -62,12 +63,13 @@ impl S3Route for SecondPass {
 
 impl SecondPass {
     /// The request for the second pass. It holds the whole one as a [`Received`].
-    fn reduce(&self, whole: S3Request<Body>) -> Result<Request<Body>> {
-        let credentials = whole.credentials.as_ref();
-        let key =
-            credentials.map(|credentials| (self.resources.keys)().get(&credentials.access_key));
+    async fn reduce(&self, whole: S3Request<Body>) -> Result<Request<Body>> {
+        let key = match &whole.credentials {
+            Some(credentials) => Some(self.context.keyring.get(&credentials.access_key).await?),
+            None => None,
+        };
         let link = whole.extensions.get::<Link>().expect("the front adds it");
-        let caller = link.caller(key.transpose()?);
+        let caller = link.caller(key);
         let exchange = whole.extensions.get::<Exchange>();
         let xml = exchange.map(|exchange| exchange.0.lock().kept_xml.clone());
 

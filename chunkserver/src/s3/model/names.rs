@@ -18,9 +18,13 @@ pub(in crate::s3) enum Kind {
     Cors = b'c',
     /// Parts that are to be deleted.
     Garbage = b'g',
+    /// A key that signs requests, by its name. Its record holds the secret.
+    Key = b'k',
     /// The newest version of an object, unless that is a delete marker.
     Current = b'o',
     Part = b'p',
+    /// An access key that may never sign again.
+    Revocation = b'r',
     Upload = b'u',
     /// Any other version.
     Version = b'v',
@@ -140,8 +144,10 @@ impl ObjectName {
             Kind::Bucket,
             Kind::Cors,
             Kind::Garbage,
+            Kind::Key,
             Kind::Current,
             Kind::Part,
+            Kind::Revocation,
             Kind::Upload,
             Kind::Version,
         ];
@@ -174,6 +180,8 @@ pub fn describe(chunk_key: &str) -> String {
     let query = match kind {
         Kind::Policy => "?policy".into(),
         Kind::Cors => "?cors".into(),
+        Kind::Key => return format!("the S3 key {bucket:?}"),
+        Kind::Revocation => return format!("the revocation of the S3 key {bucket:?}"),
         Kind::Bucket => "?lifecycle".into(),
         Kind::Current => String::new(),
         Kind::Version => format!("?versionId={id}"),

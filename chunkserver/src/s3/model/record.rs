@@ -42,6 +42,11 @@ pub fn timestamp(micros: Micros) -> Timestamp {
     time.unwrap_or(OffsetDateTime::UNIX_EPOCH).into()
 }
 
+/// A time before 1970 counts as the start of that year.
+pub fn time_of(micros: Micros) -> std::time::SystemTime {
+    crate::api::clock::from_micros(micros.max(0) as u64)
+}
+
 /// A value, and the chunk that it was read from.
 #[derive(Clone)]
 pub struct Record<T> {

@@ -263,3 +263,20 @@ async fn two_operators_who_accept_a_date_at_once_set_the_clock_to_it() {
     first.and(second).unwrap();
     assert!(rig.backend.clocks().gap_seconds().abs() < 1.0);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_host_that_is_behind_revives_no_key_and_one_that_is_ahead_ends_none_for_good() {
+    let host = Host::new();
+    let rig = host.restart(Rig::new().await, SECOND).await;
+    let lifetime = Duration::from_secs(600);
+    let key = rig.create_key("brief", Some(lifetime)).await;
+    let list = || rig.call("GET /box").with_key(&key);
+    host.be_off_by(YEAR);
+    list().await.key_refused("expired");
+    host.be_off_by(0);
+    list().await.ok();
+    host.be_off_by(-YEAR);
+    // The store's clock lacks the seconds of the restart.
+    sleep(lifetime + Duration::from_secs(10)).await;
+    list().await.key_refused("expired");
+}

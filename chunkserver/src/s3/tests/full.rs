@@ -303,3 +303,20 @@ async fn the_parts_of_a_key_with_many_versions_are_left_to_the_background() {
     collect_all(&*rig.backend).await.unwrap();
     assert_eq!(rig.chunks(Kind::Part.prefix()).await, []);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_full_pool_takes_a_revocation_and_a_new_key() {
+    for rig in limited_rigs().await {
+        rig.set_versioning("Enabled").await;
+        let thief = rig.create_key("thief", None).await;
+        fill(&rig).await;
+        rig.revoke(&thief.info.access_key).await;
+        rig.revoke("write").await;
+        let cleaner = rig.create_key("cleaner", None).await;
+        let rig = rig.restart().await;
+        let list = || rig.call("GET /box");
+        list().with_key(&thief).await.key_refused("revoked");
+        list().by("write").await.key_refused("revoked");
+        list().with_key(&cleaner).await.ok();
+    }
+}

@@ -5,6 +5,7 @@ mod request;
 mod rig;
 
 mod access;
+mod audit;
 mod bodies;
 mod churn;
 mod clock;
@@ -14,6 +15,7 @@ mod formats;
 mod forms;
 mod full;
 mod headers;
+mod keys;
 mod lifecycle;
 mod listings;
 mod locks;

@@ -47,7 +47,8 @@ pub fn resources() -> Resources {
         bodies: Budget::for_streams(64 * MIB),
         documents: Budget::for_streams(16 * MIB),
         listings: Budget::for_streams(16 * MIB),
-        keys: Box::new(move || keys.clone()),
+        keys: Arc::new(move || keys.clone()),
+        audit_log: None,
         window_bytes: Arc::new(|| 2 * MIB),
         count: Box::new(|_, _, _| {}),
     }

@@ -4,11 +4,11 @@ use std::ops::Range;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use futures::Stream;
+use futures::{FutureExt, Stream};
 use parking_lot::Mutex;
 
 use super::damage::EXPIRE;
@@ -20,7 +20,7 @@ use crate::private::{Found, Hold, Location, Lookup, PrivateChunks, PrivateUpload
 use crate::runtime::random::Random;
 use crate::runtime::worker::Workers;
 use crate::s3::Front;
-use crate::s3::model::names::ObjectName;
+use crate::s3::model::names::{Kind, ObjectName};
 use crate::s3::model::record::{DAY, now};
 use crate::{
     Batch, ChunkDownload, ChunkInfo, ChunkUpload, Chunks, Clocks, DeleteOptions, Deletion, Error,
@@ -36,6 +36,8 @@ const OLD_BASIS: Basis = Basis(7);
 struct Counting {
     inner: Arc<dyn PrivateChunks>,
     calls: Arc<Mutex<Vec<String>>>,
+    /// The calls on the records of keys, which all requests share. They are not in `calls`.
+    key_calls: Arc<Mutex<usize>>,
     /// What the next unconfirmed lookup finds, in place of the truth.
     undone: Arc<Mutex<Option<Vec<Option<Found>>>>>,
 }
@@ -46,6 +48,7 @@ impl Counting {
         let counting = Self {
             inner: rig.backend.clone(),
             calls: Arc::default(),
+            key_calls: Arc::default(),
             undone: Arc::default(),
         };
         rig.front = Front::new(Arc::new(counting.clone()), resources()).unwrap();
@@ -54,6 +57,18 @@ impl Counting {
 
     fn note(&self, call: &str) -> &dyn PrivateChunks {
         self.calls.lock().push(call.into());
+        &*self.inner
+    }
+
+    /// Like `note`, for a read of the chunk or the prefix `key`.
+    fn note_read(&self, call: &str, key: &str) -> &dyn PrivateChunks {
+        if ![Kind::Key, Kind::Revocation]
+            .map(Kind::prefix)
+            .contains(&key.into())
+        {
+            return self.note(call);
+        }
+        *self.key_calls.lock() += 1;
         &*self.inner
     }
 
@@ -109,7 +124,7 @@ impl Chunks for Counting {
     }
 
     async fn list(&self, options: ListOptions) -> Result<Page> {
-        self.note("list").list(options).await
+        self.note_read("list", &options.prefix).list(options).await
     }
 
     async fn delete(&self, key: &str, options: DeleteOptions) -> Result<()> {
@@ -137,7 +152,7 @@ impl Chunks for Counting {
 impl PrivateChunks for Counting {
     async fn look_up(&self, keys: &[&str], purpose: Purpose) -> Result<Lookup> {
         let mut lookup = self
-            .note(&format!("{purpose:?}"))
+            .note_read(&format!("{purpose:?}"), keys[0])
             .look_up(keys, purpose)
             .await?;
         if let Some(chunks) = self.undone.lock().take_if(|_| purpose == Purpose::Prepare) {
@@ -384,4 +399,32 @@ async fn a_policy_costs_a_lookup_only_where_a_request_depends_on_its_allow() {
         let (_, calls) = counting.during(rig.call(line).send_by(key)).await;
         assert_eq!(calls, expected, "{line}");
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn keys_cost_a_lookup_a_second_and_strangers_ten_and_an_idle_front_none() {
+    let (rig, counting) = Counting::rig().await;
+    let key = rig.create_key("team", None).await;
+    rig.call("HEAD /box").await.ok();
+    let take_count = || std::mem::take(&mut *counting.key_calls.lock());
+    let pause = || tokio::time::sleep(Duration::from_millis(20));
+    take_count();
+    for _ in 0..150 {
+        pause().await;
+        rig.call("HEAD /box").with_key(&key).await.ok();
+    }
+    assert_eq!(take_count(), 3);
+
+    for number in 0..150 {
+        pause().await;
+        let stranger = || rig.call("HEAD /box").by(format!("guess{number}").leak());
+        // This one leaves as soon as it has to wait.
+        stranger().into_future().now_or_never();
+        stranger().await.key_refused("unknown");
+    }
+    assert_eq!(take_count(), 30);
+
+    let idle = tokio::time::timeout(Duration::from_secs(60), rig.front.keep_up());
+    idle.await.unwrap_err();
+    assert_eq!(take_count(), 0);
 }

@@ -124,9 +124,12 @@ impl Form<'_> {
         let Some(signature) = Signature::of(fields)? else {
             return Ok((None, 0..=u64::MAX));
         };
-        let key = (self.second_pass.resources.keys)().get(signature.access_key)?;
+        self.exchange.0.lock().access_key_of_form = Some(signature.access_key.into());
+        let keyring = &self.second_pass.context.keyring;
+        let key = keyring.get(signature.access_key).await?;
         let policy = signature.verify(key.secret_key.expose())?;
         self.exchange.0.lock().access_key = key.access_key.clone();
+        self.exchange.0.lock().key_name = Some(key.name.clone());
         Ok((Some(key), policy::check(&policy, fields, now)?))
     }
 

@@ -1,42 +1,25 @@
-//! The keys file: who may sign requests, in which role, and for which buckets.
+//! The keys file.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::sync::Arc;
-use std::time::Duration;
 
-use glob::Pattern;
-use s3s::auth::SecretKey;
+use s3s::dto::{Timestamp, TimestampFormat};
 use serde::de::IntoDeserializer;
 use serde::{Deserialize, Deserializer};
 
-use super::error::Result;
+use super::key::Key;
+use super::terms::{KeyRole, KeyTerms};
 use crate::api::invalid;
 use crate::runtime::credentials;
+use crate::s3::model::record::{Micros, micros_of};
 
-/// Each role includes those before it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub(super) enum KeyRole {
-    Read,
-    Append,
-    Write,
-    Admin,
-}
-
-pub(super) struct Key {
-    pub name: String,
-    pub access_key: String,
-    pub secret_key: SecretKey,
-    pub role: KeyRole,
-    /// How far from now a key below `admin` may lock. `None` leaves that to each bucket's default.
-    pub retention_max: Option<Duration>,
-    /// `None` allows all.
-    buckets: Option<Vec<Pattern>>,
-}
-
+/// The keys of a file, by access key.
 #[derive(Default)]
 pub(crate) struct Keys(BTreeMap<String, Arc<Key>>);
+
+/// Gives the keys of a server's file as they were at its last reload.
+pub(crate) type FileKeys = Arc<dyn Fn() -> Arc<Keys> + Send + Sync>;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -48,18 +31,56 @@ struct File {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Entry {
+    name: Option<String>,
     access_key: String,
     /// Of any type, because the error about a wrong type would quote it.
     secret_key: toml::Value,
     #[serde(deserialize_with = "role_in_any_case")]
     role: KeyRole,
     buckets: Option<Vec<String>>,
+    /// A date, with or without quotes.
+    expires: Option<toml::Value>,
     retention_max: Option<String>,
+    #[serde(default)]
+    import: bool,
 }
 
 fn role_in_any_case<'de, D: Deserializer<'de>>(deserializer: D) -> Result<KeyRole, D::Error> {
     let name = String::deserialize(deserializer)?.trim().to_lowercase();
     KeyRole::deserialize(name.into_deserializer())
+}
+
+/// Without a zone the time is in UTC, and without a time it is the start of the day.
+fn parse_expiry(value: &toml::Value) -> Result<Micros, String> {
+    let text = match value {
+        toml::Value::Datetime(date) => date.to_string(),
+        other => other.as_str().unwrap_or_default().trim().into(),
+    };
+    let parse = |end| Timestamp::parse(TimestampFormat::DateTime, &format!("{text}{end}")).ok();
+    let time = ["", "Z", "T00:00:00Z"].into_iter().find_map(parse);
+    let rule = "expires must be a date, as in 2030-01-31 or 2030-01-31T12:00:00Z";
+    time.map(micros_of).ok_or_else(|| rule.into())
+}
+
+impl Entry {
+    fn into_key(self) -> Result<Key, String> {
+        let access_key = self.access_key.trim();
+        let secret_key = self.secret_key.as_str().unwrap_or_default().trim();
+        let retention_max = self.retention_max.map(|text| {
+            humantime::parse_duration(text.trim()).map_err(|cause| {
+                format!("the retention_max {text:?}: {cause}; write it as in \"400 days\"")
+            })
+        });
+        let terms = KeyTerms {
+            name: self.name.as_deref().map_or(access_key, str::trim).into(),
+            role: self.role,
+            buckets: self.buckets,
+            retention_max: retention_max.transpose()?,
+            may_import: self.import,
+        };
+        let expires = self.expires.as_ref().map(parse_expiry).transpose()?;
+        Key::new(access_key, secret_key, terms, expires)
+    }
 }
 
 impl Keys {
@@ -76,65 +97,30 @@ impl Keys {
             format!("line {line}: {}", error.message())
         })?;
         let mut keys = BTreeMap::new();
+        let mut names = BTreeSet::new();
         for (entry, number) in file.key.into_iter().zip(1..) {
-            let key = Key::new(entry).map_err(|cause| format!("key {number}: {cause}"))?;
-            if let Some(twin) = keys.insert(key.access_key.clone(), Arc::new(key)) {
-                let name = &twin.access_key;
-                return Err(format!("the access key {name:?} is there twice"));
+            let key = entry.into_key();
+            let key = key.map_err(|cause| format!("key {number}: {cause}"))?;
+            if keys.contains_key(&key.access_key) {
+                return Err(format!(
+                    "the access key {:?} is there twice",
+                    key.access_key
+                ));
             }
+            if !names.insert(key.name.clone()) {
+                return Err(format!("the name {:?} is there twice", key.name));
+            }
+            keys.insert(key.access_key.clone(), Arc::new(key));
         }
         Ok(Self(keys))
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+    pub(super) fn get(&self, access_key: &str) -> Option<Arc<Key>> {
+        self.0.get(access_key).cloned()
     }
 
-    pub(super) fn get(&self, access_key: &str) -> Result<Arc<Key>> {
-        let key = self.0.get(access_key).cloned();
-        key.ok_or_else(|| {
-            refusal!(
-                InvalidAccessKeyId,
-                "the access key is not in this server's keys file"
-            )
-        })
-    }
-}
-
-impl Key {
-    fn new(entry: Entry) -> Result<Self, String> {
-        let access_key = entry.access_key.trim();
-        let is_allowed = |c: char| c.is_ascii_alphanumeric() || "-_.@".contains(c);
-        if !(1..=128).contains(&access_key.len()) || !access_key.chars().all(is_allowed) {
-            return Err("an access_key is 1 to 128 letters, digits and characters of -_.@".into());
-        }
-        let secret_key = entry.secret_key.as_str().unwrap_or_default().trim();
-        let pattern = |text: &String| super::bucket_pattern::parse(text);
-        let retention_max = entry.retention_max.map(|text| {
-            humantime::parse_duration(text.trim()).map_err(|cause| {
-                format!("the retention_max {text:?}: {cause}; write it as in \"400 days\"")
-            })
-        });
-        if retention_max.is_some() && entry.role == KeyRole::Admin {
-            return Err("a retention_max cannot limit an admin; give the key a lower role".into());
-        }
-        if secret_key.is_empty() {
-            return Err("the secret_key must be text in quotes, and not empty".into());
-        }
-        let patterns = |texts: Vec<String>| texts.iter().map(pattern).collect();
-        Ok(Self {
-            name: access_key.into(),
-            access_key: access_key.into(),
-            secret_key: secret_key.into(),
-            role: entry.role,
-            retention_max: retention_max.transpose()?,
-            buckets: entry.buckets.map(patterns).transpose()?,
-        })
-    }
-
-    pub fn covers(&self, bucket: &str) -> bool {
-        (self.buckets.as_ref())
-            .is_none_or(|patterns| patterns.iter().any(|pattern| pattern.matches(bucket)))
+    pub(super) fn iter(&self) -> impl Iterator<Item = &Arc<Key>> {
+        self.0.values()
     }
 }
 
@@ -164,6 +150,21 @@ mod tests {
     }
 
     #[test]
+    fn an_expiry_is_a_date_in_any_usual_form() {
+        for date in [
+            "2030-01-01",
+            "'2030-01-01'",
+            "2030-01-01 00:00:00",
+            "2030-01-01T02:00:00+02:00",
+            "'2030-01-01T00:00:00Z'",
+        ] {
+            let keys = Keys::parse(&format!("{ENTRY}expires = {date}")).unwrap();
+            let expires = keys.get("a").unwrap().expires;
+            assert_eq!(expires, Some(1_893_456_000_000_000), "{date}");
+        }
+    }
+
+    #[test]
     fn a_mistake_is_named_and_no_secret_is_shown() {
         for (text, words) in [
             (ENTRY.replace("'hush'", "hush"), "line 3"),
@@ -188,6 +189,12 @@ mod tests {
                 "cannot limit an admin",
             ),
             (ENTRY.repeat(2), "\"a\" is there twice"),
+            (format!("{ENTRY}name = 'a b'"), "key 1: a name is"),
+            (format!("{ENTRY}expires = '30 days'"), "must be a date"),
+            (
+                format!("{ENTRY}{}name = 'a'", ENTRY.replace(" a ", "b")),
+                "the name \"a\" is there twice",
+            ),
         ] {
             let error = Keys::parse(&text).err().unwrap();
             assert!(
