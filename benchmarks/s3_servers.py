@@ -9,7 +9,7 @@ import time
 import tomllib
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import TypeVar
 
@@ -74,7 +74,7 @@ def with_bucket(server: Endpoint) -> Endpoint:
 
 
 @contextmanager
-def chunkserver(program: str, root: Path) -> Iterator[Endpoint]:
+def chunkserver(program: str, root: Path, *flags: str) -> Iterator[Endpoint]:
     """6+2 over eight emulated drives."""
     drives = [root / f"drive{number}" for number in range(8)]
     common.output_of(program, "format", "--emulate", *drives)
@@ -83,8 +83,17 @@ def chunkserver(program: str, root: Path) -> Iterator[Endpoint]:
     keys.write_text(common.output_of(program, "s3-key", "--role", "admin"))
     [key], [port] = tomllib.loads(keys.read_text())["key"], free_ports(1)
     command = [program, "serve", "--listen", "127.0.0.1:0", "--s3-keys-file", keys]
+    command += flags
     with running([*command, "--s3-listen", f"127.0.0.1:{port}", *drives], root) as pid:
         yield with_bucket(Endpoint(port, pid, key["access_key"], key["secret_key"]))
+
+
+def encrypting(program: str, root: Path) -> AbstractContextManager[Endpoint]:
+    """chunkserver with a master key, so that it encrypts every object."""
+    master = root / "master.key"
+    master.touch(mode=0o600)
+    master.write_text(secrets.token_hex(32))
+    return chunkserver(program, root, "--encryption-key-file", str(master))
 
 
 @contextmanager

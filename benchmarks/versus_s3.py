@@ -4,6 +4,9 @@
 Requests are signed, and every reply must have the object's MD5 as its ETag. chunkserver and MinIO
 store 6+2 shards; SeaweedFS and Garage store one copy. It needs botocore, and the servers on PATH:
 micromamba create -y -p DIR -c conda-forge minio-server seaweedfs garage
+
+The server "encrypting" is chunkserver with a master key. `--servers chunkserver encrypting` takes
+the CPU time that encryption adds.
 """
 
 import shutil
@@ -19,20 +22,36 @@ import s3_servers
 from common import LOADS, Row
 from s3_client import Endpoint, Objects
 
-# By the name of its program: how to start each, and what it stores.
+# Those that run the binary under test. The others have the name of their program.
+OURS = ["chunkserver", "encrypting"]
+# How to start each, and what it stores.
 SERVERS: dict[
     str, tuple[Callable[[str, Path], AbstractContextManager[Endpoint]], str]
 ] = {
     "chunkserver": (s3_servers.chunkserver, "6+2"),
+    "encrypting": (s3_servers.encrypting, "6+2"),
     "minio": (s3_servers.minio, "6+2"),
     "weed": (s3_servers.seaweedfs, "one copy"),
     "garage": (s3_servers.garage, "one copy"),
 }
 
 
+def cpu(rows: list[Row]) -> float:
+    return float(median(row["server_cpu_s_per_gb"] for row in rows))
+
+
 def cells(rows: list[Row]) -> list[str]:
-    cpu = median(row["server_cpu_s_per_gb"] for row in rows)
-    return [common.median_and_range([row["mb_per_s"] for row in rows]), f"{cpu:.2f}"]
+    rates = [row["mb_per_s"] for row in rows]
+    return [common.median_and_range(rates), f"{cpu(rows):.2f}"]
+
+
+def added_by_encryption(runs: dict[str, list[list[Row]]]) -> list[str]:
+    """The cells of a line with the CPU time that encryption adds to puts and to gets."""
+    line = []
+    for phase in range(2):
+        plain, encrypted = (cpu([pair[phase] for pair in runs[name]]) for name in OURS)
+        line += ["", f"{encrypted - plain:+.2f}"]
+    return line
 
 
 def main() -> None:
@@ -42,9 +61,9 @@ def main() -> None:
     parser.add_argument("--runs", type=common.positive, default=5)
     parser.add_argument("--loads", nargs="+", choices=LOADS, default=list(LOADS))
     args = parser.parse_args()
-    programs = {name: name for name in args.servers}
-    if "chunkserver" in programs:
-        programs["chunkserver"] = str(args.binary)
+    programs = {
+        name: str(args.binary) if name in OURS else name for name in args.servers
+    }
     for program in programs.values():
         if not shutil.which(program):
             parser.error(
@@ -70,6 +89,9 @@ def main() -> None:
             puts, gets = map(list, zip(*pairs, strict=True))
             what = [f"{load}, {jobs} jobs", f"{name}, {SERVERS[name][1]}"]
             lines.append([*what, *cells(puts), *cells(gets)])
+        if all(name in runs for name in OURS):
+            what = [f"{load}, {jobs} jobs", "what encryption adds"]
+            lines.append([*what, *added_by_encryption(runs)])
     titles = ["Objects", "Server", "Put MB/s", "CPU s/GB", "Get MB/s", "CPU s/GB"]
     print(common.table(titles, lines))
 

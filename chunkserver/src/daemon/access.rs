@@ -24,6 +24,8 @@ pub(super) struct Access {
     grants: Grants,
     #[cfg(feature = "s3")]
     pub s3_keys: Arc<crate::s3::Keys>,
+    #[cfg(feature = "s3")]
+    pub master_keys: Arc<crate::s3::KeyFile>,
 }
 
 enum Grants {
@@ -54,6 +56,11 @@ impl Access {
         Ok(Self {
             tls,
             grants,
+            #[cfg(feature = "s3")]
+            master_keys: match &options.s3 {
+                Some(s3) => Arc::new(s3.read_master_keys()?),
+                None => Arc::default(),
+            },
             #[cfg(feature = "s3")]
             s3_keys: match &options.s3 {
                 Some(s3) => Arc::new(s3.read_keys()?),

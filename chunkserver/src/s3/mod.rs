@@ -12,6 +12,7 @@ mod error;
 
 mod bucket_pattern;
 mod checksum;
+mod cipher;
 mod keys;
 mod md5;
 mod model;
@@ -19,17 +20,21 @@ mod model;
 mod access;
 mod calls;
 mod clock;
+mod encryption;
 mod http;
 mod reconcile;
 mod salvage;
+mod salvage_reader;
 #[cfg(test)]
 mod tests;
 
 pub use bucket_pattern::check_bucket_pattern;
 pub(crate) use clock::accept_clock;
+pub(crate) use encryption::{KeyFile, KeySource};
 pub(crate) use http::{Front, Link, OnFieldsRead, Resources};
 pub(crate) use keys::{FileKeys, KeyAdmin, Keys};
 pub use keys::{KeyInfo, KeyRole, KeyState, KeyTerms, NewKey, check_key_lifetime, check_key_name};
 pub use model::names::describe;
 pub(crate) use reconcile::repair;
 pub use salvage::{Salvaged, for_each_salvaged};
+pub use salvage_reader::SalvageReader;

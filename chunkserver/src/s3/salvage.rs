@@ -7,9 +7,10 @@ use chunkserver_ec::crc32c_combine;
 use futures::TryStreamExt;
 use time::OffsetDateTime;
 
+use super::cipher::{Envelope, frames};
 use super::model::garbage;
 use super::model::names::{ObjectName, describe, split_id};
-use super::model::parts::PartList;
+use super::model::parts::{Part, PartList};
 use super::model::record::{decode, timestamp};
 use super::model::records::{ObjectRecords, Objects, Records};
 use super::model::version::{Stored, Version};
@@ -22,12 +23,20 @@ use crate::{ChunkInfo, Error, Result, Salvageable};
 pub struct Salvaged {
     /// An object has the key that [`describe`] gives, and its headers and ETag as attributes.
     pub chunk: ChunkInfo,
-    /// What to [read](Salvageable::read) one after another for its bytes. `None` stands for a part
-    /// that was not found.
+    /// The chunks that hold its bytes, which a [`SalvageReader`](super::SalvageReader) joins and
+    /// decrypts. `None` stands for a part that was not found.
     pub pieces: Vec<Option<ChunkInfo>>,
+    pub(super) encryption: Option<Envelope>,
 }
 
-struct Found<'a>(&'a dyn Salvageable);
+impl Salvaged {
+    /// Whether its pieces are encrypted. Its `crc32c` is then that of the encrypted bytes.
+    pub fn is_encrypted(&self) -> bool {
+        self.encryption.is_some()
+    }
+}
+
+pub(super) struct Found<'a>(pub &'a dyn Salvageable);
 
 #[async_trait]
 impl Pages for Found<'_> {
@@ -92,6 +101,10 @@ async fn versions_and_parts(salvage: &dyn Salvageable, records: ObjectRecords) -
                 info.attributes = stored.value.headers.clone();
                 let etag = stored.value.etag.clone();
                 info.attributes.insert("etag".into(), etag);
+                if stored.value.parts.is_none() {
+                    info.length = stored.size();
+                }
+                object.encryption = stored.value.encryption.clone();
                 if let Some(keys) = part_keys(salvage, &records.name, &stored).await {
                     object.pieces = keys.iter().map(|key| parts.get(key).cloned()).collect();
                     let add = |crc, part: &ChunkInfo| crc32c_combine(crc, part.crc32c, part.length);
@@ -108,12 +121,24 @@ async fn versions_and_parts(salvage: &dyn Salvageable, records: ObjectRecords) -
     let loose = parts
         .into_values()
         .filter(|part| !joined.contains(&part.key));
-    found.extend(loose.filter(is_needed).map(alone));
+    found.extend(loose.filter(is_needed).map(loose_part));
     found
+}
+
+fn loose_part(chunk: ChunkInfo) -> Salvaged {
+    let record = Part::of(chunk.clone()).ok();
+    let record = record.filter(|record| record.check_readable().is_ok());
+    let mut part = alone(chunk);
+    if let Some(envelope) = record.and_then(|record| record.value.encryption) {
+        part.chunk.length = frames::plain_size(part.chunk.length);
+        part.encryption = Some(envelope.upload);
+    }
+    part
 }
 
 fn alone(chunk: ChunkInfo) -> Salvaged {
     Salvaged {
+        encryption: None,
         pieces: vec![Some(chunk.clone())],
         chunk: ChunkInfo {
             key: describe(&chunk.key),
@@ -130,7 +155,7 @@ async fn part_keys(
 ) -> Option<Vec<String>> {
     let id = &stored.value.parts.as_ref()?.id;
     let pieces = salvage.read(&stored.chunk).map_ok(Vec::from);
-    let list = PartList::decode(&pieces.try_concat().await.ok()?).ok()?;
+    let list = PartList::of(stored, &pieces.try_concat().await.ok()?).ok()?;
     let keys = list.into_parts().map(|(number, _)| name.part(id, number));
     Some(keys.collect())
 }

@@ -71,6 +71,7 @@ impl S3Front {
             documents: budget(),
             listings: budget(),
             keys: Arc::new(move || keys.clone()),
+            master_keys: Arc::new(Arc::default),
             audit_log: None,
             window_bytes: Arc::new(|| 1 << 20),
             count: Box::new(|_, _, _| {}),

@@ -6,6 +6,7 @@ import os
 import pathlib
 import re
 import resource
+import signal
 import socket
 import subprocess
 import tempfile
@@ -17,6 +18,7 @@ from botocore.auth import S3SigV4Auth, SigV4Auth
 from botocore.awsrequest import AWSRequest
 from botocore.config import Config
 from botocore.credentials import Credentials
+from botocore.exceptions import ClientError
 
 MIB = 1 << 20
 BUDGET = 320 * MIB
@@ -50,9 +52,9 @@ class Server(unittest.TestCase):
         self.assertEqual(ran.returncode, status, ran.stderr)
         return ran.stdout
 
-    def start(self):
+    def start(self, *more):
         flags = f"--listen 127.0.0.1:0 --s3-listen 127.0.0.1:0 --s3-keys-file keys --memory-budget {BUDGET} --log-level error"
-        command = [os.environ["CHUNKSERVER"], "serve", *flags.split(), *self.drives]
+        command = [os.environ["CHUNKSERVER"], "serve", *flags.split(), *more, *self.drives]
         self.server = self.enterContext(
             subprocess.Popen(command, cwd=self.directory, stdout=subprocess.PIPE, text=True)
         )
@@ -189,6 +191,49 @@ class Server(unittest.TestCase):
         self.assertEqual(self.command("ls", *server), "")
         self.s3.delete_object(Bucket="box", Key="dir/doomed")
         self.assertEqual(self.command("ls", "--lost", *server), "")
+
+    def test_encrypted_objects_outlast_a_rotation_and_are_salvaged_with_their_keys(self):
+        old, new, of_client = (os.urandom(32) for _ in range(3))
+        body = os.urandom(9 * MIB)
+        theirs = {"SSECustomerAlgorithm": "AES256", "SSECustomerKey": of_client}
+        flag = ["--encryption-key-file", "master"]
+        master = self.directory / "master"
+        master.touch(mode=0o600)
+
+        def write_keys(*keys):
+            master.write_text("\n".join(key.hex() for key in keys))
+
+        def restart_with(key):
+            self.stop()
+            write_keys(key)
+            self.start(*flag)
+
+        restart_with(old)
+        self.s3.upload_fileobj(io.BytesIO(body), "box", "ours")
+        self.s3.upload_fileobj(io.BytesIO(body), "box", "theirs", ExtraArgs=theirs)
+        self.assertEqual(self.s3.get_object(Bucket="box", Key="theirs", **theirs)["Body"].read(), body)
+
+        restart_with(new)
+        with self.assertRaisesRegex(ClientError, "needs the master key"):
+            self.s3.put_object(Bucket="box", Key="refused")
+        self.assertIn("needs the master key", self.command("status", "--server", self.grpc))
+        write_keys(old, new)
+        self.server.send_signal(signal.SIGHUP)
+        while "needs the master key" in self.command("status", "--server", self.grpc):
+            time.sleep(0.2)
+        restart_with(new)
+        self.assertEqual(self.s3.get_object(Bucket="box", Key="ours")["Body"].read(), body)
+        self.stop()
+
+        report = json.loads(self.command("salvage", "--to", "none", "--json", *self.drives, status=1))
+        self.assertEqual(report["lost_chunks"], ["s3://box/ours", "s3://box/theirs"])
+        write_keys(new, of_client)
+        self.command("salvage", "--to", "out", *flag, *self.drives)
+        lines = (self.directory / "out/manifest.jsonl").read_text().splitlines()
+        ours, theirs = map(json.loads, lines)
+        self.assertEqual(ours["crc32c"], theirs["crc32c"])
+        for entry in (ours, theirs):
+            self.assertEqual((self.directory / "out" / entry["file"]).read_bytes(), body)
 
 
 def data_blocks(descriptor):

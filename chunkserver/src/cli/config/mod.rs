@@ -237,6 +237,9 @@ settings! {
     /// Also find buckets under host names such as BUCKET.NAME
     #[arg(help_heading = "S3", value_name = "NAME")]
     s3_domain: String,
+    /// Encrypt all new S3 objects under the master key in this file [default: no encryption]
+    #[arg(help_heading = "S3", value_name = "FILE")]
+    encryption_key_file: PathBuf,
 
     /// The least severe messages to log [default: info]
     #[arg(help_heading = "Logs", value_name = "LEVEL", ignore_case = true)]
@@ -328,6 +331,7 @@ impl Config {
             &mut self.admin_token_file,
             &mut self.s3_keys_file,
             &mut self.audit_log,
+            &mut self.encryption_key_file,
             &mut self.catalog_tls_ca,
             &mut self.node_token_file,
             &mut self.node_tls_ca,

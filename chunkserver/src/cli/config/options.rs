@@ -81,6 +81,10 @@ impl Config {
     }
 
     fn s3_options(&self) -> Result<Option<S3Options>> {
+        ensure!(
+            self.s3_listen.is_some() || self.encryption_key_file.is_none(),
+            "encryption_key_file needs s3_listen: it encrypts S3 objects, and no other chunks"
+        );
         let options = match (&self.s3_listen, &self.s3_keys_file) {
             (Some(listen), Some(keys)) => S3Options::new(&listen.0, keys),
             (Some(listen), None) => S3Options::without_keys_file(&listen.0),
@@ -88,6 +92,10 @@ impl Config {
         };
         let options = options
             .with(self.s3_region.as_deref(), S3Options::region)
+            .with(
+                self.encryption_key_file.as_ref(),
+                S3Options::encryption_key_file,
+            )
             .with(self.s3_domain.as_deref(), S3Options::domain);
         Ok(Some(options))
     }

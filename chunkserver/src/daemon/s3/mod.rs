@@ -2,6 +2,8 @@
 
 mod continuing;
 mod options;
+#[cfg(feature = "cluster")]
+mod unclaimed;
 
 use std::convert::Infallible;
 use std::io;
@@ -31,7 +33,7 @@ use super::listener::{self, Listener, Peer};
 use crate::Result;
 use crate::grpc::server::Backend;
 use crate::grpc::server::Io;
-use crate::s3::{FileKeys, Front, Link, OnFieldsRead, Resources};
+use crate::s3::{FileKeys, Front, KeySource, Link, OnFieldsRead, Resources};
 
 /// The bounds of a connection's buffer. The lower one is also sure to hold a request's headers.
 const BUFFER_BYTES_MIN: usize = 32 << 10;
@@ -42,6 +44,10 @@ const LINGER_PAUSE: Duration = Duration::from_secs(1);
 
 pub(super) fn file_keys(access: watch::Receiver<Access>) -> FileKeys {
     Arc::new(move || access.borrow().s3_keys.clone())
+}
+
+pub(super) fn master_keys(access: watch::Receiver<Access>) -> KeySource {
+    Arc::new(move || access.borrow().master_keys.clone())
 }
 
 pub(super) fn front(context: &Arc<Context>, options: &S3Options) -> Result<Front> {
@@ -55,6 +61,7 @@ pub(super) fn front(context: &Arc<Context>, options: &S3Options) -> Result<Front
         documents: context.service.memory.batches.clone(),
         listings: context.service.memory.listings.clone(),
         keys: file_keys(context.access.clone()),
+        master_keys: master_keys(context.access.clone()),
         audit_log: context.audit_log.clone(),
         window_bytes: Arc::new(move || windows.current() as usize),
         count: Box::new(move |operation, status, time| {

@@ -6,7 +6,7 @@ use s3s::region::Region;
 
 use crate::Result;
 use crate::grpc::messages::invalid;
-use crate::s3::Keys;
+use crate::s3::{KeyFile, Keys};
 
 /// Options of [`ServerOptions::s3`](crate::server::ServerOptions::s3).
 #[derive(Clone, Debug)]
@@ -15,6 +15,7 @@ pub struct S3Options {
     keys_file: Option<PathBuf>,
     pub(super) region: String,
     pub(super) domain: Option<String>,
+    encryption_key_file: Option<PathBuf>,
 }
 
 impl S3Options {
@@ -34,6 +35,7 @@ impl S3Options {
             keys_file: None,
             region: "us-east-1".into(),
             domain: None,
+            encryption_key_file: None,
         }
     }
 
@@ -47,6 +49,18 @@ impl S3Options {
     pub fn domain(mut self, domain: &str) -> Self {
         self.domain = Some(domain.trim().trim_matches('.').to_ascii_lowercase());
         self
+    }
+
+    /// Encrypts all new objects under the master key in this file, which holds 64 hexadecimal
+    /// digits. From then on, a server without that key takes no puts. Default: no encryption.
+    pub fn encryption_key_file(mut self, path: impl Into<PathBuf>) -> Self {
+        self.encryption_key_file = Some(path.into());
+        self
+    }
+
+    pub(in crate::daemon) fn read_master_keys(&self) -> Result<KeyFile> {
+        let file = self.encryption_key_file.as_deref().map(KeyFile::read);
+        file.unwrap_or_else(|| Ok(KeyFile::default()))
     }
 
     pub(in crate::daemon) fn read_keys(&self) -> Result<Keys> {

@@ -72,6 +72,7 @@ impl Claim {
         let mut details = Details {
             acl: header("x-amz-acl"),
             encryption: header("x-amz-server-side-encryption"),
+            client_algorithm: header("x-amz-server-side-encryption-customer-algorithm"),
             continues_upload: UPLOAD_CONTINUATIONS.contains(&operation.name),
             ..Details::default()
         };

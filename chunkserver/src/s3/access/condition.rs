@@ -16,6 +16,7 @@ pub(super) struct Details {
     pub delimiter: Option<String>,
     pub acl: Option<String>,
     pub encryption: Option<String>,
+    pub client_algorithm: Option<String>,
     /// The headers that count are those of CreateMultipartUpload, which has been judged by them.
     pub continues_upload: bool,
 }
@@ -29,15 +30,21 @@ enum Subject {
     Delimiter,
     Acl,
     Encryption,
+    /// That of the encryption key that a client sends.
+    ClientAlgorithm,
 }
 
-const SUBJECTS: [(&str, Subject); 6] = [
+const SUBJECTS: [(&str, Subject); 7] = [
     ("aws:SourceIp", Subject::SourceIp),
     ("aws:SecureTransport", Subject::SecureTransport),
     ("s3:prefix", Subject::Prefix),
     ("s3:delimiter", Subject::Delimiter),
     ("s3:x-amz-acl", Subject::Acl),
     ("s3:x-amz-server-side-encryption", Subject::Encryption),
+    (
+        "s3:x-amz-server-side-encryption-customer-algorithm",
+        Subject::ClientAlgorithm,
+    ),
 ];
 
 enum Test {
@@ -73,7 +80,7 @@ impl Subject {
                 action,
                 Action::PutObject | Action::PutObjectAcl | Action::PutObjectVersionAcl
             ),
-            Self::Encryption => action == Action::PutObject,
+            Self::Encryption | Self::ClientAlgorithm => action == Action::PutObject,
         }
     }
 
@@ -84,6 +91,7 @@ impl Subject {
             Self::Delimiter => details.delimiter.as_deref(),
             Self::Acl => details.acl.as_deref(),
             Self::Encryption => details.encryption.as_deref(),
+            Self::ClientAlgorithm => details.client_algorithm.as_deref(),
         }
     }
 }
@@ -151,7 +159,10 @@ impl Condition {
     /// `None` if an earlier request of the same upload has settled the matter.
     pub fn holds(&self, action: Action, caller: &Caller, details: &Details) -> Option<bool> {
         let applies = self.subject.applies_to(action);
-        let is_of_header = matches!(self.subject, Subject::Acl | Subject::Encryption);
+        let is_of_header = matches!(
+            self.subject,
+            Subject::Acl | Subject::Encryption | Subject::ClientAlgorithm
+        );
         if applies && is_of_header && details.continues_upload {
             return None;
         }

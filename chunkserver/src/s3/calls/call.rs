@@ -13,6 +13,7 @@ use crate::Batch;
 use crate::api::Priority;
 use crate::private::{PrivateChunks, Purpose};
 use crate::s3::access::{Caller, Permission, Policies, check_role};
+use crate::s3::encryption::Vault;
 use crate::s3::error::{Refusal, Result};
 use crate::s3::keys::{KeyRole, Keyring};
 use crate::s3::md5::Md5Lanes;
@@ -38,6 +39,7 @@ pub(in crate::s3) struct Context {
     pub rule_cache: RuleCache,
     pub policies: Arc<Policies>,
     pub cors_rules: Documents<CorsRules>,
+    pub vault: Vault,
 }
 
 /// A request as its client signed it. `s3s` decodes only some of it.

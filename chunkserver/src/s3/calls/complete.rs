@@ -4,7 +4,7 @@ use s3s::dto::{self, CompletedPart};
 
 use super::conditions::Conditions;
 use super::put::new_version_id;
-use super::{Call, expiration, lock, multipart};
+use super::{Call, encryption, expiration, lock, multipart};
 use crate::s3::checksum::{Algorithm, Checksum, etag_of_parts, type_name, with_checksum};
 use crate::s3::error::Result;
 use crate::s3::model::bucket::Bucket;
@@ -62,6 +62,7 @@ pub(super) async fn complete_multipart_upload(
         checksum_type: input.checksum_type,
     };
     let (version, bucket) = retrying!(completion.attempt(call).await)?;
+    encryption::describe(call, &version)?;
     let size = version.parts.as_ref().map_or(0, |parts| parts.size);
     let expiration = expiration::header(call, &bucket, &completion.name.key, &version, size).await;
     let ObjectName { bucket, key } = completion.name;
@@ -93,6 +94,7 @@ impl Completion {
         if let Some(current) = &history.current
             && self.has_made(&current.value)
         {
+            encryption::check_step(call, &current.value, current.value.checksum.is_some())?;
             history.confirm(backend).await?;
             return Ok((current.value.clone(), history.bucket));
         }
@@ -105,7 +107,7 @@ impl Completion {
             "the upload was not begun with this lock; ask for it in CreateMultipartUpload"
         );
         upload.freeze(backend).await?;
-        let chosen = self.choose(call).await?;
+        let chosen = self.choose(call, &upload.value.version).await?;
         let mut version = self.version(call, &upload, &chosen)?;
         lock::keep_up_with_default(call, &history.bucket.value, &mut version);
         let delete = |batch: Batch, &number: &u32| {
@@ -133,7 +135,7 @@ impl Completion {
         parts.is_some_and(|parts| parts.id == self.id) && version.etag == etag_of_parts(etags)
     }
 
-    async fn choose(&self, call: &Call) -> Result<Chosen> {
+    async fn choose(&self, call: &Call, version: &Version) -> Result<Chosen> {
         let mut chosen = Chosen::default();
         let mut wanted = self.wanted.iter().peekable();
         let mut stored = Cursor::all(call.backend(), self.name.parts(&self.id));
@@ -151,6 +153,14 @@ impl Completion {
                 InvalidPart,
                 "part {number} has another ETag"
             );
+            let upload_of_part = part.value.encryption.as_ref().map(|part| &part.upload);
+            require!(
+                upload_of_part == version.encryption.as_ref(),
+                InvalidPart,
+                "part {number} is not encrypted as its upload is; send it again"
+            );
+            // A checksum tells of the plaintext, so it is compared only for the holder of the key.
+            encryption::check_step(call, version, !part.value.checksums.is_empty())?;
             let values = [
                 &listed.checksum_crc32,
                 &listed.checksum_crc32c,
@@ -168,8 +178,9 @@ impl Completion {
                     algorithm.name()
                 );
             }
-            chosen.list.push(number, part.chunk.length);
-            chosen.used.push((part.value, part.chunk.length));
+            let size = version.size_in(part.chunk.length);
+            chosen.list.push(number, size);
+            chosen.used.push((part.value, size));
         }
         if let Some(missing) = wanted.next() {
             let number = missing.part_number.unwrap_or(0);
@@ -192,11 +203,13 @@ impl Completion {
             InvalidRequest,
             "the parts have {size} bytes, and not what x-amz-mp-object-size gives"
         );
+        let is_encrypted = upload.value.version.encryption.is_some();
         Ok(Version {
             etag: etag_of_parts(used.iter().map(|(digests, _)| digests.etag.as_str())),
             parts: Some(Parts {
                 id: self.id.clone(),
                 size,
+                digest: is_encrypted.then(|| chosen.list.digest()),
             }),
             checksum: self.checksum(call, upload, used)?,
             ..upload.value.version.clone()

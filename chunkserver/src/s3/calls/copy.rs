@@ -1,4 +1,5 @@
-//! CopyObject and UploadPartCopy. Neither writes the bytes again.
+//! CopyObject and UploadPartCopy. They share the bytes of their source, unless those must be
+//! encrypted in another way.
 
 use std::ops::Range;
 
@@ -8,10 +9,13 @@ use s3s::dto::{self, CopySource};
 use super::call::Located;
 use super::conditions::Conditions;
 use super::describe::{STORAGE_CLASS, describe, inherit_headers};
+use super::intake::{Intake, Written};
 use super::put::{BODY_BYTES_MAX, new_version_id};
-use super::{Call, expiration, multipart};
+use super::{Call, encryption, expiration, lock, multipart};
+use crate::runtime::sizes::FRAME_BYTES;
 use crate::s3::access::{Action, Sharing};
 use crate::s3::checksum::{Algorithm, Digested, Digests, with_checksum};
+use crate::s3::cipher::WrappingKey;
 use crate::s3::error::Result;
 use crate::s3::keys::KeyRole;
 use crate::s3::model::bucket::{Bucket, Versioning};
@@ -21,7 +25,7 @@ use crate::s3::model::names::{Kind, ObjectName};
 use crate::s3::model::parts::PartDigests;
 use crate::s3::model::reading::{Opened, part_failure};
 use crate::s3::model::record::{self, holding};
-use crate::s3::model::version::{Parts, Version, new_id};
+use crate::s3::model::version::{Stored, Version, new_id};
 use crate::{Batch, Compose, Condition};
 
 /// So many parts with the longest keys still fit one batch.
@@ -70,7 +74,8 @@ impl Origin {
     async fn open(&self, call: &Call) -> Result<(Located, Opened)> {
         let found = call.find(&self.name, self.version_id.as_deref()).await?;
         self.conditions.check(&found.stored.value)?;
-        let opened = Opened::new(call.backend(), &self.name, found.stored.clone()).await?;
+        let mut opened = Opened::new(call.backend(), &self.name, found.stored.clone()).await?;
+        opened.unlocked = encryption::to_copy(call, &found.stored.value).await?;
         Ok((found, opened))
     }
 }
@@ -102,6 +107,33 @@ async fn digest(
     digests.verify(&HeaderMap::new()).await
 }
 
+/// Whether a copy under `key` may share the bytes of its source. What a client's key protects is
+/// never shared, so no other key opens it.
+fn may_share(source: &Version, key: Option<&WrappingKey>) -> bool {
+    match key {
+        None => source.encryption.is_none(),
+        Some(key) => key.is_of_store() && source.has_store_key(),
+    }
+}
+
+/// Reads a range, and writes it under `key` to a chunk that has yet to be committed.
+async fn rewrite(
+    call: &Call,
+    source: &Opened,
+    range: Range<u64>,
+    chunk_key: &str,
+    algorithm: Option<Algorithm>,
+    key: Option<&WrappingKey>,
+) -> Result<Written> {
+    let digests = Digests::new(&call.context.md5_lanes, algorithm);
+    let mut intake = Intake::start(call, chunk_key, range.end - range.start, digests, key).await?;
+    let mut reading = source.read(call.context.backend.clone(), range).await?;
+    while let Some(piece) = reading.next(FRAME_BYTES).await? {
+        intake.add(piece).await?;
+    }
+    intake.finish(&HeaderMap::new()).await
+}
+
 /// Whether a directive's header says to replace what the source has.
 fn replaces(call: &Call, header: &str) -> Result<bool> {
     let directive = call.header(header).unwrap_or("COPY");
@@ -124,6 +156,7 @@ pub(super) async fn copy_object(
     let (version, bucket, source) =
         retrying!(try_copy(call, &origin, &name, &conditions, algorithm).await)?;
     call.notes.new_version(&version);
+    encryption::describe(call, &version)?;
     let result = dto::CopyObjectResult {
         e_tag: Some(version.e_tag()),
         last_modified: Some(version.last_modified()),
@@ -156,8 +189,10 @@ async fn try_copy(
         etag: source.value.etag.clone(),
         parts: source.value.parts.clone(),
         checksum: source.value.checksum.clone(),
+        encryption: source.value.encryption.clone(),
         ..describe(call, &history.bucket.value)?
     };
+    let key = encryption::for_object(call, &history.bucket.value).await?;
     if !replaces(call, "x-amz-tagging-directive")? {
         if !source.value.tags.is_empty() {
             origin.check_may(call, Action::GetObjectTagging)?;
@@ -169,11 +204,27 @@ async fn try_copy(
             *name != origin.name
                 || origin.version_id.is_some()
                 || algorithm.is_some()
-                || call.header(STORAGE_CLASS).is_some(),
+                || call.header(STORAGE_CLASS).is_some()
+                || encryption::asks_for_store_key(call)?
+                || !may_share(&source.value, key.as_ref()),
             InvalidRequest,
-            "a copy of an object onto itself must replace its metadata, or give a storage class"
+            "a copy of an object onto itself must replace its metadata, or give a storage class or an encryption"
         );
         inherit_headers(&mut version, &source.value);
+    }
+    if !may_share(&source.value, key.as_ref()) {
+        let algorithm = algorithm.or(source.value.checksum.as_ref().map(|checksum| checksum.0));
+        let (version, bucket) = copy_anew(
+            call,
+            &opened,
+            name,
+            conditions,
+            version,
+            algorithm,
+            key.as_ref(),
+        )
+        .await?;
+        return Ok((version, bucket, found));
     }
     if algorithm.is_some() && version.checksum_by(algorithm).is_none() {
         let mut digested = digest(call, &opened, 0..source.size(), algorithm).await?;
@@ -186,12 +237,7 @@ async fn try_copy(
         version.stamp(call.now(), Some(&source.value.id), backend.random());
         let mut replaced = source.clone();
         replaced.value = version;
-        let current = history.current.as_ref();
-        require!(
-            current.is_some_and(|current| current.chunk.version == source.chunk.version),
-            OperationAborted,
-            "the object keeps changing"
-        );
+        check_is_current(&history, source)?;
         let batch = history.bucket.check(Batch::new());
         backend.batch(replaced.save(batch)?).await?;
         replaced.value
@@ -202,6 +248,48 @@ async fn try_copy(
         history.add(backend, version, content, Batch::new()).await?
     };
     Ok((version, history.bucket, found))
+}
+
+/// A copy onto its own source must not undo a put that has come since.
+fn check_is_current(history: &History, source: &Stored) -> Result<()> {
+    let current = history.current.as_ref();
+    require!(
+        current.is_some_and(|current| current.chunk.version == source.chunk.version),
+        OperationAborted,
+        "the object keeps changing"
+    );
+    Ok(())
+}
+
+/// Writes all of the source again, as an object without parts. Returns that, and its bucket.
+async fn copy_anew(
+    call: &Call,
+    source: &Opened,
+    name: &ObjectName,
+    conditions: &Conditions,
+    described: Version,
+    algorithm: Option<Algorithm>,
+    key: Option<&WrappingKey>,
+) -> Result<(Version, Bucket)> {
+    let size = source.stored.size();
+    require!(
+        size <= BODY_BYTES_MAX,
+        InvalidRequest,
+        "this copy must encrypt or decrypt {size} bytes; the limit is 5 GiB, so use UploadPartCopy"
+    );
+    let chunk_key = name.current();
+    let mut written = rewrite(call, source, 0..size, &chunk_key, algorithm, key).await?;
+    let mut version = written.version(described);
+    // That took long, and a lost race would have it done again.
+    let history = call.history(name).await?;
+    conditions.check_write(call, &history)?;
+    if source.stored.chunk.key == chunk_key {
+        check_is_current(&history, &source.stored)?;
+    }
+    lock::keep_up_with_default(call, &history.bucket.value, &mut version);
+    let content = Content::Upload(&mut *written.upload);
+    let added = history.add(call.backend(), version, content, Batch::new());
+    Ok((added.await?, history.bucket))
 }
 
 /// The new parts are garbage and held until the copy commits, so a crash leaves none behind.
@@ -215,10 +303,9 @@ async fn copy_parts(
     let name = &history.name;
     let id = new_id(call.now().later as u64, backend.random());
     let hold = backend.hold(&name.parts(&id)).await?;
-    version.parts = Some(Parts {
-        id: id.clone(),
-        size: source.stored.size(),
-    });
+    if let Some(parts) = &mut version.parts {
+        parts.id = id.clone();
+    }
     let copy = async {
         let marked = backend.batch(garbage::mark(Batch::new(), name, &id));
         let if_unclaimed = Condition::IfVersion(marked.await?[0].version);
@@ -278,9 +365,10 @@ pub(super) async fn upload_part_copy(
     let origin = Origin::new(call, input.copy_source).await?;
     let id = &input.upload_id;
     let number = multipart::part_number(input.part_number)?;
-    let (digested, copy_source_version_id) = retrying!(async {
+    let (digested, upload, copy_source_version_id) = retrying!(async {
         let upload = multipart::load_own(call, &name, id, Some(number)).await?;
         let algorithm = upload.value.checksum.map(|(algorithm, _)| algorithm);
+        let unlocked = encryption::for_part(call, &upload.value.version).await?;
         let (found, opened) = origin.open(call).await?;
         let size = found.stored.size();
         let asked = input.copy_source_range.as_deref();
@@ -290,18 +378,31 @@ pub(super) async fn upload_part_copy(
             EntityTooLarge,
             "a part may have 5 GiB; copy a range"
         );
+        let key = unlocked.as_ref().map(|unlocked| &unlocked.key);
+        let data_key = opened.key_of_whole(call.backend(), range.clone()).await?;
+        let is_shared = may_share(&found.stored.value, key) && data_key.is_some() == key.is_some();
+        if !is_shared {
+            let chunk_key = name.part(id, number);
+            let mut written = rewrite(call, &opened, range, &chunk_key, algorithm, key).await?;
+            let digests = written.part(unlocked.as_ref(), number);
+            multipart::commit_part(call, &name, id, number, &mut written, &digests).await?;
+            return Ok((digests, upload.value.version, found.version_id()));
+        }
         let digested = digest(call, &opened, range.clone(), algorithm).await?;
+        let keys = unlocked.zip(data_key);
         let digests = PartDigests {
             etag: digested.etag,
             checksums: digested.checksums,
+            encryption: keys.map(|(upload, data_key)| upload.wrap_part(&data_key, number)),
         };
         let compose = opened.sources(range).fold(Compose::new(), Compose::source);
         let compose = holding(compose, &digests);
-        let upload = multipart::load_own(call, &name, id, Some(number)).await?;
-        let batch = upload.part_batch()?.compose(name.part(id, number), compose);
+        let again = multipart::load_own(call, &name, id, Some(number)).await?;
+        let batch = again.part_batch()?.compose(name.part(id, number), compose);
         call.backend().batch(batch).await?;
-        Ok((digests, found.version_id()))
+        Ok((digests, upload.value.version, found.version_id()))
     })?;
+    encryption::describe(call, &upload)?;
     let result = dto::CopyPartResult {
         e_tag: Some(dto::ETag::Strong(digested.etag)),
         last_modified: Some(record::timestamp(call.now().shown)),

@@ -13,7 +13,7 @@ use super::conditions::Conditions;
 use super::describe::{CONTENT_HEADERS, storage_class};
 use super::list::page_limit;
 use super::lock::hold_name;
-use super::{Call, expiration, range};
+use super::{Call, encryption, expiration, range};
 use crate::private::Purpose;
 use crate::runtime::sizes::FRAME_BYTES;
 use crate::s3::checksum::{Checksum, with_checksum};
@@ -158,6 +158,8 @@ impl Read {
             (_, Some((number, opened))) => select_part(call, opened, number).await?,
             _ => (None, version.checksum.clone()),
         };
+        encryption::check_read(call, version)?;
+        encryption::describe(call, version)?;
         if let Some(Range { start, end }) = range.clone().filter(|range| !range.is_empty()) {
             call.reply_with("content-range", format!("bytes {start}-{}/{size}", end - 1))?;
         }
@@ -178,9 +180,10 @@ impl Read {
         {
             call.reply_with("x-amz-expiration", text)?;
         }
-        let Some(opened) = opened.filter(|_| has_body) else {
+        let Some(mut opened) = opened.filter(|_| has_body) else {
             return Ok(None);
         };
+        opened.unlocked = encryption::to_read(call, version).await?;
         let reading = opened.read(call.context.backend.clone(), range).await?;
         Ok(Some(reading))
     }
@@ -256,6 +259,7 @@ pub(super) async fn get_object_attributes(
         Ok((found, opened))
     })?;
     let stored = &found.stored;
+    encryption::check_read(call, &stored.value)?;
     let mut object_parts = None;
     if asked.contains(&"ObjectParts") && stored.value.parts.is_some() {
         let after = input.part_number_marker.unwrap_or(0);

@@ -4,6 +4,7 @@
 mod absent;
 mod acl;
 mod bucket;
+mod bucket_encryption;
 mod call;
 mod complete;
 mod conditions;
@@ -11,8 +12,10 @@ mod copy;
 mod cors;
 mod delete;
 mod describe;
+mod encryption;
 mod expiration;
 mod get;
+mod intake;
 mod lifecycle;
 mod list;
 mod list_metadata;
@@ -32,6 +35,7 @@ pub(super) use acl::{ACLS_ARE_OFF, OWNER};
 use call::Call;
 pub(super) use call::{Context, MoreElements, Received};
 pub(super) use describe::CONTENT_HEADERS;
+pub(super) use encryption::is_encryption_header;
 pub(super) use notes::{Noted, Notes};
 use s3s::{S3, S3Request, S3Response, S3Result, dto};
 
@@ -100,6 +104,9 @@ calls! {
     lifecycle::get_bucket_lifecycle_configuration(GetBucketLifecycleConfigurationInput) -> GetBucketLifecycleConfigurationOutput;
     lifecycle::put_bucket_lifecycle_configuration(PutBucketLifecycleConfigurationInput) -> PutBucketLifecycleConfigurationOutput;
     lifecycle::delete_bucket_lifecycle(DeleteBucketLifecycleInput) -> DeleteBucketLifecycleOutput;
+    bucket_encryption::get_bucket_encryption(GetBucketEncryptionInput) -> GetBucketEncryptionOutput;
+    bucket_encryption::put_bucket_encryption(PutBucketEncryptionInput) -> PutBucketEncryptionOutput;
+    bucket_encryption::delete_bucket_encryption(DeleteBucketEncryptionInput) -> DeleteBucketEncryptionOutput;
     list::list_objects(ListObjectsInput) -> ListObjectsOutput;
     list::list_objects_v2(ListObjectsV2Input) -> ListObjectsV2Output;
     list::list_object_versions(ListObjectVersionsInput) -> ListObjectVersionsOutput;
@@ -122,8 +129,6 @@ calls! {
     [absent]
     get_bucket_website(GetBucketWebsiteInput) -> GetBucketWebsiteOutput =
         not_found("NoSuchWebsiteConfiguration", "website");
-    get_bucket_encryption(GetBucketEncryptionInput) -> GetBucketEncryptionOutput =
-        not_found("ServerSideEncryptionConfigurationNotFoundError", "encryption");
     get_bucket_replication(GetBucketReplicationInput) -> GetBucketReplicationOutput =
         not_found("ReplicationConfigurationNotFoundError", "replication");
     get_bucket_accelerate_configuration(GetBucketAccelerateConfigurationInput) -> GetBucketAccelerateConfigurationOutput =

@@ -5,9 +5,11 @@ use s3s::dto;
 use super::acl::{initiator, owner};
 use super::conditions::Conditions;
 use super::describe::{describe, storage_class};
+use super::intake::Written;
 use super::list::page_limit;
-use super::{Call, put};
+use super::{Call, encryption, put};
 use crate::s3::checksum::{Algorithm, type_name, with_checksum};
+use crate::s3::cipher::WrappingKey;
 use crate::s3::error::Result;
 use crate::s3::keys::KeyRole;
 use crate::s3::model::cursor::{Cursor, Scope};
@@ -78,12 +80,15 @@ pub(super) async fn create_multipart_upload(
         InvalidRequest,
         "a checksum type needs an algorithm"
     );
-    retrying!(async {
+    let version = retrying!(async {
         let history = call.history(&name).await?;
         Conditions::of_write(call).check_write(call, &history)?;
+        let mut version = describe(call, &history.bucket.value)?;
+        let key = encryption::for_object(call, &history.bucket.value).await?;
+        version.encryption = key.as_ref().map(WrappingKey::begin_upload);
         let state = UploadState {
             creator: call.caller.access_key().into(),
-            version: describe(call, &history.bucket.value)?,
+            version,
             checksum,
             is_frozen: false,
             conditions: Conditions::headers_of_write(call),
@@ -91,8 +96,10 @@ pub(super) async fn create_multipart_upload(
         let key = name.with_id(Kind::Upload, &id);
         let batch = history.bucket.check(Batch::new());
         let batch = batch.compose(key, holding(Compose::new(), &state));
-        Ok(call.backend().batch(batch).await?)
+        call.backend().batch(batch).await?;
+        Ok(state.version)
     })?;
+    encryption::describe(call, &version)?;
     Ok(dto::CreateMultipartUploadOutput {
         bucket: Some(name.bucket),
         key: Some(name.key),
@@ -101,6 +108,23 @@ pub(super) async fn create_multipart_upload(
             .map(|(algorithm, _)| dto::ChecksumAlgorithm::from_static(algorithm.name())),
         checksum_type: checksum.map(|(_, whole)| dto::ChecksumType::from_static(type_name(whole))),
         ..Default::default()
+    })
+}
+
+/// Makes bytes that have been written the part `number` of the upload `id`.
+pub(super) async fn commit_part(
+    call: &Call,
+    name: &ObjectName,
+    id: &str,
+    number: u32,
+    written: &mut Written,
+    digests: &PartDigests,
+) -> Result<()> {
+    retrying!(async {
+        let upload = load_own(call, name, id, Some(number)).await?;
+        let options = put_options(digests).batch(upload.part_batch()?);
+        written.upload.try_finish(options).await?;
+        Ok(())
     })
 }
 
@@ -113,18 +137,21 @@ pub(super) async fn upload_part(
     let number = part_number(input.part_number)?;
     let upload = load_own(call, &name, id, Some(number)).await?;
     let algorithm = upload.value.checksum.map(|(algorithm, _)| algorithm);
-    let key = name.part(id, number);
-    let (mut part, digested) =
-        put::receive(call, &key, input.body, input.content_length, algorithm).await?;
-    let digests = PartDigests {
-        etag: digested.etag,
-        checksums: digested.checksums,
-    };
-    retrying!(async {
-        let upload = load_own(call, &name, id, Some(number)).await?;
-        let batch = upload.part_batch()?;
-        Ok(part.try_finish(put_options(&digests).batch(batch)).await?)
-    })?;
+    let unlocked = encryption::for_part(call, &upload.value.version).await?;
+    let key = unlocked.as_ref().map(|unlocked| &unlocked.key);
+    let chunk_key = name.part(id, number);
+    let mut written = put::receive(
+        call,
+        &chunk_key,
+        input.body,
+        input.content_length,
+        algorithm,
+        key,
+    )
+    .await?;
+    let digests = written.part(unlocked.as_ref(), number);
+    commit_part(call, &name, id, number, &mut written, &digests).await?;
+    encryption::describe(call, &upload.value.version)?;
     let output = dto::UploadPartOutput {
         e_tag: Some(dto::ETag::Strong(digests.etag)),
         ..Default::default()
@@ -151,6 +178,7 @@ pub(super) async fn list_parts(
     let name = ObjectName::new(input.bucket, input.key)?;
     let id = input.upload_id;
     let state = upload::load(call.backend(), &name, &id, None).await?.value;
+    encryption::check_step(call, &state.version, false)?;
     let after = input.part_number_marker.unwrap_or(0).clamp(0, PARTS_MAX);
     let limit = page_limit(input.max_parts)?;
     let start = format!("{after:05}");
@@ -160,10 +188,13 @@ pub(super) async fn list_parts(
         && let Some(chunk) = cursor.next_chunk().await?
     {
         let last_modified = Some(chunk.modified.into());
-        let part = Part::of(chunk)?;
+        let mut part = Part::of(chunk)?;
+        if encryption::hides_checksums(call, &state.version) {
+            part.value.checksums.clear();
+        }
         let listed = dto::Part {
             part_number: Some(names::part_number(&part.chunk.key) as i32),
-            size: Some(part.chunk.length as i64),
+            size: Some(state.version.size_in(part.chunk.length) as i64),
             e_tag: Some(dto::ETag::Strong(part.value.etag)),
             last_modified,
             ..Default::default()

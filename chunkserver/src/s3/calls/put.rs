@@ -6,10 +6,12 @@ use s3s::dto::{self, StreamingBlob};
 
 use super::conditions::Conditions;
 use super::describe::describe;
-use super::{Call, expiration, lock};
+use super::intake::{Intake, Written};
+use super::{Call, encryption, expiration, lock};
 use crate::Batch;
-use crate::private::{PrivateUpload, Purpose};
-use crate::s3::checksum::{Algorithm, Digested, Digests, with_checksum};
+use crate::private::Purpose;
+use crate::s3::checksum::{Algorithm, Digests, with_checksum};
+use crate::s3::cipher::WrappingKey;
 use crate::s3::error::{Refusal, Result};
 use crate::s3::model::history::{Content, History};
 use crate::s3::model::names::ObjectName;
@@ -25,7 +27,8 @@ pub(super) async fn receive(
     body: Option<StreamingBlob>,
     length: Option<i64>,
     also: Option<Algorithm>,
-) -> Result<(Box<dyn PrivateUpload>, Digested)> {
+    key: Option<&WrappingKey>,
+) -> Result<Written> {
     let decoded = call
         .trailers
         .as_ref()
@@ -37,9 +40,9 @@ pub(super) async fn receive(
         EntityTooLarge,
         "the body has {length} bytes; the limit is 5 GiB, so upload it in parts"
     );
-    let mut digests = Digests::of_request(&call.context.md5_lanes, &call.headers, also)?;
+    let digests = Digests::of_request(&call.context.md5_lanes, &call.headers, also)?;
     let mut received = 0;
-    let mut upload = call.backend().start_put(chunk_key, length).await?;
+    let mut intake = Intake::start(call, chunk_key, length, digests, key).await?;
     let mut pieces = futures::stream::iter(body).flatten();
     while let Some(piece) = pieces.next().await {
         let piece = piece.map_err(|error| body_refusal(&error.to_string()))?;
@@ -49,8 +52,7 @@ pub(super) async fn receive(
             InvalidRequest,
             "the body is longer than the {length} bytes that it declares"
         );
-        digests.add(&piece).await?;
-        upload.write(piece).await?;
+        intake.add(piece).await?;
     }
     require!(
         received == length || call.is_form,
@@ -58,7 +60,7 @@ pub(super) async fn receive(
         "the body has {received} of the {length} bytes that it declares"
     );
     let trailers = call.trailers.as_ref().and_then(s3s::TrailingHeaders::take);
-    Ok((upload, digests.verify(&trailers.unwrap_or_default()).await?))
+    intake.finish(&trailers.unwrap_or_default()).await
 }
 
 /// The types of the errors with which `s3s` ends a body are private, so their text has to do.
@@ -80,17 +82,19 @@ pub(super) fn new_version_id(version: &Version) -> Option<String> {
     version.is_named.then(|| version.id.clone())
 }
 
-/// Judges a put before its body. Returns what was read, and what the headers say of the version.
+/// Judges a put before its body. Returns what was read, what the headers say of the version, and
+/// the key that encrypts it.
 async fn admit(
     call: &Call,
     name: &ObjectName,
     conditions: &Conditions,
     purpose: Purpose,
-) -> Result<(History, Version)> {
+) -> Result<(History, Version, Option<WrappingKey>)> {
     let history = call.history_for(name, purpose).await?;
     conditions.check_write(call, &history)?;
     let described = describe(call, &history.bucket.value)?;
-    Ok((history, described))
+    let key = encryption::for_object(call, &history.bucket.value).await?;
+    Ok((history, described, key))
 }
 
 pub(super) async fn put_object(
@@ -99,22 +103,25 @@ pub(super) async fn put_object(
 ) -> Result<dto::PutObjectOutput> {
     let name = ObjectName::new(input.bucket, input.key)?;
     let conditions = Conditions::of_write(call);
-    let (first, described) = match admit(call, &name, &conditions, Purpose::Prepare).await {
+    let (first, described, key) = match admit(call, &name, &conditions, Purpose::Prepare).await {
         // No client may be refused by what an unconfirmed lookup has found.
         Err(refusal) if *refusal.0.code() != S3ErrorCode::ServiceUnavailable => {
             retrying!(admit(call, &name, &conditions, Purpose::Describe).await)?
         }
         admitted => admitted?,
     };
-    let key = name.current();
-    let (mut upload, digested) =
-        receive(call, &key, input.body, input.content_length, None).await?;
-    let size = digested.size;
-    let version = Version {
-        etag: digested.etag,
-        checksum: digested.checksums.into_iter().next(),
-        ..described
-    };
+    let chunk_key = name.current();
+    let mut written = receive(
+        call,
+        &chunk_key,
+        input.body,
+        input.content_length,
+        None,
+        key.as_ref(),
+    )
+    .await?;
+    let size = written.digested.size;
+    let version = written.version(described);
     let first_basis = first.basis;
     let first_bucket = first.bucket.chunk.version;
     let mut first = Some(first);
@@ -130,11 +137,12 @@ pub(super) async fn put_object(
         }
         let mut version = version.clone();
         lock::keep_up_with_default(call, &history.bucket.value, &mut version);
-        let content = Content::Upload(&mut *upload);
+        let content = Content::Upload(&mut *written.upload);
         let added = history.add(call.backend(), version, content, Batch::new());
         Ok((added.await?, history.bucket))
     })?;
     call.notes.new_version(&version);
+    encryption::describe(call, &version)?;
     let output = dto::PutObjectOutput {
         expiration: expiration::header(call, &bucket, &name.key, &version, size).await,
         e_tag: Some(version.e_tag()),

@@ -73,6 +73,9 @@ const OPERATIONS: &[Operation] = &[
     ),
     ("PutBucketLifecycleConfiguration", Admin, Plain, "lifecycle"),
     ("DeleteBucketLifecycle", Admin, Plain, "lifecycle"),
+    ("GetBucketEncryption", Read, Plain, "encryption"),
+    ("PutBucketEncryption", Admin, Plain, "encryption"),
+    ("DeleteBucketEncryption", Admin, Plain, "encryption"),
     (
         "ListObjects",
         Read,
@@ -129,7 +132,6 @@ const OPERATIONS: &[Operation] = &[
 /// The operations on settings that no bucket can have, and their parameters.
 const ABSENT_SETTINGS: &[(&str, &str)] = &[
     ("GetBucketWebsite", "website"),
-    ("GetBucketEncryption", "encryption"),
     ("GetBucketReplication", "replication"),
     ("GetBucketAccelerateConfiguration", "accelerate"),
     ("GetBucketLogging", "logging"),

@@ -13,6 +13,7 @@ use tokio_util::sync::CancellationToken;
 use crate::audit::AuditLog;
 use crate::runtime::memory::{Budget, Permit};
 use crate::s3::access::Caller;
+use crate::s3::encryption::KeySource;
 use crate::s3::error::Refusal;
 use crate::s3::keys::{FileKeys, Key};
 
@@ -30,6 +31,7 @@ pub(crate) struct Resources {
     pub documents: Budget,
     pub listings: Budget,
     pub keys: FileKeys,
+    pub master_keys: KeySource,
     pub audit_log: Option<AuditLog>,
     /// How many bytes a connection may hold now.
     pub window_bytes: Arc<dyn Fn() -> usize + Send + Sync>,

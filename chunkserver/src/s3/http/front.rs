@@ -31,6 +31,7 @@ use crate::private::PrivateChunks;
 use crate::runtime::memory::Permit;
 use crate::s3::access::Policies;
 use crate::s3::calls::{Calls, Context};
+use crate::s3::encryption::Vault;
 use crate::s3::error::Refusal;
 use crate::s3::keys::Keyring;
 use crate::s3::model::cors::CorsRules;
@@ -70,6 +71,7 @@ impl Front {
         let context = Arc::new(Context {
             policies: Arc::new(Policies::new(backend.clone())),
             keyring: Keyring::new(backend.clone(), resources.keys.clone()),
+            vault: Vault::new(backend.clone(), resources.master_keys.clone()),
             backend,
             region: resources.region.clone(),
             window_bytes: resources.window_bytes.clone(),
@@ -107,9 +109,14 @@ impl Front {
         })
     }
 
-    /// Applies lifecycle rules and deletes garbage parts. Never returns.
+    /// Applies lifecycle rules, deletes garbage parts, and tends the store key. Never returns.
     pub async fn keep_up(&self) {
-        upkeep::run(&self.context).await;
+        tokio::join!(biased; self.context.vault.keep_up(), upkeep::run(&self.context));
+    }
+
+    #[cfg(test)]
+    pub fn vault(&self) -> &Vault {
+        &self.context.vault
     }
 
     /// Whether this reply is to a request with a valid signature.
@@ -129,7 +136,7 @@ impl Front {
 
     pub async fn answer(&self, request: Request<Body>, link: &Link) -> Response<Body> {
         let (mut head, body) = request.into_parts();
-        if let Some(response) = self.health.answer(&head, &*self.context.backend).await {
+        if let Some(response) = self.health.answer(&head, &self.context).await {
             return response;
         }
         let exchange = Exchange::default();

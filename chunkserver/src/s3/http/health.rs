@@ -13,6 +13,7 @@ use tokio::time::{Instant, timeout};
 use super::gate;
 use crate::ListOptions;
 use crate::private::PrivateChunks;
+use crate::s3::calls::Context;
 
 /// Anyone may ask, so the back end is probed no more often than this.
 const FRESH_FOR: Duration = Duration::from_secs(1);
@@ -33,11 +34,7 @@ pub(super) struct Health {
 
 impl Health {
     /// `None` for any request that is not a check of health.
-    pub async fn answer(
-        &self,
-        head: &Parts,
-        backend: &dyn PrivateChunks,
-    ) -> Option<Response<Body>> {
+    pub async fn answer(&self, head: &Parts, context: &Context) -> Option<Response<Body>> {
         let needed = match head.uri.path() {
             // A pool that takes no puts must stay within reach, for restores and deletes.
             "/_health" => Serving::Reads,
@@ -50,7 +47,11 @@ impl Health {
         if is_signed || ![Method::GET, Method::HEAD, Method::OPTIONS].contains(&head.method) {
             return None;
         }
-        let (status, text) = match self.serving(backend).await >= needed {
+        let mut serving = self.serving(&*context.backend).await;
+        if context.vault.is_locked_out() {
+            serving = serving.min(Serving::Reads);
+        }
+        let (status, text) = match serving >= needed {
             true => (StatusCode::OK, "ok\n"),
             false => (StatusCode::SERVICE_UNAVAILABLE, "unavailable\n"),
         };

@@ -11,7 +11,7 @@ use http::{HeaderMap, HeaderValue, Method, Uri};
 use s3s::xml::{DeError, DeResult, Deserializer};
 
 use super::gate;
-use crate::s3::calls::{ACLS_ARE_OFF, OWNER};
+use crate::s3::calls::{ACLS_ARE_OFF, OWNER, is_encryption_header};
 use crate::s3::checksum::Algorithm;
 use crate::s3::error::Result;
 
@@ -51,6 +51,10 @@ const ELEMENTS: &[(&str, &str)] = &[
     ("AccessControlList", "Grant"),
     ("AccessControlPolicy", "AccessControlList Owner"),
     ("And", "ObjectSizeGreaterThan ObjectSizeLessThan Prefix Tag"),
+    (
+        "ApplyServerSideEncryptionByDefault",
+        "KMSMasterKeyID SSEAlgorithm",
+    ),
     ("CORSConfiguration", "CORSRule"),
     (
         "CORSRule",
@@ -86,12 +90,13 @@ const ELEMENTS: &[(&str, &str)] = &[
         "BlockPublicAcls BlockPublicPolicy IgnorePublicAcls RestrictPublicBuckets",
     ),
     ("Retention", "Mode RetainUntilDate"),
-    // Of lifecycle, object lock or ownership. `s3s` refuses a mixture.
+    // Of lifecycle, object lock, ownership or encryption. `s3s` refuses a mixture.
     (
         "Rule",
-        "AbortIncompleteMultipartUpload DefaultRetention Expiration Filter ID \
-        NoncurrentVersionExpiration ObjectOwnership Prefix Status",
+        "AbortIncompleteMultipartUpload ApplyServerSideEncryptionByDefault BucketKeyEnabled \
+        DefaultRetention Expiration Filter ID NoncurrentVersionExpiration ObjectOwnership Prefix Status",
     ),
+    ("ServerSideEncryptionConfiguration", "Rule"),
     ("Tag", "Key Value"),
     ("TagSet", "Tag"),
     ("Tagging", "TagSet"),
@@ -219,6 +224,7 @@ impl Rule<'_> {
             "content-range" | "x-amz-copy-source-range" => is_read_or_step,
             "x-amz-if-match-last-modified-time" | "x-amz-if-match-size" => deletes,
             "x-amz-bucket-object-lock-enabled" => self.operation == "CreateBucket",
+            _ if is_encryption_header(header) => reads_or_puts,
             _ => Algorithm::ALL
                 .iter()
                 .any(|algorithm| header == algorithm.header()),

@@ -26,6 +26,8 @@ pub struct Settings {
     /// A recovery may have brought back old rules, so they count as disabled until they are put again.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub are_rules_disabled: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub encryption: Option<DefaultEncryption>,
     /// The digest of the policy, which is a [document](super::document).
     #[serde(skip_serializing_if = "Option::is_none")]
     pub policy: Option<String>,
@@ -35,6 +37,13 @@ pub struct Settings {
     /// `None` blocks all public access. [`public_access`](super::public_access) reads and sets it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub public_access: Option<PublicAccess>,
+}
+
+/// A bucket that has this takes no plain objects.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct DefaultEncryption {
+    /// What it was put with. Tools compare it, and nothing else uses it.
+    pub has_bucket_key: bool,
 }
 
 /// What an admin has put in place of the full block.

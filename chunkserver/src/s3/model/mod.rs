@@ -6,6 +6,7 @@
 pub mod bucket;
 pub mod cors;
 pub mod cursor;
+pub mod data_keys;
 pub mod document;
 pub mod expiry;
 pub mod garbage;
@@ -22,6 +23,7 @@ pub mod removal;
 pub mod time;
 pub mod upload;
 pub mod version;
+pub mod writing;
 
 use crate::private::PrivateChunks;
 

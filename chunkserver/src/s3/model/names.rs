@@ -16,6 +16,8 @@ pub(in crate::s3) enum Kind {
     Bucket = b'b',
     /// A bucket's CORS rules.
     Cors = b'c',
+    /// The key that wraps the data keys of encrypted objects.
+    StoreKey = b'e',
     /// Parts that are to be deleted.
     Garbage = b'g',
     /// A key that signs requests, by its name. Its record holds the secret.
@@ -143,6 +145,7 @@ impl ObjectName {
             Kind::Policy,
             Kind::Bucket,
             Kind::Cors,
+            Kind::StoreKey,
             Kind::Garbage,
             Kind::Key,
             Kind::Current,
@@ -183,6 +186,7 @@ pub fn describe(chunk_key: &str) -> String {
         Kind::Key => return format!("the S3 key {bucket:?}"),
         Kind::Revocation => return format!("the revocation of the S3 key {bucket:?}"),
         Kind::Bucket => "?lifecycle".into(),
+        Kind::StoreKey => return format!("a record of the store key {bucket}"),
         Kind::Current => String::new(),
         Kind::Version => format!("?versionId={id}"),
         Kind::Upload | Kind::Garbage => format!("?uploadId={id}"),

@@ -1,5 +1,7 @@
 //! The parts of an object, and their list.
 
+use base64::prelude::{BASE64_STANDARD_NO_PAD, Engine};
+use s3s::crypto::{Checksum as _, Sha256};
 use serde::{Deserialize, Serialize};
 
 use super::Backend;
@@ -7,7 +9,10 @@ use super::record::Record;
 use super::version::Stored;
 use crate::GetOptions;
 use crate::s3::checksum::{Algorithm, Checksum};
+use crate::s3::cipher::PartEnvelope;
 use crate::s3::error::Result;
+
+const DIGEST_BYTES: usize = 16;
 
 pub type Part = Record<PartDigests>;
 
@@ -17,6 +22,8 @@ pub struct PartDigests {
     pub etag: String,
     #[serde(rename = "c", default, skip_serializing_if = "Vec::is_empty")]
     pub checksums: Vec<Checksum>,
+    #[serde(rename = "x", default, skip_serializing_if = "Option::is_none")]
+    pub encryption: Option<PartEnvelope>,
 }
 
 impl PartDigests {
@@ -53,9 +60,26 @@ impl PartList {
             .map_err(|error| refusal!(InternalError, "a list of parts cannot be read: {error}"))
     }
 
+    /// What the record of an encrypted version holds of its list.
+    pub fn digest(&self) -> String {
+        BASE64_STANDARD_NO_PAD.encode(&Sha256::checksum(&self.encode())[..DIGEST_BYTES])
+    }
+
+    /// The list of a version, from the bytes of its chunk.
+    pub fn of(stored: &Stored, bytes: &[u8]) -> Result<Self> {
+        let list = Self::decode(bytes)?;
+        let digest = (stored.value.parts.as_ref()).and_then(|parts| parts.digest.as_ref());
+        require!(
+            digest.is_none_or(|digest| *digest == list.digest()),
+            InternalError,
+            "the list of an encrypted object's parts is not the one that was stored"
+        );
+        Ok(list)
+    }
+
     /// It is a race if the version's chunk has changed.
     pub async fn read(backend: &Backend, stored: &Stored) -> Result<Self> {
         let options = GetOptions::new().if_version(stored.chunk.version);
-        Self::decode(&backend.get(&stored.chunk.key, options).await?)
+        Self::of(stored, &backend.get(&stored.chunk.key, options).await?)
     }
 }

@@ -10,6 +10,7 @@ use super::record::{DAY, Micros, Record, SECOND, timestamp};
 use super::time::Now;
 use crate::runtime::random::Random;
 use crate::s3::checksum::{Algorithm, Checksum};
+use crate::s3::cipher::{Envelope, frames};
 use crate::s3::error::Result;
 
 pub type Stored = Record<Version>;
@@ -46,6 +47,8 @@ pub struct Version {
     pub retention: Option<Retention>,
     #[serde(rename = "l", skip_serializing_if = "Option::is_none")]
     pub legal_hold: Option<bool>,
+    #[serde(rename = "x", skip_serializing_if = "Option::is_none")]
+    pub encryption: Option<Envelope>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -53,6 +56,9 @@ pub struct Parts {
     /// Of the upload that made them. No two versions share parts.
     pub id: String,
     pub size: u64,
+    /// Of the list, if the parts are encrypted. So none can be left out or moved unnoticed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub digest: Option<String>,
 }
 
 /// The weaker mode comes first.
@@ -107,7 +113,7 @@ impl Retention {
 impl Stored {
     pub fn size(&self) -> u64 {
         let parts = self.value.parts.as_ref();
-        parts.map_or(self.chunk.length, |parts| parts.size)
+        parts.map_or(self.value.size_in(self.chunk.length), |parts| parts.size)
     }
 }
 
@@ -152,6 +158,30 @@ impl Version {
     /// In whole seconds, which is all that a header holds.
     pub fn last_modified(&self) -> Timestamp {
         timestamp(self.modified() / SECOND * SECOND)
+    }
+
+    pub fn has_store_key(&self) -> bool {
+        (self.encryption.as_ref()).is_some_and(|envelope| envelope.store_key.is_some())
+    }
+
+    pub fn has_client_key(&self) -> bool {
+        self.encryption.is_some() && !self.has_store_key()
+    }
+
+    /// How many of its bytes a chunk of this length holds.
+    pub fn size_in(&self, chunk_length: u64) -> u64 {
+        match self.encryption {
+            Some(_) => frames::plain_size(chunk_length),
+            None => chunk_length,
+        }
+    }
+
+    /// The length of the chunk that holds so many of its bytes.
+    pub fn length_for(&self, size: u64) -> u64 {
+        match self.encryption {
+            Some(_) => frames::stored_length(size),
+            None => size,
+        }
     }
 
     pub fn public_id(&self) -> &str {

@@ -7,6 +7,7 @@ use super::scan::{Object, id_of};
 use super::versions::Kept;
 use crate::api::index::{Content, Index, Indexed, Repair, Writes};
 use crate::s3::checksum::etag_of_parts;
+use crate::s3::cipher::Envelope;
 use crate::s3::error::Result;
 use crate::s3::model::names::{Kind, ObjectName, part_number};
 use crate::s3::model::parts::{PartDigests, PartList};
@@ -70,7 +71,8 @@ pub(super) async fn repair(
             // Their version may be lost. As an upload, the parts can be seen, completed or aborted.
             if let (None, Some(part)) = (records.upload, records.parts.values().next()) {
                 let key = object.name.with_id(Kind::Upload, &id);
-                let state = UploadState::default();
+                let mut state = UploadState::default();
+                state.version.encryption = records.encryption();
                 changes.push(put(key, &state, &part.chunk, Content::Empty));
             }
         }
@@ -79,6 +81,15 @@ pub(super) async fn repair(
 }
 
 impl Records<'_> {
+    /// How the upload was begun, as its parts tell.
+    fn encryption(&self) -> Option<Envelope> {
+        let of_part = |part: &&Indexed| decode::<PartDigests>(&part.chunk).ok()?.encryption;
+        self.parts
+            .values()
+            .find_map(of_part)
+            .map(|part| part.upload)
+    }
+
     /// A copy writes a garbage record before its parts, and removes it when it commits. So one that
     /// is older than a part proves nothing if that commit may have been lost.
     fn are_garbage(&self, writes: Writes) -> bool {
@@ -118,9 +129,10 @@ async fn report_losses(
             return Ok(Vec::new());
         };
         for (number, size) in PartList::decode(&bytes)?.into_parts() {
+            let length = version.value.length_for(size);
             match parts.get(&number) {
-                Some(&part) if part.chunk.length == size => found.push(part),
-                _ => missing.push((number, size)),
+                Some(&part) if part.chunk.length == length => found.push(part),
+                _ => missing.push((number, length)),
             }
         }
     }
@@ -130,10 +142,10 @@ async fn report_losses(
         version.is_changed = true;
         return Ok(Vec::new());
     }
-    let lost_part = |(number, size)| {
+    let lost_part = |(number, length)| {
         let key = name.part(id, number);
         let digests = PartDigests::default();
-        put(key, &digests, list_chunk, Content::Lost(size))
+        put(key, &digests, list_chunk, Content::Lost(length))
     };
     Ok(missing.into_iter().map(lost_part).collect())
 }

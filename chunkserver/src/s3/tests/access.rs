@@ -29,7 +29,9 @@ const CALLS: &str = "\
     PutObjectLockConfiguration admin PUT /box?object-lock, \
     GetBucketLifecycleConfiguration read GET /box?lifecycle, \
     PutBucketLifecycleConfiguration admin PUT /box?lifecycle, \
-    DeleteBucketLifecycle admin DELETE /box?lifecycle, ListObjects read GET /box, \
+    DeleteBucketLifecycle admin DELETE /box?lifecycle, \
+    GetBucketEncryption read GET /box?encryption, PutBucketEncryption admin PUT /box?encryption, \
+    DeleteBucketEncryption admin DELETE /box?encryption, ListObjects read GET /box, \
     ListObjectsV2 read GET /box?list-type=2, ListObjectVersions read GET /box?versions, \
     GetObject read GET /box/a, HeadObject read HEAD /box/a, \
     GetObjectAttributes read GET /box/a?attributes, PutObject append PUT /box/a, \
@@ -46,7 +48,6 @@ const CALLS: &str = "\
     AbortMultipartUpload append DELETE /box/a?uploadId=1, ListParts read GET /box/a?uploadId=1, \
     ListMultipartUploads read GET /box?uploads, \
     GetBucketWebsite read GET /box?website, \
-    GetBucketEncryption read GET /box?encryption, \
     GetBucketReplication read GET /box?replication, \
     GetBucketAccelerateConfiguration read GET /box?accelerate, \
     GetBucketLogging read GET /box?logging, \
@@ -317,7 +318,7 @@ async fn a_protection_that_is_not_supported_is_never_ignored() {
     let rig = Rig::new().await;
     for (name, value) in [
         ("server-side-encryption", "AES256"),
-        ("server-side-encryption-customer-algorithm", "AES256"),
+        ("server-side-encryption", "aws:kms"),
         ("storage-class", "GLACIER"),
         ("write-offset-bytes", "0"),
         ("checksum-xxhash64", "AAAAAAAAAAA="),
@@ -329,7 +330,6 @@ async fn a_protection_that_is_not_supported_is_never_ignored() {
     }
     for line in [
         "PUT /box?website",
-        "PUT /box?encryption",
         "DELETE /box?novelty",
         "PUT /box/a?x-amz-storage-class=GLACIER",
     ] {

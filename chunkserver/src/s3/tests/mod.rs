@@ -1,6 +1,7 @@
 //! The front on simulated drives, in virtual time and without sockets.
 
 mod damage;
+mod encrypting;
 mod request;
 mod rig;
 
@@ -11,6 +12,9 @@ mod churn;
 mod clock;
 mod cors;
 mod crashes;
+mod encrypted_copies;
+mod encrypted_damage;
+mod encrypted_objects;
 mod formats;
 mod forms;
 mod full;
@@ -19,6 +23,7 @@ mod keys;
 mod lifecycle;
 mod listings;
 mod locks;
+mod master_keys;
 mod objects;
 mod parts;
 mod patterns;

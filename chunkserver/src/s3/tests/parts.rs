@@ -62,7 +62,7 @@ async fn an_object_may_have_ten_thousand_parts_and_more_than_five_tebibytes() {
     let size = (5u64 << 40) / 9999;
     let digests = PartDigests {
         etag: "0".repeat(32),
-        checksums: Vec::new(),
+        ..PartDigests::default()
     };
     let add = |batch: Batch, &number: &u32| {
         batch.compose(
@@ -145,7 +145,7 @@ async fn a_part_that_races_the_completion_never_changes_the_object() {
 async fn a_completion_never_lists_parts_that_another_has_left_out() {
     let digests = PartDigests {
         etag: "0".repeat(32),
-        checksums: Vec::new(),
+        ..PartDigests::default()
     };
     let mut outcomes = [0, 0];
     for delay in 0..40 {

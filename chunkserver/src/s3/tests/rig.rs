@@ -48,6 +48,7 @@ pub fn resources() -> Resources {
         documents: Budget::for_streams(16 * MIB),
         listings: Budget::for_streams(16 * MIB),
         keys: Arc::new(move || keys.clone()),
+        master_keys: Arc::new(Arc::default),
         audit_log: None,
         window_bytes: Arc::new(|| 2 * MIB),
         count: Box::new(|_, _, _| {}),

@@ -52,6 +52,8 @@ impl Counting {
             undone: Arc::default(),
         };
         rig.front = Front::new(Arc::new(counting.clone()), resources()).unwrap();
+        // A server reads the records of the store key at its start.
+        rig.front.vault().tend(false).await.unwrap();
         (rig, counting)
     }
 

@@ -40,7 +40,7 @@ async fn a_header_that_asks_for_a_protection_or_a_condition_is_heeded_or_refused
         ("DELETE /box/a", "x-amz-mfa"),
         ("DELETE /box/a", "if-none-match"),
         ("DELETE /box/a", "if-unmodified-since"),
-        ("GET /box/a", "x-amz-server-side-encryption-customer-key"),
+        ("GET /box/a", "x-amz-server-side-encryption-novel"),
     ] {
         let reply = rig.call(line).header(header, "1").await;
         assert_eq!(reply.code(), "NotImplemented", "{line} {header}");

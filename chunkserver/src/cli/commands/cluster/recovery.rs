@@ -34,6 +34,8 @@ pub(super) struct UnclaimedArgs {
     /// Copy them to this directory; it is created for you alone, and nothing in it is overwritten
     #[arg(long, value_name = "DIR", conflicts_with = "delete")]
     to: Option<PathBuf>,
+    #[command(flatten)]
+    decryption: salvage::Decryption,
     /// Delete them; this needs --accept-loss
     #[arg(long)]
     delete: bool,
@@ -47,6 +49,8 @@ pub(super) struct SalvageArgs {
     /// The directory to fill; it is created for you alone, and nothing in it is overwritten
     #[arg(long, value_name = "DIR")]
     to: PathBuf,
+    #[command(flatten)]
+    decryption: salvage::Decryption,
     /// All nodes that are left
     #[arg(required = true, value_name = "URL")]
     urls: Vec<String>,
@@ -121,13 +125,15 @@ pub(super) async fn unclaimed(
     cluster: &Cluster,
     format: Format,
 ) -> Result<()> {
+    let mut reader = args.decryption.reader()?;
     let spinner = progress::spinner("comparing the nodes with the catalog");
     let unclaimed = cluster.unclaimed().await?;
     drop(spinner);
     let count = unclaimed.count();
     if let Some(directory) = args.to {
+        reader.unlock_by_catalog(cluster).await?;
         let search = async { Ok(unclaimed.into_contents()) };
-        salvage::save(search, UNSEARCHED, &directory, format).await
+        salvage::save(search, reader, UNSEARCHED, &directory, format).await
     } else if args.delete {
         cluster
             .delete_unclaimed(&unclaimed, OnLoss::accept_if(args.accept_loss))
@@ -187,5 +193,5 @@ pub(super) async fn salvage(
         }
         Ok(salvage)
     };
-    salvage::save(search, doubt, &args.to, format).await
+    salvage::save(search, args.decryption.reader()?, doubt, &args.to, format).await
 }

@@ -8,10 +8,10 @@ use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use chunkserver::Salvageable;
 use chunkserver::offline::Salvage;
-use chunkserver::s3::{Salvaged, for_each_salvaged};
-use chunkserver::{Error, ErrorKind, Salvageable};
-use futures::{StreamExt, TryStreamExt, stream};
+use chunkserver::s3::{SalvageReader, Salvaged, for_each_salvaged};
+use futures::TryStreamExt;
 use indicatif::ProgressBar;
 use names::Names;
 use serde::Serialize;
@@ -20,7 +20,7 @@ use tempfile::NamedTempFile;
 use super::admin;
 use super::offline::Drives;
 use super::record::Record;
-use crate::cli::output::Format;
+use crate::cli::output::{self, Format};
 use crate::cli::{process, progress, units};
 
 const MANIFEST: &str = "manifest.jsonl";
@@ -31,9 +31,26 @@ pub(super) struct Args {
     #[arg(long, value_name = "DIR")]
     to: PathBuf,
     #[command(flatten)]
+    decryption: Decryption,
+    #[command(flatten)]
     drives: Drives,
     #[command(flatten)]
     format: Format,
+}
+
+#[derive(clap::Args)]
+pub(super) struct Decryption {
+    /// Decrypt S3 objects with the master key, and any keys of clients, in this file
+    #[arg(long, value_name = "FILE", requires = "to")]
+    encryption_key_file: Option<PathBuf>,
+}
+
+impl Decryption {
+    pub(super) fn reader(&self) -> Result<SalvageReader> {
+        let path = self.encryption_key_file.as_deref();
+        let reader = path.map(SalvageReader::with_key_file).transpose()?;
+        Ok(reader.unwrap_or_default())
+    }
 }
 
 #[derive(Default, Serialize)]
@@ -68,14 +85,16 @@ pub(super) async fn run(args: Args) -> Result<()> {
     let doubt = "the index or part of the log could not be used, so chunks may be missing \
                  without being named, a chunk may be at an earlier version, and deleted chunks may \
                  have come back; name every drive that still works";
+    let reader = args.decryption.reader()?;
     let (paths, tools) = args.drives.with_tools()?;
     let search = Salvage::open_with(paths, &tools);
-    save(search, doubt, &args.to, args.format).await
+    save(search, reader, doubt, &args.to, args.format).await
 }
 
 /// Copies out all that a `search` finds. If that is not exact, it then fails and gives `doubt`.
 pub(super) async fn save(
     search: impl Future<Output = chunkserver::Result<impl Salvageable>>,
+    mut reader: SalvageReader,
     doubt: &str,
     directory: &Path,
     format: Format,
@@ -88,8 +107,14 @@ pub(super) async fn save(
     );
     let spinner = progress::spinner("looking for chunks");
     let salvage = search.await?;
+    reader.unlock(&salvage).await?;
     drop(spinner);
-    let report = process::interruptible(copy_all(&salvage, directory, &manifest))
+    if let Some(reason) = reader.lockout() {
+        output::note(format_args!(
+            "encrypted objects are left out: {reason}; see --encryption-key-file"
+        ));
+    }
+    let report = process::interruptible(copy_all(&salvage, &reader, directory, &manifest))
         .await
         .with_context(|| format!("salvage to {} stopped", directory.display()))?;
     let text = format!(
@@ -115,7 +140,12 @@ pub(super) async fn save(
     printed
 }
 
-async fn copy_all(salvage: &dyn Salvageable, directory: &Path, manifest: &Path) -> Result<Report> {
+async fn copy_all(
+    salvage: &dyn Salvageable,
+    reader: &SalvageReader,
+    directory: &Path,
+    manifest: &Path,
+) -> Result<Report> {
     let mut report = Report {
         exact: salvage.is_exact(),
         manifest: manifest.display().to_string(),
@@ -128,11 +158,12 @@ async fn copy_all(salvage: &dyn Salvageable, directory: &Path, manifest: &Path) 
     let mut manifest = options.open(manifest)?;
     let bar = progress::bytes("salvage", None);
     let mut names = Names::default();
-    let save = async |found: Salvaged| {
-        let chunk = &found.chunk;
+    let save = async |mut found: Salvaged| {
         // Only its owner may read a temporary file, and it keeps that mode under its final name.
         let draft = NamedTempFile::with_prefix_in(".chunkserver-", directory)?;
-        let outcome = match copy(salvage, &found, draft.as_file(), &bar).await? {
+        let copied = copy(salvage, reader, &mut found, draft.as_file(), &bar).await?;
+        let chunk = &found.chunk;
+        let outcome = match copied {
             Ok(()) => {
                 report.salvaged_chunks += 1;
                 report.salvaged_bytes += chunk.length;
@@ -157,26 +188,30 @@ async fn copy_all(salvage: &dyn Salvageable, directory: &Path, manifest: &Path) 
 }
 
 /// The outer error is the destination's and ends the run. The inner one costs only this chunk.
+/// An object that it has decrypted gets the CRC of the copy.
 async fn copy(
     salvage: &dyn Salvageable,
-    Salvaged { chunk, pieces, .. }: &Salvaged,
+    reader: &SalvageReader,
+    found: &mut Salvaged,
     mut file: &File,
     bar: &ProgressBar,
 ) -> io::Result<chunkserver::Result<()>> {
-    let missing = || Error::new(ErrorKind::DataLoss, "a part of the object was not found");
-    let mut download = stream::iter(pieces)
-        .map(|piece| piece.as_ref().map(|p| salvage.read(p)).ok_or_else(missing))
-        .try_flatten();
+    let mut download = reader.read(salvage, found);
+    let mut plain_crc = found.is_encrypted().then_some(0);
     loop {
         match download.try_next().await {
             Ok(Some(piece)) => {
                 file.write_all(&piece)?;
+                plain_crc = plain_crc.map(|crc| crc32c::crc32c_append(crc, &piece));
                 bar.inc(piece.len() as u64);
             }
-            Ok(None) => return file.set_modified(chunk.modified).map(Ok),
+            Ok(None) => break,
             Err(error) => return Ok(Err(error)),
         }
     }
+    drop(download);
+    found.chunk.crc32c = plain_crc.unwrap_or(found.chunk.crc32c);
+    file.set_modified(found.chunk.modified).map(Ok)
 }
 
 /// Gives the draft the first name that no file has.

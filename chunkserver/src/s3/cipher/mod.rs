@@ -1,0 +1,10 @@
+//! The cryptography of objects: keys that wrap other keys, and the frames that a data key seals.
+//!
+//! Nothing here does I/O. `docs/internals/format.md` gives the bytes.
+
+mod envelope;
+pub mod frames;
+mod secret;
+
+pub use envelope::{DataKey, Envelope, PartEnvelope, WrappingKey};
+pub use secret::Secret;
