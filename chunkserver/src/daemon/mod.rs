@@ -145,6 +145,7 @@ impl Server {
         let service = service.with_keys(crate::s3::KeyAdmin {
             backend: crate::grpc::server::Backend::private(&storage),
             file: s3::file_keys(self.reloader.subscribe()),
+            master_keys: s3::master_keys(self.reloader.subscribe()),
             is_served: self.options.serves_s3(),
         });
         let context = Arc::new(Context {

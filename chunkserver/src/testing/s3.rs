@@ -80,6 +80,7 @@ impl S3Front {
             key_admin: KeyAdmin {
                 backend: chunks.private_keys(),
                 file: resources.keys.clone(),
+                master_keys: resources.master_keys.clone(),
                 is_served: true,
             },
             front: Front::with_part_bytes_min(chunks.private_keys(), resources, part_bytes_min)?,

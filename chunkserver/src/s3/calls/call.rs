@@ -39,7 +39,7 @@ pub(in crate::s3) struct Context {
     pub rule_cache: RuleCache,
     pub policies: Arc<Policies>,
     pub cors_rules: Documents<CorsRules>,
-    pub vault: Vault,
+    pub vault: Arc<Vault>,
 }
 
 /// A request as its client signed it. `s3s` decodes only some of it.

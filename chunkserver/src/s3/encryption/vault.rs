@@ -58,7 +58,7 @@ pub(crate) struct Vault {
 fn takes_no_puts(reason: &str) -> Refusal {
     refusal!(
         ServiceUnavailable,
-        "this server takes no puts: {reason}; set encryption_key_file to a file with that key"
+        "this server takes no puts or new keys: {reason}; set encryption_key_file to a file with that key"
     )
 }
 
@@ -77,12 +77,16 @@ impl Vault {
         }
     }
 
+    pub fn is_encrypting(&self) -> bool {
+        matches!(self.state.lock().mode, Mode::Encrypted(_))
+    }
+
     pub fn is_locked_out(&self) -> bool {
         matches!(self.state.lock().mode, Mode::LockedOut(_))
     }
 
     /// Encrypts a secret that is to be stored. `None` if neither the server nor the store has a key.
-    #[cfg_attr(not(test), expect(dead_code, reason = "no secret is stored yet"))]
+
     pub(in crate::s3) async fn seal(&self, purpose: &str, plain: &[u8]) -> Result<Option<Vec<u8>>> {
         let Some(key) = self.current().await? else {
             return Ok(None);
@@ -92,7 +96,7 @@ impl Vault {
     }
 
     /// Decrypts what was [sealed](Self::seal) for the same purpose.
-    #[cfg_attr(not(test), expect(dead_code, reason = "no secret is stored yet"))]
+
     pub(in crate::s3) async fn open(&self, purpose: &str, sealed: &[u8]) -> Result<Vec<u8>> {
         let damaged = || refusal!(InternalError, "the stored secret of {purpose} is damaged");
         let parts = sealed.split_at_checked(FINGERPRINT_DIGITS);

@@ -68,10 +68,11 @@ impl Front {
         resources: Resources,
         part_bytes_min: u64,
     ) -> Result<Self> {
+        let vault = Arc::new(Vault::new(backend.clone(), resources.master_keys.clone()));
         let context = Arc::new(Context {
             policies: Arc::new(Policies::new(backend.clone())),
-            keyring: Keyring::new(backend.clone(), resources.keys.clone()),
-            vault: Vault::new(backend.clone(), resources.master_keys.clone()),
+            keyring: Keyring::new(backend.clone(), resources.keys.clone(), vault.clone()),
+            vault,
             backend,
             region: resources.region.clone(),
             window_bytes: resources.window_bytes.clone(),
@@ -109,9 +110,10 @@ impl Front {
         })
     }
 
-    /// Applies lifecycle rules, deletes garbage parts, and tends the store key. Never returns.
+    /// Applies lifecycle rules, deletes garbage parts, and tends the store key and the
+    /// stored secrets. Never returns.
     pub async fn keep_up(&self) {
-        tokio::join!(biased; self.context.vault.keep_up(), upkeep::run(&self.context));
+        tokio::join!(biased; self.context.vault.keep_up(), self.context.keyring.keep_sealed(), upkeep::run(&self.context));
     }
 
     #[cfg(test)]

@@ -15,6 +15,7 @@ use super::table::Table;
 use super::terms::{KeyInfo, KeyState, KeyTerms, NewKey, check_key_lifetime, check_word};
 use crate::api::invalid;
 use crate::private::PrivateChunks;
+use crate::s3::encryption::{KeySource, Vault};
 use crate::s3::error::Result;
 use crate::s3::model::record::{Micros, time_of};
 use crate::s3::model::time::Now;
@@ -25,6 +26,7 @@ const STORED_KEYS_MAX: usize = 100_000;
 pub(crate) struct KeyAdmin {
     pub backend: Arc<dyn PrivateChunks>,
     pub file: FileKeys,
+    pub master_keys: KeySource,
     /// Whether this server serves S3.
     pub is_served: bool,
 }
@@ -61,6 +63,8 @@ impl KeyAdmin {
             secret_key: Some(secret_key.clone()),
             ..without_secret(&key)
         };
+        let vault = Vault::new(self.backend.clone(), self.master_keys.clone());
+        let record = record.sealed(&vault).await?;
         let info = retrying!(self.try_create(&record).await)?;
         sleep(CHECK_INTERVAL_MIN).await;
         Ok(NewKey {
@@ -134,6 +138,7 @@ impl KeyAdmin {
         let record = match table.keys.get(access_key) {
             Some(stored) => stored.is_known.then(|| KeyRecord {
                 secret_key: None,
+                sealed_secret: None,
                 ..stored.record.clone()
             }),
             // This record keeps later keys from having the name of the file's key.
@@ -193,5 +198,6 @@ fn without_secret(key: &Key) -> KeyRecord {
         terms: key.terms.clone(),
         expires: key.expires,
         secret_key: None,
+        sealed_secret: None,
     }
 }

@@ -1,7 +1,7 @@
 //! How a request finds its key.
 //!
 //! A server keeps the table of keys in memory, and only requests make it check that the table is
-//! current. So an idle server reads nothing. A server that cannot check refuses every key, because
+//! current. So an idle server without a master key reads nothing. A server that cannot check refuses every key, because
 //! any of them may have been revoked.
 
 use std::sync::Arc;
@@ -15,9 +15,11 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::file::FileKeys;
 use super::key::{Key, has_expired};
+use super::records::change;
 use super::table::Table;
 use crate::api::clock::date;
 use crate::private::PrivateChunks;
+use crate::s3::encryption::Vault;
 use crate::s3::error::{Refusal, Result};
 use crate::s3::model::record::time_of;
 use crate::s3::model::removal::duplicate;
@@ -30,9 +32,14 @@ pub(super) const TABLE_AGE_MAX: Duration = Duration::from_secs(1);
 /// therefore works at every server after this long.
 pub(super) const CHECK_INTERVAL_MIN: Duration = Duration::from_millis(100);
 
+/// How often a server with a master key looks for secrets that are not encrypted.
+const SEALING_INTERVAL: Duration = Duration::from_secs(5);
+const SEALED_AT_ONCE: usize = 64;
+
 pub(in crate::s3) struct Keyring {
     backend: Arc<dyn PrivateChunks>,
     file: FileKeys,
+    vault: Arc<Vault>,
     state: Arc<Mutex<State>>,
 }
 
@@ -50,10 +57,11 @@ struct State {
 }
 
 impl Keyring {
-    pub fn new(backend: Arc<dyn PrivateChunks>, file: FileKeys) -> Self {
+    pub fn new(backend: Arc<dyn PrivateChunks>, file: FileKeys, vault: Arc<Vault>) -> Self {
         Self {
             backend,
             file,
+            vault,
             state: Arc::default(),
         }
     }
@@ -72,7 +80,7 @@ impl Keyring {
         })?;
         table.check_not_revoked(access_key)?;
         let key = match (table.keys.get(access_key), in_file) {
-            (Some(stored), _) => stored.key()?,
+            (Some(stored), _) => stored.key(&self.vault).await?,
             (None, Some(key)) => {
                 // Policies that were meant for the stored key would apply to this one.
                 require!(
@@ -119,6 +127,39 @@ impl Keyring {
                 return refusal;
             }
         }
+    }
+
+    /// Encrypts the secrets that were stored without a master key, or that a recovery has brought
+    /// back. Never returns.
+    pub async fn keep_sealed(&self) {
+        let worker = self.backend.workers().named("s3_secrets");
+        loop {
+            sleep(SEALING_INTERVAL).await;
+            if self.vault.is_encrypting() && !self.backend.is_read_only() {
+                // The worker reports a failure, and the next round tries again.
+                let _ = worker.round(self.seal_secrets()).await;
+            }
+        }
+    }
+
+    async fn seal_secrets(&self) -> Result<()> {
+        let table = self.table(CHECK_INTERVAL_MIN).await?;
+        let stored = table.keys.values();
+        let plain = stored.filter(|stored| stored.is_known && stored.record.secret_key.is_some());
+        let plain = Vec::from_iter(plain);
+        let mut head = table.head;
+        for some in plain.chunks(SEALED_AT_ONCE) {
+            let mut batch = change(head);
+            for stored in some {
+                batch = stored.record.clone().sealed(&self.vault).await?.save(batch);
+            }
+            match self.backend.batch(batch).await.map_err(Refusal::from) {
+                // Another gateway is doing the same, or an admin has changed a key.
+                Err(refusal) if refusal.is_race() => break,
+                written => head = Some(written?[0].version),
+            }
+        }
+        Ok(())
     }
 
     /// A table with every change that was made more than `age_max` before this call.

@@ -5,6 +5,7 @@ mod file;
 mod key;
 mod keyring;
 mod records;
+mod secrets;
 mod table;
 mod terms;
 

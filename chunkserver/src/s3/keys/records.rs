@@ -15,8 +15,11 @@ pub(super) struct KeyRecord {
     pub access_key: String,
     pub terms: KeyTerms,
     pub expires: Option<Micros>,
-    /// `None` once the key is revoked.
+    /// `None` once the key is revoked, or its secret is sealed.
     pub secret_key: Option<String>,
+    /// The secret under the store key, in base64. `None` once the key is revoked.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sealed_secret: Option<String>,
 }
 
 /// Its record is under the access key, which may be of a key in a file.

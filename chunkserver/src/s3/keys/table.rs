@@ -6,6 +6,7 @@ use std::sync::{Arc, OnceLock};
 use super::key::Key;
 use super::records::{KeyRecord, Revocation, head_key};
 use crate::private::Purpose;
+use crate::s3::encryption::Vault;
 use crate::s3::error::Result;
 use crate::s3::model::Backend;
 use crate::s3::model::cursor::Cursor;
@@ -34,14 +35,14 @@ pub(super) struct StoredKey {
 }
 
 impl StoredKey {
-    pub fn key(&self) -> Result<Arc<Key>> {
+    pub async fn key(&self, vault: &Vault) -> Result<Arc<Key>> {
         if let Some(key) = self.key.get() {
             return Ok(key.clone());
         }
         let record = &self.record;
-        let secret_key = record.secret_key.as_deref().unwrap_or_default();
+        let secret_key = record.secret(vault).await?;
         let terms = record.terms.clone();
-        let key = Key::new(&record.access_key, secret_key, terms, record.expires);
+        let key = Key::new(&record.access_key, &secret_key, terms, record.expires);
         let key = key.map_err(|cause| refusal!(InternalError, "the key is unusable: {cause}"))?;
         Ok(self.key.get_or_init(|| Arc::new(key)).clone())
     }
@@ -99,7 +100,7 @@ impl Table {
     pub fn is_revoked(&self, access_key: &str) -> bool {
         let stored = self.keys.get(access_key);
         self.revocations.contains_key(access_key)
-            || stored.is_some_and(|stored| stored.record.secret_key.is_none())
+            || stored.is_some_and(|stored| !stored.record.has_secret())
     }
 
     pub fn check_not_revoked(&self, access_key: &str) -> Result<()> {

@@ -23,6 +23,7 @@ impl Rig {
         KeyAdmin {
             backend: self.backend.clone(),
             file: resources().keys,
+            master_keys: resources().master_keys,
             is_served: true,
         }
     }

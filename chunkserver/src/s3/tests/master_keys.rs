@@ -1,11 +1,13 @@
 //! Master keys that are missing, wrong, rotated or lost, at one front and at several.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::encrypting::Owner::{Client, Server};
 use super::encrypting::{Gateway, fingerprint, key};
 use super::rig::Rig;
 use crate::s3::model::names::Kind;
+use crate::s3::{KeyAdmin, KeyFile, KeyRole, KeyTerms};
 use crate::{ChunkInfo, WorkerState};
 
 fn retire(byte: u8) -> String {
@@ -218,4 +220,44 @@ async fn a_secret_opens_only_for_its_purpose_and_outlasts_a_rotation() {
         vault.open("a", &sealed[..length]).await.unwrap_err();
     }
     rig.front.vault().open("a", &sealed).await.unwrap_err();
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_secrets_of_keys_are_encrypted_also_if_they_were_stored_earlier() {
+    let rig = Rig::new().await;
+    let earlier = rig.create_key("earlier", None).await;
+    let revoked = rig.create_key("revoked", None).await;
+    let records = async || format!("{:?}", rig.chunks(Kind::Key.prefix()).await);
+    assert!(records().await.contains(&earlier.secret_key));
+    let server = rig.gateway(&key(1));
+    let upkeep = tokio::time::timeout(Duration::from_secs(12), server.front.keep_up());
+    upkeep.await.unwrap_err();
+
+    let terms = KeyTerms::new("later", KeyRole::Write);
+    let refused = rig.key_admin().create(terms.clone(), None).await;
+    assert!(
+        refused
+            .err()
+            .unwrap()
+            .to_string()
+            .contains("needs the master key")
+    );
+    let file = Arc::new(KeyFile::parse(&key(1)).unwrap());
+    let admin = KeyAdmin {
+        master_keys: Arc::new(move || file.clone()),
+        ..rig.key_admin()
+    };
+    let later = admin.create(terms, None).await.unwrap();
+    rig.revoke(&revoked.info.access_key).await;
+    assert_eq!(records().await.matches("sealed_secret").count(), 2);
+    for stored in [&earlier, &later] {
+        assert!(!records().await.contains(&stored.secret_key));
+        let right = rig.gateway(&key(1));
+        right.call("GET /box").with_key(stored).await.ok();
+        let wrong = rig.gateway(&key(2));
+        let reply = wrong.call("GET /box").with_key(stored).await;
+        reply.says("ServiceUnavailable", "needs the master key");
+    }
+    let reply = server.call("GET /box").with_key(&revoked).await;
+    reply.key_refused("revoked");
 }
