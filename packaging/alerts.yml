@@ -95,6 +95,13 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "{{ $labels.instance }} is {{ $value | humanizePercentage }} full."
+      - alert: ChunkserverQuotaNearlyFull
+        expr: chunkserver_s3_quota_used_bytes / chunkserver_s3_quota_bytes > 0.9
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: "The buckets {{ $labels.pattern }} use {{ $value | humanizePercentage }} of their quota."
+          description: "`chunkserver bucket ls` shows what each holds."
       - alert: ChunkserverSlowProcess
         expr: >-
           rate(chunkserver_request_seconds_total{stage="process"}[10m])

@@ -16,6 +16,7 @@ const AUDITED: &[&str] = &[
     "ReplaceDriveRequest",
     "RevokeKeyRequest",
     "SetCodeRequest",
+    "SetQuotaRequest",
 ];
 
 fn main() -> Result<(), Box<dyn Error>> {
@@ -25,6 +26,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         .include_imports(true)
         .include_source_info(true)
         .open_files(["chunkserver/v1/chunks.proto", "chunkserver/v1/admin.proto"])?
+        .open_file("chunkserver/v1/buckets.proto")?
         .open_file("chunkserver/v1/keys.proto")?;
 
     let descriptors = PathBuf::from(env::var("OUT_DIR")?).join("descriptors.bin");

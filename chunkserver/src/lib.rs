@@ -29,11 +29,11 @@ mod store;
 pub mod testing;
 
 pub use api::{
-    Advice, Attributes, Batch, ChunkDownload, ChunkInfo, ChunkUpload, Chunks, Clocks, Compose,
-    Condition, DeleteOptions, Deletion, DriveChange, DriveId, DriveState, DriveStatus, Error,
-    ErrorKind, FlushToken, GetOptions, Health, Lifetime, ListOptions, NewPool, OnLoss, Page,
-    PoolId, PoolInfo, Progress, PutOptions, Receipt, RequestStats, Result, Salvageable,
-    ScrubReport, Source, Status, Version, WorkerState, WorkerStatus, ZoneUse, limits,
+    Advice, Attributes, Batch, BucketUsage, ChunkDownload, ChunkInfo, ChunkUpload, Chunks, Clocks,
+    Compose, Condition, DeleteOptions, Deletion, DriveChange, DriveId, DriveState, DriveStatus,
+    Error, ErrorKind, FlushToken, GetOptions, Health, Lifetime, ListOptions, NewPool, OnLoss, Page,
+    PoolId, PoolInfo, Progress, PutOptions, Quota, Receipt, RequestStats, Result, S3Usage,
+    Salvageable, ScrubReport, Source, Status, Version, WorkerState, WorkerStatus, ZoneUse, limits,
 };
 #[cfg(feature = "cluster")]
 pub use cluster::{Cluster, ClusterOptions};

@@ -7,6 +7,7 @@ use std::time::SystemTime;
 use async_trait::async_trait;
 
 use crate::api::Basis;
+use crate::meta::{BucketReport, BucketSizes};
 use crate::runtime::random::Random;
 use crate::runtime::worker::Workers;
 use crate::{
@@ -104,6 +105,13 @@ pub trait PrivateChunks: Chunks {
 
     /// Whether anyone holds the name.
     async fn is_held(&self, name: &str) -> Result<bool>;
+
+    /// The sums over each S3 bucket's chunks. They have every change that has been acknowledged.
+    async fn bucket_totals(&self) -> Result<BucketReport>;
+
+    /// Only the sizes from those sums, of the buckets whose names start with `prefix`. This is
+    /// cheap enough for every put.
+    async fn bucket_sizes(&self, prefix: &str) -> Result<BucketSizes>;
 
     /// The host's clock and the store's.
     fn clocks(&self) -> Clocks;

@@ -180,8 +180,31 @@ def describe() -> None:
     print(json.dumps(everything, indent=1, sort_keys=True, default=str, ensure_ascii=False))
 
 
+def count_bucket(name: str) -> dict[str, Any]:
+    bucket = describe_bucket({"Name": name})
+    versions = bucket["Versions"]
+    parts = [part for upload in bucket["Uploads"] for part in upload["Parts"]]
+    return {
+        "name": name,
+        "objects": sum(version["IsLatest"] for version in versions),
+        "versions": len(versions),
+        "delete_markers": len(bucket["Markers"]),
+        "uploads": len(bucket["Uploads"]),
+        "bytes": sum(stored["Size"] for stored in versions + parts),
+        "locked_bytes": sum(version["Size"] for version in versions if "ObjectLockMode" in version),
+    }
+
+
+def recount() -> None:
+    """Sees that `bucket ls` agrees with the listings."""
+    counted = [count_bucket(bucket["Name"]) for bucket in s3.list_buckets()["Buckets"]]
+    shown = [pick(usage, " ".join(counted[0])) for usage in json.loads(command("bucket", "ls", "--json"))]
+    assert shown == counted, (shown, counted)
+
+
 def use() -> None:
-    """Finishes the upload, adds a version, and sees that the locks hold."""
+    """Finishes the upload, adds a version, and sees that the locks hold and the usage is right."""
+    recount()
     (upload,) = s3.list_multipart_uploads(Bucket="versions")["Uploads"]
     complete("versions", upload["Key"], upload["UploadId"])
     body = s3.get_object(Bucket="versions", Key=upload["Key"])["Body"].read()
@@ -194,6 +217,7 @@ def use() -> None:
     locked = [pick(v, "Key VersionId") for v in s3.list_object_versions(Bucket="locked")["Versions"]]
     errors = s3.delete_objects(Bucket="locked", Delete={"Objects": locked})["Errors"]
     assert [error["Code"] for error in errors] == ["AccessDenied"] * 4, errors
+    recount()
 
 
 if __name__ == "__main__":

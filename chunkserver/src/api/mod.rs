@@ -15,6 +15,7 @@ mod namespace;
 mod options;
 mod salvage;
 mod status;
+mod usage;
 
 pub use advice::Advice;
 pub use batch::{Batch, Compose, Source};
@@ -27,7 +28,7 @@ pub use drive_change::DriveChange;
 pub use error::{Error, ErrorKind, Result};
 pub(crate) use error::{invalid, no_such_key, ruled_out};
 pub use loss::OnLoss;
-pub(crate) use namespace::Namespace;
+pub(crate) use namespace::{Namespace, attribute_bytes};
 pub(crate) use options::Position;
 pub use options::{DeleteOptions, GetOptions, Lifetime, ListOptions, PutOptions};
 pub use salvage::Salvageable;
@@ -35,3 +36,4 @@ pub use status::{
     DriveId, DriveState, DriveStatus, Health, NewPool, PoolId, PoolInfo, Progress, RequestStats,
     ScrubReport, Status, WorkerState, WorkerStatus, ZoneUse,
 };
+pub use usage::{BucketUsage, Quota, S3Usage};

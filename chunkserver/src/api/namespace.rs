@@ -70,7 +70,7 @@ impl Namespace {
     }
 }
 
-pub(super) fn attribute_bytes(attributes: &Attributes) -> usize {
+pub(crate) fn attribute_bytes(attributes: &Attributes) -> usize {
     let pairs = attributes.iter();
     pairs.map(|(name, value)| name.len() + value.len()).sum()
 }

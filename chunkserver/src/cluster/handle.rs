@@ -17,7 +17,7 @@ use super::survey;
 use super::tasks::{self, presence};
 use super::upload::Upload;
 use crate::api::{Namespace, Position, no_such_key};
-use crate::meta::{KeyRange, Write};
+use crate::meta::{BucketReport, BucketSizes, KeyRange, Write, with_prefix};
 use crate::private::{Found, Hold, Location, Lookup, PrivateChunks, PrivateUpload, Purpose};
 use crate::runtime::random::Random;
 use crate::runtime::worker::Workers;
@@ -233,6 +233,16 @@ impl PrivateChunks for Cluster {
             .catalog
             .is_leased(&Leased::Name(name.into()))
             .await
+    }
+
+    async fn bucket_totals(&self) -> Result<BucketReport> {
+        self.shared.catalog.bucket_totals().await
+    }
+
+    async fn bucket_sizes(&self, prefix: &str) -> Result<BucketSizes> {
+        let all = self.shared.bucket_sizes.read(&*self.shared.catalog).await?;
+        let wanted = with_prefix(&all, prefix);
+        Ok(wanted.map(|(name, size)| (name.clone(), *size)).collect())
     }
 
     fn clocks(&self) -> Clocks {

@@ -15,6 +15,7 @@
 mod format;
 mod loopback;
 
+mod bucket_sizes;
 mod catalog;
 
 mod clock;

@@ -205,6 +205,7 @@ impl Cluster {
         state.head.chunks = totals.chunks;
         state.head.bytes = totals.bytes;
         state.head.is_miscounted = false;
+        state.has_counted_buckets = true;
         let restored = describe(&log, &state, doubts);
         if restore.is_drill {
             return restoring.commit(&state, None).await.map(|()| restored);

@@ -7,6 +7,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep_until, timeout};
 
+use super::bucket_sizes::SizeReader;
 use super::catalog::{Blob, Catalog, Gate, read_only};
 use super::clock::ClusterClock;
 use super::format::layout::CELL_BYTES;
@@ -33,6 +34,7 @@ pub struct Shared {
     pub catalog: Arc<dyn Catalog>,
     pub gate: Arc<Gate>,
     pub log: LogWatch,
+    pub bucket_sizes: SizeReader,
     pub names: Names,
     pub gateway_id: i64,
     pub node_watch: NodeWatch,
@@ -69,6 +71,7 @@ impl Shared {
             node_watch,
             gate,
             log: LogWatch::default(),
+            bucket_sizes: SizeReader::default(),
             gateway_id: random.draw(),
             leases: HeldLeases::new(catalog.clone(), options.terms().lease, random.clone()),
             clock: ClusterClock::load(catalog.clone(), options.host_clock.clone()).await?,

@@ -2,7 +2,7 @@
 
 use prost::{DecodeError, Message, Oneof};
 
-use super::index::{RunsRecord, TotalsRecord, UsageRecord};
+use super::index::{BucketRecord, RunsRecord, TotalsRecord, UsageRecord};
 
 /// One record of a checkpoint.
 #[derive(Clone, Debug, PartialEq)]
@@ -27,7 +27,7 @@ pub(crate) enum Keyed {
 
 #[derive(Clone, PartialEq, Message)]
 struct ItemRecord {
-    #[prost(oneof = "Item", tags = "1, 2, 3, 4, 8, 9, 10, 11")]
+    #[prost(oneof = "Item", tags = "1, 2, 3, 4, 8, 9, 10, 11, 12")]
     item: Option<Item>,
 }
 
@@ -55,6 +55,9 @@ pub(crate) enum Item {
     /// Replaces any earlier list of runs.
     #[prost(message, tag = "11")]
     Runs(RunsRecord),
+    /// Replaces any earlier record of the same bucket.
+    #[prost(message, tag = "12")]
+    Bucket(BucketRecord),
 }
 
 impl Keyed {

@@ -1,5 +1,7 @@
 //! What a checkpoint records of the index, and the entries of the index's pages.
 
+use std::collections::BTreeMap;
+
 use prost::Message;
 use prost::encoding::{decode_varint, encode_varint};
 
@@ -145,6 +147,15 @@ pub(crate) struct TotalsRecord {
     pub private_chunks: u64,
     #[prost(string, repeated, tag = "6")]
     pub cluster_prefixes: Vec<String>,
+}
+
+/// The sums over the chunks of one S3 bucket. Without any, it has no chunks.
+#[derive(Clone, PartialEq, Message)]
+pub(crate) struct BucketRecord {
+    #[prost(string, tag = "1")]
+    pub name: String,
+    #[prost(btree_map = "sint32, sint64", tag = "2")]
+    pub counts: BTreeMap<i32, i64>,
 }
 
 /// The sums over the chunks that refer to one segment.

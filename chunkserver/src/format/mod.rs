@@ -19,8 +19,8 @@ pub(crate) use checkpoint::{
 pub(crate) use entry::{ChangeRecord, ChunkRecord, EntryRecord, ExtentRecord, Log};
 pub(crate) use header::{CRC_BLOCK_BYTES, Code, HEADER_BYTES, Header, Kind};
 pub(crate) use index::{
-    BlockPlace, PageValue, PartRecord, RecentFields, RunRecord, RunsRecord, Slot, TotalsRecord,
-    UsageRecord,
+    BlockPlace, BucketRecord, PageValue, PartRecord, RecentFields, RunRecord, RunsRecord, Slot,
+    TotalsRecord, UsageRecord,
 };
 pub(crate) use root::{
     DriveNote, DriveRecord, DriveRole, LastStripe, ROOT_AREA_BYTES, Root, RootError, ZONE_BYTES_MIN,

@@ -23,10 +23,13 @@ mod clock;
 mod encryption;
 mod http;
 mod reconcile;
+#[cfg(any(test, feature = "testing"))]
+mod recount;
 mod salvage;
 mod salvage_reader;
 #[cfg(test)]
 mod tests;
+mod usage;
 
 pub use bucket_pattern::check_bucket_pattern;
 pub(crate) use clock::accept_clock;
@@ -36,5 +39,8 @@ pub(crate) use keys::{FileKeys, KeyAdmin, Keys};
 pub use keys::{KeyInfo, KeyRole, KeyState, KeyTerms, NewKey, check_key_lifetime, check_key_name};
 pub use model::names::describe;
 pub(crate) use reconcile::repair;
+#[cfg(any(test, feature = "testing"))]
+pub(crate) use recount::check_usage;
 pub use salvage::{Salvaged, for_each_salvaged};
 pub use salvage_reader::SalvageReader;
+pub(crate) use usage::{set_quota, usage};

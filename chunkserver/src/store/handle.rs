@@ -23,7 +23,7 @@ use super::tasks::{admin, convert, scrub};
 use super::write::{self, Upload};
 use crate::api::{Basis, Namespace, Operation, Position};
 use crate::device::DriveSource;
-use crate::meta::KeyRange;
+use crate::meta::{BucketReport, BucketSizes, KeyRange};
 use crate::private;
 use crate::private::{Hold, Lookup, PrivateChunks, PrivateUpload};
 use crate::runtime::random::Random;
@@ -508,6 +508,16 @@ impl PrivateChunks for Store {
 
     async fn is_held(&self, name: &str) -> Result<bool> {
         Ok(self.holds.is_held(name))
+    }
+
+    async fn bucket_totals(&self) -> Result<BucketReport> {
+        let totals = self.step(|engine| Ok(engine.index().totals().buckets.clone()))?;
+        let is_exact = true;
+        Ok(BucketReport { totals, is_exact })
+    }
+
+    async fn bucket_sizes(&self, prefix: &str) -> Result<BucketSizes> {
+        self.step(|engine| Ok(engine.index().totals().buckets.sizes(prefix)))
     }
 
     fn clocks(&self) -> Clocks {

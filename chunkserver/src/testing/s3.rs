@@ -16,7 +16,9 @@ use tokio::time::sleep;
 use super::{HasPrivateKeys, PrivateChunks};
 use crate::api::clock::date;
 use crate::runtime::memory::Budget;
-use crate::s3::{Front, KeyAdmin, Keys, Link, Resources, accept_clock, describe};
+use crate::s3::{
+    Front, KeyAdmin, Keys, Link, Resources, accept_clock, check_usage, describe, set_quota,
+};
 use crate::{Clocks, ListOptions, OnLoss, Result};
 
 const REGION: &str = "us-east-1";
@@ -106,6 +108,16 @@ impl S3Front {
     /// What `chunkserver key revoke` does, to the one key.
     pub async fn revoke_key(&self) -> Result<()> {
         self.key_admin.revoke("admin", false).await.map(drop)
+    }
+
+    /// What `chunkserver bucket quota` does.
+    pub async fn set_quota(&self, pattern: &str, bytes: Option<u64>) -> Result<()> {
+        set_quota(&*self.backend, pattern, bytes).await.map(drop)
+    }
+
+    /// Fails unless the usage of each bucket equals a recount. Nothing may change meanwhile.
+    pub async fn check_usage(&self) -> Result<(), String> {
+        check_usage(&*self.backend).await
     }
 
     /// Names the first few chunks that S3 keeps in the back end.

@@ -10,6 +10,7 @@ mod history;
 mod hosts;
 mod ledger;
 mod link;
+mod quotas;
 mod records;
 mod restores;
 mod round_trips;

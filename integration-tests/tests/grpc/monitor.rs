@@ -31,7 +31,9 @@ async fn metrics_count_what_happened() {
 #[tokio::test]
 async fn alert_rules_use_only_metrics_that_exist() {
     let node = Node::start().await;
-    node.client().await.label_drive(0, "left").await.unwrap();
+    let client = node.client().await;
+    client.label_drive(0, "left").await.unwrap();
+    client.set_quota("team-*", Some(1000)).await.unwrap();
     let metrics = node.http("GET /metrics", "").await;
     let rules = include_str!("../../../packaging/alerts.yml");
     // The tests of clusters check the rest against a gateway.

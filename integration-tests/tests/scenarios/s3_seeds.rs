@@ -26,6 +26,8 @@ const RARE_PATHS: &[&str] = &[
     "s3.part_copy",
     "s3.parts_copied",
     "s3.parts_read",
+    "s3.quota_passed",
+    "s3.quota_refused",
     "s3.retain.AccessDenied",
     "s3.upload_expired",
     "s3.version_expired",

@@ -1,6 +1,7 @@
 //! The list of commands, and how each one starts and ends.
 
 mod admin;
+mod bucket;
 mod clock;
 mod cluster;
 mod conditions;
@@ -63,6 +64,8 @@ enum Command {
     /// Print a new entry for the file of S3 keys
     #[command(name = "s3-key")]
     S3Key(s3_key::Args),
+    /// Show what S3's buckets hold, and set their quotas
+    Bucket(bucket::Args),
     /// Store a file or stdin as a chunk
     Put(put::WriteArgs),
     /// Add a file or stdin to the end of a chunk
@@ -131,6 +134,7 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Cluster(args) => block_on(cluster::run(args))?,
         Command::Key(args) => block_on(stored_keys::run(args))?,
         Command::S3Key(args) => s3_key::run(args)?,
+        Command::Bucket(args) => block_on(bucket::run(args))?,
         Command::Put(args) => block_on(put::put(args))?,
         Command::Append(args) => block_on(put::append(args))?,
         Command::Write(args) => block_on(put::overwrite(args))?,

@@ -7,7 +7,7 @@ use crate::Attributes;
 use crate::cluster::format::extents::Extents;
 use crate::cluster::format::layout::Layout;
 use crate::cluster::format::names::BlobId;
-use crate::meta::Totals;
+use crate::meta::{BucketChange, Counted, Totals};
 
 /// A chunk with more extents than this is rewritten without a rest.
 const URGENT_EXTENTS: usize = 4096;
@@ -19,13 +19,20 @@ pub struct ChunkChanges {
     pub deleted: Vec<String>,
     pub stored: Vec<NewRecord>,
     pub blob: Option<AddedBlob>,
-    /// What the change of each key adds to the totals.
-    pub counts: Vec<(String, Totals)>,
+    pub counts: Vec<Count>,
     /// By blob, how many more of its bytes the chunks use. None of these is 0.
     pub used_bytes: BTreeMap<BlobId, i64>,
     /// The blobs that a key stops using, and those that it starts to use.
     pub dropped_uses: Vec<(BlobId, String)>,
     pub added_uses: Vec<(BlobId, String)>,
+}
+
+/// What the change of one key adds to the totals.
+#[derive(Clone, Default)]
+pub struct Count {
+    pub key: String,
+    pub totals: Totals,
+    pub bucket: Option<BucketChange>,
 }
 
 #[derive(Clone)]
@@ -59,11 +66,12 @@ impl ChunkChanges {
 
     /// How many more bytes the chunks hold.
     pub fn growth(&self) -> i64 {
-        self.counts.iter().map(|(_, totals)| totals.bytes).sum()
+        self.counts.iter().map(|count| count.totals.bytes).sum()
     }
 
     pub fn delete(&mut self, old: &StoredChunk) {
-        self.count(&old.info.key, Some(&old.extents), None);
+        self.count(&old.info.key, Some(old), None);
+        self.count_uses(&old.info.key, Some(&old.extents), None);
         self.deleted.push(old.info.key.clone());
     }
 
@@ -74,7 +82,8 @@ impl ChunkChanges {
         attributes: Attributes,
         extents: Extents,
     ) {
-        self.count(key, old.map(|old| &old.extents), Some(&extents));
+        self.count(key, old, Some((extents.length(), &attributes)));
+        self.count_uses(key, old.map(|old| &old.extents), Some(&extents));
         let rewrite = if !extents.is_scattered() {
             Rewrite::Never
         } else if self.keeps_versions || extents.as_slice().len() > URGENT_EXTENTS {
@@ -90,10 +99,18 @@ impl ChunkChanges {
         });
     }
 
-    fn count(&mut self, key: &str, old: Option<&Extents>, new: Option<&Extents>) {
+    fn count(&mut self, key: &str, old: Option<&StoredChunk>, new: Option<Counted<'_>>) {
+        let old = old.map(|old| (old.extents.length(), &old.info.attributes));
         let mut totals = Totals::default();
-        totals.note(old.map(Extents::length), new.map(Extents::length));
-        self.counts.push((key.into(), totals));
+        totals.note(old.map(|(length, _)| length), new.map(|(length, _)| length));
+        self.counts.push(Count {
+            key: key.into(),
+            totals,
+            bucket: BucketChange::of(key, old, new),
+        });
+    }
+
+    fn count_uses(&mut self, key: &str, old: Option<&Extents>, new: Option<&Extents>) {
         let old = old.map(Extents::uses).unwrap_or_default();
         let new = new.map(Extents::uses).unwrap_or_default();
         for (uses, others, sign, list) in [

@@ -19,7 +19,7 @@ use super::records::{
 };
 use crate::api::{Basis, Namespace};
 use crate::cluster::format::names::{BlobId, IntentId, NodeId, ShardId};
-use crate::meta::{KeyRange, Scope, Snapshot};
+use crate::meta::{BucketReport, BucketSizes, KeyRange, Scope, Snapshot};
 use crate::private::Purpose;
 use crate::{ChunkInfo, ListOptions, Page, Result, Version};
 
@@ -36,7 +36,18 @@ pub const MOVE_CANDIDATES: usize = 5000;
 pub const EXTENTS_LOCATED: usize = 16;
 
 pub trait Catalog:
-    Standing + Log + Nodes + ChunkTable + Blobs + Unclaimed + Repairs + Garbage + Leases + Send + Sync
+    Standing
+    + Log
+    + Nodes
+    + ChunkTable
+    + Buckets
+    + Blobs
+    + Unclaimed
+    + Repairs
+    + Garbage
+    + Leases
+    + Send
+    + Sync
 {
 }
 
@@ -117,6 +128,14 @@ pub trait ChunkTable {
     async fn resume_rewrite(&self, blob: BlobId) -> Result<()>;
     /// Makes the first few live blobs due for a rewrite whose layout is not the cluster's.
     async fn queue_conversions(&self) -> Result<()>;
+}
+
+/// The sums of S3's buckets are stored as of the last record. The outbox has what came since, so
+/// that no two transactions on chunks change one row of sums.
+#[async_trait]
+pub trait Buckets {
+    async fn bucket_totals(&self) -> Result<BucketReport>;
+    async fn bucket_sizes(&self) -> Result<BucketSizes>;
 }
 
 pub struct Begun<'a> {

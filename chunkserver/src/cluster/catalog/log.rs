@@ -4,12 +4,13 @@ use std::time::{Duration, SystemTime};
 
 use async_trait::async_trait;
 
+use super::changes::Count;
 use super::records::{Identity, NodeRecord};
 use crate::Result;
 use crate::api::Basis;
 use crate::cluster::format::log::{Cursor, LogState, Position, Record};
 use crate::cluster::format::rows::Rows;
-use crate::meta::Totals;
+use crate::meta::{BucketTotals, Totals};
 
 /// A slice of a snapshot has at most this many rows of each table.
 pub const SLICE_ROWS: usize = 5000;
@@ -29,7 +30,13 @@ pub trait Log {
     /// Reads the outbox, the rows that it names, and any slice after `cursor`, all at one instant.
     async fn read_changes(&self, cursor: Option<&Cursor>) -> Result<Changes>;
     /// Stores a record, and empties the entries of the outbox that it was made from.
-    async fn seal(&self, taken: &Taken, state: &LogState, record: &Record) -> Result<bool>;
+    async fn seal(
+        &self,
+        taken: &Taken,
+        state: &LogState,
+        record: &Record,
+        buckets: &BucketUpdate,
+    ) -> Result<bool>;
     /// The first record after the one numbered `after` that has yet to be copied to nodes. Confirmed.
     async fn uncopied_record(&self, after: u64) -> Result<Option<Record>>;
     /// Also forgets the bytes of records that are now copied, and those that are now settled.
@@ -90,11 +97,18 @@ pub struct Taken {
     pub floor: i64,
 }
 
+/// What a seal does to the stored sums of the buckets.
+#[derive(Default)]
+pub struct BucketUpdate {
+    /// A count begins, so they are dropped first.
+    pub starts_anew: bool,
+    pub added: BucketTotals,
+}
+
 pub struct Changes {
     pub taken: Taken,
     pub rows: Rows,
-    /// What each change has added to the totals, with its key.
-    pub counts: Vec<(String, Totals)>,
+    pub counts: Vec<Count>,
     /// In the order of each table.
     pub slice: Rows,
     /// The slice reaches the end of all tables.
@@ -110,8 +124,9 @@ pub struct Changes {
 pub trait Restoring: Send {
     /// Takes the rows of one record, the newest first. Only the first value of a row counts.
     async fn load(&mut self, rows: &Rows) -> Result<()>;
-    /// Makes the tables of what was loaded, and counts the uses of blobs. Chunks that lack a blob
-    /// are left out. So are garbage and unused blobs, unless the chunks have the `expected` totals.
+    /// Makes the tables of what was loaded, and counts the uses of blobs and the buckets. Chunks that
+    /// lack a blob are left out. So are garbage and unused blobs,
+    /// unless the chunks have the `expected` totals.
     async fn assemble(&mut self, setup: &Setup, expected: Option<Totals>) -> Result<Totals>;
     /// Without a `start`, the catalog is a copy that only a read-only gateway serves.
     async fn commit(self: Box<Self>, state: &LogState, start: Option<Start>) -> Result<()>;

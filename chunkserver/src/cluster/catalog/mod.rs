@@ -15,7 +15,7 @@ mod records;
 #[cfg(feature = "testing")]
 pub mod suite;
 
-pub use changes::{AddedBlob, ChunkChanges, NewRecord, Rewrite};
+pub use changes::{AddedBlob, ChunkChanges, Count, NewRecord, Rewrite};
 pub use errors::*;
 pub use gate::Gate;
 pub use interface::*;

@@ -139,6 +139,12 @@ pub struct LogState {
     /// The first version since the last takeover.
     #[prost(int64, tag = "11")]
     pub home_version: i64,
+    /// The stored sums of the buckets cover all chunks. Until then they cover those up to
+    /// `counted_key`, and the slices of a snapshot add the rest.
+    #[prost(bool, tag = "12")]
+    pub has_counted_buckets: bool,
+    #[prost(string, tag = "13")]
+    pub counted_key: String,
 }
 
 impl Versioned for Record {

@@ -7,6 +7,7 @@ use super::extents::Extents;
 use super::names::{NodeId, ShardId};
 use super::versioned::{self, VERSION, Versioned};
 use crate::api::clock::{from_micros, to_micros};
+use crate::meta::{BucketChange, Counts};
 use crate::{Attributes, ChunkInfo, Result, Version};
 
 /// Whole values of rows, and the names of rows that no longer exist.
@@ -120,6 +121,13 @@ pub fn encode_attributes(pairs: &Attributes) -> Vec<u8> {
     list.encode_to_vec()
 }
 
+/// What a change in the outbox adds to the sums of its bucket.
+#[derive(Message)]
+pub struct CountList {
+    #[prost(btree_map = "sint32, sint64", tag = "1")]
+    pub counts: Counts,
+}
+
 /// No bytes give the nil id.
 pub fn uuid(bytes: &[u8]) -> Uuid {
     Uuid::from_slice(bytes).unwrap_or_default()
@@ -170,6 +178,12 @@ impl ChunkRow {
             modified: from_micros(self.modified_micros),
             attributes: Default::default(),
         }
+    }
+
+    /// What the chunk adds to the sums of its bucket. A row that is newer or damaged counts too.
+    pub fn bucket_change(&self) -> Option<BucketChange> {
+        let list = AttributeList::decode(&*self.attributes).unwrap_or_default();
+        BucketChange::of(&self.key, None, Some((self.length, &list.pairs)))
     }
 
     pub fn extent_list(&self) -> Result<Extents> {

@@ -1,6 +1,7 @@
 //! The running backup of the catalog on the nodes. `docs/internals/cluster-log.md` is its design.
 
 pub mod admission;
+mod buckets;
 mod chain;
 mod discovery;
 mod publishing;

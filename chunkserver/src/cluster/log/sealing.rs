@@ -2,9 +2,10 @@
 
 use prost::Message;
 
+use super::buckets::{self, Slice};
 use crate::Result;
 use crate::api::clock::to_micros;
-use crate::cluster::catalog::{Changes, LogReport, NodeMode};
+use crate::cluster::catalog::{Changes, Count, LogReport, NodeMode};
 use crate::cluster::format::log::{Head, LogState, Position, Record, Snapshot};
 use crate::cluster::format::rows::Rows;
 use crate::cluster::format::versioned::VERSION;
@@ -53,10 +54,15 @@ pub async fn seal(shared: &Shared, report: &LogReport) -> Result<bool> {
         number: old.next_number(),
         id: shared.random.draw(),
     };
+    let slice = snapshot.is_some().then_some(Slice {
+        chunks: &changes.slice.chunks,
+        is_last: changes.is_last_slice,
+    });
     let mut state = LogState {
         head: next_head(&old.head, position, snapshot, &changes),
         ..old.clone()
     };
+    let buckets = buckets::update(&mut state, &changes.counts, slice);
     // The records so far have too few copies for more parity.
     if state.head.parity_shards > old.head.parity_shards {
         state.wanted_base = position.number;
@@ -79,7 +85,7 @@ pub async fn seal(shared: &Shared, report: &LogReport) -> Result<bool> {
         settled: old.settled,
         rows,
     };
-    shared.catalog.seal(&taken, &state, &record).await
+    shared.catalog.seal(&taken, &state, &record, &buckets).await
 }
 
 fn next_head(
@@ -98,14 +104,14 @@ fn next_head(
         snapshot: None,
         ..old.clone()
     };
-    for (_, totals) in &changes.counts {
+    for Count { totals, .. } in &changes.counts {
         head.chunks += totals.chunks;
         head.bytes += totals.bytes;
     }
     let Some(mut snapshot) = snapshot else {
         return head;
     };
-    for (key, totals) in &changes.counts {
+    for Count { key, totals, .. } in &changes.counts {
         if !key.is_empty() && *key <= snapshot.cursor.key {
             snapshot.chunks += totals.chunks;
             snapshot.bytes += totals.bytes;

@@ -94,6 +94,11 @@ pub async fn fence(
         ..old.clone()
     };
     state.head.snapshot = None;
+    // Rows that have vanished are still in the sums of their buckets.
+    if state.head.is_miscounted {
+        state.has_counted_buckets = false;
+        state.counted_key.clear();
+    }
     // The records that an old catalog counts on may have been deleted long ago.
     if has_loss {
         state.head.base = 0;

@@ -4,13 +4,13 @@ use http::StatusCode;
 use maud::{DOCTYPE, html};
 use prometheus::Registry;
 
-use super::health_name;
 use super::metrics::registry;
 use super::page::size;
 use super::pool_metrics::{self, Family, HEALTHS, Row};
+use super::{buckets, health_name};
 use crate::cluster::{ClusterStatus, NodeState};
 use crate::daemon::Context;
-use crate::{Clocks, Cluster};
+use crate::{Clocks, Cluster, S3Usage};
 
 #[rustfmt::skip]
 const CLUSTER: [Row<ClusterStatus>; 15] = [
@@ -44,12 +44,14 @@ pub(super) async fn content(
     cluster: &Cluster,
     path: &str,
 ) -> Result<(&'static str, String), (StatusCode, String)> {
-    match (path, cluster.status().await) {
-        ("/metrics", status) => Ok((
-            prometheus::TEXT_FORMAT,
-            context.metrics.render(collect(status.ok())),
-        )),
-        ("/", Ok(status)) => Ok(("text/html", page(&status))),
+    let (status, usage) = tokio::join!(cluster.status(), buckets::read(context));
+    match (path, status) {
+        ("/metrics", status) => {
+            let registry = collect(status.ok());
+            buckets::collect(&registry, usage.as_ref());
+            Ok((prometheus::TEXT_FORMAT, context.metrics.render(registry)))
+        }
+        ("/", Ok(status)) => Ok(("text/html", page(&status, usage.as_ref()))),
         ("/", Err(error)) => Err((StatusCode::SERVICE_UNAVAILABLE, error.to_string())),
         _ => Err((StatusCode::NOT_FOUND, "there are / and /metrics".into())),
     }
@@ -82,7 +84,7 @@ fn collect(status: Option<ClusterStatus>) -> Registry {
     registry
 }
 
-fn page(status: &ClusterStatus) -> String {
+fn page(status: &ClusterStatus, usage: Option<&S3Usage>) -> String {
     let markup = html! {
         (DOCTYPE)
         meta http-equiv="refresh" content="10";
@@ -106,6 +108,7 @@ fn page(status: &ClusterStatus) -> String {
             }
         }
         (super::page::workers(&status.workers))
+        (buckets::render(usage))
     };
     markup.into_string()
 }

@@ -1,5 +1,6 @@
 //! The HTTP listener for people and Prometheus: `/` and `/metrics`.
 
+mod buckets;
 #[cfg(feature = "cluster")]
 mod gateway;
 mod metrics;
@@ -94,11 +95,13 @@ async fn content(
     }
     let status = context.storage.status().await;
     let status = status.map_err(|error| (StatusCode::SERVICE_UNAVAILABLE, error.to_string()))?;
+    let usage = buckets::read(context).await;
     match request.uri().path() {
-        "/metrics" => Ok((
-            prometheus::TEXT_FORMAT,
-            context.metrics.render(pool_metrics::collect(&status)),
-        )),
+        "/metrics" => {
+            let registry = pool_metrics::collect(&status);
+            buckets::collect(&registry, usage.as_ref());
+            Ok((prometheus::TEXT_FORMAT, context.metrics.render(registry)))
+        }
         "/" => {
             let mut maps = Vec::new();
             for drive in &status.drives {
@@ -109,7 +112,8 @@ async fn content(
                 maps.push(zone_map::draw(&zones));
                 tokio::task::yield_now().await;
             }
-            Ok(("text/html", page::render(&status, &maps).into_string()))
+            let page = page::render(&status, &maps, buckets::render(usage.as_ref()));
+            Ok(("text/html", page.into_string()))
         }
         _ => Err((StatusCode::NOT_FOUND, "there are / and /metrics".into())),
     }

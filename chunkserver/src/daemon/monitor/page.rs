@@ -10,7 +10,7 @@ use super::{health_name, state_name, worker_state_name};
 use crate::{Advice, DriveState, DriveStatus, Progress, Status, WorkerStatus};
 
 /// `maps` has the zone map of each drive of `status`.
-pub(super) fn render(status: &Status, maps: &[Markup]) -> Markup {
+pub(super) fn render(status: &Status, maps: &[Markup], buckets: Markup) -> Markup {
     let health = health_name(status.health);
     let system = rustix::system::uname();
     let host = system.nodename().to_string_lossy();
@@ -40,6 +40,7 @@ pub(super) fn render(status: &Status, maps: &[Markup]) -> Markup {
                 h2 { "Mean time of a request" }
                 div.scroll { (requests(status)) }
                 (workers(&status.workers))
+                (buckets)
             }
         }
     }
@@ -233,7 +234,7 @@ mod tests {
             }],
             ..Status::default()
         };
-        let page = render(&status, &[]).into_string();
+        let page = render(&status, &[], html! {}).into_string();
         assert_eq!(page.matches("&lt;img src=x&gt;").count(), 9);
         assert!(!page.contains("<img"));
     }
@@ -252,7 +253,7 @@ mod tests {
             capacity_bytes: 30_000_000,
             ..Status::default()
         };
-        let page = render(&status, &[html! { "healthy zones" }]).into_string();
+        let page = render(&status, &[html! { "healthy zones" }], html! {}).into_string();
         let host = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap();
         let at = |text: &str| {
             page.find(text)

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use chunkserver_proto::v1::admin_client::AdminClient;
+use chunkserver_proto::v1::buckets_client::BucketsClient;
 use chunkserver_proto::v1::chunks_client::ChunksClient;
 use chunkserver_proto::v1::chunks_server::SERVICE_NAME;
 use http::header::{AUTHORIZATION, CONTENT_TYPE, TE};
@@ -73,6 +74,10 @@ impl Link {
     #[cfg(feature = "s3")]
     pub fn keys(&self) -> chunkserver_proto::v1::keys_client::KeysClient<Transport> {
         chunkserver_proto::v1::keys_client::KeysClient::new(self.next_transport())
+    }
+
+    pub fn buckets(&self) -> BucketsClient<Transport> {
+        BucketsClient::new(self.next_transport())
     }
 
     fn next_transport(&self) -> Transport {

@@ -12,6 +12,7 @@
 //! ```
 
 mod admin;
+mod buckets;
 mod buffered;
 mod calls;
 mod download;

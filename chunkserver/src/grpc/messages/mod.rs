@@ -1,6 +1,7 @@
 //! What the server and the client share: how the API's values, errors and stripes travel.
 
 pub(crate) mod admin;
+mod buckets;
 pub(crate) mod chunk;
 pub(crate) mod edit;
 pub(crate) mod error;

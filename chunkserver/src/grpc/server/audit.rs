@@ -75,6 +75,7 @@ impl EndedCall<'_> {
                 json::<pb::RevokeKeyRequest>(bytes)
             }
             "SetCode" => json::<pb::SetCodeRequest>(bytes),
+            "SetQuota" => json::<pb::SetQuotaRequest>(bytes),
             _ => None,
         }
     }

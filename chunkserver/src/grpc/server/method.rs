@@ -31,6 +31,7 @@ pub(super) enum Handling {
 const CHUNKS: &str = "chunkserver.v1.Chunks";
 const ADMIN: &str = "chunkserver.v1.Admin";
 const KEYS: &str = "chunkserver.v1.Keys";
+const BUCKETS: &str = "chunkserver.v1.Buckets";
 const HEALTH: &str = "grpc.health.v1.Health";
 const REFLECTION: &str = "grpc.reflection.v1.ServerReflection";
 const REFLECTION_ALPHA: &str = "grpc.reflection.v1alpha.ServerReflection";
@@ -68,6 +69,9 @@ static METHODS: &[Method] = &[
     method(KEYS, "CreateKey", Admin, Handling::Brief),
     method(KEYS, "ListKeys", Admin, Handling::Listing),
     method(KEYS, "RevokeKey", Admin, Handling::Brief),
+    method(BUCKETS, "ListBuckets", Admin, Handling::Listing),
+    method(BUCKETS, "ListQuotas", Admin, Handling::Listing),
+    method(BUCKETS, "SetQuota", Admin, Handling::Brief),
     method(HEALTH, "Check", Monitor, Handling::Brief),
     method(HEALTH, "Watch", Monitor, Handling::OpenEnded),
     reflection(REFLECTION),

@@ -3,6 +3,8 @@
 mod audit;
 mod backend;
 mod batch;
+#[cfg(feature = "s3")]
+mod buckets;
 mod call;
 mod codes;
 mod connection;

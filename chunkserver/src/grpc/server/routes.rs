@@ -37,7 +37,12 @@ pub(super) fn routes(
     };
     let health = HealthService::from_health_reporter(health.clone());
     let chunks = ChunkService(backend.clone(), codes);
-    Routes::new(ChunksServer::new(chunks))
+    let routes = Routes::new(ChunksServer::new(chunks));
+    #[cfg(feature = "s3")]
+    let routes = routes.add_service(pb::buckets_server::BucketsServer::new(
+        super::buckets::BucketService(backend.clone()),
+    ));
+    routes
         .add_service(AdminServer::new(AdminService(backend)))
         .add_service(HealthServer::new(health))
         .add_service(reflection().build_v1().expect(VALID))

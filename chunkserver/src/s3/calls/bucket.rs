@@ -3,6 +3,7 @@
 use s3s::dto::{self, BucketVersioningStatus};
 
 use super::acl::owner;
+use super::quota::Allowance;
 use super::{Call, tags};
 use crate::s3::error::{Refusal, Result};
 use crate::s3::keys::KeyRole;
@@ -94,6 +95,8 @@ pub(super) async fn create_bucket(
         tags: tags::of_new_bucket(call)?,
         ..Settings::default()
     };
+    let allowance = Allowance::of_bucket(call, name).await?;
+    allowance.check_new_bucket(call.backend()).await?;
     call.notes.changed_bucket(&Settings::default(), &settings);
     let compose = holding(Compose::new().condition(Condition::IfAbsent), &settings);
     let key = bucket::chunk_key(name);

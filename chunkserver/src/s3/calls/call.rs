@@ -8,6 +8,7 @@ use s3s::{S3Request, S3Response, TrailingHeaders};
 use tokio::sync::Notify;
 
 use super::notes::Notes;
+use super::quota_cache::QuotaCache;
 use super::rule_cache::RuleCache;
 use crate::Batch;
 use crate::api::Priority;
@@ -40,6 +41,7 @@ pub(in crate::s3) struct Context {
     pub policies: Arc<Policies>,
     pub cors_rules: Documents<CorsRules>,
     pub vault: Arc<Vault>,
+    pub quota_cache: QuotaCache,
 }
 
 /// A request as its client signed it. `s3s` decodes only some of it.

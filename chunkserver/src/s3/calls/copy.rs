@@ -11,6 +11,7 @@ use super::conditions::Conditions;
 use super::describe::{STORAGE_CLASS, describe, inherit_headers};
 use super::intake::{Intake, Written};
 use super::put::{BODY_BYTES_MAX, new_version_id};
+use super::quota::{Allowance, stored_length};
 use super::{Call, encryption, expiration, lock, multipart};
 use crate::runtime::sizes::FRAME_BYTES;
 use crate::s3::access::{Action, Sharing};
@@ -212,6 +213,11 @@ async fn try_copy(
         );
         inherit_headers(&mut version, &source.value);
     }
+    let part_count = version.parts.as_ref().map_or(0, |_| opened.parts().count());
+    let allowance = Allowance::for_version(call, &history, &version).await?;
+    let allowance = allowance.with_parts(name, part_count);
+    let stored_bytes = stored_length(source.size(), key.as_ref());
+    allowance.check(call.backend(), stored_bytes).await?;
     if !may_share(&source.value, key.as_ref()) {
         let algorithm = algorithm.or(source.value.checksum.as_ref().map(|checksum| checksum.0));
         let (version, bucket) = copy_anew(
@@ -379,10 +385,13 @@ pub(super) async fn upload_part_copy(
             "a part may have 5 GiB; copy a range"
         );
         let key = unlocked.as_ref().map(|unlocked| &unlocked.key);
+        let chunk_key = name.part(id, number);
+        let allowance = Allowance::for_part(call, &name, &chunk_key).await?;
+        let stored_bytes = stored_length(range.end - range.start, key);
+        allowance.check(call.backend(), stored_bytes).await?;
         let data_key = opened.key_of_whole(call.backend(), range.clone()).await?;
         let is_shared = may_share(&found.stored.value, key) && data_key.is_some() == key.is_some();
         if !is_shared {
-            let chunk_key = name.part(id, number);
             let mut written = rewrite(call, &opened, range, &chunk_key, algorithm, key).await?;
             let digests = written.part(unlocked.as_ref(), number);
             multipart::commit_part(call, &name, id, number, &mut written, &digests).await?;
@@ -398,7 +407,7 @@ pub(super) async fn upload_part_copy(
         let compose = opened.sources(range).fold(Compose::new(), Compose::source);
         let compose = holding(compose, &digests);
         let again = multipart::load_own(call, &name, id, Some(number)).await?;
-        let batch = again.part_batch()?.compose(name.part(id, number), compose);
+        let batch = again.part_batch()?.compose(chunk_key, compose);
         call.backend().batch(batch).await?;
         Ok((digests, upload.value.version, found.version_id()))
     })?;

@@ -6,10 +6,12 @@ use s3s::dto::{self, DeletedObject, ETagCondition, Timestamp};
 use super::Call;
 use super::conditions::{check_met, matches};
 use super::notes::NotedObject;
+use super::quota::Allowance;
 use crate::s3::access::{Action, check_role};
 use crate::s3::error::Result;
 use crate::s3::keys::KeyRole;
 use crate::s3::model::bucket::Versioning;
+use crate::s3::model::history::History;
 use crate::s3::model::names::ObjectName;
 use crate::s3::model::record::{SECOND, micros_of};
 use crate::s3::model::removal::{Removal, duplicate};
@@ -70,9 +72,28 @@ impl Target {
         if let Some(current) = &history.current {
             self.check(current)?;
         }
+        if is_spared_a_marker(call, &history).await? {
+            history.confirm(call.backend()).await?;
+            return Ok(self.deleted(None));
+        }
         let marker = history.add_marker(call.backend()).await?;
         Ok(self.deleted((history.versioning() != Versioning::Never).then_some(marker)))
     }
+}
+
+/// Delete markers that hide nothing could be added without end. So a full quota takes none, and
+/// such a delete succeeds without one.
+async fn is_spared_a_marker(call: &Call, history: &History) -> Result<bool> {
+    let only_adds = match history.versioning() {
+        Versioning::Never => false,
+        Versioning::Enabled => true,
+        Versioning::Suspended => history.null_id().is_none(),
+    };
+    if history.current.is_some() || !only_adds {
+        return Ok(false);
+    }
+    let allowance = Allowance::for_record(call, history, &Version::marker()).await?;
+    Ok(allowance.objection(call.backend(), 0).await?.is_some())
 }
 
 fn check_may_destroy(role: KeyRole) -> Result<()> {

@@ -13,6 +13,7 @@ use super::conditions::Conditions;
 use super::describe::{CONTENT_HEADERS, storage_class};
 use super::list::page_limit;
 use super::lock::hold_name;
+use super::veeam::{self, Generated};
 use super::{Call, encryption, expiration, range};
 use crate::private::Purpose;
 use crate::runtime::sizes::FRAME_BYTES;
@@ -59,6 +60,9 @@ pub(super) async fn head_object(
     input: dto::HeadObjectInput,
 ) -> Result<dto::HeadObjectOutput> {
     let read = read_of!(call, input);
+    if read.generated(call).await?.is_some() {
+        return Ok(Default::default());
+    }
     retrying!(read.begin(call, false).await).map(|_| Default::default())
 }
 
@@ -67,6 +71,12 @@ pub(super) async fn get_object(
     input: dto::GetObjectInput,
 ) -> Result<dto::GetObjectOutput> {
     let read = read_of!(call, input);
+    if let Some(bytes) = read.generated(call).await? {
+        return Ok(dto::GetObjectOutput {
+            body: Some(s3s::Body::from(bytes).into()),
+            ..Default::default()
+        });
+    }
     let Some(reading) = retrying!(read.begin(call, true).await)? else {
         return Ok(Default::default());
     };
@@ -102,7 +112,51 @@ pub(super) async fn get_object(
     })
 }
 
+/// The bytes that a range asks for, of an object that has `size`.
+fn check_range(range: dto::Range, size: u64) -> Result<Range<u64>> {
+    let range = range.check(size).ok().filter(|range| !range.is_empty());
+    range.ok_or_else(|| {
+        refusal!(
+            InvalidRange,
+            "the range lies outside the object, which has {size} bytes"
+        )
+        .with_header("content-range", &format!("bytes */{size}"))
+    })
+}
+
+/// Sets the headers that say which bytes a reply has, and returns those. `None` is all of them.
+fn announce_range(call: &mut Call, range: Option<Range<u64>>, size: u64) -> Result<Range<u64>> {
+    if let Some(Range { start, end }) = range.clone().filter(|range| !range.is_empty()) {
+        call.reply_with("content-range", format!("bytes {start}-{}/{size}", end - 1))?;
+    }
+    let range = range.unwrap_or(0..size);
+    call.reply_with("content-length", range.end - range.start)?;
+    Ok(range)
+}
+
 impl Read {
+    /// If the object is one of Veeam's: sets the headers of the reply, and returns its body.
+    async fn generated(&self, call: &mut Call) -> Result<Option<Bytes>> {
+        if self.version_id.is_some() {
+            return Ok(None);
+        }
+        let Some(Generated { version, bytes }) = veeam::generate(call, &self.name).await? else {
+            return Ok(None);
+        };
+        let etag = format!("\"{}\"", version.etag);
+        if !self.conditions.is_wanted(&version)? {
+            return Err(refusal!(NotModified, "Not Modified").with_header("etag", &etag));
+        }
+        let size = bytes.len() as u64;
+        let range = self.range.map(|range| check_range(range, size));
+        let range = announce_range(call, range.transpose()?, size)?;
+        let modified = text_of(&version.last_modified(), TimestampFormat::HttpDate);
+        call.reply_with("content-type", "application/xml")?;
+        call.reply_with("etag", etag)?;
+        call.reply_with("last-modified", modified)?;
+        Ok(Some(bytes.slice(range.start as usize..range.end as usize)))
+    }
+
     /// Sets the headers of the reply, and starts to read if it `has_body`.
     async fn begin(&self, call: &mut Call, has_body: bool) -> Result<Option<Reading>> {
         require!(
@@ -144,27 +198,13 @@ impl Read {
         let (range, checksum) = match (self.range.filter(|_| is_same), part) {
             // The end of an empty object is all of it.
             (Some(dto::Range::Suffix { length: 1.. }), _) if size == 0 => (None, None),
-            (Some(range), _) => {
-                let range = range.check(size).ok().filter(|range| !range.is_empty());
-                let refusal = || {
-                    refusal!(
-                        InvalidRange,
-                        "the range lies outside the object, which has {size} bytes"
-                    )
-                    .with_header("content-range", &format!("bytes */{size}"))
-                };
-                (Some(range.ok_or_else(refusal)?), None)
-            }
+            (Some(range), _) => (Some(check_range(range, size)?), None),
             (_, Some((number, opened))) => select_part(call, opened, number).await?,
             _ => (None, version.checksum.clone()),
         };
         encryption::check_read(call, version)?;
         encryption::describe(call, version)?;
-        if let Some(Range { start, end }) = range.clone().filter(|range| !range.is_empty()) {
-            call.reply_with("content-range", format!("bytes {start}-{}/{size}", end - 1))?;
-        }
-        let range = range.unwrap_or(0..size);
-        call.reply_with("content-length", range.end - range.start)?;
+        let range = announce_range(call, range, size)?;
         call.reply_with("etag", etag)?;
         call.reply_with("last-modified", modified)?;
         if let Some(checksum) =

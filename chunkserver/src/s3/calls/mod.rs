@@ -24,9 +24,12 @@ mod multipart;
 mod notes;
 mod policy;
 mod put;
+mod quota;
+mod quota_cache;
 mod range;
 mod rule_cache;
 mod tags;
+mod veeam;
 
 use std::sync::Arc;
 

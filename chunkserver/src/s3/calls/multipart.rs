@@ -7,6 +7,7 @@ use super::conditions::Conditions;
 use super::describe::{describe, storage_class};
 use super::intake::Written;
 use super::list::page_limit;
+use super::quota::Allowance;
 use super::{Call, encryption, put};
 use crate::s3::checksum::{Algorithm, type_name, with_checksum};
 use crate::s3::cipher::WrappingKey;
@@ -93,6 +94,8 @@ pub(super) async fn create_multipart_upload(
             is_frozen: false,
             conditions: Conditions::headers_of_write(call),
         };
+        let allowance = Allowance::for_record(call, &history, &state).await?;
+        allowance.check(call.backend(), 0).await?;
         let key = name.with_id(Kind::Upload, &id);
         let batch = history.bucket.check(Batch::new());
         let batch = batch.compose(key, holding(Compose::new(), &state));
@@ -140,6 +143,7 @@ pub(super) async fn upload_part(
     let unlocked = encryption::for_part(call, &upload.value.version).await?;
     let key = unlocked.as_ref().map(|unlocked| &unlocked.key);
     let chunk_key = name.part(id, number);
+    let allowance = Allowance::for_part(call, &name, &chunk_key).await?;
     let mut written = put::receive(
         call,
         &chunk_key,
@@ -147,6 +151,7 @@ pub(super) async fn upload_part(
         input.content_length,
         algorithm,
         key,
+        &allowance,
     )
     .await?;
     let digests = written.part(unlocked.as_ref(), number);

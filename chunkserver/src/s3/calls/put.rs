@@ -7,6 +7,7 @@ use s3s::dto::{self, StreamingBlob};
 use super::conditions::Conditions;
 use super::describe::describe;
 use super::intake::{Intake, Written};
+use super::quota::{Allowance, stored_length};
 use super::{Call, encryption, expiration, lock};
 use crate::Batch;
 use crate::private::Purpose;
@@ -28,6 +29,7 @@ pub(super) async fn receive(
     length: Option<i64>,
     also: Option<Algorithm>,
     key: Option<&WrappingKey>,
+    allowance: &Allowance,
 ) -> Result<Written> {
     let decoded = call
         .trailers
@@ -41,6 +43,8 @@ pub(super) async fn receive(
         "the body has {length} bytes; the limit is 5 GiB, so upload it in parts"
     );
     let digests = Digests::of_request(&call.context.md5_lanes, &call.headers, also)?;
+    let stored_bytes = stored_length(length, key);
+    allowance.check(call.backend(), stored_bytes).await?;
     let mut received = 0;
     let mut intake = Intake::start(call, chunk_key, length, digests, key).await?;
     let mut pieces = futures::stream::iter(body).flatten();
@@ -59,6 +63,7 @@ pub(super) async fn receive(
         IncompleteBody,
         "the body has {received} of the {length} bytes that it declares"
     );
+    allowance.check_again(call.backend(), stored_bytes).await?;
     let trailers = call.trailers.as_ref().and_then(s3s::TrailingHeaders::take);
     intake.finish(&trailers.unwrap_or_default()).await
 }
@@ -111,6 +116,7 @@ pub(super) async fn put_object(
         admitted => admitted?,
     };
     let chunk_key = name.current();
+    let allowance = Allowance::for_version(call, &first, &described).await?;
     let mut written = receive(
         call,
         &chunk_key,
@@ -118,6 +124,7 @@ pub(super) async fn put_object(
         input.content_length,
         None,
         key.as_ref(),
+        &allowance,
     )
     .await?;
     let size = written.digested.size;

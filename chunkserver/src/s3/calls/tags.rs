@@ -4,6 +4,8 @@ use s3s::dto::{self, Tag};
 use s3s::xml::Deserializer;
 
 use super::Call;
+use super::quota::Allowance;
+use crate::api::attribute_bytes;
 use crate::s3::error::Result;
 use crate::s3::model::bucket::Settings;
 use crate::s3::model::names::ObjectName;
@@ -87,6 +89,12 @@ async fn tag_object(
     id: Option<String>,
     tags: Tags,
 ) -> Result<Option<String>> {
+    if !tags.is_empty() {
+        let allowance = Allowance::of_bucket(call, &name.bucket).await?;
+        allowance
+            .check_fields(call.backend(), attribute_bytes(&tags))
+            .await?;
+    }
     let change = |_: &Settings, version: &mut Version| {
         version.tags = tags.clone();
         Ok(())

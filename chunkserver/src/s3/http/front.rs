@@ -81,6 +81,7 @@ impl Front {
             md5_lanes: Default::default(),
             rule_cache: Default::default(),
             cors_rules: Documents::new(Topic::Cors, CorsRules::parse),
+            quota_cache: Default::default(),
         });
         let resources = Arc::new(resources);
         let builder = || {

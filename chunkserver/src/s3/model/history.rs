@@ -8,11 +8,11 @@ use serde::{Deserialize, Serialize};
 
 use super::Backend;
 use super::bucket::{self, Bucket, Versioning};
-use super::garbage;
 use super::names::{Kind, ObjectName};
 use super::record::{self, Micros, Record, holding, unchanged};
 use super::time::Now;
 use super::version::{Stored, Version, is_id};
+use super::{garbage, quota};
 use crate::api::{Basis, Priority};
 use crate::private::{PrivateUpload, Purpose};
 use crate::s3::error::{Refusal, Result};
@@ -43,8 +43,18 @@ pub struct History {
     older: Vec<Stored>,
     /// The id that was looked up too, and the older version that has it.
     asked: Option<(String, Option<Stored>)>,
+    /// The version of the quotas' head, if there is one and this was [loaded](Self::load) to add.
+    pub quotas: Option<crate::Version>,
     pub basis: Basis,
     purpose: Purpose,
+}
+
+/// What a lookup reads besides the bucket, the current version and the head.
+#[derive(Clone, Copy)]
+enum Also<'a> {
+    /// The older version with this id, if one is given.
+    Older(Option<&'a str>),
+    Quotas,
 }
 
 /// Where a new version's bytes come from.
@@ -58,7 +68,7 @@ pub enum Content<'a> {
 impl History {
     /// Reads enough to [add](Self::add) a version. That nearly always takes one lookup.
     pub async fn load(backend: &Backend, name: &ObjectName, purpose: Purpose) -> Result<Self> {
-        let history = Self::look_up(backend, name, None, purpose).await?;
+        let history = Self::look_up(backend, name, Also::Quotas, purpose).await?;
         let replaces_older =
             history.versioning() == Versioning::Suspended && history.null_id().is_some();
         let needs_older = replaces_older || history.latest_id().is_none();
@@ -73,7 +83,7 @@ impl History {
         id: Option<&str>,
         purpose: Purpose,
     ) -> Result<Self> {
-        let history = Self::look_up(backend, name, id, purpose).await?;
+        let history = Self::look_up(backend, name, Also::Older(id), purpose).await?;
         let needs_older = id.is_none() && history.latest_id().is_none();
         history.with_older(backend, needs_older.into()).await
     }
@@ -84,20 +94,24 @@ impl History {
         name: &ObjectName,
         count: usize,
     ) -> Result<Self> {
-        let history = Self::look_up(backend, name, None, Purpose::Describe).await?;
+        let history = Self::look_up(backend, name, Also::Older(None), Purpose::Describe).await?;
         history.with_older(backend, count + OLDER_SPARE).await
     }
 
-    /// Reads the bucket, the current version, the head and the older version `id` at one instant.
+    /// Reads all its records at one instant.
     async fn look_up(
         backend: &Backend,
         name: &ObjectName,
-        id: Option<&str>,
+        also: Also<'_>,
         purpose: Purpose,
     ) -> Result<Self> {
-        let id = id.filter(|id| is_id(id));
+        let (id, quota_key) = match also {
+            Also::Older(id) => (id.filter(|id| is_id(id)), None),
+            Also::Quotas => (None, Some(quota::head_key())),
+        };
         let mut keys = vec![bucket::chunk_key(&name.bucket), name.current(), name.head()];
         keys.extend(id.map(|id| name.with_id(Kind::Version, id)));
+        keys.extend(quota_key);
         let keys = Vec::from_iter(keys.iter().map(String::as_str));
         let lookup = backend.look_up(&keys, purpose).await?;
         let mut chunks = lookup.chunks.into_iter();
@@ -107,9 +121,11 @@ impl History {
             bucket: bucket::of(&name.bucket, next())?,
             current: next().map(Record::of).transpose()?,
             head: next().map(Record::of).transpose()?,
-            asked: id
-                .map(String::from)
-                .zip(Some(next().map(Record::of).transpose()?)),
+            asked: match id {
+                Some(id) => Some((id.into(), next().map(Record::of).transpose()?)),
+                None => None,
+            },
+            quotas: next().map(|head| head.info.version),
             older: Vec::new(),
             basis: lookup.basis,
             purpose,
@@ -187,7 +203,7 @@ impl History {
             Purpose::Prepare => Purpose::Describe,
             purpose => purpose,
         };
-        let mut again = Self::look_up(backend, &self.name, Some(id), purpose).await?;
+        let mut again = Self::look_up(backend, &self.name, Also::Older(Some(id)), purpose).await?;
         let guards = |of: &Self| [unchanged(of.current.as_ref()), unchanged(of.head.as_ref())];
         match again.asked.take().and_then(|(_, stored)| stored) {
             None if guards(&again) != guards(self) => Err(Refusal::race()),

@@ -16,6 +16,7 @@ pub mod listing;
 pub mod names;
 pub mod parts;
 pub mod public_access;
+pub mod quota;
 pub mod reading;
 pub mod record;
 pub mod records;

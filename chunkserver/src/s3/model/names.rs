@@ -25,6 +25,8 @@ pub(in crate::s3) enum Kind {
     /// The newest version of an object, unless that is a delete marker.
     Current = b'o',
     Part = b'p',
+    /// Its key has a pattern in the place of a bucket's name.
+    Quota = b'q',
     /// An access key that may never sign again.
     Revocation = b'r',
     Upload = b'u',
@@ -150,6 +152,7 @@ impl ObjectName {
             Kind::Key,
             Kind::Current,
             Kind::Part,
+            Kind::Quota,
             Kind::Revocation,
             Kind::Upload,
             Kind::Version,
@@ -187,6 +190,7 @@ pub fn describe(chunk_key: &str) -> String {
         Kind::Revocation => return format!("the revocation of the S3 key {bucket:?}"),
         Kind::Bucket => "?lifecycle".into(),
         Kind::StoreKey => return format!("a record of the store key {bucket}"),
+        Kind::Quota => return format!("the quota of {bucket:?}"),
         Kind::Current => String::new(),
         Kind::Version => format!("?versionId={id}"),
         Kind::Upload | Kind::Garbage => format!("?uploadId={id}"),

@@ -5,6 +5,7 @@
 //! A missing record proves nothing here: bytes are given up only if a newer record replaced them.
 
 mod buckets;
+mod quotas;
 mod scan;
 mod uploads;
 mod versions;
@@ -27,6 +28,7 @@ pub(crate) async fn repair(index: &dyn Index, writes: Writes) -> crate::Result<T
         }
         tokio::task::consume_budget().await;
     }
+    quotas::repair(index).await?;
     buckets.repair(index, writes).await
 }
 

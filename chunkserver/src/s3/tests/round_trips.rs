@@ -16,6 +16,7 @@ use super::policies::statement;
 use super::request::iso_time;
 use super::rig::{Rig, resources};
 use crate::api::Basis;
+use crate::meta::{BucketReport, BucketSizes};
 use crate::private::{Found, Hold, Location, Lookup, PrivateChunks, PrivateUpload, Purpose};
 use crate::runtime::random::Random;
 use crate::runtime::worker::Workers;
@@ -187,6 +188,14 @@ impl PrivateChunks for Counting {
         self.note("is_held").is_held(name).await
     }
 
+    async fn bucket_totals(&self) -> Result<BucketReport> {
+        self.note("bucket_totals").bucket_totals().await
+    }
+
+    async fn bucket_sizes(&self, prefix: &str) -> Result<BucketSizes> {
+        self.note("bucket_sizes").bucket_sizes(prefix).await
+    }
+
     fn clocks(&self) -> Clocks {
         self.inner.clocks()
     }
@@ -353,6 +362,19 @@ async fn a_put_makes_one_lookup_and_one_write() {
         .await;
     rig.call("HEAD /box/a").await.ok();
     put("with a cached policy", &[]).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_quota_costs_its_own_puts_one_call_and_other_puts_none() {
+    let (rig, counting) = Counting::rig().await;
+    let with_sizes = ["Prepare", "bucket_sizes", PUT[1], PUT[2]];
+    for (pattern, expected) in [("other*", &PUT[..]), ("box", &with_sizes)] {
+        rig.set_quota(pattern, Some(1 << 20)).await;
+        rig.call("PUT /box/a").await.ok();
+        let (reply, calls) = counting.during(rig.call("PUT /box/a")).await;
+        reply.ok();
+        assert_eq!(calls, expected);
+    }
 }
 
 #[tokio::test(start_paused = true)]

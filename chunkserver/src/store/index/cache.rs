@@ -36,6 +36,8 @@ struct State {
     shelves: [Shelf; 2],
     /// All who want a block while it is being read share that read.
     reads: HashMap<Key, Weak<OnceCell<Arc<Block>>>>,
+    /// The part of the capacity that the sums of S3's buckets take.
+    set_aside_bytes: u64,
 }
 
 struct Shelf {
@@ -56,6 +58,7 @@ impl Cache {
         let state = State {
             shelves: [(); 2].map(shelf),
             reads: HashMap::new(),
+            set_aside_bytes: 0,
         };
         Self {
             capacity_bytes,
@@ -65,6 +68,11 @@ impl Cache {
 
     pub fn bytes(&self, kind: BlockKind) -> u64 {
         self.state.lock().shelves[kind as usize].bytes
+    }
+
+    /// Keeps so much of the capacity unused, from the next insert on.
+    pub fn set_aside(&self, bytes: u64) {
+        self.state.lock().set_aside_bytes = bytes;
     }
 
     pub fn get(&self, kind: BlockKind, key: Key) -> Option<Arc<Block>> {
@@ -99,9 +107,10 @@ impl Cache {
         let shelf = &mut state.shelves[kind as usize];
         shelf.bytes += bytes_of(&block);
         shelf.bytes -= shelf.blocks.put(key, block).map_or(0, |old| bytes_of(&old));
+        let capacity_bytes = self.capacity_bytes.saturating_sub(state.set_aside_bytes);
         let [pages, directories] = &mut state.shelves;
-        while pages.bytes + directories.bytes > self.capacity_bytes {
-            let shelf = match pages.bytes > self.capacity_bytes / PAGE_PARTS {
+        while pages.bytes + directories.bytes > capacity_bytes {
+            let shelf = match pages.bytes > capacity_bytes / PAGE_PARTS {
                 true => &mut *pages,
                 false => &mut *directories,
             };

@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use super::record::Encoded;
 use super::runs::Runs;
-use crate::format::{Item, Keyed, TotalsRecord, UsageRecord};
+use crate::format::{BucketRecord, Item, Keyed, TotalsRecord, UsageRecord};
+use crate::meta::Counts;
 use crate::store::ids::SegmentId;
 
 /// A change's place in the set, and its allocation.
@@ -17,8 +18,15 @@ pub struct IndexChanges {
     records: BTreeSet<Encoded>,
     memory_bytes: u64,
     pub(super) usage: BTreeMap<SegmentId, UsageRecord>,
+    pub(super) buckets: BTreeMap<String, Counts>,
     pub(super) runs: Option<Arc<Runs>>,
     pub(super) totals: TotalsRecord,
+}
+
+pub(super) fn write_bucket(name: &str, counts: &Counts, out: &mut Vec<u8>) {
+    let name = name.into();
+    let counts = counts.clone();
+    Item::Bucket(BucketRecord { name, counts }).write(out);
 }
 
 fn memory_bytes(record: &Encoded) -> u64 {
@@ -55,6 +63,7 @@ impl IndexChanges {
             (later.records.into_iter()).for_each(|record| self.set(record));
         }
         self.usage.append(&mut later.usage);
+        self.buckets.append(&mut later.buckets);
         self.runs = later.runs.or(self.runs.take());
         self.totals = later.totals;
     }
@@ -67,6 +76,9 @@ impl IndexChanges {
         }
         for usage in self.usage.values() {
             Item::Usage(*usage).write(out);
+        }
+        for (name, counts) in &self.buckets {
+            write_bucket(name, counts, out);
         }
         for record in &self.records {
             Keyed::Changed.write(record.bytes(), out);

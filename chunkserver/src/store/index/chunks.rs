@@ -5,14 +5,14 @@ use std::sync::Arc;
 
 use itertools::Itertools;
 
-use super::changes::IndexChanges;
+use super::changes::{IndexChanges, write_bucket};
 use super::charge::Charges;
 use super::fetched::{Fetched, Unread};
 use super::pins::{KeyPin, Pins};
 use super::record::{Encoded, Listed, Listings};
 use super::runs::Runs;
 use super::table::{Table, base_bytes};
-use super::totals::{Recount, Totals};
+use super::totals::{Recount, Totals, bucket_change};
 use super::usage::Usage;
 use crate::format::{Item, Keyed, RecentFields, Slot, UsageRecord};
 use crate::store::chunk::{Change, Chunk, Entry};
@@ -33,6 +33,8 @@ pub struct ChunkIndex {
     pins: Pins,
     usage: Usage,
     totals: Totals,
+    /// Those whose sums the next checkpoint has to record.
+    changed_buckets: BTreeSet<String>,
     changes: IndexChanges,
 }
 
@@ -47,6 +49,7 @@ impl ChunkIndex {
             pins: Pins::default(),
             usage: Usage::default(),
             totals: Totals::default(),
+            changed_buckets: BTreeSet::new(),
             changes: IndexChanges::default(),
         }
     }
@@ -65,6 +68,8 @@ impl ChunkIndex {
             active: table,
             runs: Arc::new(runs),
             usage,
+            // A checkpoint of an earlier format lacks them.
+            changed_buckets: (totals.buckets.iter().map(|(name, _)| name.clone())).collect(),
             totals,
             ..Self::new(charges)
         };
@@ -128,7 +133,7 @@ impl ChunkIndex {
     /// Without the cache.
     pub fn memory_bytes(&self) -> u64 {
         let tables = self.tables().map(|table| table.sizes().memory_bytes);
-        tables.sum::<u64>() + self.runs.memory_bytes
+        tables.sum::<u64>() + self.runs.memory_bytes + self.totals.buckets.memory_bytes()
     }
 
     /// What the index takes in a checkpoint's base, at most.
@@ -137,6 +142,7 @@ impl ChunkIndex {
         tables.sum::<u64>() - self.overridden_bytes
             + USAGE_RECORD_BYTES * self.usage.segments().len() as u64
             + self.runs.memory_bytes
+            + self.totals.buckets.memory_bytes()
     }
 
     /// The record of a key that has changed lately. It overrides whatever the runs say of the key.
@@ -238,6 +244,10 @@ impl ChunkIndex {
             self.usage.count(&listings, sign);
             listings
         });
+        if let Some(change) = bucket_change(key, old.as_ref(), new.as_ref()) {
+            self.changed_buckets.insert(change.bucket.clone());
+            self.totals.buckets.add(change);
+        }
         let replaces = self.active.take(key.as_bytes(), &old_listings);
         let recent = RecentFields {
             table: self.active.number,
@@ -406,6 +416,10 @@ impl ChunkIndex {
     pub fn take_changes(&mut self) -> IndexChanges {
         self.changes.usage = std::mem::take(&mut self.usage.changed);
         self.changes.totals = self.totals.to_record();
+        for name in std::mem::take(&mut self.changed_buckets) {
+            let counts = self.totals.buckets.get(&name).cloned().unwrap_or_default();
+            self.changes.buckets.insert(name, counts);
+        }
         std::mem::take(&mut self.changes)
     }
 
@@ -423,7 +437,8 @@ impl ChunkIndex {
     }
 
     /// Appends the tables' records from the key `from` on to a checkpoint's base, until `out` has
-    /// `bytes_max`. Returns the key to go on with. At the end it appends the runs, and returns `None`.
+    /// `bytes_max`. Returns the key to go on with. At the end it appends the runs and the buckets' sums,
+    /// and returns `None`.
     pub fn write_base(&self, from: &[u8], bytes_max: usize, out: &mut Vec<u8>) -> Option<Vec<u8>> {
         for record in self.recent_from(from) {
             if out.len() >= bytes_max {
@@ -432,6 +447,9 @@ impl ChunkIndex {
             Keyed::InBase.write(record.bytes(), out);
         }
         Item::Runs(self.runs.to_record()).write(out);
+        for (name, counts) in self.totals.buckets.iter() {
+            write_bucket(name, counts, out);
+        }
         None
     }
 

@@ -15,6 +15,7 @@ use super::table::Table;
 use super::totals::{Recount, Totals};
 use super::usage::Usage;
 use crate::format::{ChunkRecord, Keyed, RecentFields, RunsRecord, TotalsRecord, UsageRecord};
+use crate::meta::{BucketChange, BucketTotals, Counts};
 use crate::store::chunk::is_well_formed;
 use crate::store::ids::SegmentId;
 
@@ -25,6 +26,7 @@ pub struct IndexLoader {
     /// Formats 1 and 2 have no totals and no usage. All their chunks are in the checkpoint.
     pub totals: Option<TotalsRecord>,
     pub usage: BTreeMap<SegmentId, UsageRecord>,
+    pub buckets: BTreeMap<String, Counts>,
     pub runs: RunsRecord,
 }
 
@@ -79,7 +81,11 @@ impl IndexLoader {
         let (totals, usage) = match self.totals {
             Some(totals) => {
                 let usage = Usage::new(segments.into_iter(), &self.usage);
-                (Totals::from_record(totals, chunks), usage)
+                let mut buckets = BucketTotals::default();
+                for (bucket, counts) in self.buckets {
+                    buckets.add(BucketChange { bucket, counts });
+                }
+                (Totals::from_record(totals, chunks, buckets), usage)
             }
             None => recount(&older, segments),
         };

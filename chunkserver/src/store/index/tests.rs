@@ -165,6 +165,9 @@ fn load(stream: &[u8], chunks: usize) -> Option<ChunkIndex> {
             Record::Item(Item::Usage(usage)) => {
                 loader.usage.insert(SegmentId(usage.segment), usage);
             }
+            Record::Item(Item::Bucket(bucket)) => {
+                loader.buckets.insert(bucket.name, bucket.counts);
+            }
             _ => {}
         }
     }
@@ -202,6 +205,34 @@ fn a_base_that_was_copied_among_changes_loads_as_the_state_at_the_last_increment
         twins.change(500, 0.5);
         twins.assert_holds_the_model(&twins.index);
     }
+}
+
+#[test]
+fn the_sums_of_buckets_load_from_a_base_from_increments_and_from_an_earlier_format() {
+    let mut index = empty_index();
+    let key = |bucket| format!("\u{1}o/{bucket}/key");
+    for bucket in ["kept", "emptied", "grown"] {
+        insert(&mut index, &chunk(&key(bucket), 1, &[1], 1));
+    }
+    index.take_changes();
+    let mut stream = Vec::new();
+    index.write_base(b"", usize::MAX, &mut stream);
+    remove(&mut index, &key("emptied"));
+    insert(&mut index, &chunk(&key("grown"), 2, &[1, 1], 1));
+    index.take_changes().write(&mut stream);
+    let buckets = &index.totals().buckets;
+    assert!(buckets.iter().map(|(name, _)| name).eq(["grown", "kept"]));
+    assert_eq!(load(&stream, 2).unwrap().totals().buckets, *buckets);
+
+    // An earlier format has only the chunks. The first increment then has to record all sums.
+    let mut stream = Vec::new();
+    for record in index.recent_chunks() {
+        Keyed::InBase.write(record.bytes(), &mut stream);
+    }
+    let mut upgraded = load(&stream, 2).unwrap();
+    assert_eq!(upgraded.totals().buckets, *buckets);
+    upgraded.take_changes().write(&mut stream);
+    assert_eq!(load(&stream, 2).unwrap().totals().buckets, *buckets);
 }
 
 #[test]

@@ -6,7 +6,7 @@ use super::charge::Charges;
 use super::record::{Encoded, Listings};
 use crate::api::Namespace;
 use crate::format::{ChunkRecord, TotalsRecord, UsageRecord};
-use crate::meta;
+use crate::meta::{self, BucketChange, BucketTotals};
 use crate::store::ids::SegmentId;
 
 const CLUSTER_ROOT: &str = "cluster/";
@@ -32,6 +32,17 @@ pub struct Totals {
     pub private_chunks: u64,
     /// Those whose markers exist.
     pub cluster_prefixes: BTreeSet<String>,
+    pub buckets: BucketTotals,
+}
+
+pub(super) fn bucket_change(
+    key: &str,
+    old: Option<&ChunkRecord>,
+    new: Option<&ChunkRecord>,
+) -> Option<BucketChange> {
+    let old = old.map(|old| (old.length, &old.attributes));
+    let new = new.map(|new| (new.length, &new.attributes));
+    BucketChange::of(key, old, new)
 }
 
 impl Totals {
@@ -70,7 +81,7 @@ impl Totals {
         }
     }
 
-    pub(super) fn from_record(record: TotalsRecord, chunks: u64) -> Self {
+    pub(super) fn from_record(record: TotalsRecord, chunks: u64, buckets: BucketTotals) -> Self {
         Self {
             counts: meta::Totals {
                 chunks: chunks as i64,
@@ -81,6 +92,7 @@ impl Totals {
             fragmented_chunks: record.fragmented_chunks,
             private_chunks: record.private_chunks,
             cluster_prefixes: record.cluster_prefixes.into_iter().collect(),
+            buckets,
         }
     }
 }
@@ -98,6 +110,8 @@ impl Recount {
         let record = chunk.record();
         let listings = Listings::of(&record);
         self.totals.count(&record, &listings, 1);
+        let change = bucket_change(&record.key, None, Some(&record));
+        self.totals.buckets.extend(change);
         for reference in &listings.references {
             let segment = reference.slot.group;
             let usage = self.usage.entry(SegmentId(segment)).or_default();

@@ -166,6 +166,7 @@ impl Tables {
             Item::Totals(totals) => index.totals = Some(totals),
             Item::Usage(usage) => drop(index.usage.insert(SegmentId(usage.segment), usage)),
             Item::Runs(runs) => index.runs = runs,
+            Item::Bucket(bucket) => drop(index.buckets.insert(bucket.name, bucket.counts)),
         }
         Some(())
     }

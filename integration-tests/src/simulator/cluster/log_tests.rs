@@ -18,6 +18,7 @@ use super::testing::{
 };
 use super::world::World;
 use crate::payload::payload;
+use crate::simulator::s3::new_front;
 
 async fn lose_catalog(world: &World) -> Cluster {
     kill_gateways(world);
@@ -91,6 +92,41 @@ async fn a_row_that_was_removed_by_hand_is_noticed_and_comes_back_with_a_restore
     );
     drop(cluster);
     verify(&lose_catalog(&world).await, 0..3, 100).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_buckets_are_counted_again_once_the_loss_of_a_row_is_accepted() {
+    let (world, cluster) = World::sound_with(4).await.unwrap();
+    let front = new_front(&cluster).unwrap();
+    let put_object = async |path: String| {
+        let request = S3Request {
+            method: "PUT",
+            path,
+            ..S3Request::default()
+        };
+        assert_eq!(front.send(request).await.status, 200);
+    };
+    put_object("/box".into()).await;
+    // These take a snapshot several slices, and their puts make one due.
+    for number in 0..100 {
+        put_object(format!("/box/{}", number % 30)).await;
+        if number == 30 {
+            put_object("/box/removed".into()).await;
+            world.catalog.remove_row("\u{1}o/box/removed");
+        }
+        sleep(SECOND).await;
+    }
+    assert!(front.check_usage().await.is_err());
+    // A takeover fails if a gateway changes the log meanwhile.
+    await_log(&world).await.unwrap();
+    sleep(5 * SECOND).await;
+    cluster.take_over(OnLoss::Accept).await.unwrap();
+    for number in 0..20 {
+        put_object(format!("/box/{number}-later")).await;
+        sleep(SECOND / 2).await;
+    }
+    await_status(&cluster, 60, |status| !advises_on(status, "log")).await;
+    front.check_usage().await.unwrap();
 }
 
 /// The chunk 1 is unclaimed, and has a shard on each of the three hosts.

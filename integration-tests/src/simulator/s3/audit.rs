@@ -75,6 +75,7 @@ impl Session<'_> {
 
     pub async fn check_everything(&self) -> Result<()> {
         sleep(self.world.delay_max()).await;
+        self.check_usage().await?;
         self.read_all(self.list_all(&Bucket::ALL).await?).await?;
         for bucket in WITH_SETTINGS {
             self.insist("a listing", async || self.list_objects(bucket).await)
@@ -164,6 +165,8 @@ impl Session<'_> {
     }
 
     pub async fn delete_everything(&self) -> Result<()> {
+        self.check_usage().await?;
+        self.remove_quota().await?;
         for bucket in Bucket::ALL {
             self.insist("deleting a bucket", async || {
                 self.try_to_delete(bucket).await
@@ -183,6 +186,7 @@ impl Session<'_> {
             Ok(None)
         };
         let outcome = self.insist("collecting the garbage", is_empty).await;
-        outcome.with_context(|| format!("{:?} are left", left.borrow()))
+        outcome.with_context(|| format!("{:?} are left", left.borrow()))?;
+        self.check_usage().await
     }
 }

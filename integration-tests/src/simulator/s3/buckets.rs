@@ -223,6 +223,10 @@ impl Session<'_> {
                 self.write(key, action, Request::new(method, key.bucket.path()), done)
                     .await?;
             }
+            // Other clients seldom come while the bucket is gone.
+            if method == "DELETE" && self.may_write(key) && self.dice.chance(0.3) {
+                self.put(key).await?;
+            }
         }
         Ok(())
     }

@@ -14,6 +14,8 @@ mod listings;
 mod model;
 mod node;
 mod objects;
+mod quota;
+mod quota_objects;
 mod reply;
 mod session;
 mod settings;

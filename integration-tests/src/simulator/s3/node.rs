@@ -4,7 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use chunkserver::device::sim::{SimRack, SimSpec, Timing};
 use chunkserver::device::{Access, DriveSource};
 use chunkserver::testing::s3::S3Front;
@@ -23,7 +23,7 @@ use crate::simulator::{Counters, Run};
 
 const LIVES: usize = 3;
 /// About how many calls the clients make in each.
-const CALLS: usize = 36;
+const CALLS: usize = 42;
 /// A commit takes a few requests to the drives, and the rules are applied within a second of a jump.
 const DELAY_MAX: Duration = Duration::from_secs(3);
 /// 2026-01-01.
@@ -240,6 +240,7 @@ impl Node {
             .host_clock(host_clock);
         let store = in_time("open", Store::open(self.rack.clone(), options)).await??;
         let front = new_front(&store)?;
+        (front.check_usage().await).map_err(|difference| anyhow!("at a start, {difference}"))?;
         self.front.replace(Some(front.clone()));
         tokio::select! {
             biased;

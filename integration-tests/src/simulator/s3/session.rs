@@ -16,6 +16,7 @@ use tokio::time::sleep;
 use super::checker::{Background, Checker};
 use super::clocks::{SLACK, date_of};
 use super::history::{Action, Call, Date, ETag, Id, Moment, Outcome, Window};
+use super::quota_objects::QuotaObjects;
 use super::reply::{Reply, Request, element, etag_of};
 use super::settings::{Bucket, Key, Rule, Setting, SettingCall};
 use super::world::{Gateway, World};
@@ -54,6 +55,7 @@ pub struct Memory {
     pub rules: RefCell<Vec<Rule>>,
     /// The right date, less the world's elapsed time.
     pub date_at_start: Cell<Date>,
+    pub quota_objects: QuotaObjects,
     pub counters: RefCell<Counters>,
     pub trace: RefCell<DefaultHasher>,
     moments: Cell<u64>,
@@ -69,6 +71,7 @@ impl Memory {
             contents: RefCell::default(),
             rules: RefCell::default(),
             date_at_start: Cell::default(),
+            quota_objects: QuotaObjects::default(),
             counters: RefCell::default(),
             trace: RefCell::default(),
             moments: Cell::default(),

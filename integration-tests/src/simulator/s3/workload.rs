@@ -94,7 +94,7 @@ impl Workload {
                 })
                 .await?;
         }
-        Ok(())
+        session.set_up_quota().await
     }
 
     /// Has the clients take so many steps in all, each of about two calls, while the world injects
@@ -122,6 +122,9 @@ impl Workload {
 
     async fn step(&self, session: Session<'_>) -> Result<()> {
         let dice = session.dice;
+        if dice.chance(0.08) {
+            return session.race_for_quota().await;
+        }
         if dice.chance(0.45) {
             self.busy_key.set(dice.pick(&Key::ALL));
         }

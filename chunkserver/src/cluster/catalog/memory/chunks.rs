@@ -228,8 +228,8 @@ impl Step<'_> {
             };
             self.edit().chunks.insert(new.key, row);
         }
-        for (key, totals) in changes.counts {
-            self.log_counted_change(Changed::Chunk(key), totals);
+        for count in changes.counts {
+            self.log_counted_change(Changed::Chunk(count.key.clone()), count);
         }
     }
 }

@@ -10,12 +10,12 @@ use super::server::Connection;
 use super::tables::{Changed, NodeRow, RecordRow, Step, Tables};
 use crate::Result;
 use crate::cluster::catalog::{
-    Changes, Log, LogReport, RECENT_RECORDS, Restoring, Revision, Start, StartKind, Taken,
-    has_catalog,
+    BucketUpdate, Changes, Log, LogReport, RECENT_RECORDS, Restoring, Revision, Start, StartKind,
+    Taken, has_catalog,
 };
 use crate::cluster::format::log::{Cursor, LogState, Position, Record};
 use crate::cluster::format::rows::{ChunkRow, GarbageRow, Rows, uuid};
-use crate::meta::Totals;
+use crate::meta::BucketTotals;
 
 /// Far fewer than in PostgreSQL, so that a small catalog's snapshot takes several records.
 const SLICE_ROWS: usize = 8;
@@ -136,10 +136,7 @@ impl Log for Connection {
             for changed in BTreeSet::from_iter(outbox.values().map(|entry| &entry.changed)) {
                 step.add_row(&mut rows, changed);
             }
-            let counts = outbox.values().filter_map(|entry| match &entry.changed {
-                Changed::Chunk(key) => Some((key.clone(), entry.totals)),
-                _ => None::<(_, Totals)>,
-            });
+            let counts = outbox.values().map(|entry| entry.count.clone());
             let slice = cursor.map(|cursor| step.slice(cursor)).unwrap_or_default();
             let longest = slice
                 .chunks
@@ -165,13 +162,23 @@ impl Log for Connection {
         .await
     }
 
-    async fn seal(&self, taken: &Taken, state: &LogState, record: &Record) -> Result<bool> {
+    async fn seal(
+        &self,
+        taken: &Taken,
+        state: &LogState,
+        record: &Record,
+        buckets: &BucketUpdate,
+    ) -> Result<bool> {
         self.run(|step| {
             if !step.is_current(taken.at) {
                 return false;
             }
             step.save(state);
             let tables = step.edit();
+            if buckets.starts_anew {
+                tables.buckets = BucketTotals::default();
+            }
+            tables.buckets.extend(buckets.added.changes());
             let Position { number, id } = record.head.position;
             let emptied =
                 (taken.entries.iter()).filter_map(|entry| tables.log.outbox.remove(entry));

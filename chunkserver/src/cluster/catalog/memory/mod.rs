@@ -4,6 +4,7 @@
 //! simulation delays or fails it there.
 
 mod blobs;
+mod buckets;
 mod chunks;
 mod log;
 mod nodes;

@@ -10,13 +10,13 @@ use uuid::Uuid;
 use crate::Result;
 use crate::api::Basis;
 use crate::cluster::catalog::{
-    Blob, GatewayReport, Identity, Leased, Move, NodeMode, NodeRecord, Shard, StoredChunk, Terms,
-    WrittenShards, WrongHost, no_catalog, write_given_up,
+    Blob, Count, GatewayReport, Identity, Leased, Move, NodeMode, NodeRecord, Shard, StoredChunk,
+    Terms, WrittenShards, WrongHost, no_catalog, write_given_up,
 };
 use crate::cluster::format::layout::MIRRORED_BYTES_MAX;
 use crate::cluster::format::log::{LogState, Record};
 use crate::cluster::format::names::{BlobId, IntentId, NodeId, ShardId};
-use crate::meta::Totals;
+use crate::meta::{BucketChange, BucketTotals, Totals};
 
 #[derive(Clone, Default)]
 pub struct Tables {
@@ -28,6 +28,8 @@ pub struct Tables {
     pub wrong_host: Option<WrongHost>,
     pub nodes: BTreeMap<NodeId, NodeRow>,
     pub chunks: BTreeMap<String, ChunkRow>,
+    /// As of the last record.
+    pub buckets: BucketTotals,
     pub blobs: BTreeMap<BlobId, BlobRow>,
     pub intents: BTreeMap<IntentId, IntentRow>,
     /// When each expires.
@@ -57,7 +59,7 @@ pub struct LogTables {
 #[derive(Clone)]
 pub struct Entry {
     pub changed: Changed,
-    pub totals: Totals,
+    pub count: Count,
     pub made: Instant,
 }
 
@@ -202,7 +204,27 @@ impl Tables {
             chunks: head.chunks,
             bytes: head.bytes,
         };
-        (self.log.outbox.values()).for_each(|entry| totals += entry.totals);
+        (self.log.outbox.values()).for_each(|entry| totals += entry.count.totals);
+        totals
+    }
+
+    pub fn bucket_totals(&self) -> BucketTotals {
+        let mut totals = self.buckets.clone();
+        let pending = self.log.outbox.values();
+        totals.extend(pending.filter_map(|entry| entry.count.bucket.clone()));
+        totals
+    }
+
+    pub fn count_buckets(&self) -> BucketTotals {
+        let mut totals = BucketTotals::default();
+        for (key, row) in &self.chunks {
+            let info = &row.chunk.info;
+            totals.extend(BucketChange::of(
+                key,
+                None,
+                Some((info.length, &info.attributes)),
+            ));
+        }
         totals
     }
 
@@ -289,6 +311,9 @@ impl Tables {
         {
             return Err(format!("a shard of blob {id} is garbage too"));
         }
+        if self.log.state.has_counted_buckets && self.bucket_totals() != self.count_buckets() {
+            return Err("the sums of the buckets are miscounted".into());
+        }
         (totals == self.totals())
             .then_some(())
             .ok_or_else(|| "the totals are miscounted".into())
@@ -344,10 +369,10 @@ impl Step<'_> {
     }
 
     pub fn log_change(&mut self, changed: Changed) {
-        self.log_counted_change(changed, Totals::default());
+        self.log_counted_change(changed, Count::default());
     }
 
-    pub fn log_counted_change(&mut self, changed: Changed, totals: Totals) {
+    pub fn log_counted_change(&mut self, changed: Changed, count: Count) {
         let made = self.now;
         let log = &mut self.edit().log;
         log.last_entry += 1;
@@ -355,7 +380,7 @@ impl Step<'_> {
             log.last_entry,
             Entry {
                 changed,
-                totals,
+                count,
                 made,
             },
         );

@@ -44,11 +44,23 @@ create table outbox (
   intent bigint,
   -- What the change has added to the totals.
   chunks bigint not null default 0,
-  bytes bigint not null default 0
+  bytes bigint not null default 0,
+  -- What it has added to the sums of an S3 bucket: to its size, and to all as the message `CountList`.
+  bucket bytea,
+  bucket_size bigint,
+  bucket_counts bytea
 ) with (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 10000, vacuum_truncate = false);
 create index on outbox (entry);
 insert into outbox (chunks, bytes) select sum(chunks), sum(bytes) from totals;
 drop table totals;
+
+-- The sums of S3's buckets, as of the last record. The first snapshot counts the chunks that are there now.
+create table bucket_totals (
+  counter integer,
+  bucket bytea,
+  amount bigint not null,
+  primary key (counter, bucket)
+) with (fillfactor = 50);
 
 -- The records that are not settled yet.
 create table records (

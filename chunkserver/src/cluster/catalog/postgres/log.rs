@@ -7,6 +7,7 @@ use async_trait::async_trait;
 use prost::Message;
 use tokio_postgres::Row;
 
+use super::buckets::{TotalColumns, pending_change};
 use super::connection::{Statement, server};
 use super::nodes::{NODES, node_record};
 use super::rows::{self, GarbageColumns, basis, chunk_row, count, number, text};
@@ -16,12 +17,12 @@ use super::{restore, schema};
 use crate::Result;
 use crate::api::clock::from_micros;
 use crate::cluster::catalog::{
-    Changes, Identity, Log, LogReport, RECENT_RECORDS, Restoring, Revision, Start, Taken,
+    BucketUpdate, Changes, Count, Identity, Log, LogReport, RECENT_RECORDS, Restoring, Revision,
+    Start, Taken,
 };
 use crate::cluster::format::log::{Cursor, LogState, Position, Record};
 use crate::cluster::format::names::BlobId;
 use crate::cluster::format::rows::{BlobRow, GarbageRow, Rows, uuid};
-use crate::cluster::format::versioned;
 use crate::meta::Totals;
 
 /// A slice ends with the chunk that takes it past this.
@@ -98,8 +99,30 @@ const SEAL: &str = concat!(
         update garbage_shards set record = $6 from unnest($9::integer[], $10::uuid[], $11::bigint[]) new (node, blob, intent)
         where (garbage_shards.node, garbage_shards.blob, garbage_shards.intent) = (new.node, new.blob, new.intent)
             and record is null and exists (select from sealed)
+    ),
+    counted as (
+        select * from unnest($12::integer[], $13::bytea[], $14::bigint[]) listed (counter, bucket, amount)
+        where exists (select from sealed)
+    ),
+    zeroed as (
+        delete from bucket_totals where ctid = any(array(
+            select (select ctid from bucket_totals sums
+                where sums.counter = counted.counter and sums.bucket = counted.bucket and sums.amount = -counted.amount)
+            from counted
+        )) returning counter, bucket
+    ),
+    added as (
+        insert into bucket_totals select * from counted where (counter, bucket) not in (select * from zeroed)
+        on conflict (counter, bucket) do update set amount = bucket_totals.amount + excluded.amount
     )
     insert into records select $6, $7, (select min(made) from emptied), $8 from sealed returning number"
+);
+
+/// A state whose count has yet to begin needs none of the sums, so this may commit without its seal.
+const DROP_BUCKET_TOTALS: &str = concat!(
+    "delete from bucket_totals where exists (select from log where revision = $1 and server = $2 and server = ",
+    server!(),
+    ")"
 );
 
 const UNCOPIED: &str = "
@@ -133,6 +156,14 @@ fn totals(row: &Row) -> Totals {
         chunks: row.get("chunks"),
         bytes: row.get("bytes"),
     }
+}
+
+fn outbox_count(row: &Row) -> Result<Count> {
+    Ok(Count {
+        key: row.get::<_, Option<_>>("key").map(text).unwrap_or_default(),
+        totals: totals(row),
+        bucket: pending_change(row)?,
+    })
 }
 
 /// What the outbox names: the `chunks` and `blobs` that were found, and the rest as gone.
@@ -171,8 +202,7 @@ impl Log for Postgres {
         let row = rows.pop().ok_or_else(schema::empty)?;
         let server = basis(&row);
         self.keep_connections_to(server);
-        let state = LogState::decode(row.get::<_, &[u8]>("state"))
-            .map_err(|error| versioned::damaged("the catalog's table `log`").caused_by(error))?;
+        let state = rows::log_state(&row)?;
         let addresses: Vec<String> = row.get("addresses");
         let numbers: Vec<i64> = row.get("numbers");
         let position = |(number, id): (i64, i64)| Position {
@@ -266,7 +296,6 @@ impl Log for Postgres {
             .max(slice.garbage.len());
         let slice_bytes = slice_chunks.last().map_or(0, |row| row.get("size_so_far"));
         let entries = BTreeSet::from_iter(outbox.iter().map(|row| row.get::<_, i64>("entry")));
-        let key = |row: &Row| row.get::<_, Option<_>>("key").map(text).unwrap_or_default();
         Ok(Changes {
             taken: Taken {
                 at: Revision {
@@ -277,7 +306,7 @@ impl Log for Postgres {
                 floor: setup.get("floor"),
             },
             rows: changed_rows(&outbox, &chunks, &blobs),
-            counts: outbox.iter().map(|row| (key(row), totals(row))).collect(),
+            counts: outbox.iter().map(outbox_count).collect::<Result<_>>()?,
             slice,
             is_last_slice: longest < slice_rows && slice_bytes < SLICE_BYTES,
             identity: Identity {
@@ -291,15 +320,28 @@ impl Log for Postgres {
         })
     }
 
-    async fn seal(&self, taken: &Taken, state: &LogState, record: &Record) -> Result<bool> {
+    async fn seal(
+        &self,
+        taken: &Taken,
+        state: &LogState,
+        record: &Record,
+        buckets: &BucketUpdate,
+    ) -> Result<bool> {
         let position = record.head.position;
         let garbage = GarbageColumns::of(&record.rows.garbage);
+        let added = TotalColumns::of(&buckets.added);
+        let server = taken.at.server.0 as i64;
         let mut session = self.session().await?.for_outbox().await?;
+        if buckets.starts_anew {
+            session
+                .query(DROP_BUCKET_TOTALS, &[&taken.at.number, &server])
+                .await?;
+        }
         #[rustfmt::skip]
         let sealed = session.query(SEAL, &[
-            &taken.at.number, &(taken.at.server.0 as i64), &state.encode_to_vec(), &taken.floor, &taken.entries,
+            &taken.at.number, &server, &state.encode_to_vec(), &taken.floor, &taken.entries,
             &(position.number as i64), &(position.id as i64), &record.to_bytes(),
-            &garbage.nodes, &garbage.blobs, &garbage.intents,
+            &garbage.nodes, &garbage.blobs, &garbage.intents, &added.counters, &added.buckets, &added.amounts,
         ]).await?;
         Ok(!sealed.is_empty())
     }

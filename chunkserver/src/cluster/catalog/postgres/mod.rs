@@ -3,6 +3,7 @@
 mod address;
 mod backlog;
 mod blobs;
+mod buckets;
 mod chunks;
 mod connection;
 mod dialer;

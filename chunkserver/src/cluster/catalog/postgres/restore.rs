@@ -7,9 +7,9 @@ use async_trait::async_trait;
 use super::connection::Statement;
 use super::nodes::state_name;
 use super::rows::{GarbageColumns, number};
-use super::schema;
 use super::session::{Postgres, Session};
 use super::start::{START, StartColumns};
+use super::{buckets, schema};
 use crate::Result;
 use crate::api::clock::{from_micros, to_micros};
 use crate::cluster::catalog::{Restoring, SLICE_ROWS, Setup, Start};
@@ -126,6 +126,7 @@ impl Restoring for Restore<'_> {
         ]).await?;
         let script = include_str!("assembly.sql");
         session.connection().run_script(script).await?;
+        buckets::count(session).await?;
         let rows = session.query("select * from found_totals", &[]).await?;
         Ok(Totals {
             chunks: number(&rows[0], "chunks") as i64,

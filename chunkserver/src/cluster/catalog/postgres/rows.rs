@@ -1,5 +1,6 @@
 //! Turning rows into records, and records into parameters.
 
+use prost::Message;
 use tokio_postgres::Row;
 
 use crate::api::Basis;
@@ -7,8 +8,10 @@ use crate::api::clock::to_micros;
 use crate::cluster::catalog::{Blob, Shard, StoredChunk};
 use crate::cluster::format::extents::Extents;
 use crate::cluster::format::layout::Layout;
+use crate::cluster::format::log::LogState;
 use crate::cluster::format::names::{BlobId, IntentId, NodeId, ShardId};
 use crate::cluster::format::rows::{ChunkRow, GarbageRow, uuid};
+use crate::cluster::format::versioned;
 use crate::meta::KeyRange;
 use crate::{ChunkInfo, Result};
 
@@ -33,6 +36,12 @@ pub fn basis(row: &Row) -> Basis {
     Basis(number(row, "server"))
 }
 
+/// From the column `state`.
+pub fn log_state(row: &Row) -> Result<LogState> {
+    LogState::decode(row.get::<_, &[u8]>("state"))
+        .map_err(|error| versioned::damaged("the catalog's table `log`").caused_by(error))
+}
+
 pub fn text(bytes: &[u8]) -> String {
     String::from_utf8_lossy(bytes).into()
 }
@@ -50,7 +59,7 @@ pub fn column<T: for<'a> tokio_postgres::types::FromSql<'a>>(rows: Vec<Row>) -> 
     rows.iter().map(|row| row.get(0)).collect()
 }
 
-fn without_extents(row: &Row) -> ChunkRow {
+pub fn without_extents(row: &Row) -> ChunkRow {
     ChunkRow {
         key: text(row.get("key")),
         version: number(row, "version"),

@@ -10,6 +10,7 @@ use async_trait::async_trait;
 use chunkserver_ec::crc32c;
 
 use super::blobs::{END_INTENTS, PLACE_SHARDS, ShardColumns};
+use super::buckets::PendingColumns;
 use super::connection::{Statement, server};
 use super::rows::{basis, bounds, chunk_info, stored_chunk, text};
 use super::schema::{self, SCHEMA_LOCK};
@@ -73,8 +74,8 @@ const STORE: &str = "
     ),
     used as (insert into uses select * from unnest($4::uuid[], $5::bytea[])),
     logged as (
-        insert into outbox (key, chunks, bytes, blob)
-        select * from unnest($6::bytea[], $7::bigint[], $8::bigint[], $16::uuid[])
+        insert into outbox (key, chunks, bytes, blob, bucket, bucket_size, bucket_counts)
+        select * from unnest($6::bytea[], $7::bigint[], $8::bigint[], $16::uuid[], $17::bytea[], $18::bigint[], $19::bytea[])
     )
     insert into chunks
     select key, nextval('numbers'), length, crc32c, clock_timestamp(), attributes, extents,
@@ -175,6 +176,7 @@ impl Transaction for Session<'_> {
         let dropped = use_columns(&changes.dropped_uses);
         let added = use_columns(&changes.added_uses);
         let counts = || changes.counts.iter();
+        let pending = PendingColumns::of(&changes.counts);
         #[rustfmt::skip]
         let [_, placed, ended, counted, stored] = self.pipeline([
             Statement::new(ADD_BLOB, &[
@@ -187,9 +189,9 @@ impl Transaction for Session<'_> {
                 .only_if(!used_blobs.is_empty()),
             Statement::new(STORE, &[
                 &deleted, &dropped.0, &dropped.1, &added.0, &added.1,
-                &Vec::from_iter(counts().map(|(key, _)| key.as_bytes())),
-                &Vec::from_iter(counts().map(|(_, totals)| totals.chunks)),
-                &Vec::from_iter(counts().map(|(_, totals)| totals.bytes)),
+                &Vec::from_iter(counts().map(|count| count.key.as_bytes())),
+                &Vec::from_iter(counts().map(|count| count.totals.chunks)),
+                &Vec::from_iter(counts().map(|count| count.totals.bytes)),
                 &each(changes, |new| new.key.as_bytes()),
                 &each(changes, |new| new.extents.length() as i64),
                 &each(changes, |new| new.extents.crc32c() as i32),
@@ -198,6 +200,7 @@ impl Transaction for Session<'_> {
                 &each(changes, |new| seconds_until(new.rewrite)),
                 &changes.keeps_versions,
                 &Vec::from_iter(blob.map(|blob| blob.layout.blob)),
+                &pending.buckets, &pending.sizes, &pending.counts,
             ]),
         ]).await?;
         shards.check_placed(&placed, &ended)?;

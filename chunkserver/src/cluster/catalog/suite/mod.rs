@@ -3,6 +3,7 @@
 //! Nothing here waits for a time-out. What must last is begun by a gateway whose terms are an hour,
 //! and what must expire by one whose terms are zero.
 
+mod buckets;
 mod log;
 mod rig;
 
@@ -61,6 +62,7 @@ pub async fn run(connect: impl Fn(Terms) -> Arc<dyn Catalog>, gate: Arc<Gate>) {
         .await
         .unwrap();
     suite.gives_slices_of_all_tables().await.unwrap();
+    suite.keeps_the_sums_of_buckets().await.unwrap();
     suite
         .leaves_intents_from_before_a_start_as_strays()
         .await

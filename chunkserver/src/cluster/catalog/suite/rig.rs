@@ -7,7 +7,8 @@ use tokio::time::sleep;
 use uuid::Uuid;
 
 use crate::cluster::catalog::{
-    AddedBlob, Blob, Catalog, ChunkChanges, Gate, NewNode, Rewrite, Shard, WrittenShards,
+    AddedBlob, Blob, BucketUpdate, Catalog, ChunkChanges, Gate, NewNode, Rewrite, Shard,
+    WrittenShards,
 };
 use crate::cluster::format::extents::{Extent, Extents};
 use crate::cluster::format::layout::Layout;
@@ -154,6 +155,11 @@ impl Suite {
 
     /// Seals the changes so far, and returns their rows.
     pub async fn seal(&self) -> Result<Rows> {
+        self.seal_with(false).await
+    }
+
+    /// With `starts_anew`, the buckets' sums are dropped first.
+    pub async fn seal_with(&self, starts_anew: bool) -> Result<Rows> {
         let mut state = self.patient.log_report(&[]).await?.state;
         let changes = self.patient.read_changes(None).await?;
         let number = state.next_number();
@@ -161,17 +167,23 @@ impl Suite {
             number,
             id: !number,
         };
-        for (_, totals) in &changes.counts {
-            state.head.chunks += totals.chunks;
-            state.head.bytes += totals.bytes;
+        let mut buckets = BucketUpdate {
+            starts_anew,
+            ..BucketUpdate::default()
+        };
+        for count in changes.counts {
+            state.head.chunks += count.totals.chunks;
+            state.head.bytes += count.totals.bytes;
+            buckets.added.extend(count.bucket);
         }
         let record = Record {
             head: state.head.clone(),
             rows: changes.rows,
             ..Record::default()
         };
-        assert!(self.patient.seal(&changes.taken, &state, &record).await?);
-        assert!(!self.patient.seal(&changes.taken, &state, &record).await?);
+        let seal = || self.patient.seal(&changes.taken, &state, &record, &buckets);
+        assert!(seal().await?);
+        assert!(!seal().await?);
         Ok(record.rows)
     }
 

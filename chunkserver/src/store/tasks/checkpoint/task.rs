@@ -233,6 +233,8 @@ impl Checkpointer {
             tokio::task::yield_now().await;
         }
         let mut increment = self.shared.step(Engine::increment);
+        let bucket_bytes = |engine: &Engine| engine.index().totals().buckets.memory_bytes();
+        self.shared.cache.set_aside(self.shared.look(bucket_bytes));
         self.unsaved_index
             .absorb(std::mem::take(&mut increment.index));
         self.unsaved_segments

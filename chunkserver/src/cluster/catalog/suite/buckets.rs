@@ -1,0 +1,43 @@
+//! The case of the suite on the sums of S3's buckets.
+
+use super::rig::{BLOB_BYTES, Suite};
+use crate::Result;
+use crate::meta::counter;
+
+impl Suite {
+    /// The buckets, each with how many objects of one blob it has.
+    async fn assert_objects(&self, expected: &[(&str, i64)]) -> Result<()> {
+        let totals = self.hasty.bucket_totals().await?.totals;
+        assert_eq!(self.hasty.bucket_sizes().await?, totals.sizes(""));
+        let mut found = Vec::new();
+        for (bucket, counts) in totals.iter() {
+            let objects = counts[&counter::OBJECTS];
+            assert_eq!(counts[&counter::BYTES], objects * BLOB_BYTES as i64);
+            found.push((bucket.as_str(), objects));
+        }
+        assert_eq!(found, expected);
+        Ok(())
+    }
+
+    pub async fn keeps_the_sums_of_buckets(&self) -> Result<()> {
+        let [first, second, other] = ["\u{1}o/a/1", "\u{1}o/a/2", "\u{1}o/b/1"];
+        self.put(first, 40).await?;
+        self.put(other, 41).await?;
+        self.assert_objects(&[("a", 1), ("b", 1)]).await?;
+        self.seal().await?;
+        self.assert_objects(&[("a", 1), ("b", 1)]).await?;
+        self.put(second, 42).await?;
+        self.delete(other).await?;
+        self.assert_objects(&[("a", 2)]).await?;
+        self.seal().await?;
+        self.assert_objects(&[("a", 2)]).await?;
+
+        self.put(other, 43).await?;
+        self.seal_with(true).await?;
+        self.assert_objects(&[("b", 1)]).await?;
+        for key in [first, second, other] {
+            self.delete(key).await?;
+        }
+        self.collect().await.map(drop)
+    }
+}
