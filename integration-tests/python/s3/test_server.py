@@ -60,7 +60,7 @@ class Server(unittest.TestCase):
         )
         self.addCleanup(self.server.kill)
         self.grpc, self.url = (self.server.stdout.readline().split()[-1] for _ in range(2))
-        config = Config(read_timeout=300, retries={"total_max_attempts": 1})
+        config = Config(signature_version="s3v4", read_timeout=300, retries={"total_max_attempts": 1})
         self.s3 = boto3.client(
             "s3", endpoint_url=self.url, aws_access_key_id="a", aws_secret_access_key="b", config=config
         )
@@ -124,14 +124,19 @@ class Server(unittest.TestCase):
         self.s3.put_object(Bucket="box", Key="whole", Body=os.urandom(20 * MIB))
         self.s3.upload_fileobj(io.BytesIO(os.urandom(30 * MIB)), "box", "parts")
         put = self.head("PUT", "/box/slow", {"Content-Length": str(MIB + 1)}) + bytes(MIB)
+        fields = self.s3.generate_presigned_post("box", "form")["fields"] | {"file": "\0" * MIB}
+        part = '\r\n--x\r\nContent-Disposition: form-data; name="{}"\r\n\r\n{}'
+        form = ("".join(part.format(*field) for field in fields.items()) + "\r\n--x--").encode()
+        headers = {"Content-Length": str(len(form) + 1), "Content-Type": "multipart/form-data; boundary=x"}
+        post = self.head("POST", "/box", headers, is_signed=False) + form
         clients = self.crowd(
-            [put, self.head("GET", "/box/whole", {}), put, self.head("GET", "/box/parts", {})]
+            [put, self.head("GET", "/box/whole", {}), post, self.head("GET", "/box/parts", {})]
         )
         self.assert_serves_within_budget(idle)
         for client in clients[:8]:
             client.settimeout(300)
             client.send(b"\0" if clients.index(client) % 2 == 0 else b"")
-            self.assertEqual(client.recv(12), b"HTTP/1.1 200")
+            self.assertEqual(client.recv(12), b"HTTP/1.1 204" if clients.index(client) % 4 == 2 else b"HTTP/1.1 200")
 
     def test_oversized_chunks_forms_and_xml_stay_within_the_budget(self):
         idle, requests = self.peak(), []
@@ -153,6 +158,7 @@ class Server(unittest.TestCase):
                 form,
                 b'--x\r\nContent-Disposition: form-data; name="file"\r\n\r\n' + bytes(8 * MIB),
             ),
+            ("POST", "/box", form, b'--x\r\nContent-Disposition: form-data; name="key"\r\n\r\n' + bytes(8 * MIB)),
             ("POST", "/box?delete", {"Content-Length": str(19 * MIB)}, xml * 2),
             ("POST", "/box?delete", {"Content-Length": str(len(xml))}, xml[:-1]),
             ("POST", "/box?delete", {"Content-Length": str(len(xml))}, xml),
