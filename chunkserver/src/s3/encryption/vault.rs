@@ -86,7 +86,6 @@ impl Vault {
     }
 
     /// Encrypts a secret that is to be stored. `None` if neither the server nor the store has a key.
-
     pub(in crate::s3) async fn seal(&self, purpose: &str, plain: &[u8]) -> Result<Option<Vec<u8>>> {
         let Some(key) = self.current().await? else {
             return Ok(None);
@@ -96,7 +95,6 @@ impl Vault {
     }
 
     /// Decrypts what was [sealed](Self::seal) for the same purpose.
-
     pub(in crate::s3) async fn open(&self, purpose: &str, sealed: &[u8]) -> Result<Vec<u8>> {
         let damaged = || refusal!(InternalError, "the stored secret of {purpose} is damaged");
         let parts = sealed.split_at_checked(FINGERPRINT_DIGITS);
