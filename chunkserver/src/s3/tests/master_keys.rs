@@ -177,6 +177,17 @@ async fn a_store_goes_on_without_a_lost_key_and_takes_it_back_if_it_is_found() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_server_that_has_run_since_before_its_master_key_was_lost_saves_the_objects() {
+    let rig = Rig::with_object().await;
+    let server = rig.gateway(&key(1));
+    server.assert_serves().await;
+    let file = format!("{}lost {}", key(2), fingerprint(1));
+    server.reload(&file).await.unwrap();
+    rig.gateway(&file).assert_serves().await;
+    assert!(rig.is_opened_by(2).await);
+}
+
+#[tokio::test(start_paused = true)]
 async fn the_store_key_is_copied_as_objects_arrive_and_a_running_server_puts_it_back() {
     let rig = Rig::with_object().await;
     let server = rig.gateway(&key(1));

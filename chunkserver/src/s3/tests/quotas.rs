@@ -166,6 +166,31 @@ async fn what_a_write_replaces_is_taken_off() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_full_quota_takes_tags_that_replace_larger_ones() {
+    let rig = Rig::new().await;
+    let put = rig.call("PUT /box/a").header("x-amz-tagging", "a=longer");
+    put.await.ok();
+    rig.set_quota("box", Some(0)).await;
+    rig.call("PUT /box/a?tagging").body(TAGS).await.ok();
+    let longer = TAGS.replace(">b<", ">longer<");
+    let request = rig.call("PUT /box/a?tagging").body(longer);
+    request.await.refused(FULL);
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_tags_of_a_bucket_cannot_pass_its_quota() {
+    let rig = Rig::new().await;
+    let longer = TAGS.replace(">b<", &format!(">{}<", "b".repeat(200)));
+    rig.leave_room(500).await;
+    rig.call("PUT /box?tagging").body(TAGS).await.ok();
+    let request = rig.call("PUT /box?tagging").body(longer);
+    request.await.refused(FULL);
+    rig.set_quota("box", Some(0)).await;
+    rig.call("PUT /box?tagging").body(TAGS).await.ok();
+    rig.call("DELETE /box?tagging").await.ok();
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_long_upload_is_refused_at_its_end_if_others_have_taken_the_room() {
     let rig = Rig::new().await;
     rig.leave_room(3 * MIB as u64 / 2).await;

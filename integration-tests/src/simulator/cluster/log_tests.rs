@@ -117,9 +117,6 @@ async fn the_buckets_are_counted_again_once_the_loss_of_a_row_is_accepted() {
         sleep(SECOND).await;
     }
     assert!(front.check_usage().await.is_err());
-    // A takeover fails if a gateway changes the log meanwhile.
-    await_log(&world).await.unwrap();
-    sleep(5 * SECOND).await;
     cluster.take_over(OnLoss::Accept).await.unwrap();
     for number in 0..20 {
         put_object(format!("/box/{number}-later")).await;
@@ -127,6 +124,32 @@ async fn the_buckets_are_counted_again_once_the_loss_of_a_row_is_accepted() {
     }
     await_status(&cluster, 60, |status| !advises_on(status, "log")).await;
     front.check_usage().await.unwrap();
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_loss_of_a_row_is_accepted_while_a_gateway_writes_the_log() {
+    for delay_ms in [0, 2, 5, 10, 20, 50] {
+        let (world, cluster) = World::sound_with(4).await.unwrap();
+        put(&cluster, 0..3, 100).await;
+        await_log(&world).await.unwrap();
+        world.catalog.remove_row("1");
+        // These make a snapshot due.
+        for _ in 0..100 {
+            put(&cluster, [2], 100).await;
+            sleep(SECOND).await;
+        }
+        await_log(&world).await.unwrap();
+        let before = world.catalog.log_numbers();
+        put(&cluster, [3], 100).await;
+        while world.catalog.log_numbers() == before {
+            sleep(Duration::from_millis(1)).await;
+        }
+        sleep(Duration::from_millis(delay_ms)).await;
+        let outcome = cluster.take_over(OnLoss::Accept).await;
+        assert!(outcome.is_ok(), "after {delay_ms} ms: {outcome:?}");
+        put(&cluster, [4], 100).await;
+        verify(&cluster, [0, 2, 3, 4], 100).await;
+    }
 }
 
 /// The chunk 1 is unclaimed, and has a shard on each of the three hosts.
