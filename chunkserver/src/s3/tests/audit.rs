@@ -10,6 +10,7 @@ use super::damage::legal_hold;
 use super::request::iso_time;
 use super::rig::{MIB, Rig, pattern, resources};
 use crate::audit::AuditLog;
+use crate::s3::model::document::Topic;
 use crate::s3::model::record::{DAY, SECOND, now};
 use crate::s3::{Front, Resources};
 
@@ -214,4 +215,42 @@ async fn a_form_is_logged_with_its_key_and_object_also_once_that_key_is_revoked(
         }),
         json!({ "key_name": "append", "authenticated": false, "key": "up/b", "status": 403 }),
     ]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_malformed_key_for_encryption_is_not_logged() {
+    const KEY: &str = "hushhushhushhushhushhushhushhushhushhushhus=";
+    let mut rig = Rig::new().await;
+    rig.call("PUT /box/a").await.ok();
+    let audit = Audit::start(&mut rig);
+    let copy = rig.call("PUT /box/b").header("x-amz-copy-source", "box/a");
+    for (request, start) in [
+        (rig.call("PUT /box/b"), "x-amz"),
+        (copy, "x-amz-copy-source"),
+    ] {
+        let name = format!("{start}-server-side-encryption-customer-key");
+        let reply = request.header(&name, format!("“{KEY}”")).await;
+        assert_eq!(reply.status, 400, "{reply:?}");
+    }
+    let text = audit.text();
+    assert!(!text.contains(KEY), "{text}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_cause_of_a_failure_is_logged_but_not_told_to_a_stranger() {
+    let mut rig = Rig::new().await;
+    let rules = "<CORSConfiguration><CORSRule><AllowedOrigin>*</AllowedOrigin>\
+        <AllowedMethod>GET</AllowedMethod></CORSRule></CORSConfiguration>";
+    rig.call("PUT /box?cors").body(rules).await.ok();
+    rig.lose(&Topic::Cors.chunk_key("box")).await;
+    let audit = Audit::start(&mut rig);
+    let preflight = (rig.call("OPTIONS /box/a"))
+        .header("origin", "https://example.com")
+        .header("access-control-request-method", "GET");
+    let reply = preflight.send().await;
+    assert!(!reply.all("Message")[0].contains("is lost"), "{reply:?}");
+    reply.refused("InternalError");
+    assert!(audit.text().contains("is lost"));
+    let reply = rig.call("GET /box?cors").await;
+    assert!(reply.all("Message")[0].contains("is lost"), "{reply:?}");
 }

@@ -201,6 +201,39 @@ async fn an_unknown_access_key_is_revoked_only_on_request() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_name_or_a_secret_is_never_taken_for_an_unknown_access_key() {
+    let rig = Rig::new().await;
+    let key = rig.create_key("team", None).await;
+    let before = rig.chunks(String::new()).await;
+    for (text, access_key) in [
+        ("team", key.info.access_key.as_str()),
+        (key.secret_key.as_str(), key.info.access_key.as_str()),
+        (SECRET, "admin"),
+    ] {
+        let refusal = rig.key_admin().revoke(text, true).await.unwrap_err();
+        // The audit log leaves out the argument of a call that ends so.
+        assert_eq!(refusal.kind(), ErrorKind::NotFound);
+        let message = refusal.to_string();
+        assert!(message.contains(access_key), "{message}");
+        assert!(!message.contains(&key.secret_key), "{message}");
+    }
+    assert_eq!(rig.chunks(String::new()).await, before);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_server_without_s3_revokes_only_the_keys_that_it_knows() {
+    let rig = Rig::new().await;
+    let key = rig.create_key("team", None).await;
+    let node = KeyAdmin {
+        is_served: false,
+        ..rig.key_admin()
+    };
+    let refusal = node.revoke("elsewhere", true).await.unwrap_err();
+    assert!(refusal.to_string().contains("does not serve S3"));
+    node.revoke(&key.info.access_key, true).await.unwrap();
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_key_of_the_file_expires_at_its_date() {
     let rig = Rig::new().await;
     for (year, status) in [(2020, 403), (2200, 200)] {
@@ -220,6 +253,20 @@ async fn a_stored_key_expires_after_its_lifetime() {
     let reply = rig.call("GET /box").with_key(&key).await;
     reply.key_refused("expired");
     assert_eq!(rig.state_of(&key).await, KeyState::Expired);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_overwrite_that_is_kept_open_does_not_outlast_its_key() {
+    let rig = Rig::new().await;
+    rig.call("PUT /box/a").body("kept").await.ok();
+    let key = rig.create_key("brief", Some(HOUR / 60)).await;
+    let late = stream::once(async {
+        sleep(HOUR / 15).await;
+        io::Result::Ok(Bytes::from("late"))
+    });
+    let put = rig.call("PUT /box/a").with_key(&key).body("late");
+    put.sending(streamed(late)).await.key_refused("expired");
+    assert_eq!(rig.call("GET /box/a").await.body, "kept");
 }
 
 #[tokio::test(start_paused = true)]
