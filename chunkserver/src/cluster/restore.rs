@@ -1,6 +1,8 @@
 //! Giving a cluster a catalog again: from the log on its nodes, or by accepting one that is refused.
 
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
+
+use tokio::time::sleep;
 
 use super::catalog::{LogReport, Setup, has_restarted, read_only};
 use super::format::log::LogState;
@@ -11,9 +13,13 @@ use super::log::{FoundLog, NamedNodes, takeover};
 use super::options::ClusterOptions;
 use super::survey;
 use crate::api::clock::from_micros;
-use crate::api::{invalid, ruled_out};
+use crate::api::{Basis, invalid, ruled_out};
 use crate::meta::Totals;
 use crate::{OnLoss, PoolId, Result};
+
+/// Together these outlast the time that gateways take to notice a takeover, and to stop.
+const TAKEOVER_RETRIES_MAX: usize = 15;
+const TAKEOVER_PAUSE: Duration = Duration::from_millis(200);
 
 /// Options of [`Cluster::restore`].
 #[derive(Clone, Debug, Default)]
@@ -251,6 +257,36 @@ impl Cluster {
                 "this is the cluster's catalog already, so there is nothing to accept".into(),
             ));
         }
+        // The gateways of a catalog that is serving may change the log during a try. If that try has
+        // reached a node, they then refuse the catalog until another try succeeds.
+        let server = comparison.report.at.server;
+        let mut retries_left = if is_refused { 0 } else { TAKEOVER_RETRIES_MAX };
+        while let Err(error) = self.try_take_over(on_loss).await {
+            if retries_left == 0 || error.needs_accept_loss() {
+                return Err(error);
+            }
+            retries_left -= 1;
+            sleep(TAKEOVER_PAUSE).await;
+            if !self.has_all_records(server).await? {
+                return Err(error);
+            }
+        }
+        admission::check(shared).await?;
+        self.await_first_record().await;
+        Ok(())
+    }
+
+    /// Whether the catalog still runs on `server`, and no other has written to the log.
+    async fn has_all_records(&self, server: Basis) -> Result<bool> {
+        self.shared.view().renew_notes().await;
+        let Comparison { notes, report, .. } = Comparison::read(&self.shared).await?;
+        let has_all = notes.values().all(|note| report.has_record(note.position));
+        Ok(has_all && report.at.server == server)
+    }
+
+    async fn try_take_over(&self, on_loss: OnLoss) -> Result<()> {
+        let shared = &self.shared;
+        let view = shared.view();
         let seen = view.read_notes().await;
         let Comparison { notes, report, .. } = Comparison::read(shared).await?;
         let mut losses = Vec::from_iter(takeover::silent_nodes(&view, &seen));
@@ -285,12 +321,10 @@ impl Cluster {
             &shared.random,
         )
         .await?;
-        if !shared.catalog.start(at, &state, start).await? {
-            return Err(has_restarted());
+        match shared.catalog.start(at, &state, start).await? {
+            true => Ok(()),
+            false => Err(has_restarted()),
         }
-        admission::check(shared).await?;
-        self.await_first_record().await;
-        Ok(())
     }
 
     async fn await_first_record(&self) {
