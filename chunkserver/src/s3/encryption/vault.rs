@@ -220,8 +220,8 @@ impl Vault {
                 return Err(Refusal::race());
             }
         };
-        let mut keys = records.opened();
-        keys.extend(self.unrecorded(&records));
+        // This process may be the last to have a store key whose record or master key is lost.
+        let keys = self.state.lock().opened.clone();
         let adds_copy = self.bytes_since_copy.load(Ordering::Relaxed) >= BYTES_PER_COPY;
         let has_retired = records.retire(backend).await?;
         let has_wrapped = records.wrap(backend, &keys, adds_copy).await?;
