@@ -18,6 +18,7 @@ use crate::s3::model::history::History;
 use crate::s3::model::names::ObjectName;
 use crate::s3::model::quota::{Quota, head_key};
 use crate::s3::model::record::attributes;
+use crate::s3::model::version::Tags;
 use crate::{ChunkInfo, Version};
 
 /// A record gains up to this much after its write is judged: ids, digests, a retention and a key.
@@ -85,7 +86,7 @@ impl Allowance {
         value: &(impl Serialize + Sync),
     ) -> Result<Self> {
         let mut allowance = Self::new(call, history.quotas, &history.name.bucket).await?;
-        if !allowance.quotas.is_empty() {
+        if allowance.has_quota() {
             let field_bytes = attribute_bytes(&attributes(value));
             allowance.record_bytes = expected_charge(&history.name, field_bytes);
         }
@@ -99,7 +100,7 @@ impl Allowance {
         version: &(impl Serialize + Sync),
     ) -> Result<Self> {
         let mut allowance = Self::for_record(call, history, version).await?;
-        if allowance.quotas.is_empty() {
+        if !allowance.has_quota() {
             return Ok(allowance);
         }
         let is_kept = history.versioning() == Versioning::Enabled;
@@ -172,9 +173,14 @@ impl Allowance {
         }
     }
 
-    /// For adding so many bytes to a record.
-    pub async fn check_fields(&self, backend: &Backend, bytes: usize) -> Result<()> {
-        let growth = record_charge(bytes) - record_charge(0);
+    pub fn has_quota(&self) -> bool {
+        !self.quotas.is_empty()
+    }
+
+    /// For replacing the tags of an object or a bucket.
+    pub async fn check_tags(&self, backend: &Backend, old: &Tags, new: &Tags) -> Result<()> {
+        let charge_of = |tags: &Tags| record_charge(attribute_bytes(&attributes(tags)));
+        let growth = charge_of(new).saturating_sub(charge_of(old));
         self.check(backend, growth).await
     }
 

@@ -5,7 +5,6 @@ use s3s::xml::Deserializer;
 
 use super::Call;
 use super::quota::Allowance;
-use crate::api::attribute_bytes;
 use crate::s3::error::Result;
 use crate::s3::model::bucket::Settings;
 use crate::s3::model::names::ObjectName;
@@ -76,6 +75,13 @@ fn to_xml(tags: Tags) -> Vec<Tag> {
 }
 
 async fn tag_bucket(call: &Call, bucket: &str, tags: Tags) -> Result<()> {
+    if !tags.is_empty() {
+        let allowance = Allowance::of_bucket(call, bucket).await?;
+        if allowance.has_quota() {
+            let old = call.settings(bucket).await?.tags;
+            allowance.check_tags(call.backend(), &old, &tags).await?;
+        }
+    }
     let change = |settings: &mut Settings| {
         settings.tags = tags.clone();
         Ok(())
@@ -91,9 +97,11 @@ async fn tag_object(
 ) -> Result<Option<String>> {
     if !tags.is_empty() {
         let allowance = Allowance::of_bucket(call, &name.bucket).await?;
-        allowance
-            .check_fields(call.backend(), attribute_bytes(&tags))
-            .await?;
+        if allowance.has_quota() {
+            let found = retrying!(call.find(&name, id.as_deref()).await)?;
+            let old = &found.stored.value.tags;
+            allowance.check_tags(call.backend(), old, &tags).await?;
+        }
     }
     let change = |_: &Settings, version: &mut Version| {
         version.tags = tags.clone();
