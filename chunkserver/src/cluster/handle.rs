@@ -17,7 +17,7 @@ use super::survey;
 use super::tasks::{self, presence};
 use super::upload::Upload;
 use crate::api::{Namespace, Position, no_such_key};
-use crate::meta::{BucketReport, BucketSizes, KeyRange, Write, with_prefix};
+use crate::meta::{BucketReport, BucketSizes, KeyRange, Write};
 use crate::private::{Found, Hold, Location, Lookup, PrivateChunks, PrivateUpload, Purpose};
 use crate::runtime::random::Random;
 use crate::runtime::worker::Workers;
@@ -240,9 +240,8 @@ impl PrivateChunks for Cluster {
     }
 
     async fn bucket_sizes(&self, prefix: &str) -> Result<BucketSizes> {
-        let all = self.shared.bucket_sizes.read(&*self.shared.catalog).await?;
-        let wanted = with_prefix(&all, prefix);
-        Ok(wanted.map(|(name, size)| (name.clone(), *size)).collect())
+        let shared = &self.shared;
+        shared.bucket_sizes.read(&*shared.catalog, prefix).await
     }
 
     fn clocks(&self) -> Clocks {

@@ -1,5 +1,7 @@
 //! What operators ask about buckets: their usage, and their quotas.
 
+use std::collections::BTreeMap;
+
 use s3s::S3ErrorCode;
 
 use super::bucket_pattern;
@@ -46,15 +48,21 @@ pub(crate) async fn usage(backend: &Backend) -> Result<S3Usage> {
     let now = Now::of(backend).earlier;
     let sizes = report.totals.sizes("");
     let measured = Vec::from_iter(quotas.iter().map(|quota| quota.measure(&sizes)));
+    let mut tightest_of = BTreeMap::<&str, &crate::Quota>::new();
+    for (quota, figures) in quotas.iter().zip(&measured) {
+        for (name, _) in quota.buckets_in(&sizes) {
+            let tightest = tightest_of.entry(name.as_str()).or_insert(figures);
+            if figures.room_bytes() < tightest.room_bytes() {
+                *tightest = figures;
+            }
+        }
+    }
     let mut buckets = Vec::new();
     for (name, counts) in report.totals.iter() {
         if counts.get(&counter::BUCKETS) < Some(&1) {
             continue;
         }
-        let own = (quotas.iter().zip(&measured)).filter(|(quota, _)| quota.pattern.matches(name));
-        let tightest = own
-            .map(|(_, quota)| quota)
-            .min_by_key(|quota| quota.room_bytes());
+        let tightest = tightest_of.get(name.as_str()).copied();
         buckets.push(BucketUsage {
             quota_pattern: tightest.map(|quota| quota.pattern.clone()),
             quota_bytes: tightest.map(|quota| quota.quota_bytes),

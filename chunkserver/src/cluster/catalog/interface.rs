@@ -135,7 +135,8 @@ pub trait ChunkTable {
 #[async_trait]
 pub trait Buckets {
     async fn bucket_totals(&self) -> Result<BucketReport>;
-    async fn bucket_sizes(&self) -> Result<BucketSizes>;
+    /// Of the buckets whose names start with `prefix`.
+    async fn bucket_sizes(&self, prefix: &str) -> Result<BucketSizes>;
 }
 
 pub struct Begun<'a> {

@@ -53,6 +53,14 @@ impl Quota {
         self.record.value.bytes
     }
 
+    /// The entries of its buckets.
+    pub fn buckets_in<'a>(
+        &'a self,
+        sizes: &'a BucketSizes,
+    ) -> impl Iterator<Item = (&'a String, &'a i64)> {
+        with_prefix(sizes, self.prefix()).filter(move |(name, _)| self.pattern.matches(name))
+    }
+
     /// `sizes` must have all buckets whose names start with its prefix.
     pub fn measure(&self, sizes: &BucketSizes) -> crate::Quota {
         let mut measured = crate::Quota {
@@ -60,11 +68,9 @@ impl Quota {
             quota_bytes: self.limit_bytes(),
             ..Default::default()
         };
-        for (name, size) in with_prefix(sizes, self.prefix()) {
-            if self.pattern.matches(name) {
-                measured.used_bytes += u64::try_from(*size).unwrap_or(0);
-                measured.buckets += 1;
-            }
+        for (_, size) in self.buckets_in(sizes) {
+            measured.used_bytes += u64::try_from(*size).unwrap_or(0);
+            measured.buckets += 1;
         }
         measured
     }

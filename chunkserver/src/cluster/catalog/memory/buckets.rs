@@ -17,7 +17,7 @@ impl Buckets for Connection {
         .await
     }
 
-    async fn bucket_sizes(&self) -> Result<BucketSizes> {
-        self.run(|step| step.bucket_totals().sizes("")).await
+    async fn bucket_sizes(&self, prefix: &str) -> Result<BucketSizes> {
+        self.run(|step| step.bucket_totals().sizes(prefix)).await
     }
 }

@@ -20,9 +20,9 @@ const READ_PENDING: &str = "
 
 const READ_SIZES: &str = "
     select bucket, sum(amount)::bigint as amount from (
-        select bucket, amount from bucket_totals where counter = $1
+        select bucket, amount from bucket_totals where counter = $1 and bucket >= $2 and bucket < $3
         union all
-        select bucket, bucket_size from outbox where entry >= (select floor from log) and bucket is not null
+        select bucket, bucket_size from outbox where entry >= (select floor from log) and bucket >= $2 and bucket < $3
     ) parts group by bucket";
 
 const READ_CHUNKS: &str = "
@@ -136,8 +136,14 @@ impl Buckets for Postgres {
         Ok(BucketReport { totals, is_exact })
     }
 
-    async fn bucket_sizes(&self) -> Result<BucketSizes> {
-        let rows = self.run(READ_SIZES, &[&counter::SIZE]).await?;
+    async fn bucket_sizes(&self, prefix: &str) -> Result<BucketSizes> {
+        let start = prefix.as_bytes().to_vec();
+        // No name has this byte, which is not UTF-8.
+        let mut end = start.clone();
+        end.push(0xff);
+        let rows = self
+            .run(READ_SIZES, &[&counter::SIZE, &start, &end])
+            .await?;
         let sizes = (rows.iter()).map(|row| (text(row.get("bucket")), row.get("amount")));
         Ok(sizes.filter(|&(_, size)| size != 0).collect())
     }

@@ -8,7 +8,9 @@ impl Suite {
     /// The buckets, each with how many objects of one blob it has.
     async fn assert_objects(&self, expected: &[(&str, i64)]) -> Result<()> {
         let totals = self.hasty.bucket_totals().await?.totals;
-        assert_eq!(self.hasty.bucket_sizes().await?, totals.sizes(""));
+        for prefix in ["", "a", "ab", "b"] {
+            assert_eq!(self.hasty.bucket_sizes(prefix).await?, totals.sizes(prefix));
+        }
         let mut found = Vec::new();
         for (bucket, counts) in totals.iter() {
             let objects = counts[&counter::OBJECTS];
