@@ -23,7 +23,7 @@ use super::audit::{AuditEntry, fit_for_log};
 use super::exchange::{Exchange, Ignored, Link, LogEntry, Resources};
 use super::form::{self, Form};
 use super::health::Health;
-use super::revocation::unless_revoked;
+use super::revocation::unless_key_ends;
 use super::signed::{SecondPass, check_region};
 use super::{body, cors, gate, reply, upkeep};
 use crate::Result;
@@ -161,7 +161,7 @@ impl Front {
         let cors_headers =
             cors::reply_headers(&self.context, &head, || self.bucket_of(&head)).await;
         let answer = self.route(head, body, link, &exchange);
-        let outcome = unless_revoked(&self.context, &exchange, answer).await;
+        let outcome = unless_key_ends(&self.context, &exchange, answer).await;
         let mut facts = exchange.0.lock();
         let outcome = facts.failure.take().map_or(outcome, Err);
         let mut response = outcome.unwrap_or_else(reply::render);

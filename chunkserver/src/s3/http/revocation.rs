@@ -1,5 +1,5 @@
-//! Ending the requests of a key that is revoked while they are under way. Otherwise a thief could
-//! keep an overwrite or a delete open, and finish it at any later time.
+//! Ending the requests of a key that is revoked or expires while they are under way. Otherwise a
+//! thief could keep an overwrite or a delete open, and finish it at any later time.
 
 use std::sync::Arc;
 
@@ -12,18 +12,18 @@ use super::reply;
 use crate::s3::calls::Context;
 use crate::s3::error::{Refusal, Result};
 
-async fn revoked(context: Arc<Context>, exchange: Exchange) -> Refusal {
+async fn key_ended(context: Arc<Context>, exchange: Exchange) -> Refusal {
     let access_key = || Some(exchange.0.lock().access_key.clone()).filter(|key| !key.is_empty());
-    context.keyring.revoked(access_key).await
+    context.keyring.ended(access_key).await
 }
 
-/// Gives `answer` up if the request's key is revoked meanwhile. A streamed reply then breaks off.
-pub(super) async fn unless_revoked(
+/// Gives `answer` up if the request's key ends meanwhile. A streamed reply then breaks off.
+pub(super) async fn unless_key_ends(
     context: &Arc<Context>,
     exchange: &Exchange,
     answer: impl Future<Output = Result<Response<Body>>>,
 ) -> Result<Response<Body>> {
-    let watch = || revoked(context.clone(), exchange.clone());
+    let watch = || key_ended(context.clone(), exchange.clone());
     let response = tokio::select! {
         biased;
         refusal = watch() => return Err(refusal),

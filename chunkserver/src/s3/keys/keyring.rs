@@ -1,8 +1,8 @@
 //! How a request finds its key.
 //!
 //! A server keeps the table of keys in memory, and only requests make it check that the table is
-//! current. So an idle server without a master key reads nothing. A server that cannot check refuses every key, because
-//! any of them may have been revoked.
+//! current. So an idle server without a master key reads nothing. A server that cannot check
+//! refuses every key, because any of them may have been revoked.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -78,9 +78,9 @@ impl Keyring {
             // The cause may name the hosts of the catalog, which a stranger should not learn.
             None => refusal!(ServiceUnavailable, "the server cannot read its keys now"),
         })?;
-        table.check_not_revoked(access_key)?;
-        let key = match (table.keys.get(access_key), in_file) {
-            (Some(stored), _) => stored.key(&self.vault).await?,
+        self.check_not_ended(&table, access_key, in_file.as_deref())?;
+        match (table.keys.get(access_key), in_file) {
+            (Some(stored), _) => stored.key(&self.vault).await,
             (None, Some(key)) => {
                 // Policies that were meant for the stored key would apply to this one.
                 require!(
@@ -88,19 +88,33 @@ impl Keyring {
                     InvalidAccessKeyId,
                     "another key has or had this key's name; give it a new one in the keys file"
                 );
-                key
+                Ok(key)
             }
-            (None, None) => return Err(refusal!(InvalidAccessKeyId, "the access key is unknown")),
+            (None, None) => Err(refusal!(InvalidAccessKeyId, "the access key is unknown")),
+        }
+    }
+
+    /// Fails if the key is revoked, or has expired.
+    fn check_not_ended(
+        &self,
+        table: &Table,
+        access_key: &str,
+        in_file: Option<&Key>,
+    ) -> Result<()> {
+        table.check_not_revoked(access_key)?;
+        let expires = match table.keys.get(access_key) {
+            Some(stored) => stored.record.expires,
+            None => in_file.and_then(|key| key.expires),
         };
-        if let Some(expires) = key.expires {
+        if let Some(time) = expires {
             require!(
-                !has_expired(key.expires, Now::of(&*self.backend)),
+                !has_expired(expires, Now::of(&*self.backend)),
                 InvalidAccessKeyId,
                 "the access key expired at {}",
-                date(time_of(expires))
+                date(time_of(time))
             );
         }
-        Ok(key)
+        Ok(())
     }
 
     /// The name of a key that the server knows of, whether it works or not. This reads nothing.
@@ -113,18 +127,21 @@ impl Keyring {
         }
     }
 
-    /// Resolves once the key of a request that is under way has been revoked. `access_key` gives
-    /// that key as soon as it is known.
+    /// Resolves once the key of a request that is under way is revoked or expires. `access_key`
+    /// gives that key as soon as it is known.
     ///
     /// A failed check ends no request, so that long transfers outlast a failover of the catalog.
-    pub async fn revoked(&self, access_key: impl Fn() -> Option<String>) -> Refusal {
+    pub async fn ended(&self, access_key: impl Fn() -> Option<String>) -> Refusal {
         loop {
             sleep(TABLE_AGE_MAX).await;
             if let Some(access_key) = access_key()
                 && let Ok(table) = self.table(TABLE_AGE_MAX).await
-                && let Err(refusal) = table.check_not_revoked(&access_key)
             {
-                return refusal;
+                let in_file = (self.file)().get(&access_key);
+                if let Err(refusal) = self.check_not_ended(&table, &access_key, in_file.as_deref())
+                {
+                    return refusal;
+                }
             }
         }
     }
