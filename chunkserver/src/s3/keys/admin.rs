@@ -63,8 +63,7 @@ impl KeyAdmin {
             secret_key: Some(secret_key.clone()),
             ..without_secret(&key)
         };
-        let vault = Vault::new(self.backend.clone(), self.master_keys.clone());
-        let record = record.sealed(&vault).await?;
+        let record = record.sealed(&self.vault()).await?;
         let info = retrying!(self.try_create(&record).await)?;
         sleep(CHECK_INTERVAL_MIN).await;
         Ok(NewKey {
@@ -122,12 +121,10 @@ impl KeyAdmin {
         let view = self.view().await?;
         let table = &view.table;
         let in_file = view.file.get(access_key);
-        require!(
-            may_be_unknown || in_file.is_some() || table.knows(access_key),
-            NoSuchKey,
-            "no key has this access key, so nothing was revoked; `chunkserver key ls` shows the \
-             access key of each name. If the key is only in another server's keys file, add --unknown"
-        );
+        if in_file.is_none() && !table.knows(access_key) {
+            self.check_unknown(&view, access_key, may_be_unknown)
+                .await?;
+        }
         let mut batch = change(table.head);
         let mut info = view.describe(access_key);
         if !table.revocations.contains_key(access_key) {
@@ -154,6 +151,35 @@ impl KeyAdmin {
         Ok(info)
     }
 
+    /// Fails if revoking `text`, which is no known access key, would most likely leave the key
+    /// that is meant working.
+    async fn check_unknown(&self, view: &View, text: &str, may_be_unknown: bool) -> Result<()> {
+        if let Some(access_key) = view.find_by_name_or_secret(text, &self.vault()).await {
+            return Err(refusal!(
+                NoSuchKey,
+                "this is a key's name or its secret, so nothing was revoked; give its access key, \
+                 {access_key}"
+            ));
+        }
+        require!(
+            self.is_served,
+            NoSuchKey,
+            "this server does not serve S3 and does not know the access key, so nothing was \
+             revoked; in a cluster, give a gateway as --server"
+        );
+        require!(
+            may_be_unknown,
+            NoSuchKey,
+            "no key has this access key, so nothing was revoked; `chunkserver key ls` shows the \
+             access key of each name. If the key is only in another server's keys file, add --unknown"
+        );
+        Ok(())
+    }
+
+    fn vault(&self) -> Vault {
+        Vault::new(self.backend.clone(), self.master_keys.clone())
+    }
+
     async fn view(&self) -> Result<View> {
         Ok(View {
             table: Table::read(&*self.backend, None).await?,
@@ -164,6 +190,24 @@ impl KeyAdmin {
 }
 
 impl View {
+    /// Returns the access key.
+    async fn find_by_name_or_secret(&self, text: &str, vault: &Vault) -> Option<String> {
+        for key in self.file.iter() {
+            if key.name == text || key.secret_key.expose() == text {
+                return Some(key.access_key.clone());
+            }
+        }
+        for stored in self.table.keys.values() {
+            let record = &stored.record;
+            // A server without the master key must still revoke.
+            let secret = record.secret(vault).await.unwrap_or_default();
+            if record.terms.name == text || secret == text {
+                return Some(record.access_key.clone());
+            }
+        }
+        None
+    }
+
     fn describe(&self, access_key: &str) -> KeyInfo {
         let in_file = self.file.get(access_key);
         let stored = self.table.keys.get(access_key);
