@@ -116,6 +116,11 @@ pub(super) struct Facts {
 }
 
 impl Facts {
+    /// Whether the request has come as far as its operation without a right signature.
+    pub fn is_unsigned(&self) -> bool {
+        !self.operation.is_empty() && self.access_key.is_empty()
+    }
+
     pub fn operation_name(&self) -> &'static str {
         match self.operation {
             "" => "Unknown",

@@ -167,6 +167,9 @@ impl Front {
         let mut response = outcome.unwrap_or_else(reply::render);
         let message = reply::mend(&mut response, facts.operation, &entry.id);
         entry.error = message.as_deref().map(fit_for_log);
+        if facts.is_unsigned() {
+            reply::hide_cause(&mut response);
+        }
         response.headers_mut().extend(cors_headers);
         if facts.has_unread_body {
             let close = HeaderValue::from_static("close");

@@ -60,6 +60,22 @@ pub(super) fn mend(
     message
 }
 
+/// Replaces the message of a failure, which may name drives, nodes or the hosts of the catalog.
+pub(super) fn hide_cause(response: &mut Response<Body>) {
+    let status = response.status();
+    if !status.is_server_error() || status == StatusCode::NOT_IMPLEMENTED {
+        return;
+    }
+    let bytes = response.body().bytes().unwrap_or_default();
+    let xml = String::from_utf8_lossy(&bytes);
+    if let Some((start, rest)) = xml.split_once("<Message>")
+        && let Some((_, end)) = rest.split_once("</Message>")
+    {
+        let message = "the request has failed; only a signed request is told the cause";
+        *response.body_mut() = format!("{start}<Message>{message}</Message>{end}").into();
+    }
+}
+
 /// Puts elements at the end of the document's root.
 fn append(xml: &mut String, elements: &[u8]) {
     let end = xml.rfind("</").unwrap_or(xml.len());

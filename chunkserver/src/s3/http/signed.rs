@@ -19,12 +19,15 @@ use crate::s3::calls::{CONTENT_HEADERS, Context, Received};
 use crate::s3::error::Result;
 
 /// The second pass sees no header whose name starts with one of these or of [`CONTENT_HEADERS`].
-const WITHHELD_HEADERS: [&str; 7] = [
+/// Keys for encryption are among them, because `s3s` quotes a header that it refuses.
+const WITHHELD_HEADERS: [&str; 9] = [
     "authorization",
     "if-",
     "range",
     "x-amz-copy-source-if-",
+    "x-amz-copy-source-server-side-encryption-customer-key",
     "x-amz-meta-",
+    "x-amz-server-side-encryption-customer-key",
     "x-amz-tagging",
     "x-amz-website-",
 ];
