@@ -69,7 +69,7 @@ const SHARED: &str = "\
     PutObject CopyObject DeleteObject DeleteObjects GetObjectAcl PutObjectAcl GetObjectTagging \
     PutObjectTagging DeleteObjectTagging GetObjectRetention GetObjectLegalHold \
     CreateMultipartUpload UploadPart UploadPartCopy CompleteMultipartUpload AbortMultipartUpload \
-    ListParts";
+    ListParts PostObject";
 
 /// Asserts that a request is let in, or else that it is denied and changes nothing.
 async fn assert_access(
@@ -92,12 +92,13 @@ async fn assert_access(
     }
 }
 
-/// Tries the operation `name`, which needs `role`, under policies that name all actions.
-async fn try_under_policies<'a>(
-    rig: &'a Rig,
+/// Tries the operation `name`, which needs `role`, without a policy and under policies that name
+/// all actions. `send` signs it with a key, or with none.
+async fn try_under_policies<F: Future<Output = Reply>>(
+    rig: &Rig,
     name: &str,
     role: &'static str,
-    request: impl Fn() -> Request<'a>,
+    send: impl Fn(Option<&'static str>) -> F,
 ) {
     let is_shared = SHARED.split(' ').any(|shared| shared == name);
     let is_shared_with_keys = is_shared || name == "PutObjectRetention";
@@ -105,8 +106,23 @@ async fn try_under_policies<'a>(
     let all = |effect, who| [statement(effect, who, "s3:*", &["", "/*"])];
     let check = async |key: Option<&'static str>, is_allowed: bool, policy: &str| {
         let case = format!("{name} by {key:?} under {policy}");
-        assert_access(rig, request().send_by(key), is_allowed, &case).await;
+        assert_access(rig, send(key), is_allowed, &case).await;
     };
+    let check_ended_keys = async || {
+        let before = rig.chunks(String::new()).await;
+        for key in ["expired", "revoked"] {
+            send(Some(key)).await.key_refused(key);
+        }
+        assert_eq!(rig.chunks(String::new()).await, before, "{name}");
+    };
+
+    check(None, false, "no policy").await;
+    check_ended_keys().await;
+    let mut has_role = false;
+    for key in ROLES {
+        has_role |= key == role;
+        check(Some(key), has_role, "no policy").await;
+    }
 
     rig.set_policy(&all("Allow", "outsider")).await;
     let policy = "an Allow for outsider";
@@ -121,6 +137,7 @@ async fn try_under_policies<'a>(
 
     rig.publish(&all("Allow", "*")).await;
     check(None, is_shared, "a public Allow").await;
+    check_ended_keys().await;
     check(
         Some("read"),
         is_shared_with_keys || role == "read",
@@ -150,6 +167,7 @@ async fn each_call_is_judged_by_its_signature_its_key_and_the_policy() {
     let rig = Rig::new().await;
     rig.set_versioning("Enabled").await;
     rig.call("PUT /box/a").body("kept").await.ok();
+    rig.revoke("revoked").await;
     let calls = CALLS
         .split(", ")
         .map(|call| Vec::from_iter(call.splitn(3, ' ')));
@@ -174,7 +192,6 @@ async fn each_call_is_judged_by_its_signature_its_key_and_the_policy() {
             }
         };
         let before = rig.chunks(String::new()).await;
-        request().send().await.refused("AccessDenied");
         request().by("stranger").await.refused("InvalidAccessKeyId");
         let mut forged = request();
         forged.secret = "guess";
@@ -191,13 +208,10 @@ async fn each_call_is_judged_by_its_signature_its_key_and_the_policy() {
             _ => request().by("outsider").await.refused("AccessDenied"),
         }
         assert_eq!(rig.chunks(String::new()).await, before, "{name}");
-        let reply = request().by(role).await;
-        assert!(
-            reply.status != 403 && reply.status < 500,
-            "{name}: {reply:?}"
-        );
-        try_under_policies(&rig, name, role, request).await;
+        try_under_policies(&rig, name, role, |key| request().send_by(key)).await;
     }
+    let form = |key| rig.form("up/a", "file").by(key).send();
+    try_under_policies(&rig, "PostObject", "append", form).await;
 }
 
 #[tokio::test(start_paused = true)]

@@ -75,6 +75,11 @@ impl<'a> Form<'a> {
         self.field(name, value).condition(json!({ name: value }))
     }
 
+    /// `None` leaves it unsigned.
+    pub fn by(self, access_key: Option<&'static str>) -> Self {
+        Self { access_key, ..self }
+    }
+
     fn changed(mut self, change: impl FnOnce(&mut Self)) -> Self {
         change(&mut self);
         self
@@ -222,7 +227,7 @@ async fn a_form_that_is_refused_is_refused_before_its_file_is_read() {
     let file = pattern(1, MIB);
     let named = |key| rig.form(key, file.clone());
     let form = || named("up/a");
-    let by = |key| form().changed(|form| form.access_key = key);
+    let by = |key| form().by(key);
     let sized =
         |min: usize, max: usize| form().condition(json!(["content-length-range", min, max]));
     let images = form().condition(json!(["starts-with", "$Content-Type", "image/"]));
@@ -370,7 +375,7 @@ async fn an_unsigned_form_may_do_what_the_buckets_policy_allows_to_everyone() {
     rig.enable_lock().await;
     rig.publish(&[statement("Allow", "*", "s3:Put*", &["/inbox/*"])])
         .await;
-    let form = |key| rig.form(key, "text").changed(|form| form.access_key = None);
+    let form = |key| rig.form(key, "text").by(None);
     form("up/a").send().await.refused("AccessDenied");
     let held = form("inbox/a").field("x-amz-object-lock-legal-hold", "ON");
     held.send().await.refused("AccessDenied");

@@ -27,7 +27,8 @@ pub struct Rig {
 }
 
 /// Each key is named for its role, but `outsider` is an admin of the buckets `other*`, and `year`
-/// is an `append` key that may lock for 365 days.
+/// is an `append` key that may lock for 365 days. `expired` is an admin whose date has passed, and
+/// `revoked` is one for a test to revoke.
 fn keys() -> Keys {
     let entry = |name, role| {
         format!("[[key]]\naccess_key = '{name}'\nsecret_key = '{SECRET}'\nrole = '{role}'\n")
@@ -35,7 +36,9 @@ fn keys() -> Keys {
     let entries = ["read", "append", "write", "admin"].map(|role| entry(role, role));
     let outsider = entry("outsider", "admin") + "buckets = ['other*']\n";
     let year = entry("year", "append") + "retention_max = '365 days'";
-    Keys::parse(&(entries.concat() + &outsider + &year)).unwrap()
+    let expired = entry("expired", "admin") + "expires = 2020-01-01\n";
+    let revoked = entry("revoked", "admin");
+    Keys::parse(&[entries.concat(), outsider, expired, revoked, year].concat()).unwrap()
 }
 
 pub fn resources() -> Resources {
