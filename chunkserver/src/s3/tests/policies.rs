@@ -413,6 +413,66 @@ async fn the_source_of_a_copy_is_judged_on_its_own() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_copy_inherits_tags_only_where_its_caller_may_put_tags() {
+    let rig = Rig::new().await;
+    let tagged = rig.call("PUT /box/tagged").header("x-amz-tagging", "a=1");
+    tagged.await.ok();
+    let actions = "s3:GetObject s3:GetObjectTagging s3:PutObject";
+    rig.set_policy(&[
+        statement("Allow", "outsider", actions, &["/*"]),
+        statement("Allow", "outsider", "s3:PutObjectTagging", &["/open"]),
+        statement("Deny", "*", "s3:PutObjectTagging", &["/denied"]),
+    ])
+    .await;
+    for (key, target, status) in [
+        ("outsider", "open", 200),
+        ("outsider", "other", 403),
+        ("append", "other", 200),
+        ("admin", "denied", 403),
+    ] {
+        let copy = rig.call(&format!("PUT /box/{target}")).by(key);
+        let reply = copy.header("x-amz-copy-source", "box/tagged").await;
+        assert_eq!(reply.status, status, "{target} by {key}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_get_shows_only_the_tags_and_locks_that_its_caller_could_ask_for() {
+    let rig = Rig::new().await;
+    rig.enable_lock().await;
+    let put = (rig.call("PUT /box/a").header("x-amz-tagging", "a=1"))
+        .header("x-amz-object-lock-mode", "COMPLIANCE")
+        .header("x-amz-object-lock-retain-until-date", iso_time(now() + DAY))
+        .header("x-amz-object-lock-legal-hold", "ON");
+    put.await.ok();
+    let headers = [
+        ("s3:GetObjectTagging", "x-amz-tagging-count"),
+        ("s3:GetObjectRetention", "x-amz-object-lock-mode"),
+        (
+            "s3:GetObjectRetention",
+            "x-amz-object-lock-retain-until-date",
+        ),
+        ("s3:GetObjectLegalHold", "x-amz-object-lock-legal-hold"),
+    ];
+    for (chosen, _) in headers {
+        let actions = format!("s3:GetObject {chosen}");
+        rig.set_policy(&[
+            statement("Allow", "outsider", &actions, &["/*"]),
+            statement("Deny", "read", chosen, &["/*"]),
+        ])
+        .await;
+        for line in ["GET /box/a", "HEAD /box/a"] {
+            let allowed = rig.call(line).by("outsider").await.ok();
+            let denied = rig.call(line).by("read").await.ok();
+            for (action, header) in headers {
+                let shown = [&allowed, &denied].map(|reply| reply.headers.contains_key(header));
+                assert_eq!(shown, [action == chosen, action != chosen], "{header}");
+            }
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn each_key_of_a_delete_is_judged_on_its_own() {
     let rig = Rig::with_objects(&["old/a", "private", "tmp/a", "tmp/b", "tmp/kept"]).await;
     rig.set_policy(&[
