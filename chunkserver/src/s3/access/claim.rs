@@ -163,4 +163,16 @@ impl Claim {
         need.role = role;
         decide(&need, sharing)
     }
+
+    /// Whether the caller would be told what `action` reads, if it asked.
+    pub fn may_read(
+        &self,
+        sharing: &Sharing,
+        action: Action,
+        name: &ObjectName,
+        version_id: Option<&str>,
+    ) -> bool {
+        let action = action.with_version(version_id);
+        (self.judge_object(sharing, action, KeyRole::Read, name)).is_ok()
+    }
 }

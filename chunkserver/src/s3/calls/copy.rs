@@ -197,6 +197,8 @@ async fn try_copy(
     if !replaces(call, "x-amz-tagging-directive")? {
         if !source.value.tags.is_empty() {
             origin.check_may(call, Action::GetObjectTagging)?;
+            let action = Action::PutObjectTagging;
+            (call.permission.judge_object(action, KeyRole::Append, name)).await?;
         }
         version.tags = source.value.tags.clone();
     }

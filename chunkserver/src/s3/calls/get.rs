@@ -17,6 +17,7 @@ use super::veeam::{self, Generated};
 use super::{Call, encryption, expiration, range};
 use crate::private::Purpose;
 use crate::runtime::sizes::FRAME_BYTES;
+use crate::s3::access::Action;
 use crate::s3::checksum::{Checksum, with_checksum};
 use crate::s3::error::{Refusal, Result};
 use crate::s3::model::names::ObjectName;
@@ -176,7 +177,7 @@ impl Read {
         let etag = format!("\"{}\"", version.etag);
         let modified = text_of(&version.last_modified(), TimestampFormat::HttpDate);
         call.reply.clear();
-        describe(call, &found)?;
+        self.describe(call, &found).await?;
         if !self.conditions.is_wanted(version)? {
             let mut refusal = refusal!(NotModified, "Not Modified")
                 .with_header("etag", &etag)
@@ -227,34 +228,44 @@ impl Read {
         let reading = opened.read(call.context.backend.clone(), range).await?;
         Ok(Some(reading))
     }
-}
 
-/// Sets the headers that say what is known about a version.
-fn describe(call: &mut Call, found: &Located) -> Result<()> {
-    let version = &found.stored.value;
-    call.reply_with("accept-ranges", "bytes")?;
-    call.reply_with("content-type", "binary/octet-stream")?;
-    (version.headers.iter()).try_for_each(|(name, value)| call.reply_with(name, value))?;
-    if let Some(id) = found.version_id() {
-        call.reply_with("x-amz-version-id", id)?;
-    }
-    if !version.tags.is_empty() {
-        call.reply_with("x-amz-tagging-count", version.tags.len())?;
-    }
-    if let Some(retention) = version.retention {
-        let until = text_of(&timestamp(retention.until), TimestampFormat::DateTime);
-        call.reply_with("x-amz-object-lock-mode", retention.mode.name())?;
-        call.reply_with("x-amz-object-lock-retain-until-date", until)?;
-    }
-    if let Some(is_on) = version.legal_hold {
-        call.reply_with("x-amz-object-lock-legal-hold", hold_name(is_on))?;
-    }
-    for name in CONTENT_HEADERS {
-        if let Some(value) = call.parameter(&format!("response-{name}")) {
-            call.reply_with(name, value)?;
+    /// Sets the headers that say what is known about a version, as far as the caller may know it.
+    async fn describe(&self, call: &mut Call, found: &Located) -> Result<()> {
+        let version = &found.stored.value;
+        let permission = call.permission.clone();
+        let sharing = permission.confirm().await?;
+        let id = self.version_id.as_deref();
+        let may = |action| permission.claim.may_read(&sharing, action, &self.name, id);
+        call.reply_with("accept-ranges", "bytes")?;
+        call.reply_with("content-type", "binary/octet-stream")?;
+        (version.headers.iter()).try_for_each(|(name, value)| call.reply_with(name, value))?;
+        if let Some(id) = found.version_id() {
+            call.reply_with("x-amz-version-id", id)?;
         }
+        if !version.tags.is_empty() && may(Action::GetObjectTagging) {
+            call.reply_with("x-amz-tagging-count", version.tags.len())?;
+        }
+        if let Some(retention) = version
+            .retention
+            .filter(|_| may(Action::GetObjectRetention))
+        {
+            let until = text_of(&timestamp(retention.until), TimestampFormat::DateTime);
+            call.reply_with("x-amz-object-lock-mode", retention.mode.name())?;
+            call.reply_with("x-amz-object-lock-retain-until-date", until)?;
+        }
+        if let Some(is_on) = version
+            .legal_hold
+            .filter(|_| may(Action::GetObjectLegalHold))
+        {
+            call.reply_with("x-amz-object-lock-legal-hold", hold_name(is_on))?;
+        }
+        for name in CONTENT_HEADERS {
+            if let Some(value) = call.parameter(&format!("response-{name}")) {
+                call.reply_with(name, value)?;
+            }
+        }
+        Ok(())
     }
-    Ok(())
 }
 
 /// The range and the checksum of a part. An object that was put whole is its own first part.

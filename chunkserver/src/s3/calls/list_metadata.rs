@@ -10,7 +10,6 @@ use super::Call;
 use super::describe::METADATA;
 use crate::s3::access::{Action, Permission, Sharing};
 use crate::s3::error::Result;
-use crate::s3::keys::KeyRole;
 use crate::s3::model::names::{Kind, ObjectName};
 use crate::s3::model::version::Stored;
 
@@ -36,10 +35,7 @@ impl Metadata {
         let (kind, name, _) = ObjectName::parse(&stored.chunk.key).expect("the key of a version");
         let id = (kind != Kind::Current).then_some(version.id.as_str());
         let claim = &self.permission.claim;
-        let may = |action: Action| {
-            let action = action.with_version(id);
-            (claim.judge_object(&self.sharing, action, KeyRole::Read, &name)).is_ok()
-        };
+        let may = |action| claim.may_read(&self.sharing, action, &name, id);
         if may(Action::GetObject) {
             writer.element("UserMetadata", |writer| {
                 let mut headers = version.headers.iter().filter(|(name, _)| is_xml_name(name));
