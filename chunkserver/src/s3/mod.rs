@@ -32,6 +32,8 @@ mod tests;
 mod usage;
 
 pub use bucket_pattern::check_bucket_pattern;
+#[cfg(feature = "testing")]
+pub(crate) use cipher::SIMULATED_RANDOM;
 pub(crate) use clock::accept_clock;
 pub(crate) use encryption::{KeyFile, KeySource};
 pub(crate) use http::{Front, Link, OnFieldsRead, Resources};
@@ -44,3 +46,9 @@ pub(crate) use recount::check_usage;
 pub use salvage::{Salvaged, for_each_salvaged};
 pub use salvage_reader::SalvageReader;
 pub(crate) use usage::{set_quota, usage};
+
+/// The start of the keys of the store key's records.
+#[cfg(feature = "testing")]
+pub(crate) fn store_key_prefix() -> String {
+    model::names::Kind::StoreKey.prefix()
+}

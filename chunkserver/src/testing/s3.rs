@@ -16,8 +16,10 @@ use tokio::time::sleep;
 use super::{HasPrivateKeys, PrivateChunks};
 use crate::api::clock::date;
 use crate::runtime::memory::Budget;
+use crate::runtime::random::Random;
 use crate::s3::{
-    Front, KeyAdmin, Keys, Link, Resources, accept_clock, check_usage, describe, set_quota,
+    Front, KeyAdmin, KeyFile, Keys, Link, Resources, SIMULATED_RANDOM, accept_clock, check_usage,
+    describe, set_quota, store_key_prefix,
 };
 use crate::{Clocks, ListOptions, OnLoss, Result};
 
@@ -60,9 +62,28 @@ pub struct S3Reply {
     pub body: Result<Bytes, String>,
 }
 
+/// From now on, the keys and salts that this thread makes follow from `seed`.
+pub fn seed_encryption(seed: u64) {
+    SIMULATED_RANDOM.set(Some(Random::new(Some(seed))));
+}
+
 impl S3Front {
     /// Each part of an object but the last needs `part_bytes_min`, in place of S3's 5 MiB.
     pub fn new(chunks: &dyn HasPrivateKeys, part_bytes_min: u64) -> Result<Self> {
+        Self::with_master_keys(chunks, part_bytes_min, Arc::default())
+    }
+
+    /// The same with a master key, so that all new objects are encrypted.
+    pub fn encrypting(chunks: &dyn HasPrivateKeys, part_bytes_min: u64) -> Result<Self> {
+        let file = KeyFile::parse(&"5a".repeat(32)).expect("the text is a key");
+        Self::with_master_keys(chunks, part_bytes_min, Arc::new(file))
+    }
+
+    fn with_master_keys(
+        chunks: &dyn HasPrivateKeys,
+        part_bytes_min: u64,
+        master_keys: Arc<KeyFile>,
+    ) -> Result<Self> {
         let keys = Arc::new(Keys::parse(KEYS).expect("the text is a keys file"));
         let budget = || Budget::for_streams(64 << 20);
         let resources = Resources {
@@ -73,7 +94,7 @@ impl S3Front {
             documents: budget(),
             listings: budget(),
             keys: Arc::new(move || keys.clone()),
-            master_keys: Arc::new(Arc::default),
+            master_keys: Arc::new(move || master_keys.clone()),
             audit_log: None,
             window_bytes: Arc::new(|| 1 << 20),
             count: Box::new(|_, _, _| {}),
@@ -120,12 +141,18 @@ impl S3Front {
         check_usage(&*self.backend).await
     }
 
-    /// Names the first few chunks that S3 keeps in the back end.
+    /// Names the first few chunks that S3 keeps in the back end, but for the store key's.
     pub async fn some_chunks(&self) -> Result<Vec<String>> {
         let page = self.backend.list(ListOptions::new().limit(10)).await?;
-        Ok(Vec::from_iter(
-            page.chunks.iter().map(|chunk| describe(&chunk.key)),
-        ))
+        let keys = page.chunks.iter().map(|chunk| &chunk.key);
+        let keys = keys.filter(|key| !key.starts_with(&store_key_prefix()));
+        Ok(keys.map(|key| describe(key)).collect())
+    }
+
+    /// Deletes the records of the store key. A front that keeps up would write them again.
+    pub async fn delete_store_key(&self) -> Result<()> {
+        let deleted = self.backend.delete_prefix(&store_key_prefix()).await;
+        deleted.map(drop)
     }
 
     /// Signs a request and answers it.

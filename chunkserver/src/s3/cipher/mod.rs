@@ -7,4 +7,6 @@ pub mod frames;
 mod secret;
 
 pub use envelope::{DataKey, Envelope, PartEnvelope, WrappingKey};
+#[cfg(feature = "testing")]
+pub use secret::SIMULATED_RANDOM;
 pub use secret::Secret;

@@ -12,8 +12,19 @@ const FINGERPRINT_BYTES: usize = 8;
 #[derive(Clone)]
 pub struct Secret([u8; SECRET_BYTES]);
 
-/// These always come from the system. The numbers of a simulation could be predicted.
+#[cfg(feature = "testing")]
+thread_local! {
+    /// Set on a thread that runs a simulation, which must replay exactly.
+    pub static SIMULATED_RANDOM: std::cell::RefCell<Option<crate::runtime::random::Random>> =
+        const { std::cell::RefCell::new(None) };
+}
+
+/// A store's `seed` has no effect on these, because they could then be predicted.
 fn random_bytes<const N: usize>() -> [u8; N] {
+    #[cfg(feature = "testing")]
+    if let Some(random) = SIMULATED_RANDOM.with_borrow(Clone::clone) {
+        return std::array::from_fn(|_| random.draw());
+    }
     let mut bytes = [0; N];
     let filled = SystemRandom::new().fill(&mut bytes);
     filled.expect("Linux has random numbers");

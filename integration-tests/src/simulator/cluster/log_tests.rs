@@ -97,7 +97,7 @@ async fn a_row_that_was_removed_by_hand_is_noticed_and_comes_back_with_a_restore
 #[tokio::test(start_paused = true)]
 async fn the_buckets_are_counted_again_once_the_loss_of_a_row_is_accepted() {
     let (world, cluster) = World::sound_with(4).await.unwrap();
-    let front = new_front(&cluster).unwrap();
+    let front = new_front(&cluster, false).unwrap();
     let put_object = async |path: String| {
         let request = S3Request {
             method: "PUT",

@@ -28,7 +28,8 @@ pub async fn run(world: &World) -> Result<()> {
             heal::heal(world).await?;
         }
         workload.check(world).await?;
-        workload.empty(world).await
+        workload.empty(world).await?;
+        world.delete_store_key().await
     };
     let outcome = life.await;
     world

@@ -17,7 +17,7 @@ use super::links::{Hosts, Links};
 use super::switchboard::{End, Switchboard, Trouble, Troubled};
 use crate::simulator::dice::Dice;
 use crate::simulator::record::Record;
-use crate::simulator::s3::new_front;
+use crate::simulator::s3::{new_front, prepare_encryption};
 
 /// Where the hosts' clocks start: 2026-01-01.
 const START: Duration = Duration::from_secs(1_767_225_600);
@@ -27,6 +27,7 @@ pub struct World {
     pub(super) dice: Dice,
     pub(super) record: Record,
     pub(super) serves_s3: bool,
+    encrypts: bool,
     pub(super) data_shards: usize,
     pub(super) parity_shards: usize,
     pub(super) garbage_grace: Duration,
@@ -93,6 +94,7 @@ impl World {
         Self {
             record: Record::default(),
             serves_s3: seed % 2 == 1,
+            encrypts: prepare_encryption(seed),
             data_shards,
             parity_shards,
             // The defaults of an hour would make each run idle for hours.
@@ -247,7 +249,10 @@ impl World {
                 .tolerate(Cluster::connect(options).await)
                 .context("a gateway starts")?
             {
-                let front = self.serves_s3.then(|| new_front(&cluster)).transpose()?;
+                let front = self
+                    .serves_s3
+                    .then(|| new_front(&cluster, self.encrypts))
+                    .transpose()?;
                 if let Some(front) = front.clone() {
                     (host.upkeep.borrow_mut()).spawn(async move { front.keep_up().await });
                 }
@@ -271,6 +276,15 @@ impl World {
         silence
             .map(|silence| self.killed.borrow_mut().push(silence))
             .is_some()
+    }
+
+    /// Ends the background work of all S3 fronts, and deletes the store key that it keeps.
+    pub(super) async fn delete_store_key(&self) -> Result<()> {
+        for host in &self.gateways {
+            host.upkeep.take();
+        }
+        let front = self.any_gateway().await.front.context("a front")?;
+        Ok(front.delete_store_key().await?)
     }
 
     /// Waits until some gateway runs.

@@ -25,4 +25,4 @@ mod world;
 
 pub use node::run;
 pub use workload::Workload;
-pub use world::{Gateway, World, new_front};
+pub use world::{Gateway, World, new_front, prepare_encryption};

@@ -14,7 +14,7 @@ use tokio::sync::Notify;
 use tokio::time::{Instant, sleep};
 
 use super::workload::Workload;
-use super::world::{Gateway, World, new_front};
+use super::world::{Gateway, World, new_front, prepare_encryption};
 use crate::simulator::dice::Dice;
 use crate::simulator::index_limit::draw_limit;
 use crate::simulator::runner::first_failure;
@@ -62,6 +62,7 @@ struct Node {
     rack: SimRack,
     time: Arc<Mutex<Time>>,
     front: RefCell<Option<Arc<S3Front>>>,
+    encrypts: bool,
     is_closing: Cell<bool>,
     /// Until the life is to end.
     calls_left: Cell<usize>,
@@ -148,6 +149,7 @@ impl Node {
             rack,
             time: Arc::new(Mutex::new(time)),
             front: RefCell::default(),
+            encrypts: prepare_encryption(seed),
             is_closing: Cell::default(),
             calls_left: Cell::default(),
             out_of_calls: Notify::new(),
@@ -239,7 +241,7 @@ impl Node {
             .index_limit(draw_limit(&self.dice))
             .host_clock(host_clock);
         let store = in_time("open", Store::open(self.rack.clone(), options)).await??;
-        let front = new_front(&store)?;
+        let front = new_front(&store, self.encrypts)?;
         (front.check_usage().await).map_err(|difference| anyhow!("at a start, {difference}"))?;
         self.front.replace(Some(front.clone()));
         tokio::select! {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use chunkserver::testing::HasPrivateKeys;
-use chunkserver::testing::s3::S3Front;
+use chunkserver::testing::s3::{S3Front, seed_encryption};
 use futures::future::LocalBoxFuture;
 
 /// Hosts that serve S3 from one store. The world runs each front's [`keep_up`](S3Front::keep_up).
@@ -41,6 +41,17 @@ pub struct Gateway {
 }
 
 /// A front that takes the workload's small parts.
-pub fn new_front(chunks: &dyn HasPrivateKeys) -> chunkserver::Result<Arc<S3Front>> {
-    S3Front::new(chunks, 1).map(Arc::new)
+pub fn new_front(chunks: &dyn HasPrivateKeys, encrypts: bool) -> chunkserver::Result<Arc<S3Front>> {
+    let new = if encrypts {
+        S3Front::encrypting
+    } else {
+        S3Front::new
+    };
+    new(chunks, 1).map(Arc::new)
+}
+
+/// Whether the fronts of a seed have a master key. It also seeds the keys that they make.
+pub fn prepare_encryption(seed: u64) -> bool {
+    seed_encryption(seed);
+    seed % 4 >= 2
 }
