@@ -13,6 +13,7 @@ const AUDITED: &[&str] = &[
     "DriveRequest",
     "KeyTerms",
     "LabelDriveRequest",
+    "RemoveRemoteRequest",
     "ReplaceDriveRequest",
     "RevokeKeyRequest",
     "SetCodeRequest",
@@ -27,7 +28,8 @@ fn main() -> Result<(), Box<dyn Error>> {
         .include_source_info(true)
         .open_files(["chunkserver/v1/chunks.proto", "chunkserver/v1/admin.proto"])?
         .open_file("chunkserver/v1/buckets.proto")?
-        .open_file("chunkserver/v1/keys.proto")?;
+        .open_file("chunkserver/v1/keys.proto")?
+        .open_file("chunkserver/v1/remotes.proto")?;
 
     let descriptors = PathBuf::from(env::var("OUT_DIR")?).join("descriptors.bin");
     fs::write(descriptors, compiler.encode_file_descriptor_set())?;

@@ -113,6 +113,9 @@ pub trait PrivateChunks: Chunks {
     /// cheap enough for every put.
     async fn bucket_sizes(&self, prefix: &str) -> Result<BucketSizes>;
 
+    /// From the same sums, how many versions wait to be replicated in each bucket that has any.
+    async fn bucket_backlogs(&self) -> Result<BucketSizes>;
+
     /// The host's clock and the store's.
     fn clocks(&self) -> Clocks;
 

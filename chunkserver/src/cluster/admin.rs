@@ -182,7 +182,25 @@ impl Cluster {
 
     /// Describes the cluster for operators.
     pub async fn status(&self) -> Result<ClusterStatus> {
-        status::read(&self.shared).await
+        let status = status::read(&self.shared).await?;
+        #[cfg(feature = "s3")]
+        let status = self.with_replication_advice(status).await;
+        Ok(status)
+    }
+
+    #[cfg(feature = "s3")]
+    async fn with_replication_advice(&self, mut status: ClusterStatus) -> ClusterStatus {
+        // Only a cluster with buckets has clocks.
+        if status.clocks.is_some() && !status.is_catalog_in_doubt {
+            (status.advice).extend(crate::s3::replication_advice(&*self.private()).await);
+        }
+        status
+    }
+
+    /// Whether the pool of a node holds S3 buckets that were made at that node. No gateway serves those.
+    pub async fn node_has_buckets(&self, url: &str) -> Result<bool> {
+        let link = self.shared.options.network.connect(url).await?;
+        Ok(link.status().await?.clocks.is_some())
     }
 }
 

@@ -244,6 +244,10 @@ impl PrivateChunks for Cluster {
         shared.bucket_sizes.read(&*shared.catalog, prefix).await
     }
 
+    async fn bucket_backlogs(&self) -> Result<BucketSizes> {
+        self.shared.catalog.bucket_backlogs().await
+    }
+
     fn clocks(&self) -> Clocks {
         self.shared.clock.read()
     }

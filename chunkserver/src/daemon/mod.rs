@@ -148,6 +148,11 @@ impl Server {
             master_keys: s3::master_keys(self.reloader.subscribe()),
             is_served: self.options.serves_s3(),
         });
+        #[cfg(feature = "s3")]
+        let service = service.with_remotes(crate::s3::RemoteAdmin {
+            backend: crate::grpc::server::Backend::private(&storage),
+            master_keys: s3::master_keys(self.reloader.subscribe()),
+        });
         let context = Arc::new(Context {
             service: Arc::new(service),
             storage,

@@ -45,7 +45,17 @@ impl Backend for Storage {
 
     async fn status(&self) -> Result<Status> {
         match self {
+            #[cfg(not(feature = "s3"))]
             Self::Pool(store) => store.status().await,
+            #[cfg(feature = "s3")]
+            Self::Pool(store) => {
+                let mut status = store.status().await?;
+                // Only a pool with buckets has clocks.
+                if status.clocks.is_some() {
+                    (status.advice).extend(crate::s3::replication_advice(&*store.private()).await);
+                }
+                Ok(status)
+            }
             #[cfg(feature = "cluster")]
             Self::Cluster(cluster) => {
                 let memory_budget_bytes = cluster.memory_budget();

@@ -28,6 +28,8 @@ pub mod counter {
     pub const VERSIONS: Counter = -5;
     pub const MARKERS: Counter = -6;
     pub const UPLOADS: Counter = -7;
+    /// The versions that wait to be replicated.
+    pub const BACKLOG: Counter = -8;
     /// The bytes of the versions under a legal hold, which no day ends.
     pub const HELD: Counter = Counter::MAX;
 }
@@ -35,7 +37,7 @@ pub mod counter {
 /// No amount in it is 0.
 pub type Counts = BTreeMap<Counter, i64>;
 
-/// By bucket, its [`counter::SIZE`].
+/// By bucket, its [`counter::SIZE`] or another one of its sums.
 pub type BucketSizes = BTreeMap<String, i64>;
 
 const DAY_MICROS: i64 = 86_400_000_000;
@@ -111,13 +113,16 @@ fn add(counts: &mut Counts, counter: Counter, amount: i64) {
 fn split(key: &str) -> Option<(&str, &str)> {
     let (kind, rest) = key.strip_prefix(Namespace::PRIVATE)?.split_once('/')?;
     let bucket = rest.split_once('/').map_or(rest, |(bucket, _)| bucket);
-    matches!(kind, "b" | "g" | "o" | "p" | "u" | "v").then_some((kind, bucket))
+    matches!(kind, "b" | "g" | "o" | "p" | "u" | "v" | "w").then_some((kind, bucket))
 }
 
 /// A chunk's length and its attributes.
 pub type Counted<'a> = (u64, &'a Attributes);
 
 fn count(kind: &str, key: &str, chunk: Counted<'_>, mut add: impl FnMut(Counter, u64)) {
+    if kind == "w" {
+        return add(counter::BACKLOG, 1);
+    }
     let (length, attributes) = chunk;
     let charge = record_charge(key.len() + attribute_bytes(attributes));
     add(counter::SIZE, length + charge);
@@ -215,9 +220,17 @@ impl BucketTotals {
 
     /// Of the buckets whose names start with `prefix`.
     pub fn sizes(&self, prefix: &str) -> BucketSizes {
-        let size = |counts: &Counts| counts.get(&counter::SIZE).copied().unwrap_or(0);
+        self.sums(counter::SIZE, prefix)
+    }
+
+    pub fn backlogs(&self) -> BucketSizes {
+        self.sums(counter::BACKLOG, "")
+    }
+
+    fn sums(&self, counter: Counter, prefix: &str) -> BucketSizes {
         let buckets = with_prefix(&self.buckets, prefix);
-        (buckets.map(|(name, counts)| (name.clone(), size(counts)))).collect()
+        (buckets.filter_map(|(name, counts)| Some((name.clone(), *counts.get(&counter)?))))
+            .collect()
     }
 
     pub fn memory_bytes(&self) -> u64 {

@@ -1,12 +1,13 @@
 //! The S3 front. [`ServerOptions::s3`](crate::server::ServerOptions::s3) turns it on.
 //!
 //! Buckets, objects and uploads are chunks whose keys no other call can change. This module's
-//! public items name those chunks for people, put objects together after a salvage, and describe
-//! the keys that sign requests.
+//! public items name those chunks for people, put objects together after a salvage, describe
+//! keys and remotes, and import buckets from other servers.
 #![cfg_attr(not(test), warn(clippy::disallowed_methods))]
 
 // From the bottom up: `model` keeps buckets and objects in chunks, `access` decides who may use
 // them, `calls` answers each S3 call, and `http` screens requests and passes them through the `s3s` crate.
+// `client` calls other servers, for `import` and `replication`.
 #[macro_use]
 mod error;
 
@@ -19,12 +20,15 @@ mod model;
 
 mod access;
 mod calls;
+mod client;
 mod clock;
 mod encryption;
 mod http;
+mod import;
 mod reconcile;
 #[cfg(any(test, feature = "testing"))]
 mod recount;
+mod replication;
 mod salvage;
 mod salvage_reader;
 #[cfg(test)]
@@ -34,15 +38,22 @@ mod usage;
 pub use bucket_pattern::check_bucket_pattern;
 #[cfg(feature = "testing")]
 pub(crate) use cipher::SIMULATED_RANDOM;
+pub use client::S3Access;
+pub(crate) use client::connect;
+#[cfg(feature = "testing")]
+pub(crate) use client::{Connect, Transport};
 pub(crate) use clock::accept_clock;
 pub(crate) use encryption::{KeyFile, KeySource};
 pub(crate) use http::{Front, Link, OnFieldsRead, Resources};
+pub use import::{Finding, FindingKind, ImportTotals, Importer, Pass};
 pub(crate) use keys::{FileKeys, KeyAdmin, Keys};
 pub use keys::{KeyInfo, KeyRole, KeyState, KeyTerms, NewKey, check_key_lifetime, check_key_name};
 pub use model::names::describe;
 pub(crate) use reconcile::repair;
 #[cfg(any(test, feature = "testing"))]
 pub(crate) use recount::check_usage;
+pub use replication::{BucketReplication, RemoteInfo};
+pub(crate) use replication::{RemoteAdmin, replication_advice, replication_report};
 pub use salvage::{Salvaged, for_each_salvaged};
 pub use salvage_reader::SalvageReader;
 pub(crate) use usage::{set_quota, usage};

@@ -11,7 +11,7 @@ use super::model::time::Now;
 use super::model::version::Stored;
 use super::usage::of_counts;
 use crate::api::attribute_bytes;
-use crate::meta::record_charge;
+use crate::meta::{counter, record_charge};
 use crate::{BucketUsage, ChunkInfo};
 
 const KINDS: [Kind; 6] = [
@@ -78,8 +78,9 @@ pub(crate) async fn check_usage(backend: &Backend) -> Result<(), String> {
         .bucket_totals()
         .await
         .map_err(|error| error.to_string())?;
-    let kept = (report.totals.iter()).map(|(name, counts)| of_counts(name, counts, now));
-    let kept = Vec::from_iter(kept);
+    // The backlog of a deleted bucket may stay for a while.
+    let kept = (report.totals.iter()).filter(|(_, counts)| counts.contains_key(&counter::SIZE));
+    let kept = Vec::from_iter(kept.map(|(name, counts)| of_counts(name, counts, now)));
     if report.is_exact && kept == counted {
         return Ok(());
     }

@@ -520,6 +520,10 @@ impl PrivateChunks for Store {
         self.step(|engine| Ok(engine.index().totals().buckets.sizes(prefix)))
     }
 
+    async fn bucket_backlogs(&self) -> Result<BucketSizes> {
+        self.step(|engine| Ok(engine.index().totals().buckets.backlogs()))
+    }
+
     fn clocks(&self) -> Clocks {
         self.shared().config.clock.read()
     }

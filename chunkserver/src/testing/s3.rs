@@ -95,6 +95,7 @@ impl S3Front {
             listings: budget(),
             keys: Arc::new(move || keys.clone()),
             master_keys: Arc::new(move || master_keys.clone()),
+            connect: Arc::new(crate::s3::connect),
             audit_log: None,
             window_bytes: Arc::new(|| 1 << 20),
             count: Box::new(|_, _, _| {}),

@@ -18,7 +18,10 @@ mod offline;
 mod pool;
 mod put;
 mod record;
+mod remote;
 mod remove;
+mod s3_access;
+mod s3_import;
 mod s3_key;
 mod s3_key_flags;
 mod salvage;
@@ -66,6 +69,11 @@ enum Command {
     S3Key(s3_key::Args),
     /// Show what S3's buckets hold, and set their quotas
     Bucket(bucket::Args),
+    /// Add, list and remove the servers that buckets are replicated to
+    Remote(remote::Args),
+    /// Copy buckets from any S3 server, with their versions, dates and locks
+    #[command(name = "s3-import")]
+    S3Import(s3_import::Args),
     /// Store a file or stdin as a chunk
     Put(put::WriteArgs),
     /// Add a file or stdin to the end of a chunk
@@ -135,6 +143,8 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Key(args) => block_on(stored_keys::run(args))?,
         Command::S3Key(args) => s3_key::run(args)?,
         Command::Bucket(args) => block_on(bucket::run(args))?,
+        Command::Remote(args) => block_on(remote::run(args))?,
+        Command::S3Import(args) => block_on(s3_import::run(args))?,
         Command::Put(args) => block_on(put::put(args))?,
         Command::Append(args) => block_on(put::append(args))?,
         Command::Write(args) => block_on(put::overwrite(args))?,

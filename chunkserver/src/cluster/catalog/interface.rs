@@ -137,6 +137,9 @@ pub trait Buckets {
     async fn bucket_totals(&self) -> Result<BucketReport>;
     /// Of the buckets whose names start with `prefix`.
     async fn bucket_sizes(&self, prefix: &str) -> Result<BucketSizes>;
+
+    /// The same for the backlogs of all buckets' replication.
+    async fn bucket_backlogs(&self) -> Result<BucketSizes>;
 }
 
 pub struct Begun<'a> {

@@ -13,6 +13,7 @@ use crate::{BucketUsage, Quota, S3Usage};
 /// Any key that writes can create buckets, so only so many of the largest are shown.
 const IN_METRICS_MAX: usize = 10_000;
 const ON_PAGE_MAX: usize = 200;
+const TIME_MAX: std::time::Duration = std::time::Duration::from_secs(3);
 
 #[rustfmt::skip]
 const BUCKET: [Row<BucketUsage>; 5] = [
@@ -34,7 +35,6 @@ const QUOTA: [Row<Quota>; 2] = [
 pub(super) async fn read(context: &Context) -> Option<S3Usage> {
     use crate::grpc::server::Backend;
 
-    const TIME_MAX: std::time::Duration = std::time::Duration::from_secs(3);
     let backend = context.storage.private();
     let usage = tokio::time::timeout(TIME_MAX, crate::s3::usage(&*backend));
     usage.await.ok()?.ok()
@@ -43,6 +43,22 @@ pub(super) async fn read(context: &Context) -> Option<S3Usage> {
 #[cfg(not(feature = "s3"))]
 pub(super) async fn read(_: &Context) -> Option<S3Usage> {
     None
+}
+
+/// Reads the backlogs of replication, and returns what adds them to the metrics.
+#[cfg(feature = "s3")]
+pub(super) async fn backlogs(context: &Context) -> impl Fn(&Registry) + use<> {
+    use crate::grpc::server::Backend;
+
+    let backend = context.storage.private();
+    let report = tokio::time::timeout(TIME_MAX, crate::s3::replication_report(&*backend)).await;
+    let buckets = report.ok().and_then(Result::ok).unwrap_or_default();
+    move |registry| super::replication::collect(registry, &buckets)
+}
+
+#[cfg(not(feature = "s3"))]
+pub(super) async fn backlogs(_: &Context) -> impl Fn(&Registry) + use<> {
+    |_| {}
 }
 
 fn largest(usage: &S3Usage, count: usize) -> Vec<&BucketUsage> {

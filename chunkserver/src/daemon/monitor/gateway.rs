@@ -44,11 +44,16 @@ pub(super) async fn content(
     cluster: &Cluster,
     path: &str,
 ) -> Result<(&'static str, String), (StatusCode, String)> {
-    let (status, usage) = tokio::join!(cluster.status(), buckets::read(context));
+    let (status, usage, backlogs) = tokio::join!(
+        cluster.status(),
+        buckets::read(context),
+        buckets::backlogs(context)
+    );
     match (path, status) {
         ("/metrics", status) => {
             let registry = collect(status.ok());
             buckets::collect(&registry, usage.as_ref());
+            backlogs(&registry);
             Ok((prometheus::TEXT_FORMAT, context.metrics.render(registry)))
         }
         ("/", Ok(status)) => Ok(("text/html", page(&status, usage.as_ref()))),

@@ -6,6 +6,8 @@ mod gateway;
 mod metrics;
 mod page;
 mod pool_metrics;
+#[cfg(feature = "s3")]
+mod replication;
 mod zone_map;
 
 use std::convert::Infallible;
@@ -95,11 +97,12 @@ async fn content(
     }
     let status = context.storage.status().await;
     let status = status.map_err(|error| (StatusCode::SERVICE_UNAVAILABLE, error.to_string()))?;
-    let usage = buckets::read(context).await;
+    let (usage, backlogs) = tokio::join!(buckets::read(context), buckets::backlogs(context));
     match request.uri().path() {
         "/metrics" => {
             let registry = pool_metrics::collect(&status);
             buckets::collect(&registry, usage.as_ref());
+            backlogs(&registry);
             Ok((prometheus::TEXT_FORMAT, context.metrics.render(registry)))
         }
         "/" => {

@@ -62,6 +62,7 @@ pub(super) fn front(context: &Arc<Context>, options: &S3Options) -> Result<Front
         listings: context.service.memory.listings.clone(),
         keys: file_keys(context.access.clone()),
         master_keys: master_keys(context.access.clone()),
+        connect: Arc::new(crate::s3::connect),
         audit_log: context.audit_log.clone(),
         window_bytes: Arc::new(move || windows.current() as usize),
         count: Box::new(move |operation, status, time| {

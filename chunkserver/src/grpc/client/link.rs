@@ -76,6 +76,11 @@ impl Link {
         chunkserver_proto::v1::keys_client::KeysClient::new(self.next_transport())
     }
 
+    #[cfg(feature = "s3")]
+    pub fn remotes(&self) -> chunkserver_proto::v1::remotes_client::RemotesClient<Transport> {
+        chunkserver_proto::v1::remotes_client::RemotesClient::new(self.next_transport())
+    }
+
     pub fn buckets(&self) -> BucketsClient<Transport> {
         BucketsClient::new(self.next_transport())
     }

@@ -22,6 +22,8 @@ mod keys;
 mod link;
 mod options;
 mod parts;
+#[cfg(feature = "s3")]
+mod remotes;
 mod replies;
 mod requests;
 mod tls;

@@ -21,6 +21,9 @@ macro_rules! same_fields {
     };
 }
 
+#[cfg(feature = "s3")]
+pub(super) use same_fields;
+
 same_fields!(
     BucketUsage: name, objects, versions, delete_markers, uploads, bytes, record_bytes, locked_bytes,
     quota_pattern, quota_bytes, quota_used_bytes

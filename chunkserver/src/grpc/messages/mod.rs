@@ -7,6 +7,8 @@ pub(crate) mod edit;
 pub(crate) mod error;
 #[cfg(feature = "s3")]
 pub(crate) mod keys;
+#[cfg(feature = "s3")]
+mod remotes;
 pub(crate) mod stripe;
 
 pub(crate) use crate::api::invalid;

@@ -65,10 +65,13 @@ impl EndedCall<'_> {
         match self.method.name {
             "AcceptClock" => json::<pb::AcceptClockRequest>(bytes),
             "AddDrive" => json::<pb::AddDriveRequest>(bytes),
+            // A URL that is refused may hold a secret.
+            "AddRemote" if self.code != Code::InvalidArgument => new_remote(bytes),
             "CancelDrain" | "DrainDrive" | "FailDrive" => json::<pb::DriveRequest>(bytes),
             "ChangeDrive" => json::<pb::ChangeDriveRequest>(bytes),
             "CreateKey" => new_key(bytes),
             "LabelDrive" => json::<pb::LabelDriveRequest>(bytes),
+            "RemoveRemote" => json::<pb::RemoveRemoteRequest>(bytes),
             "ReplaceDrive" => json::<pb::ReplaceDriveRequest>(bytes),
             // An access key that the server does not know may be a secret key, typed by mistake.
             "RevokeKey" if !matches!(self.code, Code::NotFound | Code::InvalidArgument) => {
@@ -93,4 +96,15 @@ fn new_key(bytes: &[u8]) -> Option<Value> {
         value["terms"]["role"] = format!("{:?}", terms.role()).to_lowercase().into();
     }
     Some(value)
+}
+
+/// Leaves the key out.
+fn new_remote(bytes: &[u8]) -> Option<Value> {
+    let pb::AddRemoteRequest {
+        name,
+        url,
+        may_replace,
+        ..
+    } = Message::decode(bytes).ok()?;
+    Some(serde_json::json!({ "name": name, "url": url, "may_replace": may_replace }))
 }

@@ -32,6 +32,7 @@ const CHUNKS: &str = "chunkserver.v1.Chunks";
 const ADMIN: &str = "chunkserver.v1.Admin";
 const KEYS: &str = "chunkserver.v1.Keys";
 const BUCKETS: &str = "chunkserver.v1.Buckets";
+const REMOTES: &str = "chunkserver.v1.Remotes";
 const HEALTH: &str = "grpc.health.v1.Health";
 const REFLECTION: &str = "grpc.reflection.v1.ServerReflection";
 const REFLECTION_ALPHA: &str = "grpc.reflection.v1alpha.ServerReflection";
@@ -72,6 +73,9 @@ static METHODS: &[Method] = &[
     method(BUCKETS, "ListBuckets", Admin, Handling::Listing),
     method(BUCKETS, "ListQuotas", Admin, Handling::Listing),
     method(BUCKETS, "SetQuota", Admin, Handling::Brief),
+    method(REMOTES, "AddRemote", Admin, Handling::Brief),
+    method(REMOTES, "ListRemotes", Admin, Handling::Listing),
+    method(REMOTES, "RemoveRemote", Admin, Handling::Brief),
     method(HEALTH, "Check", Monitor, Handling::Brief),
     method(HEALTH, "Watch", Monitor, Handling::OpenEnded),
     reflection(REFLECTION),

@@ -17,6 +17,8 @@ mod outbound;
 mod protocol;
 mod read;
 mod relay;
+#[cfg(feature = "s3")]
+mod remotes;
 mod role;
 mod routes;
 mod service;

@@ -117,6 +117,7 @@ actions! {
         PutEncryptionConfiguration [PutBucketEncryption DeleteBucketEncryption]
         GetBucketWebsite [GetBucketWebsite]
         GetReplicationConfiguration [GetBucketReplication]
+        PutReplicationConfiguration [PutBucketReplication DeleteBucketReplication]
         GetAccelerateConfiguration [GetBucketAccelerateConfiguration]
         GetBucketLogging [GetBucketLogging]
         GetBucketNotification [GetBucketNotificationConfiguration]

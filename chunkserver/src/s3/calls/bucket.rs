@@ -4,14 +4,17 @@ use s3s::dto::{self, BucketVersioningStatus};
 
 use super::acl::owner;
 use super::quota::Allowance;
-use super::{Call, tags};
+use super::{Call, replication, tags};
+use crate::api::Priority;
 use crate::s3::error::{Refusal, Result};
 use crate::s3::keys::KeyRole;
 use crate::s3::model::bucket::{self, Bucket, Settings, Versioning};
 use crate::s3::model::cursor::{Cursor, Scope};
 use crate::s3::model::document;
+use crate::s3::model::import::{IDENTITY_HEADER, SERVER_HEADER, identity};
 use crate::s3::model::names::Kind;
 use crate::s3::model::record::{SECOND, holding, timestamp};
+use crate::s3::model::replication::Progress;
 use crate::s3::model::upload::Upload;
 use crate::{Batch, Compose, Condition};
 
@@ -23,6 +26,7 @@ pub(super) async fn list_buckets(
     call: &mut Call,
     input: dto::ListBucketsInput,
 ) -> Result<dto::ListBucketsOutput> {
+    call.reply_with(SERVER_HEADER, true)?;
     let limit = input.max_buckets.unwrap_or(PAGE_BUCKETS_MAX);
     let region = &call.context.region;
     require!(
@@ -134,6 +138,9 @@ async fn try_delete(call: &Call, name: &str) -> Result<()> {
         let what = "deleting a bucket that has a policy or a default retention";
         call.check_role(KeyRole::Admin, what)?;
     }
+    if bucket.value.replication.is_some() {
+        replication::check_may_set_rules(call, "deleting a bucket that is replicated")?;
+    }
     for prefix in [Kind::Current, Kind::Version].map(|kind| kind.prefix_in(name)) {
         if_empty = if_empty.check_empty(&prefix);
         let is_empty = Cursor::all(backend, prefix).next().await?.is_none();
@@ -148,7 +155,12 @@ async fn try_delete(call: &Call, name: &str) -> Result<()> {
         Upload::of(upload)?.abort(backend, if_empty.clone()).await?;
     }
     let if_empty = if_empty.check_empty(Kind::Upload.prefix_in(name));
-    let batch = document::delete_all(if_empty, name);
+    let mut batch = document::delete_all(if_empty, name);
+    if bucket.value.replication.is_some() {
+        let ending = holding(Compose::new(), &Progress::at_start(None));
+        batch = batch.compose(Progress::chunk_key(name), ending);
+        batch = batch.priority(Priority::Freeing);
+    }
     backend.batch(bucket.delete(batch)?).await?;
     Ok(())
 }
@@ -157,7 +169,8 @@ pub(super) async fn head_bucket(
     call: &mut Call,
     input: dto::HeadBucketInput,
 ) -> Result<dto::HeadBucketOutput> {
-    call.settings(&input.bucket).await?;
+    let settings = call.settings(&input.bucket).await?;
+    call.reply_with(IDENTITY_HEADER, identity(call.backend(), &settings))?;
     Ok(dto::HeadBucketOutput {
         bucket_region: Some(call.context.region.clone()),
         ..Default::default()
@@ -215,6 +228,11 @@ pub(super) async fn put_bucket_versioning(
             !settings.has_lock || versioning == Versioning::Enabled,
             InvalidBucketState,
             "versioning cannot be suspended in a bucket with object lock"
+        );
+        require!(
+            settings.replication.is_none() || versioning == Versioning::Enabled,
+            InvalidBucketState,
+            "versioning cannot be suspended in a bucket that is replicated"
         );
         settings.versioning = versioning;
         Ok(())

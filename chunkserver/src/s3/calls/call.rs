@@ -23,6 +23,7 @@ use crate::s3::model::cors::CorsRules;
 use crate::s3::model::document::Documents;
 use crate::s3::model::history::History;
 use crate::s3::model::names::ObjectName;
+use crate::s3::model::replication::Work;
 use crate::s3::model::time::Now;
 use crate::s3::model::version::{Stored, Version};
 
@@ -36,6 +37,7 @@ pub(in crate::s3) struct Context {
     /// The least size of each part of an object but the last.
     pub part_bytes_min: u64,
     pub rules_changed: Notify,
+    pub replication_changed: Notify,
     pub md5_lanes: Md5Lanes,
     pub rule_cache: RuleCache,
     pub policies: Arc<Policies>,
@@ -73,6 +75,16 @@ pub(super) struct Call {
     pub reply: HeaderMap,
     pub more_elements: Option<MoreElements>,
     pub notes: Notes,
+}
+
+/// All lines of a header as one, which is empty if there is none. A line that is not UTF-8 is
+/// read as Latin-1.
+pub(in crate::s3) fn joined_header(headers: &HeaderMap, name: &str) -> String {
+    let lines = headers.get_all(name).into_iter().map(|line| {
+        let latin_1 = |_| String::from_iter(line.as_bytes().iter().copied().map(char::from));
+        str::from_utf8(line.as_bytes()).map_or_else(latin_1, String::from)
+    });
+    Vec::from_iter(lines).join(",")
 }
 
 /// A version that a request has named, and what was read to find it.
@@ -137,14 +149,8 @@ impl Call {
         str::from_utf8(self.headers.get(name)?.as_bytes()).ok()
     }
 
-    /// All lines of a header as one, which is empty if there is none. A line that is not UTF-8 is
-    /// read as Latin-1.
     pub fn joined_header(&self, name: &str) -> String {
-        let lines = self.headers.get_all(name).into_iter().map(|line| {
-            let latin_1 = |_| String::from_iter(line.as_bytes().iter().copied().map(char::from));
-            str::from_utf8(line.as_bytes()).map_or_else(latin_1, String::from)
-        });
-        Vec::from_iter(lines).join(",")
+        joined_header(&self.headers, name)
     }
 
     pub fn parameter(&self, name: &str) -> Option<String> {
@@ -193,7 +199,8 @@ impl Call {
         let stored = match id {
             None => history.current.clone().ok_or_else(|| {
                 let no_key = refusal!(NoSuchKey, "there is no object {:?}", name.key);
-                match history.latest_id() {
+                let marker = history.latest().map(|marker| marker.value.public_id());
+                match marker.or(history.latest_id()) {
                     Some(marker) => of_marker(no_key, marker),
                     None => no_key.with_header("x-amz-delete-marker", "false"),
                 }
@@ -225,6 +232,9 @@ impl Call {
             if found.stored.value.is_less_locked_than(&before) {
                 batch = batch.priority(Priority::Freeing);
             }
+            let work = Work::of_known(self.now().later);
+            let settings = &found.history.bucket.value;
+            let batch = work.queue(settings, name, &mut found.stored.value, batch);
             self.backend().batch(found.stored.save(batch)?).await?;
             Ok(found.version_id())
         })

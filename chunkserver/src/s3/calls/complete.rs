@@ -4,7 +4,7 @@ use s3s::dto::{self, CompletedPart};
 
 use super::conditions::Conditions;
 use super::put::new_version_id;
-use super::{Call, encryption, expiration, lock, multipart};
+use super::{Call, encryption, expiration, import, lock, multipart};
 use crate::s3::checksum::{Algorithm, Checksum, etag_of_parts, type_name, with_checksum};
 use crate::s3::error::Result;
 use crate::s3::model::bucket::Bucket;
@@ -99,6 +99,9 @@ impl Completion {
             return Ok((current.value.clone(), history.bucket));
         }
         let mut upload = upload?;
+        if upload.value.version.origin.is_some() {
+            import::check_right(call, import::role_for(&upload.value.version))?;
+        }
         self.conditions.check_write(call, &history)?;
         Conditions::of_headers(&upload.value.conditions).check_write(call, &history)?;
         require!(
@@ -109,7 +112,6 @@ impl Completion {
         upload.freeze(backend).await?;
         let chosen = self.choose(call, &upload.value.version).await?;
         let mut version = self.version(call, &upload, &chosen)?;
-        lock::keep_up_with_default(call, &history.bucket.value, &mut version);
         let delete = |batch: Batch, &number: &u32| {
             batch.delete(self.name.part(&self.id, number), Condition::Always)
         };
@@ -122,6 +124,13 @@ impl Completion {
         }
         let batch = last.iter().fold(upload.delete(Batch::new())?, delete);
         let list = chosen.list.encode();
+        if version.origin.is_some() {
+            return Box::pin(import::complete(
+                call, &self.name, &upload, version, list, batch,
+            ))
+            .await;
+        }
+        lock::keep_up_with_default(call, &history.bucket.value, &mut version);
         let key = self.name.current();
         let mut content = backend.start_put(&key, list.len() as u64).await?;
         content.write(list.into()).await?;
@@ -132,7 +141,7 @@ impl Completion {
     fn has_made(&self, version: &Version) -> bool {
         let etags = self.wanted.iter().map(|part| etag_of(part).unwrap_or(""));
         let parts = version.parts.as_ref();
-        parts.is_some_and(|parts| parts.id == self.id) && version.etag == etag_of_parts(etags)
+        parts.is_some_and(|parts| parts.id == self.id) && version.own_etag() == etag_of_parts(etags)
     }
 
     async fn choose(&self, call: &Call, version: &Version) -> Result<Chosen> {
@@ -204,15 +213,15 @@ impl Completion {
             "the parts have {size} bytes, and not what x-amz-mp-object-size gives"
         );
         let is_encrypted = upload.value.version.encryption.is_some();
+        let etag = etag_of_parts(used.iter().map(|(digests, _)| digests.etag.as_str()));
         Ok(Version {
-            etag: etag_of_parts(used.iter().map(|(digests, _)| digests.etag.as_str())),
             parts: Some(Parts {
                 id: self.id.clone(),
                 size,
                 digest: is_encrypted.then(|| chosen.list.digest()),
             }),
             checksum: self.checksum(call, upload, used)?,
-            ..upload.value.version.clone()
+            ..upload.value.version.clone().with_etag(etag)
         })
     }
 

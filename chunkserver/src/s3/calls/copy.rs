@@ -95,7 +95,7 @@ async fn digest(
         && known.is_some() == algorithm.is_some()
     {
         return Ok(Digested {
-            etag: version.etag.clone(),
+            etag: version.own_etag().into(),
             size: range.end,
             checksums: known.into_iter().cloned().collect(),
         });
@@ -188,6 +188,7 @@ async fn try_copy(
     conditions.check_write(call, &history)?;
     let mut version = Version {
         etag: source.value.etag.clone(),
+        own_etag: source.value.own_etag.clone(),
         parts: source.value.parts.clone(),
         checksum: source.value.checksum.clone(),
         encryption: source.value.encryption.clone(),

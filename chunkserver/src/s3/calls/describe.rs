@@ -8,12 +8,12 @@ use crate::s3::model::bucket::Settings;
 use crate::s3::model::version::Version;
 
 const METADATA_BYTES_MAX: usize = 2048;
-pub(super) const METADATA: &str = "x-amz-meta-";
-pub(super) const STORAGE_CLASS: &str = "x-amz-storage-class";
+pub(in crate::s3) const METADATA: &str = "x-amz-meta-";
+pub(in crate::s3) const STORAGE_CLASS: &str = "x-amz-storage-class";
 const STANDARD: &str = "STANDARD";
 /// These are only labels. The classes of archives are left out, because clients that see one ask
 /// for a restore before they read.
-const STORAGE_CLASSES: [&str; 6] = [
+pub(in crate::s3) const STORAGE_CLASSES: [&str; 6] = [
     STANDARD,
     "GLACIER_IR",
     "INTELLIGENT_TIERING",
@@ -41,7 +41,7 @@ pub(super) fn describe(call: &Call, settings: &Settings) -> Result<Version> {
     Ok(version)
 }
 
-fn kept_headers(call: &Call) -> Result<BTreeMap<String, String>> {
+pub(super) fn kept_headers(call: &Call) -> Result<BTreeMap<String, String>> {
     let mut headers = BTreeMap::<String, String>::new();
     let mut metadata_bytes = 0;
     for name in call.headers.keys().map(|name| name.as_str()) {

@@ -43,6 +43,10 @@ fn has_any(call: &Call, names: &[&str]) -> bool {
     names.iter().any(|name| call.headers.contains_key(*name))
 }
 
+pub(super) fn has_client_key(call: &Call) -> bool {
+    has_any(call, &OF_OBJECT)
+}
+
 fn client_key(call: &Call, headers: KeyHeaders) -> Result<Option<WrappingKey>> {
     if !has_any(call, &headers) {
         return Ok(None);

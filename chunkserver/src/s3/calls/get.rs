@@ -6,7 +6,7 @@ use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
 use http_body_util::StreamBody;
 use hyper::body::Frame;
-use s3s::dto::{self, Timestamp, TimestampFormat};
+use s3s::dto::{self, TimestampFormat};
 
 use super::call::Located;
 use super::conditions::Conditions;
@@ -23,7 +23,8 @@ use crate::s3::error::{Refusal, Result};
 use crate::s3::model::names::ObjectName;
 use crate::s3::model::parts::Part;
 use crate::s3::model::reading::{Opened, Reading};
-use crate::s3::model::record::timestamp;
+use crate::s3::model::record::{date_text, timestamp};
+use crate::s3::model::replication;
 
 /// What a get and a head both ask.
 struct Read {
@@ -47,13 +48,6 @@ macro_rules! read_of {
             part_number: $input.part_number,
         }
     };
-}
-
-fn text_of(time: &Timestamp, format: TimestampFormat) -> String {
-    let mut text = Vec::new();
-    // A year that has no such form leaves the text empty.
-    let _ = time.format(format, &mut text);
-    String::from_utf8_lossy(&text).into()
 }
 
 pub(super) async fn head_object(
@@ -151,7 +145,7 @@ impl Read {
         let size = bytes.len() as u64;
         let range = self.range.map(|range| check_range(range, size));
         let range = announce_range(call, range.transpose()?, size)?;
-        let modified = text_of(&version.last_modified(), TimestampFormat::HttpDate);
+        let modified = date_text(&version.last_modified(), TimestampFormat::HttpDate);
         call.reply_with("content-type", "application/xml")?;
         call.reply_with("etag", etag)?;
         call.reply_with("last-modified", modified)?;
@@ -175,7 +169,7 @@ impl Read {
         let version = &found.stored.value;
         let size = found.stored.size();
         let etag = format!("\"{}\"", version.etag);
-        let modified = text_of(&version.last_modified(), TimestampFormat::HttpDate);
+        let modified = date_text(&version.last_modified(), TimestampFormat::HttpDate);
         call.reply.clear();
         self.describe(call, &found).await?;
         if !self.conditions.is_wanted(version)? {
@@ -249,7 +243,7 @@ impl Read {
             .retention
             .filter(|_| may(Action::GetObjectRetention))
         {
-            let until = text_of(&timestamp(retention.until), TimestampFormat::DateTime);
+            let until = date_text(&timestamp(retention.until), TimestampFormat::DateTime);
             call.reply_with("x-amz-object-lock-mode", retention.mode.name())?;
             call.reply_with("x-amz-object-lock-retain-until-date", until)?;
         }
@@ -258,6 +252,12 @@ impl Read {
             .filter(|_| may(Action::GetObjectLegalHold))
         {
             call.reply_with("x-amz-object-lock-legal-hold", hold_name(is_on))?;
+        }
+        let settings = &found.history.bucket.value;
+        if let Some(status) =
+            replication::status(call.backend(), settings, &self.name, version).await?
+        {
+            call.reply_with("x-amz-replication-status", status.name())?;
         }
         for name in CONTENT_HEADERS {
             if let Some(value) = call.parameter(&format!("response-{name}")) {

@@ -75,11 +75,10 @@ impl Written {
     /// The record of these bytes as a whole object, which is otherwise as `described`.
     pub fn version(&self, described: Version) -> Version {
         Version {
-            etag: self.digested.etag.clone(),
             checksum: self.digested.checksums.first().cloned(),
             encryption: self.envelope(),
             parts: None,
-            ..described
+            ..described.with_etag(self.digested.etag.clone())
         }
     }
 

@@ -155,7 +155,7 @@ impl Listing {
                         key: self.encode(&name),
                         e_tag: Some(stored.value.e_tag()),
                         size: Some(stored.size() as i64),
-                        last_modified: Some(stored.value.last_modified()),
+                        last_modified: Some(timestamp(stored.value.listed_date())),
                         owner: owner().filter(|_| with_owner),
                         storage_class: storage_class(&stored.value),
                         checksum_algorithm: algorithms(&stored),
@@ -238,7 +238,7 @@ pub(super) async fn list_objects_v2(
 fn add_version(listing: &mut Listing, key: &str, stored: &Stored, is_latest: bool) {
     let key = listing.encode(key);
     let version_id = Some(stored.value.public_id().into());
-    let last_modified = Some(stored.value.last_modified());
+    let last_modified = Some(timestamp(stored.value.listed_date()));
     if stored.value.is_marker {
         let marker = dto::DeleteMarkerEntry {
             is_latest: Some(is_latest),

@@ -13,7 +13,7 @@ use crate::s3::model::version::{Mode, Retention, Version};
 
 const YEARS_MAX: i32 = 100;
 /// As far as the clock of a client may be behind.
-const SKEW: Micros = 900 * SECOND;
+pub(super) const SKEW: Micros = 900 * SECOND;
 /// The `retention_max` of a key that has none, in a bucket without a default retention.
 const RETENTION_MAX_DEFAULT: Micros = 130 * DAY;
 
@@ -64,7 +64,7 @@ fn retention_limit(call: &Call, settings: &Settings) -> Retention {
     }
 }
 
-fn check_may_retain(call: &Call, settings: &Settings, wanted: Retention) -> Result<()> {
+pub(super) fn check_may_retain(call: &Call, settings: &Settings, wanted: Retention) -> Result<()> {
     if call.permission.role() == KeyRole::Admin {
         return Ok(());
     }

@@ -15,6 +15,7 @@ mod describe;
 mod encryption;
 mod expiration;
 mod get;
+mod import;
 mod intake;
 mod lifecycle;
 mod list;
@@ -27,6 +28,7 @@ mod put;
 mod quota;
 mod quota_cache;
 mod range;
+mod replication;
 mod rule_cache;
 mod tags;
 mod veeam;
@@ -36,8 +38,8 @@ use std::sync::Arc;
 use absent::{empty, not_found, paid_by_owner};
 pub(super) use acl::{ACLS_ARE_OFF, OWNER};
 use call::Call;
-pub(super) use call::{Context, MoreElements, Received};
-pub(super) use describe::CONTENT_HEADERS;
+pub(super) use call::{Context, MoreElements, Received, joined_header};
+pub(super) use describe::{CONTENT_HEADERS, METADATA, STORAGE_CLASS, STORAGE_CLASSES};
 pub(super) use encryption::is_encryption_header;
 pub(super) use notes::{Noted, Notes};
 use s3s::{S3, S3Request, S3Response, S3Result, dto};
@@ -110,6 +112,9 @@ calls! {
     bucket_encryption::get_bucket_encryption(GetBucketEncryptionInput) -> GetBucketEncryptionOutput;
     bucket_encryption::put_bucket_encryption(PutBucketEncryptionInput) -> PutBucketEncryptionOutput;
     bucket_encryption::delete_bucket_encryption(DeleteBucketEncryptionInput) -> DeleteBucketEncryptionOutput;
+    replication::get_bucket_replication(GetBucketReplicationInput) -> GetBucketReplicationOutput;
+    replication::put_bucket_replication(PutBucketReplicationInput) -> PutBucketReplicationOutput;
+    replication::delete_bucket_replication(DeleteBucketReplicationInput) -> DeleteBucketReplicationOutput;
     list::list_objects(ListObjectsInput) -> ListObjectsOutput;
     list::list_objects_v2(ListObjectsV2Input) -> ListObjectsV2Output;
     list::list_object_versions(ListObjectVersionsInput) -> ListObjectVersionsOutput;
@@ -132,8 +137,6 @@ calls! {
     [absent]
     get_bucket_website(GetBucketWebsiteInput) -> GetBucketWebsiteOutput =
         not_found("NoSuchWebsiteConfiguration", "website");
-    get_bucket_replication(GetBucketReplicationInput) -> GetBucketReplicationOutput =
-        not_found("ReplicationConfigurationNotFoundError", "replication");
     get_bucket_accelerate_configuration(GetBucketAccelerateConfigurationInput) -> GetBucketAccelerateConfigurationOutput =
         empty();
     get_bucket_logging(GetBucketLoggingInput) -> GetBucketLoggingOutput =

@@ -8,7 +8,7 @@ use super::describe::{describe, storage_class};
 use super::intake::Written;
 use super::list::page_limit;
 use super::quota::Allowance;
-use super::{Call, encryption, put};
+use super::{Call, encryption, import, put};
 use crate::s3::checksum::{Algorithm, type_name, with_checksum};
 use crate::s3::cipher::WrappingKey;
 use crate::s3::error::Result;
@@ -41,6 +41,10 @@ pub(super) async fn load_own(
 ) -> Result<Upload> {
     let upload = upload::load(call.backend(), name, id, part).await?;
     upload.check_known()?;
+    // Its parts become a version with an id and a date of another server.
+    if upload.value.version.origin.is_some() && part.is_some() {
+        import::check_right(call, KeyRole::Append)?;
+    }
     if upload.value.creator != call.caller.access_key() {
         require!(
             call.caller.key.is_some(),
@@ -81,10 +85,14 @@ pub(super) async fn create_multipart_upload(
         InvalidRequest,
         "a checksum type needs an algorithm"
     );
-    let version = retrying!(async {
+    let import = import::asked(call)?;
+    let (id, version) = retrying!(async {
         let history = call.history(&name).await?;
         Conditions::of_write(call).check_write(call, &history)?;
-        let mut version = describe(call, &history.bucket.value)?;
+        let mut version = match &import {
+            Some(import) => import::describe_upload(call, import, &history).await?,
+            None => describe(call, &history.bucket.value)?,
+        };
         let key = encryption::for_object(call, &history.bucket.value).await?;
         version.encryption = key.as_ref().map(WrappingKey::begin_upload);
         let state = UploadState {
@@ -94,13 +102,18 @@ pub(super) async fn create_multipart_upload(
             is_frozen: false,
             conditions: Conditions::headers_of_write(call),
         };
+        if import.is_some()
+            && let Some(resumed) = import::resume_upload(call, &history, &state).await?
+        {
+            return Ok(resumed);
+        }
         let allowance = Allowance::for_record(call, &history, &state).await?;
         allowance.check(call.backend(), 0).await?;
         let key = name.with_id(Kind::Upload, &id);
         let batch = history.bucket.check(Batch::new());
         let batch = batch.compose(key, holding(Compose::new(), &state));
         call.backend().batch(batch).await?;
-        Ok(state.version)
+        Ok((id.clone(), state.version))
     })?;
     encryption::describe(call, &version)?;
     Ok(dto::CreateMultipartUploadOutput {

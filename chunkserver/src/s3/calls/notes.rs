@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 
 use crate::api::clock::date;
 use crate::s3::model::bucket::Settings;
+use crate::s3::model::import::Import;
 use crate::s3::model::record::time_of;
 use crate::s3::model::version::Version;
 
@@ -22,6 +23,8 @@ pub(in crate::s3) struct Noted {
     objects: Vec<NotedObject>,
     #[serde(skip_serializing_if = "Option::is_none")]
     lock: Option<Value>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    import: Option<Value>,
 }
 
 /// One of the objects of a DeleteObjects.
@@ -69,6 +72,18 @@ impl Notes {
     pub(super) fn objects(&self, objects: impl Iterator<Item = NotedObject>) {
         if let Some(noted) = &self.0 {
             noted.lock().objects = objects.collect();
+        }
+    }
+
+    pub(super) fn import(&self, import: &Import) {
+        if let Some(noted) = &self.0 {
+            noted.lock().import = Some(json!({
+                "version_id": import.id,
+                "date": date(time_of(import.date)),
+                "is_marker": import.is_marker,
+                "is_replica": import.is_replica,
+                "is_update": import.is_update,
+            }));
         }
     }
 

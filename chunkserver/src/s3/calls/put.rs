@@ -8,7 +8,7 @@ use super::conditions::Conditions;
 use super::describe::describe;
 use super::intake::{Intake, Written};
 use super::quota::{Allowance, stored_length};
-use super::{Call, encryption, expiration, lock};
+use super::{Call, encryption, expiration, import, lock};
 use crate::Batch;
 use crate::private::Purpose;
 use crate::s3::checksum::{Algorithm, Digests, with_checksum};
@@ -84,7 +84,7 @@ fn body_refusal(cause: &str) -> Refusal {
 
 /// The id that a write gives its caller.
 pub(super) fn new_version_id(version: &Version) -> Option<String> {
-    version.is_named.then(|| version.id.clone())
+    version.is_named.then(|| version.public_id().into())
 }
 
 /// Judges a put before its body. Returns what was read, what the headers say of the version, and
@@ -106,6 +106,9 @@ pub(super) async fn put_object(
     call: &mut Call,
     input: dto::PutObjectInput,
 ) -> Result<dto::PutObjectOutput> {
+    if let Some(import) = import::asked(call)? {
+        return Box::pin(import::put_object(call, import, input)).await;
+    }
     let name = ObjectName::new(input.bucket, input.key)?;
     let conditions = Conditions::of_write(call);
     let (first, described, key) = match admit(call, &name, &conditions, Purpose::Prepare).await {

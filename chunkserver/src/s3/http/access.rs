@@ -76,6 +76,9 @@ const OPERATIONS: &[Operation] = &[
     ("GetBucketEncryption", Read, Plain, "encryption"),
     ("PutBucketEncryption", Admin, Plain, "encryption"),
     ("DeleteBucketEncryption", Admin, Plain, "encryption"),
+    ("GetBucketReplication", Read, Plain, "replication"),
+    ("PutBucketReplication", Admin, Plain, "replication"),
+    ("DeleteBucketReplication", Admin, Plain, "replication"),
     (
         "ListObjects",
         Read,
@@ -92,7 +95,7 @@ const OPERATIONS: &[Operation] = &[
         "ListObjectVersions",
         Read,
         Listing,
-        "versions delimiter encoding-type key-marker max-keys metadata prefix version-id-marker",
+        "versions delimiter encoding-type import key-marker max-keys metadata prefix version-id-marker",
     ),
     ("GetObject", Read, Plain, READ_PARAMETERS),
     ("HeadObject", Read, Plain, READ_PARAMETERS),
@@ -132,7 +135,6 @@ const OPERATIONS: &[Operation] = &[
 /// The operations on settings that no bucket can have, and their parameters.
 const ABSENT_SETTINGS: &[(&str, &str)] = &[
     ("GetBucketWebsite", "website"),
-    ("GetBucketReplication", "replication"),
     ("GetBucketAccelerateConfiguration", "accelerate"),
     ("GetBucketLogging", "logging"),
     ("GetBucketNotificationConfiguration", "notification"),

@@ -13,6 +13,7 @@ use tokio_util::sync::CancellationToken;
 use crate::audit::AuditLog;
 use crate::runtime::memory::{Budget, Permit};
 use crate::s3::access::Caller;
+use crate::s3::client::Connect;
 use crate::s3::encryption::KeySource;
 use crate::s3::error::Refusal;
 use crate::s3::keys::{FileKeys, Key};
@@ -32,6 +33,8 @@ pub(crate) struct Resources {
     pub listings: Budget,
     pub keys: FileKeys,
     pub master_keys: KeySource,
+    /// How remotes are reached.
+    pub connect: Connect,
     pub audit_log: Option<AuditLog>,
     /// How many bytes a connection may hold now.
     pub window_bytes: Arc<dyn Fn() -> usize + Send + Sync>,

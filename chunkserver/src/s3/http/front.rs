@@ -37,6 +37,7 @@ use crate::s3::keys::Keyring;
 use crate::s3::model::cors::CorsRules;
 use crate::s3::model::document::{Documents, Topic};
 use crate::s3::model::time::Now;
+use crate::s3::replication;
 
 const PART_BYTES_MIN: u64 = 5 << 20;
 /// A reply that is no longer than this gives its permit back before it is sent.
@@ -78,6 +79,7 @@ impl Front {
             window_bytes: resources.window_bytes.clone(),
             part_bytes_min,
             rules_changed: Default::default(),
+            replication_changed: Default::default(),
             md5_lanes: Default::default(),
             rule_cache: Default::default(),
             cors_rules: Documents::new(Topic::Cors, CorsRules::parse),
@@ -111,10 +113,17 @@ impl Front {
         })
     }
 
-    /// Applies lifecycle rules, deletes garbage parts, and tends the store key and the
+    /// Applies lifecycle rules, deletes garbage parts, replicates, and tends the store key and the
     /// stored secrets. Never returns.
     pub async fn keep_up(&self) {
-        tokio::join!(biased; self.context.vault.keep_up(), self.context.keyring.keep_sealed(), upkeep::run(&self.context));
+        let context = &*self.context;
+        tokio::join!(
+            biased;
+            context.vault.keep_up(),
+            context.keyring.keep_sealed(),
+            upkeep::run(context),
+            Box::pin(replication::run(context, self.resources.connect.clone())),
+        );
     }
 
     #[cfg(test)]

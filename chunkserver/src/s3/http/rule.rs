@@ -14,6 +14,7 @@ use super::gate;
 use crate::s3::calls::{ACLS_ARE_OFF, OWNER, is_encryption_header};
 use crate::s3::checksum::Algorithm;
 use crate::s3::error::Result;
+use crate::s3::model::import;
 
 /// An `x-amz-` header with one of these among its words is heeded or refused.
 const GUARDED_WORDS: [&str; 12] = [
@@ -64,6 +65,9 @@ const ELEMENTS: &[(&str, &str)] = &[
     ("CreateBucketConfiguration", "LocationConstraint Tags"),
     ("DefaultRetention", "Days Mode Years"),
     ("Delete", "Object Quiet"),
+    ("DeleteMarkerReplication", "Status"),
+    ("Destination", "Bucket StorageClass"),
+    ("ExistingObjectReplication", "Status"),
     ("Expiration", "Date Days ExpiredObjectDeleteMarker"),
     (
         "Filter",
@@ -89,12 +93,14 @@ const ELEMENTS: &[(&str, &str)] = &[
         "PublicAccessBlockConfiguration",
         "BlockPublicAcls BlockPublicPolicy IgnorePublicAcls RestrictPublicBuckets",
     ),
+    ("ReplicationConfiguration", "Role Rule"),
     ("Retention", "Mode RetainUntilDate"),
-    // Of lifecycle, object lock, ownership or encryption. `s3s` refuses a mixture.
+    // Of lifecycle, object lock, ownership, encryption or replication. `s3s` refuses a mixture.
     (
         "Rule",
         "AbortIncompleteMultipartUpload ApplyServerSideEncryptionByDefault BucketKeyEnabled \
-        DefaultRetention Expiration Filter ID NoncurrentVersionExpiration ObjectOwnership Prefix Status",
+        DefaultRetention DeleteMarkerReplication Destination ExistingObjectReplication Expiration \
+        Filter ID NoncurrentVersionExpiration ObjectOwnership Prefix Priority Status",
     ),
     ("ServerSideEncryptionConfiguration", "Rule"),
     ("Tag", "Key Value"),
@@ -224,6 +230,7 @@ impl Rule<'_> {
             "content-range" | "x-amz-copy-source-range" => is_read_or_step,
             "x-amz-if-match-last-modified-time" | "x-amz-if-match-size" => deletes,
             "x-amz-bucket-object-lock-enabled" => self.operation == "CreateBucket",
+            import::HEADER => ["PutObject", "CreateMultipartUpload"].contains(&self.operation),
             _ if is_encryption_header(header) => reads_or_puts,
             _ => Algorithm::ALL
                 .iter()

@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::Backend;
 use super::names::Kind;
 use super::record::{DAY, Micros, Record};
+use super::replication::Replication;
 use super::version::{Mode, Retention, Tags};
 use crate::private::{Found, Purpose};
 use crate::s3::error::Result;
@@ -37,6 +38,8 @@ pub struct Settings {
     /// `None` blocks all public access. [`public_access`](super::public_access) reads and sets it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub public_access: Option<PublicAccess>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub replication: Option<Replication>,
 }
 
 /// A bucket that has this takes no plain objects.

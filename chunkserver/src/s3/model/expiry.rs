@@ -13,6 +13,7 @@ use super::listing::{Listed, Versions};
 use super::names::{self, Kind, ObjectName};
 use super::record::Micros;
 use super::removal::Removal;
+use super::replication::{self, Status};
 use super::upload::Upload;
 use super::version::Stored;
 use crate::Batch;
@@ -260,10 +261,21 @@ impl Pass<'_> {
             if due.len() >= count_max {
                 self.expire_due(&std::mem::take(&mut due)).await?;
             }
-            let expiry = candidate.expiry(&self.rules, self.now);
-            due.extend(expiry.map(|expiry| (expiry, candidate)));
+            if let Some(expiry) = candidate.expiry(&self.rules, self.now)
+                && !self.is_unsent(&candidate).await?
+            {
+                due.push((expiry, candidate));
+            }
         }
         self.expire_due(&due).await
+    }
+
+    /// Whatever queues the version after this also rewrites it, so it is then no longer as listed.
+    async fn is_unsent(&self, candidate: &Candidate) -> Result<bool> {
+        let name = ObjectName::new(self.name, &candidate.key)?;
+        let version = &candidate.stored.value;
+        let status = replication::status(self.backend, &self.bucket.value, &name, version);
+        Ok(status.await?.is_some_and(Status::is_unsent))
     }
 
     /// Different keys go at once. Fails if the bucket's settings have changed, to end its pass.

@@ -197,8 +197,11 @@ impl<'a> Rules<'a> {
         };
         let rules = self.matching(key, version, stored.size());
         let mut actions = rules.filter_map(|rule| rule.noncurrent_version_expiration.as_ref());
+        let since = successor
+            .created
+            .max(version.arrived().unwrap_or(Micros::MIN));
         let is_due = actions.any(|action| {
-            let has_passed = |days| period_end(successor.created, days) <= now;
+            let has_passed = |days| period_end(since, days) <= now;
             successor.newer_noncurrent >= action.newer_noncurrent_versions.unwrap_or(0)
                 && action.noncurrent_days.is_some_and(has_passed)
         });

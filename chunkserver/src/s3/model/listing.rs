@@ -9,7 +9,7 @@ use super::Backend;
 use super::cursor::{Entry, Scope, entries};
 use super::history::History;
 use super::names::{self, Kind, ObjectName};
-use super::version::Stored;
+use super::version::{Stored, is_id};
 use crate::ListOptions;
 use crate::private::Purpose;
 use crate::s3::error::Result;
@@ -63,7 +63,9 @@ impl<'a> Versions<'a> {
             let history = History::load(backend, &name, Purpose::Describe).await?;
             let id = match history.find(backend, id).await? {
                 Some(stored) => stored.value.id,
-                None => id.into(),
+                None if is_id(id) || id == "null" => id.into(),
+                // A foreign id says nothing of its place, so the key is listed from its start.
+                None => String::new(),
             };
             // The versions that were listed may have been deleted since.
             if history.latest_id().is_some_and(|latest| *latest <= *id) {

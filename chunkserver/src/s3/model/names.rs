@@ -20,6 +20,8 @@ pub(in crate::s3) enum Kind {
     StoreKey = b'e',
     /// Parts that are to be deleted.
     Garbage = b'g',
+    /// The id of an older version, by its foreign id.
+    Alias = b'i',
     /// A key that signs requests, by its name. Its record holds the secret.
     Key = b'k',
     /// The newest version of an object, unless that is a delete marker.
@@ -29,9 +31,15 @@ pub(in crate::s3) enum Kind {
     Quota = b'q',
     /// An access key that may never sign again.
     Revocation = b'r',
+    /// How a bucket's replication is getting on.
+    Progress = b's',
+    /// A server that buckets are replicated to, by its name. Its record holds a secret.
+    Remote = b't',
     Upload = b'u',
     /// Any other version.
     Version = b'v',
+    /// A version that has yet to be replicated.
+    Work = b'w',
 }
 
 impl Kind {
@@ -156,6 +164,10 @@ impl ObjectName {
             Kind::Revocation,
             Kind::Upload,
             Kind::Version,
+            Kind::Alias,
+            Kind::Progress,
+            Kind::Remote,
+            Kind::Work,
         ];
         let (kind, rest) = kinds
             .into_iter()
@@ -191,6 +203,10 @@ pub fn describe(chunk_key: &str) -> String {
         Kind::Bucket => "?lifecycle".into(),
         Kind::StoreKey => return format!("a record of the store key {bucket}"),
         Kind::Quota => return format!("the quota of {bucket:?}"),
+        Kind::Remote => return format!("the remote {bucket:?}"),
+        Kind::Progress => "?replication".into(),
+        Kind::Work => format!("?replication&versionId={id}"),
+        Kind::Alias => format!("?alias={id}"),
         Kind::Current => String::new(),
         Kind::Version => format!("?versionId={id}"),
         Kind::Upload | Kind::Garbage => format!("?uploadId={id}"),

@@ -6,7 +6,7 @@
 
 use std::sync::Arc;
 
-use s3s::dto::Timestamp;
+use s3s::dto::{Timestamp, TimestampFormat};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -40,6 +40,13 @@ pub fn micros_of(time: Timestamp) -> Micros {
 pub fn timestamp(micros: Micros) -> Timestamp {
     let time = OffsetDateTime::from_unix_timestamp_nanos(i128::from(micros) * 1000);
     time.unwrap_or(OffsetDateTime::UNIX_EPOCH).into()
+}
+
+pub fn date_text(time: &Timestamp, format: TimestampFormat) -> String {
+    let mut text = Vec::new();
+    // A year that has no such form leaves the text empty.
+    let _ = time.format(format, &mut text);
+    String::from_utf8_lossy(&text).into()
 }
 
 /// A time before 1970 counts as the start of that year.

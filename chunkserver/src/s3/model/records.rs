@@ -64,10 +64,11 @@ pub(in crate::s3) struct ObjectRecords {
     pub uploads: Vec<Indexed>,
     pub garbage: Vec<Indexed>,
     pub parts: Vec<Indexed>,
+    pub aliases: Vec<Indexed>,
 }
 
 /// It does not see the changes to an object that it has given already.
-pub(in crate::s3) struct Objects<'a>([Records<'a>; 5]);
+pub(in crate::s3) struct Objects<'a>([Records<'a>; 6]);
 
 impl<'a> Objects<'a> {
     pub fn new(pages: &'a dyn Pages) -> Self {
@@ -77,6 +78,7 @@ impl<'a> Objects<'a> {
             Kind::Upload,
             Kind::Garbage,
             Kind::Part,
+            Kind::Alias,
         ];
         Self(kinds.map(|kind| Records::of_kind(pages, kind)))
     }
@@ -89,13 +91,13 @@ impl<'a> Objects<'a> {
         let Some(least) = paths.into_iter().min().map(String::from) else {
             return Ok(None);
         };
-        let mut lists: [Vec<Indexed>; 5] = Default::default();
+        let mut lists: [Vec<Indexed>; 6] = Default::default();
         for (records, list) in self.0.iter_mut().zip(&mut lists) {
             while records.next_path().await? == Some(&least) {
                 list.extend(records.next().await?);
             }
         }
-        let [current, older, uploads, garbage, parts] = lists;
+        let [current, older, uploads, garbage, parts, aliases] = lists;
         let (bucket, key) = least.split_once('/').unwrap_or((&least, ""));
         let name = ObjectName {
             bucket: bucket.into(),
@@ -108,6 +110,7 @@ impl<'a> Objects<'a> {
             uploads,
             garbage,
             parts,
+            aliases,
         }))
     }
 }

@@ -9,7 +9,8 @@ use super::record::Micros;
 use super::version::{Stored, Version};
 use crate::s3::error::{Refusal, Result};
 
-/// Each version takes up to two of the 1,000 operations of a batch.
+/// A version takes two of the 1,000 operations of a batch if it has parts. With a foreign id it
+/// takes one more, and the batch may have to be split.
 const VERSIONS_AT_ONCE: usize = 490;
 
 /// Says whether to destroy a version that was found, given the index of its id.

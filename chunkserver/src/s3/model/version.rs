@@ -6,7 +6,9 @@ use std::ops::Not;
 use s3s::dto::{ChecksumType, ETag, Timestamp};
 use serde::{Deserialize, Serialize};
 
+use super::origin::Origin;
 use super::record::{DAY, Micros, Record, SECOND, timestamp};
+use super::replication::Mark;
 use super::time::Now;
 use crate::runtime::random::Random;
 use crate::s3::checksum::{Algorithm, Checksum};
@@ -33,6 +35,9 @@ pub struct Version {
     pub is_marker: bool,
     #[serde(rename = "e", skip_serializing_if = "String::is_empty")]
     pub etag: String,
+    /// The ETag that its bytes or its parts give, if an import has kept another.
+    #[serde(rename = "n", skip_serializing_if = "Option::is_none")]
+    pub own_etag: Option<String>,
     /// Present if the chunk's bytes are a list of parts, and not the object's own.
     #[serde(rename = "p", skip_serializing_if = "Option::is_none")]
     pub parts: Option<Parts>,
@@ -49,6 +54,10 @@ pub struct Version {
     pub legal_hold: Option<bool>,
     #[serde(rename = "x", skip_serializing_if = "Option::is_none")]
     pub encryption: Option<Envelope>,
+    #[serde(rename = "o", skip_serializing_if = "Option::is_none")]
+    pub origin: Option<Origin>,
+    #[serde(rename = "q", skip_serializing_if = "Option::is_none")]
+    pub mark: Option<Mark>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -85,6 +94,12 @@ pub fn is_id(text: &str) -> bool {
     text.len() == 24 && text.bytes().all(is_digit)
 }
 
+/// Whether a version could have this id as its own. Later versions need room before it.
+pub fn is_place(text: &str) -> bool {
+    const YEAR_10000: u64 = 253_402_300_800 * SECOND as u64;
+    is_id(text) && !order_of(text) < YEAR_10000
+}
+
 pub fn order_of(id: &str) -> u64 {
     u64::from_str_radix(id.get(..16).unwrap_or_default(), 16).unwrap_or_default()
 }
@@ -107,6 +122,11 @@ impl Mode {
 impl Retention {
     pub fn is_at_least(self, other: Self) -> bool {
         self.mode >= other.mode && self.until >= other.until
+    }
+
+    /// Clients see the date to the millisecond.
+    pub fn is_like(self, other: Self) -> bool {
+        (self.mode, self.until / 1000) == (other.mode, other.until / 1000)
     }
 }
 
@@ -152,7 +172,28 @@ impl Version {
     /// When its lifecycle periods start: never before the later clock's time at the put. The id
     /// gives that time, unless it had to pass the id of a version that is dated in the future.
     pub fn created(&self) -> Micros {
-        self.time_in_id().min(self.modified() + DAY)
+        let by_id = self.time_in_id().min(self.modified() + DAY);
+        match &self.origin {
+            Some(origin) => origin.arrived.unwrap_or(by_id.max(self.modified())),
+            None => by_id,
+        }
+    }
+
+    /// When a replica has come. No lifecycle period of it starts earlier.
+    pub fn arrived(&self) -> Option<Micros> {
+        self.origin.as_ref()?.arrived
+    }
+
+    pub fn is_replica(&self) -> bool {
+        self.arrived().is_some()
+    }
+
+    /// Its date in a listing. One from another server is listed as it was there.
+    pub fn listed_date(&self) -> Micros {
+        match self.origin {
+            Some(_) => self.modified(),
+            None => self.modified() / SECOND * SECOND,
+        }
     }
 
     /// In whole seconds, which is all that a header holds.
@@ -185,7 +226,42 @@ impl Version {
     }
 
     pub fn public_id(&self) -> &str {
-        if self.is_named { &self.id } else { "null" }
+        match self.is_named {
+            true => self.foreign_id().unwrap_or(&self.id),
+            false => "null",
+        }
+    }
+
+    pub fn foreign_id(&self) -> Option<&str> {
+        self.origin.as_ref()?.foreign_id.as_deref()
+    }
+
+    /// The ETag that its bytes or its parts give.
+    pub fn own_etag(&self) -> &str {
+        self.own_etag.as_ref().unwrap_or(&self.etag)
+    }
+
+    /// Takes in the ETag of its new bytes. A version from another server keeps the one that it had.
+    pub fn with_etag(mut self, own: String) -> Self {
+        match self.origin.is_some() && self.etag != own {
+            true => self.own_etag = Some(own),
+            false => (self.etag, self.own_etag) = (own, None),
+        }
+        self
+    }
+
+    /// Takes over those locks of `other` that weaken none of its own at the time `now`.
+    pub fn add_locks(&mut self, other: &Self, now: Micros) {
+        let gives_way = |own: Retention| {
+            (other.retention)
+                .is_some_and(|new| new.is_at_least(own) || (own.until <= now && new.until > now))
+        };
+        if self.retention.is_none_or(gives_way) {
+            self.retention = other.retention;
+        }
+        if self.legal_hold != Some(true) {
+            self.legal_hold = other.legal_hold.or(self.legal_hold);
+        }
     }
 
     /// Its checksum, if that was made by `algorithm`.

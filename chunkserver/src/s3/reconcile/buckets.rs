@@ -11,6 +11,7 @@ use crate::s3::model::document::{Document, Topic};
 use crate::s3::model::names::Kind;
 use crate::s3::model::record::{decode, micros_of};
 use crate::s3::model::records::Records;
+use crate::s3::model::replication::Progress;
 use crate::{ChunkInfo, Result, Version};
 
 /// What the objects of a bucket say about it.
@@ -132,7 +133,17 @@ impl Buckets {
                 blocks = settings.public_access.take().is_some();
                 turned_off.blocked_buckets.push(name.into());
             }
-            if was_unfit || disables_rules || has_adopted || blocks {
+            // Work records may be lost, so all versions are looked at again.
+            let rescans = settings.replication.as_mut();
+            let rescans = rescans.filter(|_| writes == Writes::SomeUnknown);
+            let has_new_generation = rescans.is_some();
+            if let Some(replication) = rescans {
+                replication.generation = replication.generation.wrapping_add(1);
+                let progress = Progress::at_start(Some(replication));
+                let repair = put(Progress::chunk_key(name), &progress, &chunk, Content::Empty);
+                index.apply(vec![repair]).await?;
+            }
+            if was_unfit || disables_rules || has_adopted || blocks || has_new_generation {
                 let repair = put(chunk.key.clone(), &settings, &chunk, Content::OfSource);
                 index.apply(vec![repair]).await?;
             }

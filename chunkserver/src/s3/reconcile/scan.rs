@@ -20,6 +20,7 @@ pub(super) struct Object {
     pub uploads: Vec<Indexed>,
     pub garbage: Vec<Indexed>,
     pub parts: Vec<Indexed>,
+    pub aliases: Vec<Indexed>,
 }
 
 impl Object {
@@ -61,6 +62,7 @@ impl From<ObjectRecords> for Object {
             uploads: records.uploads,
             garbage: records.garbage,
             parts: records.parts,
+            aliases: records.aliases,
         }
     }
 }

@@ -105,7 +105,7 @@ fn make_up<'a>(version: &Kept, parts: impl Iterator<Item = &'a Indexed>) -> Resu
     let digests = parts.map(|part| decode::<PartDigests>(&part.chunk));
     let digests = digests.collect::<Result<Vec<_>>>()?;
     let etags = digests.iter().map(|digests| digests.etag.as_str());
-    Ok(etag_of_parts(etags) == version.value.etag)
+    Ok(etag_of_parts(etags) == version.value.own_etag())
 }
 
 /// Puts a lost chunk in the place of each missing part. The version itself is lost if it has no

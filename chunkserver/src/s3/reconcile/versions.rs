@@ -1,5 +1,6 @@
 //! Which versions an object has, which is the current one, and its head.
 
+use std::cmp::Reverse;
 use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -9,6 +10,7 @@ use crate::api::index::{Content, Indexed, Repair};
 use crate::s3::error::Result;
 use crate::s3::model::history::Head;
 use crate::s3::model::names::Kind;
+use crate::s3::model::origin::{Alias, alias_key};
 use crate::s3::model::record::decode;
 use crate::s3::model::version::{Mode, Version};
 
@@ -98,7 +100,21 @@ pub(super) fn choose(object: &Object) -> Result<Vec<Kept<'_>>> {
         latest.is_current = !latest.value.is_marker;
     }
     keep_one_null(&mut kept);
+    keep_foreign_ids_apart(&mut kept);
     Ok(kept)
+}
+
+/// A version may have been deleted and imported again. The one that has come back gets its own id.
+fn keep_foreign_ids_apart(kept: &mut [Kept]) {
+    let mut last_written_first = Vec::from_iter(kept);
+    last_written_first.sort_by_key(|version| Reverse(version.record.chunk.version));
+    let mut seen = BTreeSet::new();
+    for version in last_written_first {
+        if let Some(origin) = &mut version.value.origin {
+            let repeated = origin.foreign_id.take_if(|id| !seen.insert(id.clone()));
+            version.is_changed |= repeated.is_some();
+        }
+    }
 }
 
 /// Each `null` version has replaced the one before. One with a lock stays, under its own id.
@@ -114,7 +130,7 @@ fn keep_one_null(kept: &mut Vec<Kept>) {
     });
 }
 
-/// Puts each kept version under its key, removes all others, and makes the head fit.
+/// Puts each kept version under its key, removes all others, and makes the head and the aliases fit.
 pub(super) fn repair(object: &Object, kept: &[Kept], changes: &mut Vec<Repair>) -> Result<()> {
     let name = &object.name;
     let mut keys = BTreeSet::new();
@@ -130,11 +146,26 @@ pub(super) fn repair(object: &Object, kept: &[Kept], changes: &mut Vec<Repair>) 
         keys.insert(key);
     }
     let mut older = kept.iter().filter(|version| !version.is_current);
+    let aliases = object.aliases.iter();
+    let aliases = BTreeMap::from_iter(aliases.map(|record| (&record.chunk.key, &record.chunk)));
+    for version in older.clone() {
+        if let Some(foreign_id) = version.value.foreign_id() {
+            let key = alias_key(name, foreign_id);
+            let id = version.value.id.clone();
+            let alias = Alias { id };
+            let found = aliases.get(&key).map(|found| decode::<Alias>(found));
+            if found.transpose()?.is_none_or(|found| found != alias) {
+                let source = &version.record.chunk;
+                changes.push(put(key.clone(), &alias, source, Content::Empty));
+            }
+            keys.insert(key);
+        }
+    }
     if let Some(first) = older.clone().next() {
         let null = older.find(|version| !version.value.is_named);
         let head = Head {
             null: null.map(|version| version.value.id.clone()),
-            marker: first.value.is_marker.then(|| first.value.id.clone()),
+            marker: Head::marker_for(&first.value),
         };
         let key = name.head();
         let found = object.head.as_ref().map(|found| decode(&found.chunk));
@@ -149,7 +180,8 @@ pub(super) fn repair(object: &Object, kept: &[Kept], changes: &mut Vec<Repair>) 
     }
     let records = (object.current.iter())
         .chain(&object.head)
-        .chain(&object.older);
+        .chain(&object.older)
+        .chain(&object.aliases);
     let spare = records.filter(|record| !keys.contains(&record.chunk.key));
     changes.extend(spare.map(|record| Repair::Remove(record.chunk.key.clone())));
     Ok(())

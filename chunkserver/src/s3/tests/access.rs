@@ -31,7 +31,9 @@ const CALLS: &str = "\
     PutBucketLifecycleConfiguration admin PUT /box?lifecycle, \
     DeleteBucketLifecycle admin DELETE /box?lifecycle, \
     GetBucketEncryption read GET /box?encryption, PutBucketEncryption admin PUT /box?encryption, \
-    DeleteBucketEncryption admin DELETE /box?encryption, ListObjects read GET /box, \
+    DeleteBucketEncryption admin DELETE /box?encryption, \
+    GetBucketReplication read GET /box?replication, PutBucketReplication admin PUT /box?replication, \
+    DeleteBucketReplication admin DELETE /box?replication, ListObjects read GET /box, \
     ListObjectsV2 read GET /box?list-type=2, ListObjectVersions read GET /box?versions, \
     GetObject read GET /box/a, HeadObject read HEAD /box/a, \
     GetObjectAttributes read GET /box/a?attributes, PutObject append PUT /box/a, \
@@ -48,7 +50,6 @@ const CALLS: &str = "\
     AbortMultipartUpload append DELETE /box/a?uploadId=1, ListParts read GET /box/a?uploadId=1, \
     ListMultipartUploads read GET /box?uploads, \
     GetBucketWebsite read GET /box?website, \
-    GetBucketReplication read GET /box?replication, \
     GetBucketAccelerateConfiguration read GET /box?accelerate, \
     GetBucketLogging read GET /box?logging, \
     GetBucketNotificationConfiguration read GET /box?notification, \

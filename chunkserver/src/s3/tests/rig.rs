@@ -52,6 +52,7 @@ pub fn resources() -> Resources {
         listings: Budget::for_streams(16 * MIB),
         keys: Arc::new(move || keys.clone()),
         master_keys: Arc::new(Arc::default),
+        connect: Arc::new(crate::s3::connect),
         audit_log: None,
         window_bytes: Arc::new(|| 2 * MIB),
         count: Box::new(|_, _, _| {}),

@@ -196,6 +196,10 @@ impl PrivateChunks for Counting {
         self.note("bucket_sizes").bucket_sizes(prefix).await
     }
 
+    async fn bucket_backlogs(&self) -> Result<BucketSizes> {
+        self.note("bucket_backlogs").bucket_backlogs().await
+    }
+
     fn clocks(&self) -> Clocks {
         self.inner.clocks()
     }

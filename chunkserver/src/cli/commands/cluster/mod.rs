@@ -166,8 +166,15 @@ pub(super) async fn run(args: Args) -> Result<()> {
             format.print(&result, text)
         }
         Command::Add { url, domain } => {
-            let id = connect().await?.add_node(&url, domain.as_deref()).await?;
-            format.print(&json!({ "id": id }), format!("node {id} is in the cluster"))
+            let cluster = connect().await?;
+            let has_buckets = cluster.node_has_buckets(&url).await?;
+            let id = cluster.add_node(&url, domain.as_deref()).await?;
+            let mut text = format!("node {id} is in the cluster");
+            if has_buckets {
+                text += "\nit has S3 buckets of its own, which no gateway serves and no other host \
+                         protects; copy them into the cluster with `chunkserver s3-import`";
+            }
+            format.print(&json!({ "id": id, "has_buckets": has_buckets }), text)
         }
         Command::Drain(leaving) => {
             let cluster = connect().await?;

@@ -20,4 +20,8 @@ impl Buckets for Connection {
     async fn bucket_sizes(&self, prefix: &str) -> Result<BucketSizes> {
         self.run(|step| step.bucket_totals().sizes(prefix)).await
     }
+
+    async fn bucket_backlogs(&self) -> Result<BucketSizes> {
+        self.run(|step| step.bucket_totals().backlogs()).await
+    }
 }

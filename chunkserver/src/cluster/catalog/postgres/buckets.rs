@@ -110,15 +110,15 @@ pub async fn count(session: &mut Session<'_>) -> Result<()> {
     filled.map(drop)
 }
 
-#[async_trait]
-impl Buckets for Postgres {
-    async fn bucket_totals(&self) -> Result<BucketReport> {
+impl Postgres {
+    /// The rows of `bucket_totals` that a query gives, with all that the outbox adds.
+    async fn totals(&self, query: Statement<'_>) -> Result<BucketReport> {
         let mut session = self.session().await?;
         let [_, log, stored, pending, _] = session
             .pipeline([
                 Statement::new("begin isolation level repeatable read", &[]),
                 Statement::new("select state from log", &[]),
-                Statement::new("select * from bucket_totals", &[]),
+                query,
                 Statement::new(READ_PENDING, &[]),
                 Statement::new("rollback", &[]),
             ])
@@ -134,6 +134,21 @@ impl Buckets for Postgres {
         let state = log_state(log.first().ok_or_else(schema::empty)?)?;
         let is_exact = state.has_counted_buckets;
         Ok(BucketReport { totals, is_exact })
+    }
+}
+
+#[async_trait]
+impl Buckets for Postgres {
+    async fn bucket_totals(&self) -> Result<BucketReport> {
+        (self.totals(Statement::new("select * from bucket_totals", &[]))).await
+    }
+
+    async fn bucket_backlogs(&self) -> Result<BucketSizes> {
+        let query = "select * from bucket_totals where counter = $1";
+        let report = self
+            .totals(Statement::new(query, &[&counter::BACKLOG]))
+            .await?;
+        Ok(report.totals.backlogs())
     }
 
     async fn bucket_sizes(&self, prefix: &str) -> Result<BucketSizes> {

@@ -40,6 +40,19 @@ impl Suite {
         for key in [first, second, other] {
             self.delete(key).await?;
         }
+
+        let work = ["\u{1}w/a/1", "\u{1}w/a/2"];
+        self.put(work[0], 44).await?;
+        self.seal().await?;
+        self.put(work[1], 45).await?;
+        assert_eq!(
+            self.hasty.bucket_backlogs().await?,
+            [("a".into(), 2)].into()
+        );
+        for key in work {
+            self.delete(key).await?;
+        }
+        assert_eq!(self.hasty.bucket_backlogs().await?, [].into());
         self.collect().await.map(drop)
     }
 }

@@ -4,23 +4,29 @@
 //! one. Older versions and delete markers lie under their ids. A *head* comes before those, and
 //! is written whenever they change. So two conditions cover all versions of a key.
 
+mod change;
+mod insertion;
+
+use change::Change;
 use serde::{Deserialize, Serialize};
 
-use super::Backend;
 use super::bucket::{self, Bucket, Versioning};
 use super::names::{Kind, ObjectName};
-use super::record::{self, Micros, Record, holding, unchanged};
+use super::origin::{Alias, alias_key, is_plain_word};
+use super::record::{Micros, Record, unchanged};
 use super::time::Now;
 use super::version::{Stored, Version, is_id};
-use super::{garbage, quota};
+use super::{Backend, quota};
 use crate::api::{Basis, Priority};
 use crate::private::{PrivateUpload, Purpose};
 use crate::s3::error::{Refusal, Result};
-use crate::{Batch, Compose, ListOptions};
+use crate::{Batch, ListOptions};
 
 /// Beside the versions that a change destroys, it may make one of the older ones current. One more
 /// shows that some stay.
 const OLDER_SPARE: usize = 2;
+/// An unknown id that is shorter is taken for a mistake, and not for that of a deleted version.
+const ID_BYTES_MIN: usize = 16;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -28,10 +34,26 @@ pub struct Head {
     /// The id of the `null` version, if that is among the older ones.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub null: Option<String>,
-    /// The id of the newest of the older versions, if that is a delete marker. It spares a listing.
-    /// A release that does not know the field leaves it out, so its absence says nothing.
+    /// The id of the newest of the older versions, if that is a delete marker without a foreign id.
+    /// It spares a listing. Older releases leave it out, so its absence says nothing.
     #[serde(rename = "m", skip_serializing_if = "Option::is_none")]
     pub marker: Option<String>,
+}
+
+impl Head {
+    /// What [`marker`](Self::marker) is while `newest` is the newest of the older versions.
+    pub fn marker_for(newest: &Version) -> Option<String> {
+        (newest.is_marker && newest.foreign_id().is_none()).then(|| newest.id.clone())
+    }
+}
+
+/// What a lookup has found under a version id.
+#[derive(Clone)]
+struct Asked {
+    id: String,
+    older: Option<Stored>,
+    /// The id of the older version that has it as its foreign id.
+    alias: Option<String>,
 }
 
 pub struct History {
@@ -41,8 +63,7 @@ pub struct History {
     head: Option<Record<Head>>,
     /// The first few of the other versions, newest first, if they were needed.
     older: Vec<Stored>,
-    /// The id that was looked up too, and the older version that has it.
-    asked: Option<(String, Option<Stored>)>,
+    asked: Option<Asked>,
     /// The version of the quotas' head, if there is one and this was [loaded](Self::load) to add.
     pub quotas: Option<crate::Version>,
     pub basis: Basis,
@@ -51,10 +72,22 @@ pub struct History {
 
 /// What a lookup reads besides the bucket, the current version and the head.
 #[derive(Clone, Copy)]
-enum Also<'a> {
+struct Also<'a> {
     /// The older version with this id, if one is given.
-    Older(Option<&'a str>),
-    Quotas,
+    older: Option<&'a str>,
+    quotas: bool,
+}
+
+impl<'a> Also<'a> {
+    const QUOTAS: Self = Self {
+        older: None,
+        quotas: true,
+    };
+
+    fn older(older: Option<&'a str>) -> Self {
+        let quotas = false;
+        Self { older, quotas }
+    }
 }
 
 /// Where a new version's bytes come from.
@@ -68,7 +101,7 @@ pub enum Content<'a> {
 impl History {
     /// Reads enough to [add](Self::add) a version. That nearly always takes one lookup.
     pub async fn load(backend: &Backend, name: &ObjectName, purpose: Purpose) -> Result<Self> {
-        let history = Self::look_up(backend, name, Also::Quotas, purpose).await?;
+        let history = Self::look_up(backend, name, Also::QUOTAS, purpose).await?;
         let replaces_older =
             history.versioning() == Versioning::Suspended && history.null_id().is_some();
         let needs_older = replaces_older || history.latest_id().is_none();
@@ -83,7 +116,7 @@ impl History {
         id: Option<&str>,
         purpose: Purpose,
     ) -> Result<Self> {
-        let history = Self::look_up(backend, name, Also::Older(id), purpose).await?;
+        let history = Self::look_up(backend, name, Also::older(id), purpose).await?;
         let needs_older = id.is_none() && history.latest_id().is_none();
         history.with_older(backend, needs_older.into()).await
     }
@@ -94,8 +127,18 @@ impl History {
         name: &ObjectName,
         count: usize,
     ) -> Result<Self> {
-        let history = Self::look_up(backend, name, Also::Older(None), Purpose::Describe).await?;
+        let history = Self::look_up(backend, name, Also::older(None), Purpose::Describe).await?;
         history.with_older(backend, count + OLDER_SPARE).await
+    }
+
+    /// Reads enough to [insert](Self::insert) the version `id`.
+    pub async fn load_to_insert(backend: &Backend, name: &ObjectName, id: &str) -> Result<Self> {
+        let also = Also {
+            older: Some(id),
+            quotas: true,
+        };
+        let history = Self::look_up(backend, name, also, Purpose::Describe).await?;
+        history.with_older(backend, OLDER_SPARE).await
     }
 
     /// Reads all its records at one instant.
@@ -105,13 +148,12 @@ impl History {
         also: Also<'_>,
         purpose: Purpose,
     ) -> Result<Self> {
-        let (id, quota_key) = match also {
-            Also::Older(id) => (id.filter(|id| is_id(id)), None),
-            Also::Quotas => (None, Some(quota::head_key())),
-        };
+        let id = also.older.filter(|id| *id != "null" && is_plain_word(id));
+        let own_id = id.filter(|id| is_id(id));
         let mut keys = vec![bucket::chunk_key(&name.bucket), name.current(), name.head()];
-        keys.extend(id.map(|id| name.with_id(Kind::Version, id)));
-        keys.extend(quota_key);
+        keys.extend(own_id.map(|id| name.with_id(Kind::Version, id)));
+        keys.extend(id.map(|id| alias_key(name, id)));
+        keys.extend(also.quotas.then(quota::head_key));
         let keys = Vec::from_iter(keys.iter().map(String::as_str));
         let lookup = backend.look_up(&keys, purpose).await?;
         let mut chunks = lookup.chunks.into_iter();
@@ -122,7 +164,11 @@ impl History {
             current: next().map(Record::of).transpose()?,
             head: next().map(Record::of).transpose()?,
             asked: match id {
-                Some(id) => Some((id.into(), next().map(Record::of).transpose()?)),
+                Some(id) => Some(Asked {
+                    id: id.into(),
+                    older: own_id.and_then(|_| next()).map(Record::of).transpose()?,
+                    alias: (next().map(Record::<Alias>::of).transpose()?).map(|to| to.value.id),
+                }),
                 None => None,
             },
             quotas: next().map(|head| head.info.version),
@@ -180,13 +226,18 @@ impl History {
         !self.older.is_empty()
     }
 
-    /// The version that S3 calls `id`. If it is not found because it has just moved, that is a race.
+    /// The version that a client calls `id`. If it is not found because it has just moved, that is a race.
     pub async fn find(&self, backend: &Backend, id: &str) -> Result<Option<Stored>> {
+        let found = self.find_any(backend, id).await?;
         require!(
-            id == "null" || is_id(id),
+            found.is_some() || id == "null" || (is_plain_word(id) && id.len() >= ID_BYTES_MIN),
             InvalidArgument,
             "{id:?} is not a version id"
         );
+        Ok(found)
+    }
+
+    async fn find_any(&self, backend: &Backend, id: &str) -> Result<Option<Stored>> {
         let is_it = |stored: &&Stored| stored.value.public_id() == id || stored.value.id == id;
         if let Some(stored) = self.current.iter().chain(&self.older).find(is_it) {
             return Ok(Some(stored.clone()));
@@ -195,19 +246,31 @@ impl History {
         let Some(id) = named.or(self.null_id()) else {
             return Ok(None);
         };
-        if let Some((_, stored)) = self.asked.as_ref().filter(|(asked, _)| asked == id) {
-            return Ok(stored.clone());
+        match self.ask(backend, id).await? {
+            Some(Asked {
+                older: None,
+                alias: Some(id),
+                ..
+            }) => Ok(self.ask(backend, &id).await?.and_then(|asked| asked.older)),
+            asked => Ok(asked.and_then(|asked| asked.older)),
+        }
+    }
+
+    async fn ask(&self, backend: &Backend, id: &str) -> Result<Option<Asked>> {
+        if let Some(asked) = self.asked.as_ref().filter(|asked| asked.id == id) {
+            return Ok(Some(asked.clone()));
         }
         // A write has only the basis of the first lookup, so no other may go unconfirmed.
         let purpose = match self.purpose {
             Purpose::Prepare => Purpose::Describe,
             purpose => purpose,
         };
-        let mut again = Self::look_up(backend, &self.name, Also::Older(Some(id)), purpose).await?;
+        let again = Self::look_up(backend, &self.name, Also::older(Some(id)), purpose).await?;
         let guards = |of: &Self| [unchanged(of.current.as_ref()), unchanged(of.head.as_ref())];
-        match again.asked.take().and_then(|(_, stored)| stored) {
-            None if guards(&again) != guards(self) => Err(Refusal::race()),
-            stored => Ok(stored),
+        let is_found = (again.asked.as_ref()).is_some_and(|asked| asked.older.is_some());
+        match is_found || guards(&again) == guards(self) {
+            true => Ok(again.asked),
+            false => Err(Refusal::race()),
         }
     }
 
@@ -257,21 +320,12 @@ impl History {
             version.retention.get_or_insert(default.from(now.later));
         }
         let replaced = self.replaced(backend).await?;
-        if let Some(replaced) = &replaced {
-            change.destroy(replaced, now.earlier, false)?;
-        }
         if version.is_marker {
             // Markers that replace nothing could be added without end.
-            let priority = replaced.map_or(Priority::Delete, |_| Priority::Freeing);
+            let priority = (replaced.as_ref()).map_or(Priority::Delete, |_| Priority::Freeing);
             change.edit(|batch| batch.priority(priority));
         }
-        if let Some(current) = self.current.as_ref().filter(|_| change.keeps_current) {
-            change.add_older(&current.value, Compose::new().source(current.source()?))?;
-            change.keeps_current = false;
-        }
-        if version.is_marker && self.versioning() != Versioning::Never {
-            change.add_older(version, holding(Compose::new(), version))?;
-        }
+        change.add(version, replaced.as_ref(), now)?;
         Ok(change)
     }
 
@@ -301,125 +355,5 @@ impl History {
         change.remove_older(next)?;
         let content = Content::Copy(next);
         change.commit(backend, Some((&next.value, content))).await
-    }
-}
-
-/// A batch in the making.
-struct Change<'a> {
-    history: &'a History,
-    batch: Batch,
-    /// There is a current version, and it stays.
-    keeps_current: bool,
-    head: Head,
-    has_added: bool,
-    removed: Vec<String>,
-    /// The uploads whose parts are to go.
-    garbage: Vec<String>,
-}
-
-impl<'a> Change<'a> {
-    fn new(history: &'a History, batch: Batch) -> Self {
-        let head = history.head.as_ref().map(|head| head.value.clone());
-        let batch = match history.purpose {
-            Purpose::Prepare => batch.based_on(history.basis),
-            _ => batch,
-        };
-        Self {
-            history,
-            batch: history.bucket.check(batch),
-            keeps_current: history.current.is_some(),
-            head: head.unwrap_or_default(),
-            has_added: false,
-            removed: Vec::new(),
-            garbage: Vec::new(),
-        }
-    }
-
-    fn edit(&mut self, edit: impl FnOnce(Batch) -> Batch) {
-        self.batch = edit(std::mem::take(&mut self.batch));
-    }
-
-    /// Every way to destroy a version comes here.
-    fn destroy(&mut self, stored: &Stored, now: Micros, bypasses_governance: bool) -> Result<()> {
-        stored.check_known()?;
-        stored.value.check_not_locked(now, bypasses_governance)?;
-        let name = &self.history.name;
-        if stored.chunk.key == name.current() {
-            self.keeps_current = false;
-        } else {
-            self.remove_older(stored)?;
-        }
-        if let Some(parts) = &stored.value.parts
-            && !self.garbage.contains(&parts.id)
-        {
-            self.edit(|batch| garbage::mark(batch, name, &parts.id));
-            self.garbage.push(parts.id.clone());
-        }
-        Ok(())
-    }
-
-    fn add_older(&mut self, version: &Version, compose: Compose) -> Result<()> {
-        self.history.head.iter().try_for_each(Record::check_known)?;
-        let key = self.history.name.with_id(Kind::Version, &version.id);
-        self.edit(|batch| batch.compose(key, compose));
-        self.has_added = true;
-        if !version.is_named {
-            self.head.null = Some(version.id.clone());
-        }
-        self.head.marker = version.is_marker.then(|| version.id.clone());
-        Ok(())
-    }
-
-    fn remove_older(&mut self, stored: &Stored) -> Result<()> {
-        self.history.head.iter().try_for_each(Record::check_known)?;
-        self.batch = stored.delete(std::mem::take(&mut self.batch))?;
-        self.head.null.take_if(|id| *id == stored.value.id);
-        self.removed.push(stored.value.id.clone());
-        Ok(())
-    }
-
-    /// `new` becomes the current version, unless it has no content.
-    async fn commit(
-        mut self,
-        backend: &Backend,
-        new: Option<(&Version, Content<'_>)>,
-    ) -> Result<()> {
-        let history = self.history;
-        let batch = self.batch;
-        let head_key = history.name.head();
-        let head_condition = unchanged(history.head.as_ref());
-        let stays = |older: &&Stored| !self.removed.contains(&older.value.id);
-        let newest = history.older.iter().find(stays).map(|older| &older.value);
-        let has_older = self.has_added || newest.is_some();
-        if !self.has_added {
-            self.head.marker = newest
-                .filter(|newest| newest.is_marker)
-                .map(|marker| marker.id.clone());
-        }
-        let batch = match (self.has_added || !self.removed.is_empty(), has_older) {
-            (false, _) => batch.check(head_key, head_condition),
-            (true, false) => batch.delete(head_key, head_condition),
-            (true, true) => {
-                let compose = Compose::new().condition(head_condition);
-                batch.compose(head_key, holding(compose, &self.head))
-            }
-        };
-        let key = history.name.current();
-        let condition = unchanged(history.current.as_ref());
-        match new {
-            Some((version, Content::Upload(upload))) => {
-                let options = record::put_options(version).condition(condition);
-                upload.try_finish(options.batch(batch)).await?;
-            }
-            Some((version, Content::Copy(source))) => {
-                let copy = Compose::new().source(source.source()?).condition(condition);
-                let copy = holding(copy, version);
-                backend.batch(batch.compose(key, copy)).await?;
-            }
-            _ if self.keeps_current => drop(backend.batch(batch.check(key, condition)).await?),
-            _ => drop(backend.batch(batch.delete(key, condition)).await?),
-        }
-        garbage::collect_soon(backend, &history.name, &self.garbage).await;
-        Ok(())
     }
 }
