@@ -290,7 +290,7 @@ async fn a_policy_can_demand_a_clients_key() {
 async fn the_file_of_a_form_is_encrypted_as_a_put_is() {
     let rig = Rig::new().await.encrypting();
     let file = pattern(4, 2 * FRAME + 1);
-    let form = || rig.form("up/a", file.clone());
+    let form = || rig.form("up/a", file.clone()).by(Some("write"));
     form().send().await.encrypted_by(Server);
     rig.assert_holds("/box/up/a", Server, &file).await;
     let key = [9; 32];

@@ -237,7 +237,7 @@ async fn a_secret_opens_only_for_its_purpose_and_outlasts_a_rotation() {
 async fn the_secrets_of_keys_are_encrypted_also_if_they_were_stored_earlier() {
     let rig = Rig::new().await;
     let earlier = rig.create_key("earlier", None).await;
-    let revoked = rig.create_key("revoked", None).await;
+    let revoked = rig.create_key("withdrawn", None).await;
     let records = async || format!("{:?}", rig.chunks(Kind::Key.prefix()).await);
     assert!(records().await.contains(&earlier.secret_key));
     let server = rig.gateway(&key(1));
