@@ -1,6 +1,8 @@
 //! What this workspace's tests need of the crate's insides.
 
 #[cfg(feature = "s3")]
+pub mod line;
+#[cfg(feature = "s3")]
 pub mod s3;
 
 use std::sync::Arc;

@@ -17,6 +17,7 @@ mod cipher;
 mod keys;
 mod md5;
 mod model;
+mod streamed;
 
 mod access;
 mod calls;
@@ -48,6 +49,8 @@ pub(crate) use http::{Front, Link, OnFieldsRead, Resources};
 pub use import::{Finding, FindingKind, ImportTotals, Importer, Pass};
 pub(crate) use keys::{FileKeys, KeyAdmin, Keys};
 pub use keys::{KeyInfo, KeyRole, KeyState, KeyTerms, NewKey, check_key_lifetime, check_key_name};
+#[cfg(feature = "testing")]
+pub(crate) use model::import::IDENTITY_HEADER;
 pub use model::names::describe;
 pub(crate) use reconcile::repair;
 #[cfg(any(test, feature = "testing"))]
@@ -56,6 +59,8 @@ pub use replication::{BucketReplication, RemoteInfo};
 pub(crate) use replication::{RemoteAdmin, replication_advice, replication_report};
 pub use salvage::{Salvaged, for_each_salvaged};
 pub use salvage_reader::SalvageReader;
+#[cfg(feature = "testing")]
+pub(crate) use streamed::streamed;
 pub(crate) use usage::{set_quota, usage};
 
 /// The start of the keys of the store key's records.

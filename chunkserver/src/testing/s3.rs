@@ -13,13 +13,15 @@ use s3s::Body;
 use s3s::crypto::{Checksum, Sha256};
 use tokio::time::sleep;
 
+use super::line::{Line, access};
 use super::{HasPrivateKeys, PrivateChunks};
 use crate::api::clock::date;
 use crate::runtime::memory::Budget;
 use crate::runtime::random::Random;
 use crate::s3::{
-    Front, KeyAdmin, KeyFile, Keys, Link, Resources, SIMULATED_RANDOM, accept_clock, check_usage,
-    describe, set_quota, store_key_prefix,
+    BucketReplication, Connect, Front, KeyAdmin, KeyFile, Keys, Link, RemoteAdmin, Resources,
+    SIMULATED_RANDOM, accept_clock, check_usage, connect, describe, replication_report, set_quota,
+    store_key_prefix,
 };
 use crate::{Clocks, ListOptions, OnLoss, Result};
 
@@ -70,20 +72,30 @@ pub fn seed_encryption(seed: u64) {
 impl S3Front {
     /// Each part of an object but the last needs `part_bytes_min`, in place of S3's 5 MiB.
     pub fn new(chunks: &dyn HasPrivateKeys, part_bytes_min: u64) -> Result<Self> {
-        Self::with_master_keys(chunks, part_bytes_min, Arc::default())
+        Self::build(chunks, part_bytes_min, false, Arc::new(connect))
     }
 
     /// The same with a master key, so that all new objects are encrypted.
     pub fn encrypting(chunks: &dyn HasPrivateKeys, part_bytes_min: u64) -> Result<Self> {
-        let file = KeyFile::parse(&"5a".repeat(32)).expect("the text is a key");
-        Self::with_master_keys(chunks, part_bytes_min, Arc::new(file))
+        Self::build(chunks, part_bytes_min, true, Arc::new(connect))
     }
 
-    fn with_master_keys(
+    /// A front that takes parts of any size, and reaches every remote over `line`.
+    pub fn with_line(chunks: &dyn HasPrivateKeys, encrypts: bool, line: Line) -> Result<Self> {
+        let connect: Connect = Arc::new(move |_| Ok(Arc::new(line.clone())));
+        Self::build(chunks, 1, encrypts, connect)
+    }
+
+    fn build(
         chunks: &dyn HasPrivateKeys,
         part_bytes_min: u64,
-        master_keys: Arc<KeyFile>,
+        encrypts: bool,
+        connect: Connect,
     ) -> Result<Self> {
+        let master_keys = Arc::new(match encrypts {
+            true => KeyFile::parse(&"5a".repeat(32)).expect("the text is a key"),
+            false => KeyFile::default(),
+        });
         let keys = Arc::new(Keys::parse(KEYS).expect("the text is a keys file"));
         let budget = || Budget::for_streams(64 << 20);
         let resources = Resources {
@@ -95,7 +107,7 @@ impl S3Front {
             listings: budget(),
             keys: Arc::new(move || keys.clone()),
             master_keys: Arc::new(move || master_keys.clone()),
-            connect: Arc::new(crate::s3::connect),
+            connect,
             audit_log: None,
             window_bytes: Arc::new(|| 1 << 20),
             count: Box::new(|_, _, _| {}),
@@ -156,15 +168,33 @@ impl S3Front {
         deleted.map(drop)
     }
 
-    /// Signs a request and answers it.
-    pub async fn send(&self, request: S3Request) -> S3Reply {
-        let pause = request.pause;
+    /// What `chunkserver remote add --replace` does.
+    pub async fn add_remote(&self, name: &str) -> Result<()> {
+        let admin = RemoteAdmin {
+            backend: self.backend.clone(),
+            master_keys: self.key_admin.master_keys.clone(),
+        };
+        admin.add(name, access(name), true).await
+    }
+
+    /// What `chunkserver remote ls` shows of each bucket.
+    pub async fn replication(&self) -> Result<Vec<BucketReplication>> {
+        replication_report(&*self.backend).await
+    }
+
+    pub(super) async fn answer(&self, request: http::Request<Body>) -> http::Response<Body> {
         let link = Link {
             peer: ([127, 0, 0, 1], 0).into(),
             has_tls: false,
             close: Default::default(),
         };
-        let (head, body) = self.front.answer(request.sign(), &link).await.into_parts();
+        self.front.answer(request, &link).await
+    }
+
+    /// Signs a request and answers it.
+    pub async fn send(&self, request: S3Request) -> S3Reply {
+        let pause = request.pause;
+        let (head, body) = self.answer(request.sign()).await.into_parts();
         wait(pause).await;
         let body = body.map_ok(Vec::from).try_concat().await;
         let headers = head.headers.iter().map(|(name, value)| {

@@ -14,8 +14,8 @@ use tracing_subscriber::fmt::time::FormatTime;
 const USAGE: &str = "\
 usage: simulate --seeds A..B [--threads N]    run seeds A to B-1, and sum their counters
        simulate --seed N [--verbose]...       replay one; log its steps, then its requests too
-option: --world node|s3|cluster               a store's own calls (the default), S3 on a store,
-                                              or a cluster with either";
+option: --world node|s3|cluster|sites         a store's own calls (the default), S3 on a store,
+                                              a cluster with either, or copies between two stores";
 
 enum Job {
     Many(Range<u64>),
@@ -53,6 +53,8 @@ fn parse() -> Result<Arguments> {
                     "s3" => simulator::s3::run,
                     #[cfg(feature = "daemon")]
                     "cluster" => simulator::cluster::run_seed,
+                    #[cfg(feature = "daemon")]
+                    "sites" => simulator::sites::run_seed,
                     other => {
                         bail!(
                             "this build has no world {other:?}; all but node need the feature daemon"

@@ -1,4 +1,4 @@
-//! Seeded fault simulators: of one store here, and of S3 and of clusters in their own modules.
+//! Seeded fault simulators: of one store here, and of S3, clusters and two sites in their own modules.
 //!
 //! A seed fixes a pool, a few lives of a store on it, what its clients do and what goes wrong.
 //! Every answer is checked against a model.
@@ -28,6 +28,8 @@ mod reshape;
 mod runner;
 #[cfg(feature = "daemon")]
 pub mod s3;
+#[cfg(feature = "daemon")]
+pub mod sites;
 mod slips;
 mod trouble;
 mod witnesses;

@@ -32,6 +32,8 @@ mod rig;
 mod s3_seeds;
 mod scrub;
 mod seeds;
+#[cfg(feature = "daemon")]
+mod site_seeds;
 mod slips;
 mod space;
 mod time;

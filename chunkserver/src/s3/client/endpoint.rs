@@ -11,10 +11,8 @@ use aws_sigv4::http_request::{
 use aws_sigv4::sign::v4::SigningParams;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
-use futures::{Stream, StreamExt, TryStreamExt, stream};
+use futures::{StreamExt, TryStreamExt, stream};
 use http::{HeaderMap, Method, Request, StatusCode};
-use http_body_util::StreamBody;
-use hyper::body::Frame;
 use itertools::Itertools;
 use parking_lot::Mutex;
 use s3s::crypto::{Checksum, Md5};
@@ -26,6 +24,7 @@ use super::documents::{Document, ErrorDocument};
 use super::{Failure, Outcome, S3Access, Transport};
 use crate::s3::calls::joined_header;
 use crate::s3::model::import::{IDENTITY_HEADER, UNKNOWN_IDENTITY};
+use crate::s3::streamed::streamed;
 
 /// A request fails once neither its body nor its reply has moved for this long.
 const STALL_TIME: Duration = Duration::from_secs(60);
@@ -277,14 +276,6 @@ impl Call<'_> {
 
 fn stall(url: &str) -> Failure {
     Failure::passing(format!("a request to {url} has stalled for {STALL_TIME:?}"))
-}
-
-/// A body of these pieces. Only a `Content-Length` tells how long it is.
-pub(super) fn streamed<E: Into<StdError> + 'static>(
-    pieces: impl Stream<Item = Result<Bytes, E>> + Send + 'static,
-) -> Body {
-    let frames = pieces.map_ok(Frame::data).map_err(Into::<StdError>::into);
-    Body::http_body_unsync(StreamBody::new(frames))
 }
 
 impl Reply {

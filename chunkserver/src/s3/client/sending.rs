@@ -10,12 +10,13 @@ use http::Method;
 use s3s::dto::TimestampFormat;
 
 use super::documents::{Document, escape};
-use super::endpoint::{Call, streamed};
+use super::endpoint::Call;
 use super::{Failure, FarBucket, Outcome, Reply, insist};
 use crate::s3::checksum::etag_of_parts;
 use crate::s3::model::import::{HEADER, Import};
 use crate::s3::model::record::{Micros, date_text, timestamp};
 use crate::s3::model::version::Version;
+use crate::s3::streamed::streamed;
 
 const PARTS_AT_ONCE: usize = 4;
 const PART_ATTEMPTS_MAX: u32 = 2;

@@ -18,6 +18,7 @@ use super::exchange::{CLIENT_LEFT, Exchange, LogEntry};
 use super::{gate, reply};
 use crate::audit::{AuditLog, Origin};
 use crate::s3::calls::{Context, Noted, Notes};
+use crate::s3::streamed::streamed;
 
 /// Text from a client is cut to this length, which is more than any object's key has.
 const TEXT_BYTES_MAX: usize = 1100;
@@ -221,7 +222,7 @@ impl AuditEntry {
         self.reply_bytes = length.and_then(|text| text.parse().ok()).unwrap_or(0);
         let body = std::mem::take(response.body_mut());
         let counted = body.inspect_ok(move |piece| self.count_sent(piece.len()));
-        *response.body_mut() = reply::streamed(counted);
+        *response.body_mut() = streamed(counted);
     }
 
     fn count_sent(&mut self, bytes: usize) {

@@ -2,14 +2,10 @@
 
 use std::fmt::Write;
 
-use bytes::Bytes;
-use futures::{Stream, TryStreamExt};
 use http::header::{CONTENT_RANGE, CONTENT_TYPE};
 use http::{HeaderMap, HeaderValue, Response, StatusCode};
-use http_body_util::StreamBody;
-use hyper::body::Frame;
+use s3s::Body;
 use s3s::xml::{Deserializer, Serializer};
-use s3s::{Body, StdError};
 
 use crate::s3::calls::MoreElements;
 use crate::s3::error::Refusal;
@@ -17,13 +13,6 @@ use crate::s3::error::Refusal;
 pub(super) fn render(refusal: Refusal) -> Response<Body> {
     let response = refusal.0.to_http_response();
     response.expect("a vector takes any XML")
-}
-
-/// A body of these pieces. Only the reply's `Content-Length` tells how long it is.
-pub(super) fn streamed(
-    pieces: impl Stream<Item = Result<Bytes, StdError>> + Send + 'static,
-) -> Body {
-    Body::http_body_unsync(StreamBody::new(pieces.map_ok(Frame::data)))
 }
 
 /// Returns the message of the reply, if that is an error.

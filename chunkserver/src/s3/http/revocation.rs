@@ -8,9 +8,9 @@ use http::Response;
 use s3s::Body;
 
 use super::exchange::Exchange;
-use super::reply;
 use crate::s3::calls::Context;
 use crate::s3::error::{Refusal, Result};
+use crate::s3::streamed::streamed;
 
 async fn key_ended(context: Arc<Context>, exchange: Exchange) -> Refusal {
     let access_key = || Some(exchange.0.lock().access_key.clone()).filter(|key| !key.is_empty());
@@ -31,6 +31,6 @@ pub(super) async fn unless_key_ends(
     };
     Ok(response.map(|body| match body.bytes() {
         Some(_) => body,
-        None => reply::streamed(body.take_until(watch())),
+        None => streamed(body.take_until(watch())),
     }))
 }

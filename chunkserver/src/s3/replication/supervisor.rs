@@ -86,7 +86,7 @@ pub(in crate::s3) async fn run(context: &Context, connect: Connect) {
                     .lock()
                     .retain(|name, pace| pace.is_running || all.contains_key(name));
                 if all.is_empty() {
-                    return Result::Ok(INTERVAL_WITHOUT_RULES);
+                    return Result::<_>::Ok(INTERVAL_WITHOUT_RULES);
                 }
                 let backlogs = backend.bucket_backlogs().await?;
                 for (name, progress) in all {
@@ -100,7 +100,7 @@ pub(in crate::s3) async fn run(context: &Context, connect: Connect) {
                             .expect("the receiver lives as long");
                     }
                 }
-                Result::Ok(INTERVAL)
+                Ok(INTERVAL)
             };
             // The worker reports a failure, and the next round tries again.
             let pause = worker.round(round).await.unwrap_or(INTERVAL_WITHOUT_RULES);

@@ -28,7 +28,8 @@ pub struct Rig {
 
 /// Each key is named for its role, but `outsider` is an admin of the buckets `other*`, and `year`
 /// is an `append` key that may lock for 365 days. `expired` is an admin whose date has passed, and
-/// `revoked` is one for a test to revoke.
+/// `revoked` is one for a test to revoke. `importer` and `replicator` are `write` and `append` keys
+/// that may import.
 fn keys() -> Keys {
     let entry = |name, role| {
         format!("[[key]]\naccess_key = '{name}'\nsecret_key = '{SECRET}'\nrole = '{role}'\n")
@@ -38,7 +39,18 @@ fn keys() -> Keys {
     let year = entry("year", "append") + "retention_max = '365 days'";
     let expired = entry("expired", "admin") + "expires = 2020-01-01\n";
     let revoked = entry("revoked", "admin");
-    Keys::parse(&[entries.concat(), outsider, expired, revoked, year].concat()).unwrap()
+    let importer = entry("importer", "write") + "import = true\n";
+    let replicator = entry("replicator", "append") + "import = true\n";
+    let all = [
+        entries.concat(),
+        outsider,
+        expired,
+        revoked,
+        importer,
+        replicator,
+        year,
+    ];
+    Keys::parse(&all.concat()).unwrap()
 }
 
 pub fn resources() -> Resources {

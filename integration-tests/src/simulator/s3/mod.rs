@@ -16,7 +16,7 @@ mod node;
 mod objects;
 mod quota;
 mod quota_objects;
-mod reply;
+pub(super) mod reply;
 mod session;
 mod settings;
 mod uploads;
