@@ -31,6 +31,7 @@ class Endpoint:
     pid: int
     access_key: str
     secret_key: str
+    grpc_url: str = ""
 
     def head(self, method: str, path: str, length: int = 0) -> bytes:
         """The start of a request whose body is not signed, as clients send it over TLS."""

@@ -81,11 +81,14 @@ def chunkserver(program: str, root: Path, *flags: str) -> Iterator[Endpoint]:
     keys = root / "keys.toml"
     keys.touch(mode=0o600)
     keys.write_text(common.output_of(program, "s3-key", "--role", "admin"))
-    [key], [port] = tomllib.loads(keys.read_text())["key"], free_ports(1)
-    command = [program, "serve", "--listen", "127.0.0.1:0", "--s3-keys-file", keys]
+    [key] = tomllib.loads(keys.read_text())["key"]
+    port, grpc_port = free_ports(2)
+    grpc = f"127.0.0.1:{grpc_port}"
+    command = [program, "serve", "--listen", grpc, "--s3-keys-file", keys]
     command += flags
     with running([*command, "--s3-listen", f"127.0.0.1:{port}", *drives], root) as pid:
-        yield with_bucket(Endpoint(port, pid, key["access_key"], key["secret_key"]))
+        access = key["access_key"], key["secret_key"]
+        yield with_bucket(Endpoint(port, pid, *access, f"http://{grpc}"))
 
 
 def encrypting(program: str, root: Path) -> AbstractContextManager[Endpoint]:

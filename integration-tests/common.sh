@@ -1,4 +1,4 @@
-# What `interop` and `s3-clients` share: a directory, a server in it, and assertions.
+# What the tests of the built binary share: a directory, a server in it, and assertions.
 
 binary=$(realpath "${1:?usage: $0 PATH_TO_CHUNKSERVER}")
 root=$(realpath "$(dirname "$0")/..")
@@ -56,6 +56,16 @@ stop() {
     kill -TERM "$server"
     wait "$server"
     server=
+}
+
+# page_block PAGE HEADING [NUMBER]: prints the first shell block under that heading, or the one with that number.
+page_block() {
+    awk -v heading="### $2" -v wanted="${3:-1}" '
+        inside && /^```/ { inside = 0; next }
+        inside { if (is_wanted) print; next }
+        /^#/ { found = $0 == heading }
+        /^```sh/ { inside = 1; is_wanted = found && ++number == wanted }' "$root/docs/$1" | grep '' ||
+        fail "docs/$1 has no commands under '$2'"
 }
 
 # As in docs/access.md.

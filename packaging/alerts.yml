@@ -102,6 +102,26 @@ groups:
         annotations:
           summary: "The buckets {{ $labels.pattern }} use {{ $value | humanizePercentage }} of their quota."
           description: "`chunkserver bucket ls` shows what each holds."
+      - alert: ChunkserverReplicationFails
+        expr: chunkserver_s3_replication_failing == 1
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: "Versions of {{ $labels.bucket }} cannot be sent to the remote {{ $labels.remote }}."
+          description: "`chunkserver remote ls` shows the error."
+      - alert: ChunkserverReplicationLags
+        expr: chunkserver_s3_replication_backlog_age_seconds > 3600
+        labels: { severity: warning }
+        annotations:
+          summary: "The second copy of {{ $labels.bucket }} is {{ $value | humanizeDuration }} behind."
+          description: "See that its rules are enabled, and that the link can carry what is written to it."
+      - alert: ChunkserverReplicationBacklogIsLarge
+        expr: chunkserver_s3_replication_backlog > 1e6
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $value | humanize }} versions of {{ $labels.bucket }} have no second copy yet."
+          description: "`chunkserver remote ls` shows the backlog and any error."
       - alert: ChunkserverSlowProcess
         expr: >-
           rate(chunkserver_request_seconds_total{stage="process"}[10m])

@@ -41,7 +41,8 @@ async fn alert_rules_use_only_metrics_that_exist() {
     let words = rules.split(|c: char| !c.is_ascii_alphanumeric() && c != '_');
     let names: Vec<_> = words.filter(|w| w.starts_with("chunkserver_")).collect();
     assert!(!names.is_empty());
-    for name in names {
+    // Those of replication need a second server, so `integration-tests/moving` checks them.
+    for name in names.iter().filter(|name| !name.contains("_replication_")) {
         assert!(metrics.contains(&format!("# TYPE {name} ")), "{name}");
     }
 }

@@ -172,10 +172,10 @@ async fn try_to_run(
     };
     let outcome = session.work(&mut stored, retries).await?;
     let mut progress = session.progress.into_inner();
-    if let Err(failure) = &outcome {
-        if stored.value.outage.is_none() {
-            tracing::warn!(bucket = name, %failure, "a bucket cannot be replicated for now");
-        }
+    if let Err(failure) = &outcome
+        && stored.value.outage.is_none()
+    {
+        tracing::warn!(bucket = name, %failure, "a bucket cannot be replicated for now");
     }
     progress.outage = outcome.as_ref().err().map(Failure::to_string);
     save(backend, &mut stored, progress).await?;
