@@ -100,11 +100,9 @@ async fn an_outage_is_reported_and_no_rule_expires_what_it_holds_up() {
     near.call("PUT /box/a").await.ok();
 
     let report = near.replication_after(1000).await;
-    assert_eq!(
-        (report.backlog, report.backlog_age_seconds / 100),
-        (2, 9),
-        "{report:?}"
-    );
+    assert_eq!(report.backlog, 2);
+    // The host's clock stands still here, so the store's runs a tenth slower.
+    assert!(report.backlog_age_seconds.abs_diff(900) < 10, "{report:?}");
     let advice = replication_advice(&*near.backend).await;
     assert!(
         advice[0].problem.contains("has 2 versions")
