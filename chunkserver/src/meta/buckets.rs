@@ -211,6 +211,7 @@ impl BucketTotals {
     }
 
     /// The changes that lead from no chunks to these sums.
+    #[cfg(any(test, feature = "testing"))]
     pub fn changes(&self) -> impl Iterator<Item = BucketChange> {
         self.iter().map(|(bucket, counts)| BucketChange {
             bucket: bucket.clone(),

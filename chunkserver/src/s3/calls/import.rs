@@ -18,10 +18,14 @@ use crate::s3::model::history::{Content, History};
 use crate::s3::model::import::{HEADER, Import};
 use crate::s3::model::names::{Kind, ObjectName, split_id};
 use crate::s3::model::origin::is_plain_word;
-use crate::s3::model::record::time_of;
+use crate::s3::model::record::{DAY, Micros, time_of};
 use crate::s3::model::replication::Work;
 use crate::s3::model::upload::{Upload, UploadState};
-use crate::s3::model::version::{Stored, Version, is_place};
+use crate::s3::model::version::{Stored, Version, is_place, time_in};
+
+/// A clock that was once wrong leaves places in the future. This limit moves on, so the version
+/// that follows any accepted one is accepted too.
+const PLACE_LEAD_MAX: Micros = 365_000 * DAY;
 
 /// An old date can make a lifecycle rule destroy the version before it. A replica's cannot.
 pub(super) fn role_for(version: &Version) -> KeyRole {
@@ -59,9 +63,11 @@ pub(super) fn asked(call: &Call) -> Result<Option<Import>> {
         "a version id is 1 to 256 visible ASCII characters, without quotes"
     );
     require!(
-        is_place(&import.place) && import.date >= 0,
+        is_place(&import.place)
+            && time_in(&import.place) <= now + PLACE_LEAD_MAX
+            && import.date >= 0,
         InvalidArgument,
-        "the version's place or date is not between the years 1970 and 9999"
+        "the version's place or date is before 1970, or over 1,000 years ahead"
     );
     require!(
         import.date <= now + SKEW,
@@ -125,17 +131,24 @@ async fn judge(call: &Call, history: &History, before: &Version, after: &Version
     Ok(())
 }
 
-/// Judges a version that is not there yet. It gets the bucket's default retention if it has none,
-/// unless an admin imports it.
+/// Judges a version that is not there yet.
 async fn admit(call: &Call, history: &History, version: &mut Version) -> Result<()> {
     judge(call, history, &Version::default(), version).await?;
-    history.make_room(call.backend(), version).await?;
-    let default = history.bucket.value.default_retention;
-    let takes_default = version.is_replica() || call.permission.role() < KeyRole::Admin;
-    if let Some(default) = default.filter(|_| takes_default && !version.is_marker) {
-        (version.retention).get_or_insert(default.from(call.now().later));
+    history.make_room(call.backend(), version).await.map(drop)
+}
+
+/// For a version whose bytes have come. Without a retention that is in force it gets the bucket's
+/// default, unless an admin imports it.
+fn arrived(call: &Call, history: &History, mut version: Version) -> Version {
+    let now = call.now().later;
+    version.arrive(now);
+    if let Some(default) = history.bucket.value.default_retention
+        && (version.is_replica() || call.permission.role() < KeyRole::Admin)
+        && version.retention.is_none_or(|own| own.until <= now)
+    {
+        version.retention = Some(default.from(now));
     }
-    Ok(())
+    version
 }
 
 /// Gives a version that is there already the tags and the stronger locks of `sent`.
@@ -152,18 +165,30 @@ async fn update(
     version.add_locks(sent, now.earlier);
     if version.tags != sent.tags {
         // A tag can bring a version under a lifecycle rule. So one that a replica brings starts the
-        // periods anew, and never reaches a version that was put here.
-        match &mut version.origin {
-            _ if !sent.is_replica() => version.tags = sent.tags.clone(),
-            Some(origin) => (version.tags, origin.arrived) = (sent.tags.clone(), sent.arrived()),
-            None => {}
+        // periods anew, and reaches only a replica.
+        if !sent.is_replica() || version.is_replica() {
+            version.tags = sent.tags.clone();
+        }
+        if sent.is_replica() {
+            version.arrive(now.later);
         }
     }
+    // The other changes are stored all the same.
+    let verdict = match sent.is_replica() {
+        true => version.check_has_retention_of(sent, now.earlier),
+        false => Ok(()),
+    };
     let has_same_locks =
         (version.retention, version.legal_hold) == (before.retention, before.legal_hold);
     if has_same_locks && version.tags == before.tags {
         history.confirm(backend).await?;
-        return Ok(before);
+        return verdict.map(|()| before);
+    }
+    if version.origin.is_none() && version.legal_hold != before.legal_hold {
+        call.check_role(
+            KeyRole::Admin,
+            "a legal hold on a version that was put here",
+        )?;
     }
     judge(call, history, &before, version).await?;
     let allowance = Allowance::of_bucket(call, &history.name.bucket).await?;
@@ -175,7 +200,7 @@ async fn update(
             Work::of_known(now.later).queue(&history.bucket.value, &history.name, version, batch);
     }
     backend.batch(stored.save(batch)?).await?;
-    Ok(stored.value)
+    verdict.map(|()| stored.value)
 }
 
 async fn load(call: &Call, name: &ObjectName, id: &str) -> Result<History> {
@@ -264,7 +289,8 @@ async fn put_bytes(
         );
         judge(call, &history, &Version::default(), &version).await?;
         let content = Content::Upload(&mut *written.upload);
-        let inserted = history.insert(backend, version.clone(), content, Batch::new());
+        let version = arrived(call, &history, version.clone());
+        let inserted = history.insert(backend, version, content, Batch::new());
         let inserted = inserted.await?;
         call.notes.new_version(&inserted);
         Ok(inserted)
@@ -355,6 +381,7 @@ pub(super) async fn complete(
     let chunk_key = history.chunk_key_for(&version);
     let mut content = backend.start_put(&chunk_key, list.len() as u64).await?;
     content.write(list.into()).await?;
+    let version = arrived(call, &history, version);
     let inserted = history.insert(backend, version, Content::Upload(&mut *content), batch);
     Ok((inserted.await?, history.bucket))
 }

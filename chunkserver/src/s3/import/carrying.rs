@@ -291,6 +291,11 @@ impl BucketPass<'_> {
         if head.has_tags() || !details.tags.is_empty() {
             theirs.tags = tags_of(&self.source, key, self.version_id(entry)).await?;
         }
+        if theirs.tags != details.tags && details.source.as_ref() != Some(&self.source_id) {
+            theirs.tags = details.tags.clone();
+            let message = "it has not come from this source, so it keeps its own tags";
+            self.tell(FindingKind::NotCarried, Some(key), Some(&entry.id), message);
+        }
         let before = Version {
             retention: details.retention,
             legal_hold: details.legal_hold,
@@ -311,7 +316,8 @@ impl BucketPass<'_> {
             self.importer.totals.lock().updated += 1;
         }
         if !are_locked_alike(&after, &theirs) {
-            let message = "its lock at the source is weaker, and an import weakens no lock";
+            let message =
+                "its lock at the source is shorter or weaker, and an import weakens no lock";
             self.tell(FindingKind::NotCarried, Some(key), Some(&entry.id), message);
         }
         Ok(())

@@ -40,6 +40,9 @@ pub struct Settings {
     pub public_access: Option<PublicAccess>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub replication: Option<Replication>,
+    /// How many recoveries may have lost versions, so that a site which replicates to it notices each.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub recoveries: Option<u32>,
 }
 
 /// A bucket that has this takes no plain objects.

@@ -168,6 +168,7 @@ impl<'a> Candidates<'a> {
         let successor = self.last.filter(|_| !is_latest);
         self.last = Some(Successor {
             created: stored.value.created(),
+            place: super::version::time_in(&stored.value.id),
             newer_noncurrent: successor.map_or(0, |successor| successor.newer_noncurrent + 1),
         });
         Ok(Some(Candidate {

@@ -31,6 +31,8 @@ pub struct Import {
     pub place: String,
     pub date: Micros,
     pub etag: String,
+    /// Of a replica, the ETag that its bytes or its parts give, if that is another.
+    pub own_etag: Option<String>,
     pub is_marker: bool,
     pub retention: Option<Retention>,
     pub legal_hold: Option<bool>,
@@ -50,11 +52,15 @@ pub struct Details {
     pub tags: Tags,
 }
 
-/// Changes when the bucket is made anew or its catalog is restored, so when it may have lost replicas.
+/// Changes whenever the bucket may have lost replicas: when it is made anew, restored or recovered.
 pub fn identity(backend: &Backend, settings: &Settings) -> String {
     match backend.restored_below().0 {
         u64::MAX => UNKNOWN_IDENTITY.into(),
-        restored => format!("{}.{restored}", settings.created),
+        restored => format!(
+            "{}.{restored}.{}",
+            settings.created,
+            settings.recoveries.unwrap_or(0)
+        ),
     }
 }
 
@@ -66,6 +72,7 @@ impl Import {
             place: version.id.clone(),
             date: version.listed_date().min(now),
             etag: version.etag.clone(),
+            own_etag: version.own_etag.clone(),
             is_marker: version.is_marker,
             retention: version.retention,
             legal_hold: version.legal_hold,
@@ -84,6 +91,7 @@ impl Import {
             is_named,
             is_marker: self.is_marker,
             etag: self.etag.clone(),
+            own_etag: self.own_etag.clone().filter(|_| self.is_replica),
             retention: self.retention,
             legal_hold: self.legal_hold,
             origin: Some(Origin {

@@ -101,6 +101,8 @@ pub enum Expiry {
 pub struct Successor {
     /// When the next newer version was made.
     pub created: Micros,
+    /// The time by which it sorts, which may lie in the future.
+    pub place: Micros,
     /// How many noncurrent versions are newer.
     pub newer_noncurrent: i32,
 }
@@ -172,6 +174,7 @@ impl<'a> Rules<'a> {
         let due = self.first_expiry(key, &stored.value, stored.size());
         let marker = due.map(|(due, _)| Successor {
             created: (due.max(bucket.changed()).max(stored.changed())).saturating_add(1),
+            place: due,
             newer_noncurrent: 0,
         });
         marker.is_some()
@@ -197,9 +200,11 @@ impl<'a> Rules<'a> {
         };
         let rules = self.matching(key, version, stored.size());
         let mut actions = rules.filter_map(|rule| rule.noncurrent_version_expiration.as_ref());
-        let since = successor
-            .created
-            .max(version.arrived().unwrap_or(Micros::MIN));
+        // Otherwise one replica with a place far ahead would make all that follow it expire.
+        let since = match version.arrived() {
+            Some(arrived) if arrived > successor.created => arrived.max(successor.place),
+            _ => successor.created,
+        };
         let is_due = actions.any(|action| {
             let has_passed = |days| period_end(since, days) <= now;
             successor.newer_noncurrent >= action.newer_noncurrent_versions.unwrap_or(0)

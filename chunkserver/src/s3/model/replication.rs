@@ -66,7 +66,7 @@ pub struct Work {
 pub struct Progress {
     /// `None` once the rules are gone.
     pub remote: Option<String>,
-    /// Is drawn anew with each change of the rules.
+    /// Is drawn anew with each change of the rules or of the remote.
     pub revision: u32,
     /// The process that sends, for as long as it holds this name.
     pub sender: String,

@@ -104,6 +104,11 @@ pub fn order_of(id: &str) -> u64 {
     u64::from_str_radix(id.get(..16).unwrap_or_default(), 16).unwrap_or_default()
 }
 
+/// The time by which a version with this id sorts.
+pub fn time_in(id: &str) -> Micros {
+    !order_of(id) as Micros
+}
+
 impl Mode {
     pub fn name(self) -> &'static str {
         match self {
@@ -161,7 +166,7 @@ impl Version {
     }
 
     fn time_in_id(&self) -> Micros {
-        !order_of(&self.id) as Micros
+        time_in(&self.id)
     }
 
     /// When it was put, as clients are told.
@@ -182,6 +187,13 @@ impl Version {
     /// When a replica has come. No lifecycle period of it starts earlier.
     pub fn arrived(&self) -> Option<Micros> {
         self.origin.as_ref()?.arrived
+    }
+
+    /// Starts the lifecycle periods of a replica anew.
+    pub fn arrive(&mut self, now: Micros) {
+        if let Some(origin) = &mut self.origin {
+            origin.arrived = origin.arrived.and(Some(now));
+        }
     }
 
     pub fn is_replica(&self) -> bool {
@@ -262,6 +274,20 @@ impl Version {
         if self.legal_hold != Some(true) {
             self.legal_hold = other.legal_hold.or(self.legal_hold);
         }
+    }
+
+    /// After [`add_locks`](Self::add_locks), this fails if one retention was the longer and the other the stronger.
+    pub fn check_has_retention_of(&self, other: &Self, now: Micros) -> Result<()> {
+        let is_given = |wanted| {
+            (self.retention).is_some_and(|own| own.is_at_least(wanted) || own.is_like(wanted))
+        };
+        require!(
+            (other.retention).is_none_or(|wanted| wanted.until <= now || is_given(wanted)),
+            InvalidRequest,
+            "the replica has a retention in the other mode, which this one would weaken; \
+             use the same mode at both sites"
+        );
+        Ok(())
     }
 
     /// Its checksum, if that was made by `algorithm`.

@@ -133,17 +133,19 @@ impl Buckets {
                 blocks = settings.public_access.take().is_some();
                 turned_off.blocked_buckets.push(name.into());
             }
-            // Work records may be lost, so all versions are looked at again.
-            let rescans = settings.replication.as_mut();
-            let rescans = rescans.filter(|_| writes == Writes::SomeUnknown);
-            let has_new_generation = rescans.is_some();
-            if let Some(replication) = rescans {
+            // Replicas and work records may be lost, so all versions are sent again, both ways.
+            let resends =
+                writes == Writes::SomeUnknown && settings.versioning == Versioning::Enabled;
+            if resends {
+                *settings.recoveries.get_or_insert(0) += 1;
+            }
+            if let Some(replication) = settings.replication.as_mut().filter(|_| resends) {
                 replication.generation = replication.generation.wrapping_add(1);
                 let progress = Progress::at_start(Some(replication));
                 let repair = put(Progress::chunk_key(name), &progress, &chunk, Content::Empty);
                 index.apply(vec![repair]).await?;
             }
-            if was_unfit || disables_rules || has_adopted || blocks || has_new_generation {
+            if was_unfit || disables_rules || has_adopted || blocks || resends {
                 let repair = put(chunk.key.clone(), &settings, &chunk, Content::OfSource);
                 index.apply(vec![repair]).await?;
             }

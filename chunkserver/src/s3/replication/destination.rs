@@ -344,6 +344,7 @@ impl Sending<'_> {
                 .send()
                 .await?;
         }
+        there.check_has_retention_of(version, now)?;
         Ok(true)
     }
 

@@ -20,6 +20,7 @@ use crate::s3::model::names::Kind;
 use crate::s3::model::origin::is_plain_word;
 use crate::s3::model::record::{Record, attributes, holding, unchanged};
 use crate::s3::model::remote::Remote;
+use crate::s3::model::replication::Progress;
 use crate::{Batch, Compose};
 
 /// How many keys are sent to one remote at once, of all buckets together.
@@ -106,7 +107,27 @@ impl RemoteAdmin {
                 "the certificates have over 14 KB; give only those of the remote's authority",
             ));
         }
-        Ok(retrying!(self.try_add(name, &remote, may_replace).await)?)
+        retrying!(self.try_add(name, &remote, may_replace).await)?;
+        for bucket in replication_report(&*self.backend).await? {
+            if bucket.remote == name {
+                retrying!(self.ask_for_check(&bucket.bucket).await)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Makes a bucket's replication call its remote, which may now be another server.
+    async fn ask_for_check(&self, bucket: &str) -> Result<()> {
+        let backend = &*self.backend;
+        let key = Progress::chunk_key(bucket);
+        if let Some(mut progress) = Record::<Progress>::read(backend, &key).await? {
+            progress.value.revision = backend.random().draw();
+            progress.value.outage =
+                Some("the remote has been replaced, and not yet reached".into());
+            let batch = progress.save(Batch::new().priority(Priority::Freeing))?;
+            backend.batch(batch).await?;
+        }
+        Ok(())
     }
 
     async fn try_add(&self, name: &str, remote: &Remote, may_replace: bool) -> Result<()> {

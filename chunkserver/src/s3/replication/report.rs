@@ -20,6 +20,8 @@ const ADVISED_MAX: usize = 10;
 /// The status must come also while the records cannot be read.
 const ADVICE_TIME_MAX: Duration = Duration::from_secs(1);
 
+const SKIPPED: &str = "a rule is disabled, and its earlier versions are not in the backlog";
+
 /// A server that buckets can be replicated to, without its secret.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
@@ -81,8 +83,9 @@ pub(crate) async fn replication_report(backend: &Backend) -> crate::Result<Vec<B
             remote: progress.remote?,
             backlog,
             backlog_age_seconds: ((now - oldest) / SECOND).max(0) as u64,
-            is_scanning: progress.scanned_to.is_some(),
-            error: progress.outage.or(progress.failure),
+            is_scanning: progress.scanned_to.is_some() || progress.has_skipped,
+            error: (progress.outage.or(progress.failure))
+                .or(progress.has_skipped.then(|| SKIPPED.into())),
         })
     };
     Ok(all.into_iter().filter_map(describe).collect())

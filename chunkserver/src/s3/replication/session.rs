@@ -233,7 +233,6 @@ impl Session<'_> {
         save(self.backend(), stored, wanted).await
     }
 
-    /// The remote is first called when there is something to send.
     async fn destination(&self) -> Outcome<&Destination> {
         let connect = || async {
             let backend = self.backend();
@@ -283,11 +282,17 @@ impl Session<'_> {
                 scan::go_on(self, &hand_out).await?;
             } else if !was_idle || !self.busy.lock().is_empty() || swept.has_handed_out {
                 sleep(SWEEP_PAUSE.max(swept.listing_time)).await;
-            } else if self.tally.lock().handed_out == 0 && self.progress.lock().oldest.is_some() {
-                return Ok(Ending::Stuck);
             } else {
-                return Ok(Ending::Done);
+                break;
             }
+        }
+        // Even with nothing to send, the destination may be a new one that lacks everything.
+        if !self.rules.rules.iter().all(|rule| rule.is_paused) {
+            self.destination().await?;
+        }
+        match self.tally.lock().handed_out == 0 && self.progress.lock().oldest.is_some() {
+            true => Ok(Ending::Stuck),
+            false => Ok(Ending::Done),
         }
     }
 

@@ -1,4 +1,4 @@
-//! When each bucket's replication runs. While no bucket has a backlog, nothing is written or sent.
+//! When each bucket's replication runs. Without a backlog, it only asks once a day whether the destination is the same.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -19,11 +19,13 @@ use crate::s3::model::replication::Progress;
 const INTERVAL: Duration = Duration::from_secs(1);
 const INTERVAL_WITHOUT_RULES: Duration = Duration::from_secs(5);
 const OUTAGE_PAUSE_MAX: Duration = Duration::from_secs(30);
+const CHECK_INTERVAL: Duration = Duration::from_secs(24 * 3600);
 
 /// What this process remembers of a bucket between two sessions.
 #[derive(Default)]
 struct Pace {
     is_running: bool,
+    idle_since: Option<Instant>,
     /// Of the rules that the last session went by.
     revision: u32,
     /// The backlog that it began with, if it could send none of that.
@@ -44,7 +46,9 @@ impl Pace {
                 ..Self::default()
             };
         }
-        let has_chores = progress.has_stale_work || progress.scanned_to.is_some();
+        let is_unchecked =
+            self.idle_since.get_or_insert_with(Instant::now).elapsed() >= CHECK_INTERVAL;
+        let has_chores = progress.has_stale_work || progress.scanned_to.is_some() || is_unchecked;
         let has_report =
             progress.oldest.is_some() || progress.outage.is_some() || progress.failure.is_some();
         let has_work = (backlog > 0 || has_report)
@@ -54,6 +58,7 @@ impl Pace {
 
     fn end(&mut self, ending: Ending, retries: Retries) {
         self.is_running = false;
+        self.idle_since = None;
         self.retries = retries;
         self.stuck_at.take_if(|_| ending != Ending::Stuck);
         let pause = self

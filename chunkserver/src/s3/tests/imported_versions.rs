@@ -1,6 +1,7 @@
 //! The extension through which versions come with their ids, dates and places.
 
-use super::damage::EXPIRE;
+use s3s::crypto::{Checksum, Md5};
+
 use super::policies::statement;
 use super::request::{Reply, Request};
 use super::rig::{Rig, completion};
@@ -11,7 +12,7 @@ use crate::s3::model::record::{DAY, Micros, now};
 use crate::s3::model::version::{Mode, Retention};
 use crate::s3::{check_usage, set_quota};
 
-const NONCURRENT: &str =
+pub const NONCURRENT: &str =
     "<NoncurrentVersionExpiration><NoncurrentDays>5</NoncurrentDays></NoncurrentVersionExpiration>";
 
 pub fn foreign_id(name: &str) -> String {
@@ -42,14 +43,15 @@ pub fn marker(name: &str, days: Micros) -> Import {
     }
 }
 
-fn replica(name: &str, days: Micros) -> Import {
+pub fn replica(name: &str, days: Micros) -> Import {
     Import {
+        own_etag: Some(hex::encode(Md5::checksum(name.as_bytes()))),
         is_replica: true,
         ..version(name, days)
     }
 }
 
-fn locked(import: Import, mode: Mode, days: Micros) -> Import {
+pub fn locked(import: Import, mode: Mode, days: Micros) -> Import {
     let until = (now() / DAY + days) * DAY;
     Import {
         retention: Some(Retention { mode, until }),
@@ -66,12 +68,12 @@ impl Rig {
             .body(import.etag.clone())
     }
 
-    async fn get(&self, name: &str) -> Reply {
+    pub async fn get(&self, name: &str) -> Reply {
         self.call(&format!("GET /box/a?versionId={}", foreign_id(name)))
             .await
     }
 
-    async fn names(&self) -> Vec<String> {
+    pub async fn names(&self) -> Vec<String> {
         let ids = self.call("GET /box?versions").await.ok().all("VersionId");
         Vec::from_iter(ids.iter().map(|id| id.replace(&foreign_id(""), "")))
     }
@@ -293,35 +295,6 @@ async fn the_periods_of_an_import_count_from_its_date_and_those_of_a_replica_fro
         expire_all(&*rig.backend, now() + 7 * DAY).await.unwrap();
         assert_eq!(rig.names().await, ["b"]);
     }
-}
-
-#[tokio::test(start_paused = true)]
-async fn the_tags_of_a_replica_bring_no_version_under_a_rule_at_once() {
-    let rig = Rig::versioned().await;
-    let filter = "<Filter><Tag><Key>old</Key><Value>yes</Value></Tag></Filter>";
-    rig.set_rule("box", &format!("{filter}{NONCURRENT}{EXPIRE}"))
-        .await;
-    rig.import(&version("a", 30)).await.ok();
-    rig.import(&version("b", 20)).await.ok();
-    let own = rig.call("PUT /box/a").await.ok();
-    let etag = own.header("etag").replace('"', "");
-    let id = own.version();
-    let own = Import {
-        place: id.clone(),
-        id,
-        etag,
-        ..replica("", 0)
-    };
-    for import in [replica("a", 30), own] {
-        rig.import(&import)
-            .header("x-amz-tagging", "old=yes")
-            .by("replicator")
-            .await
-            .ok();
-    }
-    expire_all(&*rig.backend, now() + 4 * DAY).await.unwrap();
-    assert_eq!(rig.names().await.len(), 3);
-    assert_eq!(rig.get("a").await.header("x-amz-tagging-count"), "1");
 }
 
 #[tokio::test(start_paused = true)]

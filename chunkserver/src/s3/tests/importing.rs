@@ -301,3 +301,28 @@ async fn a_verification_finds_other_bytes_under_the_same_etag() {
         &[(FindingKind::Differs, "its bytes, tags")],
     );
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_version_that_did_not_come_from_this_source_keeps_its_tags() {
+    let sites = Sites::new(Rig::versioned().await).await;
+    sites.pass(Pass::Last).await;
+    for (rig, tags) in [
+        (&sites.source, "expire=yes"),
+        (&sites.destination, "expire=no"),
+    ] {
+        rig.import(&version("a", 9))
+            .header("x-amz-tagging", tags)
+            .await
+            .ok();
+    }
+    let (_, found) = sites.pass(Pass::Last).await;
+    Sites::assert_found(&found, &[(FindingKind::NotCarried, "keeps its own tags")]);
+    assert_eq!(
+        sites
+            .destination
+            .call("GET /box/a?tagging")
+            .await
+            .all("Value"),
+        ["no"]
+    );
+}

@@ -34,6 +34,7 @@ mod policies;
 mod policy_bounds;
 mod quotas;
 mod recovery;
+mod replicas;
 mod replication;
 mod replies;
 mod retention_max;

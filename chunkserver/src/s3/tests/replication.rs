@@ -10,6 +10,7 @@ use super::request::iso_time;
 use super::rig::{MIB, Rig, pattern, resources};
 use super::sites::{ENABLED, access, rules};
 use crate::s3::model::expiry::expire_all;
+use crate::s3::model::import::IDENTITY_HEADER;
 use crate::s3::model::names::Kind;
 use crate::s3::model::record::{DAY, now};
 use crate::s3::{Front, KeyFile, Resources, replication_advice};
@@ -190,6 +191,73 @@ async fn all_is_sent_again_to_a_bucket_that_was_made_anew_and_after_a_recovery()
     let _running = near.keep_up_over(&wire, resources());
     near.assert_catches_up().await;
     assert_eq!(rebuilt.keys().await, ["a", "b", "c"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_bucket_that_gets_no_writes_is_sent_again_to_a_new_or_recovered_site() {
+    let [near, far, rebuilt] = [
+        Rig::versioned().await,
+        Rig::versioned().await,
+        Rig::versioned().await,
+    ];
+    near.call("PUT /box/a").await.ok();
+    let wire = far.wire();
+    let _running = near.replicate(&wire, "replicator").await;
+    near.assert_catches_up().await;
+    drop(far);
+    *wire.far_end.lock() = rebuilt.other_front();
+    let key = access("far", "replicator");
+    near.remotes().add("far", key, true).await.unwrap();
+    near.assert_catches_up().await;
+    assert_eq!(rebuilt.keys().await, ["a"]);
+
+    rebuilt
+        .lose(&rebuilt.chunks(Kind::Current.prefix()).await[0].key)
+        .await;
+    let identity = async |rig: &Rig| rig.call("HEAD /box").await.header(IDENTITY_HEADER);
+    let before = identity(&rebuilt).await;
+    let (recovered, _) = rebuilt.recover().await;
+    assert_ne!(identity(&recovered).await, before);
+    *wire.far_end.lock() = recovered.other_front();
+    near.replication_after(24 * 3600).await;
+    near.assert_catches_up().await;
+    assert_eq!(recovered.keys().await, ["a"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_rule_that_was_never_enabled_is_not_shown_as_up_to_date() {
+    let [near, far] = [Rig::versioned().await, Rig::versioned().await];
+    near.call("PUT /box/a").await.ok();
+    let key = access("far", "replicator");
+    near.remotes().add("far", key, false).await.unwrap();
+    let paused = rules(&["<Status>Disabled</Status>"]);
+    near.call("PUT /box?replication").body(paused).await.ok();
+    let _running = near.keep_up_over(&far.wire(), resources());
+    assert!(near.replication_after(60).await.is_scanning);
+    assert!(
+        replication_advice(&*near.backend).await[0]
+            .problem
+            .contains("disabled")
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_retention_that_another_kind_of_server_cannot_take_fails() {
+    let [near, far] = [Rig::new().await, Rig::new().await];
+    near.enable_lock().await;
+    far.lock_for_a_day_by_default().await;
+    let wire = far.wire();
+    wire.is_plain.store(true, Ordering::Relaxed);
+    near.call("PUT /box/a").await.ok();
+    let _running = near.replicate(&wire, "admin").await;
+    near.assert_catches_up().await;
+    let until = iso_time(now() + 90 * DAY);
+    let xml = format!(
+        "<Retention><Mode>GOVERNANCE</Mode><RetainUntilDate>{until}</RetainUntilDate></Retention>"
+    );
+    near.call("PUT /box/a?retention").body(xml).await.ok();
+    near.replication_after(60).await;
+    assert_eq!(near.status_of("a").await, "FAILED");
 }
 
 #[tokio::test(start_paused = true)]

@@ -15,7 +15,11 @@ impl History {
     /// The version that an [insert](Self::insert) of `version` has made already, if there is one.
     pub async fn find_same(&self, backend: &Backend, version: &Version) -> Result<Option<Stored>> {
         let has_same_content = |stored: &Stored| {
-            stored.value.is_marker == version.is_marker && stored.value.etag == version.etag
+            let old = &stored.value;
+            // Whoever sends a replica chooses its ETag, but not the one that its bytes give.
+            let are_replicas = old.is_replica() && version.is_replica();
+            (old.is_marker, &old.etag) == (version.is_marker, &version.etag)
+                && (!are_replicas || old.own_etag() == version.own_etag())
         };
         let by_id = self.find_any(backend, version.public_id()).await?;
         let by_id = by_id.filter(|stored| {
