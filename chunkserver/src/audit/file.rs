@@ -32,6 +32,16 @@ impl LogFile {
         })
     }
 
+    /// A slip may have named a drive's file or a file of keys. Either end of a log may be torn.
+    pub fn check_holds_only_lines(&self) -> io::Result<()> {
+        let length = self.file.metadata()?.len();
+        let differs = |offset, wanted| byte_at(&self.path, offset).is_ok_and(|byte| byte != wanted);
+        match self.is_regular && differs(0, b'{') && differs(length.saturating_sub(2), b'}') {
+            true => Err(io::Error::other("it holds something else; name a new file")),
+            false => Ok(()),
+        }
+    }
+
     /// Writes `lines` from the byte `written` on, and keeps that count also if it fails.
     pub fn append(&mut self, lines: &[u8], written: &mut usize) -> io::Result<()> {
         if self.is_torn {

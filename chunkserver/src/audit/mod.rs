@@ -41,6 +41,7 @@ impl AuditLog {
             invalid(message).caused_by(error)
         };
         let file = LogFile::open(path).map_err(unusable)?;
+        file.check_holds_only_lines().map_err(unusable)?;
         let queue = Arc::new(Queue::default());
         writer::start(file, queue.clone()).map_err(unusable)?;
         Ok(Self(Arc::new(Sender(queue))))

@@ -127,3 +127,14 @@ fn a_hung_disk_holds_up_nobody_and_the_lines_of_strangers_are_lost_first() {
     let count = |note: &&str| serde_json::from_str::<Value>(note).unwrap()["lost_lines"].as_u64();
     assert_eq!(notes.iter().filter_map(count).sum::<u64>(), lines as u64);
 }
+
+#[test]
+fn a_file_that_holds_something_else_is_refused() {
+    let (_directory, path) = place();
+    for other in ["0123abcd\n", "\0\0\0\0"] {
+        fs::write(&path, other).unwrap();
+        assert!(AuditLog::open(&path).is_err(), "{other:?}");
+    }
+    fs::write(&path, "the end of a torn line\"}\n").unwrap();
+    assert!(AuditLog::open(&path).is_ok());
+}

@@ -37,6 +37,7 @@ enum Grants {
 }
 
 impl Access {
+    /// All but the master keys.
     fn read(options: &ServerOptions) -> Result<Self> {
         let mut tokens = Vec::new();
         for (role, path) in &options.token_files {
@@ -57,10 +58,7 @@ impl Access {
             tls,
             grants,
             #[cfg(feature = "s3")]
-            master_keys: match &options.s3 {
-                Some(s3) => Arc::new(s3.read_master_keys()?),
-                None => Arc::default(),
-            },
+            master_keys: Arc::default(),
             #[cfg(feature = "s3")]
             s3_keys: match &options.s3 {
                 Some(s3) => Arc::new(s3.read_keys()?),
@@ -175,22 +173,51 @@ impl Reloader {
         }
         let access = watch::Sender::new(access);
         let audit_log = options.audit_log.as_deref().map(AuditLog::open);
-        Ok(Self {
+        let reloader = Self {
             audit_log: audit_log.transpose()?,
             options,
             access,
-        })
+        };
+        reloader.read_master_keys()?;
+        Ok(reloader)
+    }
+
+    fn read_master_keys(&self) -> Result<()> {
+        #[cfg(feature = "s3")]
+        if let Some(s3) = &self.options.s3 {
+            let keys = Arc::new(s3.read_master_keys()?);
+            (self.access).send_modify(|access| access.master_keys = keys);
+        }
+        Ok(())
     }
 
     /// Reopens the audit log, and reads all the other files again. If any of those is unusable,
-    /// the server keeps the old contents of all.
+    /// the server keeps the old contents of all. Only the master keys are read, or kept, by themselves.
     ///
     /// New tokens and keys count from the next call. Under mutual TLS, clients are asked to connect
     /// again, so that their certificates are checked anew. Calls in progress go on.
     pub fn reload(&self) -> Result<()> {
         self.audit_log.iter().for_each(AuditLog::reopen);
-        self.access.send_replace(Access::read(&self.options)?);
-        Ok(())
+        let keeping = |what: &str, error: Error| {
+            Error::new(
+                error.kind(),
+                format!("{error}; the old {what} stay in force"),
+            )
+            .caused_by(error)
+        };
+        let master_keys = self
+            .read_master_keys()
+            .map_err(|error| keeping("master keys", error));
+        let new = Access::read(&self.options)
+            .map_err(|error| keeping("certificates, tokens and S3 keys", error))?;
+        self.access.send_modify(|access| {
+            *access = Access {
+                #[cfg(feature = "s3")]
+                master_keys: access.master_keys.clone(),
+                ..new
+            }
+        });
+        master_keys
     }
 
     pub(super) fn subscribe(&self) -> watch::Receiver<Access> {
@@ -201,5 +228,38 @@ impl Reloader {
 impl fmt::Debug for Reloader {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Reloader").finish_non_exhaustive()
+    }
+}
+
+#[cfg(all(test, feature = "s3"))]
+mod tests {
+    use std::fs;
+
+    use tempfile::NamedTempFile;
+
+    use super::*;
+    use crate::server::S3Options;
+
+    #[test]
+    fn an_unusable_master_key_file_keeps_no_removed_s3_key_in_force() {
+        let [keys, master] = [(); 2].map(|()| NamedTempFile::new().unwrap());
+        let key = |name| {
+            format!(
+                "[[key]]\naccess_key = '{name}'\nsecret_key = '0123456789abcdefghij'\nrole = 'read'"
+            )
+        };
+        fs::write(&keys, key("removed")).unwrap();
+        fs::write(&master, "0123456789abcdef".repeat(4)).unwrap();
+        let s3 = S3Options::new("127.0.0.1:0", keys.path()).encryption_key_file(master.path());
+        let reloader = Reloader::new(Arc::new(ServerOptions::new().s3(s3))).unwrap();
+        let master_keys = reloader.access.borrow().master_keys.clone();
+        let s3_keys = reloader.access.borrow().s3_keys.clone();
+
+        fs::write(&keys, key("added")).unwrap();
+        fs::write(&master, "oops").unwrap();
+        assert!(reloader.reload().is_err());
+        let access = reloader.access.borrow();
+        assert!(!Arc::ptr_eq(&access.s3_keys, &s3_keys));
+        assert!(Arc::ptr_eq(&access.master_keys, &master_keys));
     }
 }

@@ -2,12 +2,12 @@
 //!
 //! Buckets, objects and uploads are chunks whose keys no other call can change. This module's
 //! public items name those chunks for people, put objects together after a salvage, describe
-//! keys and remotes, and import buckets from other servers.
+//! keys and remotes, import buckets from other servers, and rewind a bucket.
 #![cfg_attr(not(test), warn(clippy::disallowed_methods))]
 
 // From the bottom up: `model` keeps buckets and objects in chunks, `access` decides who may use
 // them, `calls` answers each S3 call, and `http` screens requests and passes them through the `s3s` crate.
-// `client` calls other servers, for `import` and `replication`.
+// `client` calls other servers, for `import`, `replication` and `rewind`.
 #[macro_use]
 mod error;
 
@@ -30,6 +30,7 @@ mod reconcile;
 #[cfg(any(test, feature = "testing"))]
 mod recount;
 mod replication;
+mod rewind;
 mod salvage;
 mod salvage_reader;
 #[cfg(test)]
@@ -57,6 +58,7 @@ pub(crate) use reconcile::repair;
 pub(crate) use recount::check_usage;
 pub use replication::{BucketReplication, RemoteInfo};
 pub(crate) use replication::{RemoteAdmin, replication_advice, replication_report};
+pub use rewind::{RewindTotals, Rewinder, Rewound};
 pub use salvage::{Salvaged, for_each_salvaged};
 pub use salvage_reader::SalvageReader;
 #[cfg(feature = "testing")]

@@ -150,7 +150,13 @@ async fn set_quota(
         Some(_) if !usage.is_exact => {
             text += "; it holds in full once the cluster has counted its buckets"
         }
-        Some(quota) if quota.buckets == 0 => text += "; no bucket matches it yet",
+        Some(quota) if quota.buckets == 0 => {
+            text += "; no bucket matches it yet";
+            if usage.buckets.is_empty() {
+                text +=
+                    "\nthis server has no buckets at all; in a cluster, give a gateway as --server";
+            }
+        }
         Some(quota) => {
             text += &format!(
                 "; buckets that match: {}, using {}",

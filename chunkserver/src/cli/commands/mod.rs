@@ -24,6 +24,7 @@ mod s3_access;
 mod s3_import;
 mod s3_key;
 mod s3_key_flags;
+mod s3_rewind;
 mod salvage;
 mod serve;
 mod status;
@@ -74,6 +75,9 @@ enum Command {
     /// Copy buckets from any S3 server, with their versions, dates and locks
     #[command(name = "s3-import")]
     S3Import(s3_import::Args),
+    /// Give each key of a bucket the object that it had at an earlier time
+    #[command(name = "s3-rewind")]
+    S3Rewind(s3_rewind::Args),
     /// Store a file or stdin as a chunk
     Put(put::WriteArgs),
     /// Add a file or stdin to the end of a chunk
@@ -145,6 +149,7 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Bucket(args) => block_on(bucket::run(args))?,
         Command::Remote(args) => block_on(remote::run(args))?,
         Command::S3Import(args) => block_on(s3_import::run(args))?,
+        Command::S3Rewind(args) => block_on(s3_rewind::run(args))?,
         Command::Put(args) => block_on(put::put(args))?,
         Command::Append(args) => block_on(put::append(args))?,
         Command::Write(args) => block_on(put::overwrite(args))?,

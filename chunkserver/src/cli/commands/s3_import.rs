@@ -108,7 +108,7 @@ fn describe(totals: &ImportTotals, is_verifying: bool) -> String {
             totals.differences
         );
     }
-    text += &format!("; copied: {} ({})", totals.copied, size(totals.bytes));
+    text += &format!("; copied: {} ({} sent)", totals.copied, size(totals.bytes));
     for (name, count) in [
         ("updated", totals.updated),
         ("dropped by the source", totals.dropped),

@@ -165,10 +165,10 @@ fn reload(args: &Args, running: &Config, reloader: &Reloader, logs: &Logs) {
         Err(error) => error!(cause = output::describe(&error), "the next start will fail"),
     }
     match reloader.reload() {
-        Ok(()) => info!("reloaded certificates and tokens"),
+        Ok(()) => info!("reloaded certificates, tokens and keys"),
         Err(error) => error!(
             cause = error.to_string(),
-            "kept the old certificates and tokens"
+            "kept the old contents of a file that cannot be used"
         ),
     }
     notify(&[NotifyState::Ready]);

@@ -87,6 +87,15 @@ impl Policy {
         self.statements.iter().any(Statement::is_public)
     }
 
+    pub fn key_names(&self) -> impl Iterator<Item = &String> {
+        self.statements
+            .iter()
+            .flat_map(|statement| match &statement.principals {
+                Principals::Everyone => &[],
+                Principals::Keys(names) | Principals::AllBut(names) => &names[..],
+            })
+    }
+
     pub(super) fn allows(&self, question: &Question<'_>, is_public_blocked: bool) -> bool {
         let is_blocked = |statement: &Statement| is_public_blocked && statement.is_public();
         self.statements.iter().any(|statement| {

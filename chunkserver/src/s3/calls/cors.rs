@@ -37,7 +37,9 @@ fn checked(rule: CORSRule) -> Result<CorsRule> {
         );
     }
     for origin in &rule.origins {
-        let (_, host) = origin.split_once("://").unwrap_or(("", origin));
+        let needs_no_scheme = origin.contains('*') || origin == "null";
+        let whole = if needs_no_scheme { origin } else { "" };
+        let host = origin.split_once("://").map_or(whole, |(_, host)| host);
         require!(
             !host.is_empty() && !host.contains('/'),
             InvalidRequest,

@@ -64,8 +64,13 @@ pub(super) async fn put_bucket_lifecycle_configuration(
             InvalidArgument,
             "each rule's ID must be its own, of up to 255 characters"
         );
-        check_filter(rule)?;
-        check_actions(rule)?;
+        let checked = check_filter(rule).and_then(|()| check_actions(rule));
+        checked.map_err(|mut refusal| {
+            let id = rule.id.as_deref().unwrap_or_default();
+            let message = format!("rule {id:?}: {}", refusal.0.message().unwrap_or_default());
+            refusal.0.set_message(message);
+            refusal
+        })?;
     }
     let bytes = lifecycle::encode(rules);
     require!(

@@ -59,9 +59,23 @@ pub(super) async fn put_bucket_policy(
     if input.policy.len() > SENT_BYTES_MAX {
         return Err(too_long());
     }
-    let policy = Policy::parse(&input.bucket, &input.policy)
+    let text = input.policy.trim_start_matches('\u{feff}');
+    let policy = Policy::parse(&input.bucket, text)
         .map_err(|cause| refusal!(MalformedPolicy, "the policy cannot be used: {cause}"))?;
-    let document = document_of(input.policy)?;
+    for given in policy.key_names() {
+        if let Some(name) = call
+            .context
+            .keyring
+            .name_of(given)
+            .filter(|name| name != given)
+        {
+            return Err(refusal!(
+                MalformedPolicy,
+                "{given} is an access key, and a policy names keys; write arn:aws:iam:::user/{name}"
+            ));
+        }
+    }
+    let document = document_of(text.into())?;
     let backend = call.backend();
     let check = |settings: &Settings| {
         let block = public_access::block(backend, settings);

@@ -5,6 +5,7 @@ pub(in crate::s3) use quick_xml::escape::escape;
 use quick_xml::events::Event;
 use serde::Deserialize;
 
+use super::{Failure, Outcome};
 use crate::s3::model::version::Tags;
 
 #[derive(Default, Deserialize)]
@@ -21,11 +22,10 @@ pub(super) struct ErrorDocument {
 pub(in crate::s3) struct Document {
     pub status: String,
     pub upload_id: String,
-    /// A completion can fail after its status has been sent.
-    pub code: String,
-    pub message: String,
+    code: String,
+    message: String,
     #[serde(rename = "ETag")]
-    pub etag: String,
+    etag: String,
     pub is_truncated: bool,
     pub part: Vec<Part>,
     tag_set: TagSet,
@@ -53,6 +53,17 @@ struct Tag {
 }
 
 impl Document {
+    /// A completion or a copy can fail after its status has been sent.
+    pub fn check_is_stored(&self) -> Outcome<()> {
+        match self.etag.is_empty() {
+            true => Err(Failure::passing(format!(
+                "storing the object failed with {:.100}: {:.500}",
+                self.code, self.message
+            ))),
+            false => Ok(()),
+        }
+    }
+
     pub fn tags(self) -> Tags {
         (self.tag_set.tag.into_iter().map(|tag| (tag.key, tag.value))).collect()
     }

@@ -24,6 +24,7 @@ use super::documents::{Document, ErrorDocument};
 use super::{Failure, Outcome, S3Access, Transport};
 use crate::s3::calls::joined_header;
 use crate::s3::model::import::{IDENTITY_HEADER, UNKNOWN_IDENTITY};
+use crate::s3::model::version::Tags;
 use crate::s3::streamed::streamed;
 
 /// A request fails once neither its body nor its reply has moved for this long.
@@ -120,6 +121,12 @@ impl FarBucket {
         }
     }
 
+    pub async fn tags_of(&self, key: &str, id: Option<&str>) -> Outcome<Tags> {
+        let call = self.call_on(Method::GET, key).with("tagging", "");
+        let document: Document = call.with_some("versionId", id).read().await?;
+        Ok(document.tags())
+    }
+
     /// `Enabled`, `Suspended`, or empty.
     pub async fn versioning(&self) -> Outcome<String> {
         match self
@@ -135,6 +142,14 @@ impl FarBucket {
 }
 
 impl Call<'_> {
+    /// The path and the query, as they are sent.
+    pub fn target(&self) -> String {
+        match self.query.is_empty() {
+            true => self.path.clone(),
+            false => format!("{}?{}", self.path, self.query.join("&")),
+        }
+    }
+
     /// Adds a parameter to the URL.
     pub fn with(mut self, name: &str, value: impl ToString) -> Self {
         let pair = format!("{name}={}", urlencoding::encode(&value.to_string()));
@@ -176,10 +191,7 @@ impl Call<'_> {
     )]
     fn signed(&self, region: &str, body: Body) -> Result<Request<Body>, StdError> {
         let url = &self.endpoint.url;
-        let mut uri = format!("{url}{}", self.path);
-        if !self.query.is_empty() {
-            uri = format!("{uri}?{}", self.query.join("&"));
-        }
+        let uri = format!("{url}{}", self.target());
         let host = url.split_once("://").map_or("", |(_, host)| host);
         let headers = self.headers.iter().map(|(name, value)| (&**name, &**value));
         let headers = headers.chain([("host", host)]);
@@ -261,6 +273,10 @@ impl Call<'_> {
         {
             *self.endpoint.region.lock() = named;
             failure.is_passing = true;
+        }
+        // Most servers do not say which right is missing.
+        if status == StatusCode::FORBIDDEN {
+            failure = failure.within(format_args!("{} {:.200}", self.method, self.target()));
         }
         Err(failure)
     }

@@ -121,6 +121,16 @@ impl From<crate::Error> for Failure {
     }
 }
 
+impl From<Failure> for crate::Error {
+    fn from(failure: Failure) -> Self {
+        let kind = match failure.is_passing {
+            true => crate::ErrorKind::Unavailable,
+            false => crate::ErrorKind::InvalidArgument,
+        };
+        Self::new(kind, failure.message)
+    }
+}
+
 impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.message)

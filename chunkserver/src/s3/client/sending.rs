@@ -234,17 +234,7 @@ impl<'a> Outgoing<'a> {
             .send()
             .await?;
         let id = version_id(&reply);
-        let Document {
-            etag,
-            code,
-            message,
-            ..
-        } = reply.document().await?;
-        match etag.is_empty() {
-            true => Err(Failure::passing(format!(
-                "completing an upload failed with {code:.100}: {message:.500}"
-            ))),
-            false => Ok(id),
-        }
+        reply.document::<Document>().await?.check_is_stored()?;
+        Ok(id)
     }
 }

@@ -8,9 +8,7 @@ use http::Method;
 use super::bucket::{ATTEMPTS_MAX, BucketPass};
 use super::findings::FindingKind;
 use super::pairs::Pair;
-use crate::s3::client::{
-    Call, Document, Entry, Failure, FarBucket, Outcome, Outgoing, Piece, Reply, insist,
-};
+use crate::s3::client::{Call, Entry, Failure, Outcome, Outgoing, Piece, Reply, insist};
 use crate::s3::model::import::Import;
 use crate::s3::model::record::{Micros, micros_of};
 use crate::s3::model::version::{Tags, Version};
@@ -44,15 +42,6 @@ pub(super) fn are_locked_alike(a: &Version, b: &Version) -> bool {
         (a, b) => a == b,
     };
     has_same_retention && (a.legal_hold == Some(true)) == (b.legal_hold == Some(true))
-}
-
-pub(super) async fn tags_of(bucket: &FarBucket, key: &str, id: Option<&str>) -> Outcome<Tags> {
-    let call = bucket.call_on(Method::GET, key).with("tagging", "");
-    Ok(call
-        .with_some("versionId", id)
-        .read::<Document>()
-        .await?
-        .tags())
 }
 
 impl BucketPass<'_> {
@@ -183,7 +172,7 @@ impl BucketPass<'_> {
         }
         let mut version = reply.version();
         if reply.has_tags() || !is_whole {
-            version.tags = match tags_of(&self.source, key, self.version_id(entry)).await {
+            version.tags = match self.source.tags_of(key, self.version_id(entry)).await {
                 Err(failure) if failure.has_status(&[501]) => Tags::new(),
                 tags => tags?,
             };
@@ -289,7 +278,7 @@ impl BucketPass<'_> {
         let head = self.read(Method::HEAD, key, entry).send().await?;
         let mut theirs = head.version();
         if head.has_tags() || !details.tags.is_empty() {
-            theirs.tags = tags_of(&self.source, key, self.version_id(entry)).await?;
+            theirs.tags = self.source.tags_of(key, self.version_id(entry)).await?;
         }
         if theirs.tags != details.tags && details.source.as_ref() != Some(&self.source_id) {
             theirs.tags = details.tags.clone();

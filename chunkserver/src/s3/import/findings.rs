@@ -43,7 +43,7 @@ pub struct ImportTotals {
     pub versions: u64,
     /// Those of them that it has copied.
     pub copied: u64,
-    /// The bytes that it has copied, or compared.
+    /// The bytes that it has sent, also in attempts that failed, or that it has compared.
     pub bytes: u64,
     /// The versions that were there already, and have got new tags or locks.
     pub updated: u64,

@@ -16,7 +16,7 @@ use crate::api::invalid;
 use crate::s3::bucket_pattern;
 use crate::s3::client::{Endpoint, Failure, Outcome, S3Access, Transport, connect, insist};
 use crate::s3::model::import::SERVER_HEADER;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, Result};
 
 const JOBS: usize = 32;
 const SOURCE_DIGEST_BYTES: usize = 8;
@@ -97,11 +97,17 @@ async fn list_buckets(server: &Endpoint) -> Outcome<Option<BTreeMap<String, Stri
 
 fn of_side(side: &'static str) -> impl Fn(Failure) -> Error {
     move |failure| {
-        let kind = match failure.is_passing {
-            true => ErrorKind::Unavailable,
-            false => ErrorKind::InvalidArgument,
+        let is_link_at_fault =
+            failure.code.is_empty() && (failure.is_passing || failure.status.is_some());
+        let check = match is_link_at_fault {
+            true => {
+                " (check its port, http or https, and the certificates that are trusted for it)"
+            }
+            false => "",
         };
-        Error::new(kind, format!("the {side} cannot be used: {failure}"))
+        failure
+            .within(format!("the {side} cannot be used{check}"))
+            .into()
     }
 }
 

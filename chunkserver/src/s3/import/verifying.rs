@@ -5,7 +5,7 @@ use http::Method;
 use ring::digest::{Context, SHA256};
 
 use super::bucket::{ATTEMPTS_MAX, BucketPass, Matching};
-use super::carrying::{are_locked_alike, tags_of};
+use super::carrying::are_locked_alike;
 use super::findings::FindingKind;
 use super::pairs::Pair;
 use crate::s3::calls::STORAGE_CLASS;
@@ -107,10 +107,10 @@ impl BucketPass<'_> {
             let (a, b) = tokio::try_join!(biased; digest(there), digest(here))?;
             checks.push(("bytes", a == b));
             if has_tags {
-                let a = tags_of(&self.source, key, self.version_id(theirs)).await?;
+                let a = self.source.tags_of(key, self.version_id(theirs)).await?;
                 checks.push((
                     "tags",
-                    a == tags_of(&self.destination, key, Some(&ours.id)).await?,
+                    a == self.destination.tags_of(key, Some(&ours.id)).await?,
                 ));
             }
             self.importer.totals.lock().bytes += theirs.size;

@@ -154,11 +154,11 @@ impl KeyAdmin {
     /// Fails if revoking `text`, which is no known access key, would most likely leave the key
     /// that is meant working.
     async fn check_unknown(&self, view: &View, text: &str, may_be_unknown: bool) -> Result<()> {
-        if let Some(access_key) = view.find_by_name_or_secret(text, &self.vault()).await {
+        if let Some(access_key) = view.find_meant(text, &self.vault()).await {
             return Err(refusal!(
                 NoSuchKey,
-                "this is a key's name or its secret, so nothing was revoked; give its access key, \
-                 {access_key}"
+                "this is a key's name or its secret, or has the wrong case, so nothing was revoked; \
+                 give its access key, {access_key}"
             ));
         }
         require!(
@@ -190,10 +190,13 @@ impl KeyAdmin {
 }
 
 impl View {
-    /// Returns the access key.
-    async fn find_by_name_or_secret(&self, text: &str, vault: &Vault) -> Option<String> {
+    /// The access key of the key whose name or secret is `text`, or that differs from it only in case.
+    async fn find_meant(&self, text: &str, vault: &Vault) -> Option<String> {
         for key in self.file.iter() {
-            if key.name == text || key.secret_key.expose() == text {
+            if key.name == text
+                || key.secret_key.expose() == text
+                || key.access_key.eq_ignore_ascii_case(text)
+            {
                 return Some(key.access_key.clone());
             }
         }
@@ -201,7 +204,10 @@ impl View {
             let record = &stored.record;
             // A server without the master key must still revoke.
             let secret = record.secret(vault).await.unwrap_or_default();
-            if record.terms.name == text || secret == text {
+            if record.terms.name == text
+                || secret == text
+                || record.access_key.eq_ignore_ascii_case(text)
+            {
                 return Some(record.access_key.clone());
             }
         }

@@ -13,6 +13,7 @@ use crate::s3::model::cursor::Cursor;
 use crate::s3::model::names::Kind;
 use crate::s3::model::record::{Micros, Record};
 use crate::{ChunkInfo, Version};
+use s3s::S3ErrorCode;
 
 #[derive(Default)]
 pub(super) struct Table {
@@ -40,7 +41,17 @@ impl StoredKey {
             return Ok(key.clone());
         }
         let record = &self.record;
-        let secret_key = record.secret(vault).await?;
+        let secret_key = record
+            .secret(vault)
+            .await
+            .map_err(|refusal| match refusal.0.code() {
+                S3ErrorCode::InternalError => refusal!(
+                    InvalidAccessKeyId,
+                    "the secret of this access key cannot be read, so create a new key: {}",
+                    refusal.0.message().unwrap_or_default()
+                ),
+                _ => refusal,
+            })?;
         let terms = record.terms.clone();
         let key = Key::new(&record.access_key, &secret_key, terms, record.expires);
         let key = key.map_err(|cause| refusal!(InternalError, "the key is unusable: {cause}"))?;

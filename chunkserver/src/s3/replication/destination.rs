@@ -273,6 +273,13 @@ impl Sending<'_> {
         let Some(stored) = self.load(id).await? else {
             return Ok(());
         };
+        // MinIO drops a leading slash, and keeps no versions of a key that ends in one.
+        let key = &self.name.key;
+        if key.starts_with('/') || (key.ends_with('/') && stored.size() > 0) {
+            return Err(Failure::lasting(
+                "a key that starts or ends with a slash is not safe at another kind of server",
+            ));
+        }
         if remote_id(&stored.value).is_some()
             && insist(ATTEMPTS_MAX, |_| self.update_plainly(&stored)).await?
         {

@@ -9,6 +9,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use tokio::time::sleep;
 
 use super::bodies::streamed;
+use super::policies::{policy, statement};
 use super::request::{Reply, Request, SECRET};
 use super::rig::{MIB, Rig, pattern, resources, salvaged};
 use crate::offline::Salvage;
@@ -326,4 +327,18 @@ async fn a_salvage_has_the_objects_and_no_key() {
     let names = Vec::from_iter(found.iter().map(|found| &found.chunk.key));
     assert_eq!(names, ["s3://box/a"]);
     assert!(!format!("{found:?}").contains(&key.secret_key));
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_access_key_in_the_wrong_case_or_in_place_of_a_name_is_refused() {
+    let rig = Rig::new().await;
+    let access_key = rig.create_key("analysts", None).await.info.access_key;
+    let revoked = rig
+        .key_admin()
+        .revoke(&access_key.to_lowercase(), true)
+        .await;
+    assert!(revoked.unwrap_err().to_string().contains(&access_key));
+    let denial = policy(&[statement("Deny", &access_key, "s3:GetObject", &["/*"])]);
+    let put = rig.call("PUT /box?policy").body(denial);
+    put.await.says("MalformedPolicy", "user/analysts");
 }

@@ -3,6 +3,7 @@
 mod damage;
 mod encrypting;
 mod request;
+mod rewinding;
 mod rig;
 mod sites;
 

@@ -659,3 +659,17 @@ async fn a_deny_outlasts_the_loss_of_either_record() {
         rig.call("GET /box/a").by("read").await.ok();
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_policy_that_was_saved_with_a_byte_order_mark_works() {
+    let rig = Rig::with_objects(&["a"]).await;
+    let text = policy(&[statement("Deny", "*", "s3:GetObject", &["/*"])]);
+    rig.call("PUT /box?policy")
+        .body(format!("\u{feff}{text}"))
+        .await
+        .ok();
+    rig.call("GET /box/a")
+        .by("read")
+        .await
+        .refused("AccessDenied");
+}

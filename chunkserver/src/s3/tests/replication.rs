@@ -421,3 +421,22 @@ async fn neither_an_encrypted_object_nor_the_remotes_secret_is_left_as_plaintext
     );
     assert_eq!(near.replication_after(0).await.backlog, 1);
 }
+
+#[tokio::test(start_paused = true)]
+async fn another_kind_of_server_gets_no_key_that_it_may_take_for_another_or_leave_unversioned() {
+    let [near, far] = [Rig::versioned().await, Rig::versioned().await];
+    let wire = far.wire();
+    wire.is_plain.store(true, Ordering::Relaxed);
+    for (key, bytes) in [("/a", "a"), ("b/", "b"), ("directory/", "")] {
+        near.call(&format!("PUT /box/{key}")).body(bytes).await.ok();
+    }
+    let _running = near.replicate(&wire, "admin").await;
+    assert!(
+        near.replication_after(60)
+            .await
+            .error
+            .unwrap()
+            .contains("slash")
+    );
+    assert_eq!(far.keys().await, ["directory/"]);
+}

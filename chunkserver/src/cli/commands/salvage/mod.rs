@@ -111,7 +111,7 @@ pub(super) async fn save(
     drop(spinner);
     if let Some(reason) = reader.lockout() {
         output::note(format_args!(
-            "encrypted objects are left out: {reason}; see --encryption-key-file"
+            "encrypted objects may be left out: {reason}; see --encryption-key-file"
         ));
     }
     let report = process::interruptible(copy_all(&salvage, &reader, directory, &manifest))
