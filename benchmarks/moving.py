@@ -7,7 +7,6 @@ It needs botocore, and for `speed` rclone on the PATH. Both servers are chunkser
 import argparse
 import json
 import os
-import statistics
 import subprocess
 import tempfile
 import time
@@ -19,6 +18,7 @@ import common
 import s3_servers
 from common import LOADS
 from s3_client import BUCKET, Endpoint, Objects
+from s3_servers import WARMING_OBJECTS
 
 VERSIONING = b"<VersioningConfiguration><Status>Enabled</Status></VersioningConfiguration>"
 RULES = f"""<ReplicationConfiguration><Role>far</Role><Rule><Status>Enabled</Status>
@@ -154,10 +154,12 @@ def idle_cost(binary: Path, *both: Endpoint) -> list[str]:
 
 
 def replication(args: argparse.Namespace) -> str:
-    object_bytes, count, jobs = LOADS["64KiB"]
+    object_bytes, count, jobs = 4096, 40_000, 32
     objects = Objects(object_bytes, count)
-    rates: dict[str, list[float]] = {"Not replicated": [], "Replicated": []}
-    costs: dict[str, list[float]] = {case: [] for case in rates}
+    buckets = {"Not replicated": "/plain", "Replicated": BUCKET}
+    rates: dict[str, list[float]] = {case: [] for case in buckets}
+    overall: dict[str, list[float]] = {case: [] for case in buckets}
+    costs: dict[str, list[float]] = {case: [] for case in buckets}
     with server(args) as source, server(args) as far:
         source.put("/plain")
         for at, bucket in ((source, "/plain"), (source, BUCKET), (far, BUCKET)):
@@ -166,18 +168,21 @@ def replication(args: argparse.Namespace) -> str:
         run([*add, "--server", source.grpc_url], keys("AWS", far))
         source.put(f"{BUCKET}?replication", RULES)
         for number in range(args.runs):
-            for case, bucket in zip(rates, ("/plain", BUCKET), strict=True):
+            for case, bucket in buckets.items():
                 cpu = common.cpu_seconds(source.pid)
                 row = objects.phase(source, "PUT", jobs, f"{bucket}/{number}/")
+                ended, rate = time.monotonic(), row["mb_per_s"] * 1e6 / object_bytes
                 wait_until_sent(args.binary, source)
-                rates[case].append(row["mb_per_s"] * 1e6 / object_bytes)
+                rates[case].append(rate)
+                overall[case].append(count / (count / rate + time.monotonic() - ended))
                 costs[case].append((common.cpu_seconds(source.pid) - cpu) / count * 1e6)
+        check_count(args.binary, far, BUCKET[1:], args.runs * count + WARMING_OBJECTS)
         idle = idle_cost(args.binary, source, far)
     rows = [
-        [case, common.median_and_range(rates[case]), f"{statistics.median(cost):.0f}"]
-        for case, cost in costs.items()
+        [case, *(common.median_and_range(of[case]) for of in (rates, overall, costs))]
+        for case in buckets
     ]
-    titles = ["Bucket", "Puts of 64 KiB a second", "Source's CPU µs, with the sending"]
+    titles = ["Bucket", "Puts a second", "Until all are sent", "Source's CPU µs each"]
     idling = f"In {IDLE_SECONDS} s idle: the source {idle[0]}; the remote {idle[1]}."
     return f"{common.table(titles, rows)}\n\n{idling}"
 

@@ -17,6 +17,7 @@ import common
 from s3_client import BUCKET, REGION, Endpoint
 
 START_SECONDS_MAX = 60
+WARMING_OBJECTS = 128
 T = TypeVar("T")
 
 
@@ -69,7 +70,7 @@ def with_bucket(server: Endpoint) -> Endpoint:
 
     # SeaweedFS makes volumes during the first puts that come together, and fails some of those.
     with ThreadPoolExecutor(32) as pool:
-        list(pool.map(warm_up, range(128)))
+        list(pool.map(warm_up, range(WARMING_OBJECTS)))
     return server
 
 

@@ -17,6 +17,7 @@ mod cipher;
 mod keys;
 mod md5;
 mod model;
+mod pacer;
 mod streamed;
 
 mod access;

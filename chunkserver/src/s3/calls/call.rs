@@ -26,6 +26,7 @@ use crate::s3::model::names::ObjectName;
 use crate::s3::model::replication::Work;
 use crate::s3::model::time::Now;
 use crate::s3::model::version::{Stored, Version};
+use crate::s3::pacer::Pacer;
 
 /// What all calls of one front share.
 pub(in crate::s3) struct Context {
@@ -38,6 +39,7 @@ pub(in crate::s3) struct Context {
     pub part_bytes_min: u64,
     pub rules_changed: Notify,
     pub replication_changed: Notify,
+    pub pacer: Pacer,
     pub md5_lanes: Md5Lanes,
     pub rule_cache: RuleCache,
     pub policies: Arc<Policies>,

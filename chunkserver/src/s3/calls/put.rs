@@ -109,6 +109,7 @@ pub(super) async fn put_object(
     if let Some(import) = import::asked(call)? {
         return Box::pin(import::put_object(call, import, input)).await;
     }
+    call.context.pacer.note_put();
     let name = ObjectName::new(input.bucket, input.key)?;
     let conditions = Conditions::of_write(call);
     let (first, described, key) = match admit(call, &name, &conditions, Purpose::Prepare).await {

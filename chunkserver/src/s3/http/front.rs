@@ -37,6 +37,7 @@ use crate::s3::keys::Keyring;
 use crate::s3::model::cors::CorsRules;
 use crate::s3::model::document::{Documents, Topic};
 use crate::s3::model::time::Now;
+use crate::s3::pacer::Pacer;
 use crate::s3::replication;
 
 const PART_BYTES_MIN: u64 = 5 << 20;
@@ -80,6 +81,7 @@ impl Front {
             part_bytes_min,
             rules_changed: Default::default(),
             replication_changed: Default::default(),
+            pacer: Pacer::new(),
             md5_lanes: Default::default(),
             rule_cache: Default::default(),
             cors_rules: Documents::new(Topic::Cors, CorsRules::parse),

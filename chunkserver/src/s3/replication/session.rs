@@ -25,8 +25,9 @@ use crate::s3::error::{Refusal, Result};
 use crate::s3::model::Backend;
 use crate::s3::model::bucket::{self, Bucket};
 use crate::s3::model::names::ObjectName;
-use crate::s3::model::record::{Record, holding};
+use crate::s3::model::record::{Micros, Record, SECOND, holding};
 use crate::s3::model::replication::{Progress, Replication, Work};
+use crate::s3::model::time::Now;
 use crate::{Batch, Compose, Condition};
 
 const REPORT_INTERVAL: Duration = Duration::from_secs(5);
@@ -34,6 +35,8 @@ const REPORT_INTERVAL: Duration = Duration::from_secs(5);
 const SWEEP_PAUSE: Duration = Duration::from_millis(500);
 const RETRY_PAUSE_MIN: Duration = Duration::from_secs(5);
 const RETRY_PAUSE_MAX: Duration = Duration::from_secs(300);
+/// A version that has waited this long no longer gives way to puts.
+const GIVING_WAY_MAX: Micros = 300 * SECOND;
 /// So many keys have their work records deleted together.
 const FINISHED_AT_ONCE: usize = 256;
 /// So many work records with the longest keys fit any batch.
@@ -324,6 +327,10 @@ impl Session<'_> {
     async fn send_key(&self, Jobs { key, jobs }: Jobs) -> Outcome<Jobs> {
         let destination = self.destination().await?;
         let _turn = destination.link.turns.acquire().await;
+        let now = Now::of(self.backend()).later;
+        if jobs.iter().all(|job| now - job.work.since < GIVING_WAY_MAX) {
+            self.context.pacer.give_way().await;
+        }
         let name = ObjectName::new(self.name, &key)?;
         let mut done = Vec::new();
         let mut sending = destination.sending(self.context, &self.rules, &name);
