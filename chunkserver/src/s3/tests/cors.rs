@@ -107,7 +107,7 @@ async fn a_rule_that_cannot_work_is_refused_and_the_old_ones_stay() {
         ("PUT", "PATCH", "InvalidRequest"),
         ("*.example", "*.*", "InvalidRequest"),
         (".com<", ".com/<", "InvalidRequest"),
-        ("https://app", "app", "InvalidRequest"),
+        ("https://*", "app", "InvalidRequest"),
         ("ETag", "ETag, Date", "InvalidRequest"),
         ("600", "-1", "InvalidRequest"),
         ("app", &"a".repeat(17_000), "InvalidRequest"),

@@ -285,7 +285,8 @@ async fn a_recovery_repairs_no_object_that_has_an_unknown_record() {
         // The older version has become the current one only where all records are known.
         rig.call("GET /box/d").await.ok();
         for records in [&mut before, &mut after] {
-            records.retain(|(key, _)| !key.contains("box/d"));
+            // The bucket's record counts the recovery.
+            records.retain(|(key, _)| !key.contains("box/d") && !key.ends_with("b/box"));
         }
         assert_eq!(after, before, "{unknown}");
     }

@@ -338,6 +338,7 @@ async fn an_access_key_in_the_wrong_case_or_in_place_of_a_name_is_refused() {
         .revoke(&access_key.to_lowercase(), true)
         .await;
     assert!(revoked.unwrap_err().to_string().contains(&access_key));
+    sleep(Duration::from_secs(5)).await;
     let denial = policy(&[statement("Deny", &access_key, "s3:GetObject", &["/*"])]);
     let put = rig.call("PUT /box?policy").body(denial);
     put.await.says("MalformedPolicy", "user/analysts");

@@ -58,10 +58,11 @@ async fn usage_follows_every_kind_of_change_and_outlasts_a_crash_and_a_recovery(
     copy.await.ok();
     assert_eq!(rig.figures().await, [2, 4, 1, 0, 6120]);
 
-    let before = rig.usage().await;
+    let mut before = rig.usage().await;
     let rig = rig.restart().await;
     assert_eq!(rig.usage().await, before);
     let (rig, _) = rig.recover().await;
+    before.record_bytes += 4 * r#","recoveries":1"#.len() as u64;
     assert_eq!(rig.usage().await, before);
     rig.clear().await;
     assert_eq!(rig.figures().await, [0; 5]);
