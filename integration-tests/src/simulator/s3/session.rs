@@ -294,7 +294,8 @@ impl<'a> Session<'a> {
         let reply = tokio::select! {
             biased;
             () = ended => None,
-            reply = in_time(&line, front.send(request)) => Some(reply?),
+            // Boxed, because a debug build has a copy of the future in each frame that passes it on.
+            reply = in_time(&line, Box::pin(front.send(request))) => Some(reply?),
             () = sleep(patience) => None,
         };
         let Some(reply) = reply else {

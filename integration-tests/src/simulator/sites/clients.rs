@@ -48,7 +48,7 @@ impl World {
         let reply = tokio::select! {
             biased;
             () = stopped.cancelled() => return Ok(None),
-            reply = front.send(request.0) => reply,
+            reply = Box::pin(front.send(request.0)) => reply,
         };
         self.record.note(format_args!(
             "{line}: {} {:?}",
