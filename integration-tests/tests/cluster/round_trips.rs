@@ -82,13 +82,16 @@ async fn a_small_put_takes_5_round_trips_and_2_commits_and_a_get_or_a_head_2_and
     };
     let cost = async |request: &S3Request| {
         let mut least = (usize::MAX, usize::MAX);
+        // Apart from the commits, because asking for those can take so long that the keys are checked again.
         for _ in 0..TRIES {
-            let commits_before = commits();
-            // What the background work has missed meanwhile is done first.
             sleep(Duration::from_millis(60)).await;
             round_trips.store(0, Ordering::SeqCst);
             send(request).await;
             least.0 = least.0.min(round_trips.load(Ordering::SeqCst));
+        }
+        for _ in 0..TRIES {
+            let commits_before = commits();
+            send(request).await;
             least.1 = least.1.min(commits() - commits_before);
         }
         least
