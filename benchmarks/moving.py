@@ -109,13 +109,13 @@ def speed(args: argparse.Namespace) -> str:
 
 
 def memory(args: argparse.Namespace) -> str:
-    rows, step = [], 100_000
+    rows, step, counts = [], 50_000, (100_000, 1_000_000)
     objects = Objects(100, step)
     with server(args) as source:
         source.put("/moved")
-        for count in range(step, 10 * step + 1, step):
+        for count in range(step, max(counts) + 1, step):
             objects.phase(source, "PUT", 32, f"/moved/{count:07}/")
-            if count in (step, 10 * step):
+            if count in counts:
                 with server(args) as to:
                     seconds, peak = s3_import(args.binary, source, to)
                     check_count(args.binary, to, "moved", count)

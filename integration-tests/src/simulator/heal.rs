@@ -95,6 +95,7 @@ async fn declare_healed(world: &World, store: &Store) -> Result<()> {
     }
     world.reshaped.set(false);
     world.stalled.set(false);
+    world.has_slowed_a_drive.set(false);
     world.heals.update(|heals| heals + 1);
     world.log(format_args!("HEALED"));
     world.count("heal");
