@@ -15,6 +15,8 @@ use crate::simulator::s3::reply::{Request, element};
 
 /// Versions that have failed are tried again every 5 minutes.
 const CATCH_UP_SECONDS_MAX: u64 = 900;
+/// A session ends by asking for the destination's identity, and the last may wait 30 s to begin.
+const LAST_SESSION_TIME: Duration = Duration::from_secs(35);
 const IDLE_TIME: Duration = Duration::from_secs(90);
 
 #[derive(Debug, PartialEq, Eq)]
@@ -122,6 +124,7 @@ async fn wait_until_caught_up(world: &World) -> Result<()> {
 
 pub(super) async fn of_replication(world: &World, clients: &Clients<'_>) -> Result<()> {
     wait_until_caught_up(world).await?;
+    sleep(LAST_SESSION_TIME).await;
     let requests = world.requests();
     sleep(IDLE_TIME).await;
     ensure!(
