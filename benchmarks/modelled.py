@@ -27,7 +27,7 @@ CASES = {
     "102-two-gone": f"model --drives 102 {DEGRADED}",
     "102-two-gone-wide": f"model --drives 102 {WIDE} {DEGRADED}",
     "convert": f"convert {FILLED}",
-    "rest": "rest --drives 24 --data 12 --parity 4 --zones 60 --zone-size 4MiB --fill-percent 80",
+    "rest": "rest --drives 24 --data 12 --parity 4 --zones 60 --zone-size 4MiB --fill-percent 80 --hours 1500",
     "rebuild-wide": f"rebuild --zone-size 64MiB --drives 102 {WIDE} --lost-zones 50",
     "aged-48-wide": f"model --drives 48 --data 12 --parity 4 {AGED} --jobs 192 --ops 9000",
     "aged-8": f"model --drives 8 {AGED} --jobs 32 --ops 1500",

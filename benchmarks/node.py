@@ -16,9 +16,12 @@ CHUNKS = {"write": 400, "read": 102}
 def main() -> None:
     parser = common.parser(__doc__)
     parser.add_argument("--runs", type=common.positive, default=5)
+    parser.add_argument("--data", type=common.positive, default=6)
+    parser.add_argument("--parity", type=common.positive, default=2)
     args = parser.parse_args()
     command = [args.binary, "bench", "embedded", "--free-drives", "--no-compare"]
     command += ["--drives", 102, "--jobs", 102]
+    command += ["--data", args.data, "--parity", args.parity]
     lines = []
     for work, chunks in CHUNKS.items():
         rw = ",".join([work] * args.runs)

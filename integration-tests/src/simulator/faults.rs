@@ -134,6 +134,7 @@ pub(super) fn harm(world: &World, name: &str) {
         }
         _ => {
             drive.slow_down(dice.pick(&[10.0, 50.0]));
+            world.has_slowed_a_drive.set(true);
             harm = Harm::Slowed;
             "slow".into()
         }

@@ -95,6 +95,7 @@ async fn declare_healed(world: &World, store: &Store) -> Result<()> {
     }
     world.reshaped.set(false);
     world.stalled.set(false);
+    world.has_slowed_a_drive.set(false);
     world.heals.update(|heals| heals + 1);
     world.log(format_args!("HEALED"));
     world.count("heal");
@@ -108,14 +109,22 @@ pub(super) async fn wait_for_rebuild(world: &World, store: &Store) -> Result<()>
         store.wait_for_conversion().await?;
         store.wait_for_rebuild().await
     };
+    let mut may_ask_again = true;
     while let Err(error) = in_time("the rebuild", mend()).await? {
         let status = world.status(store).await?;
         let is_given_up = |drive: &DriveStatus| {
             !in_service(&drive) && world.harmed.borrow().contains_key(name_of(drive))
         };
         let serving = status.drives.iter().filter(in_service).count();
-        if serving < world.config.drives && status.drives.iter().any(is_given_up) {
-            // The store gives a failing drive up as soon as the rebuild lets it spare one.
+        // The store gives a failing drive up as soon as the rebuild lets it spare one. And it may
+        // have refused to fail a missing drive for lack of room, before a spare was added.
+        let has_cause = |_| serving < world.config.drives || std::mem::take(&mut may_ask_again);
+        if status
+            .drives
+            .iter()
+            .find(|drive| is_given_up(drive))
+            .is_some_and(has_cause)
+        {
             restore_drives(world, store).await?;
             continue;
         }
@@ -192,6 +201,7 @@ async fn restore_drives(world: &World, store: &Store) -> Result<()> {
         if let Err(error) = result {
             let kinds = [ErrorKind::NotFound, ErrorKind::ConditionFailed];
             ensure!(kinds.contains(&error.kind()), "giving up {name}: {error:?}");
+            world.log(format_args!("{name} stays: {error}"));
             lacking += usize::from(lacking == 0 && error.to_string().contains(" short; "));
         }
     }

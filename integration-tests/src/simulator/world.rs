@@ -56,6 +56,8 @@ pub(super) struct World {
     pub reshaped: Cell<bool>,
     /// Every drive has hung at once since then.
     pub stalled: Cell<bool>,
+    /// Since the last heal. `harmed` does not show it for a drive that was pulled before.
+    pub has_slowed_a_drive: Cell<bool>,
     /// The faults have gone beyond the promises. Only right bytes or an error are owed.
     pub reckless: Cell<bool>,
     /// In this life, faults have at some time been enough to fail writes and lose buffered ones.
@@ -89,6 +91,7 @@ impl World {
             last_whole: Cell::default(),
             reshaped: Cell::default(),
             stalled: Cell::default(),
+            has_slowed_a_drive: Cell::default(),
             reckless: Cell::default(),
             writes_were_at_risk: Cell::default(),
             heals: Cell::default(),

@@ -81,7 +81,7 @@ impl Rig {
         Self::formatted(&" ".repeat(drives), spec, options).await
     }
 
-    async fn formatted(domains: &str, spec: SimSpec, options: FormatOptions) -> Self {
+    pub async fn formatted(domains: &str, spec: SimSpec, options: FormatOptions) -> Self {
         let rack = SimRack::new(1);
         let mut options = options.seed(1);
         for (drive, domain) in domains.chars().enumerate() {

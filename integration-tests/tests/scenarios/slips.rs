@@ -579,3 +579,27 @@ fn a_drive_that_left_in_an_earlier_run_and_still_holds_data_is_named() {
         assert!(!rig.drive(0).used_zones().is_empty());
     });
 }
+
+#[test]
+fn a_drained_drive_stays_while_the_others_could_not_open_the_pool() {
+    scenario(async {
+        let options = FormatOptions::new().shards(2, 1);
+        let rig = Rig::formatted("abcabca", small_drive(), options).await;
+        let store = rig.open().await;
+        rig.put(&store, "key", 1000).await;
+        store.close().await.unwrap();
+        for drive in [0, 3, 6] {
+            rig.drive(drive).vanish();
+        }
+        let store = rig.open().await;
+        rig.delete(&store, "key").await;
+        accept(&store, DriveChange::Drain(1)).await;
+        sleep(600 * SECOND).await;
+        let store = rig.restart(store).await;
+        assert_eq!(store.status().await.unwrap().drives.len(), 7);
+
+        plug_in(&rig, 0..7);
+        wait_until_healthy(&store).await;
+        assert_eq!(store.status().await.unwrap().drives.len(), 6);
+    });
+}

@@ -288,6 +288,17 @@ impl Drives {
         self.quorum_margin() >= 0
     }
 
+    /// Whether the table would still have a quorum, and so could be opened, once a drive has left it.
+    pub fn has_quorum_without(&self, id: DriveId) -> bool {
+        let rest = self
+            .iter()
+            .filter(|drive| drive.id() != id)
+            .map(Drive::record);
+        quorum_margin(rest, self.config.m(), |record| {
+            self.by_id[&record.id].votes()
+        }) >= 0
+    }
+
     /// Whether enough drives take writes this moment.
     pub fn can_write_root(&self) -> bool {
         self.quorum_margin_of(|drive| drive.votes() && drive.writable) >= 0

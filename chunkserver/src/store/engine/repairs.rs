@@ -135,7 +135,7 @@ impl Engine {
         unreferenced.filter(move |id| !held.contains(id) && !leftovers.contains(id))
     }
 
-    /// A drive that can leave the table now. One does at a time, and k+m always stay.
+    /// A drive that can leave the table now. One does at a time, and k+m and a quorum always stay.
     pub fn emptied_drive(&self) -> Option<&Drive> {
         let drives = &self.drives;
         let emptied = drives
@@ -146,7 +146,7 @@ impl Engine {
         };
         emptied
             .min_by_key(|drive| drive.is_present())
-            .filter(|_| can_shrink())
+            .filter(|drive| can_shrink() && drives.has_quorum_without(drive.id()))
     }
 
     /// Whether only reads of old copies keep the emptied drive from leaving.
