@@ -10,7 +10,7 @@ pub struct S3Usage {
     pub buckets: Vec<BucketUsage>,
     /// In the order of their patterns.
     pub quotas: Vec<Quota>,
-    /// False while a cluster counts what an earlier release has stored. The figures are too low then.
+    /// False while a cluster counts its buckets, after an upgrade or a loss of rows.
     pub is_exact: bool,
 }
 

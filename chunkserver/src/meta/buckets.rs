@@ -258,7 +258,7 @@ pub fn with_prefix<'a, T>(
 #[derive(Debug)]
 pub struct BucketReport {
     pub totals: BucketTotals,
-    /// False while a cluster counts the chunks that an earlier release has stored.
+    /// False while a cluster counts its chunks, after an upgrade or a loss of rows.
     pub is_exact: bool,
 }
 

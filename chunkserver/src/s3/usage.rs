@@ -93,6 +93,15 @@ pub(crate) async fn set_quota(
     let pattern = bucket_pattern::parse(pattern).map_err(invalid)?;
     let outcome = retrying!(async {
         let quotas = Quotas::read(backend).await?;
+        // The sums are too low only before their first count, and no quota is older than that.
+        if bytes.is_some() && quotas.all.is_empty() {
+            require!(
+                backend.bucket_totals().await?.is_exact,
+                ServiceUnavailable,
+                "the cluster is still counting what its buckets hold, and could not enforce a \
+                 quota; set it when `chunkserver bucket ls` no longer says so"
+            );
+        }
         quotas.change(backend, &pattern, bytes).await
     });
     outcome.map_err(to_error)

@@ -52,6 +52,7 @@ fn parse_limit(text: &str) -> Result<Limit, String> {
 pub(super) async fn run(args: Args) -> Result<()> {
     let client = args.connection.connect().await?;
     let format = args.format;
+    let usage = counted_usage(&client).await?;
     if let Command::Quota {
         pattern: Some(pattern),
         size: Some(Limit(bytes)),
@@ -59,14 +60,13 @@ pub(super) async fn run(args: Args) -> Result<()> {
     {
         return set_quota(&client, format, pattern.trim(), bytes).await;
     }
-    let usage = counted_usage(&client).await?;
     match args.command {
         Command::Ls => format.print(&usage.buckets, bucket_table(&usage.buckets))?,
         Command::Quota { .. } => format.print(&usage.quotas, quota_table(&usage.quotas))?,
     }
     ensure!(
         usage.is_exact,
-        "these figures are too low, because the cluster is still counting what it holds; it has \
+        "these figures are not exact, because the cluster is still counting what it holds; it has \
          finished when `chunkserver cluster status` gives no advice on the log"
     );
     Ok(())
@@ -147,9 +147,7 @@ async fn set_quota(
         }
     };
     match quota {
-        Some(_) if !usage.is_exact => {
-            text += "; it holds in full once the cluster has counted its buckets"
-        }
+        Some(_) if !usage.is_exact => text += "; the cluster is counting its buckets again",
         Some(quota) if quota.buckets == 0 => {
             text += "; no bucket matches it yet";
             if usage.buckets.is_empty() {

@@ -100,9 +100,19 @@ pub struct Taken {
 /// What a seal does to the stored sums of the buckets.
 #[derive(Default)]
 pub struct BucketUpdate {
-    /// A count begins, so they are dropped first.
-    pub starts_anew: bool,
     pub added: BucketTotals,
+    pub recount: Option<Recount>,
+}
+
+/// A step of a count of all chunks. Its sums are kept apart until they are whole, because quotas
+/// go by the stored sums meanwhile.
+#[derive(Default)]
+pub struct Recount {
+    /// The sums of an earlier count are dropped first.
+    pub is_first: bool,
+    pub added: BucketTotals,
+    /// The count's sums then take the place of the stored ones.
+    pub is_last: bool,
 }
 
 pub struct Changes {

@@ -139,8 +139,8 @@ pub struct LogState {
     /// The first version since the last takeover.
     #[prost(int64, tag = "11")]
     pub home_version: i64,
-    /// The stored sums of the buckets cover all chunks. Until then they cover those up to
-    /// `counted_key`, and the slices of a snapshot add the rest.
+    /// The stored sums of the buckets are exact. Until then a count is under way. It covers the
+    /// chunks up to `counted_key`, and the slices of a snapshot add the rest.
     #[prost(bool, tag = "12")]
     pub has_counted_buckets: bool,
     #[prost(string, tag = "13")]
@@ -210,6 +210,13 @@ impl Record {
 }
 
 impl LogState {
+    pub fn of_new_cluster() -> Self {
+        Self {
+            has_counted_buckets: true,
+            ..Self::default()
+        }
+    }
+
     pub fn next_number(&self) -> u64 {
         first_of_home(self.home).max(self.head.position.number + 1)
     }

@@ -1,6 +1,6 @@
 //! Moving the buckets' sums on with each record, and counting them where the catalog has none.
 
-use crate::cluster::catalog::{BucketUpdate, Count};
+use crate::cluster::catalog::{BucketUpdate, Count, Recount};
 use crate::cluster::format::log::LogState;
 use crate::cluster::format::rows::ChunkRow;
 
@@ -12,27 +12,37 @@ pub struct Slice<'a> {
 
 /// What the next record does to the sums. A count that is under way moves on in `state`.
 pub fn update(state: &mut LogState, counts: &[Count], slice: Option<Slice<'_>>) -> BucketUpdate {
-    let mut update = BucketUpdate {
-        starts_anew: !state.has_counted_buckets && state.counted_key.is_empty(),
-        ..BucketUpdate::default()
+    let mut update = BucketUpdate::default();
+    (update.added).extend(counts.iter().filter_map(|count| count.bucket.clone()));
+    if !state.has_counted_buckets {
+        update.recount = Some(recount(state, counts, slice));
+    }
+    update
+}
+
+fn recount(state: &mut LogState, counts: &[Count], slice: Option<Slice<'_>>) -> Recount {
+    let mut step = Recount {
+        is_first: state.counted_key.is_empty(),
+        ..Recount::default()
     };
-    let is_counted = |key: &String| state.has_counted_buckets || *key <= state.counted_key;
+    let is_counted = |key: &String| *key <= state.counted_key;
     for count in counts.iter().filter(|count| is_counted(&count.key)) {
-        update.added.extend(count.bucket.clone());
+        step.added.extend(count.bucket.clone());
     }
     let Some(slice) = slice else {
-        return update;
+        return step;
     };
     // A snapshot that has begun again passes chunks that are counted already.
     let new = &slice.chunks[slice.chunks.partition_point(|row| is_counted(&row.key))..];
-    (update.added).extend(new.iter().filter_map(ChunkRow::bucket_change));
+    (step.added).extend(new.iter().filter_map(ChunkRow::bucket_change));
+    step.is_last = slice.is_last;
     if slice.is_last {
         state.has_counted_buckets = true;
         state.counted_key.clear();
     } else if let Some(last) = new.last() {
         state.counted_key = last.key.clone();
     }
-    update
+    step
 }
 
 #[cfg(test)]
@@ -44,6 +54,7 @@ mod tests {
 
     use super::*;
     use crate::Attributes;
+    use crate::cluster::catalog::memory::StoredSums;
     use crate::meta::{BucketChange, BucketTotals};
 
     const SLICE_ROWS: usize = 3;
@@ -75,17 +86,15 @@ mod tests {
     }
 
     #[test]
-    fn a_count_among_changes_and_through_snapshots_that_begin_again_ends_exact() {
+    fn a_count_never_lowers_the_sums_below_the_truth_and_ends_exact() {
         for seed in 0..50 {
             let mut rng = Xoshiro256PlusPlus::seed_from_u64(seed);
             let mut chunks = BTreeMap::new();
-            // These stand for sums that have gone wrong.
-            let mut stored = BucketTotals::default();
-            stored.extend(
-                (0..40)
-                    .filter_map(|_| change(&mut chunks, &mut rng).bucket)
-                    .skip(20),
-            );
+            let mut stored = StoredSums::default();
+            let changes = (0..40).filter_map(|_| change(&mut chunks, &mut rng).bucket);
+            stored.totals.extend(changes);
+            // Rows that vanish stay in the sums.
+            chunks.retain(|_, _| rng.random_bool(0.8));
             let mut state = LogState::default();
             let mut cursor = String::new();
             let mut records_left = 5;
@@ -103,15 +112,15 @@ mod tests {
                 if let Some(last) = rows.last().filter(|_| slice.is_some()) {
                     cursor = last.key.clone();
                 }
-                let update = update(&mut state, &counts, slice);
-                if update.starts_anew {
-                    stored = BucketTotals::default();
+                stored.apply(&update(&mut state, &counts, slice));
+                let mut truth = BucketTotals::default();
+                truth.extend(chunks.values().filter_map(ChunkRow::bucket_change));
+                let sizes = stored.totals.sizes("");
+                for (bucket, size) in truth.sizes("") {
+                    assert!(sizes.get(&bucket) >= Some(&size), "seed {seed}");
                 }
-                stored.extend(update.added.changes());
                 if state.has_counted_buckets {
-                    let mut recount = BucketTotals::default();
-                    recount.extend(chunks.values().filter_map(ChunkRow::bucket_change));
-                    assert_eq!(stored, recount, "seed {seed}");
+                    assert_eq!(stored.totals, truth, "seed {seed}");
                     records_left -= 1;
                 }
             }

@@ -98,7 +98,7 @@ pub(super) fn render(usage: Option<&S3Usage>) -> Markup {
         @if !usage.buckets.is_empty() {
             h2 { "Buckets" }
             @if !usage.is_exact {
-                p { "These figures are too low, because the cluster is still counting." }
+                p { "These figures are not exact, because the cluster is still counting." }
             }
             @if usage.buckets.len() > ON_PAGE_MAX {
                 p.dim { "The largest " (ON_PAGE_MAX) " of " (usage.buckets.len()) }

@@ -1,5 +1,6 @@
 //! The front on simulated drives, in virtual time and without sockets.
 
+mod counting;
 mod damage;
 mod encrypting;
 mod request;

@@ -9,6 +9,7 @@ use http_body_util::{BodyExt, StreamBody};
 use hyper::body::Frame;
 use s3s::Body;
 
+use super::counting::Counting;
 use super::damage::legal_hold;
 use super::encrypting::Owner;
 use super::request::iso_time;
@@ -269,4 +270,20 @@ async fn changes_of_quotas_that_race_all_count_and_a_pattern_must_be_able_to_mat
         let error = set_quota(backend, pattern, Some(1)).await.unwrap_err();
         assert_eq!(error.kind(), ErrorKind::InvalidArgument, "{pattern}");
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_first_quota_waits_for_the_count_of_the_buckets_and_later_changes_do_not() {
+    let (_rig, cluster) = Counting::rig().await;
+    *cluster.is_recounting.lock() = true;
+    let error = set_quota(&cluster, "box", Some(9)).await.unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Unavailable);
+    assert!(error.to_string().contains("still counting"), "{error}");
+    assert!(usage(&cluster).await.unwrap().quotas.is_empty());
+
+    *cluster.is_recounting.lock() = false;
+    set_quota(&cluster, "box", Some(9)).await.unwrap();
+    *cluster.is_recounting.lock() = true;
+    assert_eq!(set_quota(&cluster, "box", Some(99)).await.unwrap(), Some(9));
+    assert_eq!(set_quota(&cluster, "box", None).await.unwrap(), Some(99));
 }

@@ -15,7 +15,6 @@ use crate::cluster::catalog::{
 };
 use crate::cluster::format::log::{Cursor, LogState, Position, Record};
 use crate::cluster::format::rows::{ChunkRow, GarbageRow, Rows, uuid};
-use crate::meta::BucketTotals;
 
 /// Far fewer than in PostgreSQL, so that a small catalog's snapshot takes several records.
 const SLICE_ROWS: usize = 8;
@@ -175,10 +174,7 @@ impl Log for Connection {
             }
             step.save(state);
             let tables = step.edit();
-            if buckets.starts_anew {
-                tables.buckets = BucketTotals::default();
-            }
-            tables.buckets.extend(buckets.added.changes());
+            tables.buckets.apply(buckets);
             let Position { number, id } = record.head.position;
             let emptied =
                 (taken.entries.iter()).filter_map(|entry| tables.log.outbox.remove(entry));

@@ -14,6 +14,8 @@ mod standing;
 mod tables;
 mod unclaimed;
 
+#[cfg(test)]
+pub use buckets::StoredSums;
 pub use server::{Backup, MemoryCatalog, Wire};
 
 impl super::Catalog for server::Connection {}

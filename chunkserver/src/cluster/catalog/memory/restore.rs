@@ -86,7 +86,7 @@ impl Restoring for Restore<'_> {
             let rewrite_due = chunk.extents.is_scattered().then_some(now);
             (tables.chunks).insert(chunk.info.key.clone(), ChunkRow { chunk, rewrite_due });
         }
-        tables.buckets = tables.count_buckets();
+        tables.buckets.totals = tables.count_buckets();
         let is_complete = expected == Some(totals);
         tables
             .blobs

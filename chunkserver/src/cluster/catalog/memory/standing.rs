@@ -78,7 +78,7 @@ impl Standing for Connection {
                 first_number: 0,
                 kind: StartKind::Plain,
             };
-            step.start(&LogState::default(), start);
+            step.start(&LogState::of_new_cluster(), start);
             Ok(())
         })
         .await

@@ -7,6 +7,7 @@ use std::time::SystemTime;
 use tokio::time::Instant;
 use uuid::Uuid;
 
+use super::buckets::StoredSums;
 use crate::Result;
 use crate::api::Basis;
 use crate::cluster::catalog::{
@@ -29,7 +30,7 @@ pub struct Tables {
     pub nodes: BTreeMap<NodeId, NodeRow>,
     pub chunks: BTreeMap<String, ChunkRow>,
     /// As of the last record.
-    pub buckets: BucketTotals,
+    pub buckets: StoredSums,
     pub blobs: BTreeMap<BlobId, BlobRow>,
     pub intents: BTreeMap<IntentId, IntentRow>,
     /// When each expires.
@@ -209,7 +210,7 @@ impl Tables {
     }
 
     pub fn bucket_totals(&self) -> BucketTotals {
-        let mut totals = self.buckets.clone();
+        let mut totals = self.buckets.totals.clone();
         let pending = self.log.outbox.values();
         totals.extend(pending.filter_map(|entry| entry.count.bucket.clone()));
         totals

@@ -62,6 +62,9 @@ create table bucket_totals (
   primary key (counter, bucket)
 ) with (fillfactor = 50);
 
+-- The same, of the chunks that a count has passed. They replace `bucket_totals` at its end.
+create table bucket_recount (like bucket_totals including all);
+
 -- The records that are not settled yet.
 create table records (
   number bigint primary key,

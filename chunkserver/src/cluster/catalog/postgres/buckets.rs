@@ -10,7 +10,7 @@ use super::schema;
 use super::session::{Postgres, Session};
 use crate::Result;
 use crate::api::Namespace;
-use crate::cluster::catalog::{Buckets, Count, SLICE_ROWS};
+use crate::cluster::catalog::{Buckets, Count, Recount, SLICE_ROWS};
 use crate::cluster::format::rows::CountList;
 use crate::cluster::format::versioned;
 use crate::meta::{BucketChange, BucketReport, BucketSizes, BucketTotals, KeyRange, counter};
@@ -31,6 +31,14 @@ const READ_CHUNKS: &str = "
 
 const FILL: &str =
     "insert into bucket_totals select * from unnest($1::integer[], $2::bytea[], $3::bigint[])";
+
+const ADD_TO_RECOUNT: &str = "
+    insert into bucket_recount select * from unnest($1::integer[], $2::bytea[], $3::bigint[])
+    on conflict (counter, bucket) do update set amount = bucket_recount.amount + excluded.amount";
+
+const ADOPT_RECOUNT: &str = "
+    with counted as (delete from bucket_recount returning *)
+    insert into bucket_totals select * from counted where amount <> 0";
 
 /// Rows of `bucket_totals`.
 #[derive(Default)]
@@ -108,6 +116,19 @@ pub async fn count(session: &mut Session<'_>) -> Result<()> {
         )
         .await;
     filled.map(drop)
+}
+
+/// Ends the transaction of a seal with its step of a count.
+pub async fn commit_recount(mut session: Session<'_>, step: &Recount) -> Result<()> {
+    let added = TotalColumns::of(&step.added);
+    #[rustfmt::skip]
+    session.pipeline([
+        Statement::new("delete from bucket_recount", &[]).only_if(step.is_first),
+        Statement::new(ADD_TO_RECOUNT, &[&added.counters, &added.buckets, &added.amounts]),
+        Statement::new("delete from bucket_totals", &[]).only_if(step.is_last),
+        Statement::new(ADOPT_RECOUNT, &[]).only_if(step.is_last),
+    ]).await?;
+    session.commit().await
 }
 
 impl Postgres {

@@ -7,7 +7,7 @@ use async_trait::async_trait;
 use prost::Message;
 use tokio_postgres::Row;
 
-use super::buckets::{TotalColumns, pending_change};
+use super::buckets::{TotalColumns, commit_recount, pending_change};
 use super::connection::{Statement, server};
 use super::nodes::{NODES, node_record};
 use super::rows::{self, GarbageColumns, basis, chunk_row, count, number, text};
@@ -116,13 +116,6 @@ const SEAL: &str = concat!(
         on conflict (counter, bucket) do update set amount = bucket_totals.amount + excluded.amount
     )
     insert into records select $6, $7, (select min(made) from emptied), $8 from sealed returning number"
-);
-
-/// A state whose count has yet to begin needs none of the sums, so this may commit without its seal.
-const DROP_BUCKET_TOTALS: &str = concat!(
-    "delete from bucket_totals where exists (select from log where revision = $1 and server = $2 and server = ",
-    server!(),
-    ")"
 );
 
 const UNCOPIED: &str = "
@@ -332,10 +325,8 @@ impl Log for Postgres {
         let added = TotalColumns::of(&buckets.added);
         let server = taken.at.server.0 as i64;
         let mut session = self.session().await?.for_outbox().await?;
-        if buckets.starts_anew {
-            session
-                .query(DROP_BUCKET_TOTALS, &[&taken.at.number, &server])
-                .await?;
+        if buckets.recount.is_some() {
+            session.pipeline([Statement::BEGIN]).await?;
         }
         #[rustfmt::skip]
         let sealed = session.query(SEAL, &[
@@ -343,6 +334,11 @@ impl Log for Postgres {
             &(position.number as i64), &(position.id as i64), &record.to_bytes(),
             &garbage.nodes, &garbage.blobs, &garbage.intents, &added.counters, &added.buckets, &added.amounts,
         ]).await?;
+        match &buckets.recount {
+            Some(_) if sealed.is_empty() => session.roll_back().await?,
+            Some(step) => commit_recount(session, step).await?,
+            None => {}
+        }
         Ok(!sealed.is_empty())
     }
 

@@ -63,7 +63,7 @@ impl Standing for Postgres {
         let mut session = schema::begin_creation(self).await?;
         let data_shards = identity.data_shards as i32;
         let parity_shards = identity.parity_shards as i32;
-        let start = StartColumns::new(self, &LogState::default(), None);
+        let start = StartColumns::new(self, &LogState::of_new_cluster(), None);
         session
             .pipeline([
                 Statement::new("update cluster set id = $1", &[&identity.id]),

@@ -1,8 +1,9 @@
 //! The case of the suite on the sums of S3's buckets.
 
 use super::rig::{BLOB_BYTES, Suite};
-use crate::Result;
-use crate::meta::counter;
+use crate::cluster::catalog::Recount;
+use crate::meta::{BucketChange, BucketTotals, counter};
+use crate::{Attributes, Result};
 
 impl Suite {
     /// The buckets, each with how many objects of one blob it has.
@@ -21,6 +22,20 @@ impl Suite {
         Ok(())
     }
 
+    /// Seals a step of a count that finds one object.
+    async fn count_object(&self, bucket: &str, is_first: bool, is_last: bool) -> Result<()> {
+        let key = format!("\u{1}o/{bucket}/1");
+        let chunk = (BLOB_BYTES, &Attributes::new());
+        let mut added = BucketTotals::default();
+        added.extend(BucketChange::of(&key, None, Some(chunk)));
+        let step = Recount {
+            is_first,
+            added,
+            is_last,
+        };
+        self.seal_with(Some(step)).await.map(drop)
+    }
+
     pub async fn keeps_the_sums_of_buckets(&self) -> Result<()> {
         let [first, second, other] = ["\u{1}o/a/1", "\u{1}o/a/2", "\u{1}o/b/1"];
         self.put(first, 40).await?;
@@ -35,8 +50,13 @@ impl Suite {
         self.assert_objects(&[("a", 2)]).await?;
 
         self.put(other, 43).await?;
-        self.seal_with(true).await?;
-        self.assert_objects(&[("b", 1)]).await?;
+        // A count shows only at its end, and has nothing of an earlier count that was given up.
+        for bucket in ["x", "a"] {
+            self.count_object(bucket, true, false).await?;
+            self.assert_objects(&[("a", 2), ("b", 1)]).await?;
+        }
+        self.count_object("a", false, true).await?;
+        self.assert_objects(&[("a", 2)]).await?;
         for key in [first, second, other] {
             self.delete(key).await?;
         }

@@ -7,7 +7,7 @@ use tokio::time::sleep;
 use uuid::Uuid;
 
 use crate::cluster::catalog::{
-    AddedBlob, Blob, BucketUpdate, Catalog, ChunkChanges, Gate, NewNode, Rewrite, Shard,
+    AddedBlob, Blob, BucketUpdate, Catalog, ChunkChanges, Gate, NewNode, Recount, Rewrite, Shard,
     WrittenShards,
 };
 use crate::cluster::format::extents::{Extent, Extents};
@@ -155,11 +155,10 @@ impl Suite {
 
     /// Seals the changes so far, and returns their rows.
     pub async fn seal(&self) -> Result<Rows> {
-        self.seal_with(false).await
+        self.seal_with(None).await
     }
 
-    /// With `starts_anew`, the buckets' sums are dropped first.
-    pub async fn seal_with(&self, starts_anew: bool) -> Result<Rows> {
+    pub async fn seal_with(&self, recount: Option<Recount>) -> Result<Rows> {
         let mut state = self.patient.log_report(&[]).await?.state;
         let changes = self.patient.read_changes(None).await?;
         let number = state.next_number();
@@ -168,7 +167,7 @@ impl Suite {
             id: !number,
         };
         let mut buckets = BucketUpdate {
-            starts_anew,
+            recount,
             ..BucketUpdate::default()
         };
         for count in changes.counts {
