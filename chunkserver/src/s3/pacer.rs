@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep_until};
 
 const PERIOD: Duration = Duration::from_millis(500);
 /// Sending may begin in this first part of a busy period.
-const TURN: Duration = Duration::from_millis(80);
+const TURN: Duration = Duration::from_millis(50);
 /// A period is busy if the one before it had so many puts.
 const BUSY_PUTS: u32 = 50;
 
@@ -95,6 +95,6 @@ mod tests {
     async fn sending_gets_all_the_time_beside_few_puts_and_a_part_of_it_beside_many() {
         assert!(sends_beside(50).await >= 1000);
         let beside_many = sends_beside(500).await;
-        assert!((150..=220).contains(&beside_many), "{beside_many}");
+        assert!((100..=160).contains(&beside_many), "{beside_many}");
     }
 }
