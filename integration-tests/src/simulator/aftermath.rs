@@ -5,7 +5,7 @@ use chunkserver::{DriveState, GetOptions, Store, ZoneUse};
 
 use super::client::Clients;
 use super::faults;
-use super::forks::{accept_torn_writes, is_torn_beyond_judgement};
+use super::forks::open_past_tears;
 use super::index_limit::tools;
 use super::opening::{check_recovery, open, try_open};
 use super::world::{World, in_time, name_of};
@@ -81,16 +81,8 @@ async fn test_tolerance(world: &World, store: &Store) -> Result<()> {
         );
     }
     let claim = || format!("after the failures that it tolerates: {status:?}");
-    let store = match try_open(world).await? {
-        Err(error) if is_torn_beyond_judgement(world, &world.rack, &error) => {
-            accept_torn_writes(world, &world.rack)
-                .await
-                .with_context(claim)?;
-            try_open(world).await?
-        }
-        opened => opened,
-    };
-    let store = store.with_context(claim)?;
+    let opened = open_past_tears(world, &world.rack, || try_open(world)).await;
+    let store = opened.with_context(claim)?;
     for (key, data) in readable {
         let found = in_time("get", store.get(&key, GetOptions::new())).await?;
         ensure!(found.with_context(claim)? == data, "{key} has changed");

@@ -114,11 +114,20 @@ pub(super) fn marks_of(world: &World) -> Vec<Marks> {
 
 /// Opens a copy of the rack, which only what a power loss has torn may hinder.
 pub(super) async fn open_fork(world: &World, rack: &SimRack) -> Result<Store> {
-    let open = || Store::open(rack.clone(), world.options());
-    match in_time("open", open()).await? {
+    let open = || in_time("open", Store::open(rack.clone(), world.options()));
+    open_past_tears(world, rack, open).await
+}
+
+/// Opens a pool, and accepts the loss of torn writes first if they give it cause to refuse.
+pub(super) async fn open_past_tears<F: Future<Output = Result<chunkserver::Result<Store>>>>(
+    world: &World,
+    rack: &SimRack,
+    open: impl Fn() -> F,
+) -> Result<Store> {
+    match open().await? {
         Err(error) if is_torn_beyond_judgement(world, rack, &error) => {
             accept_torn_writes(world, rack).await?;
-            Ok(in_time("open", open()).await??)
+            Ok(open().await??)
         }
         opened => Ok(opened?),
     }

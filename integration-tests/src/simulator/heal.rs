@@ -118,13 +118,9 @@ pub(super) async fn wait_for_rebuild(world: &World, store: &Store) -> Result<()>
         let serving = status.drives.iter().filter(in_service).count();
         // The store gives a failing drive up as soon as the rebuild lets it spare one. And it may
         // have refused to fail a missing drive for lack of room, before a spare was added.
-        let has_cause = |_| serving < world.config.drives || std::mem::take(&mut may_ask_again);
-        if status
-            .drives
-            .iter()
-            .find(|drive| is_given_up(drive))
-            .is_some_and(has_cause)
-        {
+        let lacks_drives = serving < world.config.drives;
+        if status.drives.iter().any(is_given_up) && (lacks_drives || may_ask_again) {
+            may_ask_again &= lacks_drives;
             restore_drives(world, store).await?;
             continue;
         }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use chunkserver::device::sim::SimRack;
 use chunkserver::device::{Access, DriveSource};
 use chunkserver::{ErrorKind, Store};
@@ -11,7 +11,7 @@ use tokio::time::sleep;
 use super::client::Clients;
 use super::config::IO_TIMEOUT;
 use super::faults;
-use super::forks::{accept_torn_writes, is_torn_beyond_judgement};
+use super::forks::open_past_tears;
 use super::index_limit::draw_index_limit;
 use super::model::History;
 use super::trouble::disturb_clock;
@@ -67,19 +67,17 @@ pub(super) async fn open(world: &World) -> Result<Option<Store>> {
     for name in world.rack.names() {
         let _ = world.rack.open(&name, Access::ReadOnly).await;
     }
-    let before = world.reckless.get().then(|| world.rack.fork(0));
-    match (try_open(world).await?, before) {
-        (Ok(store), _) => Ok(Some(store)),
-        (Err(_), Some(before)) => {
-            world.count("open_refused");
-            check_only_roots_differ(&before, &world.rack).map(|()| None)
-        }
-        (Err(error), None) if is_torn_beyond_judgement(world, &world.rack, &error) => {
-            accept_torn_writes(world, &world.rack).await?;
-            Ok(Some(try_open(world).await??))
-        }
-        (Err(error), None) => bail!("open failed, with {:?}: {error:?}", world.harmed.borrow()),
+    if !world.reckless.get() {
+        let opened = open_past_tears(world, &world.rack, || try_open(world)).await;
+        let harms = || format!("open failed, with {:?}", world.harmed.borrow());
+        return opened.with_context(harms).map(Some);
     }
+    let before = world.rack.fork(0);
+    if let Ok(store) = try_open(world).await? {
+        return Ok(Some(store));
+    }
+    world.count("open_refused");
+    check_only_roots_differ(&before, &world.rack).map(|()| None)
 }
 
 /// An open claims its epoch before it can judge the data, so a drive's two root zones may change.

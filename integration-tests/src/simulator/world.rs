@@ -206,7 +206,8 @@ impl World {
     /// Whether every drive that is there answers rightly and in good time.
     pub fn drives_are_prompt(&self) -> bool {
         let is_gone = |harm: &Harm| matches!(harm, Harm::Pulled | Harm::Destroyed);
-        self.harmed.borrow().values().all(is_gone) && !self.stalled.get() && !self.anything_goes()
+        let is_slowed = self.stalled.get() || self.has_slowed_a_drive.get();
+        self.harmed.borrow().values().all(is_gone) && !is_slowed && !self.anything_goes()
     }
 
     /// A pool with all its parity keeps it while drives are only slow, unless it has just ended the

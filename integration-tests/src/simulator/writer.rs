@@ -215,9 +215,7 @@ impl Clients<'_> {
             was_calm && world.drives_are_prompt() && start.heals == world.heals.get(),
         );
         ensure!(
-            !is_calm
-                || world.has_slowed_a_drive.get()
-                || took < DELETE_TIME_MAX + world.config.waking_time(),
+            !is_calm || took < DELETE_TIME_MAX + world.config.waking_time(),
             "{name}: a delete took {took:?}"
         );
         let outcome = result.as_ref().map_err(Error::kind);

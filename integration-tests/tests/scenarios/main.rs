@@ -26,6 +26,7 @@ mod opening;
 mod panics;
 mod placement;
 mod rebuilds;
+mod recoveries;
 mod rest;
 mod rig;
 #[cfg(feature = "daemon")]
@@ -37,5 +38,6 @@ mod site_seeds;
 mod slips;
 mod space;
 mod time;
+mod unplugging;
 mod unreadable;
 mod zones;

@@ -278,8 +278,15 @@ impl Drives {
 
     /// How many more drives pass a test than make a quorum.
     pub fn quorum_margin_of(&self, test: impl Fn(&Drive) -> bool) -> isize {
-        let table = self.iter().map(Drive::record);
-        quorum_margin(table, self.config.m(), |record| {
+        self.margin_among(self.iter(), test)
+    }
+
+    fn margin_among<'a>(
+        &self,
+        table: impl Iterator<Item = &'a Drive>,
+        test: impl Fn(&Drive) -> bool,
+    ) -> isize {
+        quorum_margin(table.map(Drive::record), self.config.m(), |record| {
             test(&self.by_id[&record.id])
         })
     }
@@ -290,13 +297,8 @@ impl Drives {
 
     /// Whether the table would still have a quorum, and so could be opened, once a drive has left it.
     pub fn has_quorum_without(&self, id: DriveId) -> bool {
-        let rest = self
-            .iter()
-            .filter(|drive| drive.id() != id)
-            .map(Drive::record);
-        quorum_margin(rest, self.config.m(), |record| {
-            self.by_id[&record.id].votes()
-        }) >= 0
+        let rest = self.iter().filter(|drive| drive.id() != id);
+        self.margin_among(rest, Drive::votes) >= 0
     }
 
     /// Whether enough drives take writes this moment.
