@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 use std::io::{self, Write};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::Result;
 use comfy_table::{CellAlignment, Table};
@@ -53,11 +54,25 @@ pub(crate) fn describe(error: &anyhow::Error) -> String {
     messages.join(": ")
 }
 
-/// Writes to stdout.
+static HAS_READER_LEFT: AtomicBool = AtomicBool::new(false);
+
+/// Writes to stdout. If nobody reads it, the command still ends its work and gives its verdict.
 pub(crate) fn bytes(bytes: &[u8]) -> Result<()> {
     let mut stdout = io::stdout().lock();
     let written = stdout.write_all(bytes).and_then(|()| stdout.flush());
-    written.map_err(|cause| write_error(cause, "stdout"))
+    match written.map_err(|cause| write_error(cause, "stdout")) {
+        Err(error) if error.is::<ReaderLeft>() => HAS_READER_LEFT.store(true, Ordering::Relaxed),
+        written => written?,
+    }
+    Ok(())
+}
+
+/// Ends a command whose only work is to go on printing.
+pub(crate) fn check_reader() -> Result<(), ReaderLeft> {
+    match HAS_READER_LEFT.load(Ordering::Relaxed) {
+        true => Err(ReaderLeft),
+        false => Ok(()),
+    }
 }
 
 /// Prints a line on stdout.

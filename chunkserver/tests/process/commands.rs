@@ -280,6 +280,24 @@ fn a_closed_pipe_is_no_error_but_a_full_device_is() {
 }
 
 #[test]
+fn a_closed_pipe_hides_no_failure() {
+    let pool = Pool::new(8);
+    let daemon = pool.serve(&[]);
+    daemon.put("k", &noise(0, MIB));
+    daemon.stop();
+    (0..3).for_each(|drive| pool.garble_drive(drive));
+    let (reader, writer) = std::io::pipe().unwrap();
+    drop(reader);
+    let mut salvage = pool.command(&["salvage", "--to", "out"]);
+    let output = salvage.args(&pool.drives).stdout(writer).output().unwrap();
+    assert!(
+        pool.path("out").exists(),
+        "it has failed before its result: {output:?}"
+    );
+    assert_eq!(output.status.code(), Some(1));
+}
+
+#[test]
 fn get_writes_through_links_fifos_and_stdout_without_replacing_them() {
     let pool = Pool::new(8);
     let daemon = pool.serve(&[]);

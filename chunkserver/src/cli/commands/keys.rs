@@ -69,6 +69,7 @@ pub(super) async fn list(args: ListArgs) -> Result<()> {
             }
         }
         output::bytes(text.as_bytes())?;
+        output::check_reader()?;
         match page.next() {
             Some(last) => options = options.start_after(last),
             _ if args.format.json => return output::line(if first { "[]" } else { "\n]" }),

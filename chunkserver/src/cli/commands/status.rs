@@ -87,6 +87,7 @@ async fn watch(client: &Client, args: &Args) -> Result<()> {
         match client.status().await {
             Ok(now) => {
                 args.format.print(&now, load(&before, &now))?;
+                output::check_reader()?;
                 before = now;
             }
             // A watch outlasts a restart of the server, after which counters start from zero.

@@ -21,7 +21,7 @@ use chunkserver::Status;
 use chunkserver::device::Engine;
 
 use crate::cli::config::Config;
-use crate::cli::output::{self, Format};
+use crate::cli::output::Format;
 use crate::cli::{progress, units};
 use finding::{Finding, Severity};
 use host::process::{self, Process};
@@ -52,12 +52,9 @@ pub(crate) struct Args {
 
 pub(crate) async fn run(args: Args) -> Result<ExitCode> {
     let findings = diagnose(&args).await?;
-    let printed = args.format.print(&findings, report::text(&findings));
+    args.format.print(&findings, report::text(&findings))?;
     let failed = findings.iter().any(|f| f.severity == Severity::Fail);
-    match printed {
-        Err(error) if !error.is::<output::ReaderLeft>() => Err(error),
-        _ => Ok(ExitCode::from(u8::from(failed))),
-    }
+    Ok(ExitCode::from(u8::from(failed)))
 }
 
 async fn diagnose(args: &Args) -> Result<Vec<Finding>> {
