@@ -6,18 +6,22 @@ use std::time::SystemTime;
 use futures::{FutureExt, TryStreamExt, stream};
 use http::Method;
 use parking_lot::Mutex;
+use s3s::path::check_bucket_name;
 use serde::Serialize;
 
 use super::calls::STORAGE_CLASS;
 use super::client::{
-    Document, Endpoint, Entry, Failure, FarBucket, Lister, Listing, Outcome, S3Access, Transport,
-    connect, insist,
+    Call, Document, Endpoint, Entry, Failure, FarBucket, Lister, Listing, Outcome, Reply, S3Access,
+    Transport, connect, insist,
 };
 use super::model::record::{Micros, SECOND, micros_of};
 use crate::Result;
+use crate::api::invalid;
 
 const JOBS: usize = 32;
 const ATTEMPTS_MAX: u32 = 6;
+/// A retention that ends sooner is not given to a copy, because a server refuses one that is over.
+const RETENTION_MIN: Micros = 60 * SECOND;
 
 /// Gives each key of a bucket with versioning the object that it had at some time.
 pub struct Rewinder {
@@ -65,6 +69,13 @@ impl Rewinder {
         bucket: &str,
         time: SystemTime,
     ) -> Result<Self> {
+        if !check_bucket_name(bucket) {
+            return Err(invalid(format!("{bucket:?} is not the name of a bucket")));
+        }
+        if time > now() {
+            let error = "that time is in the future; check its date and its zone";
+            return Err(invalid(error));
+        }
         Ok(Self {
             bucket: Endpoint::new(server, transport)?.bucket(bucket),
             before: micros_of(time.into()) / SECOND * SECOND,
@@ -90,15 +101,53 @@ impl Rewinder {
         Ok(self.try_to_run(report).await?)
     }
 
-    async fn try_to_run(&self, report: &(dyn Fn(Rewound) + Sync)) -> Outcome<RewindTotals> {
-        if insist(2, |_| self.bucket.versioning()).await? != "Enabled" {
-            return Err(Failure::lasting(
-                "the bucket needs versioning to be enabled, or this would destroy objects",
-            ));
+    fn lister(&self) -> Lister {
+        Lister::new(&self.bucket, Listing::Versions, &self.prefix, ATTEMPTS_MAX)
+    }
+
+    /// Fails unless the bucket keeps what a rewind replaces.
+    async fn check_can_be_undone(&self) -> Outcome<()> {
+        let lifecycle = |_| self.bucket.call(Method::GET).with("lifecycle", "").read();
+        let objection = match &*insist(2, |_| self.bucket.versioning()).await? {
+            "Enabled" => match insist::<Document, _>(2, lifecycle).await {
+                Ok(rules) if rules.expires_old_versions() => {
+                    "a lifecycle rule of the bucket expires old versions, and could destroy what \
+                     this replaces; disable the rule until you have checked the result"
+                }
+                Err(failure) if !failure.has_status(&[404, 501]) => return Err(failure),
+                _ => return Ok(()),
+            },
+            "Suspended" => {
+                "the bucket needs versioning to be enabled again; what was written and then \
+                 overwritten while it was suspended cannot be brought back"
+            }
+            _ => "the bucket has never had versioning, so it has no earlier versions",
+        };
+        Err(Failure::lasting(objection))
+    }
+
+    /// A wrong year would otherwise delete every key, and a wrong prefix would look like a success.
+    async fn check_has_older_version(&self) -> Outcome<()> {
+        let mut lister = self.lister();
+        while let Some((_, versions)) = lister.next_key().await? {
+            if versions.iter().any(|version| version.date < self.before) {
+                return Ok(());
+            }
         }
+        Err(Failure::lasting(match &*self.prefix {
+            "" => "the bucket has no version from before that time; check the time".into(),
+            prefix => format!(
+                "no key that starts with {prefix:?} has a version from before that time; check \
+                 the prefix and the time"
+            ),
+        }))
+    }
+
+    async fn try_to_run(&self, report: &(dyn Fn(Rewound) + Sync)) -> Outcome<RewindTotals> {
+        self.check_can_be_undone().await?;
+        self.check_has_older_version().await?;
         let totals = &Mutex::new(RewindTotals::default());
-        let lister = Lister::new(&self.bucket, Listing::Versions, &self.prefix, ATTEMPTS_MAX);
-        let keys = stream::try_unfold(lister, |mut lister| async move {
+        let keys = stream::try_unfold(self.lister(), |mut lister| async move {
             Outcome::Ok(lister.next_key().await?.map(|key| (key, lister)))
         });
         let each = |(key, versions): (String, Vec<Entry>)| async move {
@@ -106,8 +155,10 @@ impl Rewinder {
             let then = then.filter(|version| !version.is_marker);
             let current = versions.first().filter(|version| !version.is_marker);
             let outcome = insist(ATTEMPTS_MAX, |_| self.rewind(&key, then, current)).await;
-            if outcome.as_ref().is_err_and(|failure| failure.is_passing) {
-                self.bucket.versioning().await?;
+            match &outcome {
+                Err(failure) if failure.is_passing => drop(self.bucket.versioning().await?),
+                Err(failure) if lacks_room(failure) => return Err(no_room(&key, failure)),
+                _ => {}
             }
             let mut totals = totals.lock();
             *match (&outcome, then) {
@@ -141,8 +192,9 @@ impl Rewinder {
             _ => then.is_none() && current.is_none(),
         };
         match then {
-            _ if is_as_it_was || self.is_dry_run => {}
+            _ if is_as_it_was => {}
             Some(then) => self.copy(key, then).await?,
+            None if self.is_dry_run => {}
             None => drop(self.bucket.call_on(Method::DELETE, key).send().await?),
         }
         Ok(!is_as_it_was)
@@ -155,27 +207,62 @@ impl Rewinder {
         }
         let mut descriptions = Vec::new();
         for id in [&a.id, &b.id] {
-            let head = self.bucket.call_on(Method::HEAD, key).with("versionId", id);
-            let headers = head.send().await?.version().headers;
+            let Some(head) = self.describe(key, id).await? else {
+                return Ok(false);
+            };
+            let headers = head.version().headers;
             descriptions.push((headers, self.bucket.tags_of(key, Some(id)).await?));
         }
         Ok(descriptions[0] == descriptions[1])
     }
 
-    async fn copy(&self, key: &str, version: &Entry) -> Outcome<()> {
-        let head = self
-            .bucket
-            .call_on(Method::HEAD, key)
-            .with("versionId", &version.id);
-        let source = head.target();
-        let class = head.send().await?.header(STORAGE_CLASS);
-        let call = self
-            .bucket
-            .call_on(Method::PUT, key)
-            .header("x-amz-copy-source", source);
+    fn head(&self, key: &str, id: &str) -> Call<'_> {
+        self.bucket.call_on(Method::HEAD, key).with("versionId", id)
+    }
+
+    /// `None` if the version is under a client's encryption key.
+    async fn describe(&self, key: &str, id: &str) -> Outcome<Option<Reply>> {
+        let reply = self.head(key, id).send_expecting(&[400]).await?;
+        Ok(Some(reply).filter(|reply| reply.status.is_success()))
+    }
+
+    async fn copy(&self, key: &str, entry: &Entry) -> Outcome<()> {
+        let head = self.describe(key, &entry.id).await?.ok_or_else(|| {
+            Failure::lasting("it is under a client's encryption key; copy it with that key")
+        })?;
+        if self.is_dry_run {
+            return Ok(());
+        }
+        let mut version = head.version();
+        let soonest = micros_of(now().into()) + RETENTION_MIN;
+        version.retention.take_if(|lock| lock.until < soonest);
+        let call = self.bucket.call_on(Method::PUT, key);
         let call = call
-            .header_if(STORAGE_CLASS, class)
+            .header("x-amz-copy-source", self.head(key, &entry.id).target())
+            .header_if(STORAGE_CLASS, head.header(STORAGE_CLASS))
+            .with_locks_of(&version)
             .body(0, Default::default());
         call.read::<Document>().await?.check_is_stored()
     }
+}
+
+#[expect(
+    clippy::disallowed_methods,
+    reason = "a client of the store has only its host's clock"
+)]
+fn now() -> SystemTime {
+    SystemTime::now()
+}
+
+fn lacks_room(failure: &Failure) -> bool {
+    failure.code == "QuotaExceeded" || failure.has_status(&[507])
+}
+
+/// Going on would only delete keys. The server's own advice is to delete old versions.
+fn no_room(key: &str, failure: &Failure) -> Failure {
+    Failure::lasting(format!(
+        "the rewind has stopped, because there is no room for a copy of {key:?} ({}). Raise the \
+         quota or add drives, and repeat it. Keep the old versions, which are the good ones",
+        failure.code
+    ))
 }

@@ -46,7 +46,8 @@ fn parse_time(text: &str) -> Result<SystemTime, &'static str> {
 fn line_of(rewound: &Rewound) -> String {
     let key = &rewound.key;
     printable(&match (&rewound.error, &rewound.version_id) {
-        (Some(error), _) => format!("failed: {key}: {error}"),
+        (Some(error), Some(id)) => format!("failed: {key}?versionId={id}: {error}"),
+        (Some(error), None) => format!("failed: {key}: {error}"),
         (None, Some(id)) => format!("restore: {key}?versionId={id}"),
         (None, None) => format!("delete: {key}"),
     })
@@ -57,12 +58,12 @@ pub(super) async fn run(args: Args) -> Result<()> {
     let rewinder =
         Rewinder::new(&server, &args.bucket, args.to).map_err(|error| Usage(error.to_string()))?;
     let rewinder = rewinder.prefix(&args.prefix).dry_run(args.dry_run);
-    // A rewind must not end because nobody reads its output. Its exit status still tells.
+    // A rewind must not end because its output cannot be written. Its exit status still tells.
     let print = |rewound: Rewound| drop(args.format.print(&rewound, line_of(&rewound)));
     let totals = process::interruptible(async { Ok(rewinder.run(&print).await?) }).await?;
     let mut text = format!(
-        "restored: {}; deleted: {}; unchanged: {}",
-        totals.restored, totals.deleted, totals.unchanged
+        "restored: {}; deleted: {}; unchanged: {}; failed: {}",
+        totals.restored, totals.deleted, totals.unchanged, totals.failed
     );
     if args.dry_run {
         text += "; this was a dry run";

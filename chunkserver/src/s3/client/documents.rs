@@ -4,6 +4,7 @@ use quick_xml::Reader;
 pub(in crate::s3) use quick_xml::escape::escape;
 use quick_xml::events::Event;
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 
 use super::{Failure, Outcome};
 use crate::s3::model::version::Tags;
@@ -29,6 +30,14 @@ pub(in crate::s3) struct Document {
     pub is_truncated: bool,
     pub part: Vec<Part>,
     tag_set: TagSet,
+    rule: Vec<LifecycleRule>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+struct LifecycleRule {
+    status: String,
+    noncurrent_version_expiration: Option<IgnoredAny>,
 }
 
 #[derive(Deserialize)]
@@ -53,6 +62,12 @@ struct Tag {
 }
 
 impl Document {
+    /// Of lifecycle rules.
+    pub fn expires_old_versions(&self) -> bool {
+        let mut enabled = self.rule.iter().filter(|rule| rule.status == "Enabled");
+        enabled.any(|rule| rule.noncurrent_version_expiration.is_some())
+    }
+
     /// A completion or a copy can fail after its status has been sent.
     pub fn check_is_stored(&self) -> Outcome<()> {
         match self.etag.is_empty() {

@@ -59,6 +59,19 @@ impl Piece {
     }
 }
 
+impl Call<'_> {
+    /// For a put or a copy.
+    pub fn with_locks_of(mut self, version: &Version) -> Self {
+        if let Some(retention) = version.retention {
+            let until = lock_date(retention.until);
+            self = self.header("x-amz-object-lock-mode", retention.mode.name());
+            self = self.header("x-amz-object-lock-retain-until-date", until);
+        }
+        let is_held = version.legal_hold == Some(true);
+        self.header_if("x-amz-object-lock-legal-hold", is_held.then_some("ON"))
+    }
+}
+
 impl<'a> Outgoing<'a> {
     fn call(&self, method: Method) -> Call<'a> {
         self.bucket.call_on(method, self.key)
@@ -83,16 +96,8 @@ impl<'a> Outgoing<'a> {
         for (name, value) in &self.version.headers {
             call = call.header(name, value);
         }
-        let own_locks = Some(self.version).filter(|_| self.import.is_none());
-        if let Some(retention) = own_locks.and_then(|version| version.retention) {
-            call = call.header("x-amz-object-lock-mode", retention.mode.name());
-            call = call.header(
-                "x-amz-object-lock-retain-until-date",
-                lock_date(retention.until),
-            );
-        }
-        if own_locks.is_some_and(|version| version.legal_hold == Some(true)) {
-            call = call.header("x-amz-object-lock-legal-hold", "ON");
+        if self.import.is_none() {
+            call = call.with_locks_of(self.version);
         }
         call.header_if(
             "x-amz-server-side-encryption",
