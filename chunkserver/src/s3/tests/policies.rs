@@ -673,3 +673,13 @@ async fn a_policy_that_was_saved_with_a_byte_order_mark_works() {
         .await
         .refused("AccessDenied");
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_policy_that_gives_an_access_key_for_a_name_is_refused_with_the_name() {
+    let rig = Rig::new().await;
+    let key = rig.create_key("nightly", None).await.info.access_key;
+    let rig = rig.restart().await;
+    let text = policy(&[statement("Deny", &key, "s3:GetObject", &["/*"])]);
+    let reply = rig.call("PUT /box?policy").body(text).await;
+    reply.says("MalformedPolicy", "user/nightly");
+}

@@ -125,7 +125,7 @@ pub(super) async fn save(
         if report.exact { "yes" } else { "no" },
         admin::lost_chunks(&report.lost_chunks),
     );
-    let printed = format.print(&report, text);
+    format.print(&report, text)?;
     let lost = report.lost_chunks.len();
     let mut problems = Vec::new();
     if lost > 0 {
@@ -137,7 +137,7 @@ pub(super) async fn save(
         problems.push(format!("the copy is not exact: {doubt}"));
     }
     ensure!(problems.is_empty(), "{}", problems.join("; and "));
-    printed
+    Ok(())
 }
 
 async fn copy_all(
