@@ -46,7 +46,7 @@ pub(super) fn conclude(mut report: ScrubReport, format: Format, advice: &str) ->
     if !report.missing_drives.is_empty() {
         text += &format!("\nmissing drives   {:?}", report.missing_drives);
     }
-    let printed = format.print(&report, text);
+    format.print(&report, text)?;
     let lost = report.lost_chunks.len();
     let damaged = report.damaged_shards.saturating_sub(report.repaired_shards);
     ensure!(
@@ -67,7 +67,7 @@ pub(super) fn conclude(mut report: ScrubReport, format: Format, advice: &str) ->
         damaged == 0,
         "shards still damaged: {damaged}, but no chunk is lost; {advice}"
     );
-    printed
+    Ok(())
 }
 
 /// Gives the chunks of S3 objects the names of their buckets and keys.

@@ -95,9 +95,9 @@ async fn remove_keys(args: Args) -> Result<()> {
         }
     }
     let result = json!({ "deleted": deleted, "refused": refused });
-    let printed = args.format.print_json(&result);
+    args.format.print_json(&result)?;
     ensure!(refused.is_empty(), super::Reported);
-    printed
+    Ok(())
 }
 
 /// Describes the keys from the one that failed on. The first of them were in flight together.
