@@ -298,7 +298,11 @@ impl Cluster {
             );
         }
         if report.state.head.is_miscounted {
-            losses.push("it has lost rows that the log still has".into());
+            losses.push(
+                "it has lost rows that the log still has. Nothing would name their chunks or free their \
+                 space, and an S3 key that has lost its current version could not be used again"
+                    .into(),
+            );
         }
         if !losses.is_empty() {
             on_loss.permit(

@@ -150,7 +150,8 @@ async fn set_quota(
         Some(_) if !usage.is_exact => text += "; the cluster is counting its buckets again",
         Some(quota) if quota.buckets == 0 => {
             text += "; no bucket matches it yet";
-            if usage.buckets.is_empty() {
+            // A gateway has no drives.
+            if usage.buckets.is_empty() && !client.status().await?.drives.is_empty() {
                 text +=
                     "\nthis server has no buckets at all; in a cluster, give a gateway as --server";
             }

@@ -390,3 +390,17 @@ async fn rules_that_may_have_come_back_expire_nothing_until_they_are_put_again()
     expire_all(&*rig.backend, now() + 3 * DAY).await.unwrap();
     rig.call("GET /box/a").await.refused("NoSuchKey");
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_key_whose_current_record_has_vanished_says_so_and_keeps_its_older_versions() {
+    let rig = Rig::versioned().await;
+    let older = rig.call("PUT /box/a").body("older").await.version();
+    rig.call("PUT /box/a").await.ok();
+    rig.lose(&name("a").current()).await;
+    for line in ["GET /box/a", "PUT /box/a", "DELETE /box/a"] {
+        let reply = rig.call(line).await;
+        reply.says("InternalError", "current version is missing");
+    }
+    let reply = rig.call(&format!("GET /box/a?versionId={older}")).await;
+    assert_eq!(reply.ok().body, "older");
+}

@@ -206,7 +206,7 @@ pub(super) async fn run(args: Args) -> Result<()> {
                 .await?
                 .take_over(OnLoss::accept_if(accept_loss))
                 .await?;
-            let text = "this is now the cluster's catalog; `chunkserver cluster unclaimed` lists what it does not know";
+            let text = "this is now the cluster's catalog; `chunkserver cluster unclaimed` lists any puts that are later than it";
             format.print(&json!({ "accepted": true }), text)
         }
         Command::Unclaimed(args) => recovery::unclaimed(args, &connect().await?, format).await,

@@ -20,7 +20,7 @@ use super::{Backend, quota};
 use crate::api::{Basis, Priority};
 use crate::private::{PrivateUpload, Purpose};
 use crate::s3::error::{Refusal, Result};
-use crate::{Batch, ListOptions};
+use crate::{Batch, Condition, ListOptions};
 
 /// Beside the versions that a change destroys, it may make one of the older ones current. One more
 /// shows that some stay.
@@ -190,12 +190,30 @@ impl History {
                 self.older.push(Record::of(chunk)?);
             }
         }
-        // A version has become the current one between the two reads.
         let newest = self.older.first();
-        if self.current.is_none() && newest.is_some_and(|newest| !newest.value.is_marker) {
-            return Err(Refusal::race());
+        if self.current.is_some() || newest.is_none_or(|newest| newest.value.is_marker) {
+            return Ok(self);
         }
-        Ok(self)
+        let again =
+            Self::look_up(backend, &self.name, Also::older(None), Purpose::Describe).await?;
+        // Making an older version current would replace the lost one in a cluster's log too.
+        require!(
+            again.guards() != self.guards(),
+            InternalError,
+            "the record of this key's current version is missing from the catalog, and its older \
+             versions can be read by their ids; the administrator should see \"Rows that were \
+             deleted by hand\" in the manual"
+        );
+        // A version has become the current one between the two reads.
+        Err(Refusal::race())
+    }
+
+    /// They hold for as long as no version of the key changes.
+    fn guards(&self) -> [Condition; 2] {
+        [
+            unchanged(self.current.as_ref()),
+            unchanged(self.head.as_ref()),
+        ]
     }
 
     pub fn versioning(&self) -> Versioning {
@@ -266,9 +284,8 @@ impl History {
             purpose => purpose,
         };
         let again = Self::look_up(backend, &self.name, Also::older(Some(id)), purpose).await?;
-        let guards = |of: &Self| [unchanged(of.current.as_ref()), unchanged(of.head.as_ref())];
         let is_found = (again.asked.as_ref()).is_some_and(|asked| asked.older.is_some());
-        match is_found || guards(&again) == guards(self) {
+        match is_found || again.guards() == self.guards() {
             true => Ok(again.asked),
             false => Err(Refusal::race()),
         }
