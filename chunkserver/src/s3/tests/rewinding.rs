@@ -104,7 +104,10 @@ async fn assert_refused(rewinder: crate::Result<Rewinder>, words: &str) {
 #[tokio::test(start_paused = true)]
 async fn a_slip_is_refused_before_anything_changes() {
     let rig = Rig::new().await;
+    rig.call("PUT /box/plain").await.ok();
     assert_refused(Ok(rig.rewinder()), "never had versioning").await;
+    rig.call("GET /box/plain").await.ok();
+    rig.call("DELETE /box/plain").await.ok();
     rig.set_versioning("Enabled").await;
     rig.put_old("a").await;
     rig.call("PUT /box/a").await.ok();
