@@ -1,6 +1,6 @@
 //! Signatures, roles, bucket patterns, and what is not supported.
 
-use super::policies::statement;
+use super::policy_text::statement;
 use super::request::{Reply, Request};
 use super::rig::Rig;
 use crate::s3::http::operations;

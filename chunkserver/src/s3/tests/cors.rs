@@ -1,6 +1,6 @@
 //! CORS rules, preflights, and the headers of replies to other origins.
 
-use super::policies::statement;
+use super::policy_text::statement;
 use super::request::Reply;
 use super::rig::Rig;
 

@@ -12,7 +12,7 @@ use hyper::body::Frame;
 use s3s::Body;
 use serde_json::{Value, json};
 
-use super::policies::statement;
+use super::policy_text::statement;
 use super::request::{Reply, Request, iso_time};
 use super::rig::{MIB, Rig, pattern};
 use crate::s3::model::record::{DAY, Micros, now};

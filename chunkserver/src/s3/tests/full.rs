@@ -8,7 +8,7 @@ use futures::{StreamExt, stream};
 
 use super::bodies::streamed;
 use super::damage::{ABORT, EXPIRE, EXPIRE_OLD, legal_hold};
-use super::policies::{FULL_BLOCK, policy, statement};
+use super::policy_text::{FULL_BLOCK, policy, statement};
 use super::rig::{MIB, Rig, pattern};
 use crate::device::sim::SimSpec;
 use crate::s3::model::expiry::{count_due, expire_all};

@@ -2,7 +2,7 @@
 
 use s3s::crypto::{Checksum, Md5};
 
-use super::policies::statement;
+use super::policy_text::statement;
 use super::request::{Reply, Request};
 use super::rig::{Rig, completion};
 use crate::s3::model::expiry::expire_all;

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use super::damage::EXPIRE;
 use super::encrypting::Owner;
 use super::imported_versions::{foreign_id, marker, version};
-use super::policies::statement;
+use super::policy_text::statement;
 use super::request::iso_time;
 use super::rig::{MIB, Rig, pattern};
 use super::sites::{Wire, access};

@@ -9,7 +9,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use tokio::time::sleep;
 
 use super::bodies::streamed;
-use super::policies::{policy, statement};
+use super::policy_text::{policy, statement};
 use super::request::{Reply, Request, SECRET};
 use super::rig::{MIB, Rig, pattern, resources, salvaged};
 use crate::offline::Salvage;

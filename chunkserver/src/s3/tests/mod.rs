@@ -3,6 +3,7 @@
 mod counting;
 mod damage;
 mod encrypting;
+mod policy_text;
 mod request;
 mod rewinding;
 mod rig;

@@ -5,7 +5,7 @@ use rand::{RngExt, SeedableRng};
 use rand_xoshiro::Xoshiro256PlusPlus as Rng;
 use serde_json::{Value, json};
 
-use super::policies::{negating, policy, statement};
+use super::policy_text::{negating, policy, statement};
 use super::request::{Request, iso_time};
 use super::rig::Rig;
 use crate::ChunkInfo;

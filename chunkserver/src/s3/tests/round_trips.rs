@@ -6,7 +6,7 @@ use futures::FutureExt;
 
 use super::counting::{Counting, PUT};
 use super::damage::EXPIRE;
-use super::policies::statement;
+use super::policy_text::statement;
 use super::request::iso_time;
 use super::rig::Rig;
 use crate::s3::model::record::{DAY, now};

@@ -3,7 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 use super::damage::legal_hold;
-use super::policies::statement;
+use super::policy_text::statement;
 use super::request::iso_time;
 use super::rig::{MIB, Rig, pattern};
 use crate::s3::model::record::{DAY, now};
