@@ -105,18 +105,22 @@ impl Rewinder {
         Lister::new(&self.bucket, Listing::Versions, &self.prefix, ATTEMPTS_MAX)
     }
 
+    async fn expires_old_versions(&self) -> Outcome<bool> {
+        let read = |_| self.bucket.call(Method::GET).with("lifecycle", "").read();
+        match insist::<Document, _>(2, read).await {
+            Err(failure) if failure.has_status(&[404, 501]) => Ok(false),
+            rules => Ok(rules?.expires_old_versions()),
+        }
+    }
+
     /// Fails unless the bucket keeps what a rewind replaces.
     async fn check_can_be_undone(&self) -> Outcome<()> {
-        let lifecycle = |_| self.bucket.call(Method::GET).with("lifecycle", "").read();
         let objection = match &*insist(2, |_| self.bucket.versioning()).await? {
-            "Enabled" => match insist::<Document, _>(2, lifecycle).await {
-                Ok(rules) if rules.expires_old_versions() => {
-                    "a lifecycle rule of the bucket expires old versions, and could destroy what \
-                     this replaces; disable the rule until you have checked the result"
-                }
-                Err(failure) if !failure.has_status(&[404, 501]) => return Err(failure),
-                _ => return Ok(()),
-            },
+            "Enabled" if self.expires_old_versions().await? => {
+                "a lifecycle rule of the bucket expires old versions, and could destroy what this \
+                 replaces; disable the rule until you have checked the result"
+            }
+            "Enabled" => return Ok(()),
             "Suspended" => {
                 "the bucket needs versioning to be enabled again; what was written and then \
                  overwritten while it was suspended cannot be brought back"

@@ -136,7 +136,7 @@ pub(super) async fn open_past_tears<F: Future<Output = Result<chunkserver::Resul
 /// Whether an open had cause to refuse: a power loss has left sectors unreadable, or drives or zones
 /// are absent and others show damage. A power loss can leave such bytes, and rot stays in a zone
 /// that was freed.
-pub(super) fn is_torn_beyond_judgement(world: &World, rack: &SimRack, error: &Error) -> bool {
+fn is_torn_beyond_judgement(world: &World, rack: &SimRack, error: &Error) -> bool {
     let has_torn = |rack: &SimRack| {
         let events = rack.events();
         ["GarbledTail", "TornTail", "BitRot"]
@@ -158,7 +158,7 @@ pub(super) fn is_torn_beyond_judgement(world: &World, rack: &SimRack, error: &Er
 }
 
 /// What a power loss has torn was never acknowledged, so accepting its loss must lose nothing.
-pub(super) async fn accept_torn_writes(world: &World, rack: &SimRack) -> Result<()> {
+async fn accept_torn_writes(world: &World, rack: &SimRack) -> Result<()> {
     world.count(match world.config.tears_sectors {
         true => "open_in_doubt_over_torn_sectors",
         false => "open_in_doubt_over_torn_writes",
